@@ -1,0 +1,1 @@
+"""Triton kernels for convolutional networks, as PyTorch ops with autograd."""
