@@ -1,4 +1,4 @@
-"""The exception that every op raises for a wrong argument."""
+"""The exceptions that ops raise."""
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -7,3 +7,7 @@ class ArgumentError(ValueError, RuntimeError):
     PyTorch raises RuntimeError for some wrong arguments and ValueError for others. This is both, so that code
     written against an op's twin catches it.
     """
+
+
+class SanitizerError(RuntimeError):
+    """A fault in a kernel, found by `interpret(sanitize=True)`."""

@@ -1,0 +1,63 @@
+"""Checks, casts and allocations that the public functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonops.errors import ArgumentError
+from tritonops.geometry import dense_strides, prefers_channels_last
+from tritonops.reference.activations import ACTIVATIONS
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def check_tensors(op: str, **tensors: torch.Tensor | None) -> None:
+    """Each argument is None or a tensor, and all are on one device."""
+    first, device = "", None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
+        if device is None:
+            first, device = name, tensor.device
+        elif tensor.device != device:
+            raise ArgumentError(f"{op}: {name} is on {tensor.device} but {first} is on {device}; use one device")
+
+
+def check_dtype(op: str, name: str, tensor: torch.Tensor, accepted: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
+    if tensor.dtype not in accepted:
+        raise ArgumentError(f"{op}: {name} has dtype {tensor.dtype}; accepted: {', '.join(map(str, accepted))}")
+
+
+def check_activation(op: str, activation: str | None) -> None:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ArgumentError(f"{op}: activation must be None or one of {ACTIVATIONS}, got {activation!r}")
+
+
+def autocast(first: torch.Tensor, *others: torch.Tensor | None, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+    """Inside an autocast region, cast floating tensors but float64 to `dtype`, by default the region's own."""
+    device = "cuda" if first.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return first, *others
+    dtype = dtype or torch.get_autocast_dtype(device)
+    return tuple(
+        tensor.to(dtype) if tensor is not None and tensor.dtype in FLOAT_DTYPES[:3] else tensor
+        for tensor in (first, *others)
+    )
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    return prefers_channels_last(tensor.shape, tensor.stride())
+
+
+def empty(
+    like: torch.Tensor, shape: Sequence[int], channels_last: bool = False, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A dense result on the device of `like`, channels-last at any rank if asked."""
+    if channels_last:
+        return like.new_empty_strided(shape, dense_strides(shape, channels_last=True), dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)

@@ -1,0 +1,169 @@
+"""From one definition: a custom op, its fake, a torch.autograd.Function, a vmap rule and a fast eager route."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch.autograd import forward_ad
+
+from tritonops.runtime import poisoned, target_for
+
+_LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Operator(torch.autograd.Function):
+    """The definition of an op. Pass a subclass to `register`.
+
+    All its functions take the arguments of `schema` by position, with sequences of ints as tuples. A last argument
+    of type `Tensor[]` arrives spread out, as `*tensors`. Results are one tensor or a tuple, in which a `Tensor?` may
+    be None. They have the same shapes and strides on every path, so backward may run in another mode than forward.
+    """
+
+    schema: ClassVar[str]
+    outputs: ClassVar[Callable[..., Any]]  # (*arguments) -> empty results; also serves as the fake
+    kernels: ClassVar[Callable[..., None]]  # (target, results, *arguments): fills the results
+    reference: ClassVar[Callable[..., Any]]  # (*arguments) -> results, in any layout and dtype
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError("tritonops has no derivative of this order for this op")
+
+
+def is_plain_call(args: tuple[Any, ...]) -> bool:
+    """Whether nothing traces or transforms a call on `args`, so that it may skip PyTorch's dispatcher."""
+    if torch.compiler.is_compiling() or _is_transformed():
+        return False
+    for arg in args:
+        if isinstance(arg, torch.Tensor) and (
+            type(arg) not in _PLAIN_TYPES or arg.is_meta or arg.is_neg() or not torch._C._has_storage(arg)
+        ):
+            return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def register(definition: type[Operator]) -> Callable[..., Any]:
+    """Define `torch.ops.tritonops.<name>`, and return the function that takes each call by the quickest right route."""
+    name = _LIBRARY.define(definition.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.tritonops, name).default
+    schema = op._schema
+    fixed = len(schema.arguments) - 1
+    takes_list = str(schema.arguments[-1].type) == "List[Tensor]"
+    gives_list = [str(result.type) for result in schema.returns] == ["List[Tensor]"]
+    run = functools.partial(_run, definition)
+
+    def call_op(*args: Any) -> Any:
+        results = op(*args[:fixed], list(args[fixed:])) if takes_list else op(*args)
+        return tuple(results) if gives_list else results
+
+    def spread(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        flat = (*args[:fixed], *args[fixed]) if takes_list else args
+        return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in flat)
+
+    def gather(values: Any) -> Any:
+        return list(values) if gives_list else values
+
+    def setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        definition.setup_context(ctx, spread(inputs), tuple(output) if gives_list else output)
+
+    def op_backward(ctx: Any, *grads: Any) -> Any:
+        if takes_list:  # PyTorch nests these flags as the schema does, and puts its own back afterwards
+            ctx.needs_input_grad = spread(ctx.needs_input_grad)
+        results = definition.backward(ctx, *(grads[0] if gives_list else grads))
+        return (*results[:fixed], list(results[fixed:])) if takes_list else results
+
+    def op_vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
+        results, out_dims = _map_over_batch(call_op, info, spread(in_dims), *spread(args))
+        return gather(results), gather(out_dims)
+
+    def eager_forward(ctx: Any, *args: Any) -> Any:
+        results = run(*args)
+        definition.setup_context(ctx, args, results)
+        return results
+
+    # A Function without setup_context costs a fifth of one with it.
+    members = {"forward": staticmethod(eager_forward), "backward": staticmethod(definition.backward)}
+    eager: Any = type(definition.__name__, (torch.autograd.Function,), members)
+
+    def call(*args: Any) -> Any:
+        if is_plain_call(args):
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+                return eager.apply(*args)
+            return run(*args)
+        if not torch.compiler.is_compiling() and _is_transformed():
+            return definition.apply(*args)
+        return call_op(*args)
+
+    _LIBRARY.impl(name, lambda *args: gather(run(*spread(args))), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, lambda *args: gather(definition.outputs(*spread(args))), lib=_LIBRARY)
+    if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
+        torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
+        torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
+    definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
+    definition.vmap = staticmethod(functools.partial(_map_over_batch, call))  # type: ignore[method-assign]
+    return call
+
+
+def _run(definition: type[Operator], *args: Any) -> Any:
+    results = definition.outputs(*args)
+    several = type(results) is tuple
+    for anchor in (*args, *results) if several else (*args, results):
+        if isinstance(anchor, torch.Tensor):
+            break
+    target = target_for(results if isinstance(results, torch.Tensor) else anchor)
+    if target is None:
+        with torch._C._DisableAutocast():
+            values = definition.reference(*args)
+        if several:
+            return tuple(_conformed(result, value, args) for result, value in zip(results, values, strict=True))
+        return _conformed(results, values, args)
+    for result in results if several else (results,):
+        if result is not None:
+            poisoned(result)
+    definition.kernels(target, results, *args)
+    return results
+
+
+def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any, ...]) -> torch.Tensor | None:
+    """The reference's `value` with the strides and dtype of `result`, and sharing no memory with an argument."""
+    if result is None:
+        return None
+    same_form = (value.shape, value.stride(), value.dtype) == (result.shape, result.stride(), result.dtype)
+    if same_form and not value.storage_offset():
+        aliased = any(isinstance(arg, torch.Tensor) and torch._C._is_alias_of(arg, value) for arg in args)
+        if not aliased:
+            return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
+    return result.copy_(value)
+
+
+def _map_over_batch(call: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+    """The vmap rule of every op: one call for each sample."""
+
+    def sample(arg: Any, axis: Any, index: int) -> Any:
+        if not isinstance(axis, int):
+            return arg
+        # An empty batch has no sample, so its sum stands in for one, to learn the shapes of the results.
+        return arg.select(axis, index) if info.batch_size else arg.sum(axis, dtype=arg.dtype)
+
+    def stacked(results: Any) -> torch.Tensor | None:
+        return None if results[0] is None else torch.stack(list(results))[: info.batch_size]
+
+    calls = [
+        call(*(sample(arg, axis, index) for arg, axis in zip(args, in_dims, strict=True)))
+        for index in range(max(info.batch_size, 1))
+    ]
+    if not isinstance(calls[0], tuple):
+        return stacked(calls), None if calls[0] is None else 0
+    results = tuple(stacked(column) for column in zip(*calls, strict=True))
+    return results, tuple(None if result is None else 0 for result in results)

@@ -1,0 +1,153 @@
+"""The registration helper and the launch path, on a toy op that multiplies any number of tensors."""
+
+import math
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tritonops
+from tests.harness import DEVICE, check, on_kernels, randn
+from tritonops.autograd._operator import Operator, register
+from tritonops.runtime import Plan, launch
+
+
+@triton.jit
+def product_kernel(y, factors, scale: tl.float64, count, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = scale.to(y.dtype.element_ty)
+    for position in tl.static_range(len(factors)):
+        value = value * tl.load(factors[position] + index, index < count)
+    tl.store(y + index, value, index < count)
+
+
+class Product(Operator):
+    schema = "toy_product(float scale, bool twice, Tensor[] factors) -> (Tensor, Tensor?)"
+
+    @staticmethod
+    def outputs(scale, twice, *factors):
+        return tuple(factors[0].new_empty(factors[0].shape) if wanted else None for wanted in (True, twice))
+
+    @staticmethod
+    def kernels(target, results, scale, twice, *factors):
+        count = factors[0].numel()
+        plan = Plan(product_kernel, (triton.cdiv(count, 64),), {"count": count, "BLOCK": 64}, bytes=0, flops=count)
+        for y in results[: 1 + twice]:
+            launch(plan, y, tuple(factor.contiguous() for factor in factors), scale)
+
+    @staticmethod
+    def reference(scale, twice, *factors):
+        return scale * math.prod(factors), scale * math.prod(factors)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.scale = inputs[0]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        saved = ctx.saved_tensors
+        grads = [
+            product(ctx.scale, False, grad, *saved[:index], *saved[index + 1 :])[0] if needed else None
+            for index, needed in enumerate(ctx.needs_input_grad[2:])
+        ]
+        return None, None, *grads
+
+
+product = register(Product)
+
+
+def ours(a, b):
+    return product(0.1, False, a, b, a)[0]
+
+
+def oracle(a, b):
+    return 0.1 * a * b * a
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_and_gradients(dtype):
+    launches = check(ours, oracle, randn(70, dtype=dtype), randn(70, dtype=dtype))
+    assert [(entry.name, entry.grid, entry.flops) for entry in launches] == [("product_kernel", (2,), 70)] * 4
+
+
+def test_opcheck():
+    with on_kernels():
+        torch.library.opcheck(torch.ops.tritonops.toy_product, (0.5, False, [randn(3).requires_grad_(), randn(3)]))
+
+
+def _gradient(function):
+    return lambda a, b: torch.autograd.grad(function(a, b).sum(), a)[0]
+
+
+class _Module(torch.nn.Module):
+    def forward(self, a, b):
+        return ours(a, b)
+
+
+ROUTES = {
+    "function": (lambda a, b: Product.apply(0.1, False, a, b, a)[0], oracle),
+    "compile": (_gradient(torch.compile(ours, fullgraph=True, backend="aot_eager")), _gradient(oracle)),
+    "export": (_gradient(lambda a, b: torch.export.export(_Module(), (a, b)).module()(a, b)), _gradient(oracle)),
+    "vmap": (torch.vmap(ours), oracle),
+    "func.grad": (torch.vmap(torch.func.grad(lambda a, b: ours(a, b).sum())), _gradient(oracle)),
+    "jacrev": (torch.func.jacrev(ours), torch.func.jacrev(oracle)),
+    "negative bit": (lambda a, b: ours(a, torch._neg_view(b)), lambda a, b: oracle(a, -b)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route_reaches_the_kernel(route):
+    function, expected = ROUTES[route]
+    a, b = randn(2, 3).requires_grad_(), randn(2, 3)
+    with on_kernels():
+        torch.testing.assert_close(function(a, b), expected(a, b))
+
+
+def test_forward_mode_raises_rather_than_giving_zeros():
+    a = randn(3)
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(lambda a: ours(a, a), (a,), (a,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ours(torch.autograd.forward_ad.make_dual(a, a), a)
+
+
+def test_cpu_tensors_take_the_pytorch_path_and_backward_may_change_mode():
+    a = torch.randn(5, requires_grad=True)
+    with tritonops.record() as launches:
+        y = ours(a, a)
+    assert launches == []
+    with tritonops.interpret() as launches:
+        y.sum().backward()
+    assert len(launches) == 3
+    torch.testing.assert_close(a.grad, 0.3 * a.detach() ** 2)
+
+
+def test_dry_run_compiles_for_each_target_and_lists_nest():
+    a = torch.randn(5)
+    with tritonops.record() as outer:
+        for target in ("sm_80", "gfx942"):
+            with tritonops.dry_run(target) as launches:
+                assert ours(a, a).shape == (5,)
+            assert len(launches) == 1
+    assert [entry.kernel.metadata.target.arch for entry in outer] == [80, "gfx942"]
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"sm_90.*got 'h100'"):
+        tritonops.dry_run("h100")
+
+
+def test_two_threads():
+    inputs, results = [randn(200), randn(200)], {}
+    threads = [threading.Thread(target=lambda a=a: results.update({a: [ours(a, a) for _ in range(9)]})) for a in inputs]
+    with on_kernels():
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    for a in inputs:
+        torch.testing.assert_close(results[a], [oracle(a, a)] * 9)
+    assert results[inputs[0]][0].device.type == DEVICE

@@ -1,0 +1,124 @@
+"""Sizes, strides and divisors that change from call to call without compiling a new kernel.
+
+Triton compiles a kernel again whenever an integer argument becomes or stops being 1 or a multiple of 16, and
+`do_not_specialize` does not reach into tuples. So plans encode such values as 4n + 3, which is never either, and
+kernels decode them with one shift. What the compiler should know, such as alignment, travels as a constexpr.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.runtime import Spec
+
+# A tile may hang over the end of its tensor, and those lanes must not wrap either.
+_INT32_REACH = 2**30
+
+
+def index_type(*reaches: int) -> tl.dtype:
+    """The integer type for offsets up to the largest of `reaches`. 64 bits cost registers, so choose per launch."""
+    return tl.int32 if max(reaches) < _INT32_REACH else tl.int64
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def vector_width(spec: Spec, *counts: int) -> int:
+    """The most elements, up to 16 bytes of them, that divide `counts` and every stride of `spec` but a unit one."""
+    width = 16 // spec.dtype.itemsize if spec.aligned else 1
+    strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1 and stride != 1]
+    while any(value % width for value in (*counts, *strides)):
+        width //= 2
+    return width
+
+
+def encode_sizes(values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(4 * value + 3 for value in values)
+
+
+def encode_strides(strides: Iterable[int], multiple: int = 1) -> tuple[Any, ...]:
+    """Tell the compiler which strides are 1 and which are a multiple of `multiple`, and nothing else."""
+    factors = [(stride, 0 if stride == 1 else 1 if stride % multiple else multiple) for stride in strides]
+    return tuple((4 * (stride // (factor or 1)) + 3, tl.constexpr(factor)) for stride, factor in factors)
+
+
+def encode_divisors(sizes: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Each size, with the multiplier and shift that divide a 31-bit number by it (Granlund and Montgomery, 1994)."""
+    encoded = []
+    for size in sizes:
+        shift = min((max(size, 1) - 1).bit_length(), 31)
+        multiplier = ((1 << 32) * ((1 << shift) - size) // max(size, 1) + 1) % (1 << 32)
+        encoded.append((4 * size + 3, 1 << 62 | multiplier << 8 | shift << 2 | 3))
+    return tuple(encoded)
+
+
+@triton.jit
+def decode_sizes(codes: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    sizes = ()
+    for axis in tl.static_range(len(codes)):
+        sizes += ((codes[axis] >> 2).to(INDEX),)
+    return sizes
+
+
+@triton.jit
+def decode_strides(codes: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    strides = ()
+    for axis in tl.static_range(len(codes)):
+        if codes[axis][1] == 0:
+            strides += (tl.full((), 1, INDEX),)
+        else:
+            strides += ((codes[axis][0] >> 2).to(INDEX) * codes[axis][1],)
+    return strides
+
+
+@triton.jit
+def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """Quotient and remainder of a non-negative index by one entry of `encode_divisors`."""
+    size = (divisor[0] >> 2).to(index.dtype)
+    if index.dtype == tl.int64:
+        quotient = index // size
+    else:
+        multiplier, shift = (divisor[1] >> 8).to(tl.uint32), (divisor[1] >> 2).to(tl.uint32) & 31
+        unsigned = index.to(tl.uint32)
+        quotient = ((tl.umulhi(unsigned, multiplier) + unsigned) >> shift).to(tl.int32)
+    return quotient, index - quotient * size
+
+
+@triton.jit
+def unravel(index: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    """Split a flat index over axes of these sizes, the last one fastest. What is left over comes first."""
+    coordinates = ()
+    for axis in tl.static_range(len(divisors) - 1, -1, -1):
+        index, coordinate = divide(index, divisors[axis])
+        coordinates = (coordinate,) + coordinates
+    return (index,) + coordinates
+
+
+@triton.jit
+def unravel_static(index: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    """`unravel` over sizes that the compiler knows."""
+    coordinates = ()
+    for axis in tl.static_range(len(SIZES) - 1, -1, -1):
+        coordinates = (index % SIZES[axis],) + coordinates
+        index = index // SIZES[axis]
+    return (index,) + coordinates
+
+
+@triton.jit
+def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = coordinates[0] * strides[0]
+    for axis in tl.static_range(1, len(coordinates)):
+        offset += coordinates[axis] * strides[axis]
+    return offset
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To the type that sums accumulate in."""
+    return value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)

@@ -1,0 +1,1 @@
+"""Plain PyTorch equivalents of the kernels, which serve CPU tensors. Internal."""

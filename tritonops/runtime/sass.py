@@ -1,0 +1,120 @@
+"""Reading the machine code (SASS) of a kernel that was compiled for an NVIDIA target."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+
+_LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)\s*([^;]*);", re.MULTILINE)
+_ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+
+
+class Instruction(NamedTuple):
+    address: int
+    opcode: str  # with its modifiers, as in LDG.E.128
+    operands: str
+    predicated: bool
+
+    @property
+    def name(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    @property
+    def is_mma(self) -> bool:
+        return self.name.endswith("MMA")
+
+    @property
+    def access_bytes(self) -> int:
+        """How many bytes one thread moves, if this is a load or a store of global memory; else 0."""
+        if self.name not in ("LDG", "STG", "LDGSTS"):
+            return 0
+        return next((_ACCESS_BYTES[part] for part in self.opcode.split(".") if part in _ACCESS_BYTES), 4)
+
+    @property
+    def destination(self) -> int | None:
+        """Where a branch goes."""
+        return int(self.operands.rpartition("0x")[2], 16) if self.name == "BRA" else None
+
+
+Code = Sequence[Instruction]
+
+
+def _run_tool(tool: Any, content: bytes, suffix: str, *flags: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, f"kernel{suffix}")
+        source.write_bytes(content)
+        environment = {**os.environ, "NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
+        done = subprocess.run(
+            [tool.path, *flags, source.name], cwd=folder, env=environment, capture_output=True, text=True, check=True
+        )
+    return done.stdout + done.stderr
+
+
+@functools.lru_cache(maxsize=64)
+def instructions(kernel: Any) -> Code:
+    listing = _run_tool(triton.knobs.nvidia.cuobjdump, kernel.asm["cubin"], ".cubin", "-sass")
+    return [
+        Instruction(int(address, 16), opcode, operands.strip(), bool(predicate))
+        for address, predicate, opcode, operands in _LINE.findall(listing)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def resources(kernel: Any) -> dict[str, int]:
+    """Registers ("REG") and bytes of stack ("STACK") per thread, among others."""
+    usage = _run_tool(triton.knobs.nvidia.cuobjdump, kernel.asm["cubin"], ".cubin", "-res-usage")
+    return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", usage)}
+
+
+@functools.lru_cache(maxsize=64)
+def assembler_log(kernel: Any) -> str:
+    """What `ptxas -v` says about an sm_90 kernel. Triton throws this away."""
+    return _run_tool(triton.knobs.nvidia.ptxas, kernel.asm["ptx"].encode(), ".ptx", "-v", "--gpu-name=sm_90a")
+
+
+def loops(code: Code) -> list[Code]:
+    """The body of every loop, shortest first."""
+    # Waits on a barrier are retried from blocks after the last EXIT, whose jumps back are not loops.
+    end = max(line.address for line in code if line.name == "EXIT")
+    jumps = [(line.destination, line.address) for line in code if line.destination is not None and line.address < end]
+    bodies = [[line for line in code if start <= line.address <= stop] for start, stop in jumps if start < stop]
+    return sorted(bodies, key=len)
+
+
+def main_loop(code: Code, is_work: Callable[[Instruction], bool] = lambda line: line.is_mma) -> Code:
+    """The innermost loop that holds work, by default tensor-core work. Without such a loop, the whole kernel."""
+    return next((body for body in loops(code) if any(map(is_work, body))), code)
+
+
+def steady_path(body: Code) -> Code:
+    """The shortest way through a loop that meets all its tensor-core work: in a persistent loop, no epilogue."""
+    position = {line.address: index for index, line in enumerate(body)}
+    cost, following = [0.0] * (len(body) + 1), [0] * len(body)
+    for index in reversed(range(len(body))):
+        line = body[index]
+        jump = position.get(line.destination or -1, -1)
+        choices = [jump] if jump > index else []
+        if not choices or line.predicated or "P" in line.operands or line.opcode != "BRA":
+            choices.append(index + 1)
+        following[index] = min(choices, key=cost.__getitem__)
+        cost[index] = cost[following[index]] + (-len(body) if line.is_mma else 1)
+    path, index = [], 0
+    while index < len(body):
+        path.append(body[index])
+        index = following[index]
+    return path
+
+
+def tensor_core_cycles(code: Code) -> float:
+    """N / 2 for each HGMMA.64xNxK; NaN if there is none."""
+    widths = [int(line.opcode.split("x")[1]) for line in code if line.name == "HGMMA" and "gdesc" in line.operands]
+    return sum(widths) / 2 or math.nan

@@ -1,0 +1,72 @@
+"""What a plan needs to know about the chip that it is for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from tritonops.errors import ArgumentError
+
+KIB = 1024
+
+
+@dataclass(frozen=True, eq=False)  # compared by identity, which is quick to hash in a plan's cache key
+class Target:
+    name: str
+    backend: str  # "cuda", "hip", or "interpreter"
+    arch: int | str
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one program may use
+    warp_size: int = 32
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in 90; 0 for anything else."""
+        return self.arch if isinstance(self.arch, int) else 0
+
+    @property
+    def has_descriptors(self) -> bool:
+        """Whether a copy engine (TMA) serves tensor descriptors."""
+        return self.capability >= 90
+
+    @property
+    def is_interpreter(self) -> bool:
+        """The interpreter's cost is per program and loop step, so its plans take very large tiles."""
+        return self.backend == "interpreter"
+
+
+INTERPRETER = Target("interpreter", "interpreter", "", multiprocessors=1, shared_memory=1 << 40)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", "cuda", 80, 108, 163 * KIB),  # A100
+        Target("sm_86", "cuda", 86, 82, 99 * KIB),  # RTX 3090
+        Target("sm_89", "cuda", 89, 128, 99 * KIB),  # RTX 4090
+        Target("sm_90", "cuda", 90, 132, 227 * KIB),  # H100
+        Target("sm_100", "cuda", 100, 148, 227 * KIB),  # B200
+        Target("sm_120", "cuda", 120, 170, 99 * KIB),  # RTX 5090
+        Target("gfx942", "hip", "gfx942", 304, 64 * KIB, warp_size=64),  # MI300X
+    )
+}
+
+
+def named_target(op: str, name: str) -> Target:
+    if name not in TARGETS:
+        raise ArgumentError(f"{op}: target must be one of {', '.join(TARGETS)}, got {name!r}")
+    return TARGETS[name]
+
+
+@functools.cache
+def device_target(index: int) -> Target:
+    """The target of a GPU in this machine."""
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        arch = card.gcnArchName.split(":")[0]
+        return Target(arch, "hip", arch, card.multi_processor_count, 64 * KIB, card.warp_size)
+    capability = 10 * card.major + card.minor
+    return Target(
+        f"sm_{capability}", "cuda", capability, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
