@@ -1,1 +1,93 @@
-__all__: list[str] = []
+"""`fuse`: a Python function of tensors as one generated kernel."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritonops.autograd._generated import Fused, as_number, constant_under_compile, draw_seed, fused
+from tritonops.autograd.activations import *  # noqa: F403
+from tritonops.autograd.activations import __all__ as _activations
+from tritonops.codegen.binding import bind
+from tritonops.codegen.builder import Value
+from tritonops.codegen.expression import parse
+from tritonops.codegen.plans import program_for
+from tritonops.codegen.tracing import Traced, trace
+from tritonops.runtime import target_for
+from tritonops.runtime.targets import TARGETS
+
+__all__ = ["Fused", "fuse", *_activations]
+
+
+class FusedFunction:
+    """What `fuse` returns."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._traces: dict[Any, Traced] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, Value) for value in (*args, *kwargs.values())):  # inside another fused function
+            return self._function(*args, **kwargs)
+        (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
+        if is_random:
+            tensors.append(draw_seed(max(tensors, key=torch.Tensor.dim).device))
+        results = fused(text, tuple(scalars) or None, *tensors)
+        return results[0] if form == "tensor" else list(results) if form == "list" else results
+
+    def source(self, /, *args: Any, **kwargs: Any) -> str:
+        """The Triton code that a call with these arguments launches; for CPU tensors, as it would be on an H100."""
+        (text, _, is_random), tensors, scalars = self._prepare(args, kwargs)
+        if is_random:
+            tensors.append(max(tensors, key=torch.Tensor.dim).new_empty((), dtype=torch.int64))
+        binding = bind(parse(text), (*tensors, *scalars))
+        chosen = None if binding.device.type == "meta" else target_for(torch.empty(0, device=binding.device))
+        return "\n\n".join(step.source for step in program_for(binding, chosen or TARGETS["sm_90"]).steps)
+
+    def _prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Traced, list[torch.Tensor], list[Any]]:
+        values = (*args, *kwargs.values())
+        tensors, scalars = [], []
+        signature: list[tuple[Any, ...]] = []
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                tensors.append(value)
+                signature.append(("tensor", value.dtype, value.dim()))
+            elif isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat)) and not isinstance(value, bool):
+                scalars.append(as_number("fuse", value, values))
+                is_float = isinstance(scalars[-1], (float, torch.SymFloat))
+                signature.append(("number", torch.float64 if is_float else torch.int64))
+            else:
+                signature.append(("constant", value))
+        return _traced(self, tuple(signature), tuple(kwargs)), tensors, scalars
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fuse, (self._function,)
+
+
+@constant_under_compile
+def _traced(owner: FusedFunction, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
+    key = (signature, keywords, torch.get_default_dtype())
+    try:
+        traced = owner._traces.get(key)
+    except TypeError as error:
+        raise TypeError(f"fuse: an argument must be a tensor, a number or a hashable constant; {error}") from None
+    if traced is None:
+        traced = owner._traces[key] = trace(owner._function, signature, keywords)
+    return traced
+
+
+def fuse(function: Callable[..., Any]) -> FusedFunction:
+    """Turn a function of tensors and numbers into a differentiable op that runs as one generated kernel.
+
+    `function` may use operators, PyTorch's elementwise functions, and reductions over one shared set of axes. It
+    returns a tensor, or a tuple or list of them. It is traced once for each combination of dtypes and ranks, so what
+    it reads from its closure is fixed at that time.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse: function must be callable, got {type(function).__name__}")
+    return FusedFunction(function)

@@ -1,1 +1,181 @@
-__all__: list[str] = []
+"""cat and reshape."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonops.autograd._arguments import check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd._destinations import into
+from tritonops.autograd._operator import Operator, register
+from tritonops.codegen import plans
+from tritonops.codegen.binding import bind, with_result_strides
+from tritonops.codegen.expression import DTYPES, WIDE_UNSIGNED
+from tritonops.codegen.formula import Formula
+from tritonops.errors import ArgumentError
+from tritonops.geometry import Ints, dense_strides, merge_axes
+from tritonops.kernels.concatenation import plan_cat
+from tritonops.runtime import Target, launch, spec_of
+
+__all__ = ["Cat", "Reshape", "cat", "reshape"]
+
+_DTYPES = tuple(DTYPES.values())
+
+
+def _takes_part(tensor: torch.Tensor) -> bool:
+    """As in PyTorch, a tensor of shape (0,) may be joined to any other."""
+    return tensor.dim() != 1 or tensor.shape[0] != 0
+
+
+class Cat(Operator):
+    schema = "cat(int dim, Tensor[] tensors) -> Tensor"
+
+    @staticmethod
+    def outputs(dim: int, *tensors: torch.Tensor) -> torch.Tensor:
+        dtypes = {tensor.dtype for tensor in tensors}
+        if len(dtypes) > 1 and dtypes.intersection(WIDE_UNSIGNED):
+            raise ArgumentError(f"cat: got dtypes {sorted(map(str, dtypes))}; uint16, uint32 and uint64 join no other")
+        parts = [tensor for tensor in tensors if _takes_part(tensor)] or [tensors[0]]
+        first, rank = parts[0], parts[0].dim()
+        if _takes_part(first) and not -rank <= dim < rank:
+            raise IndexError(f"cat: dim must be from {-rank} to {rank - 1}, got {dim}")
+        dim %= rank
+        for part in parts:
+            if part.dim() != rank or any(part.shape[axis] != first.shape[axis] for axis in range(rank) if axis != dim):
+                raise ArgumentError(
+                    f"cat: tensors must have the same sizes except in dimension {dim}, "
+                    f"got shapes {tuple(first.shape)} and {tuple(part.shape)}"
+                )
+        shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
+        channels_last = all(is_channels_last(part) for part in [part for part in parts if part.numel()] or parts)
+        return empty(first, shape, channels_last, functools.reduce(torch.promote_types, dtypes))
+
+    @staticmethod
+    def kernels(target: Target, y: torch.Tensor, dim: int, *tensors: torch.Tensor) -> None:
+        if parts := tuple([tensor for tensor in tensors if tensor.numel()]):
+            for plan, batch in plan_cat(spec_of(y), tuple(map(spec_of, parts)), dim % y.dim(), target):
+                launch(plan, y, parts[batch])
+
+    @staticmethod
+    def reference(dim: int, *tensors: torch.Tensor) -> torch.Tensor:
+        return torch.cat(tensors, dim)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.dim = inputs[0] % output.dim()
+        ctx.sizes = [tensor.shape[ctx.dim] if _takes_part(tensor) else None for tensor in inputs[1:]]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        """Each gradient is a view, so nothing is launched."""
+        views = grad.split([size or 0 for size in ctx.sizes], ctx.dim)
+        wanted = zip(views, ctx.sizes, ctx.needs_input_grad[1:], strict=True)
+        return None, *(
+            None if not needed else view.flatten() if size is None else view for view, size, needed in wanted
+        )
+
+
+_cat = register(Cat)
+
+
+def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Join tensors along an axis, in one launch for each 64 of them."""
+    if not isinstance(tensors, (tuple, list)):
+        raise TypeError(f"cat: tensors must be a tuple or list of tensors, got {type(tensors).__name__}")
+    if not tensors:
+        raise ArgumentError("cat: expected a non-empty list of Tensors")
+    for position, tensor in enumerate(tensors):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"cat: tensors[{position}] must be a tensor, got {type(tensor).__name__}")
+        check_dtype("cat", f"tensors[{position}]", tensor, _DTYPES)
+        if tensor.dim() == 0:
+            raise ArgumentError(f"cat: zero-dimensional tensor (at position {position}) cannot be concatenated")
+        if tensor.device != tensors[0].device:
+            raise ArgumentError(
+                f"cat: the tensor of shape {tuple(tensors[0].shape)} is on {tensors[0].device} but the one of shape "
+                f"{tuple(tensor.shape)} is on {tensor.device}; use one device"
+            )
+    return into("cat", out, _cat, operator.index(dim), *tensors)
+
+
+_COPY = Formula("reshape", lambda input: input)
+
+
+class Reshape(Operator):
+    """The copy that `reshape` makes where no view will do."""
+
+    schema = "reshape(Tensor input, SymInt[] shape) -> Tensor"
+
+    @staticmethod
+    def outputs(input: torch.Tensor, shape: Ints) -> torch.Tensor:
+        if math.prod(shape) != input.numel():
+            raise _impossible(input, shape, "the numbers of elements differ")
+        return input.new_empty(shape)
+
+    @staticmethod
+    def kernels(target: Target, y: torch.Tensor, input: torch.Tensor, shape: Ints) -> None:
+        plans.run(with_result_strides(bind(_COPY, (input,)), dense_strides(input.shape)), target, (input,), (y,))
+
+    @staticmethod
+    def reference(input: torch.Tensor, shape: Ints) -> torch.Tensor:
+        return input.reshape(shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.shape = tuple(inputs[0].shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return reshape(grad, ctx.shape, allowzero=True), None
+
+
+_reshape = register(Reshape)
+
+
+def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = False) -> torch.Tensor:
+    """`input` in another shape, as a view where it can be.
+
+    As in ONNX, a size of -1 is inferred, and 0 copies the input's size on that axis, unless `allowzero`.
+    """
+    check_tensors("reshape", input=input)
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"reshape: shape must be a tuple or list of ints, got {type(shape).__name__}")
+    sizes = _resolved(
+        input, [size if isinstance(size, torch.SymInt) else operator.index(size) for size in shape], allowzero
+    )
+    return input.reshape(sizes) if input.is_contiguous() or _is_viewable(input, sizes) else _reshape(input, sizes)
+
+
+def _impossible(input: torch.Tensor, shape: Sequence[Any], reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"reshape: cannot give a tensor of shape {tuple(input.shape)} the shape {tuple(shape)}: {reason}"
+    )
+
+
+def _resolved(input: torch.Tensor, shape: Sequence[Any], allowzero: bool) -> Ints:
+    if any(size < -1 for size in shape) or len([size for size in shape if size == -1]) > 1:
+        raise _impossible(input, shape, "sizes must be 0 or more, but for one of -1")
+    if not allowzero and any(size == 0 for size in shape[input.dim() :]):
+        raise _impossible(input, shape, "a 0 has no size to copy; pass allowzero=True for an empty axis")
+    sizes = [input.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(shape)]
+    known = math.prod([size for size in sizes if size != -1])
+    if any(size == -1 for size in sizes):
+        if known == 0:
+            raise _impossible(input, shape, "beside a size of 0, -1 could be any size")
+        sizes = [input.numel() // known if size == -1 else size for size in sizes]
+    if math.prod(sizes) != input.numel():
+        raise _impossible(input, shape, "the numbers of elements differ")
+    return tuple(sizes)
+
+
+def _is_viewable(input: torch.Tensor, shape: Ints) -> bool:
+    """Whether no new axis straddles a break in the input's strides."""
+    runs, _ = merge_axes(input.shape, input.stride())
+    ends = list(itertools.accumulate(shape, operator.mul))
+    return all(any(end == run for end in ends) for run in itertools.accumulate(runs, operator.mul))

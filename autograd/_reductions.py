@@ -1,0 +1,38 @@
+"""Reductions that other ops' backward passes use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from tritonops.autograd._generated import constant_under_compile, fused
+from tritonops.codegen.builder import Builder
+from tritonops.codegen.derivatives import sum_to
+from tritonops.errors import ArgumentError
+
+
+def sum_to_shape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Sum over the axes along which `shape` was broadcast to give `tensor`, in a fixed order. Differentiable.
+
+    The result is `tensor` or a view of it if there is nothing to sum, and contiguous otherwise.
+    """
+    extra = tensor.dim() - len(shape)
+    if extra < 0 or any(size != 1 and size != tensor.shape[extra + dim] for dim, size in enumerate(shape)):
+        raise ArgumentError(f"sum_to_shape: {tuple(shape)} does not broadcast to {tuple(tensor.shape)}")
+    spread, target = (tuple([bool(size != 1) for size in sizes]) for sizes in (tensor.shape, shape))
+    if spread == (False,) * extra + target:
+        return tensor.view(shape) if extra else tensor
+    return fused(_sum_text(tensor.dtype, spread, target), None, tensor)[0]
+
+
+@constant_under_compile
+def _sum_text(dtype: torch.dtype, spread: tuple[bool, ...], target: tuple[bool, ...]) -> str:
+    return _traced_sum(dtype, spread, target)
+
+
+@functools.cache
+def _traced_sum(dtype: torch.dtype, spread: tuple[bool, ...], target: tuple[bool, ...]) -> str:
+    builder = Builder("sum_to_shape")
+    return builder.finish([sum_to(builder.tensor(0, dtype, len(spread)), spread, target)]).text

@@ -1,0 +1,101 @@
+"""The elementwise ops of an expression: for each, a promotion rule and a line of Triton.
+
+Their derivatives are in `derivatives`, and their PyTorch equivalents in `reference.expressions`.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+from tritonops.reference.activations import ACTIVATIONS
+
+
+class Promotion(enum.Enum):
+    """What the operands are converted to. All start from PyTorch's `result_type`."""
+
+    ARITHMETIC = enum.auto()  # as it is; beside a half tensor, a number keeps float32's precision
+    FLOATING = enum.auto()  # the same, but integers become the default float type
+    ORDERING = enum.auto()  # as it is, and numbers are rounded to it
+    PREDICATE = enum.auto()  # the same, and the result is bool
+
+
+class Primitive(NamedTuple):
+    """Code for each kind of operand, with {0}, {1}, ... for the operands. None refuses that kind."""
+
+    promotion: Promotion
+    floating: str | None
+    integer: str | None = None
+    boolean: str | None = None
+
+    def code(self, dtype: torch.dtype) -> str | None:
+        return self.floating if dtype.is_floating_point else self.boolean if dtype == torch.bool else self.integer
+
+
+def _any_type(promotion: Promotion, code: str) -> Primitive:
+    return Primitive(promotion, code, code, code)
+
+
+def _numeric(code: str, promotion: Promotion = Promotion.ARITHMETIC) -> Primitive:
+    return Primitive(promotion, code, code)
+
+
+def _bitwise(code: str) -> Primitive:
+    return Primitive(Promotion.ARITHMETIC, None, code, code)
+
+
+LIBDEVICE = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+PRIMITIVES = {
+    "add": Primitive(Promotion.ARITHMETIC, "{0} + {1}", "arithmetic.wrapping_add({0}, {1})", "{0} | {1}"),
+    "sub": Primitive(Promotion.ARITHMETIC, "{0} - {1}", "arithmetic.wrapping_sub({0}, {1})"),
+    "mul": Primitive(Promotion.ARITHMETIC, "{0} * {1}", "arithmetic.wrapping_mul({0}, {1})", "{0} & {1}"),
+    "div": Primitive(Promotion.FLOATING, "arithmetic.true_divide({0}, {1})"),
+    "trunc_divide": _numeric("arithmetic.trunc_divide({0}, {1})"),
+    "floor_divide": _numeric("arithmetic.floor_divide({0}, {1})"),
+    "fmod": _numeric("arithmetic.fmod({0}, {1})", Promotion.ORDERING),
+    "remainder": _numeric("arithmetic.remainder({0}, {1})", Promotion.ORDERING),
+    "pow": Primitive(Promotion.ARITHMETIC, "libdevice.pow({0}, {1})", "arithmetic.integer_power({0}, {1})"),
+    "neg": Primitive(Promotion.ARITHMETIC, "{0} * -1.0", "arithmetic.wrapping_neg({0})"),  # Triton 3.6's -0.0 is 0.0
+    "abs": _numeric("tl.abs({0})"),
+    "sign": Primitive(Promotion.ARITHMETIC, "arithmetic.sign({0})", "arithmetic.sign({0})", "{0}"),
+    "floor": Primitive(Promotion.ARITHMETIC, "tl.floor({0})", "{0}"),
+    "ceil": Primitive(Promotion.ARITHMETIC, "tl.ceil({0})", "{0}"),
+    "trunc": Primitive(Promotion.ARITHMETIC, "libdevice.trunc({0})", "{0}"),
+    "round": Primitive(Promotion.ARITHMETIC, "libdevice.nearbyint({0})", "{0}"),
+    "sqrt": Primitive(Promotion.FLOATING, "arithmetic.square_root({0})"),
+    "atan2": Primitive(Promotion.FLOATING, "libdevice.atan2({0}, {1})"),
+    **{name: Primitive(Promotion.FLOATING, f"libdevice.{name}({{0}})") for name in LIBDEVICE},
+    **{name: _any_type(Promotion.PREDICATE, f"{{0}} {symbol} {{1}}") for name, symbol in COMPARISONS.items()},
+    "bitwise_and": _bitwise("{0} & {1}"),
+    "bitwise_or": _bitwise("{0} | {1}"),
+    "bitwise_xor": _bitwise("{0} ^ {1}"),
+    "bitwise_not": _bitwise("arithmetic.invert({0})"),
+    "minimum": Primitive(Promotion.ORDERING, *["arithmetic.minimum({0}, {1})"] * 2, "{0} & {1}"),
+    "maximum": Primitive(Promotion.ORDERING, *["arithmetic.maximum({0}, {1})"] * 2, "{0} | {1}"),
+    "clamp_min": _numeric("arithmetic.maximum({0}, {1})", Promotion.ORDERING),
+    "clamp_max": _numeric("arithmetic.minimum({0}, {1})", Promotion.ORDERING),
+    "clamp": _numeric("arithmetic.minimum(arithmetic.maximum({0}, {1}), {2})", Promotion.ORDERING),
+    "where": _any_type(Promotion.ORDERING, "tl.where({0}, {1}, {2})"),  # the condition is not promoted
+    "detach": _any_type(Promotion.ARITHMETIC, "{0}"),
+    # These two are never promoted. {dtype} and {attribute} are the node's.
+    "uniform": _any_type(Promotion.ARITHMETIC, "randomness.uniform({0}, {1}, {attribute})"),
+    "stochastic_round": _any_type(Promotion.ARITHMETIC, "randomness.round_by_chance({0}, {1}, {dtype})"),
+}
+
+for _name in ACTIVATIONS:
+    _promotion = Promotion.FLOATING if _name in ("sigmoid", "tanh") else Promotion.ARITHMETIC
+    _slope, _backward_slope = ("{1}", "{2}") if _name == "leaky_relu" else ("None", "None")
+    PRIMITIVES |= {
+        _name: Primitive(_promotion, f'activations.activate({{0}}, {_slope}, "{_name}")'),
+        f"{_name}_backward": Primitive(
+            _promotion, f'activations.times_derivative({{0}}, {{1}}, {_backward_slope}, "{_name}")'
+        ),
+        f"{_name}_curvature": Primitive(_promotion, f'activations.second_derivative({{0}}, "{_name}")'),
+    }

@@ -1,0 +1,238 @@
+"""Writing a task as the source of a Triton kernel.
+
+A kernel sweeps its columns once for each level of reductions, and once more if a result needs the last of them. When
+the columns are split among programs, each sweep is a launch of its own, which leaves partial results for the next.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tritonops.codegen.expression import (
+    ALIASES,
+    CONVERSIONS,
+    HALVES,
+    REDUCTIONS,
+    Node,
+    compute_dtype,
+    constant_as,
+    dtype_name,
+)
+from tritonops.codegen.primitives import PRIMITIVES
+from tritonops.codegen.sweeps import Sweeps
+from tritonops.codegen.walking import Walk
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tritonops.kernels import activations, arithmetic, folding, randomness
+from tritonops.kernels.indexing import decode_sizes, decode_strides, unravel
+"""
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else f"tl.{dtype_name(dtype)}"
+
+
+def _constant(value: float, dtype: torch.dtype) -> str:
+    value = constant_as(value, dtype)
+    if str(value) == "-0.0":  # tl.full drops the sign of zero
+        return f"tl.full((), -1, {_type(dtype)}) * 0"
+    return f"tl.full((), {value if math.isfinite(value) else f'float({str(value)!r})'}, {_type(dtype)})"
+
+
+def _converted(code: str, source: torch.dtype, dtype: torch.dtype) -> str:
+    if source == dtype:
+        return code
+    if dtype == torch.bool:
+        return f"{code} != 0"
+    if source.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 8 and dtype != torch.int32:
+        code += ".to(tl.int64)"  # so that it wraps, as in PyTorch
+    return f"{code}.to({_type(dtype)})"
+
+
+def _neutral(op: str, dtype: torch.dtype) -> str:
+    if op in ("sum", "m2"):
+        return _constant(0, dtype)
+    if dtype.is_floating_point:
+        return _constant(-math.inf if op.endswith("max") else math.inf, dtype)
+    return _constant(torch.iinfo(dtype).min if op.endswith("max") else torch.iinfo(dtype).max, dtype)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]
+
+
+class Writer:
+    """Writes one launch: all the sweeps of a task, or with `only`, one sweep of a split task."""
+
+    def __init__(self, sweeps: Sweeps, walk: Walk, only: int | None) -> None:
+        self.sweeps, self.walk, self.only = sweeps, walk, only
+        self.binding, self.nodes = sweeps.binding, sweeps.binding.expression.nodes
+        self.pointers: dict[str, int] = {}  # the slot of each parameter
+        self.numbers: dict[str, tuple[int, torch.dtype]] = {}
+        self.counts: dict[str, int] = {}
+        # What is the same for a whole row is computed once, outside the sweeps.
+        self._lines: list[str] = walk.start_lines()
+        self._names: dict[int, str] = {}
+        self._sweep_lines: list[str] = []
+        self._sweep_names: dict[int, str] = {}
+        self._write_body()
+
+    def source(self, name: str) -> str:
+        pointers = sorted(self.pointers, key=lambda pointer: (pointer[0] != "y", pointer))
+        self.pointers = {pointer: self.pointers[pointer] for pointer in pointers}
+        scalars = {key: dtype for key, (_, dtype) in self.numbers.items()} | dict.fromkeys(self.counts, torch.int64)
+        constants = ["ROWS"] * self.walk.has_rows + ["COLUMNS", "INDEX"]
+        parameters = [
+            pointers + [f"{key}: {_type(dtype)}" for key, dtype in scalars.items()],
+            list(self.walk.arguments),
+            [f"{key}: tl.constexpr" for key in constants],
+        ]
+        decorator = f"@triton.jit(do_not_specialize={list(scalars)})" if scalars else "@triton.jit"
+        header = [decorator, f"def {name}(", *(f"    {', '.join(line)}," for line in parameters), "):"]
+        return "\n".join([_IMPORTS, "", *header, *_indented(self._lines), ""])
+
+    def _write_body(self) -> None:
+        tiling, walk = self.sweeps.tiling, self.walk
+        if tiling.tail:
+            self._lines.append(f"whole = columns // {tiling.width} * {tiling.width}")
+            self._sweep(0, "if part == 0:", walk.column_lines(f"whole + {walk.lanes(str(tiling.width))}"))
+        if not tiling.looped:
+            first = "part * COLUMNS + " if walk.has_parts else ""
+            self._lines += walk.column_lines(first + walk.lanes(), "whole" if tiling.tail else "columns")
+        for level in range(self.sweeps.count) if self.only is None else range(self.sweeps.count)[self.only :][:1]:
+            bounds = "0, columns" if self.only is None else "part * share, tl.minimum(part * share + share, columns)"
+            if tiling.looped:
+                self._sweep(
+                    level, f"for first in range({bounds}, COLUMNS):", walk.column_lines(f"first + {walk.lanes()}")
+                )
+            else:
+                self._sweep(level, None, [])
+        if self.only in (None, self.sweeps.depth):
+            for position in self.sweeps.stores_of(None):
+                self._store(position, self._lines)
+
+    def _sweep(self, level: int, header: str | None, opening: list[str]) -> None:
+        """Without a header, the whole row is in one tile, and its values live on into the next sweep."""
+        self._sweep_lines = list(opening) if header else self._lines
+        reductions = self.sweeps.reductions_of(level)
+        for index in reductions:
+            op, neutral = self._kind(index)
+            elements = f"folding.masked({op}, {self._elements(index)}, {self.walk.tile_mask}, {neutral})"
+            if header:
+                self._lines.append(f"state{index} = folding.start({op}, {neutral}, {self.walk.shape}, INDEX)")
+                self._sweep_lines.append(f"state{index} = folding.merge({op}, state{index}, {elements})")
+            else:
+                self._lines.append(f"state{index} = {elements}")
+        for position in self.sweeps.stores_of(level):
+            self._store(position, self._sweep_lines)
+        if header:
+            self._lines += [header, *_indented(self._sweep_lines)]
+            self._sweep_names = {}
+        for index in reductions:
+            self._finish(index) if self.only is None else self._store_partial(index)
+
+    def _kind(self, index: int) -> tuple[str, str]:
+        node = self.nodes[index]
+        return f'"{node.op}"', _neutral(node.op, compute_dtype(self.nodes[node.args[0]].dtype))
+
+    def _elements(self, index: int) -> str:
+        """The state that each element has by itself."""
+        node = self.nodes[index]
+        value = self._value(node.args[0])
+        if node.op == "m2":
+            return f"(1, {value}, 0)"
+        return f"({value}, {self._value(node.args[1])})" if len(node.args) > 1 else f"({value},)"
+
+    def _finish(self, index: int) -> str:
+        last = len(self.sweeps.state_dtypes(index)) - 1
+        self._lines.append(f"v{index} = folding.collapse({self._kind(index)[0]}, state{index})[{last}]")
+        self._names[index] = f"v{index}"
+        return f"v{index}"
+
+    def _partials(self, index: int, part: str) -> list[str]:
+        """Pointers to the partial states of a reduction, which lie row after row."""
+        names = {f"partial{index}_{field}": slot for field, slot in enumerate(self.sweeps.partial_slots(index))}
+        self.pointers |= names
+        return [f"{name} + {'row * parts + ' * self.walk.has_rows}{part}" for name in names]
+
+    def _store_partial(self, index: int) -> None:
+        self._lines.append(f"total{index} = folding.collapse({self._kind(index)[0]}, state{index})")
+        part, mask = ("part", ", row_mask") if self.walk.has_rows else ("part + tl.arange(0, 1)", "")
+        for field, pointer in enumerate(self._partials(index, part)):
+            self._lines.append(f"tl.store({pointer}, total{index}[{field}]{mask})")
+
+    def _merge_partials(self, index: int) -> str:
+        op, neutral = self._kind(index)
+        loads = "".join(f"tl.load({pointer}, stored), " for pointer in self._partials(index, "piece"))
+        self._lines += [
+            f"state{index} = folding.start({op}, {neutral}, {self.walk.shape}, INDEX)",
+            "for first in range(0, parts, COLUMNS):",
+            f"    piece = first + {self.walk.lanes()}",
+            f"    stored = {'row_mask & ' * self.walk.has_rows}(piece < parts)",
+            f"    states = folding.masked({op}, ({loads.strip()}), stored, {neutral})",
+            f"    state{index} = folding.merge({op}, state{index}, states)",
+        ]
+        return self._finish(index)
+
+    def _store(self, position: int, lines: list[str]) -> None:
+        index, buffer = self.sweeps.task.stores[position]
+        value = self._value(index)
+        offset, mask = self.walk.store(position, self.sweeps.varies(index))
+        self.pointers[f"y{position}"] = buffer.slot
+        lines.append(f"tl.store(y{position} + {offset}, {value}, {mask})")
+
+    def _value(self, index: int) -> str:
+        """The name of a node's value, which is computed here unless it is known."""
+        varies = self.sweeps.varies(index)
+        if index not in (self._sweep_names if varies else self._names):
+            if self.sweeps.folds(index):
+                return self._merge_partials(index)
+            code = self._code(index, self.nodes[index])
+            if not code.isidentifier():
+                (self._sweep_lines if varies else self._lines).append(f"v{index} = {code}")
+                code = f"v{index}"
+            (self._sweep_names if varies else self._names)[index] = code
+        return (self._sweep_names if varies else self._names)[index]
+
+    def _code(self, index: int, node: Node) -> str:
+        dtype = compute_dtype(node.dtype)
+        if index in self.sweeps.task.loads or node.op == "number":
+            return self._input(index, node)
+        if node.op == "constant":
+            return _constant(node.attribute, dtype)
+        if node.op == "count":
+            self.counts[f"count{index}"] = math.prod(self.binding.shapes[node.args[0]][dim] for dim in node.attribute)
+            return f"count{index}"
+        if node.op == "index":
+            return self.walk.offset(self.sweeps.access_of[index]) or "tl.full((), 0, INDEX)"
+        args: list[Any] = [self._value(arg) for arg in node.reads]
+        if node.op in ALIASES:
+            return args[0]
+        if node.op in REDUCTIONS:  # over one element
+            return f"{args[0]} - {args[0]}" if node.op == "m2" else args[-1]
+        source = self.nodes[node.args[-1]].dtype
+        if node.op in CONVERSIONS:
+            rounding = f".to({_type(node.dtype)}).to(tl.float32)" if node.op == "cast" else ""
+            return _converted(args[0], compute_dtype(source), dtype) + rounding
+        template = PRIMITIVES[node.op].code(source)
+        assert template is not None
+        return template.format(*args, dtype=_type(node.dtype), attribute=node.attribute)
+
+    def _input(self, index: int, node: Node) -> str:
+        if self.sweeps.is_passed_by_value(index):
+            passed = torch.float64 if node.dtype.is_floating_point else torch.int64
+            self.numbers[f"number{node.attribute}"] = node.attribute, passed
+            return _converted(f"number{node.attribute}", passed, compute_dtype(node.dtype))
+        buffer, access = self.sweeps.task.loads[index], self.sweeps.access_of[index]
+        name = f"x{node.attribute}" if node.op == "tensor" else f"reduced{index}"
+        self.pointers[name] = buffer.slot
+        offset = self.walk.offset(access)
+        load = f"tl.load({name} + {offset}, {self.walk.mask(access)})" if offset else f"tl.load({name})"
+        return load + ".to(tl.float32)" * (buffer.dtype in HALVES)

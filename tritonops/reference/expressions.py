@@ -1,0 +1,150 @@
+"""The generator's expressions, evaluated node by node in plain PyTorch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from tritonops.codegen.expression import (
+    ALIASES,
+    CONVERSIONS,
+    HALVES,
+    INPUTS,
+    WIDE_UNSIGNED,
+    Expression,
+    compute_dtype,
+    constant_as,
+)
+from tritonops.reference import activations, philox
+from tritonops.runtime import cached_plan
+
+if TYPE_CHECKING:
+    from tritonops.codegen.binding import Binding
+
+
+def _division(divide: Callable[..., torch.Tensor], is_quotient: bool) -> Callable[..., torch.Tensor]:
+    """For integers, x / 0 is 0, and the lowest one over -1 wraps instead of stopping the process."""
+
+    def division(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if a.is_floating_point():
+            return divide(a, b)
+        harmful = (b == 0) | (b == -1) if b.dtype.is_signed else b == 0
+        result = divide(a, b.masked_fill(harmful, 1))
+        return torch.where(harmful, a * b, result) if is_quotient else result
+
+    return division
+
+
+def _activate(name: str, x: torch.Tensor, slope: Any = 0) -> torch.Tensor:
+    return activations.activate(x, name, float(slope))
+
+
+def _times_derivative(name: str, grad: torch.Tensor, x: torch.Tensor, slope: Any = 0) -> torch.Tensor:
+    return activations.times_derivative(grad, x, name, float(slope))
+
+
+def _round_by_chance(value: torch.Tensor, chance: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    nearest = value.to(dtype)
+    near = nearest.to(value.dtype)
+    far = torch.nextafter(nearest, torch.where(value > near, math.inf, -math.inf).to(dtype)).to(value.dtype)
+    return torch.where(chance < (value - near) / (far - near), far, near).float()
+
+
+_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "trunc_divide": _division(functools.partial(torch.div, rounding_mode="trunc"), is_quotient=True),
+    "floor_divide": _division(torch.floor_divide, is_quotient=True),
+    "fmod": _division(torch.fmod, is_quotient=False),
+    "remainder": _division(torch.remainder, is_quotient=False),
+}
+for _name in activations.ACTIVATIONS:
+    _TORCH[_name] = functools.partial(_activate, _name)
+    _TORCH[f"{_name}_backward"] = functools.partial(_times_derivative, _name)
+    _TORCH[f"{_name}_curvature"] = functools.partial(activations.second_derivative, name=_name)
+
+# PyTorch has next to no ops for uint16, uint32 and uint64.
+_NUMPY = {
+    **{"sub": "subtract", "mul": "multiply", "pow": "power", "neg": "negative", "trunc_divide": "floor_divide"},
+    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"clamp": "clip", "clamp_min": "maximum", "clamp_max": "minimum"},
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "detach"), "copy"),
+}
+
+
+def _elementwise(op: str, args: Sequence[torch.Tensor]) -> torch.Tensor:
+    if args[-1].dtype not in WIDE_UNSIGNED:
+        return (_TORCH.get(op) or getattr(torch, op))(*args)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.asarray(getattr(np, _NUMPY.get(op, op))(*(arg.numpy() for arg in args))))
+
+
+def _reduce(op: str, x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    if x.dtype in WIDE_UNSIGNED:  # flipping the top bit keeps the order in int64
+        result = _reduce(op, x.long() ^ -(2**63), dims)
+        return result if op.startswith("arg") else (result ^ -(2**63)).to(x.dtype)
+    if not dims:
+        return _reduce(op, x[None], (0,))[0]
+    if op == "m2":
+        return (x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=True)
+    if op.startswith("arg"):
+        rows = x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
+        return getattr(rows, op)(-1).reshape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+    return getattr(x, op)(dims, keepdim=True)
+
+
+def _numbered(flat: torch.Tensor, shape: Sequence[int], dims: Sequence[int]) -> torch.Tensor:
+    """`flat` laid out over `dims`, slowest first."""
+    ordered = flat.view([shape[dim] for dim in dims]).permute(sorted(range(len(dims)), key=dims.__getitem__))
+    return ordered.view(shape)
+
+
+@cached_plan
+def _steps(expression: Expression) -> tuple[list[tuple[int, list[int]]], bool]:
+    """Each node to compute, with those that are dead after it, and whether half types need float32 in between."""
+    nodes = expression.nodes
+    cone = expression.cone(expression.outputs)
+    last_use = {arg: index for index in cone for arg in nodes[index].reads if arg not in expression.outputs}
+    steps = [(index, [arg for arg in set(nodes[index].reads) if last_use.get(arg) == index]) for index in cone]
+    ops = [nodes[index].op for index in cone if nodes[index].op not in (*INPUTS, *ALIASES, "constant", "convert")]
+    return steps, len(ops) > 1 or bool({"m2", "floor_divide", "trunc_divide"}.intersection(ops))
+
+
+def evaluate(binding: Binding, operands: Sequence[Any]) -> list[torch.Tensor]:
+    nodes = binding.expression.nodes
+    steps, widens = _steps(binding.expression)
+    values: dict[int, Any] = {}
+    for index, dead in steps:
+        node, shape = nodes[index], binding.shapes[index]
+        op, args, dtype = node.op, [values[arg] for arg in node.reads], compute_dtype(node.dtype)
+        if op == "tensor":
+            value = operands[node.attribute].detach()
+            value = value.float() if widens and node.dtype in HALVES else value
+        elif op == "number":
+            value = torch.tensor(operands[node.attribute], dtype=dtype, device="cpu")
+        elif op == "constant":
+            value = torch.tensor(constant_as(node.attribute, dtype), dtype=dtype, device="cpu")
+        elif op == "count":
+            value = torch.tensor(math.prod(binding.shapes[node.args[0]][dim] for dim in node.attribute), device="cpu")
+        elif op == "index":
+            value = _numbered(torch.arange(math.prod(shape), device="cpu"), shape, binding.numbered_dims(node))
+        elif op == "uniform":
+            flat = philox.uniform(int(args[0]), math.prod(shape), node.attribute)
+            value = _numbered(flat, shape, binding.numbered_dims(nodes[node.args[1]]))
+        elif op == "stochastic_round":
+            value = _round_by_chance(args[0], args[1], node.dtype)
+        elif op in CONVERSIONS:
+            value = (args[0].to(node.dtype) if op == "cast" else args[0]).to(dtype)
+        elif op in ALIASES:
+            value = args[0].expand(shape) if op == "expand" else args[0].view(shape)
+        elif node.attribute is not None:
+            value = _reduce(op, args[0], node.attribute)
+        else:
+            value = _elementwise(op, args)
+        values[index] = value
+        for arg in dead:
+            del values[arg]
+    return [values[index].to(nodes[index].dtype) for index in binding.expression.outputs]
