@@ -1,0 +1,94 @@
+"""600 seeded random pools against brute force, in value and gradient: on an H100's plans, and on the PyTorch path."""
+
+import functools
+import math
+import random
+
+import pytest
+import torch
+
+import tritonops
+from tests.autograd import pooling_oracle as oracle
+from tests.harness import assert_close, on_kernels, randn
+
+
+def _random_window(rng, sizes):
+    """Arguments of a window that fits, and the oracle's reading of them."""
+    while True:
+        long = rng.random() < 0.08
+        kernel = [rng.randint(1, 4 if len(sizes) < 3 else 3) for _ in sizes]
+        kernel[-1] += 15 * long
+        stride = [rng.randint(1, 3) for _ in sizes]
+        dilation = [rng.choice([1, 1, 1, 2, 3]) for _ in sizes]
+        pairs = [tuple(rng.randint(0, (k - 1) * d) for _ in "ba") for k, d in zip(kernel, dilation, strict=True)]
+        even = [(min(pair[0], k // 2),) * 2 for pair, k in zip(pairs, kernel, strict=True)]
+        padding = rng.choice([pairs, pairs, even, even, "same_upper", "same_lower", "valid"])
+        ceil_mode = rng.random() < 0.5
+        paddings = [padding] * len(sizes) if isinstance(padding, str) else padding
+        axes = [oracle.sliding_axis(*a, ceil_mode) for a in zip(sizes, kernel, stride, dilation, paddings, strict=True)]
+        if all(axes) and math.prod(map(len, axes)) <= 150:
+            arguments = {"kernel_size": kernel, "stride": stride, "dilation": dilation, "padding": padding}
+            return arguments | {"ceil_mode": ceil_mode}, axes
+
+
+def _random_pool(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    rank = rng.choice([1, 1, 2, 2, 2, 3, 3, 4])
+    sizes = [rng.randint(1, 7 if rank < 3 else 4) for _ in range(rank - 1)] + [
+        rng.choice([1, 2, 3, 5, 6, 7, 8, 12, 16])
+    ]
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16])
+    x = randn(rng.randint(1, 2), rng.choice([1, 2, 3, 8]), *sizes, dtype=dtype, channels_last=rng.random() < 0.4)
+    kind = rng.choice(["max", "max", "max", "avg", "avg", "avg", "lp", "adaptive max", "adaptive avg"])
+    if "max" in kind and rng.random() < 0.5:
+        x = x.round()  # ties
+    if "adaptive" in kind:
+        arguments = {"output_size": [rng.randint(1, 5 if rank < 3 else 3) for _ in sizes]}
+        axes = [oracle.adaptive_axis(*pair) for pair in zip(sizes, arguments["output_size"], strict=True)]
+    else:
+        arguments, axes = _random_window(rng, sizes)
+    reduce = oracle.greatest if "max" in kind else oracle.mean()
+    if kind == "avg":
+        divisor = {"count_include_pad": rng.random() < 0.5, "divisor_override": rng.choice([None, None, None, 5])}
+        arguments, reduce = arguments | divisor, oracle.mean(**divisor)
+    if kind == "lp":
+        p, convention = rng.choice([1, 2, 2, 3, 1.5]), rng.choice(["torch", "onnx"])
+        reduce = (
+            oracle.onnx_norm(p) if convention == "onnx" else oracle.torch_norm(p, math.prod(arguments["kernel_size"]))
+        )
+        x = x.abs() + 0.1 if convention == "torch" and p in (3, 1.5) else x
+        arguments |= {"norm_type": p, "convention": convention}
+    function = functools.partial(getattr(tritonops, f"{kind.replace(' ', '_')}_pool"), **arguments)
+    return x, function, axes, reduce
+
+
+@pytest.mark.parametrize("first", range(0, 600, 50))
+def test_random_pools(first):
+    for seed in range(first, first + 50):
+        x, function, axes, reduce = _random_pool(seed)
+        try:
+            _check_both_paths(x, function, axes, reduce, with_indices=reduce is oracle.greatest and seed % 2)
+        except Exception as error:
+            error.add_note(f"seed {seed}: {function} on {x.dtype} {tuple(x.shape)}, strides {x.stride()}")
+            raise
+
+
+def _check_both_paths(x, function, axes, reduce, with_indices):
+    exact = x.cpu().double().requires_grad_()
+    expected = oracle.pool(exact, axes, reduce)
+    grad = randn(*expected.shape, dtype=x.dtype)
+    (expected_grad,) = torch.autograd.grad(expected, exact, grad.cpu().double())
+    indices = oracle.pool(exact, axes, oracle.index_of_greatest) if with_indices else None
+
+    def compare(x):
+        y = function(x.requires_grad_(), **({"return_indices": True} if with_indices else {}))
+        if with_indices:
+            y, found = y
+            assert_close(found, indices, "indices")
+        assert_close(y, expected)
+        assert_close(torch.autograd.grad(y, x, grad.to(x.device))[0], expected_grad, "gradient")
+
+    compare(x.cpu())
+    with on_kernels():
+        compare(x)

@@ -1,0 +1,220 @@
+"""Pooling over any window, with its geometry given at run time: adaptive pools, large windows, and any power.
+
+Along each axis, the window of output o runs from floor(o × step / scale) up to ceil((o × step + span) / scale) of the
+padded input. A sliding window has its stride, its extent and 1 there; an adaptive one has the input's size twice, and
+the output's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Window, ceil_div
+from tritonops.kernels.indexing import decode_sizes, divide, encode_divisors, encode_sizes, unravel, widen
+from tritonops.kernels.lanes import is_across_channels, locate, pointers_to, tiling
+from tritonops.kernels.pooling.reductions import (
+    Reduction,
+    combine,
+    comparable,
+    divisor_of,
+    finish,
+    share,
+    taps_within,
+    term,
+    times_term_derivative,
+)
+from tritonops.runtime import Plan, Spec, Target
+
+
+@triton.jit
+def _decoded(geometry: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    fields = ()
+    for field in tl.static_range(len(geometry)):
+        fields += (decode_sizes(geometry[field], INDEX),)
+    return fields
+
+
+@triton.jit
+def _windows(outputs: tl.tuple, geometry: tl.tuple, scale_divisors: tl.tuple) -> tl.tuple:
+    """Where the windows of these outputs start, and how many taps they have."""
+    _, _, step, span, scale, dilation, before, _ = geometry
+    starts, kernel = (), ()
+    for axis in tl.static_range(len(outputs)):
+        start = divide(outputs[axis] * step[axis], scale_divisors[axis])[0]
+        end = divide(outputs[axis] * step[axis] + span[axis] + scale[axis] - 1, scale_divisors[axis])[0]
+        starts += (start - before[axis],)
+        kernel += (tl.cdiv(end - start, dilation[axis]),)
+    return starts, kernel
+
+
+@triton.jit
+def looped_pool_kernel(
+    y: tl.tensor,
+    x: tl.tensor,
+    winners: tl.tensor,
+    number: tl.float64,
+    lanes: tl.tuple,
+    y_layout: tl.tuple,
+    x_layout: tl.tuple,
+    winners_layout: tl.tuple,
+    geometry: tl.tuple,
+    scale_divisors: tl.tuple,
+    steps: tl.tuple,
+    NEUTRAL: tl.constexpr,
+    KIND: tl.constexpr,
+    POWER: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_LANES: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    """One lane makes one output, walking the part of its window that lies in the input."""
+    fields = _decoded(geometry, INDEX)
+    sizes, dilation, after = fields[0], fields[5], fields[7]
+    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    starts, kernel = _windows(position, fields, scale_divisors)
+    corner, counts, winner, exists = (), (), tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), INDEX), live
+    for axis in tl.static_range(len(sizes)):
+        first, stop = taps_within(starts[axis], kernel[axis], dilation[axis], sizes[axis])
+        corner, counts = corner + (starts[axis] + first * dilation[axis],), counts + (stop - first,)
+        winner, exists = winner * sizes[axis] + corner[axis], exists & (first < stop)
+    winner = tl.where(exists, winner, -1)
+    total = comparable(tl.full((BLOCK_LANES, BLOCK_CHANNELS), NEUTRAL, x.dtype.element_ty))
+
+    for step in range(decode_sizes(steps[0], INDEX)[0]):
+        taps, source, inside, index = unravel(step, steps[1]), (), live, tl.zeros_like(position[0])
+        for axis in tl.static_range(len(sizes)):
+            within = taps[axis] < counts[axis]
+            source, inside = (
+                source + (tl.where(within, corner[axis] + taps[axis] * dilation[axis], 0),),
+                inside & within,
+            )
+            index = index * sizes[axis] + source[axis]
+        value = term(tl.load(pointers_to(x, x_layout, plane, source), inside, NEUTRAL), number, KIND, POWER)
+        if POWER is None:  # zero to a negative power is not zero
+            value = tl.where(inside, value, 0)
+        total, winner = combine(total, winner, value, index, KIND, winners is not None)
+
+    divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
+    tl.store(pointers_to(y, y_layout, plane, position), finish(total, divisor, number, KIND, POWER), live)
+    if winners is not None:
+        tl.store(pointers_to(winners, winners_layout, plane, position), winner, live)
+
+
+@triton.jit
+def looped_pool_backward_kernel(
+    dx: tl.tensor,
+    grad: tl.tensor,
+    saved: tl.tensor,
+    x: tl.tensor,
+    number: tl.float64,
+    lanes: tl.tuple,
+    dx_layout: tl.tuple,
+    grad_layout: tl.tuple,
+    saved_layout: tl.tuple,
+    x_layout: tl.tuple,
+    geometry: tl.tuple,
+    scale_divisors: tl.tuple,
+    steps: tl.tuple,
+    KIND: tl.constexpr,
+    POWER: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_LANES: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    """One lane gathers the gradient of one input, from the outputs whose windows reach over it."""
+    fields = _decoded(geometry, INDEX)
+    sizes, pooled, stride, span, scale, dilation, before, after = fields
+    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    firsts, stops, index = (), (), tl.zeros_like(position[0])
+    for axis in tl.static_range(len(sizes)):
+        scaled = (position[axis] + before[axis]) * scale[axis]
+        firsts += (tl.maximum(scaled - span[axis] + stride[axis], 0) // stride[axis],)
+        stops += (tl.minimum(tl.cdiv(scaled + scale[axis], stride[axis]), pooled[axis]),)
+        index = index * sizes[axis] + position[axis]
+    total = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
+
+    for step in range(decode_sizes(steps[0], INDEX)[0]):
+        choice, source, covers = unravel(step, steps[1]), (), live
+        for axis in tl.static_range(len(sizes)):
+            within = firsts[axis] + choice[axis] < stops[axis]
+            source, covers = source + (tl.where(within, firsts[axis] + choice[axis], 0),), covers & within
+        starts, kernel = _windows(source, fields, scale_divisors)
+        if KIND != "max":  # there, the winner's index settles it
+            for axis in tl.static_range(len(sizes)):
+                covers &= (position[axis] - starts[axis]) % dilation[axis] == 0
+        value = tl.load(pointers_to(grad, grad_layout, plane, source), covers, 0)
+        kept = value
+        if saved is not None:
+            kept = tl.load(pointers_to(saved, saved_layout, plane, source), covers, 0)
+        divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
+        part = share(value, kept, divisor, number, KIND, POWER)
+        total += tl.where(kept == index, part, 0) if KIND == "max" else part
+
+    if x is not None:
+        element = tl.load(pointers_to(x, x_layout, plane, position), live, 0)
+        total = times_term_derivative(total, element, number, KIND, POWER)
+    tl.store(pointers_to(dx, dx_layout, plane, position), total, live)
+
+
+def _plan(
+    kernel: Any,
+    target: Target,
+    reduction: Reduction,
+    window: Window | None,
+    source: Spec,
+    pooled: Spec,
+    **tensors: Spec | None,
+) -> Plan:
+    sizes, outputs = source.shape[2:], pooled.shape[2:]
+    ones, zeros = (1,) * len(sizes), (0,) * len(sizes)
+    if window is None:
+        step, span, scale, dilation, before, after = sizes, sizes, outputs, ones, zeros, zeros
+        taps: Sequence[int] = [_longest_adaptive(n, m) if m else 0 for n, m in zip(sizes, outputs, strict=True)]
+        covering = [_longest_adaptive(m, n) for n, m in zip(sizes, outputs, strict=True)]
+    else:
+        step, span, scale, dilation, before, after = window.stride, window.extent, ones, *window[2:]
+        taps = [min(k, ceil_div(n, d)) for n, k, d in zip(sizes, window.kernel, dilation, strict=True)]
+        covering = [min(ceil_div(e, s), m) for e, s, m in zip(span, step, outputs, strict=True)]
+    padded = [n + 2 * e + s for n, e, s in zip(sizes, span, step, strict=True)] if window else sizes
+    reach = max(math.prod(padded), *(3 * n * m for n, m in zip(sizes, scale, strict=True)))
+    across_channels = is_across_channels(source)
+    grid, arguments = tiling(target, across_channels, 1, {}, reach, **tensors)
+    loop = taps if kernel is looped_pool_kernel else covering
+    arguments |= reduction.arguments() | {
+        "geometry": tuple(map(encode_sizes, (sizes, outputs, step, span, scale, dilation, before, after))),
+        "scale_divisors": encode_divisors(scale),
+        "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
+    }
+    if kernel is looped_pool_kernel:
+        arguments["NEUTRAL"] = reduction.neutral(source.dtype)
+    specs = [spec for spec in tensors.values() if spec]
+    variant = f"{reduction.variant} {len(specs)} tensors{' of integers' * (not source.dtype.is_floating_point)}"
+    return Plan(kernel, grid, arguments, sum(s.bytes for s in specs), pooled.numel * math.prod(taps), variant=variant)
+
+
+def _longest_adaptive(size: int, parts: int) -> int:
+    """The most elements in one of `parts` adaptive windows over `size`."""
+    return ceil_div(size + parts - math.gcd(size, parts), parts)
+
+
+def forward_plan(
+    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, winners: Spec | None
+) -> Plan:
+    return _plan(looped_pool_kernel, target, reduction, window, x, y, y=y, x=x, winners=winners)
+
+
+def backward_plan(
+    target: Target,
+    reduction: Reduction,
+    window: Window | None,
+    dx: Spec,
+    grad: Spec,
+    saved: Spec | None,
+    x: Spec | None,
+) -> Plan:
+    return _plan(looped_pool_backward_kernel, target, reduction, window, dx, grad, dx=dx, grad=grad, saved=saved, x=x)

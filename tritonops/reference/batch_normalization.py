@@ -1,0 +1,142 @@
+"""Batch norm in plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+
+from tritonops.geometry import prefers_channels_last
+from tritonops.reference.activations import activate, times_derivative
+
+Maybe = torch.Tensor | None
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def cast(dtype: torch.dtype, *vectors: Maybe) -> list[Maybe]:
+    return [None if vector is None else vector.to(dtype).contiguous() for vector in vectors]
+
+
+def stats_from(mean: torch.Tensor, rstd: torch.Tensor, eps: float) -> torch.Tensor:
+    """Our (2, sets) statistics, from what ATen's normalizations return."""
+    return torch.stack([mean.flatten(), (rstd.flatten() ** -2 - eps).clamp_(min=0)])
+
+
+def _native_form(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """ATen is quick on channels-last tensors of rank 4, so every rank is given to it as that."""
+    if not channels_last:
+        return widened(tensor).contiguous()
+    return widened(tensor).movedim(1, -1).contiguous().view(len(tensor), -1, 1, tensor.shape[1]).movedim(-1, 1)
+
+
+def _per_channel(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return vector.view(-1, *[1] * (like.ndim - 2))
+
+
+def _channel_sums(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.sum([0, *range(2, tensor.ndim)])
+
+
+def _nearest_power_of_2(value: torch.Tensor) -> torch.Tensor:
+    return value.sign() * value.abs().log2().round().exp2()
+
+
+def _shift_norm(x: torch.Tensor, weight: Maybe, bias: Maybe, stats: torch.Tensor, eps: float) -> torch.Tensor:
+    scale = _nearest_power_of_2((stats[1] + eps).rsqrt()) * (1 if weight is None else _nearest_power_of_2(weight))
+    z = (x - _per_channel(stats[0], x)) * _per_channel(scale, x)
+    return z if bias is None else z + _per_channel(bias, x)
+
+
+def _shift_stats(x: torch.Tensor) -> torch.Tensor:
+    count = x.numel() // x.shape[1]
+    mean = _channel_sums(x) / count
+    centered = x - _per_channel(mean, x)
+    return torch.stack([mean, _channel_sums(centered * _nearest_power_of_2(centered)) / count])
+
+
+def _shift_norm_backward(
+    g: torch.Tensor, x: torch.Tensor, weight: Maybe, stats: torch.Tensor, eps: float, frozen: bool
+) -> tuple[torch.Tensor, ...]:
+    """Each rounding to a power of two counts as the identity."""
+    count, centered, rstd = x.numel() // x.shape[1], x - _per_channel(stats[0], x), (stats[1] + eps).rsqrt()
+    gamma = 1 if weight is None else _nearest_power_of_2(weight)
+    sum_gc = _channel_sums(g * centered)
+    dx = g * _per_channel(gamma * _nearest_power_of_2(rstd), x)
+    if not frozen:
+        dx -= _per_channel(gamma * sum_gc * rstd**3 / (2 * count), x) * (centered + _nearest_power_of_2(centered))
+        dx -= _per_channel(_channel_sums(dx) / count, x)
+    return dx, sum_gc * _nearest_power_of_2(rstd), _channel_sums(g)
+
+
+def batch_norm(
+    input: torch.Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    residual: Maybe,
+    moments: tuple[torch.Tensor, ...] | None,
+    eps: float,
+    activation: str | None,
+    slope: float,
+    shift: bool,
+) -> tuple[torch.Tensor, Maybe]:
+    """The result; and the batch's statistics, unless the mean and variance are given as `moments`."""
+    if not input.numel():
+        return input, input.new_zeros(2, input.shape[1])
+    x = _native_form(input, prefers_channels_last(input.shape, input.stride()))
+    weight, bias, mean, var = cast(x.dtype, weight, bias, *(moments or (None, None)))
+    if shift:
+        stats = _shift_stats(x) if moments is None else torch.stack(moments).to(x.dtype)
+        z = _shift_norm(x, weight, bias, stats, eps)
+    else:
+        z, batch_mean, rstd = torch.native_batch_norm(x, weight, bias, mean, var, moments is None, 0.0, eps)
+        stats = stats_from(batch_mean, rstd, eps) if moments is None else None
+    z = z.view(input.shape)
+    if residual is not None:
+        z += residual
+    return z.relu_() if activation == "relu" else activate(z, activation, slope), stats
+
+
+def batch_norm_backward(
+    grad: torch.Tensor,
+    input: torch.Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    residual: Maybe,
+    output: Maybe,
+    moments: tuple[torch.Tensor, ...],
+    eps: float,
+    activation: str | None,
+    slope: float,
+    shift: bool,
+    frozen: bool,
+    needs_dx: bool,
+) -> tuple[torch.Tensor, ...]:
+    """The gradients of the input, the weight, the bias and the residual."""
+    if not input.numel():
+        return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1]), grad
+    behind = widened(grad)
+    if activation is not None:
+        if output is None:
+            output = batch_norm(input, weight, bias, residual, moments, eps, None, slope, shift)[0]
+        behind = times_derivative(behind, widened(output), activation, slope)
+    channels_last = prefers_channels_last(input.shape, input.stride())
+    x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
+    (weight,), stats = cast(x.dtype, weight), torch.stack(moments).to(x.dtype)
+    if shift:
+        dx, dweight, dbias = _shift_norm_backward(g, x, weight, stats, eps, frozen)
+    else:
+        mean, var = stats
+        dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(
+            g, x, weight, mean, var, mean, (var + eps).rsqrt(), not frozen, eps, [needs_dx, True, True]
+        )
+    return dx.view(input.shape) if needs_dx else dx, dweight, dbias, behind
+
+
+def move_running(
+    mean: torch.Tensor, var: torch.Tensor, momentum: float, correction: float, stats: torch.Tensor
+) -> None:
+    if stats.numel():
+        batch_mean, batch_var = stats.reshape(2, -1, len(mean)).mean(1)
+        mean.copy_((1 - momentum) * widened(mean) + momentum * batch_mean)
+        var.copy_((1 - momentum) * widened(var) + momentum * correction * batch_var)
