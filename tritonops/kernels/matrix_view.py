@@ -14,7 +14,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritonops.geometry import Ints, ceil_div, merge_axes, next_power_of_2
+from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, next_power_of_2
 from tritonops.kernels.indexing import (
     decode_strides,
     encode_divisors,
@@ -66,6 +66,21 @@ class Tile:
     rows: int
     columns: int
 
+    @property
+    def warps(self) -> int:
+        return 8 if self.rows * self.columns <= TILE else 16
+
+
+def split_count(target: Target, blocks: int, tiles: int) -> int:
+    """Over how many programs to split each of `blocks` sums of `tiles` tiles."""
+    wanted = 1 if target.is_interpreter else _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // max(blocks, 1)
+    return max(min(wanted, ceil_div(tiles, _LEAST_TILES_PER_PROGRAM)), 1)
+
+
+def broadcast_spec(spec: Spec | None, shape: Ints) -> Spec | None:
+    """A smaller operand, as a member of the view of tensors of this `shape`."""
+    return spec and spec._replace(shape=shape, strides=broadcast_strides(spec.shape, spec.strides, len(shape)))
+
 
 class MatrixView:
     """The view of `tensors`, each given under the name of its kernel argument. None stands for an absent one."""
@@ -113,20 +128,25 @@ class MatrixView:
         width = 32 if inner % 64 == 32 else max(min(next_power_of_2(inner), 64), min(next_power_of_2(columns), 8))
         return Tile(elements // width, width)
 
+    def resident_tile(self, target: Target, most: int) -> Tile | None:
+        """A tile that holds whole columns, if one of at most `most` float32 elements does."""
+        height = next_power_of_2(self.rows.count)
+        if target.is_interpreter:
+            width = min(next_power_of_2(self.columns.count), INTERPRETER_TILE // height)
+            return Tile(height, width) if width else None
+        width = max(self.tile_elements // height, 16 if self.along_columns else 1)  # 16 fill a 32-byte sector
+        return Tile(height, width) if height * width <= most * self.tile_elements // TILE else None
+
     def splits(self, target: Target, tile: Tile) -> int:
         """Over how many programs to split the rows of one block of columns."""
-        if target.is_interpreter:
-            return 1
-        blocks = max(ceil_div(self.columns.count, tile.columns), 1)
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // blocks
-        return max(min(wanted, ceil_div(self.rows.count, tile.rows * _LEAST_TILES_PER_PROGRAM)), 1)
+        return split_count(target, ceil_div(self.columns.count, tile.columns), ceil_div(self.rows.count, tile.rows))
 
     def elementwise_splits(self, target: Target, tile: Tile) -> int:
         """The same for a pass that sums nothing. Short programs balance better than the long ones that a sum needs."""
         return max(self.splits(target, tile), min(ceil_div(self.rows.count, tile.rows * _TILES_PER_PROGRAM), 65535))
 
     def arguments(self, tile: Tile) -> dict[str, Any]:
-        """`rows`, `columns`, `<name>_layout` for each tensor, `INDEX`, `BLOCK_ROWS` and `BLOCK_COLUMNS`."""
+        """`rows`, `columns`, `<name>_layout` for each tensor, `INDEX`, the two block sizes and the warps."""
         reaches = [self.rows.reach(name, tile.rows) + self.columns.reach(name, tile.columns) for name in self.specs]
         return {
             "rows": self._encode_side(self.rows),
@@ -135,6 +155,7 @@ class MatrixView:
             "INDEX": index_type(self.rows.count, self.columns.count, *reaches),
             "BLOCK_ROWS": tile.rows,
             "BLOCK_COLUMNS": tile.columns,
+            "num_warps": tile.warps,
         }
 
     def _width(self, name: str, side: Side) -> int:
@@ -191,6 +212,12 @@ def tile_pointers(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl
 def load_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
     """The tile where two results of `block_of` cross, in float32 or wider, and zero outside the tensor."""
     return widen(tl.load(tile_pointers(tensor, layout, row, column), live_lanes(row, column), 0))
+
+
+@triton.jit
+def load_rows(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple) -> tl.tensor:
+    """One column of a tensor that is the same in all of them."""
+    return tl.load(tensor + _offsets(row, layout[0]), row[1], 0)
 
 
 @triton.jit

@@ -62,8 +62,7 @@ def statistics_plan(target: Target, x: Spec, row_axes: tuple[int, ...]) -> Plan:
     view = MatrixView(row_axes, x=x)
     tile = view.streaming_tile(target)
     grid = (ceil_div(view.columns.count, tile.columns), view.splits(target, tile))
-    arguments = view.arguments(tile) | {"num_warps": 8}
-    return Plan(column_moments_kernel, grid, arguments, view.bytes, 4 * view.numel, variant=view.variant)
+    return Plan(column_moments_kernel, grid, view.arguments(tile), view.bytes, 4 * view.numel, variant=view.variant)
 
 
 def column_statistics(target: Target, plan: Plan, x: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:

@@ -28,7 +28,6 @@ class Form(NamedTuple):
             "GROUP": max(self.group, 1),
             "ACTIVATION": self.activation,
             "SHIFT": self.shift,
-            "num_warps": 8,
         }
 
     @property

@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonops.geometry import broadcast_strides, ceil_div
+from tritonops.geometry import ceil_div
 from tritonops.kernels.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.matrix_view import (
     MatrixView,
     block_of,
+    broadcast_spec,
     length,
     live_lanes,
     load_columns,
@@ -161,7 +162,7 @@ def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x:
     view = MatrixView(range(2, len(x.shape)), x=x)
     tile = view.streaming_tile(target)
     splits = min(view.splits(target, tile), _MOST_PARTS)
-    arguments = {"FINAL": splits == 1, "NEUTRAL": reduction.neutral(x.dtype), "num_warps": 8}
+    arguments = {"FINAL": splits == 1, "NEUTRAL": reduction.neutral(x.dtype)}
     return Plan(
         global_pool_kernel,
         (ceil_div(view.columns.count, tile.columns), splits),
@@ -201,17 +202,13 @@ def pool_in_parts(plan: Plan, y: torch.Tensor, x: torch.Tensor, winners: torch.T
 def backward_plan(
     target: Target, reduction: Reduction, window: None, dx: Spec, grad: Spec, saved: Spec | None, x: Spec | None
 ) -> Plan:
-    def expanded(spec: Spec | None) -> Spec | None:
-        return spec and spec._replace(
-            shape=dx.shape, strides=broadcast_strides(spec.shape, spec.strides, len(dx.shape))
-        )
-
-    view = MatrixView(range(2, len(dx.shape)), dx=dx, grad=expanded(grad), saved=expanded(saved), x=x)
+    small = {"grad": broadcast_spec(grad, dx.shape), "saved": broadcast_spec(saved, dx.shape)}
+    view = MatrixView(range(2, len(dx.shape)), dx=dx, x=x, **small)
     tile = view.streaming_tile(target)
     return Plan(
         global_pool_backward_kernel,
         (ceil_div(view.columns.count, tile.columns), view.elementwise_splits(target, tile)),
-        view.arguments(tile) | reduction.arguments() | {"num_warps": 8},
+        view.arguments(tile) | reduction.arguments(),
         bytes=view.bytes,
         flops=dx.numel,
         variant=reduction.variant,

@@ -1,0 +1,79 @@
+"""Layer norm, group norm and local response normalization in plain PyTorch."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tritonops.reference.batch_normalization import cast, stats_from, widened
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+Maybe = torch.Tensor | None
+
+
+def _mean_and_rstd(stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return stats[0].contiguous(), (stats[1] + eps).rsqrt()
+
+
+def layer_norm(input: Tensor, weight: Maybe, bias: Maybe, axes: int, eps: float) -> tuple[Tensor, Tensor]:
+    x = widened(input)
+    y, mean, rstd = torch.native_layer_norm(x, x.shape[-axes:], *cast(x.dtype, weight, bias), eps)
+    return y, stats_from(mean, rstd, eps)
+
+
+def layer_norm_backward(
+    grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, axes: int, eps: float, wanted: list[bool]
+) -> tuple[Maybe, ...]:
+    x = widened(input)
+    vectors = cast(x.dtype, weight, bias)
+    return aten.native_layer_norm_backward(
+        widened(grad), x, x.shape[-axes:], *_mean_and_rstd(stats, eps), *vectors, wanted
+    )
+
+
+def _group_sizes(x: Tensor, groups: int) -> tuple[int, ...]:
+    return x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups
+
+
+def group_norm(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    if not input.numel():
+        return input, input.new_zeros(2, len(input) * groups)
+    x = widened(input).contiguous()  # ATen's channels-last kernel takes the variance as E[x²] − E[x]²
+    y, mean, rstd = aten.native_group_norm(x, *cast(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
+    return y, stats_from(mean, rstd, eps)
+
+
+def group_norm_backward(
+    grad: Tensor, input: Tensor, weight: Maybe, stats: Tensor, groups: int, eps: float, wanted: list[bool]
+) -> tuple[Maybe, ...]:
+    if not input.numel():
+        return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1])
+    x, g = widened(input).contiguous(), widened(grad).contiguous()
+    mean, rstd = (moment.view(-1, groups) for moment in _mean_and_rstd(stats, eps))
+    (gamma,) = cast(x.dtype, x.new_ones(x.shape[1]) if weight is None else weight)
+    return aten.native_group_norm_backward(g, x, mean, rstd, gamma, *_group_sizes(x, groups), wanted)
+
+
+def _channel_window_sums(values: Tensor, before: int, after: int) -> Tensor:
+    sums, channels = values.clone(), values.shape[1]
+    for shift in range(1, min(before, channels - 1) + 1):
+        sums[:, shift:] += values[:, :-shift]
+    for shift in range(1, min(after, channels - 1) + 1):
+        sums[:, :-shift] += values[:, shift:]
+    return sums
+
+
+def local_response(input: Tensor, before: int, after: int, alpha: float, beta: float, k: float) -> Tensor:
+    x = widened(input)
+    return _channel_window_sums(x * x, before, after).mul_(alpha).add_(k).pow_(-beta).mul_(x)
+
+
+def local_response_backward(
+    grad: Tensor, input: Tensor, before: int, after: int, alpha: float, beta: float, k: float
+) -> Tensor:
+    x = widened(input)
+    base = _channel_window_sums(x * x, before, after).mul_(alpha).add_(k)
+    direct = widened(grad) * base**-beta
+    return direct - 2 * alpha * beta * x * _channel_window_sums(direct * x / base, after, before)
