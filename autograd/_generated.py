@@ -8,10 +8,11 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from tritonops.autograd._destinations import in_place, into
 from tritonops.autograd._operator import Operator, register
 from tritonops.codegen import plans
-from tritonops.codegen.binding import Binding, bind
-from tritonops.codegen.builder import Value
+from tritonops.codegen.binding import Binding, bind, with_result_strides
+from tritonops.codegen.builder import FusionError, Value
 from tritonops.codegen.derivatives import derivative, partial_derivative
 from tritonops.codegen.expression import parse
 from tritonops.codegen.formula import Formula
@@ -21,6 +22,7 @@ from tritonops.runtime import Target
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NUMBER_TYPES = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
+_OF_NUMBERS_TOO = ("add", "sub", "mul", "div", "trunc_divide", "floor_divide")  # as in PyTorch
 
 
 def constant_under_compile(function: F) -> F:
@@ -54,6 +56,11 @@ class Generated(Operator):
         plans.run(bind(program, operands), target, operands, results if cls.several_results else (results,))
 
     @classmethod
+    def kernels_into(cls, target: Target, out: torch.Tensor, *args: Any) -> None:
+        program, operands = cls.unpack(args)
+        plans.run(with_result_strides(bind(program, operands), out.stride()), target, operands, (out,))
+
+    @classmethod
     def reference(cls, *args: Any) -> Any:  # type: ignore[override]
         program, operands = cls.unpack(args)
         results = evaluate(bind(program, operands), operands)
@@ -81,7 +88,11 @@ def _save(ctx: Any, binding: Binding, operands: Sequence[Any], results: Sequence
     """Keep only what the wanted gradients read."""
     wanted = tuple([place for place, operand in enumerate(operands) if getattr(operand, "requires_grad", False)])
     ctx.problem = binding.expression, binding.pattern, wanted
-    ctx.derivative = plan = derivative(*ctx.problem)
+    try:
+        ctx.derivative = plan = derivative(*ctx.problem)
+    except NotImplementedError:  # backward will say so, if it is ever called
+        ctx.derivative = None
+        return
     if len(results) > 1:
         ctx.set_materialize_grads(False)
     if plan.expression is not None:
@@ -93,7 +104,7 @@ def _save(ctx: Any, binding: Binding, operands: Sequence[Any], results: Sequence
 
 
 def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
-    plan, first = ctx.derivative, ctx.problem[1].operands + len(grads)
+    plan, first = ctx.derivative or derivative(*ctx.problem), ctx.problem[1].operands + len(grads)
     slots = {first + place: grad for place, grad in enumerate(grads) if grad is not None}
     if len(slots) < len(grads):
         plan = partial_derivative(*ctx.problem, tuple(slot - first for slot in slots), plan.from_results)
@@ -183,36 +194,45 @@ class Variadic(Generated):
 
 
 def define(
-    name: str, operands: str, function: Callable[..., Value]
+    name: str, operands: str, function: Callable[..., Value], base: type[Named] = Named, saves_input: bool = True
 ) -> tuple[type[Operator], Callable[..., torch.Tensor]]:
     """Make `torch.ops.tritonops.<name>` of a function of values. `operands` is a list of names, or "*inputs".
 
-    Returns its autograd.Function, and a function that calls it on any mix of tensors and numbers.
+    Returns its autograd.Function, and a function that calls it on any mix of tensors and numbers. With
+    `inplace=True`, that copies the input first if the backward `saves_input`.
     """
     names, is_variadic = operands.split(), operands.startswith("*")
     fixed = "".join(f"Tensor? {operand}, " for operand in names) + "Scalar[]? numbers=None"
     schema = f"{name}({f'Scalar[]? numbers, Tensor[] {operands[1:]}' if is_variadic else fixed}) -> Tensor"
     members = {"schema": schema, "formula": Formula(name, function), "arity": len(names)}
     members |= {"__doc__": f"`torch.ops.tritonops.{schema}`", "__module__": "tritonops.autograd"}
-    definition = type(name.title().replace("_", ""), (Variadic if is_variadic else Named,), members)
+    definition = type(name.title().replace("_", ""), (Variadic if is_variadic else base,), members)
     call, arity = register(definition), len(names)
 
-    def apply(*values: Any) -> Any:
+    def apply(*values: Any, out: torch.Tensor | None = None, inplace: bool = False) -> Any:
         tensors: list[Any] = []
         scalars = []
         for value in values:
             if isinstance(value, torch.Tensor):
                 tensors.append(value)
             elif isinstance(value, Value):  # inside a function that `fuse` traces
+                if inplace or out is not None:
+                    raise FusionError(f"fuse: cannot fuse {name} with out= or inplace=True")
                 return function(*values)
             else:
                 tensors.append(None)
                 scalars.append(value)
         if len(scalars) == len(values):
-            raise TypeError(f"{name}: at least one operand must be a tensor")
+            if name not in _OF_NUMBERS_TOO:
+                raise TypeError(f"{name}: at least one operand must be a tensor")
+            return apply(torch.tensor(as_number(name, values[0], ())), *values[1:], out=out)
         passed = tuple([as_number(name, value, values) for value in scalars]) if scalars else None
         if is_variadic:
-            return call(passed, *[tensor for tensor in tensors if tensor is not None])
-        return call(*tensors[:arity], passed)
+            args = (passed, *[tensor for tensor in tensors if tensor is not None])
+        else:
+            args = (*tensors[:arity], passed)
+        if inplace:
+            return in_place(name, definition, call, args, saves_input)
+        return call(*args) if out is None else into(name, definition, call, args, out)
 
     return definition, apply

@@ -7,7 +7,6 @@ import functools
 import torch
 
 from tritonops.autograd._arguments import autocast, check_tensors
-from tritonops.autograd._destinations import in_place, into
 from tritonops.autograd._generated import define, require_number
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
@@ -34,7 +33,7 @@ __all__ = [
     "tanh",
 ]
 
-Relu, _relu = define("relu", "input", FUNCTIONS["relu"])
+Relu, _relu = define("relu", "input", FUNCTIONS["relu"], saves_input=False)
 Relu6, _relu6 = define("relu6", "input", FUNCTIONS["relu6"])
 Silu, _silu = define("silu", "input", FUNCTIONS["silu"])
 Hardswish, _hardswish = define("hardswish", "input", FUNCTIONS["hardswish"])
@@ -48,38 +47,38 @@ Prelu, _prelu = define("prelu", "input weight", FUNCTIONS["broadcast_prelu"])
 
 def relu(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     """max(input, 0)."""
-    return in_place("relu", inplace, _relu, input, saves=False)
+    return _relu(input, inplace=inplace)
 
 
 def relu6(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     """min(max(input, 0), 6)."""
-    return in_place("relu6", inplace, _relu6, input)
+    return _relu6(input, inplace=inplace)
 
 
 def silu(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     """input × sigmoid(input)."""
-    return in_place("silu", inplace, _silu, input)
+    return _silu(input, inplace=inplace)
 
 
 def hardswish(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     """input × relu6(input + 3) / 6."""
-    return in_place("hardswish", inplace, _hardswish, input)
+    return _hardswish(input, inplace=inplace)
 
 
 def sigmoid(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """1 / (1 + exp(−input))."""
-    return into("sigmoid", out, _sigmoid, input)
+    return _sigmoid(input, out=out)
 
 
 def tanh(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """The hyperbolic tangent."""
-    return into("tanh", out, _tanh, input)
+    return _tanh(input, out=out)
 
 
 def leaky_relu(input: torch.Tensor, negative_slope: float = 0.01, inplace: bool = False) -> torch.Tensor:
     """input where it is positive, and negative_slope × input elsewhere."""
     slope = require_number("leaky_relu", "negative_slope", negative_slope)
-    return in_place("leaky_relu", inplace, _leaky_relu, input, slope)
+    return _leaky_relu(input, slope, inplace=inplace)
 
 
 def gelu(input: torch.Tensor, approximate: str = "none") -> torch.Tensor:

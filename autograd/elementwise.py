@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tritonops.autograd._arguments import autocast
-from tritonops.autograd._destinations import into
-from tritonops.autograd._generated import constant_under_compile, define, fused, require_number
+from tritonops.autograd._generated import Named, define, require_number
 from tritonops.codegen.builder import FUNCTIONS
 from tritonops.codegen.formula import Formula
 from tritonops.codegen.functions import SIMPLE_POWERS, check_exponent, check_representable
@@ -74,12 +74,29 @@ __all__ = [
 
 Operand = torch.Tensor | float
 
+
+class _Power(Named):
+    """A simple exponent, such as 2, becomes part of the formula."""
+
+    @classmethod
+    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        formula, operands = super().unpack(args)
+        if type(operands[1]) in (int, float) and operands[1] in SIMPLE_POWERS:
+            return _simple_power(operands[1]), operands[:1]
+        return formula, operands
+
+
+@functools.lru_cache(typed=True)
+def _simple_power(exponent: float) -> Formula:
+    return Formula("pow", lambda input: FUNCTIONS["pow"](input, exponent))
+
+
 Add, _add = define("add", "input other", FUNCTIONS["add"])
 Sub, _sub = define("sub", "input other", FUNCTIONS["sub"])
 Div, _div = define("div", "input other", FUNCTIONS["div"])
 TruncDivide, _trunc_divide = define("trunc_divide", "input other", FUNCTIONS["trunc_divide"])
 FloorDivide, _floor_divide = define("floor_divide", "input other", FUNCTIONS["floor_divide"])
-Pow, _pow = define("pow", "input exponent", FUNCTIONS["pow"])
+Pow, _pow = define("pow", "input exponent", FUNCTIONS["pow"], _Power)
 Minimum, _minimum = define("minimum", "*inputs", FUNCTIONS["minimum"])
 Maximum, _maximum = define("maximum", "*inputs", FUNCTIONS["maximum"])
 Where, _where = define("where", "condition input other", FUNCTIONS["where"])
@@ -108,15 +125,15 @@ LogicalNot, _logical_not = define("logical_not", "input", FUNCTIONS["logical_not
 def add(input: Operand, other: Operand, *, alpha: float = 1, out: torch.Tensor | None = None) -> torch.Tensor:
     """input + alpha × other."""
     if type(alpha) is int and alpha == 1:
-        return into("add", out, _add, input, other)
-    return into("add", out, _add, input, other, require_number("add", "alpha", alpha))
+        return _add(input, other, out=out)
+    return _add(input, other, require_number("add", "alpha", alpha), out=out)
 
 
 def sub(input: Operand, other: Operand, *, alpha: float = 1, out: torch.Tensor | None = None) -> torch.Tensor:
     """input − alpha × other."""
     if type(alpha) is int and alpha == 1:
-        return into("sub", out, _sub, input, other)
-    return into("sub", out, _sub, input, other, require_number("sub", "alpha", alpha))
+        return _sub(input, other, out=out)
+    return _sub(input, other, require_number("sub", "alpha", alpha), out=out)
 
 
 def div(
@@ -126,7 +143,7 @@ def div(
     if rounding_mode not in (None, "trunc", "floor"):
         raise ArgumentError(f"div: rounding_mode must be None, 'trunc' or 'floor', got {rounding_mode!r}")
     divide = _div if rounding_mode is None else _trunc_divide if rounding_mode == "trunc" else _floor_divide
-    return into("div", out, divide, input, other)
+    return divide(input, other, out=out)
 
 
 def pow(input: Operand, exponent: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -134,41 +151,25 @@ def pow(input: Operand, exponent: Operand, *, out: torch.Tensor | None = None) -
     tensors = [operand for operand in (input, exponent) if isinstance(operand, torch.Tensor)]
     if out is None and any(tensor.is_cuda for tensor in tensors) and torch.is_autocast_enabled("cuda"):
         input, exponent = (autocast(x, dtype=torch.float32)[0] if torch.is_tensor(x) else x for x in (input, exponent))
-    if isinstance(input, torch.Tensor) and type(exponent) in (int, float):
+    if isinstance(input, torch.Tensor):
         check_exponent(input.dtype, exponent)
-        if exponent in SIMPLE_POWERS:
-            return into("pow", out, functools.partial(_simple_power, exponent=exponent), input)
-    return into("pow", out, _pow, input, exponent)
-
-
-def _simple_power(input: torch.Tensor, exponent: float) -> torch.Tensor:
-    return fused(_power_text(input.dtype, input.dim(), exponent), None, input)[0]
-
-
-@constant_under_compile
-def _power_text(dtype: torch.dtype, rank: int, exponent: float) -> str:
-    return _power_formula(exponent).expression(((dtype, rank),), torch.get_default_dtype()).text
-
-
-@functools.lru_cache(typed=True)
-def _power_formula(exponent: float) -> Formula:
-    return Formula("pow", lambda input: input**exponent)
+    return _pow(input, exponent, out=out)
 
 
 def minimum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
     """The least of any number of inputs, in one launch. NaN wins."""
-    return into("minimum", out, _minimum, *inputs)
+    return _minimum(*inputs, out=out)
 
 
 def maximum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
     """The greatest of any number of inputs, in one launch. NaN wins."""
-    return into("maximum", out, _maximum, *inputs)
+    return _maximum(*inputs, out=out)
 
 
 def where(condition: torch.Tensor, input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """`input` where `condition` holds, and `other` elsewhere."""
     _check_integers("where", input, other)
-    return into("where", out, _where, condition, input, other)
+    return _where(condition, input, other, out=out)
 
 
 def clamp(
@@ -179,7 +180,8 @@ def clamp(
         raise ArgumentError("clamp: at least one of min and max must not be None")
     bounds = [bound for bound in (min, max) if bound is not None]
     _check_integers("clamp", input, *bounds)
-    return into("clamp", out, _clamp_max if min is None else _clamp_min if max is None else _clamp, input, *bounds)
+    clamping = _clamp_max if min is None else _clamp_min if max is None else _clamp
+    return clamping(input, *bounds, out=out)
 
 
 def _check_integers(op: str, *operands: Any) -> None:
@@ -193,84 +195,84 @@ def _check_integers(op: str, *operands: Any) -> None:
 
 def mul(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input × other."""
-    return into("mul", out, _mul, input, other)
+    return _mul(input, other, out=out)
 
 
 def remainder(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """The remainder with the sign of `other`. For integers, a divisor of zero gives zero."""
-    return into("remainder", out, _remainder, input, other)
+    return _remainder(input, other, out=out)
 
 
 def fmod(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """The remainder with the sign of `input`. For integers, a divisor of zero gives zero."""
-    return into("fmod", out, _fmod, input, other)
+    return _fmod(input, other, out=out)
 
 
 def eq(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input == other."""
-    return into("eq", out, _eq, input, other)
+    return _eq(input, other, out=out)
 
 
 def ne(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input != other."""
-    return into("ne", out, _ne, input, other)
+    return _ne(input, other, out=out)
 
 
 def lt(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input < other."""
-    return into("lt", out, _lt, input, other)
+    return _lt(input, other, out=out)
 
 
 def le(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input <= other."""
-    return into("le", out, _le, input, other)
+    return _le(input, other, out=out)
 
 
 def gt(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input > other."""
-    return into("gt", out, _gt, input, other)
+    return _gt(input, other, out=out)
 
 
 def ge(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input >= other."""
-    return into("ge", out, _ge, input, other)
+    return _ge(input, other, out=out)
 
 
 def bitwise_and(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input & other, of integers or bools."""
-    return into("bitwise_and", out, _bitwise_and, input, other)
+    return _bitwise_and(input, other, out=out)
 
 
 def bitwise_or(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input | other, of integers or bools."""
-    return into("bitwise_or", out, _bitwise_or, input, other)
+    return _bitwise_or(input, other, out=out)
 
 
 def bitwise_xor(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """input ^ other, of integers or bools."""
-    return into("bitwise_xor", out, _bitwise_xor, input, other)
+    return _bitwise_xor(input, other, out=out)
 
 
 def logical_and(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Whether both are other than zero."""
-    return into("logical_and", out, _logical_and, input, other)
+    return _logical_and(input, other, out=out)
 
 
 def logical_or(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Whether either is other than zero."""
-    return into("logical_or", out, _logical_or, input, other)
+    return _logical_or(input, other, out=out)
 
 
 def logical_xor(input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Whether exactly one is other than zero."""
-    return into("logical_xor", out, _logical_xor, input, other)
+    return _logical_xor(input, other, out=out)
 
 
 def bitwise_not(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """~input, of integers or bools."""
-    return into("bitwise_not", out, _bitwise_not, input)
+    return _bitwise_not(input, out=out)
 
 
 def logical_not(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Whether `input` is zero."""
-    return into("logical_not", out, _logical_not, input)
+    return _logical_not(input, out=out)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from tritonops.autograd._arguments import check_dtype, check_tensors
-from tritonops.autograd._destinations import in_place
 from tritonops.autograd._generated import define, draw_seed
 from tritonops.codegen import random
 from tritonops.codegen.builder import Value
@@ -37,7 +36,7 @@ __all__ = [
     "uniform",
 ]
 
-Dropout, _dropout = define("dropout", "input seed", random.drop)
+Dropout, _dropout = define("dropout", "input seed", random.drop, saves_input=False)
 DropoutMask, _dropout_mask = define("dropout_mask", "input seed", random.keep_mask)
 Uniform, _uniform = define("uniform", "like seed low high", random.draw_uniform)
 Normal, _normal = define("normal", "like seed mean std", random.draw_normal)
@@ -73,7 +72,7 @@ def dropout(
     if not training or p == 0:
         return input
     seed, scale = _seed("dropout", input, generator), 1 / (1 - p) if p < 1 else 0.0
-    return in_place("dropout", inplace, _dropout, input, seed, float(p), scale, saves=False)
+    return _dropout(input, seed, float(p), scale, inplace=inplace)
 
 
 def dropout_mask(input: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:

@@ -13,9 +13,10 @@ import torch
 
 from tritonops.autograd._arguments import check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd._destinations import into
-from tritonops.autograd._operator import Operator, register
+from tritonops.autograd._operator import Operator, is_plain_call, register
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
+from tritonops.codegen.builder import FusionError, Value
 from tritonops.codegen.expression import DTYPES, WIDE_UNSIGNED
 from tritonops.codegen.formula import Formula
 from tritonops.errors import ArgumentError
@@ -62,6 +63,8 @@ class Cat(Operator):
             for plan, batch in plan_cat(spec_of(y), tuple(map(spec_of, parts)), dim % y.dim(), target):
                 launch(plan, y, parts[batch])
 
+    kernels_into = kernels
+
     @staticmethod
     def reference(dim: int, *tensors: torch.Tensor) -> torch.Tensor:
         return torch.cat(tensors, dim)
@@ -91,6 +94,8 @@ def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | No
     if not tensors:
         raise ArgumentError("cat: expected a non-empty list of Tensors")
     for position, tensor in enumerate(tensors):
+        if isinstance(tensor, Value):
+            raise FusionError("fuse: cannot fuse cat")
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"cat: tensors[{position}] must be a tensor, got {type(tensor).__name__}")
         check_dtype("cat", f"tensors[{position}]", tensor, _DTYPES)
@@ -101,7 +106,19 @@ def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | No
                 f"cat: the tensor of shape {tuple(tensors[0].shape)} is on {tensors[0].device} but the one of shape "
                 f"{tuple(tensor.shape)} is on {tensor.device}; use one device"
             )
-    return into("cat", out, _cat, operator.index(dim), *tensors)
+    args = (operator.index(dim), *tensors)
+    if out is None:
+        return _cat(*args)
+    if is_plain_call((out, *args)) and any(_overlaps(out, tensor) for tensor in tensors):
+        raise ArgumentError("cat: unsupported operation: an input and out refer to a single memory location")
+    return into("cat", Cat, _cat, args, out)
+
+
+def _overlaps(out: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Like PyTorch, this judges only tensors without gaps. For others, `into` writes through a copy."""
+    if out is tensor or not isinstance(out, torch.Tensor) or not (out.is_contiguous() and tensor.is_contiguous()):
+        return out is tensor
+    return out.data_ptr() < tensor.data_ptr() + tensor.nbytes and tensor.data_ptr() < out.data_ptr() + out.nbytes
 
 
 _COPY = Formula("reshape", lambda input: input)

@@ -40,6 +40,7 @@ class Value:
         self.builder, self.index, self.is_number = builder, index, is_number
         self.node = builder.nodes[index]
         self.dtype, self.ndim = self.node.dtype, self.node.rank
+        self.is_shared = self.node.op == "tensor"  # as a tensor, its memory would have other users
 
     @property
     def shape(self) -> tuple[Value, ...]:

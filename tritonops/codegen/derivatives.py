@@ -57,7 +57,7 @@ RULES: dict[str, Rule] = {
     "sub": lambda g, y, a, b: [g, -g],
     "mul": lambda g, y, a, b: [g * b, g * a],
     "div": lambda g, y, a, b: [g / b, -g * (y / b)],
-    "fmod": lambda g, y, a, b: [g, -g * a.trunc_divide(b)],
+    "fmod": lambda g, y, a, b: [g, -g * g.builder.apply("trunc_divide", a, b)],
     "remainder": lambda g, y, a, b: [g, -g * (a // b)],
     "pow": lambda g, y, a, b: [
         where(b == 0, 0, g * (b * a ** (b - 1))),

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritonops.codegen.primitives import PRIMITIVES
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints
 
@@ -41,6 +42,7 @@ CONVERSIONS = ("convert", "cast")  # only `cast` rounds to a half type
 # credit: the dims; it is args[0], but its gradient goes to the element of args[1] that the indices args[2] name.
 # straight_through: none; it is args[0], but its gradient goes to args[1].
 _SHAPE_ONLY_FROM = {"expand": 1, "credit": 1, "straight_through": 1, "count": 0, "index": 0}
+_OPS = frozenset((*PRIMITIVES, *INPUTS, *REDUCTIONS, *ALIASES, *CONVERSIONS, "constant", "count", "index"))
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -116,6 +118,11 @@ def parse(text: str) -> Expression:
             Node(str(op), tuple(map(int, args)), DTYPES[dtype], int(rank), _attribute(attribute))
             for op, args, dtype, rank, attribute in rows
         )
+        for index, node in enumerate(nodes):
+            if node.op not in _OPS or not all(0 <= arg < index for arg in node.args):
+                raise ValueError(f"node {index} is {node}")
+        if not outputs or not all(0 <= index < len(nodes) for index in outputs):
+            raise ValueError(f"its outputs are {outputs}")
         return Expression(identifier(name), nodes, tuple(map(int, outputs)), bool(shared_axes))
     except (ValueError, TypeError, KeyError) as error:
         raise ArgumentError(f"fused: expression is not the text of an expression: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from tritonops.codegen.builder import FUNCTIONS, FusionError, UnsupportedTypeError, Value, builder_of, call
-from tritonops.codegen.expression import DTYPES
+from tritonops.codegen.expression import DTYPES, HALVES
 from tritonops.codegen.primitives import COMPARISONS, LIBDEVICE, Promotion
 from tritonops.errors import ArgumentError
 
@@ -85,8 +85,8 @@ def _scaled(op: str) -> Callable[..., Value]:
 
 
 _UNARY = (*LIBDEVICE, "neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "sigmoid", "tanh")
-_BINARY = (*COMPARISONS, "mul", "floor_divide", "trunc_divide", "fmod", "remainder", "atan2")
-FUNCTIONS |= {name: _unary(name) for name in (*_UNARY, "bitwise_not", "detach")}
+_BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2")
+FUNCTIONS |= {name: _unary(name) for name in (*_UNARY, "bitwise_not")}
 FUNCTIONS |= {name: _binary(name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")}
 FUNCTIONS |= {f"logical_{name}": _logical(f"bitwise_{name}") for name in ("and", "or", "xor")}
 FUNCTIONS |= {name: _activation(name) for name in ("relu", "relu6", "silu", "hardswish")}
@@ -98,12 +98,25 @@ FUNCTIONS |= {name: _scaled(name) for name in ("add", "sub")}
 def div(input: Any, other: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode not in (None, "trunc", "floor"):
         raise ArgumentError(f"div: rounding_mode must be None, 'trunc' or 'floor', got {rounding_mode!r}")
-    return _apply(f"{rounding_mode}_divide" if rounding_mode else "div", input, other)
+    return (
+        trunc_divide(input, other)
+        if rounding_mode == "trunc"
+        else _apply("floor_divide" if rounding_mode else "div", input, other)
+    )
+
+
+@fusable
+def trunc_divide(input: Any, other: Any) -> Value:
+    builder = builder_of(input, other)
+    input, other = builder.promote((input, other))
+    if input.dtype in HALVES and other.ndim:  # PyTorch rounds the quotient before it truncates
+        return _apply("trunc", builder.derive("cast", [input / other], input.dtype))
+    return _apply("trunc_divide", input, other)
 
 
 # The exponents that PyTorch too computes without `pow`, which costs some fifty instructions.
 SIMPLE_POWERS: dict[float, Callable[[Any], Any]] = {
-    1: lambda x: x,
+    1: lambda x: x.clone(),
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: lambda x: x.sqrt(),
@@ -227,7 +240,7 @@ def to(input: Value, dtype: Any) -> Value:
     if not isinstance(dtype, torch.dtype):
         raise FusionError(f"fuse: cannot fuse to({dtype!r}); only a change of dtype")
     converted = input.builder.convert(input, dtype, rounded=True)
-    return Value(input.builder, converted.index, is_number=False)
+    return Value(input.builder, converted.index, is_number=False) if converted.is_number else converted
 
 
 @fusable
@@ -235,11 +248,21 @@ def full_like(input: Value, fill_value: Any, dtype: torch.dtype | None = None) -
     return input.builder.expand(to(input.builder.lift(fill_value), dtype or input.dtype), input)
 
 
+def _view(base: Value, view: Value) -> Value:
+    base.is_shared = view.is_shared = True
+    return view
+
+
+@fusable
+def detach(input: Value) -> Value:
+    return _view(input, _apply("detach", input))
+
+
 @fusable
 def unsqueeze(input: Value, dim: int) -> Value:
     if not -input.ndim - 1 <= dim <= input.ndim:
         raise IndexError(f"unsqueeze: dim must be from {-input.ndim - 1} to {input.ndim}, got {dim}")
-    return input.builder.unsqueeze(input, (dim % (input.ndim + 1),))
+    return _view(input, input.builder.unsqueeze(input, (dim % (input.ndim + 1),)))
 
 
 @fusable
@@ -252,7 +275,7 @@ def getitem(input: Value, key: Any) -> Value:
     spelled = [
         new for entry in entries for new in ([False] * (input.ndim - len(kept)) if entry is ... else [not entry])
     ]
-    return input.builder.unsqueeze(input, tuple(dim for dim, new in enumerate(spelled) if new))
+    return _view(input, input.builder.unsqueeze(input, tuple(dim for dim, new in enumerate(spelled) if new)))
 
 
 FUNCTIONS |= {
@@ -272,7 +295,8 @@ FUNCTIONS |= {
     "log_sigmoid": lambda input: -softplus(-input, threshold=40),
     "zeros_like": lambda input, dtype=None: full_like(input, 0, dtype),
     "ones_like": lambda input, dtype=None: full_like(input, 1, dtype),
-    "clone": lambda input: input,
+    "clone": lambda input: input.builder.expand(input, input),
+    "positive": lambda input: input,
     "dim": lambda input: input.ndim,
     "size": lambda input, dim=None: input.shape if dim is None else input.shape[dim],
     "numel": lambda input: input.builder.count(input, tuple(range(input.ndim))),
@@ -283,7 +307,7 @@ for _method, _dtype in (_CASTS | {"bfloat16": "bfloat16", "bool": "bool"}).items
 
 _ALIASES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg"},
-    **{"absolute": "abs", "clip": "clamp", "expit": "sigmoid", "type_as": "to", "positive": "clone", "sgn": "sign"},
+    **{"absolute": "abs", "clip": "clamp", "expit": "sigmoid", "type_as": "to", "sgn": "sign"},
     **{"not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
@@ -300,12 +324,30 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
     return lambda *operands: call(name, *(operands[::-1] if reflected else operands))
 
 
+def _augmented(name: str) -> Callable[..., Value]:
+    """`y += x` changes the value for every name that it has, as it would a tensor."""
+
+    def augmented(target: Value, other: Any) -> Value:
+        result = call(name, target, other)
+        if target.is_number:
+            return result
+        if target.is_shared or result.ndim != target.ndim:
+            raise FusionError(f"fuse: cannot fuse an in-place {name} that changes an argument, a view or a rank")
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise ArgumentError(f"{name}: the result type {result.dtype} can't be cast to {target.dtype}")
+        vars(target).update(vars(to(result, target.dtype)))
+        return target
+
+    return augmented
+
+
 for _special, _name in _OPERATORS.items():
+    setattr(Value, f"__i{_special}__", _augmented(_name))
     setattr(Value, f"__{_special}__", _operator(_name))
     setattr(Value, f"__r{_special}__", _operator(_name, reflected=True))
 for _special, _name in {
     **{name: name for name in (*COMPARISONS, "neg", "abs")},
-    **{"pos": "clone", "invert": "bitwise_not", "setitem": "setitem"},
+    **{"pos": "positive", "invert": "bitwise_not", "setitem": "setitem"},
 }.items():
     setattr(Value, f"__{_special}__", _operator(_name))
 Value.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]

@@ -55,7 +55,7 @@ def draw_normal(like: Value, seed: Value, mean: Any, std: Any) -> Value:
 def binarized(input: Any, seed: Value | None = None) -> Value:
     threshold = 0 if seed is None else 2 * _chance(seed, input) - 1
     positive = input >= threshold if seed is None else input > threshold
-    signs = where(positive, 1, where(_floating("binarize", input).isnan(), input, -1)).detach()
+    signs = where(positive, 1, where(_floating("binarize", input).isnan(), input, -1))
     return input.builder.derive("straight_through", [signs, where(input.abs() <= 1, input, 0)], input.dtype)
 
 

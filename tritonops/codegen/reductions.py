@@ -96,7 +96,9 @@ def _extreme(name: str, input: Value, dim: Any = None, keepdim: bool = False) ->
     builder, dims = input.builder, _dims(name, input, operator.index(dim))
     indices = _ordered(f"arg{name}", input, dims)
     # The gradient goes to the one element that `indices` names, where that of amax is shared among equal ones.
-    values = builder.derive("credit", [_ordered(f"a{name}", input.detach(), dims), input, indices], input.dtype, dims)
+    values = builder.derive(
+        "credit", [_ordered(f"a{name}", input.builder.apply("detach", input), dims), input, indices], input.dtype, dims
+    )
     return Extreme(*(builder.squeeze(value, () if keepdim else dims) for value in (values, indices)))
 
 
@@ -123,12 +125,12 @@ def std(input: Value, dim: Any = None, unbiased: Any = None, keepdim: bool = Fal
 @fusable
 def softmax(input: Value, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Value:
     input = _floating("softmax", input if dtype is None else to(input, dtype))
-    powers = (input - amax(input.detach(), dim, True)).exp()
+    powers = (input - amax(input.builder.apply("detach", input), dim, True)).exp()
     return powers / sum_(powers, dim, True)
 
 
 @fusable
 def log_softmax(input: Value, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Value:
     input = _floating("log_softmax", input if dtype is None else to(input, dtype))
-    shifted = input - amax(input.detach(), dim, True)
+    shifted = input - amax(input.builder.apply("detach", input), dim, True)
     return shifted - sum_(shifted.exp(), dim, True).log()
