@@ -99,6 +99,7 @@ RULES: dict[str, Rule] = {
         where((x < low) & (low <= high), g, 0),
         where((x > high) | (high < low), g, 0),
     ],
+    "prelu": lambda g, y, x, slope: [where(x > 0, g, g * slope), where(x > 0, 0, g * x)],
     "where": lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
     "sum": lambda g, y, x: [g.builder.expand(g, x)],
     "amax": _extreme,

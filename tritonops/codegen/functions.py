@@ -185,8 +185,7 @@ def leaky_relu(input: Value, negative_slope: Any = 0.01, inplace: bool = False) 
 
 @fusable
 def broadcast_prelu(input: Any, weight: Any) -> Value:
-    input, weight = builder_of(input, weight).promote((input, weight))
-    return where(input > 0, input, input * weight)
+    return _apply("prelu", input, weight)
 
 
 @fusable

@@ -83,6 +83,11 @@ PRIMITIVES = {
     "clamp_max": _numeric("arithmetic.minimum({0}, {1})", Promotion.ORDERING),
     "clamp": _numeric("arithmetic.minimum(arithmetic.maximum({0}, {1}), {2})", Promotion.ORDERING),
     "where": _any_type(Promotion.ORDERING, "tl.where({0}, {1}, {2})"),  # the condition is not promoted
+    "prelu": Primitive(
+        Promotion.ARITHMETIC,
+        "tl.where({0} > 0, {0}, {0} * {1})",
+        "tl.where({0} > 0, {0}, arithmetic.wrapping_mul({0}, {1}))",
+    ),
     "detach": _any_type(Promotion.ARITHMETIC, "{0}"),
     # These two are never promoted. {dtype} and {attribute} are the node's.
     "uniform": _any_type(Promotion.ARITHMETIC, "randomness.uniform({0}, {1}, {attribute})"),

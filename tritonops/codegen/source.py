@@ -121,6 +121,8 @@ class Writer:
     def _sweep(self, level: int, header: str | None, opening: list[str]) -> None:
         """Without a header, the whole row is in one tile, and its values live on into the next sweep."""
         self._sweep_lines = list(opening) if header else self._lines
+        for index in self.sweeps.loads_of(level):  # first, since the compiler moves no load above a store
+            self._value(index)
         reductions = self.sweeps.reductions_of(level)
         for index in reductions:
             op, neutral = self._kind(index)

@@ -51,6 +51,14 @@ class Sweeps:
     def reductions_of(self, level: int) -> list[int]:
         return [index for index in self.cone if self.folds(index) and self.levels[index] == level + 1]
 
+    def loads_of(self, level: int) -> list[int]:
+        """What one sweep loads. A program that holds its whole row loads all of it in the first."""
+        roots = [self.task.stores[position][0] for position in self.stores_of(level)]
+        roots += [arg for index in self.reductions_of(level) for arg in self.nodes[index].reads]
+        stop = [index for index in self.cone if index in self.task.loads or self.folds(index)]
+        needed = self.binding.expression.cone(roots, stop) if self.tiling.looped else self.cone
+        return [index for index in needed if index in self.task.loads]
+
     def stores_of(self, level: int | None) -> list[int]:
         """The positions of the stores in one sweep; with None, of those that follow the last."""
         levels = [self.levels[index] if self.varies(index) else None for index, _ in self.task.stores]

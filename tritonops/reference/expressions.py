@@ -48,6 +48,19 @@ def _times_derivative(name: str, grad: torch.Tensor, x: torch.Tensor, slope: Any
     return activations.times_derivative(grad, x, name, float(slope))
 
 
+def _clamp(x: torch.Tensor, low: Any = None, high: Any = None) -> torch.Tensor:
+    """PyTorch is several times quicker with numbers for bounds than with tensors."""
+    if all(bound is None or not bound.dim() for bound in (low, high)):
+        low, high = (None if bound is None else bound.item() for bound in (low, high))
+    return torch.clamp(x, low, high)
+
+
+def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    if x.is_floating_point() and x.dtype == slope.dtype:
+        return torch.ops.aten._prelu_kernel(x, slope)  # F.prelu, once its weight is in shape for broadcasting
+    return torch.where(x > 0, x, x * slope)
+
+
 def _round_by_chance(value: torch.Tensor, chance: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     nearest = value.to(dtype)
     near = nearest.to(value.dtype)
@@ -60,6 +73,10 @@ _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "floor_divide": _division(torch.floor_divide, is_quotient=True),
     "fmod": _division(torch.fmod, is_quotient=False),
     "remainder": _division(torch.remainder, is_quotient=False),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "prelu": _prelu,
 }
 for _name in activations.ACTIVATIONS:
     _TORCH[_name] = functools.partial(_activate, _name)
@@ -78,6 +95,8 @@ _NUMPY = {
 def _elementwise(op: str, args: Sequence[torch.Tensor]) -> torch.Tensor:
     if args[-1].dtype not in WIDE_UNSIGNED:
         return (_TORCH.get(op) or getattr(torch, op))(*args)
+    if op == "prelu":  # no element is negative
+        return torch.broadcast_tensors(*args)[0]
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.asarray(getattr(np, _NUMPY.get(op, op))(*(arg.numpy() for arg in args))))
 
