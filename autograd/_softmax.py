@@ -10,7 +10,7 @@ import torch
 from tritonops.autograd._arguments import check_dtype, check_tensors
 from tritonops.autograd._operator import Operator, register
 from tritonops.kernels import softmax as kernels
-from tritonops.reference.batch_normalization import widened
+from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
 Tensor = torch.Tensor
@@ -31,7 +31,7 @@ class Softmax(Operator):
 
     @staticmethod
     def reference(input: Tensor, axis: int, log: bool, _: bool) -> Tensor:
-        return (torch.log_softmax if log else torch.softmax)(widened(input), axis)
+        return reference.softmax(input, axis, log)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -56,9 +56,7 @@ class _SoftmaxBackward(Operator):
 
     @staticmethod
     def reference(grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> Tensor:
-        backward = torch._log_softmax_backward_data if log else torch._softmax_backward_data
-        y = widened(y)
-        return backward(widened(grad), y, axis, y.dtype)
+        return reference.softmax_backward(grad, y, axis, log)
 
 
 _forward = register(Softmax)

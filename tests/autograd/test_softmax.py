@@ -44,8 +44,20 @@ def test_infinities_nan_and_large_logits(name, length):
     x[0, :-1], x[1], x[2, 1], x[3, 2] = -math.inf, -math.inf, math.inf, math.nan
     x[4] += 1e4
     x[5] = torch.finfo(x.dtype).min
+    expected = getattr(torch, name)(x.double(), 1)
+    assert_close(getattr(tritonops, name)(x.cpu(), 1), expected)
     with on_kernels():
-        assert_close(getattr(tritonops, name)(x, 1), getattr(torch, name)(x.double(), 1))
+        assert_close(getattr(tritonops, name)(x, 1), expected)
+
+
+@pytest.mark.parametrize("length", [3, 20_000])
+def test_a_log_probability_near_zero_keeps_its_digits(length):
+    x = torch.full((2, length), -30.0, device=DEVICE)
+    x[:, 1] = 0
+    with on_kernels():
+        y = tritonops.log_softmax(x, 1)
+    for result in (y, tritonops.log_softmax(x.cpu(), 1)):
+        assert result[0, 1].item() == pytest.approx(-(length - 1) * math.exp(-30), rel=1e-4, abs=0)
 
 
 def test_dtype_argument():

@@ -50,10 +50,13 @@ def _decay(s: tl.tensor, beta: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pull(grad: tl.tensor, x: tl.tensor, s: tl.tensor, decay: tl.tensor) -> tl.tensor:
-    """One window's term of the sum in dx. Beyond the ends it is zero, even where s is."""
-    product = widen(grad) * widen(x)
-    return tl.where(product == 0, 0, product * (decay / s))
+def _pull(grad: tl.tensor, x: tl.tensor, s: tl.tensor, decay: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+    """One window's term of the sum in dx."""
+    product, root = widen(grad) * widen(x), tl.rsqrt(s)
+    pull = product * (decay * root * root if POWER == "three quarters" else decay / s)
+    if POWER == "any":  # beyond the ends the term is zero, even where s is
+        pull = tl.where(product == 0, 0, pull)
+    return pull
 
 
 @triton.jit
@@ -104,7 +107,7 @@ def lrn_kernel(
         for window in tl.static_range(RUN + SIZE - 1):
             s = _base(values, alpha, k, window, SIZE)
             decays += (_decay(s, beta, POWER),)
-            pulls += (_pull(grads[window], values[BEFORE + window], s, decays[window]),)
+            pulls += (_pull(grads[window], values[BEFORE + window], s, decays[window], POWER),)
         for channel in tl.static_range(RUN):
             pull = pulls[channel]
             for tap in tl.static_range(1, SIZE):
@@ -162,7 +165,11 @@ def looped_lrn_kernel(
         for shift in range(-after, before + 1):
             s = _looped_base(x_line, channel + shift, before, after, alpha, k)
             pull += _pull(
-                _element(grad_line, channel + shift), _element(x_line, channel + shift), s, _decay(s, beta, POWER)
+                _element(grad_line, channel + shift),
+                _element(x_line, channel + shift),
+                s,
+                _decay(s, beta, POWER),
+                POWER,
             )
         value = _element(grad_line, channel) * value - (2 * alpha * beta).to(own.dtype) * own * pull
     store_run(line_of(result, result_layout, plane, outer, live, channels), channel, (value,), 1)
@@ -196,10 +203,10 @@ def _plan(target: Target, response: Response, result: Spec, x: Spec, grad: Spec 
     grid, arguments = tiling(
         target, in_columns, run, widths, 3 * channels + _RUN, **specs, **({} if grad else {"grad": None})
     )
-    if response.beta == 0.75 and x.dtype != torch.float64:
-        power = "three quarters"
+    if response.k <= 0 or response.alpha < 0:
+        power = "any"
     else:
-        power = "positive base" if response.k > 0 and response.alpha >= 0 else "any"
+        power = "three quarters" if response.beta == 0.75 and x.dtype != torch.float64 else "positive base"
     arguments |= {"sizes": encode_sizes((channels, before, after)), "POWER": power}
     if unrolled:
         arguments |= {"BEFORE": before, "AFTER": after, "RUN": run}

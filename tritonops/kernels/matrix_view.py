@@ -192,9 +192,14 @@ def block_of(side: tl.tuple, number: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.c
 
 @triton.jit
 def _offsets(block: tl.tuple, layout: tl.tuple) -> tl.tensor:
-    offsets = offset_of(block[2], decode_strides(layout[0], block[0].dtype))
-    if len(block[2]) > 1 and layout[1] > 1:  # the division hides that runs of lanes are contiguous and aligned
+    coordinates, strides = block[2], decode_strides(layout[0], block[0].dtype)
+    if len(coordinates) > 1 and layout[1] > 1:
+        # Division hides that runs of lanes are contiguous and aligned. The hints go on a sum that is made here,
+        # since those on the result of a call are lost when it is inlined.
+        offsets = offset_of(coordinates[: len(coordinates) - 1], strides) + coordinates[len(coordinates) - 1]
         offsets = tl.max_contiguous(tl.multiple_of(offsets, layout[1]), layout[1])
+    else:
+        offsets = offset_of(coordinates, strides)
     return offsets
 
 

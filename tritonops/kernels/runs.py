@@ -47,7 +47,7 @@ def _vector(line: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     inside = (start >= 0) & (start < size)
     position = tl.where(inside, start, 0)
     if WIDTH > 1:
-        position += tl.arange(0, WIDTH)[None, :]
+        position = position // WIDTH * WIDTH + tl.arange(0, WIDTH)[None, :]  # shows the compiler the alignment
     return pointers + position * stride, live & inside
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.indexing import accumulator_dtype, widen
@@ -36,10 +37,19 @@ def _logits(x: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> 
 
 
 @triton.jit
-def _join(peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """From rows of partial maxima, and sums of exp(x − that maximum), the two for whole columns."""
+def _join(peak: tl.tensor, rest: tl.tensor, LOG: tl.constexpr) -> tl.tuple:
+    """From rows of partial maxima, and their Σ exp(x − maximum) − 1, the same two for whole columns.
+
+    The maximum's own 1 is kept out of the sum so that a log-probability near zero keeps its digits.
+    """
     top = tl.max(peak, 0)
-    return top, tl.sum(total * tl.exp(peak - top[None, :]), 0)
+    below = peak - top[None, :]
+    terms = (rest + 1) * tl.exp(below)
+    if LOG:
+        rest = tl.sum(tl.where(below == 0, rest, terms), 0) + (tl.sum((below == 0).to(tl.int32), 0) - 1)
+    else:
+        rest = tl.sum(terms, 0) - 1
+    return top, rest
 
 
 @triton.jit
@@ -52,9 +62,9 @@ def _load_parts(
 
 
 @triton.jit
-def _normalized(x: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+def _normalized(x: tl.tensor, peak: tl.tensor, rest: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     shifted = x - peak[None, :]
-    return shifted - tl.log(total)[None, :] if LOG else tl.exp(shifted) * (1 / total)[None, :]
+    return shifted - libdevice.log1p(rest)[None, :] if LOG else tl.exp(shifted) * (1 / (1 + rest))[None, :]
 
 
 @triton.jit
@@ -80,30 +90,30 @@ def softmax_kernel(
     if STAGE == "resident":
         row = block_of(rows, tl.zeros((), INDEX), BLOCK_ROWS, INDEX)
         values = _logits(x, x_layout, row, column)
-        peak, total = _join(values, 1)
-        store_tile(y, y_layout, row, column, _normalized(values, peak, total, LOG))
+        peak, rest = _join(values, 0, LOG)
+        store_tile(y, y_layout, row, column, _normalized(values, peak, rest, LOG))
     else:
         if STAGE == "apply":
             peaks = _load_parts(parts, column, width, float("-inf"), BLOCK_PARTS)
-            totals = _load_parts(parts + tl.num_programs(1) * width, column, width, 0, BLOCK_PARTS)
+            rests = _load_parts(parts + tl.num_programs(1) * width, column, width, 0, BLOCK_PARTS)
         else:
             # A finite start keeps inf − inf out of lanes that meet nothing but −inf.
             peaks = tl.full(
                 (BLOCK_ROWS, BLOCK_COLUMNS), _LEAST_FLOAT64 if tl.float64 == DTYPE else _LEAST_FLOAT32, DTYPE
             )
-            totals = tl.zeros_like(peaks)
+            rests = tl.zeros_like(peaks) - 1
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
                 values = _logits(x, x_layout, block_of(rows, tile, BLOCK_ROWS, INDEX), column)
                 ratio, higher = tl.exp(-tl.abs(values - peaks)), values > peaks
-                peaks, totals = tl.where(higher, values, peaks), tl.where(higher, totals * ratio + 1, totals + ratio)
-        peak, total = _join(peaks, totals)
+                peaks, rests = tl.where(higher, values, peaks), tl.where(higher, (rests + 1) * ratio, rests + ratio)
+        peak, rest = _join(peaks, rests, LOG)
         if STAGE == "reduce":
             tl.store(parts + tl.program_id(1) * width + column[0], peak, column[1])
-            tl.store(parts + (tl.num_programs(1) + tl.program_id(1)) * width + column[0], total, column[1])
+            tl.store(parts + (tl.num_programs(1) + tl.program_id(1)) * width + column[0], rest, column[1])
         else:
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
                 row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end is still in cache
-                store_tile(y, y_layout, row, column, _normalized(_logits(x, x_layout, row, column), peak, total, LOG))
+                store_tile(y, y_layout, row, column, _normalized(_logits(x, x_layout, row, column), peak, rest, LOG))
 
 
 @triton.jit

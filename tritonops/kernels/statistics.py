@@ -29,7 +29,8 @@ def sweep_moments(
     mean = tl.zeros((BLOCK_ROWS, column[0].shape[0]), DTYPE)
     m2 = mean
     steps, last = tl.zeros((), DTYPE), tl.zeros((), INDEX)
-    for tile in range(tl.program_id(1), tl.cdiv(length(rows, INDEX), BLOCK_ROWS), tl.num_programs(1)):
+    tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), loop_unroll_factor=2):  # two loads in flight
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         distance = tl.where(row[1][:, None], load_tile(x, x_layout, row, column) - mean, 0)
         steps += 1

@@ -1,4 +1,4 @@
-"""Layer norm, group norm and local response normalization in plain PyTorch."""
+"""Softmax, layer norm, group norm and local response normalization in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,22 @@ from tritonops.reference.batch_normalization import cast, stats_from, widened
 aten = torch.ops.aten
 Tensor = torch.Tensor
 Maybe = torch.Tensor | None
+
+
+def softmax(input: Tensor, axis: int, log: bool) -> Tensor:
+    x = widened(input)
+    if not log or not x.numel():
+        return x.softmax(axis)
+    # The maximum's own 1 stays out of the sum, so that a log-probability near zero keeps its digits.
+    peak, place = x.max(axis, keepdim=True)
+    shifted = x - peak
+    rest = shifted.exp().scatter_add_(axis, place, torch.full_like(peak, -1)).sum(axis, keepdim=True)
+    return shifted.sub_(rest.log1p_())
+
+
+def softmax_backward(grad: Tensor, output: Tensor, axis: int, log: bool) -> Tensor:
+    y = widened(output)
+    return (aten._log_softmax_backward_data if log else aten._softmax_backward_data)(widened(grad), y, axis, y.dtype)
 
 
 def _mean_and_rstd(stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,13 @@ pools, and `looped` for all others, adaptive ones included.
 
 from __future__ import annotations
 
+import math
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from tritonops.geometry import Window
+from tritonops.geometry import Ints, Window
 from tritonops.kernels.pooling import looped, unrolled, whole_plane
 from tritonops.kernels.pooling.reductions import Reduction
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
@@ -19,20 +20,42 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 Maybe = torch.Tensor | None
 
 
-def _family(reduction: Reduction, window: Window | None, pooled: Spec) -> ModuleType:
+def _choose(
+    reduction: Reduction, window: Window | None, sizes: Ints, outputs: Ints
+) -> tuple[ModuleType, Reduction, Window | None]:
+    """The kernels for a pool, and the simplest way to state it."""
     if window is None:
-        return whole_plane if all(size == 1 for size in pooled.shape[2:]) else looped
-    return unrolled if unrolled.is_ordinary(window) and reduction.is_cheap else looped
+        if all(count == 1 for count in outputs):
+            return whole_plane, reduction, None
+        # Other ratios stay with the looped kernels, or each new image size would compile a new one.
+        if any(
+            size not in (count, 2 * count, 4 * count, 8 * count) for size, count in zip(sizes, outputs, strict=True)
+        ):
+            return looped, reduction, None
+        kernel, zeros = tuple(size // count for size, count in zip(sizes, outputs, strict=True)), (0,) * len(sizes)
+        window = Window(kernel, kernel, (1,) * len(sizes), zeros, zeros)
+    counts_all_taps = reduction.kind == "avg" or (
+        reduction.kind == "avg_inside" and not any(window.before + window.after)
+    )
+    if counts_all_taps and window.output_sizes(sizes) == outputs:
+        reduction = Reduction("avg_fixed", float(math.prod(window.kernel)))
+    return unrolled if unrolled.is_ordinary(window) and reduction.is_cheap else looped, reduction, window
 
 
 @cached_plan
-def _forward_plan(target: Target, reduction: Reduction, window: Window | None, y: Spec, *specs: Any) -> Plan:
-    return _family(reduction, window, y).forward_plan(target, reduction, window, y, *specs)
+def _forward_plan(
+    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, winners: Spec | None
+) -> Plan:
+    family, reduction, window = _choose(reduction, window, x.shape[2:], y.shape[2:])
+    return family.forward_plan(target, reduction, window, y, x, winners)
 
 
 @cached_plan
-def _backward_plan(target: Target, reduction: Reduction, window: Window | None, dx: Spec, *specs: Any) -> Plan:
-    return _family(reduction, window, specs[0]).backward_plan(target, reduction, window, dx, *specs)
+def _backward_plan(
+    target: Target, reduction: Reduction, window: Window | None, dx: Spec, grad: Spec, *saved: Any
+) -> Plan:
+    family, reduction, window = _choose(reduction, window, dx.shape[2:], grad.shape[2:])
+    return family.backward_plan(target, reduction, window, dx, grad, *saved)
 
 
 def pool(
@@ -46,9 +69,9 @@ def pool(
         return
     plan = _forward_plan(target, reduction, window, spec_of(y), spec_of(x), spec_of(winners))
     if len(plan.grid) > 1 and plan.grid[1] > 1:
-        whole_plane.pool_in_parts(plan, y, x, winners, reduction.number)
+        whole_plane.pool_in_parts(plan, y, x, winners)
     else:
-        launch(plan, y, x, winners, reduction.number)
+        launch(plan, y, x, winners)
 
 
 def pool_backward(
@@ -63,4 +86,4 @@ def pool_backward(
     """Fill dx. `saved` is a max pool's winners or an Lp pool's result; only the latter needs x."""
     if dx.numel():
         plan = _backward_plan(target, reduction, window, spec_of(dx), spec_of(grad), spec_of(saved), spec_of(x))
-        launch(plan, dx, grad, saved, x, reduction.number)
+        launch(plan, dx, grad, saved, x)

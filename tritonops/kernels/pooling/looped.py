@@ -15,7 +15,16 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Window, ceil_div
-from tritonops.kernels.indexing import decode_sizes, divide, encode_divisors, encode_sizes, unravel, widen
+from tritonops.kernels.indexing import (
+    decode_sizes,
+    decode_strides,
+    divide,
+    encode_divisors,
+    encode_sizes,
+    encode_strides,
+    unravel,
+    widen,
+)
 from tritonops.kernels.lanes import is_across_channels, locate, pointers_to, tiling
 from tritonops.kernels.pooling.reductions import (
     Reduction,
@@ -33,9 +42,10 @@ from tritonops.runtime import Plan, Spec, Target
 
 @triton.jit
 def _decoded(geometry: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    """Input and output sizes, step, span, scale, dilation, and padding before and after."""
     fields = ()
     for field in tl.static_range(len(geometry)):
-        fields += (decode_sizes(geometry[field], INDEX),)
+        fields += (decode_strides(geometry[field], INDEX) if field == 5 else decode_sizes(geometry[field], INDEX),)
     return fields
 
 
@@ -185,11 +195,18 @@ def _plan(
     across_channels = is_across_channels(source)
     grid, arguments = tiling(target, across_channels, 1, {}, reach, **tensors)
     loop = taps if kernel is looped_pool_kernel else covering
-    arguments |= reduction.arguments() | {
-        "geometry": tuple(map(encode_sizes, (sizes, outputs, step, span, scale, dilation, before, after))),
-        "scale_divisors": encode_divisors(scale),
-        "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
-    }
+    arguments |= (
+        reduction.arguments()
+        | {
+            "geometry": (
+                *map(encode_sizes, (sizes, outputs, step, span, scale)),
+                encode_strides(dilation),  # which spares the divisions by a dilation of 1
+                *map(encode_sizes, (before, after)),
+            ),
+            "scale_divisors": encode_divisors(scale),
+            "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
+        }
+    )
     if kernel is looped_pool_kernel:
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
     specs = [spec for spec in tensors.values() if spec]

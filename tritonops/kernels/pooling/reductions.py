@@ -39,7 +39,7 @@ class Reduction(NamedTuple):
         return f"{self.kind} {self.power}"
 
     def arguments(self) -> dict[str, Any]:
-        return {"KIND": self.kind, "POWER": self.power}
+        return {"number": self.number, "KIND": self.kind, "POWER": self.power}
 
     def neutral(self, dtype: torch.dtype) -> float:
         """The value of a tap outside the input."""
@@ -81,10 +81,9 @@ def combine(
     """Take in the next term. As in PyTorch, the first of equal values wins, and the last NaN."""
     if KIND != "max":
         total += value
-    elif TRACK:
-        better = (value > total) | (value != value)
-        total, winner = tl.where(better, value, total), tl.where(better, label, winner)
     else:
+        if TRACK:
+            winner = tl.where((value > total) | (value != value), label, winner)
         total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
     return total, winner
 
@@ -108,7 +107,7 @@ def share(
 ) -> tl.tensor:
     """What one output of a sum sends back to each of its elements, before `times_term_derivative`."""
     grad = widen(grad)
-    grad /= divisor.to(grad.dtype)
+    grad *= 1 / divisor.to(grad.dtype)
     if KIND == "lp" or KIND == "lp_absolute":
         y = widen(y)
         if POWER is None:

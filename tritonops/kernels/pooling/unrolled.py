@@ -294,6 +294,8 @@ def _plan(
         if span <= _LONGEST_RUN:
             break
         widest //= 2
+    if across_channels and not target.is_interpreter:
+        span = max(span, 2) if not forward else 2 * span
     rows: Ints = window.kernel[:-1]
     if forward:
         run, first, stop = span // stride, -before, span - stride + extent - before

@@ -177,7 +177,7 @@ def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x:
 def _merge_plan(first: Plan, count: int, columns: int, tracks: bool) -> Plan:
     splits = first.grid[1]
     block_parts, block_columns = (_MOST_PARTS, 2) if splits > 32 else (32, 32)
-    arguments = {name: first.arguments[name] for name in ("NEUTRAL", "KIND", "POWER")}
+    arguments = {name: first.arguments[name] for name in ("number", "NEUTRAL", "KIND", "POWER")}
     arguments |= {"sizes": encode_sizes((splits, columns, count)), "BLOCK_PARTS": block_parts}
     return Plan(
         global_pool_merge_kernel,
@@ -189,14 +189,14 @@ def _merge_plan(first: Plan, count: int, columns: int, tracks: bool) -> Plan:
     )
 
 
-def pool_in_parts(plan: Plan, y: torch.Tensor, x: torch.Tensor, winners: torch.Tensor | None, number: float) -> None:
+def pool_in_parts(plan: Plan, y: torch.Tensor, x: torch.Tensor, winners: torch.Tensor | None) -> None:
     """Run a `forward_plan` that splits each plane over programs."""
     shape = (plan.grid[1], y.numel())
     parts = scratch(x, shape, accumulator_dtype(x.dtype) if x.is_floating_point() else x.dtype)
     part_winners = None if winners is None else scratch(x, shape, torch.int64)
-    launch(plan, parts, x, part_winners, number)
+    launch(plan, parts, x, part_winners)
     merge = _merge_plan(plan, x.numel() // y.numel(), y.numel(), winners is not None)
-    launch(merge, y, parts, winners, part_winners, number)
+    launch(merge, y, parts, winners, part_winners)
 
 
 def backward_plan(
