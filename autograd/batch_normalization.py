@@ -191,6 +191,12 @@ def check_running(op: str, running_mean: Maybe, running_var: Maybe, required: bo
         raise ArgumentError(f"{op}: running_mean and running_var are written to, so they may not be expanded tensors")
 
 
+def checked_momentum(op: str, momentum: float | None) -> float:
+    if momentum is None:  # the modules of torch.nn take None, and turn it into a number themselves
+        raise TypeError(f"{op}: momentum must be a number, got None")
+    return float(momentum)
+
+
 def _checked_residual(op: str, input: Tensor, residual: Tensor) -> Tensor:
     check_tensors(op, input=input, residual=residual)
     if residual.dtype != input.dtype and not torch.is_autocast_enabled(input.device.type):
@@ -227,6 +233,9 @@ def _normalize(
     fix_gamma: bool,
     unbiased: bool,
 ) -> Tensor:
+    if isinstance(input, Tensor) and input.shape == (0,):  # PyTorch takes it as no samples of no channels
+        rest = (training, momentum, eps, activation, negative_slope, None, None, fix_gamma, unbiased)
+        return _normalize(op, input.view(0, 0), running_mean, running_var, weight, bias, *rest).view(0)
     check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, required=not training)
     check_activation(op, activation)
@@ -247,7 +256,7 @@ def _normalize(
     args = (input, weight, bias, residual, stats, None, None, *options)
     if running_mean is None or count == 0:
         return _forward(*args)[0]
-    update = (running_mean, running_var, float(momentum), count, bool(unbiased))
+    update = (running_mean, running_var, checked_momentum(op, momentum), count, bool(unbiased))
     if is_plain_call((input, weight, bias, residual, stats, running_mean, running_var)):
         return _forward(*args, _running(*update))[0]
     y, measured = _forward(*args)

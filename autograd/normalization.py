@@ -16,6 +16,7 @@ from tritonops.autograd.batch_normalization import (
     batch_norm,
     check_channel_vectors,
     check_running,
+    checked_momentum,
     update_running_stats,
 )
 from tritonops.errors import ArgumentError
@@ -191,6 +192,8 @@ def group_norm(input: Tensor, num_groups: int, weight: Maybe = None, bias: Maybe
     (groups,) = per_axis(op, "num_groups", num_groups, 1)
     if input.shape[1] % groups:
         raise ArgumentError(f"{op}: num_groups must divide the {input.shape[1]} channels, got {groups}")
+    if 0 in input.shape[1:]:
+        raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
     if input.numel() == groups:
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     return _group_norm(input, weight, bias, groups, float(eps), input.ndim > 3 and is_channels_last(input))[0]
@@ -215,7 +218,7 @@ def instance_norm(
     count = math.prod(input.shape[2:])
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
-    update = None if running_mean is None else (running_mean, running_var, float(momentum), count, True)
+    update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
     y, stats = _group_norm(input, weight, bias, input.shape[1], float(eps), False)
     if update is not None and count:
         update_running_stats(*update, stats)

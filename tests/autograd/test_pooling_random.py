@@ -1,4 +1,4 @@
-"""600 seeded random pools against brute force, in value and gradient: on an H100's plans, and on the PyTorch path."""
+"""Seeded random pools against brute force, in value and gradient, on the kernels and on the PyTorch path."""
 
 import functools
 import math
@@ -63,18 +63,21 @@ def _random_pool(seed):
     return x, function, axes, reduce
 
 
-@pytest.mark.parametrize("first", range(0, 600, 50))
-def test_random_pools(first):
+@pytest.mark.parametrize(
+    ("first", "target"),
+    [(600, None), (650, None), *(pytest.param(first, "sm_90", marks=pytest.mark.slow) for first in range(0, 600, 50))],
+)
+def test_random_pools(first, target):
     for seed in range(first, first + 50):
         x, function, axes, reduce = _random_pool(seed)
         try:
-            _check_both_paths(x, function, axes, reduce, with_indices=reduce is oracle.greatest and seed % 2)
+            _check_both_paths(x, function, axes, reduce, target, with_indices=reduce is oracle.greatest and seed % 2)
         except Exception as error:
             error.add_note(f"seed {seed}: {function} on {x.dtype} {tuple(x.shape)}, strides {x.stride()}")
             raise
 
 
-def _check_both_paths(x, function, axes, reduce, with_indices):
+def _check_both_paths(x, function, axes, reduce, target, with_indices):
     exact = x.cpu().double().requires_grad_()
     expected = oracle.pool(exact, axes, reduce)
     grad = randn(*expected.shape, dtype=x.dtype)
@@ -90,5 +93,5 @@ def _check_both_paths(x, function, axes, reduce, with_indices):
         assert_close(torch.autograd.grad(y, x, grad.to(x.device))[0], expected_grad, "gradient")
 
     compare(x.cpu())
-    with on_kernels():
+    with on_kernels(target):
         compare(x)

@@ -1,0 +1,126 @@
+"""Host time of an op's forward plus backward, beside that of an empty autograd.Function. Needs no GPU.
+
+    python -m benchmarks.host_time
+
+"ours" is everything up to `kernel[grid](...)`: checks, allocations, finding the plans, and autograd. "Triton" is what
+that call then spends on binding its arguments and finding the compiled kernel; the driver's time is in neither.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import tritonops
+from tritonops.runtime import Plan, modes
+from tritonops.runtime.compiler import compile_for
+from tritonops.runtime.targets import TARGETS
+
+TARGET = TARGETS["sm_90"]
+
+# A forward pass, and the tensors whose gradients it needs.
+Step = tuple[Callable[[], torch.Tensor], tuple[torch.Tensor, ...]]
+
+
+def _leaf(*shape: int) -> torch.Tensor:
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    return torch.empty(shape, memory_format=layout, requires_grad=True)
+
+
+def _batch_norm(*shape: int, activation: str | None = None) -> Step:
+    x, weight, bias = _leaf(*shape), _leaf(shape[1]), _leaf(shape[1])
+    mean, var = torch.zeros(shape[1]), torch.ones(shape[1])
+    return lambda: tritonops.batch_norm(x, mean, var, weight, bias, True, activation=activation), (x, weight, bias)
+
+
+def _max_pool() -> Step:
+    x = _leaf(8, 64, 16, 16)
+    return lambda: tritonops.max_pool2d(x, 3, 2, 1), (x,)
+
+
+# To measure another op, add a row.
+ROWS: dict[str, Callable[[], Step]] = {
+    "batch norm, (32, 64)": lambda: _batch_norm(32, 64),
+    "batch norm + ReLU, (8, 64, 16, 16)": lambda: _batch_norm(8, 64, 16, 16, activation="relu"),
+    "max pool, (8, 64, 16, 16)": _max_pool,
+}
+
+
+class _Empty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
+
+
+class Times(NamedTuple):
+    """Microseconds for one forward plus backward."""
+
+    launches: int
+    ours: float
+    empty: float
+    triton: float
+
+
+def _train(step: Step) -> Callable[[], object]:
+    forward, leaves = step
+    grad = torch.empty_like(forward())
+    return lambda: torch.autograd.grad(forward(), leaves, grad)
+
+
+def _microseconds(function: Callable[[], object], calls: int) -> float:
+    start = time.thread_time()
+    for _ in range(calls):
+        function()
+    return (time.thread_time() - start) / calls * 1e6
+
+
+@contextlib.contextmanager
+def _launching_by(execute: Callable[[Plan, tuple[Any, ...]], Any]) -> Iterator[None]:
+    """Give CPU tensors an H100's plans and hand each launch to `execute`. As on a GPU, no list of launches is kept."""
+    modes.modes.append(modes.Mode(TARGET, execute))
+    try:
+        yield
+    finally:
+        modes.modes.pop()
+
+
+def measure(step: Step, rounds: int = 15, calls: int = 200) -> Times:
+    """Medians over rounds that take turns, so that a busy machine slows all three alike."""
+    x = _leaf(8)
+    empty = _train((lambda: _Empty.apply(x), (x,)))
+    launches: list[tuple[Plan, tuple[Any, ...]]] = []
+
+    def bind_all() -> None:
+        for plan, operands in launches:
+            compile_for(TARGET, plan, operands)  # once compiled, it binds and looks up as a launch does
+
+    with _launching_by(lambda plan, operands: None):
+        ours = _train(step)
+        with _launching_by(lambda *launch: launches.append(launch)):
+            ours()
+        bind_all()
+        samples = [[_microseconds(part, calls) for part in (ours, empty, bind_all)] for _ in range(rounds)]
+    return Times(len(launches), *map(statistics.median, zip(*samples, strict=True)))
+
+
+def main() -> None:
+    table = Table("op", "launches", "ours, µs", "empty Function, µs", "ratio", "Triton, µs")
+    for name, step in ROWS.items():
+        launches, ours, empty, triton = measure(step())
+        table.add_row(name, str(launches), f"{ours:.0f}", f"{empty:.0f}", f"{ours / empty:.1f}", f"{triton:.0f}")
+    Console(width=110).print(table)
+
+
+if __name__ == "__main__":
+    main()
