@@ -15,6 +15,7 @@ from tritonops.errors import ArgumentError
 from tritonops.runtime import target_for
 
 Call = Callable[..., torch.Tensor]  # what `register` returned for the definition
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def into(op: str, definition: Any, call: Call, args: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:
@@ -83,7 +84,7 @@ def _can_overwrite(out: torch.Tensor, args: tuple[Any, ...]) -> bool:
     """Whether kernels serve `out`, and read it, if at all, just where they write it."""
     if target_for(out) is None or (out.is_inference() and not torch.is_inference_mode_enabled()):
         return False
-    return not any(isinstance(arg, torch.Tensor) and arg is not out and torch._C._is_alias_of(arg, out) for arg in args)
+    return not any(isinstance(arg, torch.Tensor) and arg is not out and shares_memory(arg, out) for arg in args)
 
 
 def _overwrite(definition: Any, args: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from tritonops.autograd._destinations import in_place, into
+from tritonops.autograd._destinations import in_place, into, shares_memory
 from tritonops.autograd._operator import Operator, register
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
@@ -43,7 +43,7 @@ class Generated(Operator):
         raise NotImplementedError
 
     @classmethod
-    def outputs(cls, *args: Any) -> Any:  # type: ignore[override]
+    def outputs(cls, *args: Any) -> Any:
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for dtype, shape, strides, device in bind(*cls.unpack(args)).results
@@ -51,7 +51,7 @@ class Generated(Operator):
         return tuple(results) if cls.several_results else results[0]
 
     @classmethod
-    def kernels(cls, target: Target, results: Any, *args: Any) -> None:  # type: ignore[override]
+    def kernels(cls, target: Target, results: Any, *args: Any) -> None:
         program, operands = cls.unpack(args)
         plans.run(bind(program, operands), target, operands, results if cls.several_results else (results,))
 
@@ -61,16 +61,16 @@ class Generated(Operator):
         plans.run(with_result_strides(bind(program, operands), out.stride()), target, operands, (out,))
 
     @classmethod
-    def reference(cls, *args: Any) -> Any:  # type: ignore[override]
+    def reference(cls, *args: Any) -> Any:
         program, operands = cls.unpack(args)
         results = evaluate(bind(program, operands), operands)
         if not cls.several_results:
             return results[0]
-        shared = [any(torch._C._is_alias_of(a, b) for b in results[:place]) for place, a in enumerate(results)]
+        shared = [any(shares_memory(a, b) for b in results[:place]) for place, a in enumerate(results)]
         return tuple(result.clone() if repeat else result for result, repeat in zip(results, shared, strict=True))
 
     @classmethod
-    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:  # type: ignore[override]
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         program, operands = cls.unpack(inputs)
         ctx.places = cls.first_operand, len(inputs)
         _save(ctx, bind(program, operands), operands, output if cls.several_results else (output,))
@@ -107,7 +107,8 @@ def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> dict[int, torc
     plan, first = ctx.derivative or derivative(*ctx.problem), ctx.problem[1].operands + len(grads)
     slots = {first + place: grad for place, grad in enumerate(grads) if grad is not None}
     if len(slots) < len(grads):
-        plan = partial_derivative(*ctx.problem, tuple(slot - first for slot in slots), plan.from_results)
+        expression, pattern, wanted = ctx.problem
+        plan = partial_derivative(expression, pattern, wanted, tuple(slot - first for slot in slots), plan.from_results)
     if plan.expression is not None:
         device = next(iter(slots.values())).device
         slots.update(zip(ctx.saved_slots, ctx.saved_tensors, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
 from tritonops.codegen.plans import program_for
-from tritonops.codegen.tracing import Traced, trace
+from tritonops.codegen.tracing import Traced, captured, trace
 from tritonops.runtime import target_for
 from tritonops.runtime.targets import TARGETS
 
@@ -65,13 +66,15 @@ class FusedFunction:
                 signature.append(("constant", value))
         return _traced(self, tuple(signature), tuple(kwargs)), tensors, scalars
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return fuse, (self._function,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self._function, "__qualname__", "")
+        is_decorated = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_decorated else (fuse, (self._function,))
 
 
 @constant_under_compile
 def _traced(owner: FusedFunction, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
-    key = (signature, keywords, torch.get_default_dtype())
+    key = (signature, keywords, torch.get_default_dtype(), captured(owner._function))
     try:
         traced = owner._traces.get(key)
     except TypeError as error:
@@ -85,8 +88,8 @@ def fuse(function: Callable[..., Any]) -> FusedFunction:
     """Turn a function of tensors and numbers into a differentiable op that runs as one generated kernel.
 
     `function` may use operators, PyTorch's elementwise functions, and reductions over one shared set of axes. It
-    returns a tensor, or a tuple or list of them. It is traced once for each combination of dtypes and ranks, so what
-    it reads from its closure is fixed at that time.
+    returns a tensor, or a tuple or list of them. It is traced once for each combination of dtypes and ranks. Numbers
+    that change should be arguments: any other is compiled into the kernel.
     """
     if not callable(function):
         raise TypeError(f"fuse: function must be callable, got {type(function).__name__}")

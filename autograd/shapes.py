@@ -75,7 +75,7 @@ class Cat(Operator):
         ctx.sizes = [tensor.shape[ctx.dim] if _takes_part(tensor) else None for tensor in inputs[1:]]
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         """Each gradient is a view, so nothing is launched."""
         views = grad.split([size or 0 for size in ctx.sizes], ctx.dim)
         wanted = zip(views, ctx.sizes, ctx.needs_input_grad[1:], strict=True)
@@ -148,7 +148,7 @@ class Reshape(Operator):
         ctx.shape = tuple(inputs[0].shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         return reshape(grad, ctx.shape, allowzero=True), None
 
 

@@ -59,9 +59,25 @@ def _run(function, sample, device, with_gradients):
 def _has_gradient_oracle(op, operands):
     if op.name == "remainder" and not torch.is_tensor(operands[0]):
         return False  # PyTorch has no derivative for a number's remainder
-    if op.name == "clamp":  # PyTorch's versions disagree at a tie and at NaN, which these samples have in bulk
-        return all(value.isfinite().all() for value in operands if torch.is_tensor(value))
+    if op.name in ("clamp", "nn.functional.relu6"):  # at NaN, PyTorch's versions and code paths disagree
+        return not any(value.isnan().any() for value in operands if torch.is_tensor(value))
     return True
+
+
+def _oracle(op, dtype, sample):
+    """In two cases PyTorch's CPU kernels round to float16 midway. There its float32 result, rounded once, stands in."""
+    if dtype != torch.float16 or not ("alpha" in sample.kwargs or sample.kwargs.get("rounding_mode") == "floor"):
+        return op.op
+
+    def rounding_once(*args, **kwargs):
+        widened = tree_map_only(torch.Tensor, torch.Tensor.float, args)
+        return op.op(*widened, **kwargs).to(op.op(*args, **kwargs).dtype)
+
+    return rounding_once
+
+
+def _identical(first, second):
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _compare(op, dtype, samples):
@@ -70,18 +86,21 @@ def _compare(op, dtype, samples):
         operands = tree_leaves((sample.input, sample.args))
         if any(isinstance(v, complex) or (torch.is_tensor(v) and v.is_complex()) for v in operands):
             continue
-        # In a half type PyTorch's gradients round at every step, so test_elementwise.py compares those with float64.
+        # In a half type PyTorch's gradients round at every step, so test_elementwise_ops.py compares those with float64.
         with_gradients = dtype in FLOATS[:2] and _has_gradient_oracle(op, operands)
-        expected = _run(op.op, sample, "cpu", with_gradients)
-        for path, device in ((on_kernels(None, must_launch=False), DEVICE), (contextlib.nullcontext(), "cpu")):
+        expected = _run(_oracle(op, dtype, sample), sample, "cpu", with_gradients)
+        kernels = on_kernels(None, sanitize=expected[0].numel() < 10_000, must_launch=False)
+        for path, device in ((kernels, DEVICE), (contextlib.nullcontext(), "cpu")):
             with path as launches:
                 actual = _run(_ours(op), sample, device, with_gradients)
             if launches is not None and actual[0].numel() and actual[0].device.type == DEVICE:
                 assert launches or op.name == "reshape"
-            label = f"{'kernels' if launches else 'PyTorch path'}, {sample.summary()}"
-            torch.testing.assert_close(
-                actual, expected, equal_nan=True, check_device=False, msg=lambda text, label=label: f"{label}\n{text}"
-            )
+            if expected[1] or not _identical(actual[0].cpu(), expected[0]):  # which is much quicker to tell
+                try:
+                    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+                except AssertionError as error:
+                    error.add_note(f"{'kernels' if launches else 'PyTorch path'}, {sample.summary()}")
+                    raise
         count += 1
     assert count
 

@@ -42,6 +42,44 @@ def test_reductions(case):
     assert sum("backward" not in launch.name for launch in launches) == count
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.logsumexp((0, 2)),
+        lambda x: F.log_softmax(x, dim=1),
+        lambda x: torch.mul(*torch.var_mean(x, -1, keepdim=True)),
+        lambda x: x.sum(axis=1, keepdims=True).expand_as(x) / x.shape[1],
+    ],
+)
+def test_reductions_made_of_others(function):
+    check(tritonops.fuse(function), function, randn(3, 4, 5, dtype=torch.float64), target=None)
+
+
+def test_reductions_past_32_bits():
+    def function(x):
+        return x - x.mean() + x.argmax()
+
+    x = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE).as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
+    check(tritonops.fuse(function), function, x)
+
+
+def test_a_kept_axis_may_be_contiguous_in_one_operand_only():
+    def function(x, y):
+        return (x * y).sum(2)
+
+    x, y = randn(2, 8, 1100), randn(2, 1100, 8).mT
+    with on_kernels():
+        assert_close(tritonops.fuse(function)(x, y), function(x.double(), y.double()))
+
+
+def test_a_captured_number_that_changes_is_followed():
+    scale, x = 2, randn(3)
+    function = tritonops.fuse(lambda x: x * scale)
+    torch.testing.assert_close(function(x), x * 2)
+    scale = 3
+    torch.testing.assert_close(function(x), x * 3)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_types_accumulate_in_float32(dtype):
     check(tritonops.fuse(normalize), normalize, (randn(65, 2, 33) + 5).to(dtype), randn(2, dtype=dtype), target=None)
@@ -219,7 +257,13 @@ def test_an_exported_program_needs_no_python_function(tmp_path):
     check(torch.export.load(tmp_path / "m.pt2").module(), _model_oracle, randn(5, 4, 4), randn(4), target=None)
 
 
+@tritonops.fuse
+def _decorated(x):
+    return x + 1
+
+
 def test_vmap_and_pickle():
+    assert pickle.loads(pickle.dumps(_decorated)) is _decorated
     mapped = torch.vmap(pickle.loads(pickle.dumps(_gate)), (0, None, 0))
     check(mapped, gate, randn(2, 3, 4), randn(4), randn(2, 3, 1), target=None)
 

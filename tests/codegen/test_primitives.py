@@ -13,9 +13,13 @@ from tests.harness import DEVICE, check, on_kernels, randn
 from tritonops.codegen.primitives import LIBDEVICE
 from tritonops.runtime import gates
 
-_UNARY = "neg abs sign floor ceil trunc round sqrt sigmoid tanh square reciprocal frac isnan isinf isfinite"
-_ACTIVATIONS = "relu relu6 silu gelu hardswish hardtanh elu softplus mish logsigmoid leaky_relu"
-_BINARY = "add sub mul div fmod remainder pow atan2 minimum maximum eq ne lt le gt ge logical_xor"
+_UNARY = "neg abs sign floor ceil trunc round sqrt sigmoid tanh square logit reciprocal frac isnan isinf isfinite"
+_ACTIVATIONS = (
+    "relu relu6 silu gelu hardswish hardtanh elu softplus mish celu selu softsign tanhshrink logsigmoid leaky_relu"
+)
+_BINARY = (
+    "add sub mul div fmod remainder pow atan2 hypot logaddexp fmax fmin minimum maximum eq ne lt le gt ge logical_xor"
+)
 FLOATING = {
     **{name: lambda a, b, name=name: getattr(torch, name)(a) for name in (*LIBDEVICE, *_UNARY.split())},
     **{name: lambda a, b, name=name: getattr(F, name)(8 * a - 4) for name in _ACTIVATIONS.split()},
@@ -24,6 +28,9 @@ FLOATING = {
     "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "hardsigmoid": lambda a, b: F.hardsigmoid(8 * a.detach() - 4),  # PyTorch's gradient has a float32 sixth
+    "copysign": lambda a, b: torch.copysign(a, b - 0.5),
+    "threshold": lambda a, b: F.threshold(a, 0.5, 2.0) + torch.heaviside(a.detach().round(), b.detach()).detach(),
+    "nan_to_num": lambda a, b: torch.nan_to_num(a.masked_fill(b > 0.5, math.nan).masked_fill(b < 0.2, math.inf), 2, 3),
     "gelu_tanh": lambda a, b: F.gelu(a, approximate="tanh"),
     "clamp": lambda a, b: a.clamp(b, b + 0.2) + a.clamp(min=b) + torch.clamp_max(a, b),
     "where": lambda a, b: a.where(a > b, b).masked_fill(a > 0.7, 3) + torch.where(a < b, 1.0, 0.5),
@@ -46,7 +53,7 @@ def test_floating_point(name):
     check(tritonops.fuse(function), function, _unit_interval(), _unit_interval(), target=None)
 
 
-_OPERATORS = "add sub mul floordiv mod pow and_ or_ xor eq ne lt le gt ge"
+_OPERATORS = "add sub mul floordiv mod pow and_ or_ xor lshift rshift eq ne lt le gt ge"
 INTEGER = {name: getattr(operator, name) for name in _OPERATORS.split()}
 INTEGERS = [torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.int8, torch.int16, torch.int32, torch.int64]
 

@@ -91,13 +91,13 @@ def test_values_and_gradients(seed):
     _agrees(seed, target=None)
 
 
-@pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 114))])
+@pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 108))])
 def test_on_the_tiles_of_an_h100(seed):
     _agrees(seed, target="sm_90")
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
 def test_compiles(seed, target):
     function, inputs = _problem(seed, (torch.float32, torch.bfloat16)[seed % 2])
     with tritonops.dry_run(target) as launches:

@@ -16,6 +16,7 @@ from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints
 
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes these too
 
 # What each function or method of PyTorch does to values, by name. `functions` fills it.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -69,26 +70,19 @@ class Value:
 
     __bool__ = __int__ = __float__ = __index__ = __iter__ = __len__ = _needs_value
 
-    def __add__(self, other: Any) -> Value:
-        return self.builder.apply("add", self, other)
-
-    def __sub__(self, other: Any) -> Value:
-        return self.builder.apply("sub", self, other)
-
-    def __mul__(self, other: Any) -> Value:
-        return self.builder.apply("mul", self, other)
-
-    def __truediv__(self, other: Any) -> Value:
-        return self.builder.apply("div", self, other)
-
-    def __neg__(self) -> Value:
-        return self.builder.apply("neg", self)
+    # `operators` defines these and the other operators.
+    __add__: Callable[..., Value]
+    __sub__: Callable[..., Value]
+    __mul__: Callable[..., Value]
+    __truediv__: Callable[..., Value]
+    __neg__: Callable[..., Value]
 
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Apply the PyTorch function `name` to values."""
     if name not in FUNCTIONS:
         raise FusionError(f"fuse: cannot fuse {name}")
+    kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     try:
         inspect.signature(FUNCTIONS[name]).bind(*args, **kwargs)
     except TypeError as error:

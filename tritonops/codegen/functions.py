@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tritonops.codegen.builder import FUNCTIONS, FusionError, UnsupportedTypeError, Value, builder_of, call
+from tritonops.codegen.builder import FUNCTIONS, FusionError, UnsupportedTypeError, Value, builder_of
 from tritonops.codegen.expression import DTYPES, HALVES
 from tritonops.codegen.primitives import COMPARISONS, LIBDEVICE, Promotion
 from tritonops.errors import ArgumentError
@@ -27,14 +27,14 @@ def _apply(op: str, *operands: Any) -> Value:
     return builder_of(*operands).apply(op, *operands)
 
 
-def _refuse_inplace(name: str, inplace: bool) -> None:
+def refuse_inplace(name: str, inplace: bool) -> None:
     if inplace:
         raise FusionError(f"fuse: cannot fuse {name} with inplace=True")
 
 
 def _activation(name: str) -> Callable[..., Value]:
     def activation(input: Value, inplace: bool = False) -> Value:
-        _refuse_inplace(name, inplace)
+        refuse_inplace(name, inplace)
         if name in ("relu", "relu6") and not input.dtype.is_floating_point:
             return _apply("clamp_min", input, False) if name == "relu" else clamp(input, 0, 6)
         return _apply(name, input)
@@ -85,9 +85,10 @@ def _scaled(op: str) -> Callable[..., Value]:
 
 
 _UNARY = (*LIBDEVICE, "neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "sigmoid", "tanh")
-_BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2")
+_BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2", "hypot", "copysign")
 FUNCTIONS |= {name: _unary(name) for name in (*_UNARY, "bitwise_not")}
 FUNCTIONS |= {name: _binary(name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")}
+FUNCTIONS |= {name: _binary(name) for name in ("bitwise_left_shift", "bitwise_right_shift")}
 FUNCTIONS |= {f"logical_{name}": _logical(f"bitwise_{name}") for name in ("and", "or", "xor")}
 FUNCTIONS |= {name: _activation(name) for name in ("relu", "relu6", "silu", "hardswish")}
 FUNCTIONS |= {name: _extreme(name) for name in ("minimum", "maximum")}
@@ -137,7 +138,7 @@ def pow_(input: Any, exponent: Any) -> Value:
     check_exponent(base.dtype, exponent)
     if not isinstance(exponent, Value) and exponent in SIMPLE_POWERS:
         return SIMPLE_POWERS[exponent](base)
-    return base | ~power if base.dtype == torch.bool else _apply("pow", base, power)
+    return _apply("bitwise_or", base, logical_not(power)) if base.dtype == torch.bool else _apply("pow", base, power)
 
 
 @fusable
@@ -177,7 +178,7 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Value:
 
 @fusable
 def leaky_relu(input: Value, negative_slope: Any = 0.01, inplace: bool = False) -> Value:
-    _refuse_inplace("leaky_relu", inplace)
+    refuse_inplace("leaky_relu", inplace)
     if not input.dtype.is_floating_point:
         raise UnsupportedTypeError(f"leaky_relu: not implemented for dtype {input.dtype}; accepted: floating-point")
     return _apply("leaky_relu", input, negative_slope)
@@ -201,36 +202,6 @@ def gelu(input: Any, approximate: str = "none") -> Value:
     if approximate == "none" or not input.dtype.is_floating_point:
         return _apply("gelu", input)
     return 0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input**3)).tanh())
-
-
-@fusable
-def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Value:
-    _refuse_inplace("hardtanh", inplace)
-    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
-
-
-@fusable
-def hardsigmoid(input: Any, inplace: bool = False) -> Value:
-    _refuse_inplace("hardsigmoid", inplace)
-    return _apply("relu6", input + 3) / 6
-
-
-@fusable
-def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Value:
-    _refuse_inplace("elu", inplace)
-    return where(input > 0, input, alpha * where(input > 0, 0, input).expm1())
-
-
-@fusable
-def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Value:
-    linear = input * beta > threshold
-    return where(linear, input, where(linear, 0, input * beta).exp().log1p() / beta)
-
-
-@fusable
-def mish(input: Any, inplace: bool = False) -> Value:
-    _refuse_inplace("mish", inplace)
-    return input * softplus(input).tanh()
 
 
 @fusable
@@ -278,24 +249,14 @@ def getitem(input: Value, key: Any) -> Value:
 
 
 FUNCTIONS |= {
-    "square": lambda input: pow_(input, 2),
-    "reciprocal": lambda input: 1 / input,
-    "rsub": lambda input, other, alpha=None: call("sub", other, input, alpha),
-    "addcmul": lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
-    "addcdiv": lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
-    "frac": lambda input: input - input.trunc(),
-    "isnan": lambda input: input != input,
-    "isinf": lambda input: input.abs() == math.inf if input.dtype.is_floating_point else input != input,
-    "isfinite": lambda input: input.abs() < math.inf if input.dtype.is_floating_point else input == input,
     "clamp_min": lambda input, min: clamp(input, min=min),
     "clamp_max": lambda input, max: clamp(input, max=max),
     "masked_fill": lambda input, mask, value: where(mask, to(input.builder.lift(value), input.dtype), input),
-    "log_sigmoid": lambda input: -softplus(-input, threshold=40),
     "zeros_like": lambda input, dtype=None: full_like(input, 0, dtype),
     "ones_like": lambda input, dtype=None: full_like(input, 1, dtype),
     "clone": lambda input: input.builder.expand(input, input),
     "positive": lambda input: input,
+    "expand_as": lambda input, other: _view(input, input.builder.expand(input, other)),
     "dim": lambda input: input.ndim,
     "size": lambda input, dim=None: input.shape if dim is None else input.shape[dim],
     "numel": lambda input: input.builder.count(input, tuple(range(input.ndim))),
@@ -311,42 +272,3 @@ _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
-
-_OPERATORS = {
-    **{"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
-    **{"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
-    **{"matmul": "matmul", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},  # to be refused by name
-}
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
-    return lambda *operands: call(name, *(operands[::-1] if reflected else operands))
-
-
-def _augmented(name: str) -> Callable[..., Value]:
-    """`y += x` changes the value for every name that it has, as it would a tensor."""
-
-    def augmented(target: Value, other: Any) -> Value:
-        result = call(name, target, other)
-        if target.is_number:
-            return result
-        if target.is_shared or result.ndim != target.ndim:
-            raise FusionError(f"fuse: cannot fuse an in-place {name} that changes an argument, a view or a rank")
-        if not torch.can_cast(result.dtype, target.dtype):
-            raise ArgumentError(f"{name}: the result type {result.dtype} can't be cast to {target.dtype}")
-        vars(target).update(vars(to(result, target.dtype)))
-        return target
-
-    return augmented
-
-
-for _special, _name in _OPERATORS.items():
-    setattr(Value, f"__i{_special}__", _augmented(_name))
-    setattr(Value, f"__{_special}__", _operator(_name))
-    setattr(Value, f"__r{_special}__", _operator(_name, reflected=True))
-for _special, _name in {
-    **{name: name for name in (*COMPARISONS, "neg", "abs")},
-    **{"pos": "positive", "invert": "bitwise_not", "setitem": "setitem"},
-}.items():
-    setattr(Value, f"__{_special}__", _operator(_name))
-Value.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]

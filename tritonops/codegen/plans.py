@@ -58,7 +58,7 @@ def _step(sweeps: Sweeps, only: int | None) -> Step:
     parts, block = tiling.parts, tiling.block
     if only == sweeps.count:  # only the partial results are left, so spread their rows over more programs
         parts, block = 1, (min(block[0], 4), 256)
-    walk = Walk(tiling, parts)
+    walk = Walk(tiling, parts, block)
     writer = Writer(sweeps, walk, only)
     name = binding.expression.name + ("_kernel" if only in (None, sweeps.depth) else "_partial_kernel")
     source = writer.source(name)

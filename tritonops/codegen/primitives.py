@@ -47,10 +47,11 @@ def _bitwise(code: str) -> Primitive:
 
 
 LIBDEVICE = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "erf", "erfc"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "erf", "erfc", "erfinv"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LEAST, _GREATEST = "arithmetic.minimum({0}, {1})", "arithmetic.maximum({0}, {1})"
 
 PRIMITIVES = {
     "add": Primitive(Promotion.ARITHMETIC, "{0} + {1}", "arithmetic.wrapping_add({0}, {1})", "{0} | {1}"),
@@ -71,16 +72,20 @@ PRIMITIVES = {
     "round": Primitive(Promotion.ARITHMETIC, "libdevice.nearbyint({0})", "{0}"),
     "sqrt": Primitive(Promotion.FLOATING, "arithmetic.square_root({0})"),
     "atan2": Primitive(Promotion.FLOATING, "libdevice.atan2({0}, {1})"),
+    "hypot": Primitive(Promotion.FLOATING, "libdevice.hypot({0}, {1})"),
+    "copysign": Primitive(Promotion.FLOATING, "libdevice.copysign({0}, {1})"),
     **{name: Primitive(Promotion.FLOATING, f"libdevice.{name}({{0}})") for name in LIBDEVICE},
     **{name: _any_type(Promotion.PREDICATE, f"{{0}} {symbol} {{1}}") for name, symbol in COMPARISONS.items()},
     "bitwise_and": _bitwise("{0} & {1}"),
     "bitwise_or": _bitwise("{0} | {1}"),
     "bitwise_xor": _bitwise("{0} ^ {1}"),
     "bitwise_not": _bitwise("arithmetic.invert({0})"),
-    "minimum": Primitive(Promotion.ORDERING, *["arithmetic.minimum({0}, {1})"] * 2, "{0} & {1}"),
-    "maximum": Primitive(Promotion.ORDERING, *["arithmetic.maximum({0}, {1})"] * 2, "{0} | {1}"),
-    "clamp_min": _numeric("arithmetic.maximum({0}, {1})", Promotion.ORDERING),
-    "clamp_max": _numeric("arithmetic.minimum({0}, {1})", Promotion.ORDERING),
+    "bitwise_left_shift": Primitive(Promotion.ARITHMETIC, None, "arithmetic.shift_left({0}, {1})"),
+    "bitwise_right_shift": Primitive(Promotion.ARITHMETIC, None, "arithmetic.shift_right({0}, {1})"),
+    "minimum": Primitive(Promotion.ORDERING, _LEAST, _LEAST, "{0} & {1}"),
+    "maximum": Primitive(Promotion.ORDERING, _GREATEST, _GREATEST, "{0} | {1}"),
+    "clamp_min": _numeric(_GREATEST, Promotion.ORDERING),
+    "clamp_max": _numeric(_LEAST, Promotion.ORDERING),
     "clamp": _numeric("arithmetic.minimum(arithmetic.maximum({0}, {1}), {2})", Promotion.ORDERING),
     "where": _any_type(Promotion.ORDERING, "tl.where({0}, {1}, {2})"),  # the condition is not promoted
     "prelu": Primitive(

@@ -123,6 +123,22 @@ def std(input: Value, dim: Any = None, unbiased: Any = None, keepdim: bool = Fal
 
 
 @fusable
+def var_mean(
+    input: Value, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Value, Value]:
+    variance = var(input, dim, unbiased, keepdim, correction=correction)
+    return variance, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@_reduction
+def logsumexp(input: Any, dims: Ints) -> Value:
+    input = input * 1.0
+    peak = _ordered("amax", input.builder.apply("detach", input), dims)
+    shift = where(peak.isinf(), 0, peak)
+    return shift + input.builder.reduce("sum", (input - shift).exp(), dims).log()
+
+
+@fusable
 def softmax(input: Value, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Value:
     input = _floating("softmax", input if dtype is None else to(input, dtype))
     powers = (input - amax(input.builder.apply("detach", input), dim, True)).exp()

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from tritonops.codegen.builder import Builder, FusionError, Value
 from tritonops.codegen.expression import INPUTS
 
 # The expression's text; whether the function gave a "tensor", a "tuple" or a "list"; and whether it needs a seed.
 Traced = tuple[str, str, bool]
+
+
+def captured(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The plain values that a function reads from its closure and its globals. A trace is stale once they change."""
+    if not isinstance(function, types.FunctionType):
+        return ()
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    values += map(function.__globals__.get, function.__code__.co_names)
+    return tuple([repr(value) for value in values if isinstance(value, (int, float, str, torch.dtype))])
 
 
 def trace(function: Callable[..., Any], signature: Sequence[tuple[Any, ...]], keywords: Sequence[str]) -> Traced:

@@ -13,8 +13,9 @@ from tritonops.kernels.indexing import encode_divisors, encode_sizes, encode_str
 class Walk:
     """The source holds a layout's class alone: which strides are 0 or 1, and what divides the others."""
 
-    def __init__(self, tiling: Tiling, parts: int) -> None:
-        self.tiling, self.parts = tiling, parts
+    def __init__(self, tiling: Tiling, parts: int, block: tuple[int, int]) -> None:
+        """`parts` and `block` are this launch's, which for the last of a split reduction are not the tiling's."""
+        self.tiling, self.parts, self.block = tiling, parts, block
         self.accesses = range(len(tiling.columns.strides))
         self.groups = {"row": tiling.rows, "column": tiling.columns}
         self.has_rows = bool(tiling.rows.sizes)
@@ -119,7 +120,8 @@ class Walk:
                 continue
             self._unravel(name, group)
             code = " + ".join(term(f"{name}_at[{axis}]", stride) for axis, stride in enumerate(own) if stride)
-            run = math.gcd(self.tiling.width, group.sizes[-1], *own[:-1]) if self._is_vector(name, access) else 1
+            block = self.block[name == "column"]
+            run = math.gcd(self.tiling.width, block, group.sizes[-1], *own[:-1]) if self._is_vector(name, access) else 1
             if run > 1:  # the compiler cannot see through the division
                 shape = [run] if not self.has_rows else [run, 1] if name == "row" else [1, run]
                 code = f"tl.max_contiguous(tl.multiple_of({code}, {shape}), {shape})"

@@ -47,6 +47,19 @@ def invert(a: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A count that is negative, or the width or more, shifts every bit out."""
+    WIDTH: tl.constexpr = a.dtype.primitive_bitwidth
+    return tl.where((count >= 0) & (count < WIDTH), a << (count & (WIDTH - 1)), tl.full((), 0, a.dtype))
+
+
+@triton.jit
+def shift_right(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    WIDTH: tl.constexpr = a.dtype.primitive_bitwidth
+    return tl.where((count >= 0) & (count < WIDTH), a >> (count & (WIDTH - 1)), (a >> (WIDTH - 1)) >> 1)
+
+
+@triton.jit
 def sign(a: tl.tensor) -> tl.tensor:
     return (a > 0).to(a.dtype) - (a < 0).to(a.dtype)
 

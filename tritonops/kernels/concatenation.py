@@ -58,7 +58,8 @@ def cat_kernel(
 def plan_cat(y: Spec, inputs: tuple[Spec, ...], dim: int, target: Target) -> list[tuple[Plan, slice]]:
     """The launches, each with the inputs that it takes. None of `inputs` is empty."""
     order = sorted(range(len(y.shape)), key=lambda axis: -y.strides[axis])
-    layouts, start = [], 0
+    layouts: list[Any] = []  # each input, where its slice starts, its merged sizes, and its and the result's strides
+    start = 0
     for x in inputs:
         sizes, strides = merge_axes(*([values[axis] for axis in order] for values in (x.shape, x.strides, y.strides)))
         layouts.append((x, start, sizes or (1,), *(steps or (1,) for steps in strides)))

@@ -87,6 +87,7 @@ for _name in activations.ACTIVATIONS:
 _NUMPY = {
     **{"sub": "subtract", "mul": "multiply", "pow": "power", "neg": "negative", "trunc_divide": "floor_divide"},
     **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift"},
     **{"clamp": "clip", "clamp_min": "maximum", "clamp_max": "minimum"},
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "detach"), "copy"),
 }

@@ -1,0 +1,105 @@
+"""PyTorch's elementwise functions that are a line of mathematics in terms of others."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tritonops.codegen.builder import FUNCTIONS, Value, builder_of, call
+from tritonops.codegen.functions import fusable, pow_, refuse_inplace, where
+from tritonops.codegen.primitives import Promotion
+
+
+@fusable
+def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Value:
+    refuse_inplace("hardtanh", inplace)
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+@fusable
+def hardsigmoid(input: Any, inplace: bool = False) -> Value:
+    refuse_inplace("hardsigmoid", inplace)
+    return (input + 3).relu6() / 6
+
+
+@fusable
+def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Value:
+    refuse_inplace("elu", inplace)
+    return where(input > 0, input, alpha * where(input > 0, 0, input).expm1())
+
+
+@fusable
+def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Value:
+    linear = input * beta > threshold
+    return where(linear, input, where(linear, 0, input * beta).exp().log1p() / beta)
+
+
+@fusable
+def mish(input: Any, inplace: bool = False) -> Value:
+    refuse_inplace("mish", inplace)
+    return input * softplus(input).tanh()
+
+
+@fusable
+def celu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Value:
+    refuse_inplace("celu", inplace)
+    return where(input > 0, input, alpha * (where(input > 0, 0, input) / alpha).expm1())
+
+
+@fusable
+def selu(input: Any, inplace: bool = False) -> Value:
+    refuse_inplace("selu", inplace)
+    return elu(input, 1.6732632423543772) * 1.0507009873554805
+
+
+@fusable
+def threshold(input: Any, threshold: Any, value: Any, inplace: bool = False) -> Value:
+    refuse_inplace("threshold", inplace)
+    return where(input <= threshold, value, input)
+
+
+@fusable
+def logit(input: Any, eps: Any = None) -> Value:
+    input = input if eps is None else input.clamp(eps, 1 - eps)
+    return (input / (1 - input)).log()
+
+
+@fusable
+def logaddexp(input: Any, other: Any) -> Value:
+    operands: list[Any] = builder_of(input, other).promote((input, other), Promotion.FLOATING)
+    a, b = operands
+    larger = where(a > b, a, b)
+    return larger + where(a.isinf() & (a == b), 0, where(a > b, b, a) - larger).exp().log1p()
+
+
+@fusable
+def nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not input.dtype.is_floating_point:
+        return input.clone()
+    limits = torch.finfo(input.dtype)
+    high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+    finite = where(input == math.inf, high, where(input == -math.inf, low, input))
+    return where(input.isnan(), 0 if nan is None else nan, finite)
+
+
+FUNCTIONS |= {
+    "square": lambda input: pow_(input, 2),
+    "reciprocal": lambda input: 1 / input,
+    "rsub": lambda input, other, alpha=None: call("sub", other, input, alpha),
+    "addcmul": lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
+    "addcdiv": lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
+    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "frac": lambda input: input - input.trunc(),
+    "isnan": lambda input: input != input,
+    "isinf": lambda input: input.abs() == math.inf if input.dtype.is_floating_point else input != input,
+    "isfinite": lambda input: input.abs() < math.inf if input.dtype.is_floating_point else input == input,
+    "log_sigmoid": lambda input: -softplus(-input, threshold=40),
+    "softsign": lambda input: input / (1 + input.abs()),
+    "tanhshrink": lambda input: input - input.tanh(),
+    "fmax": lambda input, other: where((input >= other) | other.isnan(), input, other),
+    "fmin": lambda input, other: where((input <= other) | other.isnan(), input, other),
+    "heaviside": lambda input, values: where(input == 0, values, (input > 0).to(input.dtype)),
+}
+FUNCTIONS["_threshold"] = threshold  # the name under which torch.nn.functional defines it
