@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd._operator import is_plain_call
+from tritonops.codegen.expression import category
 from tritonops.errors import ArgumentError
 from tritonops.runtime import target_for
 
@@ -26,7 +27,7 @@ def into(op: str, definition: Any, call: Call, args: tuple[Any, ...], out: torch
         raise ArgumentError(f"{op}: out= does not support autograd, but an argument requires a gradient")
     is_plain = is_plain_call((out, *args))
     result = definition.outputs(*args) if is_plain else call(*args)
-    if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
+    if out.device != result.device or category(result.dtype) > category(out.dtype):
         raise ArgumentError(
             f"{op}: the result is {result.dtype} on {result.device}, "
             f"which can't be cast to out, {out.dtype} on {out.device}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import numbers
 import sys
+import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,9 @@ from tritonops.runtime.targets import TARGETS
 
 __all__ = ["Fused", "fuse", *_activations]
 
+# Dynamo can hand a string to `_traced` and guard on it, where it cannot an object.
+_BY_TOKEN: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDictionary()
+
 
 class FusedFunction:
     """What `fuse` returns."""
@@ -31,13 +36,15 @@ class FusedFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._traces: dict[Any, Traced] = {}
+        self._token = uuid.uuid4().hex
+        _BY_TOKEN[self._token] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Value) for value in (*args, *kwargs.values())):  # inside another fused function
             return self._function(*args, **kwargs)
         (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
-            tensors.append(draw_seed(max(tensors, key=torch.Tensor.dim).device))
+            tensors.append(draw_seed(_device_of(tensors)))
         results = fused(text, tuple(scalars) or None, *tensors)
         return results[0] if form == "tensor" else list(results) if form == "list" else results
 
@@ -45,7 +52,7 @@ class FusedFunction:
         """The Triton code that a call with these arguments launches; for CPU tensors, as it would be on an H100."""
         (text, _, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
-            tensors.append(max(tensors, key=torch.Tensor.dim).new_empty((), dtype=torch.int64))
+            tensors.append(torch.empty((), dtype=torch.int64, device=_device_of(tensors)))
         binding = bind(parse(text), (*tensors, *scalars))
         chosen = None if binding.device.type == "meta" else target_for(torch.empty(0, device=binding.device))
         return "\n\n".join(step.source for step in program_for(binding, chosen or TARGETS["sm_90"]).steps)
@@ -64,7 +71,7 @@ class FusedFunction:
                 signature.append(("number", torch.float64 if is_float else torch.int64))
             else:
                 signature.append(("constant", value))
-        return _traced(self, tuple(signature), tuple(kwargs)), tensors, scalars
+        return _traced(self._token, tuple(signature), tuple(kwargs)), tensors, scalars
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self._function, "__qualname__", "")
@@ -72,8 +79,14 @@ class FusedFunction:
         return name if is_decorated else (fuse, (self._function,))
 
 
+def _device_of(tensors: list[torch.Tensor]) -> torch.device:
+    """A CPU tensor without axes may stand beside tensors on a GPU."""
+    return ([tensor for tensor in tensors if not tensor.is_cpu] or tensors)[0].device
+
+
 @constant_under_compile
-def _traced(owner: FusedFunction, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
+def _traced(token: str, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
+    owner = _BY_TOKEN[token]
     key = (signature, keywords, torch.get_default_dtype(), captured(owner._function))
     try:
         traced = owner._traces.get(key)

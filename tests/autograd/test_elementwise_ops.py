@@ -217,6 +217,16 @@ def test_out(destination):
     torch.testing.assert_close(out.float(), expected)
 
 
+def test_out_and_inplace_compile():
+    def function(x, out):
+        return tritonops.relu(tritonops.add(x, 1, out=out), inplace=True)
+
+    x, out = randn(5), randn(5)
+    with on_kernels(None):
+        torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
+    torch.testing.assert_close(out, (x + 1).relu())
+
+
 def test_cat_writes_into_a_slice():
     x, whole = randn(3, 4), torch.zeros(3, 11, device=DEVICE)
     with on_kernels(None):

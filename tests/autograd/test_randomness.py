@@ -149,9 +149,10 @@ def _square_of_dropout(x):
     [
         lambda x: torch.utils.checkpoint.checkpoint(_square_of_dropout, x, use_reentrant=False),
         torch.compile(_square_of_dropout, fullgraph=True, backend="aot_eager"),
+        torch.compile(tritonops.fuse(_square_of_dropout).__call__, fullgraph=True, backend="aot_eager"),
         torch.vmap(_square_of_dropout, randomness="different"),
     ],
-    ids=["checkpoint", "compile", "vmap"],
+    ids=["checkpoint", "compile", "fused and compiled", "vmap"],
 )
 def test_backward_meets_the_mask_of_its_forward(route):
     x = randn(2, 100).requires_grad_()

@@ -251,6 +251,15 @@ def test_compile(dynamic):
         check(compiled, _model_oracle, randn(batch, 4, 4), randn(4), target=None)
 
 
+def test_compile_tells_fused_functions_apart():
+    x = randn(3)
+    compiled = torch.compile(lambda function, x, n: function(x, n), fullgraph=True, backend="aot_eager")
+    adds, multiplies = tritonops.fuse(lambda x, n: x + n), tritonops.fuse(lambda x, n: x * n)
+    for number in (2, 3, 0.5):
+        torch.testing.assert_close(compiled(adds, x, number), x + number)
+        torch.testing.assert_close(compiled(multiplies, x, number), x * number)
+
+
 def test_an_exported_program_needs_no_python_function(tmp_path):
     inputs, batch = (randn(2, 4, 4), randn(4)), torch.export.Dim("batch")
     torch.export.save(torch.export.export(_Model(), inputs, dynamic_shapes=({0: batch}, None)), tmp_path / "m.pt2")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tritonops.codegen.expression import DTYPES, HALVES, WIDE_UNSIGNED, Expression, Node, identifier
+from tritonops.codegen.expression import DTYPES, HALVES, WIDE_UNSIGNED, Expression, Node, category, identifier
 from tritonops.codegen.primitives import PRIMITIVES, Promotion
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints
@@ -28,10 +28,6 @@ class FusionError(ArgumentError, NotImplementedError):
 
 class UnsupportedTypeError(ArgumentError, TypeError, NotImplementedError):
     """A dtype that an op is not defined for. PyTorch raises one or another of these, by op and by version."""
-
-
-def _category(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
 
 
 class Value:
@@ -146,11 +142,11 @@ class Builder:
             raise UnsupportedTypeError(f"{self.name}: got {names}; uint16, uint32 and uint64 combine with no other")
         result = None
         for rank in ([v for v in tensors if v.ndim], [v for v in tensors if not v.ndim], values):
-            if rank and (result is None or max(_category(value.dtype) for value in rank) > _category(result)):
+            if rank and (result is None or max(category(value.dtype) for value in rank) > category(result)):
                 if rank is not values:
                     result = functools.reduce(torch.promote_types, {value.dtype for value in rank})
                 else:
-                    result = max((value.dtype for value in values), key=_category)
+                    result = max((value.dtype for value in values), key=category)
                     result = torch.get_default_dtype() if tensors and result.is_floating_point else result
         assert result is not None
         return result
@@ -160,7 +156,7 @@ class Builder:
         if value.dtype == dtype:
             return value
         op = "cast" if rounded and dtype in HALVES else "convert"
-        if value.node.op == "constant" and op == "convert" and _category(dtype) >= _category(value.dtype):
+        if value.node.op == "constant" and op == "convert" and category(dtype) >= category(value.dtype):
             return self.add(Node("constant", (), dtype, 0, value.node.attribute), value.is_number)
         return self.derive(op, [value], self._supported(dtype))
 
