@@ -1,1 +1,162 @@
-__all__: list[str] = []
+"""matmul and linear, with the epilogue that convolution has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tritonops.autograd._arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors
+from tritonops.autograd._epilogue import (
+    SCHEMA,
+    epilogue_arguments,
+    epilogue_outputs,
+    save_for_epilogue,
+    through_epilogue,
+)
+from tritonops.autograd._operator import Operator, register
+from tritonops.autograd._reductions import sum_to_shape
+from tritonops.errors import ArgumentError
+from tritonops.geometry import broadcast_shapes
+from tritonops.kernels import matmul_plan as kernels
+from tritonops.reference import matmul as reference
+
+__all__ = ["Matmul", "linear", "matmul"]
+
+Tensor = torch.Tensor
+
+_INTEGER_DTYPES = (
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+)
+
+
+def _plain(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    return _matmul(a, b, None, None, alpha, 1.0, None, 0.0, False, False)[0]
+
+
+def _summed_product(a: Tensor, b: Tensor, alpha: float, shape: torch.Size, transposed: bool) -> Tensor:
+    """a @ b, summed over the batch axes that `shape` lacks, and laid out transposed if its operand was."""
+    if transposed:
+        return _summed_product(b.mT, a.mT, alpha, torch.Size((*shape[:-2], shape[-1], shape[-2])), False).mT
+    if len(shape) == 2 and a.ndim > 2:  # one long reduction, in place of a product for each batch and their sum
+        return _plain(a.mT.flatten(0, -2).mT, b.flatten(0, -2), alpha)
+    return sum_to_shape(_plain(a, b, alpha), shape)
+
+
+class Matmul(Operator):
+    """(batch..., m, k) @ (batch..., k, n) with the epilogue, whose channels are the last axis. Batches broadcast."""
+
+    schema = f"matmul(Tensor a, Tensor b, {SCHEMA}) -> (Tensor, Tensor?, Tensor?)"
+    kernels = staticmethod(kernels.matmul)
+    reference = staticmethod(reference.matmul)
+
+    @staticmethod
+    def outputs(a: Tensor, b: Tensor, *epilogue: Any) -> tuple[Any, ...]:
+        batch = a.shape[:-2] if b.ndim == 2 else broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+        return epilogue_outputs(a.new_empty((*batch, a.shape[-2], b.shape[-1])), -1, *epilogue[-2:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save_for_epilogue(ctx, inputs, output)
+        ctx.forms = [(operand.shape, operand.stride(-2) < operand.stride(-1)) for operand in inputs[:2]]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        a, b, at = ctx.saved_tensors
+        dz, dbias, dresidual = through_epilogue(ctx, at, grads, -1)
+        da = db = None
+        if ctx.needs_input_grad[0] and dz is not None:
+            da = _summed_product(dz, b.mT, ctx.alpha, *ctx.forms[0])
+        if ctx.needs_input_grad[1] and dz is not None:
+            db = _summed_product(a.mT, dz, ctx.alpha, *ctx.forms[1])
+        return da, db, dbias, dresidual, *[None] * 6
+
+
+_matmul = register(Matmul)
+
+
+def matmul(
+    input: Tensor,
+    other: Tensor,
+    *,
+    out: Tensor | None = None,
+    alpha: float = 1,
+    residual: Tensor | None = None,
+    beta: float = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    return_stats: bool = False,
+) -> Any:
+    """`activation(alpha × torch.matmul(input, other) + beta × residual)`.
+
+    With `return_stats` it is `(y, stats)`: the mean and biased variance for each index of y's last axis.
+    """
+    check_tensors("matmul", input=input, other=other, residual=residual, out=out)
+    result = _multiply("matmul", input, other, None, residual, alpha, beta, activation, negative_slope, return_stats)
+    if out is None:
+        return result
+    y = result[0] if return_stats else result
+    check_dtype("matmul", "out", out, (y.dtype,))
+    if y.requires_grad:
+        raise ArgumentError("matmul: out= has no derivative, but an argument requires one")
+    out.resize_(y.shape).copy_(y)
+    return (out, result[1]) if return_stats else out
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    residual: Tensor | None = None,
+    beta: float = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    return_stats: bool = False,
+) -> Any:
+    """`activation(alpha × input @ weight.T + bias + beta × residual)`. `return_stats` is as for `matmul`."""
+    check_tensors("linear", input=input, weight=weight, bias=bias, residual=residual)
+    if weight.ndim not in (1, 2):
+        raise ArgumentError(f"linear: weight must have 1 or 2 dimensions, got shape {tuple(weight.shape)}")
+    if bias is not None and bias.ndim > 1 and residual is None:  # PyTorch lets a bias broadcast as a residual does
+        bias, residual, beta = None, bias, 1
+    return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
+
+
+def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any) -> Any:
+    a, b, bias, residual = autocast(a, b, bias, residual)
+    batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)
+    clash = any(left != right and left != 1 and right != 1 for left, right in batches)
+    if clash or not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ArgumentError(f"{op}: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
+    check_dtype(op, "input", a, FLOAT_DTYPES + _INTEGER_DTYPES)
+    check_dtype(op, "the second operand", b, (a.dtype,))
+    batch = broadcast_shapes(op, a.shape[:-2], b.shape[:-2])
+    rows, columns = tuple(a.shape[-2:-1]), tuple(b.shape[-1:]) if b.ndim > 1 else ()
+    shape = (*batch, *rows, *columns)
+    epilogue = epilogue_arguments(op, shape, a.dtype, residual, *options)
+    alpha, beta, activation, _, _, return_stats = epilogue
+    if not a.is_floating_point() and (alpha != 1 or beta != 1 or activation or return_stats):
+        raise ArgumentError(f"{op}: alpha, beta, activation and return_stats need a floating dtype, got {a.dtype}")
+    if return_stats and not columns:
+        raise ArgumentError(f"{op}: return_stats needs a second operand with columns, got shape {tuple(b.shape)}")
+    if bias is not None:
+        check_dtype(op, "bias", bias, (a.dtype,))
+        if tuple(bias.shape) not in (columns, (1,), ()):
+            raise ArgumentError(f"{op}: bias must have shape {columns}, got {tuple(bias.shape)}")
+        bias = bias if bias.ndim and bias.shape == columns else bias.expand(columns or (1,))
+
+    # A vector is a matrix of one row or one column, which the result then loses.
+    if residual is not None and not (rows and columns):
+        residual = residual.expand(shape).reshape(*batch, *(rows or (1,)), *(columns or (1,)))
+    y, _, stats = _matmul(a if rows else a.unsqueeze(0), b if columns else b.unsqueeze(1), bias, residual, *epilogue)
+    y = y if rows and columns else y.view(shape)
+    return (y, stats) if return_stats else y

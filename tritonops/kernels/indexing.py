@@ -38,6 +38,14 @@ def vector_width(spec: Spec, *counts: int) -> int:
     return width
 
 
+def constants(value: Any) -> Any:
+    """Make a constexpr of every leaf of a nested, perhaps named, tuple. Triton 3.6 needs that to read its fields."""
+    if not isinstance(value, tuple):
+        return tl.constexpr(value)
+    leaves = [constants(leaf) for leaf in value]
+    return type(value)(*leaves) if hasattr(value, "_fields") else tuple(leaves)
+
+
 def encode_sizes(values: Iterable[int]) -> tuple[int, ...]:
     return tuple(4 * value + 3 for value in values)
 
@@ -122,3 +130,23 @@ def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
 def widen(value: tl.tensor) -> tl.tensor:
     """To the type that sums accumulate in."""
     return value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
+
+
+@triton.jit
+def advance(counters: tl.tuple, limits: tl.tuple) -> tl.tuple:
+    """One step of an odometer, so that a loop over several axes divides nothing. The first counter never wraps."""
+    stepped = ()
+    carry = 1
+    for axis in tl.static_range(len(counters) - 1, 0, -1):
+        counter = counters[axis] + carry
+        wraps = counter == limits[axis]
+        carry = wraps.to(tl.int32)
+        stepped = (tl.where(wraps, 0, counter),) + stepped
+    return (counters[0] + carry,) + stepped
+
+
+@triton.jit
+def is_inside(coordinate: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """0 <= coordinate < size, in one comparison."""
+    UNSIGNED: tl.constexpr = tl.uint64 if size.dtype == tl.int64 else tl.uint32
+    return coordinate.to(size.dtype).to(UNSIGNED) < size.to(UNSIGNED)

@@ -77,6 +77,8 @@ def _integer_type(value: int) -> tl.dtype:
 
 
 def _argument(method: Method, value: Any) -> Any:
+    if isinstance(value, tl.constexpr):  # left wrapped, `constant * tensor` would become a constexpr too
+        return value.value
     if isinstance(value, bool):
         return _scalar(value, tl.int1)
     if isinstance(value, (int, float)):

@@ -8,8 +8,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from triton.backends.nvidia import driver as nvidia
-
 from tritonops.runtime import sass
 from tritonops.runtime.plans import Launch
 from tritonops.runtime.targets import TARGETS, Target
@@ -18,6 +16,8 @@ from tritonops.runtime.targets import TARGETS, Target
 PEAK_FLOPS = 798e12
 PEAK_BYTES = 3.0e12
 LARGE_SECONDS = 20e-6  # a problem with a lower floor need not fill the chip or keep its issue load low
+MOST_WASTE = 1.25
+LEAST_FILL = 0.8
 
 
 class Verdict(NamedTuple):
@@ -47,6 +47,8 @@ def _steady_loop(launch: Launch) -> sass.Code:
 
 
 def _has_launcher(kernel: Any) -> bool:
+    from triton.backends.nvidia import driver as nvidia  # private, so not imported on the way to a launch
+
     signature, descriptors = kernel.src.signature, getattr(kernel.metadata, "tensordesc_meta", None)
     try:
         if hasattr(nvidia, "make_launcher"):
@@ -102,13 +104,13 @@ def issue_load(launch: Launch) -> Verdict:
 
 def little_waste(launch: Launch) -> Verdict:
     ratio = launch._plan.issued_flops / launch.flops
-    return Verdict(ratio <= 1.25, ratio, "times the useful multiply-adds")
+    return Verdict(ratio <= MOST_WASTE, ratio, "times the useful multiply-adds")
 
 
 def fills_the_chip(launch: Launch) -> Verdict:
     share = math.prod(launch.grid) / _target(launch).multiprocessors
     small = floor_seconds(launch.flops, launch.bytes) <= LARGE_SECONDS
-    return Verdict(small or share >= 0.8, share, "programs per multiprocessor")
+    return Verdict(small or share >= LEAST_FILL, share, "programs per multiprocessor")
 
 
 def wide_accesses(launch: Launch) -> Verdict:

@@ -1,0 +1,153 @@
+"""Compile the convolutions of shapes.csv and judge the code by the gates. Needs no GPU, and times nothing.
+
+python -m benchmarks.gates            the table, for sm_90 in bfloat16, channels-last
+python -m benchmarks.gates --full     also the other targets, dtypes and layout
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+
+import tritonops
+from benchmarks.shapes import PASSES, Row, load_rows
+from tritonops.runtime import Launch, gates, sass
+from tritonops.runtime.gates import Verdict
+
+
+class Setting(NamedTuple):
+    target: str = "sm_90"
+    dtype: torch.dtype = torch.bfloat16
+    channels_last: bool = True
+    tf32: bool = False
+
+    def __str__(self) -> str:
+        dtype = "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")
+        return f"{self.target} {dtype} channels-{'last' if self.channels_last else 'first'}"
+
+
+HEADLINE = Setting()
+OTHER_SETTINGS = (
+    *(Setting(target) for target in ("sm_80", "sm_86", "sm_100", "gfx942")),
+    Setting(dtype=torch.float16),
+    Setting(dtype=torch.float32),
+    Setting(dtype=torch.float32, tf32=True),
+    Setting(channels_last=False),
+)
+
+# Where the better kernel fails a gate: (row, pass, gate). docs/convolution.md gives each figure and reason.
+EXCEPTIONS: set[tuple[str, str, str]] = set()
+
+
+def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:
+    previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, setting.tf32
+    try:
+        with tritonops.dry_run(setting.target):
+            run = row.prepare(tritonops, which, row.tensors(setting.dtype, setting.channels_last))
+            with tritonops.record() as launches:
+                run()
+    finally:
+        torch.backends.cudnn.allow_tf32 = previous
+    return launches
+
+
+def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdict]:
+    """The gates that apply to this problem in this setting."""
+    main = max(launches, key=lambda launch: launch.flops)
+    verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
+    if setting.target in ("sm_90", "sm_80"):
+        verdicts["no spills"] = max(map(gates.no_spills, launches), key=lambda verdict: verdict.figure)
+    if setting not in (HEADLINE, Setting("sm_80")):
+        return verdicts
+    dense = main._plan.issued_flops > 0
+    if dense:
+        verdicts |= {"tensor cores": gates.tensor_cores(main), "fed asynchronously": gates.fed_asynchronously(main)}
+    if setting != HEADLINE:
+        return verdicts
+    arithmetic, memory = gates.floor_seconds(row.flops, 0), gates.floor_seconds(0, row.bytes(setting.dtype))
+    channels = row.c_in // row.groups, row.c_out // row.groups
+    verdicts["fills the chip"] = gates.fills_the_chip(main)
+    if dense:
+        verdicts["overlapped"] = gates.overlapped(main)
+    else:
+        verdicts["wide accesses"] = gates.wide_accesses(main)
+    if min(channels) >= 128 and arithmetic > max(memory, gates.LARGE_SECONDS):
+        verdicts["issue load"] = gates.issue_load(main)
+    if not any(count % 64 for count in channels):
+        verdicts["little waste"] = gates.little_waste(main)
+    if not dense and row.kernel == (7, 7):
+        verdicts["multiply-adds"] = gates.multiply_add_share(main)
+    return verdicts
+
+
+def failures(row: Row, which: str, verdicts: dict[str, Verdict]) -> list[str]:
+    failed = {gate: verdict for gate, verdict in verdicts.items() if not verdict}
+    return [f"{gate}: {verdict}" for gate, verdict in failed.items() if (row.name, which, gate) not in EXCEPTIONS]
+
+
+def _describe(row: Row, launches: list[Launch]) -> str:
+    """Form, tile and split; then registers, instructions per cycle or the share of multiply-adds, waste and bytes."""
+    main = max(launches, key=lambda launch: launch.flops)
+    arguments = main._plan.arguments
+    form = (
+        main.name.rpartition("_by_")[2] if "_by_" in main.name else "strips" if "depthwise" in main.name else "matmul"
+    )
+    tile = "×".join(str(arguments[name]) for name in ("ROWS", "COLUMNS", "DEPTH", "TAPS") if name in arguments)
+    split = f" /{main.grid[1]}" if main.grid[1:] > (1,) else " P" * arguments.get("PERSISTENT", False)
+    if main._plan.issued_flops:
+        loop = f"{gates.issue_load(main).figure:.2f}, {gates.little_waste(main).figure:.2f}"
+    else:
+        loop = f"{gates.multiply_add_share(main).figure:.0%}"
+    passes = sum(launch.bytes for launch in launches) / row.bytes(HEADLINE.dtype)
+    return f"{form} {tile}{split}: {sass.resources(main.kernel)['REG']}, {loop}, {passes:.1f}"
+
+
+def _report(settings: tuple[Setting, ...], row: Row) -> tuple[str, list[str]]:
+    cells, faults = [], []
+    for setting in settings:
+        for which in PASSES:
+            launches = compile_pass(row, which, setting)
+            found = failures(row, which, judge(row, launches, setting))
+            faults += [f"{row.name} {which}, {setting}: {fault}" for fault in found]
+            if setting == HEADLINE:
+                cells.append(_describe(row, launches))
+    floor = gates.floor_seconds(row.flops, row.bytes(HEADLINE.dtype))
+    return f"| {row.name} | {floor * 1e6:.0f} | {' | '.join(cells)} |", faults
+
+
+def _reports(rows: list[Row], settings: tuple[Setting, ...], jobs: int) -> Iterator[tuple[str, list[str]]]:
+    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
+        yield from pool.imap(functools.partial(_report, settings), rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("match", nargs="?", default="", help="a family, or part of a row's name")
+    parser.add_argument("--full", action="store_true", help="every target, dtype and layout")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    rows = load_rows(options.match)
+    if not rows:
+        parser.error(f"no row of shapes.csv matches {options.match!r}")
+    print(f"Read from code compiled by Triton {triton.__version__} for {HEADLINE}. Nothing here is timed.\n")
+    print(f"| Row | Floor, µs | {' | '.join(PASSES)} |\n|---|---|---|---|---|")
+    faults = []
+    for line, found in _reports(rows, (HEADLINE, *OTHER_SETTINGS) if options.full else (HEADLINE,), options.jobs):
+        print(line, flush=True)
+        faults += found
+        for fault in found:
+            print(f"FAILED {fault}", file=sys.stderr, flush=True)
+    print(f"\n{len(faults)} gates failed in {len(rows)} rows.")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,281 @@
+"""The public convolutions: the epilogue, padding modes, derivatives, PyTorch's transforms, and refusals."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tritonops
+from tests.harness import DEVICE, assert_close, check, on_kernels, randn
+from tests.kernels.conv_cases import oracle_conv, oracle_conv_transpose
+
+f64 = torch.float64
+ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish"]
+
+
+def doubles(*shapes):
+    return [randn(*shape, dtype=f64).requires_grad_() for shape in shapes]
+
+
+def on_the_pytorch_path(function, oracle, *inputs):
+    inputs = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
+    actual, expected = function(*inputs), oracle(*inputs)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.autograd.grad(actual, inputs, grad), torch.autograd.grad(expected, inputs, grad))
+
+
+@pytest.mark.parametrize(("activation", "slope"), [*((name, 0.2) for name in ACTIVATIONS), ("leaky_relu", -0.5)])
+def test_the_epilogue(activation, slope):
+    def ours(x, w, bias, residual):
+        epilogue = {"alpha": 0.7, "residual": residual, "beta": -2, "activation": activation, "negative_slope": slope}
+        return tritonops.conv(x, w, bias, padding=1, **epilogue)
+
+    def oracle(x, w, bias, residual):
+        z = 0.7 * F.conv2d(x, w, padding=1) + bias[:, None, None] - 2 * residual
+        return F.leaky_relu(z, slope) if activation == "leaky_relu" else getattr(F, activation)(z)
+
+    inputs = [randn(2, 4, 5, 6, channels_last=True), randn(8, 4, 3, 3, channels_last=True), randn(8), randn(8, 1, 6)]
+    names = [launch.name for launch in check(ours, oracle, *inputs)]
+    assert names.count("epilogue_backward_kernel") == 1  # the activation's derivative and the bias sum in one pass
+    on_the_pytorch_path(ours, oracle, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [((6, 8, 3, 3), {"padding": 1}), ((16, 8, 1, 1), {}), ((8, 1, 3, 3), {"groups": 8}), ((6, 4, 2, 2), {"groups": 2})],
+)
+@pytest.mark.parametrize("function", [tritonops.conv, tritonops.conv_transpose])
+def test_statistics_are_those_of_the_result_even_far_from_zero(function, weight, options):
+    transposed, groups = function is tritonops.conv_transpose, options.get("groups", 1)
+    inputs, outputs = (weight[0], groups * weight[1])[:: 1 if transposed else -1]
+    x, bias = randn(3, inputs, 7, 9, channels_last=True), 1e3 + randn(outputs)
+    with on_kernels():
+        y, stats = function(x, randn(*weight).requires_grad_(), bias, 1 + transposed, return_stats=True, **options)
+    variance, mean = torch.var_mean(y.double(), (0, 2, 3), correction=0)
+    assert_close(stats[0], mean)
+    # A tile's mean is a float32 near 1e3, in steps of 2^-14, which moves a variance by up to twice that for each unit of
+    # deviation. E[x²] - E[x]² would be off by 2^-4.
+    assert ((stats[1] - variance).abs() <= 2**-13 * variance.sqrt()).all()
+    assert y.requires_grad and not stats.requires_grad
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_padding_modes(mode, channels_last):
+    def ours(x, w):
+        return tritonops.conv(x, w, None, (2, 1), ((3, 1), (0, 2)), padding_mode=mode)
+
+    def oracle(x, w):
+        return F.conv2d(F.pad(x, (0, 2, 3, 1), mode), w, None, (2, 1))
+
+    inputs = randn(2, 4, 4, 3, channels_last=channels_last), randn(4, 4, 3, 2)
+    check(ours, oracle, *inputs)
+    on_the_pytorch_path(ours, oracle, *inputs)
+
+
+@pytest.mark.parametrize(("padding", "pads"), [("same_upper", (1, 2)), ("same_lower", (2, 1)), ("valid", (0, 0))])
+def test_named_padding_with_a_stride_and_a_dilation(padding, pads):
+    x, w = randn(1, 4, 8), randn(4, 4, 3)
+    check(
+        lambda x, w: tritonops.conv(x, w, None, 2, padding, 2),
+        lambda x, w: oracle_conv(x, w, [2], [pads], [2], 1),
+        x,
+        w,
+    )
+    check(
+        lambda x, w: tritonops.conv_transpose(x, w, None, 2, padding, dilation=2),
+        lambda x, w: oracle_conv_transpose(x, w, [2], [pads], [2], 1, [0]),
+        x,
+        w,
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": 2, "padding": ((1, 0), (0, 2))},
+        {"groups": 2, "activation": "gelu", "padding": 1, "padding_mode": "reflect"},
+        {"activation": "tanh", "alpha": 0.5, "beta": 3},
+        {"activation": "silu"},
+        {"activation": "sigmoid"},
+        {"activation": "hardswish"},
+        {"activation": "relu"},
+    ],
+    ids=str,
+)
+def test_first_and_second_derivatives(options):
+    def function(x, w, bias, residual):
+        return tritonops.conv(x, w, bias, residual=residual, **options)
+
+    inputs = doubles((1, 2, 3, 4), (2, 2 // options.get("groups", 1), 2, 2), (2,), (2, 1, 1))
+    assert torch.autograd.gradgradcheck(function, [tensor.cpu() for tensor in inputs], fast_mode=True)
+    with on_kernels(None, sanitize=False):
+        assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+        assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_second_derivatives_of_the_transpose():
+    with on_kernels(None, sanitize=False):
+        assert torch.autograd.gradgradcheck(
+            lambda *inputs: tritonops.conv_transpose(*inputs, 2, 1, 1),
+            doubles((2, 2, 3), (2, 3, 3), (3,)),
+            fast_mode=True,
+        )
+
+
+def op_samples():
+    x, w, bias, y = doubles((2, 2, 5, 4), (3, 2, 2, 3), (3,), (2, 3, 3, 2))
+    window = [2, 1], [1, 1], [1, 0], 1
+    ops = torch.ops.tritonops
+    return {
+        "fprop": (ops.convolution, (x, w, bias, y, 2.0, 0.5, "silu", 0.0, True, True, [3, 2], *window, False, True)),
+        "dgrad": (ops.convolution, (y, w, None, None, 1.0, 1.0, None, 0.0, False, False, [5, 4], *window, True, False)),
+        "wgrad": (ops.convolution_wgrad, (x, y, 2.0, [2, 3], *window, True)),
+        "border": (ops.border, (x, [1, 2], [0, 1], "reflect", False, True)),
+        "epilogue": (ops.epilogue_backward, (y, *doubles(y.shape), "gelu", 0.0, 1, 1, True, True, False)),
+    }
+
+
+@pytest.mark.parametrize("name", ["fprop", "dgrad", "wgrad", "border", "epilogue"])
+def test_opcheck(name):
+    with on_kernels(None, sanitize=False):
+        torch.library.opcheck(*op_samples()[name])
+
+
+def block(x, w):
+    return tritonops.conv(x, w, None, 2, "same_upper", activation="gelu").square().sum()
+
+
+def block_oracle(x, w):
+    return F.gelu(F.conv2d(F.pad(x, (0, 1, 0, 1)), w, None, 2)).square().sum()
+
+
+class Block(torch.nn.Module):
+    def forward(self, x, w):
+        return block(x, w)
+
+
+def gradients(function):
+    return lambda x, w: torch.autograd.grad(function(x, w), (x, w))
+
+
+TRANSFORMS = {
+    "compile": gradients(torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")),
+    "export": gradients(lambda x, w: torch.export.export(Block(), (x, w)).module()(x, w)),
+    "func.grad": torch.func.grad(block, (0, 1)),
+    "vmap": gradients(lambda x, w: torch.vmap(block, (0, None))(x, w).sum()),
+    "checkpoint": gradients(lambda x, w: torch.utils.checkpoint.checkpoint(block, x, w, use_reentrant=False)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(name):
+    x, w = doubles((2, 4, 6, 6), (5, 4, 3, 3))
+    with on_kernels(None, sanitize=False):
+        torch.testing.assert_close(TRANSFORMS[name](x, w), gradients(block_oracle)(x, w))
+
+
+def test_autocast():
+    x, w = randn(1, 8, 5, 5), randn(8, 8, 3, 3).requires_grad_()
+    with on_kernels(), torch.autocast(DEVICE, torch.bfloat16):
+        y = tritonops.conv2d(x, w)
+        y.sum().backward()
+    assert (y.dtype, w.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert_close(y, F.conv2d(x.double(), w.double()))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("x_last", "w_last"), [(False, False), (True, False), (False, True)])
+def test_the_result_is_laid_out_as_pytorch_lays_it_out(rank, x_last, w_last):
+    x, w = randn(2, 4, *[4] * rank, channels_last=x_last), randn(6, 4, *[2] * rank, channels_last=w_last)
+    with on_kernels(None):
+        twin, general = getattr(tritonops, f"conv{rank}d")(x, w), tritonops.conv(x, w)
+    assert general.movedim(1, -1).is_contiguous() == (x_last or w_last)
+    assert twin.stride() == (general.stride() if rank > 1 else general.contiguous().stride())
+    assert general.stride() == tritonops.conv(x.cpu(), w.cpu()).stride()
+
+
+HARD_VIEWS = {
+    "sliced": lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "expanded": lambda t: t[:1, :, :1].expand(t.shape),
+    "misaligned": lambda t: (
+        torch.cat([t.new_zeros(1), t.movedim(1, -1).flatten()])[1:].view(t.movedim(1, -1).shape).movedim(-1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("view", HARD_VIEWS)
+@pytest.mark.parametrize(("weight", "groups"), [((8, 8, 3, 3), 1), ((8, 8, 1, 1), 1), ((8, 1, 3, 3), 8)])
+def test_any_strides_for_inputs_and_gradients(view, weight, groups):
+    x, w = (HARD_VIEWS[view](randn(*shape)).requires_grad_() for shape in [(2, 8, 5, 4), weight])
+    expected = F.conv2d(x.double(), w.double(), groups=groups)
+    grad = HARD_VIEWS[view](randn(*expected.shape))
+    with on_kernels():
+        y = tritonops.conv2d(x, w, groups=groups)
+        grads = torch.autograd.grad(y, (x, w), grad)
+    for pair in zip((y, *grads), (expected, *torch.autograd.grad(expected, (x, w), grad.double())), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize(("weight", "groups"), [((8, 8, 3), 1), ((8, 8, 1), 1), ((8, 1, 3), 8)])
+def test_offsets_past_32_bits(weight, groups):
+    x = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 8, 5), (2**30, 1, 8))
+    x.copy_(randn(3, 8, 5))
+    w = randn(*weight, dtype=torch.float16)
+    check(
+        lambda x, w: tritonops.conv(x, w, padding=weight[2] // 2, groups=groups, residual=x),
+        lambda x, w: F.conv1d(x, w, padding=weight[2] // 2, groups=groups) + x,
+        x,
+        w,
+    )
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_an_empty_batch_gives_zero_gradients(groups):
+    x, w, bias = doubles((0, 4, 5, 5), (4, 4 // groups, 3, 3), (4,))
+    with on_kernels():
+        y = tritonops.conv(x, w, bias, groups=groups, activation="relu")
+        y.sum().backward()
+    assert (y.shape, x.grad.shape) == ((0, 4, 3, 3), x.shape)
+    assert not w.grad.any() and not bias.grad.any()
+
+
+def test_nan_reaches_exactly_the_outputs_that_read_it():
+    x, w = randn(1, 8, 6, 6), randn(8, 4, 3, 3)
+    x[0, 1, 0, 0] = torch.nan
+    with on_kernels():
+        y = tritonops.conv(x, w, groups=2, activation="relu")
+    assert_close(y, oracle_conv(x.double(), w.double(), (1, 1), [(0, 0)] * 2, (1, 1), 2).relu())
+
+
+def test_backward_skips_what_nobody_needs():
+    x, w = randn(1, 4, 5, 5, channels_last=True), randn(4, 4, 3, 3, channels_last=True).requires_grad_()
+    with on_kernels():
+        y = tritonops.conv(x, w)
+    with on_kernels() as launches:
+        y.backward(torch.ones_like(y))
+    assert [launch.name for launch in launches] == ["conv_wgrad_by_pointers"]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([(1, 3, 5, 5), (4, 2, 3, 3)], {}, r"2 channels, not 3.*\(1, 3, 5, 5\).*\(4, 2, 3, 3\)"),
+        ([(1, 4, 5, 5), (3, 2, 3, 3)], {"groups": 2}, "groups must"),
+        ([(5, 5), (4, 2, 3, 3)], {}, "input must have 4 dimensions"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"stride": 0}, "stride must be at least 1, got 0"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding": -1}, "padding must be at least 0"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"dilation": 3}, r"spans \(7, 7\).*\(5, 5\)"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3), (3,)], {}, r"bias must have shape \(4,\)"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding": "same", "stride": 2}, "same_upper"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding": 5, "padding_mode": "reflect"}, "at most 4"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding_mode": "wrap"}, "padding_mode must be one of"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"activation": "elu"}, "activation must be"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"residual": torch.zeros(2, 4, 3, 3)}, "does not broadcast"),
+    ],
+)
+def test_a_wrong_argument_raises_before_any_launch(shapes, options, message):
+    with tritonops.interpret() as launches, pytest.raises(RuntimeError, match=f"conv: .*{message}"):
+        tritonops.conv(*map(torch.zeros, shapes), **options)
+    assert not launches

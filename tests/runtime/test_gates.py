@@ -1,0 +1,99 @@
+"""Each gate passes a sound matmul or copy, and fails the same kernel with one planted fault."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tritonops
+from tritonops.runtime import Plan, gates, launch
+
+
+@triton.jit
+def planted_matmul(c, a, b, steps, pitch, FAULT: tl.constexpr, SIZE: tl.constexpr):
+    row, inner = tl.arange(0, SIZE), tl.arange(0, 64)
+    product = tl.zeros((SIZE, SIZE), tl.float32)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        start = step * 64 if FAULT != "division" else pitch // (step + 1) * 64
+        left = tl.load(a + row[:, None] * pitch + (start + inner)[None, :])
+        right = tl.load(b + row[None, :] * pitch + (start + inner)[:, None])
+        product = tl.dot(left, right, product, input_precision="ieee")
+        if FAULT == "call":
+            tl.device_print("step", step)
+    tl.store(c + row[:, None] * SIZE + row[None, :], product)
+
+
+@triton.jit
+def planted_copy(y, x, stride, READS: tl.constexpr):
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    total = tl.load(x + index * stride)
+    for _ in range(1, READS):
+        total += tl.load(x + index * stride)
+    tl.store(y + index * stride, total)
+
+
+@triton.jit
+def descriptor_in_a_tuple(y, descriptors):
+    tl.store(y + tl.arange(0, 64), descriptors[0].load([0]))
+
+
+def matmul(target="sm_90", dtype=torch.bfloat16, pitch=1024, programs=132, issued=1, **changes):
+    operand = torch.empty(1, dtype=dtype)
+    arguments = {"steps": 16, "pitch": pitch, "FAULT": None, "SIZE": 128, "num_warps": 4, "num_stages": 3} | changes
+    with tritonops.dry_run(target) as launches:
+        plan = Plan(planted_matmul, (programs,), arguments, bytes=0, flops=10**12, issued_flops=issued * 10**12)
+        launch(plan, torch.empty(1), operand, operand)
+    return launches[0]
+
+
+@pytest.mark.parametrize(
+    ("gate", "fault"),
+    [
+        (gates.builds, {"num_stages": 8}),
+        (gates.no_spills, {"maxnreg": 168, "SIZE": 128, "target": "sm_80"}),
+        (gates.tensor_cores, {"SIZE": 32}),
+        (gates.tensor_cores, {"SIZE": 16, "dtype": torch.float32, "target": "sm_80"}),
+        (gates.fed_asynchronously, {"pitch": 1001, "SIZE": 64}),
+        (gates.fed_asynchronously, {"FAULT": "division"}),
+        (gates.overlapped, {"FAULT": "call"}),
+        (gates.issue_load, {"SIZE": 64}),
+        (gates.little_waste, {"issued": 2}),
+        (gates.fills_the_chip, {"programs": 100}),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or "-".join(value),
+)
+def test_a_matmul_gate_fails_on_a_planted_fault(gate, fault):
+    assert gate(matmul())
+    assert not gate(matmul(**fault))
+
+
+def test_builds_fails_where_triton_cannot_generate_the_launcher():
+    x = torch.empty(64)
+    with tritonops.dry_run("sm_90") as launches:
+        launch(Plan(descriptor_in_a_tuple, (1,), {}, bytes=0), x, (TensorDescriptor.from_tensor(x, [64]),))
+    assert gates.builds(launches[0]).passed != triton.__version__.startswith("3.6")
+
+
+def copy(mode, stride=1, reads=1):
+    with mode as launches:
+        launch(
+            Plan(planted_copy, (2,), {"stride": stride, "READS": reads}, bytes=0), torch.empty(4096), torch.ones(4096)
+        )
+    return launches
+
+
+def test_wide_accesses_fails_on_a_strided_copy():
+    assert gates.wide_accesses(*copy(tritonops.dry_run("sm_90")))
+    assert not gates.wide_accesses(*copy(tritonops.dry_run("sm_90"), stride=2))
+
+
+def test_few_passes_fails_on_a_second_read():
+    assert gates.few_passes(copy(tritonops.interpret(sanitize=True)), 2 * 2048 * 4)
+    assert not gates.few_passes(copy(tritonops.interpret(sanitize=True), reads=2), 2 * 2048 * 4)
+
+
+def test_multiply_add_share_fails_where_loads_are_not_reused():
+    assert gates.multiply_add_share(matmul(dtype=torch.float32, SIZE=32, num_stages=1))
+    assert not gates.multiply_add_share(*copy(tritonops.dry_run("sm_90"), reads=2))

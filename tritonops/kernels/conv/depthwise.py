@@ -1,0 +1,152 @@
+"""Depthwise fprop and dgrad. With one channel in a group there is no matmul, so the work is to spare loads."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel
+from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.indexing import accumulator_dtype, constants, decode_sizes, index_type, unravel, unravel_static
+from tritonops.kernels.product import Main, Product, Repack
+from tritonops.kernels.tile_io import Layout, layout_of
+from tritonops.kernels.views import contiguous, moved, without_axis
+from tritonops.runtime import Plan, Spec
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tuple,
+    columns: tl.tuple,
+    weights: tl.tensor,
+    live_channels: tl.tensor,
+    tap: tl.tuple,
+    table: Table,
+    AXIS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    FILTERS: tl.constexpr,
+) -> tl.tuple:
+    """Add one chunk of taps to each result of the strip. `weights` points into (taps..., FILTERS)."""
+    for t in tl.static_range(len(table.uses[0])):
+        number = 0
+        for a in tl.static_range(len(KERNEL)):
+            number = number * KERNEL[a] + tap[a] + (t if a == AXIS else 0)
+        weight = tl.load(weights + number * FILTERS, live_channels, other=0)[None, :]
+        for r in tl.static_range(len(sums)):
+            if table.uses[r][t] >= 0:
+                sums = replaced(sums, r, sums[r] + columns[table.uses[r][t]] * weight)
+    return sums
+
+
+@triton.jit
+def _stacked(tiles: tl.tuple) -> tl.tensor:
+    """A power of two of tiles, one below the other. Each thread keeps its own values."""
+    if len(tiles) == 1:
+        stack = tiles[0]
+    else:
+        pair = tl.join(_stacked(tiles[: len(tiles) // 2]), _stacked(tiles[len(tiles) // 2 :]))
+        stack = pair.permute(2, 0, 1).reshape(2 * pair.shape[0], pair.shape[1])
+    return stack
+
+
+@triton.jit
+def conv_depthwise(
+    y: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    source: tl.tensor,
+    weight: tl.tensor,
+    epilogue: Epilogue,
+    layout: Layout,
+    source_sizes: tl.tuple,
+    result_sizes: tl.tuple,
+    positions: tl.tuple,
+    offsets: tl.tuple,
+    walks: tl.tuple,
+    table: Table,
+    tail: Table,
+    AXIS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    LINES: tl.constexpr,
+    LINE_COUNT: tl.constexpr,
+    DGRAD: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """ROWS strips by COLUMNS channels. The loop runs over the lines of the filter that lie along the strip."""
+    STRIP: tl.constexpr = len(table.uses)
+    CHUNK: tl.constexpr = len(table.uses[0])
+    FILTERS: tl.constexpr = CHANNELS * MULTIPLIER if DGRAD else CHANNELS
+    tile, channel_tile = unravel_static(tl.program_id(0), ((CHANNELS + COLUMNS - 1) // COLUMNS,))
+    channel = channel_tile * COLUMNS + tl.arange(0, COLUMNS)
+    live_channels = channel < CHANNELS
+    position = unravel(tile.to(INDEX) * ROWS + tl.arange(0, ROWS), positions)
+    sizes, origin, limits = (
+        decode_sizes(source_sizes, INDEX),
+        decode_sizes(offsets, INDEX),
+        decode_sizes(result_sizes, INDEX),
+    )
+    live = position[0] < limits[0]
+
+    sums = ()
+    for _ in tl.static_range(STRIP):
+        sums += (tl.zeros((ROWS, COLUMNS), weight.dtype.element_ty),)
+    for line in range(LINE_COUNT):
+        place = unravel_static(line, LINES)  # (which of a channel's filters, taps...)
+        filters = channel * MULTIPLIER + place[0] if DGRAD and MULTIPLIER > 1 else channel
+        read = filters if DGRAD else channel // MULTIPLIER
+        for first in range(0, KERNEL[AXIS] - CHUNK + 1, CHUNK):
+            tap = replaced(place[1:], AXIS, first)
+            columns = load_columns(
+                source, layout, position, live, read, live_channels, tap, sizes, origin, walks, table, AXIS, INDEX
+            )
+            sums = _accumulate(sums, columns, weight + filters, live_channels, tap, table, AXIS, KERNEL, FILTERS)
+        if tail is not None:
+            last = replaced(place[1:], AXIS, KERNEL[AXIS] // CHUNK * CHUNK)
+            rest = load_columns(
+                source, layout, position, live, read, live_channels, last, sizes, origin, walks, tail, AXIS, INDEX
+            )
+            sums = _accumulate(sums, rest, weight + filters, live_channels, last, tail, AXIS, KERNEL, FILTERS)
+
+    lane = tl.arange(0, STRIP * ROWS)
+    pixel, inside = strip_pixel(
+        unravel(tile.to(INDEX) * ROWS + lane % ROWS, positions), lane // ROWS, limits, walks, AXIS
+    )
+    finish(
+        _stacked(sums), tile, pixel, inside, (channel,), live_channels, y, extras, (alpha, beta, slope), epilogue, INDEX
+    )
+
+
+def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) -> Product:
+    strips, channels = Strips.of(conv, source, dgrad), output.y.shape[-1]
+    rows, columns = strips.tile(channels)
+    along = conv.kernel[strips.axis]
+    # With the channels last and already widened, a thread gets its weights in one or two loads and converts none.
+    filters = moved(without_axis(weight, -1), 0, -1)
+    packed = contiguous(filters.shape, accumulator_dtype(weight.dtype))
+    arguments = {
+        **strips.arguments(),
+        "epilogue": output.epilogue(1 + conv.rank),
+        "layout": layout_of(source, 1 + conv.rank),
+        "tail": constants(strips.table(along % strips.chunk)) if along % strips.chunk else None,
+        "LINES": tuple(1 if a == strips.axis else size for a, size in enumerate(conv.kernel)),
+        "LINE_COUNT": conv.taps // along * (conv.filters if dgrad else 1),
+        "DGRAD": dgrad,
+        "CHANNELS": channels,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "INDEX": index_type(strips.reach(source), output.reach + 8 * max(output.y.strides), packed.numel),
+        "num_stages": 1,
+    }
+    row_tiles = ceil_div(strips.rows, rows)
+    variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * strips.channels_first + ", chunks" * (along > 8)
+    grid, traffic = (row_tiles * ceil_div(channels, columns),), source.bytes + packed.bytes + output.bytes
+    main = Main(Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant), row_tiles)
+    return Product(main, (None, Repack.of(conv.arithmetic.target, packed, filters)))

@@ -1,0 +1,137 @@
+"""Depthwise wgrad."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel
+from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static, widen
+from tritonops.kernels.product import Main, Product, plan_product
+from tritonops.kernels.tile_io import Layout, layout_of, load_tile
+from tritonops.kernels.tiling import PARTIAL_SUM_BYTES, zero_product
+from tritonops.kernels.views import moved, without_axis
+from tritonops.runtime import Plan, Spec
+
+_MOST_SUMS = 9  # a program takes every tap of a filter this small, and so reads x and dy once
+
+
+@triton.jit
+def _first_tap(line: tl.tensor, LINES: tl.constexpr, AXIS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+    place = unravel_static(line, LINES)[1:]
+    return replaced(place, AXIS, place[AXIS] * CHUNK)
+
+
+@triton.jit
+def conv_depthwise_wgrad(
+    dw: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    x: tl.tensor,
+    dy: tl.tensor,
+    epilogue: Epilogue,
+    x_layout: Layout,
+    dy_layout: Layout,
+    source_sizes: tl.tuple,
+    result_sizes: tl.tuple,
+    positions: tl.tuple,
+    offsets: tl.tuple,
+    steps: tl.tuple,
+    walks: tl.tuple,
+    table: Table,
+    AXIS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    LINES: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    FILTERS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """TOGETHER lines of taps by COLUMNS filters, summed over one split of the strips.
+
+    Each thread keeps sums of its own through the loop. Threads add theirs together once, at the end.
+    """
+    CHUNK: tl.constexpr = len(table.uses[0])
+    filter_tile, line_tile = unravel_static(tl.program_id(0), PROGRAMS)
+    filters = filter_tile * COLUMNS + tl.arange(0, COLUMNS)
+    channel, live_filters = filters // MULTIPLIER, filters < FILTERS
+    sizes, origin, limits = (
+        decode_sizes(source_sizes, INDEX),
+        decode_sizes(offsets, INDEX),
+        decode_sizes(result_sizes, INDEX),
+    )
+    step_count = decode_sizes(steps, INDEX)[0]
+
+    sums = ()
+    for _ in tl.static_range(TOGETHER * CHUNK):
+        sums += (zero_product(ROWS, COLUMNS, x.dtype.element_ty),)
+    for step in range(step_count):
+        position = unravel((tl.program_id(1) * step_count + step) * ROWS + tl.arange(0, ROWS), positions)
+        live, grads = position[0] < limits[0], ()
+        position = replaced(position, 0, tl.where(live, position[0], 0))
+        for r in tl.static_range(len(table.uses)):
+            pixel, inside = strip_pixel(position, r, limits, walks, AXIS)
+            grads += (widen(load_tile(dy, dy_layout, pixel, live & inside, (filters,), live_filters, INDEX)),)
+        for line in tl.static_range(TOGETHER):
+            tap = _first_tap(line_tile * TOGETHER + line, LINES, AXIS, CHUNK)
+            columns = load_columns(
+                x, x_layout, position, live, channel, live_filters, tap, sizes, origin, walks, table, AXIS, INDEX
+            )
+            for t in tl.static_range(CHUNK):
+                total = sums[line * CHUNK + t]
+                for r in tl.static_range(len(table.uses)):
+                    total += grads[r] * columns[table.uses[r][t]]
+                sums = replaced(sums, line * CHUNK + t, total)
+
+    for index in tl.static_range(TOGETHER * CHUNK):
+        first = _first_tap(line_tile * TOGETHER + index // CHUNK, LINES, AXIS, CHUNK)
+        along = first[AXIS] + index % CHUNK + tl.arange(0, 1)
+        rows, real = replaced(first, AXIS, along), along < KERNEL[AXIS]  # the last chunk may run past the filter
+        summed = tl.sum(sums[index], 0, keep_dims=True)
+        finish(summed, 0, rows, real, (filters,), live_filters, dw, extras, (alpha, beta, slope), epilogue, INDEX)
+
+
+def plan(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
+    target, filters = conv.arithmetic.target, conv.groups * conv.filters
+    # A strip costs no accumulators here, so it may be longer, and 14 divides the usual image sizes.
+    strips = Strips.of(conv, x, False, (14, 8, 4, 2) if conv.is_large and conv.taps > _MOST_SUMS else (8, 4, 2))
+    rows, columns = strips.tile(filters)
+    lines = tuple(ceil_div(size, strips.chunk if a == strips.axis else 1) for a, size in enumerate(conv.kernel))
+    together = math.prod(lines) if conv.taps <= _MOST_SUMS and strips.chunk == conv.kernel[strips.axis] else 1
+    programs = ceil_div(filters, columns) * math.prod(lines) // together
+    row_tiles = max(ceil_div(strips.rows, rows), 1)
+    most = min(row_tiles // 4, PARTIAL_SUM_BYTES // (8 * output.y.numel), 4 * target.multiprocessors // programs)
+    steps = ceil_div(row_tiles, 1 if target.is_interpreter else max(most, 1))
+    splits = ceil_div(row_tiles, steps)
+
+    def plan_main(into: Output) -> Main:
+        arguments = {
+            **strips.arguments(),
+            "epilogue": into.epilogue(conv.rank),
+            "x_layout": layout_of(x, 1 + conv.rank),
+            "dy_layout": layout_of(dy, 1 + conv.rank),
+            "steps": encode_sizes([steps]),
+            "LINES": lines,
+            "PROGRAMS": (math.prod(lines) // together,),
+            "TOGETHER": together,
+            "FILTERS": filters,
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "INDEX": index_type(strips.reach(x), strips.reach(dy), into.reach),
+            "num_stages": 1,
+        }
+        variant = "whole filter" * (together > 1) + ", channels-first" * strips.channels_first
+        traffic = x.bytes + dy.bytes + into.bytes
+        return Main(Plan(conv_depthwise_wgrad, (programs, splits), arguments, traffic, conv.flops, variant=variant))
+
+    return plan_product(target, plan_main, output.viewed(lambda spec: moved(without_axis(spec, -1), 0, -1)), splits)

@@ -1,0 +1,180 @@
+"""How the operands of a convolution become those of a dense one, whose channels lie last with no gaps.
+
+Most need at most a transposing copy. Three kinds are better solved as another convolution than the one asked for.
+Specs here have their channels last: (batch, sizes..., channels) and (filters, taps..., channels).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tritonops.geometry import Ints, is_dense, round_up
+from tritonops.kernels.conv.gather import Gather
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.epilogue import Output
+from tritonops.kernels.product import Repack, Unpacking
+from tritonops.kernels.tiling import PARTIAL_SUM_BYTES
+from tritonops.kernels.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
+from tritonops.runtime import Spec
+
+Rewritten = tuple[Ints, Unpacking] | None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The plain case: the dense convolution is the one asked for, with few channels padded to a loadable count."""
+
+    asked: Conv
+    dense: Conv
+
+    def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None) -> Repack | None:
+        if pitch == source.shape[-1] and not shifts and source.aligned and is_dense(source.shape, source.strides):
+            return None
+        packed = contiguous((*source.shape[:-1], pitch), source.dtype)
+        return Repack.of(self.dense.arithmetic.target, packed, source, shifts)
+
+    def activation(self, spec: Spec, channels: int) -> Repack | None:
+        """For x or dy, of which the dense convolution has this many channels in a group."""
+        groups, pitch = self.dense.groups, self.dense.pitch(channels)
+        if pitch == channels:
+            return self._repack(spec, spec.shape[-1])
+        return self._repack(split_axis(spec, -1, (groups, channels)) if groups > 1 else spec, pitch)
+
+    def _grouped_weight(self, spec: Spec, gather: Gather) -> Spec:
+        """(groups, major, taps..., minor), as `Gather.weight_shape` orders them."""
+        grouped = split_axis(spec, 0, (self.asked.groups, self.asked.filters))
+        last = len(grouped.shape) - 1
+        return permuted(grouped, (0, last, *range(2, last), 1)) if gather.transposes_weight else grouped
+
+    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+        return self._repack(self._grouped_weight(spec, gather), gather.weight_shape[2])
+
+    def result(self, output: Output, gather: Gather) -> Rewritten:
+        """None if the dense convolution's y or dx is the one asked for."""
+        return None
+
+    def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
+        return output, None
+
+    @property
+    def dense_weight_shape(self) -> Ints:
+        return (self.dense.groups * self.dense.filters, *self.dense.kernel, self.dense.channels)
+
+
+class Patches(Packing):
+    """Windows that tile the last axis are one tap on a view in which each holds all its channels: 16 × 3 become 48."""
+
+    @classmethod
+    def of(cls, conv: Conv) -> Packing | None:
+        width = conv.kernel[-1]
+        tiled = conv.stride[-1] == width > 1 and conv.x_sizes[-1] == conv.y_sizes[-1] * width
+        simple = conv.groups == conv.dilation[-1] == 1 and not conv.before[-1] and conv.arithmetic.precision != "tf32"
+        channels = width * conv.channels
+        if not (tiled and simple and conv.channels < 32 and conv.pitch(channels) == channels):
+            return None
+        x_sizes, kernel, stride = (*conv.x_sizes[:-1], conv.y_sizes[-1]), (*conv.kernel[:-1], 1), (*conv.stride[:-1], 1)
+        return cls(conv, conv._replace(channels=channels, x_sizes=x_sizes, kernel=kernel, stride=stride))
+
+    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+        return self._repack(spec, spec.shape[-1])
+
+    def result(self, output: Output, gather: Gather) -> Rewritten:
+        return (gather.result_shape, _same_memory(output)) if gather.dgrad else None
+
+    def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
+        return output, (self.dense_weight_shape, _same_memory(output))
+
+
+def _same_memory(output: Output) -> Unpacking:
+    return lambda partials: (contiguous((partials.shape[0], *output.y.shape), partials.dtype), None)
+
+
+class BlockDiagonal(Packing):
+    """Small groups fill a tile only together, as one group whose filter is zero off its diagonal blocks."""
+
+    @classmethod
+    def of(cls, conv: Conv) -> Packing | None:
+        width, widest = max(conv.channels, conv.filters), 64 if conv.arithmetic.on_tensor_cores else 16
+        count = max((count for count in range(1, widest // width + 1) if conv.groups % count == 0), default=1)
+        if count == 1 or width > 16 or not conv.is_large:
+            return None
+        return cls(
+            conv,
+            conv._replace(groups=conv.groups // count, channels=conv.channels * count, filters=conv.filters * count),
+        )
+
+    @property
+    def _packs(self) -> Ints:
+        return self.dense.groups, self.asked.groups // self.dense.groups
+
+    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+        source = split_axis(self._grouped_weight(spec, gather), 0, self._packs)
+        shifts = (0, -source.shape[-1], *[0] * (len(source.shape) - 2))
+        return self._repack(source, gather.weight_shape[2], shifts)
+
+    def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
+        blocks = (*self._packs, self.asked.filters)
+
+        def diagonal(partials: Spec) -> tuple[Spec, None]:
+            view = narrowed(split_axis(partials, 1, blocks), -1, self.asked.channels)
+            strides = list(view.strides)
+            strides[2] += self.asked.channels
+            return view._replace(strides=tuple(strides)), None
+
+        return output.viewed(lambda spec: split_axis(spec, 0, blocks)), (self.dense_weight_shape, diagonal)
+
+
+class Banded(Packing):
+    """A wide depthwise filter on tensor cores.
+
+    Along the last axis, one line of the filter is a banded matrix from x's columns to y's. So the columns serve as
+    the channels of a grouped convolution over the other axes, with one group for each real channel.
+    """
+
+    @classmethod
+    def of(cls, conv: Conv) -> Packing | None:
+        if conv.rank < 2 or conv.kernel[-1] <= 7 or conv.filters > 1 or conv.dilation[-1] > 1 or not conv.is_large:
+            return None
+        channels, filters = round_up(conv.x_sizes[-1], 16), round_up(conv.y_sizes[-1], 16)
+        others = (
+            values[:-1] for values in (conv.x_sizes, conv.y_sizes, conv.kernel, conv.stride, conv.dilation, conv.before)
+        )
+        dense = Conv(conv.arithmetic, conv.batch, conv.groups, channels, filters, *others)
+        band = conv.groups * filters * dense.taps * channels
+        # Cycles of one multiprocessor. The direct kernel spends 60% of 128 lanes on multiply-adds; narrow tiles keep
+        # a third of the tensor cores busy; and x, y and the band each cross memory twice more, at 13 bytes a cycle.
+        direct = conv.flops / 2 / 77
+        banded = dense.flops / 2 / 700 + 2 * (conv.bytes + 2 * band) / 13
+        suits = conv.arithmetic.itemsize == 2 and not conv.arithmetic.target.is_interpreter
+        return cls(conv, dense) if suits and banded < direct and 4 * band <= PARTIAL_SUM_BYTES else None
+
+    def activation(self, spec: Spec, channels: int) -> Repack | None:
+        return self._repack(moved(spec, -2, -1), channels)
+
+    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+        # Row o of the band holds tap t in column o × stride + t - before.
+        source = with_axis(without_axis(spec, -1), 1, self.dense.filters)
+        shifts = (0, -self.asked.stride[-1], *[0] * self.dense.rank, self.asked.before[-1])
+        return self._repack(source, self.dense.channels, shifts)
+
+    def result(self, output: Output, gather: Gather) -> Rewritten:
+        def columns_back(partials: Spec) -> tuple[Spec, None]:
+            view = split_axis(partials, -1, (self.dense.groups, gather.width))
+            return moved(narrowed(view, -1, output.y.shape[-2]), -2, -1), None
+
+        return gather.result_shape, columns_back
+
+    def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
+        def diagonals(partials: Spec) -> tuple[Spec, Ints]:
+            terms = moved(split_axis(partials, 1, (self.dense.groups, self.dense.filters)), 2, 1)
+            shifts = (0, self.asked.stride[-1], *[0] * (1 + self.dense.rank), -self.asked.before[-1])
+            return narrowed(terms, 1, self.asked.y_sizes[-1]), shifts
+
+        return output.viewed(lambda spec: without_axis(spec, -1)), (self.dense_weight_shape, diagonals)
+
+
+def packing_for(conv: Conv) -> Packing | None:
+    """None for a convolution that the depthwise kernels serve."""
+    if conv.channels == 1 and conv.filters < 16 and conv.groups >= conv.filters:
+        return Banded.of(conv)
+    return Patches.of(conv) or BlockDiagonal.of(conv) or Packing(conv, conv)

@@ -1,0 +1,105 @@
+"""Which kernels run each pass of a convolution. Specs here have their channels last."""
+
+from __future__ import annotations
+
+import math
+
+from tritonops.geometry import merge_axes, round_up
+from tritonops.kernels import tiling
+from tritonops.kernels.conv import (
+    depthwise,
+    depthwise_wgrad,
+    gather_boxes,
+    gather_pointers,
+    wgrad_boxes,
+    wgrad_pointers,
+)
+from tritonops.kernels.conv.gather import Gather
+from tritonops.kernels.conv.packing import packing_for
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.epilogue import Output
+from tritonops.kernels.matmul_plan import Matmul, is_wide, plan_merged
+from tritonops.kernels.product import Product, plan_product
+from tritonops.kernels.tiling import Choice, Work
+from tritonops.kernels.views import contiguous, moved, permuted
+from tritonops.runtime import Spec
+
+
+def _is_pointwise(conv: Conv) -> bool:
+    """Whether it is a matmul of pixels by a filter, with channel counts that load 16 bytes at a time."""
+    wide = all(count * conv.arithmetic.itemsize % 16 == 0 for count in (conv.channels, conv.filters))
+    same_pixels = conv.x_sizes == conv.y_sizes and max(conv.stride) == 1 and not any(conv.before)
+    return conv.taps == conv.groups == 1 and wide and same_pixels
+
+
+def _matrix(weight: Spec) -> Spec:
+    """(filters, channels) of a pointwise filter."""
+    return permuted(weight, (0, len(weight.shape) - 1))
+
+
+def _choose(conv: Conv, pointers: list[Choice], boxes: list[Choice], result_size: int) -> Choice:
+    # Each box is a kernel to compile and each descriptor costs the host time, which a small problem cannot repay.
+    choices = boxes + pointers if conv.is_large else pointers[:1]
+    work = Work(conv.flops, conv.bytes, result_size, (conv.channels, conv.filters))
+    return tiling.choose(conv.arithmetic, choices, work)
+
+
+def plan_gather(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) -> Product:
+    """fprop of x, or dgrad of dy."""
+    if _is_pointwise(conv):
+        matmul = Matmul.merged(source, _matrix(weight) if dgrad else moved(_matrix(weight), 0, 1), output)
+        *images, pixels, _ = matmul.a.shape
+        # Channels-first, each image is a matmul of its own, which pays unless its last tile is mostly empty.
+        snug = images == [1] or (len(images) == 1 and round_up(pixels, 128) <= 1.15 * pixels)
+        if snug and is_wide(matmul.a) and is_wide(matmul.b) and (conv.is_large or matmul.a.strides[-1] == 1):
+            return plan_merged(conv.arithmetic, matmul)
+    packing = packing_for(conv)
+    if packing is None:
+        return depthwise.plan(conv, source, weight, output, dgrad)
+
+    gather = Gather.of(packing.dense, dgrad)
+    rewritten = packing.result(output, gather)
+    written = Output(contiguous(gather.result_shape, source.dtype)) if rewritten else output
+    choice = _choose(
+        packing.dense, gather_pointers.choices(gather), gather_boxes.choices(gather, written), written.y.numel
+    )
+    form = gather_pointers if choice.box is None else gather_boxes
+    repacks = packing.activation(source, gather.depth), packing.weight(weight, gather)
+    target = conv.arithmetic.target
+    return plan_product(
+        target,
+        lambda into: form.plan(gather, choice, into).doing(conv.flops),
+        output,
+        choice.splits,
+        repacks,
+        rewritten,
+    )
+
+
+def plan_wgrad(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
+    """The operands of the product are x, then dy."""
+    if _is_pointwise(conv):
+        pixels, strides = merge_axes(x.shape[:-1], x.strides, dy.strides)
+        if len(pixels) == 1:
+            a, b = (
+                spec._replace(shape=(*pixels, spec.shape[-1]), strides=(*step, spec.strides[-1]))
+                for spec, step in zip((x, dy), strides, strict=True)
+            )
+            if is_wide(a) and is_wide(b):
+                transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
+                return plan_merged(conv.arithmetic, Matmul.merged(moved(a, 0, 1), b, transposed))
+    packing = packing_for(conv)
+    if packing is None:
+        return depthwise_wgrad.plan(conv, x, dy, output)
+
+    dense = packing.dense
+    choice = _choose(
+        dense, wgrad_pointers.choices(dense), wgrad_boxes.choices(dense), math.prod(packing.dense_weight_shape)
+    )
+    form = wgrad_pointers if choice.box is None else wgrad_boxes
+    repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
+    output, rewritten = packing.weight_gradient(output)
+    target = conv.arithmetic.target
+    return plan_product(
+        target, lambda into: form.plan(dense, choice, into).doing(conv.flops), output, choice.splits, repacks, rewritten
+    )

@@ -1,0 +1,101 @@
+"""A convolution as its plans see it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tritonops.geometry import Ints, round_up
+from tritonops.kernels.tiling import Arithmetic
+
+
+class Conv(NamedTuple):
+    """Always in the terms of fprop, whichever pass is wanted: x has `channels`, y has `filters`, in each group."""
+
+    arithmetic: Arithmetic
+    batch: int
+    groups: int
+    channels: int
+    filters: int
+    x_sizes: Ints
+    y_sizes: Ints
+    kernel: Ints
+    stride: Ints
+    dilation: Ints
+    before: Ints
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * math.prod(self.y_sizes) * self.groups * self.filters * self.channels * self.taps
+
+    @property
+    def x_bytes(self) -> int:
+        """Of the pixels that a tap reads: a stride may be longer than the filter."""
+        read = (min(x, y * k) for x, y, k in zip(self.x_sizes, self.y_sizes, self.kernel, strict=True))
+        return self.batch * math.prod(read) * self.groups * self.channels * self.arithmetic.itemsize
+
+    @property
+    def y_bytes(self) -> int:
+        return self.batch * math.prod(self.y_sizes) * self.groups * self.filters * self.arithmetic.itemsize
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.groups * self.filters * self.channels * self.taps * self.arithmetic.itemsize
+
+    @property
+    def bytes(self) -> int:
+        return self.x_bytes + self.y_bytes + self.weight_bytes
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it takes an H100 some 10 µs or more. A smaller problem waits for the host whatever its tile."""
+        return self.flops >= 8e9 or self.bytes >= 3e7
+
+    def pitch(self, channels: int) -> int:
+        """How many channels a packed operand holds for each group. An asynchronous load needs 8 bytes or more."""
+        least = 8 // self.arithmetic.itemsize
+        return channels if channels % least == 0 else least if channels < least else round_up(channels, 2 * least)
+
+    def axes(self, dgrad: bool = False) -> tuple[Axis, ...]:
+        return tuple(Axis.of(*sizes, dgrad) for sizes in zip(self.kernel, self.stride, self.dilation, strict=True))
+
+
+class Axis(NamedTuple):
+    """One spatial axis of fprop or dgrad, both of which gather from a source.
+
+    Result `position × phases + phase` sums, for j below a count, the source at `position × jump + origin + j × step`
+    times tap `first + j × tap_step`. fprop has one phase. dgrad has one for each remainder of the stride, with the
+    taps that reach it alone, so it multiplies no inserted zeros.
+    """
+
+    kernel: int
+    phases: int
+    jump: int
+    step: int
+    tap_step: int
+    dilation: int
+    inverse: int  # of -step, modulo tap_step
+    period: int  # of fprop: taps this far apart read the same remainder of the stride
+
+    @classmethod
+    def of(cls, kernel: int, stride: int, dilation: int, dgrad: bool) -> Axis:
+        common = math.gcd(stride, dilation)
+        period, step = stride // common, dilation // common
+        if dgrad:
+            return cls(kernel, stride, 1, -step, period, dilation, pow(step, -1, period), 1)
+        return cls(kernel, 1, stride, dilation, 1, dilation, 0, min(period, kernel))
+
+    def taps(self, phase: int, before: int) -> tuple[int, int]:
+        """The count and origin of `phase_taps`, for plans."""
+        if self.step > 0:
+            return self.kernel, -before
+        reaching = [tap for tap in range(self.kernel) if (phase + before - tap * self.dilation) % self.phases == 0]
+        return len(reaching), (phase + before - min(reaching, default=0) * self.dilation) // self.phases

@@ -1,0 +1,90 @@
+"""The second half of a split reduction: add the partial sums in a fixed order, then apply the epilogue."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.indexing import decode_sizes, encode_divisors, encode_sizes, index_type, unravel, widen
+from tritonops.kernels.repack import memory_tile
+from tritonops.kernels.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows
+from tritonops.runtime import Plan, Spec, Target
+
+
+@triton.jit
+def split_sum_kernel(
+    y: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    partials: tl.tensor,
+    epilogue: Epilogue,
+    layout: Layout,
+    term_sizes: tl.tuple,
+    row_sizes: tl.tuple,
+    counts: tl.tuple,
+    shifts: tl.tuple,
+    PARTIAL_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One [ROWS, COLUMNS] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
+    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    term_count, row_count = decode_sizes(counts, INDEX)
+    row_tile = (tl.program_id(0) // COLUMN_TILES).to(INDEX)
+    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    lane = tl.arange(0, TERMS * ROWS)
+    row = row_tile * ROWS + lane % ROWS
+    total = widen(tl.zeros((TERMS * ROWS, COLUMNS), partials.dtype.element_ty))
+    for first in range(0, term_count, TERMS):
+        term = first + lane // ROWS
+        rows = unravel(term, term_sizes)[1:] + unravel(row, row_sizes)
+        live = (term < term_count) & (row < row_count)
+        if shifts is None:
+            total += load_tile(partials, layout, rows, live, (column,), column < WIDTH, INDEX)
+        else:
+            total += load_shifted(partials, layout, rows, live, column, shifts, PARTIAL_WIDTH, INDEX)
+    total = tl.sum(total.reshape(TERMS, ROWS, COLUMNS), 0)
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    rows, scalars = unravel(row, row_sizes), (alpha, beta, slope)
+    finish(total, row_tile, rows, row < row_count, (column,), column < WIDTH, y, extras, scalars, epilogue, INDEX)
+
+
+def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints | None = None) -> tuple[Plan, int]:
+    """Sum `partials` over the leading axes that `output` lacks. Also returns the number of row tiles.
+
+    `shifts` is as for `plan_repack`, over the axes of `partials`.
+    """
+    *row_sizes, width = output.y.shape
+    term_sizes = partials.shape[: -len(output.y.shape)]
+    term_count, row_count = math.prod(term_sizes), math.prod(row_sizes)
+    terms = 1 if term_count == 1 or target.is_interpreter else 4 if output.y.numel >= 2**18 else 16
+    row_axes = len(row_sizes)
+    transposing = runs_along_rows(output.y.strides, row_axes) or partials.strides[-1] > 1
+    rows, columns = memory_tile(target, row_count, width, transposing, 4096 // terms)
+    arguments = {
+        "epilogue": output.epilogue(row_axes),
+        "layout": layout_of(partials, len(partials.shape) - 1),
+        "term_sizes": encode_divisors(term_sizes),
+        "row_sizes": encode_divisors(row_sizes[1:]),
+        "counts": encode_sizes((term_count, row_count)),
+        "shifts": shifts and encode_sizes(shifts),
+        "PARTIAL_WIDTH": partials.shape[-1],
+        "WIDTH": width,
+        "TERMS": terms,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "INDEX": index_type(output.reach, partials.span),
+    }
+    row_tiles = ceil_div(row_count, rows)
+    grid = (row_tiles * ceil_div(width, columns),)
+    variant = "shifted" if shifts else f"{terms} at a time"
+    return Plan(split_sum_kernel, grid, arguments, partials.bytes + output.bytes, variant=variant), row_tiles

@@ -1,0 +1,61 @@
+"""Views of a Spec: what `permute` and `view` are to a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tritonops.geometry import dense_strides
+from tritonops.runtime import Spec
+
+
+def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    return Spec(tuple(shape), dense_strides(shape), dtype)
+
+
+def permuted(spec: Spec, order: Sequence[int]) -> Spec:
+    shape, strides = (tuple(values[axis] for axis in order) for values in (spec.shape, spec.strides))
+    return spec._replace(shape=shape, strides=strides)
+
+
+def moved(spec: Spec, axis: int, to: int) -> Spec:
+    order = list(range(len(spec.shape)))
+    order.insert(to % len(order), order.pop(axis))
+    return permuted(spec, order)
+
+
+def split_axis(spec: Spec, axis: int, sizes: Sequence[int]) -> Spec:
+    """One axis as several of these sizes."""
+    axis %= len(spec.shape)
+    strides = (spec.strides[axis] * step for step in dense_strides(sizes))
+    return spec._replace(
+        shape=(*spec.shape[:axis], *sizes, *spec.shape[axis + 1 :]),
+        strides=(*spec.strides[:axis], *strides, *spec.strides[axis + 1 :]),
+    )
+
+
+def narrowed(spec: Spec, axis: int, size: int) -> Spec:
+    shape = list(spec.shape)
+    shape[axis] = size
+    return spec._replace(shape=tuple(shape))
+
+
+def with_axis(spec: Spec, axis: int, size: int, stride: int = 0) -> Spec:
+    """With one more axis, by default an expanded one."""
+    return spec._replace(
+        shape=(*spec.shape[:axis], size, *spec.shape[axis:]),
+        strides=(*spec.strides[:axis], stride, *spec.strides[axis:]),
+    )
+
+
+def without_axis(spec: Spec, axis: int) -> Spec:
+    """The first entry along `axis`."""
+    axis %= len(spec.shape)
+    return permuted(spec, [other for other in range(len(spec.shape)) if other != axis])
+
+
+def broadcast(spec: Spec, shape: Sequence[int]) -> Spec:
+    missing = len(shape) - len(spec.shape)
+    kept = zip(spec.shape, shape[missing:], spec.strides, strict=True)
+    return spec._replace(shape=tuple(shape), strides=(0,) * missing + tuple(s if a == b else 0 for a, b, s in kept))

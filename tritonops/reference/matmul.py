@@ -1,0 +1,26 @@
+"""Matmul with the epilogue, in plain PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tritonops.reference.epilogue import finish
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    slope: float,
+    keep_preactivation: bool,
+    return_stats: bool,
+) -> tuple[Any, ...]:
+    if a.dtype in (torch.uint16, torch.uint32, torch.uint64):  # ATen has none of these; the low bits are the same
+        a, b, bias, residual = (tensor if tensor is None else tensor.long() for tensor in (a, b, bias, residual))
+    return finish(a @ b, -1, bias, residual, alpha, beta, activation, slope, return_stats)
