@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd._batch_norm_ops import update_running_stats
 from tritonops.autograd._local_response import LocalResponseNorm, local_response_norm
 from tritonops.autograd._operator import Operator, register
 from tritonops.autograd._softmax import Softmax, log_softmax, softmax
@@ -17,13 +18,12 @@ from tritonops.autograd.batch_normalization import (
     check_channel_vectors,
     check_running,
     checked_momentum,
-    update_running_stats,
 )
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
 from tritonops.kernels import layer_norm as layer_kernels
-from tritonops.kernels.channel_norm.backward import Gradients, normalize_backward
-from tritonops.kernels.channel_norm.columns import Form, Parameters
+from tritonops.kernels.channel_norm.backward import normalize_backward
+from tritonops.kernels.channel_norm.columns import Form
 from tritonops.kernels.channel_norm.forward import normalize
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.reference import normalization as reference
@@ -122,9 +122,7 @@ class GroupNorm(Operator):
     def kernels(target: Target, results: Any, *args: Any) -> None:
         (y, stats), (input, weight, bias, groups, eps, _) = results, args
         if input.shape[1]:
-            normalize(
-                target, Form(input.shape[1] // groups), y, input, None, Parameters(weight, bias, stats, stats), eps
-            )
+            normalize(target, Form(input.shape[1] // groups), y, input, None, (weight, bias, stats, stats), eps)
 
     @staticmethod
     def reference(*args: Any) -> Any:
@@ -146,8 +144,8 @@ class _GroupNormBackward(Operator):
     def kernels(target: Target, results: Any, *args: Any) -> None:
         (dx, dweight, dbias), (grad, input, weight, _, stats, groups, eps, _) = results, args
         if input.shape[1]:
-            form, parameters = Form(input.shape[1] // groups), Parameters(weight, None, stats, stats)
-            normalize_backward(target, form, Gradients(dx, None, dbias, dweight), grad, input, parameters, eps)
+            form, parameters = Form(input.shape[1] // groups), (weight, None, stats, stats)
+            normalize_backward(target, form, (dx, None, dbias, dweight, None), grad, input, parameters, eps)
 
     @staticmethod
     def reference(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:

@@ -1,6 +1,7 @@
 """Batch norm against its definition in float64, on the kernels and on the PyTorch path."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -200,8 +201,10 @@ def test_backward_neither_copies_nor_fills_nor_allocates_a_large_temporary():
             torch.autograd.grad(y, inputs, grad)
     names = [event.name for event in profile.events()]
     assert not {"aten::fill_", "aten::zero_", "aten::clone", "aten::_to_copy"} & set(names)
-    allocations = [event.concrete_inputs[1] for event in profile.events() if event.name.startswith("aten::new_empty")]
-    assert allocations.count(list(SPLIT)) == 2
+    allocations = [
+        event.concrete_inputs[0] for event in profile.events() if event.name in ("aten::empty", "aten::empty_strided")
+    ]
+    assert sum(math.prod(shape) >= x.numel() // 8 for shape in allocations) == 2
 
 
 class _Passing(TorchDispatchMode):

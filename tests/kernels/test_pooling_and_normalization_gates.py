@@ -110,9 +110,10 @@ def test_other_chips(op, shape, channels_last, target):
 
 
 @pytest.mark.parametrize("op", ["batch norm", "max pool 3/2", "global avg pool", "group norm", "lrn"])
-def test_new_batch_and_image_sizes_reuse_compiled_kernels(op):
-    def compiled(batches, sides):
-        inputs = (_leaf((batch, 64, side, side), True) for batch, side in zip(batches, sides, strict=True))
-        return {launch.kernel.hash for x in inputs for launch in _launches("sm_90", op, x)}
-
-    assert compiled([3, 5, 16, 33], [59, 61, 80, 97]) <= compiled([2, 32], [56, 57])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_new_batch_and_image_sizes_reuse_compiled_kernels(op, channels_last):
+    inputs = [_leaf((batch, 64, side, side), channels_last) for batch in range(2, 34, 3) for side in range(56, 120, 7)]
+    steps = [_launches("sm_90", op, x) for x in inputs]
+    compiled = {launch.kernel.hash for step in steps for launch in step}
+    # Channels-first, the rows of a pool's input and of its output each allow one of a few widths of vector.
+    assert len(compiled) <= (2 if channels_last else 8) * max(map(len, steps))

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
+from tritonops.kernels.indexing import decode_sizes, encode_sizes
 from tritonops.kernels.matrix_view import (
     TILE,
     MatrixView,
@@ -32,9 +33,9 @@ Maybe = torch.Tensor | None
 
 
 @triton.jit
-def _load_pair(pair: tl.tensor, column: tl.tuple, width: tl.tensor) -> tl.tuple:
-    """A block of both rows of a contiguous (2, lines) tensor."""
-    return tl.load(pair + column[0], column[1], 0), tl.load(pair + width + column[0], column[1], 0)
+def _load_pair(pair: tl.tensor, column: tl.tuple, stride: tl.tensor) -> tl.tuple:
+    """A block of both rows of a (2, lines) tensor."""
+    return tl.load(pair + column[0], column[1], 0), tl.load(pair + stride + column[0], column[1], 0)
 
 
 @triton.jit
@@ -133,6 +134,7 @@ def layer_norm_backward_kernel(
     x_layout: tl.tuple,
     weight_layout: tl.tuple,
     dx_layout: tl.tuple,
+    line_splits: tl.tuple,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -158,7 +160,7 @@ def layer_norm_backward_kernel(
             if line_sums is None:
                 plain, weighted = tl.sum(g, 0), tl.sum(g * normalized, 0)
             else:
-                plain, weighted = _load_pair(line_sums, column, width)
+                plain, weighted = _load_pair(line_sums, column, decode_sizes(line_splits, INDEX)[0] * width)
             pull = (plain / height)[None, :] + (weighted / height)[None, :] * normalized
             store_tile(dx, dx_layout, row, column, (g - pull) * rstd)
     sums = (tl.sum(dbeta, 1), tl.sum(dgamma, 1))
@@ -226,14 +228,15 @@ def _backward_plans(
         read = MatrixView(_row_axes(x, axes), **inputs)
         grid = (ceil_div(view.columns.count, tile.columns), read.splits(target, tile))
         first = Plan(layer_norm_sums_kernel, grid, read.arguments(tile), read.bytes, 6 * x.numel, variant=read.variant)
-        line_sums = first, partial_sums_plan(target, 2, grid[1], view.columns.count, itemsize)
+        line_sums = first, partial_sums_plan(target, 2, grid[1], view.columns.count, itemsize, in_place=True)
     blocks = ceil_div(view.rows.count, tile.rows)
     splits = split_count(target, blocks, ceil_div(view.columns.count, tile.columns))
+    arguments = view.arguments(tile) | {"line_splits": encode_sizes([line_sums[0].grid[1] if line_sums else 1])}
     variant = f"{view.variant} {bool(resident)} {for_parameters}"
-    gradient = Plan(
-        layer_norm_backward_kernel, (blocks, splits), view.arguments(tile), view.bytes, 10 * x.numel, variant=variant
+    gradient = Plan(layer_norm_backward_kernel, (blocks, splits), arguments, view.bytes, 10 * x.numel, variant=variant)
+    return _BackwardPlans(
+        line_sums, gradient, partial_sums_plan(target, 2, splits, view.rows.count, itemsize, in_place=False)
     )
-    return _BackwardPlans(line_sums, gradient, partial_sums_plan(target, 2, splits, view.rows.count, itemsize))
 
 
 def layer_norm_backward(
@@ -254,14 +257,11 @@ def layer_norm_backward(
     line_sums = partials = None
     if plans.line_sums:
         first, merge = plans.line_sums
-        parts, line_sums = (
-            scratch(x, (2, first.grid[1], stats.shape[1]), stats.dtype),
-            scratch(x, stats.shape, stats.dtype),
-        )
-        launch(first, parts, grad, x, weight, stats, eps)
-        launch(merge, parts, line_sums, (), None)
+        line_sums = scratch(x, (2, first.grid[1], stats.shape[1]), stats.dtype)
+        launch(first, line_sums, grad, x, weight, stats, eps)
+        launch(merge, line_sums, (), None)
     if for_parameters:
         partials = scratch(x, (2, plans.gradient.grid[1], plans.parameters.arguments["channels"]), stats.dtype)
     launch(plans.gradient, grad, x, weight, stats, dx, line_sums, partials, eps)
     if for_parameters:
-        launch(plans.parameters, partials, None, (dbeta, dgamma), None)
+        launch(plans.parameters, partials, (dbeta, dgamma), None)

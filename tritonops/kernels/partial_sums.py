@@ -38,19 +38,20 @@ def store_zeros(zeros: tl.tensor, index: tl.tensor, live: tl.tensor) -> None:
 @triton.jit
 def partial_sums_kernel(
     partials: tl.tensor,
-    together: tl.tensor,
     apart: tl.tuple,
     zeros: tl.tensor,
     sizes: tl.tuple,
     channels: tl.tensor,
     FIELDS: tl.constexpr,
     GROUP: tl.constexpr,
+    IN_PLACE: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """One program adds up a block of channels of `partials`, which is (FIELDS, splits, channels, GROUP).
 
+    The totals go to `apart`, and if IN_PLACE over the first of their own parts, which spares the host an allocation.
     It also clears `zeros`, which spares a gradient that is known to vanish a launch of its own.
     """
     parts = decode_sizes(sizes, INDEX)[0]
@@ -68,11 +69,15 @@ def partial_sums_kernel(
     sums = ()
     for field in tl.static_range(FIELDS):
         sums += (tl.sum(totals[field], 0),)
-    store_sums(together, apart, sums, channel, live_channels, tl.cast(channels, INDEX))
+    if IN_PLACE:
+        store_sums(partials, (), sums, channel * GROUP, live_channels, parts * channels)
+    store_sums(None, apart, sums, channel, live_channels, 0)
     store_zeros(zeros, channel, live_channels)
 
 
-def partial_sums_plan(target: Target, fields: int, splits: int, channels: int, itemsize: int, group: int = 1) -> Plan:
+def partial_sums_plan(
+    target: Target, fields: int, splits: int, channels: int, itemsize: int, in_place: bool, group: int = 1
+) -> Plan:
     parts = splits * group
     block_parts, block_channels = merge_tile(target, parts, channels)
     arguments = {
@@ -80,6 +85,7 @@ def partial_sums_plan(target: Target, fields: int, splits: int, channels: int, i
         "channels": channels,
         "FIELDS": fields,
         "GROUP": group,
+        "IN_PLACE": in_place,
         "INDEX": index_type(fields * (splits + block_parts) * (channels + block_channels) * group),
         "BLOCK_PARTS": block_parts,
         "BLOCK_CHANNELS": block_channels,
@@ -91,5 +97,5 @@ def partial_sums_plan(target: Target, fields: int, splits: int, channels: int, i
         arguments,
         bytes=fields * (parts + 1) * channels * itemsize,
         flops=fields * parts * channels,
-        variant=f"{fields} fields",
+        variant=f"{fields} fields{' in place' * in_place}",
     )

@@ -22,11 +22,12 @@ from tritonops.kernels.channel_norm.columns import (
     Form,
     Parameters,
     column_terms,
+    encode_steps,
     load_moments,
     nearest_power_of_2,
-    steps_of,
+    strides_of,
 )
-from tritonops.kernels.indexing import accumulator_dtype
+from tritonops.kernels.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.matrix_view import MatrixView, block_of, length, load_tile, store_tile
 from tritonops.kernels.partial_sums import partial_sums_plan, store_sums, store_zeros
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
@@ -122,6 +123,7 @@ def normalize_backward_kernel(
     dx_layout: tl.tuple,
     dresidual_layout: tl.tuple,
     steps: tl.tuple,
+    splits: tl.tuple,
     SUM: tl.constexpr,
     PULL: tl.constexpr,
     GATE_IS_OUTPUT: tl.constexpr,
@@ -158,7 +160,11 @@ def normalize_backward_kernel(
     elif PULL:
         fields = ()
         for field in tl.static_range(2 + SHIFT):
-            fields += (tl.load(sums + field * (width // GROUP) + column[0] // GROUP, column[1], 0),)
+            fields += (
+                tl.load(
+                    sums + field * decode_sizes(splits, INDEX)[0] * width + column[0] // GROUP * GROUP, column[1], 0
+                ),
+            )
     if PULL:
         share = 1 / count.to(DTYPE)
         if GROUP == 1:
@@ -177,16 +183,6 @@ def normalize_backward_kernel(
         )  # fmt: skip
 
 
-class Gradients(NamedTuple):
-    """The results to fill; None where nobody needs one."""
-
-    dx: torch.Tensor | None
-    dresidual: torch.Tensor | None
-    dbeta: torch.Tensor | None
-    dgamma: torch.Tensor | None
-    zeros: torch.Tensor | None = None  # the gradient of a gamma that was not used
-
-
 class _Plans(NamedTuple):
     first: Plan
     partials: tuple[int, ...] | None  # the shape of the first launch's sums, unless they are final
@@ -201,7 +197,7 @@ def _plans(
     target: Target,
     form: Form,
     tensors: tuple[Any, ...],
-    steps: tuple[Any, ...],
+    strides: tuple[Any, ...],
     gate_is_output: bool,
     frozen: bool,
     for_parameters: bool,
@@ -220,7 +216,10 @@ def _plans(
         return Plan(
             normalize_backward_kernel,
             (ceil_div(columns, own_tile.columns), splits if sums else view.elementwise_splits(target, own_tile)),
-            view.arguments(own_tile) | form.arguments(x) | flags | {"steps": steps},
+            view.arguments(own_tile)
+            | form.arguments(x)
+            | flags
+            | {"steps": encode_steps(strides), "splits": encode_sizes([splits])},
             bytes=view.bytes + reread,
             flops=(4 * sums + 5) * view.numel,
             variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",
@@ -241,9 +240,9 @@ def _plans(
     itemsize, fields = accumulator_dtype(x.dtype).itemsize, 2 + form.shift
     merge = merge_samples = None
     if second or (for_parameters and splits > 1 and not form.group):
-        merge = partial_sums_plan(target, fields, splits, columns // group, itemsize, group)
+        merge = partial_sums_plan(target, fields, splits, columns // group, itemsize, second is not None, group)
     if for_parameters and form.group:
-        merge_samples = partial_sums_plan(target, 2, splits * x.shape[0], x.shape[1], itemsize)
+        merge_samples = partial_sums_plan(target, 2, splits * x.shape[0], x.shape[1], itemsize, False)
     partials = (4 if group > 1 else fields, splits, columns) if merge or merge_samples else None
     return _Plans(first, partials, merge, merge_samples, second, float(whole.rows.count * group))
 
@@ -251,7 +250,7 @@ def _plans(
 def normalize_backward(
     target: Target,
     form: Form,
-    results: Gradients,
+    results: tuple[torch.Tensor | None, ...],
     grad: torch.Tensor,
     x: torch.Tensor,
     parameters: Parameters,
@@ -261,26 +260,29 @@ def normalize_backward(
     gate_is_output: bool = False,
     frozen: bool = False,
 ) -> None:
-    """Fill `results`. The activation's derivative needs a `gate` if there was a residual: that, or the output."""
+    """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
+
+    If there was a residual, the activation's derivative needs a `gate`: that residual, or the output.
+    """
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(gate), spec_of(dx), spec_of(dresidual))
-    plans = _plans(target, form, specs, steps_of(parameters), gate_is_output, frozen, for_parameters)
-    vectors, scalars = tuple(parameters), (eps, slope, plans.count)
-    read_x = None if plans.first.arguments["x_layout"] is None else x
+    plans = _plans(target, form, specs, strides_of(parameters), gate_is_output, frozen, for_parameters)
+    scalars = (eps, slope, plans.count)
     if plans.partials is None:
-        launch(plans.first, grad, read_x, gate, dx, dresidual, vectors, None, (dbeta, dgamma), zeros, *scalars)
+        read_x = None if plans.first.arguments["x_layout"] is None else x
+        launch(plans.first, grad, read_x, gate, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)
         return
-    dtype = accumulator_dtype(x.dtype)
-    partials = scratch(x, plans.partials, dtype)
-    launch(plans.first, grad, x, gate, None if plans.second else dx, dresidual, vectors, partials, (), None, *scalars)
+    sums = scratch(x, plans.partials, accumulator_dtype(x.dtype))
+    launch(plans.first, grad, x, gate, None if plans.second else dx, dresidual, parameters, sums, (), None, *scalars)
     if plans.merge_samples:
-        launch(plans.merge_samples, partials, None, (dbeta, dgamma), zeros)
+        launch(plans.merge_samples, sums, (dbeta, dgamma), zeros)
         dbeta = dgamma = zeros = None
+    if form.group > 1:
+        sums = sums[2:]  # those that include gamma
     if plans.merge:
-        sums = scratch(x, (2 + form.shift, plans.merge.arguments["channels"]), dtype) if plans.second else None
-        launch(plans.merge, partials[2:] if form.group > 1 else partials, sums, (dbeta, dgamma), zeros)
+        launch(plans.merge, sums, (dbeta, dgamma), zeros)
     if plans.second:
         if dresidual is not None:
             grad, gate = dresidual, None
-        launch(plans.second, grad, x, gate, dx, None, vectors, sums, (), None, *scalars)
+        launch(plans.second, grad, x, gate, dx, None, parameters, sums, (), None, *scalars)

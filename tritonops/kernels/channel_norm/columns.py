@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints
+from tritonops.kernels.indexing import encode_sizes
 from tritonops.runtime import Spec
 
 _SQRT_2 = tl.constexpr(1.4142135623730951)
@@ -36,26 +37,24 @@ class Form(NamedTuple):
         return f"{kind} {self.activation}{' shift' * self.shift}"
 
 
-class Parameters(NamedTuple):
-    """The vectors of a normalization. `mean` and `var` may both be one (2, sets) tensor that holds the two."""
-
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
-    mean: torch.Tensor
-    var: torch.Tensor
+# Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two.
+Parameters = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor, torch.Tensor]
 
 
-def steps_of(parameters: Parameters) -> tuple[Any, ...]:
-    """The strides of the four vectors, None for an absent one, and the offset of the first variance."""
+def strides_of(parameters: Parameters) -> tuple[Any, ...]:
     weight, bias, mean, var = parameters
-    var_strides = var.stride()
     return (
-        None if weight is None else weight.stride(0),
-        None if bias is None else bias.stride(0),
-        mean.stride(-1),
-        var_strides[-1],
-        4 * (var_strides[0] if len(var_strides) == 2 else 0) + 3,  # encoded as a size, since it follows the batch
+        None if weight is None else weight.stride(),
+        None if bias is None else bias.stride(),
+        mean.stride(),
+        var.stride(),
     )
+
+
+def encode_steps(strides: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The step along each of the four vectors, and the offset of the first variance."""
+    offset = strides[3][0] if len(strides[3]) == 2 else 0
+    return *(vector and vector[-1] for vector in strides), *encode_sizes([offset])
 
 
 @triton.jit

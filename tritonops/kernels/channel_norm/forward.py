@@ -19,10 +19,11 @@ from tritonops.kernels.channel_norm.columns import (
     Form,
     Parameters,
     column_terms,
+    encode_steps,
     load_moments,
     moment_pointers,
     nearest_power_of_2,
-    steps_of,
+    strides_of,
 )
 from tritonops.kernels.channel_norm.running import Running, update_running
 from tritonops.kernels.matrix_view import MatrixView, block_of, length, load_tile, store_tile
@@ -114,7 +115,7 @@ class _Plans(NamedTuple):
 
 @cached_plan
 def _plans(
-    target: Target, form: Form, y: Spec, x: Spec, residual: Spec | None, steps: tuple[Any, ...], measure: bool
+    target: Target, form: Form, y: Spec, x: Spec, residual: Spec | None, strides: tuple[Any, ...], measure: bool
 ) -> _Plans:
     row_axes = form.row_axes(len(x.shape))
     view = MatrixView(row_axes, y=y, x=x, residual=residual)
@@ -128,7 +129,7 @@ def _plans(
     normalize = Plan(
         normalize_kernel,
         (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
-        view.arguments(tile) | form.arguments(x) | {"steps": steps, "MEASURE": in_one},
+        view.arguments(tile) | form.arguments(x) | {"steps": encode_steps(strides), "MEASURE": in_one},
         bytes=view.bytes + x.bytes * in_one,
         flops=(4 + 4 * in_one) * view.numel,
         variant=f"{form.variant} {view.variant}{' measuring' * in_one}",
@@ -149,8 +150,8 @@ def normalize(
     running: Running | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
-    plans = _plans(target, form, spec_of(y), spec_of(x), spec_of(residual), steps_of(parameters), measure)
-    stats = parameters.mean
+    plans = _plans(target, form, spec_of(y), spec_of(x), spec_of(residual), strides_of(parameters), measure)
+    stats = parameters[2]
     if plans.statistics:
         column_statistics(target, plans.statistics, x, stats, form.group or 1)
     if plans.shift_variance:
@@ -158,4 +159,4 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_moments(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    launch(plans.normalize, y, x, residual, tuple(parameters), vectors, eps, slope, momentum, correction)
+    launch(plans.normalize, y, x, residual, parameters, vectors, eps, slope, momentum, correction)

@@ -26,8 +26,8 @@ class Running(NamedTuple):
     def operands(self) -> tuple[Any, float, float]:
         """What `update_running` takes. The caller is about to write to the vectors, which autograd must know."""
         mean, var, momentum, correction = self
-        torch.autograd.graph.increment_version((mean, var))
-        return (mean, var, mean.stride(0), var.stride(0)), momentum, correction
+        torch._C._increment_version((mean, var))
+        return (mean, var, *mean.stride(), *var.stride()), momentum, correction
 
 
 @triton.jit

@@ -1,0 +1,226 @@
+"""The batch norm ops, and a shorter way to their kernels for calls that nothing traces."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from tritonops.autograd._arguments import empty, is_channels_last
+from tritonops.autograd._operator import Operator, is_plain_call, register
+from tritonops.kernels.channel_norm.backward import normalize_backward
+from tritonops.kernels.channel_norm.columns import Form, Parameters
+from tritonops.kernels.channel_norm.forward import normalize
+from tritonops.kernels.channel_norm.running import Running, move_running
+from tritonops.kernels.indexing import accumulator_dtype
+from tritonops.reference import batch_normalization as reference
+from tritonops.runtime import Target, poisoned, scratch, target_for
+
+Tensor = torch.Tensor
+Maybe = torch.Tensor | None
+
+_AFFINE = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
+_MOMENTS = "Tensor? stats, Tensor? mean, Tensor? var"
+_OPTIONS = "float eps, str? activation, float negative_slope, bool fix_gamma, bool shift"
+
+
+def _running(mean: Tensor, var: Tensor, momentum: float, count: int, unbiased: bool) -> Running:
+    return Running(mean, var, momentum, count / (count - 1) if unbiased else 1.0)
+
+
+@functools.cache
+def _form(activation: str | None, shift: bool) -> Form:
+    return Form(0, activation, shift)
+
+
+def _parameters(weight: Maybe, bias: Maybe, stats: Any, mean: Any, var: Any, fix_gamma: bool) -> Parameters:
+    gamma = None if fix_gamma else weight
+    return (gamma, bias, stats, stats) if mean is None else (gamma, bias, mean, var)
+
+
+def _empty_like(input: Tensor) -> Tensor:
+    if input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
+        return torch.empty_like(input)  # a quarter of the host time
+    return empty(input, input.shape, is_channels_last(input))
+
+
+def _gates(residual: Maybe, y: Tensor, activation: str | None, slope: float) -> tuple[Maybe, Maybe]:
+    """Which of the residual and y backward needs. The next layer keeps y anyway, so y is better where it will do."""
+    if residual is None or activation is None:
+        return None, None
+    if activation in ("relu", "relu6") or (activation == "leaky_relu" and slope > 0):
+        return None, y
+    return residual, None
+
+
+def _gradients(backward: Any, ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    """Of the input, the weight, the bias and the residual."""
+    needs, activated = ctx.needs_input_grad, ctx.options[1] is not None
+    wanted = (needs[0], needs[1], needs[2], needs[3] and activated)
+    grads = backward(grad, *ctx.saved_tensors, *ctx.options, wanted) if True in wanted else (None,) * 4
+    return grads if activated or not needs[3] else (*grads[:3], grad)
+
+
+class BatchNorm(Operator):
+    """activation(normalized input + residual), and the batch's statistics if it had to measure them.
+
+    It normalizes by the frozen `mean` and `var` if they are given, else by the batch's `stats` if those are.
+    """
+
+    schema = f"batch_norm({_AFFINE}, {_MOMENTS}, {_OPTIONS}) -> (Tensor, Tensor?)"
+
+    @staticmethod
+    def outputs(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, stats: Maybe, mean: Maybe, *_: Any) -> Any:
+        measures = stats is None and mean is None
+        measured = input.new_empty((2, input.shape[1]), dtype=accumulator_dtype(input.dtype)) if measures else None
+        return _empty_like(input), measured
+
+    @staticmethod
+    def kernels(target: Target, results: Any, *args: Any) -> None:
+        input, weight, bias, residual, stats, mean, var, eps, activation, slope, fix_gamma, shift = args
+        y, measured = results
+        parameters = _parameters(weight, bias, stats if measured is None else measured, mean, var, fix_gamma)
+        normalize(target, _form(activation, shift), y, input, residual, parameters, eps, slope, measured is not None)
+
+    @staticmethod
+    def reference(*args: Any) -> Any:
+        input, weight, bias, residual, stats, mean, var, eps, activation, slope, fix_gamma, shift = args
+        moments = (mean, var) if mean is not None else None if stats is None else tuple(stats)
+        weight = None if fix_gamma else weight
+        return reference.batch_norm(input, weight, bias, residual, moments, eps, activation, slope, shift)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        input, weight, bias, residual, stats, mean, var, _, activation, slope = inputs[:10]
+        y, measured = output
+        if measured is not None:
+            ctx.mark_non_differentiable(measured)
+            stats = measured
+        ctx.set_materialize_grads(False)
+        ctx.options = inputs[7:]
+        ctx.save_for_backward(input, weight, bias, *_gates(residual, y, activation, slope), stats, mean, var)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
+        if True in ctx.needs_input_grad[5:7]:
+            raise RuntimeError("batch_norm: there is no gradient for running_mean or running_var; detach them")
+        return (None,) * 12 if grad is None else (*_gradients(_backward, ctx, grad), *(None,) * 8)
+
+
+class _BatchNormBackward(Operator):
+    schema = (
+        f"batch_norm_backward(Tensor grad, {_AFFINE}, Tensor? output, {_MOMENTS}, {_OPTIONS}, bool[] wanted) "
+        "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
+    )
+
+    @staticmethod
+    def outputs(grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Any:
+        wanted = rest[-1]
+        return (
+            _empty_like(input) if wanted[0] else None,
+            torch.empty_like(weight) if wanted[1] else None,
+            torch.empty_like(bias) if wanted[2] else None,
+            _empty_like(input) if wanted[3] else None,
+        )
+
+    @staticmethod
+    def kernels(target: Target, results: Any, *args: Any) -> None:
+        grad, input, weight, bias, residual, y, stats, mean, var, eps, activation, slope, fix_gamma, shift, _ = args
+        dx, dweight, dbias, dresidual = results
+        gradients = (dx, dresidual, dbias, None, dweight) if fix_gamma else (dx, dresidual, dbias, dweight, None)
+        parameters, form = _parameters(weight, bias, stats, mean, var, fix_gamma), _form(activation, shift)
+        gate, frozen = residual if y is None else y, mean is not None
+        normalize_backward(target, form, gradients, grad, input, parameters, eps, slope, gate, y is not None, frozen)
+
+    @staticmethod
+    def reference(*args: Any) -> Any:
+        grad, input, weight, bias, residual, y, stats, mean, var, eps, activation, slope, fix_gamma, shift, wanted = (
+            args
+        )
+        frozen = mean is not None
+        moments, weight = (mean, var) if frozen else tuple(stats), None if fix_gamma else weight
+        dx, dweight, dbias, dresidual = reference.batch_norm_backward(
+            grad, input, weight, bias, residual, y, moments, eps, activation, slope, shift, frozen, wanted[0]
+        )
+        return dx, torch.zeros_like(dweight) if fix_gamma else dweight, dbias, dresidual
+
+
+class _UpdateRunningStats(Operator):
+    schema = (
+        "update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, float momentum, SymInt count, "
+        "bool unbiased, Tensor stats) -> ()"
+    )
+
+    @staticmethod
+    def outputs(*_: Any) -> None:
+        return None
+
+    @staticmethod
+    def kernels(target: Target, results: None, *args: Any) -> None:
+        move_running(_running(*args[:-1]), args[-1])
+
+    @staticmethod
+    def reference(*args: Any) -> None:
+        reference.move_running(*_running(*args[:-1]), args[-1])
+
+
+_forward = register(BatchNorm)
+_backward = register(_BatchNormBackward)
+update_running_stats = register(_UpdateRunningStats)
+
+
+class _EagerBatchNorm(torch.autograd.Function):
+    """`BatchNorm` with less host time, which around small tensors is longer than the kernels' own.
+
+    An op with a derivative may not write to an argument. This is no op, so the launch that makes y also moves the
+    running statistics.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, rest: tuple[Any, ...]) -> Tensor:
+        target, (stats, mean, var), options, running = rest
+        eps, activation, slope, fix_gamma, shift = ctx.options = options
+        y, measure = poisoned(_empty_like(input)), stats is None and mean is None
+        if measure:
+            stats = scratch(input, (2, input.shape[1]), accumulator_dtype(input.dtype))
+        parameters = _parameters(weight, bias, stats, mean, var, fix_gamma)
+        normalize(target, _form(activation, shift), y, input, residual, parameters, eps, slope, measure, running)
+        ctx.save_for_backward(input, weight, bias, *_gates(residual, y, activation, slope), stats, mean, var)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *_gradients(_eager_backward, ctx, grad), None
+
+
+def _eager_backward(grad: Tensor, *args: Any) -> Any:
+    target = target_for(grad)
+    if target is None or torch.is_grad_enabled() or not is_plain_call((grad,)):
+        return _backward(grad, *args)
+    results = _BatchNormBackward.outputs(grad, *args)
+    for result in results:
+        if result is not None:
+            poisoned(result)
+    _BatchNormBackward.kernels(target, results, grad, *args)
+    return results
+
+
+# `Function.apply` only prepares for transforms, and `is_plain_call` has ruled those out.
+_eager_apply = super(torch.autograd.Function, _EagerBatchNorm).apply  # type: ignore[misc]
+
+
+def run_batch_norm(
+    tensors: tuple[Any, ...], moments: tuple[Any, ...], options: tuple[Any, ...], update: tuple[Any, ...] | None
+) -> Tensor:
+    """`BatchNorm` on its checked arguments, in their three groups, and `update_running_stats` on `update`."""
+    stats, mean, var = moments
+
+    if is_plain_call((*tensors, stats, *(update[:2] if update else (mean, var)))):
+        target = target_for(tensors[0])
+        if target is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
+            return _eager_apply(*tensors, (target, moments, options, _running(*update) if update else None))
+    y, measured = _forward(*tensors, *moments, *options)
+    if update:
+        update_running_stats(*update, measured if stats is None else stats.detach())
+    return y
