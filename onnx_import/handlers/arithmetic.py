@@ -1,0 +1,149 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Literal
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, fx
+
+import tritonops
+from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.site import Site
+from tritonops.onnx_import.tensors import FLOATS, INTEGERS, signed_view
+from tritonops.onnx_import.values import Value
+
+# Operators that are one op under another name. Those of the first table also take a Python number.
+_WITH_NUMBERS = {
+    **{"Add": "add", "Sub": "sub", "Mul": "mul"},
+    **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"},
+}
+_ON_KERNELS = {
+    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not", "Where": "where"},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    **{"Min": "minimum", "Max": "maximum"},
+}
+_ON_TORCH = (
+    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
+    "IsNaN", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Sqrt", "Tan",
+)  # fmt: skip
+
+
+def operand(value: Value) -> Any:
+    """A scalar from the host goes into the call as a number, which needs no tensor and keeps its precision."""
+    plain = value.element_type in FLOATS or (
+        value.element_type in INTEGERS and value.element_type != TensorProto.UINT64
+    )
+    return value.host.item() if plain and value.host is not None and value.host.ndim == 0 else value
+
+
+def _operands(a: Value, b: Value) -> tuple[Any, Any]:
+    """At most one is a number; the other gives the result its type."""
+    second = operand(b)
+    return operand(a) if second is b else a, second
+
+
+def _with_numbers(site: Site, a: Value, b: Value) -> fx.Node:
+    name = _WITH_NUMBERS[site.node.op_type]
+    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "sub", "mul") else (a, operand(b))))
+
+
+def _on_kernels(site: Site, *inputs: Value) -> fx.Node | Value:
+    if len(inputs) == 1 and site.node.op_type in ("Min", "Max"):
+        return inputs[0]
+    return site.call(getattr(tritonops, _ON_KERNELS[site.node.op_type]), *inputs)
+
+
+def _on_torch(site: Site, x: Value) -> fx.Node:
+    return site.call(getattr(torch, site.node.op_type.lower()), x)
+
+
+for _op_type in _WITH_NUMBERS:
+    lower(_op_type, place="kernels")(_with_numbers)
+for _op_type in _ON_KERNELS:
+    lower(_op_type, place="kernels")(_on_kernels)
+for _op_type in _ON_TORCH:
+    lower(_op_type)(_on_torch)
+
+
+@lower("Div", place="kernels")
+def div(site: Site, a: Value, b: Value) -> fx.Node:
+    element_type = a.element_type or b.element_type
+    if not element_type:
+        return site.call(div_by_dtype, a, b)
+    return site.call(
+        tritonops.div, *_operands(a, b), **({"rounding_mode": "trunc"} if element_type in INTEGERS else {})
+    )
+
+
+def div_by_dtype(a: Tensor, b: Tensor) -> Tensor:
+    return tritonops.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+@lower("Mod", place="kernels")
+def mod(site: Site, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.Node:
+    return site.call(tritonops.fmod if fmod else tritonops.remainder, a, operand(b))
+
+
+@lower("Pow", place="kernels")
+def pow_(site: Site, base: Value, exponent: Value) -> fx.Node:
+    """The result has the base's type, whatever the exponent's."""
+    number = operand(exponent)
+    if base.element_type in FLOATS and (number is not exponent or exponent.element_type == base.element_type):
+        return site.call(tritonops.pow, base, number)
+    return site.call(mixed_pow, base, exponent)
+
+
+def mixed_pow(base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype == exponent.dtype:
+        return tritonops.pow(base, exponent)
+    wide = torch.float64 if base.is_floating_point() or exponent.is_floating_point() else torch.int64
+    return tritonops.pow(base.to(wide), exponent.to(wide)).to(base.dtype)
+
+
+@lower("Sum", place="kernels")
+def sum_(site: Site, *inputs: Value) -> Any:
+    return functools.reduce(functools.partial(site.call, tritonops.add), inputs)  # type: ignore[arg-type]
+
+
+@lower("Mean", place="kernels")
+def mean(site: Site, *inputs: Value) -> fx.Node:
+    return site.call(tritonops.div, sum_(site, *inputs), len(inputs))
+
+
+@lower("Clip", place="kernels")
+def clip(site: Site, x: Value, min: Any = None, max: Any = None) -> fx.Node | Value:
+    """The bounds are attributes before opset 11, and inputs since."""
+    numbers = [operand(bound) if isinstance(bound, Value) else bound for bound in (min, max)]
+    if numbers == [None, None]:
+        return x
+    if numbers == [0, 6] and x.element_type in FLOATS:
+        return site.call(tritonops.relu6, x)
+    return site.call(tritonops.clamp, x, *((min, max) if any(isinstance(n, Value) for n in numbers) else numbers))
+
+
+@register("Sign")
+def sign(x: Tensor) -> Tensor:
+    return torch.where(x != x, x, torch.sign(x))
+
+
+@register("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = x.float() if x.element_size() == 1 else x
+    return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
+
+
+@register("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    """On signed views, as torch hardly has the unsigned types. It already gives ONNX's result for too long a shift."""
+    bits, distance = signed_view(x), signed_view(y)
+    if direction == "LEFT":
+        return (bits << distance).view(x.dtype)
+    if x.dtype.is_signed:
+        return bits >> distance
+    # The first step of the shift clears the sign bit, which further steps then do not spread.
+    halved = (bits >> 1) & torch.iinfo(bits.dtype).max
+    return torch.where(distance == 0, bits, halved >> (distance - 1)).view(x.dtype)

@@ -1,0 +1,56 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+import tritonops
+from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.site import Site
+from tritonops.onnx_import.tensors import INTEGERS
+from tritonops.onnx_import.values import Value
+
+
+@lower("MatMul", place="kernels")
+def matmul(site: Site, a: Value, b: Value) -> fx.Node:
+    return site.call(tritonops.matmul, a, b)
+
+
+@lower("Gemm", place="kernels")
+def gemm(
+    site: Site,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> fx.Node:
+    left = site.call(torch.transpose, a, -1, -2) if transA and a.rank != 1 else a
+    weight = b if transB else site.call(torch.transpose, b, -1, -2)
+    c = c if beta else None
+    if a.element_type in INTEGERS and (alpha, beta) != (1, 1):
+        return site.call(scaled_integers, site.call(tritonops.linear, left, weight), c, alpha, beta)
+    scale = {} if alpha == 1 else {"alpha": alpha}
+    columns = b.sizes[0 if transB else 1] if b.sizes and b.rank == 2 else None
+    if c is None or (beta == 1 and columns and c.sizes == (columns,)):
+        return site.call(tritonops.linear, left, weight, c, **scale)
+    product = site.call(tritonops.linear, left, weight, **scale)
+    return site.call(tritonops.add, product, c, **({} if beta == 1 else {"alpha": beta}))
+
+
+def scaled_integers(product: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    return (alpha * product.double() + (0 if c is None else beta * c.double())).to(product.dtype)
+
+
+@register("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation, *operands)
+
+
+@register("Det")
+def det(x: Tensor) -> Tensor:
+    return torch.linalg.det(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)

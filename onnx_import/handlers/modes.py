@@ -1,0 +1,122 @@
+"""BatchNormalization and Dropout, the operators that `.train()` and `.eval()` switch."""
+
+from __future__ import annotations
+
+import operator
+from typing import Self
+
+import torch
+from torch import Tensor, fx, nn
+
+import tritonops
+from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.registry import lower
+from tritonops.onnx_import.site import Site
+from tritonops.onnx_import.values import Value
+
+
+class Switchable(nn.Module):
+    """Does what its node says until `train` or `eval` is called; `mode` is None until then."""
+
+    def __init__(self, training: bool) -> None:
+        super().__init__()
+        self.training = training
+        self.mode: bool | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self.mode = mode
+        return super().train(mode)
+
+
+class BatchNorm(Switchable):
+    """`momentum` is PyTorch's, one minus ONNX's. The running variance is the biased one.
+
+    Only after `train()`, and only if they are the module's own buffers (`tracks`), are the statistics updated in
+    place: as loaded, a model is a pure function of its inputs. With `returns_statistics` the new ones are returned.
+    """
+
+    def __init__(self, eps: float, momentum: float, training: bool, tracks: bool, returns_statistics: bool) -> None:
+        super().__init__(training)
+        self.eps, self.momentum, self.tracks, self.returns_statistics = eps, momentum, tracks, returns_statistics
+
+    def forward(self, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor | tuple[Tensor, ...]:
+        in_place = self.training and self.tracks and self.mode is not None
+        dtype = x.dtype if x.dtype == scale.dtype == mean.dtype else torch.promote_types(x.dtype, torch.float32)
+        # ONNX lets the input, the affine terms and the statistics each have a float type of their own.
+        copy = self.training and not in_place
+        new_mean, new_var = mean.detach().to(dtype, copy=copy), var.detach().to(dtype, copy=copy)
+        settings = (self.training, self.momentum, self.eps)
+        y = tritonops.batch_norm(
+            x, new_mean, new_var, scale.to(dtype), bias.to(dtype), *settings, unbiased_running_var=False
+        )
+        if in_place and dtype != mean.dtype:
+            mean.copy_(new_mean)
+            var.copy_(new_var)
+        if not self.returns_statistics:
+            return y
+        return y, new_mean.to(mean.dtype, copy=True), new_var.to(var.dtype, copy=True)
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps:g}, momentum={self.momentum:g}"
+
+
+@lower("BatchNormalization", place="kernels")
+def batch_normalization(
+    site: Site,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    var: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[fx.Node]:
+    if site.uses(3) or site.uses(4):
+        raise OnnxError("the outputs saved_mean and saved_var, whose meaning ONNX leaves open, are not supported")
+    training = bool(training_mode) if site.opset >= 14 else any(output.name for output in site.node.outputs[1:])
+    tracks = mean.weight is not None and var.weight is not None
+    layer = BatchNorm(epsilon, 1 - momentum, training, tracks, site.uses(1) or site.uses(2))
+    flat = not spatial or x.rank == 1  # then every element of a sample is a channel
+    arguments: list[Value | fx.Node] = [x, scale, bias, mean, var]
+    if flat:
+        rows = site.emit.method("reshape", x, site.emit.size(x, 0), -1)
+        arguments = [rows, *(site.emit.method("view", value, -1) for value in arguments[1:])]
+    result = site.emit.layer("batch_norm", layer, *arguments)
+    outputs = [site.call(operator.getitem, result, i) for i in range(3)] if layer.returns_statistics else [result]
+    if flat:
+        return [site.emit.method("reshape_as", y, like) for y, like in zip(outputs, (x, mean, var), strict=False)]
+    return outputs
+
+
+class Dropout(Switchable):
+    def __init__(self, returns_mask: bool) -> None:
+        super().__init__(training=False)
+        self.returns_mask = returns_mask
+
+    def forward(self, x: Tensor, ratio: float, training: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        """`training` is what the node says."""
+        drops = (training if self.mode is None else self.training) and ratio != 0
+        if drops and not 0 < ratio < 1:
+            raise OnnxError(f"Dropout's ratio must lie in [0, 1), got {ratio}")
+        if not self.returns_mask:
+            return tritonops.dropout(x, ratio) if drops else x
+        if not drops:
+            return x, torch.ones_like(x, dtype=torch.bool)
+        mask = tritonops.dropout_mask(x, ratio)
+        return tritonops.where(mask, tritonops.mul(x, 1 / (1 - ratio)), 0.0), mask
+
+
+@lower("Dropout", place="kernels")
+def dropout(
+    site: Site, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
+) -> list[fx.Node]:
+    """The masks follow `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for."""
+    layer = Dropout(site.uses(1))
+    result = site.emit.layer("dropout", layer, x, 0.5 if ratio is None else ratio, training_mode or False)
+    if not layer.returns_mask:
+        return [result]
+    y, mask = (site.call(operator.getitem, result, index) for index in range(2))
+    return [y, mask if site.opset >= 10 else site.emit.method("to", mask, y)]

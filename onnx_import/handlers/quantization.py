@@ -1,0 +1,157 @@
+"""Linear quantization. Integer products run on the float64 kernels, where they are exact."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, fx
+
+import tritonops
+from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.handlers.casts import to_float8
+from tritonops.onnx_import.handlers.convolution import conv_arguments
+from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.site import Site
+from tritonops.onnx_import.tensors import FLOAT8S, INTEGERS, NARROW_RANGES, STORAGE_DTYPES, type_name
+from tritonops.onnx_import.values import Value
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point, for the whole tensor, an axis or blocks along one, in a shape that broadcasts to `x`."""
+    if parameter.numel() == 1:
+        return parameter.reshape(())
+    if block_size:
+        return parameter.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
+    shape = [1] * x.ndim
+    shape[axis] = x.shape[axis]
+    return parameter.reshape(shape)
+
+
+def _saturate(rounded: Tensor, dtype: torch.dtype) -> Tensor:
+    return rounded.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+@lower("QuantizeLinear")
+def quantize_linear(
+    site: Site,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> fx.Node:
+    target = output_dtype or (TensorProto.UINT8 if zero is None else zero.element_type)
+    if target not in (*INTEGERS, *NARROW_RANGES, *FLOAT8S):
+        raise OnnxError(f"quantizing to {type_name(target)} is not supported")
+    divisor = site.emit.method("to", scale, site.emit.dtype(precision)) if precision else scale
+    return site.call(quantize, x, divisor, zero, axis, block_size, int(target), bool(saturate))
+
+
+def quantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int, target: int, saturate: bool
+) -> Tensor:
+    scaled = (x.to(scale.dtype) if scale.is_floating_point() else x) / _spread(scale, x, axis, block_size)
+    offset = 0 if zero is None else _spread(zero.float(), x, axis, block_size)
+    if target in FLOAT8S:
+        return to_float8(scaled.float() + offset, FLOAT8S[target], saturate)
+    rounded = scaled.float().round() + offset
+    return _saturate(
+        rounded.clamp(*NARROW_RANGES[target]) if target in NARROW_RANGES else rounded, STORAGE_DTYPES[target]
+    )
+
+
+@lower("DequantizeLinear")
+def dequantize_linear(
+    site: Site,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> fx.Node:
+    return site.call(
+        dequantize, x, scale, zero, axis, block_size, site.emit.dtype(output_dtype) if output_dtype else None
+    )
+
+
+def dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int, dtype: torch.dtype | None
+) -> Tensor:
+    centred = x.float() if zero is None else x.float() - _spread(zero.float(), x, axis, block_size)
+    return (centred * _spread(scale.float(), x, axis, block_size)).to(dtype or scale.dtype)
+
+
+@register("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.detach().float().min().clamp(max=0), x.detach().float().max().clamp(min=0)
+    scale = torch.where(high == low, 1.0, (high - low) / 255)
+    zero = (-low / scale).clamp(0, 255).round()
+    return _saturate((x / scale).round() + zero, torch.uint8), scale.to(x.dtype), zero.to(torch.uint8)
+
+
+def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    """`axis` is the one that a vector of zero points runs along."""
+    if zero is None:
+        return x.double()
+    return x.double() - (_spread(zero, x, axis) if zero.ndim <= 1 else zero).double()
+
+
+def to_int32(sums: Tensor) -> Tensor:
+    return sums.round().long().int()
+
+
+def requantize(sums: Tensor, scales: list[tuple[Tensor, int]], scale: Tensor, zero: Tensor) -> Tensor:
+    """`scales` are those of the two factors, each with the axis of the product that it may run along."""
+    first, second = (_spread(factor, sums, axis) if factor.ndim <= 1 else factor for factor, axis in scales)
+    scaled = sums.float() * (first.float() * second.float() / scale.float())
+    if zero.is_floating_point():
+        return to_float8(scaled + zero.float(), zero.dtype, saturate=True)
+    return _saturate(scaled.round() + zero, zero.dtype)
+
+
+def _matmul(site: Site, a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> fx.Node:
+    return site.call(tritonops.matmul, site.call(centred, a, a_zero, -2), site.call(centred, b, b_zero, -1))
+
+
+def _conv(
+    site: Site, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, bias: Value | None, **attributes: Any
+) -> fx.Node:
+    operands = (
+        site.call(centred, x, x_zero, 1),
+        site.call(centred, w, w_zero, 0),
+        bias and site.emit.method("double", bias),
+    )
+    return site.call(tritonops.conv, *operands, **conv_arguments(w, **attributes))
+
+
+@lower("MatMulInteger", place="kernels")
+def matmul_integer(site: Site, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> fx.Node:
+    return site.call(to_int32, _matmul(site, a, a_zero, b, b_zero))
+
+
+@lower("ConvInteger", place="kernels")
+def conv_integer(
+    site: Site, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
+) -> fx.Node:
+    return site.call(to_int32, _conv(site, x, x_zero, w, w_zero, None, **attributes))
+
+
+@lower("QLinearMatMul", place="kernels")
+def qlinear_matmul(site: Site, *inputs: Value) -> fx.Node:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    return site.call(requantize, _matmul(site, a, a_zero, b, b_zero), [(a_scale, -2), (b_scale, -1)], scale, zero)
+
+
+@lower("QLinearConv", place="kernels")
+def qlinear_conv(site: Site, *inputs: Value, **attributes: Any) -> fx.Node:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    sums = _conv(site, x, x_zero, w, w_zero, bias[0] if bias else None, **attributes)
+    return site.call(requantize, sums, [(x_scale, 1), (w_scale, 1)], scale, zero)

@@ -1,0 +1,91 @@
+"""Sequences, which are Python lists of tensors, and optional values, which may be None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, fx
+
+from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.site import Site
+from tritonops.onnx_import.values import Value, host_value
+
+Tensors = Any  # not annotated as a list, which would ask for the elements of a tensor
+
+
+@register("SequenceEmpty")
+def sequence_empty(*, dtype: int = 0) -> Tensors:
+    return []
+
+
+@register("SequenceConstruct")
+def sequence_construct(*tensors: Tensor) -> Tensors:
+    return list(tensors)
+
+
+@lower("SequenceLength")
+def sequence_length(site: Site, sequence: Value) -> Value:
+    return host_value(site.call(len, sequence), TensorProto.INT64)
+
+
+@register("SequenceAt")
+def sequence_at(sequence: Tensors, position: int) -> Tensor:
+    return sequence[position]
+
+
+@register("SequenceInsert")
+def sequence_insert(sequence: Tensors, tensor: Tensor, position: int | None = None) -> Tensors:
+    position = len(sequence) if position is None else position
+    if abs(position) > len(sequence):
+        raise OnnxError(f"position {position} is out of range for a sequence of {len(sequence)}")
+    return [*sequence[:position], tensor, *sequence[position:]]
+
+
+@register("SequenceErase")
+def sequence_erase(sequence: Tensors, position: int | None = None) -> Tensors:
+    rest = list(sequence)
+    del rest[-1 if position is None else position]
+    return rest
+
+
+@register("ConcatFromSequence")
+def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
+    return torch.stack(sequence, axis) if new_axis else torch.cat(sequence, axis)
+
+
+@lower("SplitToSequence")
+def split_to_sequence(site: Site, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> fx.Node:
+    if split is None:
+        pieces = site.call(torch.split, x, 1, axis) if keepdims else site.call(torch.unbind, x, axis)
+    else:
+        sizes = site.emit.method("tolist", split) if split.host is None else split.host.tolist()
+        pieces = site.call(torch.split, x, sizes, axis)
+    return site.call(list, pieces)
+
+
+@register("OptionalGetElement")
+def optional_get_element(value: Any) -> Any:
+    if value is None:
+        raise OnnxError("the optional value is empty")
+    return value
+
+
+def optional(value: Any) -> Any:
+    return value
+
+
+@lower("Optional")
+def optional_(site: Site, value: Value | None = None, *, type: Any = None) -> fx.Node:
+    return site.call(optional, value)
+
+
+def is_present(value: Any) -> bool:
+    return value is not None
+
+
+@lower("OptionalHasElement")
+def optional_has_element(site: Site, value: Value | None = None) -> Value:
+    return host_value(value is not None and site.call(is_present, value), TensorProto.BOOL)

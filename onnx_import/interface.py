@@ -1,0 +1,95 @@
+"""A model's inputs and outputs as its file declares them, and the check of a call against them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from tritonops.onnx_import.errors import InputError, printable
+from tritonops.onnx_import.inference import declared_type
+from tritonops.onnx_import.tensors import DTYPES, type_name
+
+
+class Port(NamedTuple):
+    """An input or an output. A size is an int, the name of a free size, or "?"; `shape` is None if the rank is free."""
+
+    name: str
+    kind: Literal["tensor", "sequence", "optional", "other"]
+    element_type: int
+    shape: tuple[int | str, ...] | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Port:
+        declared = declared_type(value) or onnx.helper.make_tensor_type_proto(0, None)
+        name = value.name or ""
+        if declared.HasField("sequence_type"):
+            return cls(name, "sequence", declared.sequence_type.elem_type.tensor_type.elem_type, None)
+        if declared.HasField("optional_type"):
+            return cls(name, "optional", declared.optional_type.elem_type.tensor_type.elem_type, None)
+        tensor = declared.tensor_type
+        sizes = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+            for dim in tensor.shape.dim
+        )
+        kind: Literal["tensor", "other"] = "tensor" if declared.HasField("tensor_type") else "other"
+        return cls(name, kind, tensor.elem_type, sizes if tensor.HasField("shape") else None)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return DTYPES.get(self.element_type)
+
+    @property
+    def type_text(self) -> str:
+        element = type_name(self.element_type) if self.element_type else "any type"
+        return element if self.kind == "tensor" else f"{self.kind} of {element}"
+
+    @property
+    def shape_text(self) -> str:
+        return "any shape" if self.shape is None else "(" + printable(", ".join(map(str, self.shape))) + ")"
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        if len(shape) != len(self.shape):
+            return False
+        return all(isinstance(wanted, str) or wanted == size for wanted, size in zip(self.shape, shape, strict=True))
+
+
+def bind_inputs(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments of a call in the order of the model's inputs."""
+    if not kwargs and len(args) == len(ports):
+        return list(args)
+    names = [port.name for port in ports]
+    if len(args) > len(ports):
+        raise InputError(f"the model has the inputs {names}, but got {len(args)} arguments")
+    for name in kwargs:
+        if name not in names[len(args) :]:
+            raise InputError(f"input {name!r} is given twice" if name in names else f"no input {name!r} among {names}")
+    missing = [port.name for port in ports[len(args) :] if port.name not in kwargs and port.kind != "optional"]
+    if missing:
+        raise InputError(f"the inputs {missing} are missing; the model has {names}")
+    return [*args, *[kwargs.get(name) for name in names[len(args) :]]]
+
+
+def check_input(port: Port, given: Any, dtype: torch.dtype | None, device: torch.device) -> None:
+    """`dtype` and `device` are those that the module has now."""
+    if port.kind == "sequence" and not isinstance(given, (list, tuple)):
+        raise InputError(f"input {port.name!r} must be a list of tensors, got {type(given).__name__}")
+    if port.kind != "tensor":
+        return
+    if not isinstance(given, torch.Tensor):
+        raise InputError(f"input {port.name!r} must be a torch.Tensor, got {type(given).__name__}")
+    if not port.fits(given.shape):
+        batched = port.shape is not None and port.shape[:1] == (1,) and given.ndim > 0
+        hint = "; dynamic_batch can free the batch size" if batched and port.fits((1, *given.shape[1:])) else ""
+        raise InputError(f"input {port.name!r} must have shape {port.shape_text}, got {tuple(given.shape)}{hint}")
+    if given.device != device:
+        raise InputError(f"input {port.name!r} is on {given.device}, but the model is on {device}")
+    if dtype is not None and given.dtype != dtype:
+        both_float = dtype.is_floating_point and given.is_floating_point()
+        if not (both_float and device.type != "meta" and torch.is_autocast_enabled(device.type)):
+            raise InputError(f"input {port.name!r} must be {dtype}, got {given.dtype}")

@@ -1,0 +1,141 @@
+"""Which of a file's tensors the module holds, under which keys, and which of them it trains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from tritonops import geometry
+from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
+from tritonops.onnx_import.parsing import ParsedModel
+from tritonops.onnx_import.roles import Role, Use, float_role, uses
+from tritonops.onnx_import.tensors import FLOATS, STORAGE_DTYPES
+
+_MAX_KEY_DEPTH = 32
+
+
+class Weight(NamedTuple):
+    """A tensor of the file, and what the importer made of it."""
+
+    name: str  # in the file
+    key: str | None  # in `state_dict()`; None for a small constant, which is part of the code, and for an unused one
+    shape: tuple[int, ...]
+    role: Role
+    trainable: bool
+
+
+class Held(NamedTuple):
+    """A parameter or buffer of the module, and the tensor of the file that it started as.
+
+    A running statistic that the file shares with something else is held as a copy, so that training changes nothing
+    but it. `copied_for` then lists its readers, as (first output of the batch norm, input).
+    """
+
+    key: str
+    ordinal: int
+    copied_for: tuple[tuple[str, int], ...] = ()
+
+
+class Choice(NamedTuple):
+    weights: list[Weight]
+    held: list[Held]
+    tensors: list[torch.Tensor]  # one for each of `held`; the trainable ones are Parameters
+
+
+def choose_weights(
+    model: ParsedModel, trainable: Mapping[str, bool], is_reserved: Callable[[str, int], bool]
+) -> Choice:
+    """`trainable` overrides the choice by name. `is_reserved` tells the parts of a key that torch cannot hold."""
+    weights: list[Weight] = []
+    entries: list[tuple[int, Held, torch.Tensor]] = []
+    for ordinal, (tensor, values) in _stored_values(model).items():
+        name, kind, shape = values[0].name or "", tensor.raw.data_type, tuple(tensor.raw.dims)
+        readers = [use for value in values for use in uses(value)]
+        if kind not in STORAGE_DTYPES or not readers:
+            weights.append(Weight(name, None, shape, "not float" if readers else "unused", False))
+            continue
+        data = model.values(tensor)
+        role = float_role(name, values, data) if kind in FLOATS else "not float"
+        trained = trainable.get(name, role == "weight") and kind in FLOATS
+        if trained or role in ("weight", "statistic") or data.numel() > MAX_FOLDED_ELEMENTS:
+            entries.append((len(weights), Held(name, ordinal), _laid_out(data, readers, trained)))
+        weights.append(Weight(name, None, shape, role, trained))
+        for group in _statistics_to_copy(readers, trained):
+            slots = tuple((use.node.outputs[0].name or "", use.slot) for use in group if use.node and use.node.outputs)
+            copy_name = group[0].value.name or ""
+            entries.append((len(weights), Held(copy_name, ordinal, slots), data.clone()))
+            weights.append(Weight(copy_name, None, shape, "statistic", False))
+    _check_overrides(trainable, weights)
+    keys = _keys([held.key for _, held, _ in entries], is_reserved)
+    for (index, _, _), key in zip(entries, keys, strict=True):
+        weights[index] = weights[index]._replace(key=key)
+    held = [held._replace(key=key) for (_, held, _), key in zip(entries, keys, strict=True)]
+    return Choice(weights, held, [tensor for _, _, tensor in entries])
+
+
+def _stored_values(model: ParsedModel) -> dict[int, tuple[ir.TensorProtocol, list[ir.Value]]]:
+    """By ordinal, each initializer or Constant and its values: one, or one for each call of its function."""
+    found: dict[int, tuple[ir.TensorProtocol, list[ir.Value]]] = {}
+    for tensor, value in _constants(model.graph):
+        if (ordinal := model.ordinal(tensor)) is not None:
+            found.setdefault(ordinal, (tensor, []))[1].append(value)
+    return found
+
+
+def _constants(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value]]:
+    for body in (graph, *graph.subgraphs()):
+        yield from ((value.const_value, value) for value in body.initializers.values() if value.const_value is not None)
+        for node in body:
+            attribute = node.attributes.get("value") if (node.domain, node.op_type) == ("", "Constant") else None
+            if attribute is not None and isinstance(attribute.value, ir.serde.TensorProtoTensor) and node.outputs:
+                yield attribute.value, node.outputs[0]
+
+
+def _laid_out(data: torch.Tensor, readers: Sequence[Use], trained: bool) -> torch.Tensor:
+    """Filters are held channels-last, which is how the kernels read them and which makes their results so."""
+    if data.ndim > 2 and any(use.at(("Conv", "ConvTranspose"), (1,)) for use in readers):
+        strides = geometry.dense_strides(data.shape, channels_last=True)
+        # In place, as far as the caller's reference goes: the old layout is freed at once.
+        data.set_(data.new_empty_strided(data.shape, strides).copy_(data))  # type: ignore[call-overload]
+    return torch.nn.Parameter(data) if trained else data
+
+
+def _statistics_to_copy(readers: Sequence[Use], trained: bool) -> list[list[Use]]:
+    """Exporters merge tensors that happen to be equal, such as a new batch norm's scale and variance."""
+    groups: dict[tuple[ir.Value, int], list[Use]] = {}
+    for use in readers:
+        if use.is_statistic:
+            groups.setdefault((use.value, use.slot), []).append(use)
+    ordered = sorted(groups.values(), key=lambda group: not group[0].value.is_initializer())
+    return ordered if trained or not all(use.is_statistic for use in readers) else ordered[1:]
+
+
+def _check_overrides(trainable: Mapping[str, bool], weights: Sequence[Weight]) -> None:
+    names = {weight.name for weight in weights}
+    trained = {weight.name for weight in weights if weight.trainable}
+    for name, wanted in trainable.items():
+        if name not in names:
+            raise OnnxError(f"trainable names {name!r}, which is no initializer or Constant of the model")
+        if wanted and name not in trained:
+            raise OnnxError(f"{name!r} cannot be trained: it is not a float tensor that the graph uses")
+
+
+def _keys(names: Sequence[str], is_reserved: Callable[[str, int], bool]) -> list[str]:
+    """Each name as it is if torch can hold it, and otherwise with underscores added until it can."""
+
+    def path(name: str) -> tuple[str, ...]:
+        parts = name.split(".") if name.count(".") < _MAX_KEY_DEPTH else [name.replace(".", "_")]
+        return tuple(part + "_" if not part or is_reserved(part, depth) else part for depth, part in enumerate(parts))
+
+    paths = [path(name) for name in names]
+    taken = {parts[:depth] for parts in paths for depth in range(1, len(parts))}
+    # Names that need no change choose first.
+    for index in sorted(range(len(names)), key=lambda i: ".".join(paths[i]) != names[i] or paths[i] in taken):
+        while paths[index] in taken:
+            paths[index] = (*paths[index][:-1], paths[index][-1] + "_")
+        taken.add(paths[index])
+    return [".".join(parts) for parts in paths]

@@ -1,0 +1,147 @@
+"""Which tensors become Parameters, and under which names."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.harness import on_kernels
+from tests.onnx_import.support import (
+    assert_matches_onnxruntime,
+    assert_same,
+    floats,
+    ints,
+    load,
+    parse,
+    renamed,
+    run,
+    small_network,
+    tensor,
+)
+from tritonops import onnx_import
+
+
+def parameter_names(module):
+    return {name for name, _ in module.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("k = Constant <value = float[2, 2, 1] {1, 2, 3, 4}> ()  y = Conv (x, k)", {"k"}),
+        ("k = Constant <value_floats = [1.0, 2.0]> ()  y = Conv (x, filters, k)", {"filters", "k"}),
+        ("b2 = Identity (b)  t = Conv (x, filters, b)  y = Conv (t, filters, b2)", {"filters", "b"}),
+        ("t = MatMul (x, w)  y = Add (t, b)", {"w", "b"}),
+        ("t = MatMul (x, w)  tied = Transpose (w)  y = MatMul (t, tied)", {"w"}),
+        ("t = MatMul (x, w)  u = MatMul (t, twin)  y = Add (u, single)", {"w", "twin", "single"}),
+        ("n = Shape <end = 1> (filters)  fill = Expand (single, n)  y = Conv (x, filters, fill)", {"filters"}),
+        ("rows = Gather (w, order)  y = Add (x, rows)", {"w"}),
+    ],
+)
+def test_each_weight_is_one_parameter(nodes, expected):
+    weights = {"filters": floats(2, 2, 1), "w": floats(2, 2), "twin": floats(2, 2), "b": floats(2), "single": floats(1)}
+    model = parse(f"(float[3, 2, 2] x) => (float[3, 2, 2] y) {{ {nodes} }}", order=ints(1, 0), **weights)
+    module = load(model)
+    assert parameter_names(module) == set(module.state_dict()) == expected
+    with on_kernels(target=None):
+        assert_matches_onnxruntime(model, floats(3, 2, 2))
+        module(tensor(floats(3, 2, 2))).square().sum().backward()
+    assert all(parameter.grad.abs().sum() > 0 for parameter in module.parameters())
+
+
+SETTINGS = parse(
+    """(float[1, 2, 2, 2] x) => (float[] y) {
+        a = Add (x, epsilon)  b = Pow (a, exponents)  c = Add (b, causal)  d = Mul (c, keep)  e = Mul (d, gain)
+        f = Div (e, deviation)  g = Resize (f, , scales)  y = BatchNormalization (g, gain, gain, mean, var)
+    }""",
+    epsilon=np.float32([1e-5]),
+    exponents=np.float32([2, 3]),
+    causal=np.float32([[0, -1e4], [0, 0]]),
+    keep=np.float32([[1, 0], [1, 1]]),
+    gain=np.float32([1, 1]),
+    deviation=np.float32([0.2, 0.3]),
+    scales=np.float32([1, 1, 2, 2]),
+    mean=floats(2),
+    var=floats(2) ** 2,
+    spare=floats(2),
+)
+
+
+def test_settings_masks_and_statistics_are_not_trained():
+    module = load(SETTINGS)
+    assert parameter_names(module) == {"gain"}
+    assert list(module.state_dict()) == ["gain", "mean", "var"]
+    assert {weight.name: weight.role for weight in onnx_import.list_weights(module)} == {
+        **dict.fromkeys(("exponents", "deviation", "scales"), "setting"),
+        **dict.fromkeys(("causal", "keep"), "mask"),
+        **dict.fromkeys(("mean", "var"), "statistic"),
+        **{"epsilon": "scalar", "gain": "weight", "spare": "unused"},
+    }
+
+
+def test_the_fillers_of_an_exported_group_norm_are_not_trained():
+    model = parse(
+        """(float[1, 4, 3] x) => (float[1, 4, 3] y) {
+            g = Reshape (x, groups)  n = InstanceNormalization (g, ones, zeros)  s = Shape (x)  r = Reshape (n, s)
+            y = Mul (r, gain)
+        }""",
+        groups=ints(0, 2, -1),
+        ones=np.ones(2, np.float32),
+        zeros=np.zeros(2, np.float32),
+        gain=np.ones((4, 1), np.float32),
+    )
+    assert parameter_names(load(model)) == {"gain"}
+
+
+def test_the_choice_can_be_overridden():
+    module = load(SETTINGS, trainable={"epsilon": True, "gain": False})
+    assert parameter_names(module) == {"epsilon"}
+    assert "gain" in module.state_dict()
+    x = floats(1, 2, 2, 2)
+    assert_same(run(module, x), run(SETTINGS, x))
+    module(tensor(x)).sum().backward()
+    assert module.epsilon.grad.item() != 0
+
+
+@pytest.mark.parametrize(("name", "message"), [("typo", "no initializer"), ("flat", "not a float tensor")])
+def test_an_override_that_cannot_hold_is_refused(name, message):
+    with pytest.raises(onnx_import.OnnxError, match=message):
+        load(small_network(), trainable={name: True})
+
+
+def test_dotted_names_are_submodules_and_filters_are_channels_last():
+    module = load(small_network())
+    assert parameter_names(module) == {"layers.0.weight", "bn.weight", "bn.bias", "fc.weight", "fc.bias"}
+    assert set(module.state_dict()) - parameter_names(module) == {"bn.running_mean", "bn.running_var"}
+    assert module.get_submodule("layers.0").weight.is_contiguous(memory_format=torch.channels_last)
+
+
+HOSTILE = "x\"); raise SystemExit('ran')\n#"
+KEYS = {
+    "onnx::Conv_12": "onnx::Conv_12",
+    "/a/b c": "/a/b c",
+    "class": "class",
+    "graph": "graph",
+    "weights": "weights",
+    "é.中": "é.中",
+    HOSTILE: HOSTILE,
+    "training": "training_",
+    "code": "code_",
+    "m.type": "m.type_",
+    "a..b.": "a._.b._",
+    "p": "p__",
+    "p.q": "p.q",
+    "p_": "p_",
+}
+
+
+def test_any_name_is_kept_or_mapped_as_documented():
+    nodes = "  ".join(f"t{index + 1} = Add (t{index}, w{index})" for index in range(len(KEYS)))
+    weights = {f"w{index}": floats(3, seed=index) for index in range(len(KEYS))}
+    model = parse(f"(float[3] t0) => (float[3] t{len(KEYS)}) {{ {nodes} }}", **weights)
+    model = renamed(model, t0=f"input {HOSTILE}", t1="self", t2="lambda", **dict(zip(weights, KEYS, strict=True)))
+    module = load(model)
+    assert {weight.name: weight.key for weight in onnx_import.list_weights(module)} == KEYS
+    assert parameter_names(module) == set(KEYS.values())
+    assert "SystemExit" not in module.code
+    result = module(**{f"input {HOSTILE}": tensor(floats(3, seed=99))})
+    torch.testing.assert_close(result, tensor(floats(3, seed=99) + sum(weights.values())))
