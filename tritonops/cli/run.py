@@ -1,0 +1,88 @@
+"""`tritonops run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from tritonops import onnx_import
+from tritonops.cli import arrays, checking
+from tritonops.cli.devices import Place, choose_place
+from tritonops.cli.display import say, shape_text, show_table
+from tritonops.errors import ArgumentError
+
+
+def run(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", show_default=False)],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            "-i",
+            metavar="FILE",
+            help="NAME=FILE.npy, FILE.npy for the next input, or FILE.npz with arrays by name. May be repeated. "
+            "Without any, the inputs are random.",
+        ),
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npz file, or .npy for one output.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Compare the outputs with onnxruntime's.")] = False,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="For --check, as a share of an output's largest value: 1e-4, or 1e-2 for float16."),
+    ] = None,
+    shapes: arrays.ShapeOption = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the random inputs.")] = 0,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU, if there is one.")] = None,
+    interpret: Annotated[bool, typer.Option("--interpret", help="Run the kernels in Triton's interpreter.")] = False,
+    dynamic_batch: Annotated[bool, typer.Option("--dynamic-batch", help="Free a batch size fixed at 1.")] = False,
+) -> None:
+    """Run an ONNX model on arrays from files, or on random ones."""
+    place = choose_place(device, interpret)
+    module = onnx_import.load(model, dynamic_batch=dynamic_batch)
+    if output is not None:
+        arrays.check_output_path(output, len(module.output_names))
+    ports = module._onnx_inputs
+    if inputs:
+        feeds = arrays.read_inputs(ports, inputs)
+        if missing := [port.name for port in ports if port.name not in feeds]:
+            raise ArgumentError(f"the inputs {missing} are missing; give all of them with --input, or none")
+    else:
+        generator = np.random.default_rng(seed)
+        feeds = {port.name: arrays.random_input(port, generator) for port in arrays.with_sizes(ports, shapes or ())}
+    results = checking.run_tritonops(module, feeds, place)
+
+    say(f"Ran {model.name} with {place}.")
+    rows = [("input" if inputs else "random input", *_facts(name, array)) for name, array in feeds.items()]
+    rows += [("output", *_facts(name, array)) for name, array in results.items()]
+    show_table(("", "name", "type", "shape", "min", "max"), rows)
+    if output is not None:
+        arrays.write_outputs(output, results)
+        say(f"Wrote {output}.")
+    if check:
+        _check(model, feeds, results, place, tolerance)
+
+
+def _facts(name: str, array: np.ndarray) -> tuple[str, ...]:
+    bounds = [f"{float(bound(array)):.4g}" if array.size else "" for bound in (np.min, np.max)]
+    return name, str(array.dtype), shape_text(array.shape), *bounds
+
+
+def _check(model: Path, feeds: checking.Arrays, ours: checking.Arrays, place: Place, tolerance: float | None) -> None:
+    theirs = checking.run_onnxruntime(model, feeds)
+    if tolerance is None:
+        tolerance = 1e-2 if any(array.dtype == np.float16 for array in (*feeds.values(), *ours.values())) else 1e-4
+    if ours.keys() != theirs.keys():
+        raise ArgumentError(f"--check failed: the outputs are {list(ours)} here and {list(theirs)} in onnxruntime")
+    gaps = {name: checking.difference(ours[name], theirs[name]) for name in ours}
+    worst = max(gaps.values(), default=0.0)
+    if worst <= tolerance:
+        say(f"Matches onnxruntime: the largest difference is {worst:.1e}, and {tolerance:g} is allowed.", "green")
+        return
+    for name, gap in gaps.items():
+        if gap > tolerance:
+            say(f"Output {name!r} {checking.describe(gap, ours[name], theirs[name])}.", "red")
+    say(checking.first_difference(model, feeds, place, tolerance))
+    raise ArgumentError(f"--check failed: the outputs differ from onnxruntime's by more than {tolerance:g}")
