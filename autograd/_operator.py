@@ -118,10 +118,11 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
 def _run(definition: type[Operator], *args: Any) -> Any:
     results = definition.outputs(*args)
     several = type(results) is tuple
-    for anchor in (*args, *results) if several else (*args, results):
+    # Results come first: an argument may be a CPU scalar beside GPU tensors.
+    for anchor in (*results, *args) if several else (results, *args):
         if isinstance(anchor, torch.Tensor):
             break
-    target = target_for(results if isinstance(results, torch.Tensor) else anchor)
+    target = target_for(anchor)
     if target is None:
         with torch._C._DisableAutocast():
             values = definition.reference(*args)

@@ -146,7 +146,7 @@ def planned_as_large(pick=None):
 
     forget_plans()
     with (
-        mock.patch.object(Conv, "is_large", True),
+        mock.patch.multiple(Conv, is_large=True, is_huge=True),
         mock.patch.object(tiling, "choose", choose if pick else tiling.choose),
     ):
         try:

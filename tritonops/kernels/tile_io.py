@@ -37,10 +37,9 @@ def layout_of(spec: Spec, row_axes: int, run: int = 1) -> Layout:
         return Layout(encode_strides(spec.strides, width), tl.constexpr(0))
     last = row_axes - 1
     others = [*spec.strides[:last], *spec.strides[row_axes:], spec.shape[last], run]
-    width = _common_width(widest, others) if spec.strides[last] == 1 and spec.aligned else 1
-    width = (
-        width if width >= widest // 2 else 1
-    )  # each width is another kernel to compile, and a short run gains little
+    # Each width is another kernel to compile, so a run is 16 bytes or one element.
+    whole = spec.strides[last] == 1 and spec.aligned and _common_width(widest, others) == widest
+    width = widest if whole else 1
     return Layout(encode_strides(spec.strides, width), tl.constexpr(width))
 
 

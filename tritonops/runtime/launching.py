@@ -54,4 +54,4 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A contiguous temporary on the device of `like`."""
-    return poisoned(like.new_empty(shape, dtype=dtype))
+    return poisoned(torch.empty(size=shape, dtype=dtype, device=like.device))

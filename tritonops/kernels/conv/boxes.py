@@ -66,8 +66,7 @@ def snug_shapes(conv: Conv, sizes: Ints, pixels: int) -> list[Ints]:
     def covered(box: Ints) -> int:
         return math.prod(box_counts(sizes, box)) * pixels
 
-    worth_a_kernel = gates.floor_seconds(conv.flops, 0) > gates.LARGE_SECONDS
-    if worth_a_kernel and min(map(covered, shapes)) > gates.MOST_WASTE * math.prod(sizes):
+    if conv.is_huge and min(map(covered, shapes)) > gates.MOST_WASTE * math.prod(sizes):
         edges = [2**power for power in range(pixels.bit_length())]
         every = (box for box in itertools.product(edges, repeat=len(sizes)) if math.prod(box) == pixels)
         shapes.append(min(every, key=covered))

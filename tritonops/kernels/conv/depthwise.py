@@ -86,7 +86,7 @@ def conv_depthwise(
     FILTERS: tl.constexpr = CHANNELS * MULTIPLIER if DGRAD else CHANNELS
     tile, channel_tile = unravel_static(tl.program_id(0), ((CHANNELS + COLUMNS - 1) // COLUMNS,))
     channel = channel_tile * COLUMNS + tl.arange(0, COLUMNS)
-    live_channels = channel < CHANNELS
+    live_channels = (channel < CHANNELS) | (CHANNELS % COLUMNS == 0)
     position = unravel(tile.to(INDEX) * ROWS + tl.arange(0, ROWS), positions)
     sizes, origin, limits = (
         decode_sizes(source_sizes, INDEX),

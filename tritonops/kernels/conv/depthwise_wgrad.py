@@ -9,9 +9,9 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel
+from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel, unpacked
 from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static, widen
+from tritonops.kernels.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static
 from tritonops.kernels.product import Main, Product, plan_product
 from tritonops.kernels.tile_io import Layout, layout_of, load_tile
 from tritonops.kernels.tiling import PARTIAL_SUM_BYTES, zero_product
@@ -64,7 +64,7 @@ def conv_depthwise_wgrad(
     CHUNK: tl.constexpr = len(table.uses[0])
     filter_tile, line_tile = unravel_static(tl.program_id(0), PROGRAMS)
     filters = filter_tile * COLUMNS + tl.arange(0, COLUMNS)
-    channel, live_filters = filters // MULTIPLIER, filters < FILTERS
+    channel, live_filters = filters // MULTIPLIER, (filters < FILTERS) | (FILTERS % COLUMNS == 0)
     sizes, origin, limits = (
         decode_sizes(source_sizes, INDEX),
         decode_sizes(offsets, INDEX),
@@ -81,7 +81,7 @@ def conv_depthwise_wgrad(
         position = replaced(position, 0, tl.where(live, position[0], 0))
         for r in tl.static_range(len(table.uses)):
             pixel, inside = strip_pixel(position, r, limits, walks, AXIS)
-            grads += (widen(load_tile(dy, dy_layout, pixel, live & inside, (filters,), live_filters, INDEX)),)
+            grads += (unpacked(load_tile(dy, dy_layout, pixel, live & inside, (filters,), live_filters, INDEX)),)
         for line in tl.static_range(TOGETHER):
             tap = _first_tap(line_tile * TOGETHER + line, LINES, AXIS, CHUNK)
             columns = load_columns(

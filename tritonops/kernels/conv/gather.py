@@ -86,7 +86,7 @@ class Gather(NamedTuple):
 
     def store_run(self, neighbours: int) -> int:
         """How many neighbouring pixels a channels-first store may join. A small problem shares the kernel for one."""
-        return neighbours if self.phases[-1] == 1 and self.conv.is_large else 1
+        return neighbours if self.phases[-1] == 1 and self.conv.is_huge else 1
 
     def launch_plan(self, kernel: Any, choice: Choice, output: Output, arguments: dict[str, Any]) -> Plan:
         """Add what both forms take to the `arguments` of one."""

@@ -150,7 +150,7 @@ def choices(gather: Gather, output: Output) -> list[Choice]:
         or (conv.groups > 1 and gather.depth % depth)  # the last step would read the next group's channels
     ):
         return []
-    shapes = [(64, 256, 4)] if gather.width <= 64 else [(128, 256, 8), (128, 128, 4)]
+    shapes = [(64, 256, 4)] if gather.width <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
     shapes += [(64, 256, 4)] * (gather.width > 64 and 0 < gather.width % 128 <= 64)
     sizes, phases = (conv.batch, *gather.positions), math.prod(gather.phases)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)

@@ -42,6 +42,7 @@ def conv_gather_by_pointers(
     PROGRAMS: tl.constexpr,
     RUN_SHAPE: tl.constexpr,
     RUN_PITCH: tl.constexpr,
+    VECTOR: tl.constexpr,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
@@ -94,7 +95,8 @@ def conv_gather_by_pointers(
                 shift = shift * sizes[a] + step
             # Masked lanes stay inside the tensor: a masked load at a negative offset can fault.
             offsets = tl.where(inside, base[:, None] + shift * PIXEL, 0) + channel[None, :]
-            pixels = tl.load(source + offsets, inside, other=0)
+            offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, VECTOR)), (1, VECTOR))
+            pixels = tl.load(source + offsets, tl.max_constancy(inside, (1, VECTOR)), other=0)
 
             major, minor = (channel[:, None], column[None, :]) if DEPTH_MAJOR else (column[None, :], channel[:, None])
             offsets = (major.to(INDEX) * WEIGHT_SHAPE[1] + tap_number(taps.first, tap, axes)[:, None]) * WEIGHT_SHAPE[2]
@@ -139,6 +141,7 @@ def plan(gather: Gather, choice: Choice, output: Output) -> Main:
         "PROGRAMS": (*gather.phases, conv.groups, column_tiles),
         "RUN_SHAPE": _run_shape(gather),
         "RUN_PITCH": math.prod(_run_shape(gather)),
+        "VECTOR": math.gcd(gather.pitch, choice.tile.depth, 8),  # channels that lie together, aligned
         "INDEX": index_type(gather.reach, output.reach),
     }
     main = gather.launch_plan(conv_gather_by_pointers, choice, output, arguments)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tritonops.geometry import Ints, round_up
 from tritonops.kernels.tiling import Arithmetic
+from tritonops.runtime import gates
 
 
 class Conv(NamedTuple):
@@ -56,8 +57,13 @@ class Conv(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        """Whether it takes an H100 some 10 µs or more. A smaller problem waits for the host whatever its tile."""
-        return self.flops >= 8e9 or self.bytes >= 3e7
+        """Whether its floor is above some 2 µs. A smaller problem takes as long as a launch, whatever its tile."""
+        return self.flops >= 2e9 or self.bytes >= 6e6
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether it is worth a kernel of its own, where smaller problems of the same layer share a few."""
+        return gates.floor_seconds(self.flops, self.bytes) > gates.LARGE_SECONDS
 
     def pitch(self, channels: int) -> int:
         """How many channels a packed operand holds for each group. An asynchronous load needs 8 bytes or more."""

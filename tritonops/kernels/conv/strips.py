@@ -130,6 +130,16 @@ class Strips(NamedTuple):
 
 
 @triton.jit
+def unpacked(values: tl.tensor) -> tl.tensor:
+    """`widen`, in one instruction for each bfloat16 where a conversion takes one and a half."""
+    if values.dtype == tl.bfloat16:
+        wide = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = widen(values)
+    return wide
+
+
+@triton.jit
 def replaced(values: tl.tuple, AXIS: tl.constexpr, value: tl.tensor) -> tl.tuple:
     return values[:AXIS] + (value,) + values[AXIS + 1 :]
 
@@ -175,5 +185,5 @@ def load_columns(
         coordinate = pixel[AXIS + 1] + table.offsets[c]
         inside = live & is_inside(coordinate, sizes[AXIS])
         rows = replaced(pixel, AXIS + 1, tl.where(inside, coordinate, 0))
-        columns += (widen(load_tile(source, layout, rows, inside, (channel,), live_channels, INDEX)),)
+        columns += (unpacked(load_tile(source, layout, rows, inside, (channel,), live_channels, INDEX)),)
     return columns
