@@ -207,7 +207,7 @@ def _eager_backward(grad: Tensor, *args: Any) -> Any:
 
 
 # `Function.apply` only prepares for transforms, and `is_plain_call` has ruled those out.
-_eager_apply = super(torch.autograd.Function, _EagerBatchNorm).apply  # type: ignore[misc]
+_eager_apply = super(torch.autograd.Function, _EagerBatchNorm).apply
 
 
 def run_batch_norm(

@@ -93,11 +93,7 @@ class _MaxPoolBackward(Operator):
 
     @staticmethod
     def reference(grad: Tensor, sizes: Ints, window: Ints, channels_last: bool, winners: Tensor) -> Tensor:
-        geometry = _window(window)
-        indices = (
-            reference.indices_of(winners, sizes, geometry) if geometry and winners.dtype == torch.uint8 else winners
-        )
-        return reference.max_pool_backward(grad, indices, _resized(grad, sizes, window, channels_last))
+        return reference.max_pool_backward(grad, winners, _resized(grad, sizes, window, channels_last), _window(window))
 
 
 def _average(count_include_pad: bool, divisor: int | None) -> Reduction:

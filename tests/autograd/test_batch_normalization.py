@@ -15,6 +15,8 @@ from tritonops.runtime import gates
 ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish"]
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
 TRAINING = pytest.mark.parametrize("training", [True, False])
+# Compiling every variant takes a while, so the quick tests take the interpreter's own tiles.
+TARGETS = pytest.mark.parametrize("target", [None, pytest.param("sm_90", marks=pytest.mark.slow)])
 SPLIT = (5, 8, 62, 60)  # several programs share each channel, in both layouts
 
 
@@ -86,17 +88,19 @@ def test_dtypes(dtype):
     _check(x, True, torch.randn_like(x), activation="relu")
 
 
+@TARGETS
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
-def test_activations(activation, with_residual):
+def test_activations(activation, with_residual, target):
     x = randn(6, 5, 4, dtype=torch.float64)
-    _check(x, True, 3 * torch.randn_like(x) if with_residual else None, activation=activation)
+    _check(x, True, 3 * torch.randn_like(x) if with_residual else None, target=target, activation=activation)
 
 
 @TRAINING
 @pytest.mark.parametrize("options", [{"activation": "silu"}, {"activation": "leaky_relu", "negative_slope": -0.5}])
-def test_activations_whose_output_hides_their_derivative(options, training):
-    _check(randn(*SPLIT, channels_last=True), training, randn(*SPLIT), **options)
+@TARGETS
+def test_activations_whose_output_hides_their_derivative(options, training, target):
+    _check(randn(*SPLIT, channels_last=True), training, randn(*SPLIT), target=target, **options)
 
 
 def test_a_broadcast_residual():
@@ -106,8 +110,9 @@ def test_a_broadcast_residual():
 @TRAINING
 @pytest.mark.parametrize("shape", [(6, 5, 4), SPLIT])
 @pytest.mark.parametrize("options", [{"affine": False}, {"fix_gamma": True}, {"unbiased_running_var": False}])
-def test_options(options, shape, training):
-    _check(randn(*shape, channels_last=True), training, **options)
+@TARGETS
+def test_options(options, shape, training, target):
+    _check(randn(*shape, channels_last=True), training, target=target, **options)
 
 
 @TRAINING
@@ -137,6 +142,19 @@ def test_given_statistics_save_two_launches_and_give_the_whole_gradient(arrange)
     )
     assert len(launches) == 1 + 3
     assert_close(running, exact_running)
+
+
+@pytest.mark.parametrize(("name", "x", "weight"), [("conv2d", (3, 4, 9, 8), (8, 4, 3, 3)), ("linear", (70, 4), (8, 4))])
+def test_statistics_from_a_convolution_or_a_linear_layer(name, x, weight):
+    def fused(x, weight):
+        y, stats = getattr(tritonops, name.removesuffix("2d"))(x, weight, return_stats=True)
+        return tritonops.batch_norm(y, None, None, training=True, stats=stats, activation="relu")
+
+    def plain(x, weight):
+        return F.batch_norm(getattr(F, name)(x, weight), None, None, training=True).relu()
+
+    launches = check(fused, plain, randn(*x), randn(*weight), target=None)
+    assert "column_moments_kernel" not in [entry.name for entry in launches]
 
 
 @LAYOUTS
@@ -212,7 +230,7 @@ class _Passing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("route", ["eager", "dispatcher", "compile", "func.grad"])
+@pytest.mark.parametrize("route", ["eager", "inference mode", "dispatcher", "compile", "func.grad"])
 def test_strided_running_statistics_move_exactly_once(route):
     x, running = randn(6, 5, 4), torch.ones(5, 2, device=DEVICE).T
     exact = torch.ones(2, 5, dtype=torch.float64)
@@ -223,6 +241,7 @@ def test_strided_running_statistics_move_exactly_once(route):
 
     mean, var = (running[0], running[1]) if route != "compile" else (running[0].clone(), running[1].clone())
     routes = {"compile": torch.compile(step, fullgraph=True, backend="aot_eager"), "func.grad": torch.func.grad(step)}
+    routes["inference mode"] = torch.inference_mode()(step)
     with on_kernels():
         if route == "dispatcher":
             with _Passing():

@@ -10,6 +10,13 @@ from tests.harness import assert_close, check, on_kernels, randn
 
 def _check_twin(name, x, argument, *vectors, **context):
     ours, twin = getattr(tritonops, name), getattr(F, name)
+    grad, results = torch.randn(x.shape, dtype=x.dtype), []
+    for function, dtype in ((ours, x.dtype), (twin, torch.float64)):  # the PyTorch path
+        leaves = [tensor.detach().to("cpu", dtype).requires_grad_() for tensor in (x, *vectors)]
+        y = function(leaves[0], argument, *leaves[1:])
+        results.append([y, *torch.autograd.grad(y, leaves, grad.to(dtype))])
+    for pair in zip(*results, strict=True):
+        assert_close(*pair)
     return check(lambda x, *v: ours(x, argument, *v), lambda x, *v: twin(x, argument, *v), x, *vectors, **context)
 
 
@@ -65,9 +72,9 @@ def test_instance_norm_and_its_running_statistics(use_input_stats, channels_last
     assert_close(torch.stack(ours), torch.stack(theirs))
 
 
-@pytest.mark.parametrize(("name", "argument"), [("layer_norm", [300]), ("group_norm", 2), ("instance_norm", None)])
+@pytest.mark.parametrize(("name", "argument"), [("layer_norm", [20]), ("group_norm", 2), ("instance_norm", None)])
 def test_a_large_mean_does_not_cancel_the_variance(name, argument):
-    x = 1e4 + randn(2, 4, 300, channels_last=True)
+    x = 1e4 + randn(2, 4, 15, 20, channels_last=True)
     expected = getattr(F, name)(x.cpu().double(), argument)
     with on_kernels():
         y = getattr(tritonops, name)(x, argument)

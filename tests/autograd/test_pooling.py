@@ -69,7 +69,7 @@ def test_nan_passes_and_ties_go_to_the_first_as_in_pytorch(name, channels_last):
         assert_close(dx, _gradient_of_sum(functools.partial(pool, F), x.cpu().contiguous()))
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, pytest.param(torch.int64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MAX_POOLS)
 def test_integers(name, dtype):
     sizes, pool = MAX_POOLS[name]

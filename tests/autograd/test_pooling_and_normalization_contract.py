@@ -61,6 +61,13 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(name, view):
     ours, twin, inputs = _case(name, VIEWS[view]())
+    on_cpu = [
+        torch.empty_strided(t.shape, t.stride()).copy_(t.detach()) if 0 not in t.stride() else t.cpu() for t in inputs
+    ]
+    on_cpu = [tensor.requires_grad_() for tensor in on_cpu]
+    exact = [tensor.detach().double().contiguous().requires_grad_() for tensor in on_cpu]
+    for pair in zip(_gradients(ours, *on_cpu), _gradients(twin, *exact), strict=True):
+        assert_close(*pair, name="the PyTorch path")
     check(ours, lambda x, *rest: twin(x.contiguous(), *rest), *inputs, target=None)
 
 

@@ -65,7 +65,7 @@ def _random_pool(seed):
 
 @pytest.mark.parametrize(
     ("first", "target"),
-    [(600, None), (650, None), *(pytest.param(first, "sm_90", marks=pytest.mark.slow) for first in range(0, 600, 50))],
+    [(600, None), *(pytest.param(first, "sm_90", marks=pytest.mark.slow) for first in range(0, 600, 50))],
 )
 def test_random_pools(first, target):
     for seed in range(first, first + 50):

@@ -32,7 +32,7 @@ def test_one_program_makes_both_passes_over_a_long_line(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("length", [50, 20_000])
+@pytest.mark.parametrize("length", [50, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_dtypes(dtype, length):
     _check("log_softmax", randn(2, length, 2, dtype=dtype, channels_last=True), 1)
 

@@ -109,6 +109,21 @@ def test_other_chips(op, shape, channels_last, target):
         assert target != "sm_80" or gates.no_spills(launch), launch.name
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        *(
+            (op, (1, 1, 1))
+            for op in ("max pool 3/2", "avg pool 3/1", "global max pool", "lrn", "softmax", "layer norm")
+        ),
+        *((op, (1, 1, 10**6)) for op in ("batch norm + add", "instance norm", "global max pool", "layer norm")),
+    ],
+    ids=str,
+)
+def test_sizes_of_one_which_triton_turns_into_constants(op, shape):
+    assert all(map(gates.builds, _launches("sm_90", op, _leaf(shape))))
+
+
 @pytest.mark.parametrize("op", ["batch norm", "max pool 3/2", "global avg pool", "group norm", "lrn"])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_new_batch_and_image_sizes_reuse_compiled_kernels(op, channels_last):

@@ -11,11 +11,11 @@ Maybe = torch.Tensor | None
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def cast(dtype: torch.dtype, *vectors: Maybe) -> list[Maybe]:
-    return [None if vector is None else vector.to(dtype).contiguous() for vector in vectors]
+    return [vector if vector is None or vector.dtype == dtype else vector.to(dtype) for vector in vectors]
 
 
 def stats_from(mean: torch.Tensor, rstd: torch.Tensor, eps: float) -> torch.Tensor:
@@ -27,6 +27,8 @@ def _native_form(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     """ATen is quick on channels-last tensors of rank 4, so every rank is given to it as that."""
     if not channels_last:
         return widened(tensor).contiguous()
+    if tensor.ndim == 4:
+        return widened(tensor).contiguous(memory_format=torch.channels_last)
     return widened(tensor).movedim(1, -1).contiguous().view(len(tensor), -1, 1, tensor.shape[1]).movedim(-1, 1)
 
 
@@ -85,13 +87,15 @@ def batch_norm(
         return input, input.new_zeros(2, input.shape[1])
     x = _native_form(input, prefers_channels_last(input.shape, input.stride()))
     weight, bias, mean, var = cast(x.dtype, weight, bias, *(moments or (None, None)))
+    stats: Maybe
     if shift:
         stats = _shift_stats(x) if moments is None else torch.stack(moments).to(x.dtype)
         z = _shift_norm(x, weight, bias, stats, eps)
     else:
         z, batch_mean, rstd = torch.native_batch_norm(x, weight, bias, mean, var, moments is None, 0.0, eps)
         stats = stats_from(batch_mean, rstd, eps) if moments is None else None
-    z = z.view(input.shape)
+    if z.ndim != input.ndim:
+        z = z.view(input.shape)
     if residual is not None:
         z += residual
     return z.relu_() if activation == "relu" else activate(z, activation, slope), stats
@@ -122,7 +126,8 @@ def batch_norm_backward(
         behind = times_derivative(behind, widened(output), activation, slope)
     channels_last = prefers_channels_last(input.shape, input.stride())
     x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
-    (weight,), stats = cast(x.dtype, weight), torch.stack(moments).to(x.dtype)
+    weight = None if weight is None else weight.to(x.dtype).contiguous()
+    stats = torch.stack(moments).to(x.dtype)
     if shift:
         dx, dweight, dbias = _shift_norm_backward(g, x, weight, stats, eps, frozen)
     else:

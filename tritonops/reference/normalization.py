@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from tritonops.geometry import prefers_channels_last
 from tritonops.reference.batch_normalization import cast, stats_from, widened
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ def _mean_and_rstd(stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 def layer_norm(input: Tensor, weight: Maybe, bias: Maybe, axes: int, eps: float) -> tuple[Tensor, Tensor]:
     x = widened(input)
-    y, mean, rstd = torch.native_layer_norm(x, x.shape[-axes:], *cast(x.dtype, weight, bias), eps)
+    y, mean, rstd = aten.native_layer_norm(x, x.shape[-axes:], *cast(x.dtype, weight, bias), eps)
     return y, stats_from(mean, rstd, eps)
 
 
@@ -49,16 +50,36 @@ def layer_norm_backward(
     )
 
 
+def _dense(dtype: torch.dtype, *vectors: Maybe) -> list[Maybe]:
+    return [vector if vector is None else vector.contiguous() for vector in cast(dtype, *vectors)]
+
+
 def _group_sizes(x: Tensor, groups: int) -> tuple[int, ...]:
     return x.shape[0], x.shape[1], math.prod(x.shape[2:]), groups
+
+
+def _native_format(input: Tensor) -> torch.memory_format:
+    if input.ndim in (4, 5) and prefers_channels_last(input.shape, input.stride()):
+        return torch.channels_last if input.ndim == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def _centered(input: Tensor, groups: int) -> tuple[Tensor, Tensor | int]:
+    """ATen's channels-last kernel takes the variance as E[x²] − E[x]², so take each group's mean off first."""
+    layout = _native_format(input)
+    x, size = widened(input).contiguous(memory_format=layout), input.shape[1] // groups
+    if layout == torch.contiguous_format:
+        return x, 0
+    pivots = x.flatten(2).mean(2).unflatten(1, (groups, size)).mean(2)
+    return x - pivots.repeat_interleave(size, 1).view(*x.shape[:2], *[1] * (x.ndim - 2)), pivots
 
 
 def group_norm(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float) -> tuple[Tensor, Tensor]:
     if not input.numel():
         return input, input.new_zeros(2, len(input) * groups)
-    x = widened(input).contiguous()  # ATen's channels-last kernel takes the variance as E[x²] − E[x]²
-    y, mean, rstd = aten.native_group_norm(x, *cast(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
-    return y, stats_from(mean, rstd, eps)
+    x, pivots = _centered(input, groups)
+    y, mean, rstd = aten.native_group_norm(x, *_dense(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
+    return y, stats_from(mean + pivots, rstd, eps)
 
 
 def group_norm_backward(
@@ -66,10 +87,11 @@ def group_norm_backward(
 ) -> tuple[Maybe, ...]:
     if not input.numel():
         return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1])
-    x, g = widened(input).contiguous(), widened(grad).contiguous()
+    x, pivots = _centered(input, groups)
+    g = widened(grad).contiguous(memory_format=_native_format(input))
     mean, rstd = (moment.view(-1, groups) for moment in _mean_and_rstd(stats, eps))
-    (gamma,) = cast(x.dtype, x.new_ones(x.shape[1]) if weight is None else weight)
-    return aten.native_group_norm_backward(g, x, mean, rstd, gamma, *_group_sizes(x, groups), wanted)
+    (gamma,) = _dense(x.dtype, x.new_ones(x.shape[1]) if weight is None else weight)
+    return aten.native_group_norm_backward(g, x, mean - pivots, rstd, gamma, *_group_sizes(x, groups), wanted)
 
 
 def _channel_window_sums(values: Tensor, before: int, after: int) -> Tensor:

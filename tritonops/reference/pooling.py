@@ -50,8 +50,7 @@ def _tap_counts(window: Window | None, sizes: Ints, outputs: Ints, with_padding:
 def _native_ceil_mode(window: Window, sizes: Ints, outputs: Ints) -> bool | None:
     """The ceil_mode with which ATen, padding both ends by `before`, has the same windows; None if neither does."""
     fits = all(2 * pad <= k and k <= n for pad, k, n in zip(window.before, window.kernel, sizes, strict=True))
-    dilated_into_padding = any(d > 1 and pad > 0 for d, pad in zip(window.dilation, window.before, strict=True))
-    if len(sizes) > 3 or not fits or dilated_into_padding:
+    if len(sizes) > 3 or not fits or _can_be_empty(window):
         return None
     even = window._replace(after=window.before)
     return next((mode for mode in (False, True) if even.output_sizes(sizes, mode) == outputs), None)
@@ -96,37 +95,53 @@ def _starts(window: Window, outputs: Ints) -> list[Tensor]:
     return [_along(_positions(window, axis, 0, count)[:, 0], axis, len(outputs)) for axis, count in enumerate(outputs)]
 
 
+def _looked_up(table: Tensor, indices: Tensor) -> Tensor:
+    """table[indices], walked in the order of memory."""
+    if indices.is_contiguous():
+        return table.index_select(0, indices.flatten()).view(indices.shape)
+    return _looked_up(table, indices.movedim(1, -1).contiguous()).movedim(-1, 1)
+
+
 def taps_of(indices: Tensor, sizes: Ints, window: Window) -> Tensor:
-    """Indices in the plane as numbers of taps. Division is slow on a CPU, so coordinates come from a table."""
-    taps = torch.zeros_like(indices)
-    coordinates = torch.unravel_index(torch.arange(math.prod(sizes), device="cpu"), sizes)
+    """Indices in the plane as uint8 numbers of taps.
+
+    A tap's number is linear in its coordinates, so it is the element's number less the window's, modulo 256.
+    """
+    elements = corners = torch.zeros((), dtype=torch.int64, device="cpu")
     for axis, start in enumerate(_starts(window, indices.shape[2:])):
-        distance = coordinates[axis][indices].sub_(start)
-        taps.mul_(window.kernel[axis]).add_(
-            distance if window.dilation[axis] == 1 else distance // window.dilation[axis]
-        )
-    return taps
+        kernel, dilation = window.kernel[axis], window.dilation[axis]
+        elements = elements[..., None] * kernel + torch.arange(sizes[axis], device="cpu") // dilation
+        corners = corners * kernel + start // dilation
+    if _can_be_empty(window):
+        indices = indices.clamp(min=0)
+    return _looked_up(elements.flatten().byte(), indices).sub_(corners.byte())
 
 
-def indices_of(taps: Tensor, sizes: Ints, window: Window) -> Tensor:
-    corner = offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+def _can_be_empty(window: Window | None) -> bool:
+    """Whether the taps of a window may all miss the input."""
+    return window is not None and max(window.dilation) > 1 and any(window.before + window.after)
+
+
+def _indices_of(taps: Tensor, sizes: Ints, window: Window) -> Tensor:
+    corners = offsets = torch.zeros((), dtype=torch.int64, device="cpu")
     for axis, start in enumerate(_starts(window, taps.shape[2:])):
-        corner = corner * sizes[axis] + start
-        offsets = (
-            offsets[..., None] * sizes[axis] + torch.arange(window.kernel[axis], device="cpu") * window.dilation[axis]
-        )
-    indices = offsets.flatten()[taps.clamp(max=offsets.numel() - 1).long()].add_(corner)
-    return indices.masked_fill_(_tap_counts(window, sizes, taps.shape[2:], with_padding=False) == 0, -1)
+        steps = torch.arange(window.kernel[axis], device="cpu") * window.dilation[axis]
+        corners, offsets = corners * sizes[axis] + start, offsets[..., None] * sizes[axis] + steps
+    return _looked_up(F.pad(offsets.flatten(), (0, 256)), taps.int()).add_(corners)
 
 
-def max_pool_backward(grad: Tensor, indices: Tensor, dx: Tensor) -> Tensor:
-    """`dx` is a dense tensor to write to."""
-    if dx.numel():
-        totals = widened(dx).zero_()
-        sent = widened(grad).masked_fill(indices < 0, 0)
-        totals.view(*dx.shape[:2], -1).scatter_add_(2, indices.clamp(min=0).flatten(2), sent.flatten(2))
-        return totals
-    return dx
+def max_pool_backward(grad: Tensor, winners: Tensor, dx: Tensor, window: Window | None) -> Tensor:
+    """`winners` are indices or taps. `dx` gives only the shape and the layout."""
+    if not grad.numel():
+        return dx.zero_()
+    sizes = tuple(dx.shape[2:])
+    indices = _indices_of(winners, sizes, window) if window and winners.dtype == torch.uint8 else winners
+    if _can_be_empty(window):
+        empty = _tap_counts(window, sizes, grad.shape[2:], with_padding=False) == 0
+        grad, indices = grad.masked_fill(empty, 0), indices.masked_fill(empty, 0)
+    # This one sends gradients to indices without asking about the window.
+    planes = [tensor.flatten(2).unsqueeze(2) for tensor in (widened(grad), widened(dx), indices)]
+    return aten.adaptive_max_pool2d_backward(*planes).view(dx.shape)
 
 
 def _window_sums(x: Tensor, window: Window | None, sizes: Ints, outputs: Ints, transposed: bool = False) -> Tensor:

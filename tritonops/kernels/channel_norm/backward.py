@@ -8,6 +8,9 @@ So one pass makes the two sums, a small launch adds their parts, and a second pa
 needs no sum, and one pass does it all. Where one program has all the rows of its columns, it makes both passes itself.
 """
 
+# Kernels build tuples entry by entry, and mypy takes the first length for the type.
+# mypy: disable-error-code="assignment"
+
 from __future__ import annotations
 
 from typing import Any, NamedTuple
@@ -189,7 +192,7 @@ class _Plans(NamedTuple):
     merge: Plan | None  # into the sums that dx needs, and for batch norm into dbeta and dgamma too
     merge_samples: Plan | None  # into dbeta and dgamma, where each sample has columns of its own
     second: Plan | None
-    count: float
+    values: float  # that share statistics
 
 
 @cached_plan
@@ -268,7 +271,7 @@ def normalize_backward(
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(gate), spec_of(dx), spec_of(dresidual))
     plans = _plans(target, form, specs, strides_of(parameters), gate_is_output, frozen, for_parameters)
-    scalars = (eps, slope, plans.count)
+    scalars = (eps, slope, plans.values)
     if plans.partials is None:
         read_x = None if plans.first.arguments["x_layout"] is None else x
         launch(plans.first, grad, read_x, gate, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)

@@ -102,7 +102,7 @@ def shift_variance_kernel(
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         centered = tl.where(row[1][:, None], load_tile(x, x_layout, row, column) - mean[None, :], 0)
         m2 += centered * nearest_power_of_2(centered)
-        count += tl.minimum(length(rows, INDEX) - tile.to(INDEX) * BLOCK_ROWS, BLOCK_ROWS).to(mean.dtype)
+        count += tl.minimum(length(rows, INDEX) - tl.cast(tile, INDEX) * BLOCK_ROWS, BLOCK_ROWS).to(mean.dtype)
     moments = (count, mean, tl.sum(m2, 0))
     store_moments(partials, tl.program_id(1), moments, column[0], column[1], length(columns, INDEX))
 
