@@ -138,8 +138,9 @@ def _attach(root: nn.Module, key: str, tensor: torch.Tensor) -> None:
 
 def is_reserved(part: str, depth: int) -> bool:
     """Whether a part of a key would hide an attribute of the module that has to hold it."""
-    own = depth == 0 and (hasattr(OnnxModule, part) or part in (_PROGRAM, "_onnx_origin", *_DERIVED))
-    return own or hasattr(_BLANK, part)
+    # torch.export moves the keys into a GraphModule, so its attributes count too.
+    own = hasattr(OnnxModule, part) or hasattr(fx.GraphModule, part) or part in (_PROGRAM, "_onnx_origin", "meta")
+    return hasattr(_BLANK, part) or (depth == 0 and (own or part in _DERIVED))
 
 
 def held_tensors(module: OnnxModule) -> list[torch.Tensor]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import keyword
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -128,8 +130,13 @@ def _keys(names: Sequence[str], is_reserved: Callable[[str, int], bool]) -> list
     """Each name as it is if torch can hold it, and otherwise with underscores added until it can."""
 
     def path(name: str) -> tuple[str, ...]:
+        # torch.export writes keys into code as they are, so they must be safe there, bare or between double quotes.
+        name = "".join(c if c.isprintable() and c not in '"\\' else "_" for c in unicodedata.normalize("NFKC", name))
         parts = name.split(".") if name.count(".") < _MAX_KEY_DEPTH else [name.replace(".", "_")]
-        return tuple(part + "_" if not part or is_reserved(part, depth) else part for depth, part in enumerate(parts))
+        return tuple(
+            part + "_" if not part or keyword.iskeyword(part) or is_reserved(part, depth) else part
+            for depth, part in enumerate(parts)
+        )
 
     paths = [path(name) for name in names]
     taken = {parts[:depth] for parts in paths for depth in range(1, len(parts))}

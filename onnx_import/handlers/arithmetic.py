@@ -11,6 +11,7 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.handlers.reduction import log_softmax_axis
 from tritonops.onnx_import.registry import lower, register
 from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import FLOATS, INTEGERS, signed_view
@@ -18,7 +19,7 @@ from tritonops.onnx_import.values import Value
 
 # Operators that are one op under another name. Those of the first table also take a Python number.
 _WITH_NUMBERS = {
-    **{"Add": "add", "Sub": "sub", "Mul": "mul"},
+    **{"Add": "add", "Mul": "mul"},
     **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"},
 }
 _ON_KERNELS = {
@@ -48,7 +49,7 @@ def _operands(a: Value, b: Value) -> tuple[Any, Any]:
 
 def _with_numbers(site: Site, a: Value, b: Value) -> fx.Node:
     name = _WITH_NUMBERS[site.node.op_type]
-    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "sub", "mul") else (a, operand(b))))
+    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "mul") else (a, operand(b))))
 
 
 def _on_kernels(site: Site, *inputs: Value) -> fx.Node | Value:
@@ -67,6 +68,13 @@ for _op_type in _ON_KERNELS:
     lower(_op_type, place="kernels")(_on_kernels)
 for _op_type in _ON_TORCH:
     lower(_op_type)(_on_torch)
+
+
+@lower("Sub", place="kernels")
+def sub(site: Site, a: Value, b: Value) -> fx.Node:
+    if (axis := log_softmax_axis(a.node, b.node)) is not None:
+        return site.call(tritonops.log_softmax, a, axis)
+    return site.call(tritonops.sub, *_operands(a, b))
 
 
 @lower("Div", place="kernels")

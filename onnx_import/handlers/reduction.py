@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -55,9 +56,9 @@ def _reduction(name: str, reducer: Reducer) -> Callable[..., Tensor]:
     return register(f"Reduce{name}")(reduce)
 
 
-_reduction("Sum", _sum)
+reduce_sum = _reduction("Sum", _sum)
 _reduction("Prod", _prod)
-_reduction("Max", lambda x, axes: _extreme(x, axes, largest=True))
+reduce_max = _reduction("Max", lambda x, axes: _extreme(x, axes, largest=True))
 _reduction("Min", lambda x, axes: _extreme(x, axes, largest=False))
 _reduction("L1", lambda x, axes: _sum(x.abs(), axes))
 _reduction("L2", lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, keepdim=True))
@@ -79,6 +80,31 @@ def reduce_mean(
         pooled = site.call(tritonops.global_avg_pool, x)
         return pooled if keepdims else site.call(torch.flatten, pooled, 1)
     return site.call(torch.mean, x, axes, bool(keepdims))
+
+
+def log_softmax_axis(shifted: fx.Node | None, log: fx.Node | None) -> int | None:
+    """The axis, if `shifted - log` is a log-softmax as ONNX's definition spells it out.
+
+    That is z - log(sum(exp(z))) with z = x - max(x). Step by step, the sum rounds a tiny log-probability to 0.
+    """
+
+    def operand(node: Any, function: Callable[..., Any], index: int = 0) -> Any:
+        return node.args[index] if isinstance(node, fx.Node) and node.target is function else None
+
+    def kept_axes(node: fx.Node) -> Any:
+        return node.kwargs.get("keepdims", 1) and (node.args[1] if len(node.args) > 1 else node.kwargs.get("axes"))
+
+    total, largest = operand(log, torch.log), operand(shifted, tritonops.sub, 1)
+    x = operand(largest, reduce_max)
+    if (
+        x is None
+        or x is not operand(shifted, tritonops.sub)
+        or operand(operand(total, reduce_sum), torch.exp) is not shifted
+    ):
+        return None
+    axes = kept_axes(total)
+    single = isinstance(axes, list) and len(axes) == 1 and isinstance(axes[0], int)
+    return axes[0] if single and axes == kept_axes(largest) else None
 
 
 def _position(find: Callable[..., Tensor], x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:

@@ -140,6 +140,20 @@ def test_recurrent_activations_take_their_parameters_in_order():
     assert_matches_onnxruntime(one_node("GRU", [x, floats(1, 9, 2), floats(1, 9, 3)], hidden_size=3, **attributes), x)
 
 
+@pytest.mark.parametrize(("first", "second", "keep"), [(1, 1, 1), (0, 1, 1), (1, 1, 0)])
+def test_only_a_true_log_softmax_is_recognized(first, second, keep):
+    model = parse(
+        f"""(float[3, 3] x) => (float[3, 3] y) {{
+            m = ReduceMax (x, a)  z = Sub (x, m)  e = Exp (z)  s = ReduceSum <keepdims = {keep}> (e, b)
+            l = Log (s)  y = Sub (z, l)
+        }}""",
+        a=ints(first),
+        b=ints(second),
+    )
+    assert_matches_onnxruntime(model, floats(3, 3))
+    assert ("log_softmax" in load(model).code) == (first == keep == 1)
+
+
 def test_sequences():
     model = parse(
         """(float[4, 3] x) => (float[?, ?] y, int64 n, float[3] row) {

@@ -31,9 +31,9 @@ OUTDATED = {
 }
 # The expected values are draws of numpy's generator. Other tests check these operators by their statistics.
 RANDOM = r"bernoulli|training_dropout(_default)?(_mask)?$|randomuniformlike"
-# These ask for more than the rounding of their own graph's type allows: log(1 + 3e-8) in float32, node by node, or the
-# rounding noise of the expected values themselves. They are held to one rounding of their type instead.
-FINER_THAN_THEIR_TYPE = r"small_log_probability.*expanded(_ver18)?$|dft_inverse|geglu|attention_4d_causal_fp16"
+# Their tolerance is finer than the rounding errors in their expected values, in PyTorch's gelu or in float16's steps.
+# They differ by at most 5e-7, or by one last bit of float16, and are allowed a few roundings of their type instead.
+FINER_THAN_THEIR_TYPE = r"dft_inverse(_opset19)?$|geglu(_float16|_approximate_none)?(_expanded)?$|4d_causal_fp16"
 
 
 @functools.cache

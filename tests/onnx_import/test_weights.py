@@ -119,11 +119,12 @@ HOSTILE = "x\"); raise SystemExit('ran')\n#"
 KEYS = {
     "onnx::Conv_12": "onnx::Conv_12",
     "/a/b c": "/a/b c",
-    "class": "class",
-    "graph": "graph",
+    "class": "class_",
+    "graph": "graph_",
     "weights": "weights",
     "é.中": "é.中",
-    HOSTILE: HOSTILE,
+    HOSTILE: "x_); raise SystemExit('ran')_#",
+    "ﬁ\\": "fi_",
     "training": "training_",
     "code": "code_",
     "m.type": "m.type_",
@@ -145,3 +146,5 @@ def test_any_name_is_kept_or_mapped_as_documented():
     assert "SystemExit" not in module.code
     result = module(**{f"input {HOSTILE}": tensor(floats(3, seed=99))})
     torch.testing.assert_close(result, tensor(floats(3, seed=99) + sum(weights.values())))
+    exported = torch.export.export(module, (tensor(floats(3, seed=99)),))
+    torch.testing.assert_close(exported.module()(tensor(floats(3, seed=99))), result)
