@@ -1,11 +1,117 @@
-"""The ops as torch.autograd.Function classes."""
+"""Each op as a torch.autograd.Function, whose `apply` takes the arguments of its schema by position."""
 
-from tritonops.autograd.batch_normalization import *  # noqa: F403
-from tritonops.autograd.convolution import *  # noqa: F403
-from tritonops.autograd.elementwise import *  # noqa: F403
-from tritonops.autograd.fused import *  # noqa: F403
-from tritonops.autograd.matmuls import *  # noqa: F403
-from tritonops.autograd.normalization import *  # noqa: F403
-from tritonops.autograd.pooling import *  # noqa: F403
-from tritonops.autograd.randomness import *  # noqa: F403
-from tritonops.autograd.shapes import *  # noqa: F403
+from tritonops.autograd.activations import Gelu, GeluTanh, Hardswish, LeakyRelu, Prelu, Relu, Relu6, Sigmoid, Silu, Tanh
+from tritonops.autograd.batch_normalization import BatchNorm
+from tritonops.autograd.convolution import Border, Convolution, ConvolutionWgrad, EpilogueBackward
+from tritonops.autograd.elementwise import (
+    Add,
+    BitwiseAnd,
+    BitwiseNot,
+    BitwiseOr,
+    BitwiseXor,
+    Clamp,
+    ClampMax,
+    ClampMin,
+    Div,
+    Eq,
+    FloorDivide,
+    Fmod,
+    Ge,
+    Gt,
+    Le,
+    LogicalAnd,
+    LogicalNot,
+    LogicalOr,
+    LogicalXor,
+    Lt,
+    Maximum,
+    Minimum,
+    Mul,
+    Ne,
+    Pow,
+    Remainder,
+    Sub,
+    TruncDivide,
+    Where,
+)
+from tritonops.autograd.fused import Fused
+from tritonops.autograd.matmuls import Matmul
+from tritonops.autograd.normalization import GroupNorm, LayerNorm, LocalResponseNorm, Softmax
+from tritonops.autograd.pooling import AvgPool, LpPool, MaxPool
+from tritonops.autograd.randomness import (
+    Binarize,
+    Dropout,
+    DropoutMask,
+    Normal,
+    StochasticBinarize,
+    StochasticRoundBfloat16,
+    StochasticRoundFloat16,
+    Uniform,
+)
+from tritonops.autograd.shapes import Cat, Reshape
+
+__all__ = [
+    "Add",
+    "AvgPool",
+    "BatchNorm",
+    "Binarize",
+    "BitwiseAnd",
+    "BitwiseNot",
+    "BitwiseOr",
+    "BitwiseXor",
+    "Border",
+    "Cat",
+    "Clamp",
+    "ClampMax",
+    "ClampMin",
+    "Convolution",
+    "ConvolutionWgrad",
+    "Div",
+    "Dropout",
+    "DropoutMask",
+    "EpilogueBackward",
+    "Eq",
+    "FloorDivide",
+    "Fmod",
+    "Fused",
+    "Ge",
+    "Gelu",
+    "GeluTanh",
+    "GroupNorm",
+    "Gt",
+    "Hardswish",
+    "LayerNorm",
+    "Le",
+    "LeakyRelu",
+    "LocalResponseNorm",
+    "LogicalAnd",
+    "LogicalNot",
+    "LogicalOr",
+    "LogicalXor",
+    "LpPool",
+    "Lt",
+    "Matmul",
+    "MaxPool",
+    "Maximum",
+    "Minimum",
+    "Mul",
+    "Ne",
+    "Normal",
+    "Pow",
+    "Prelu",
+    "Relu",
+    "Relu6",
+    "Remainder",
+    "Reshape",
+    "Sigmoid",
+    "Silu",
+    "Softmax",
+    "StochasticBinarize",
+    "StochasticRoundBfloat16",
+    "StochasticRoundFloat16",
+    "Sub",
+    "Tanh",
+    "TruncDivide",
+    "Uniform",
+    "Where",
+]

@@ -53,8 +53,8 @@ def test_statistics_are_those_of_the_result_even_far_from_zero(function, weight,
         y, stats = function(x, randn(*weight).requires_grad_(), bias, 1 + transposed, return_stats=True, **options)
     variance, mean = torch.var_mean(y.double(), (0, 2, 3), correction=0)
     assert_close(stats[0], mean)
-    # A tile's mean is a float32 near 1e3, in steps of 2^-14, which moves a variance by up to twice that for each unit of
-    # deviation. E[x²] - E[x]² would be off by 2^-4.
+    # A tile's mean is a float32 near 1e3, in steps of 2^-14, which moves a variance by up to twice that for each
+    # unit of deviation. E[x²] - E[x]² would be off by 2^-4.
     assert ((stats[1] - variance).abs() <= 2**-13 * variance.sqrt()).all()
     assert y.requires_grad and not stats.requires_grad
 

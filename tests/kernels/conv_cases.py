@@ -12,6 +12,7 @@ import tritonops
 from tests.harness import check, randn
 from tritonops.kernels import conv as conv_kernels
 from tritonops.kernels import matmul_plan, tiling
+from tritonops.kernels.conv.packing import Banded
 from tritonops.kernels.conv.problem import Conv
 
 
@@ -147,6 +148,7 @@ def planned_as_large(pick=None):
     forget_plans()
     with (
         mock.patch.multiple(Conv, is_large=True, is_huge=True),
+        mock.patch.object(Banded, "pays", True),
         mock.patch.object(tiling, "choose", choose if pick else tiling.choose),
     ):
         try:

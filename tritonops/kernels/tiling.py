@@ -88,6 +88,7 @@ class Choice(NamedTuple):
     box: Ints | None = None  # None for pointers; else descriptors, whose boxes span these many pixels on each axis
     splits: int = 1
     scatter: float = 1  # the bytes of the sectors that its stores touch, over the bytes stored
+    may_split: bool = True
 
     @property
     def issued_flops(self) -> int:
@@ -191,7 +192,9 @@ def with_splits(arithmetic: Arithmetic, choice: Choice, result_size: int) -> Ite
     """The choice itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
     yield choice
     slots = arithmetic.target.multiprocessors
-    if choice.tiles >= 2 * slots or arithmetic.target.is_interpreter or not arithmetic.dtype.is_floating_point:
+    if choice.tiles >= 2 * slots or not choice.may_split:
+        return
+    if arithmetic.target.is_interpreter or not arithmetic.dtype.is_floating_point:
         return
     steps = int(choice.steps)
     most = min(steps // 4, PARTIAL_SUM_BYTES // (max(arithmetic.itemsize, 4) * result_size))
@@ -208,7 +211,8 @@ def _faults(arithmetic: Arithmetic, choice: Choice, work: Work) -> int:
         return wasteful
     idle = choice.tiles * choice.splits < gates.LEAST_FILL * arithmetic.target.multiprocessors
     # Only descriptors and 128 accumulators in each thread leave a loop few instructions for its multiply-adds.
-    busy = choice.box is None or choice.tile.area < 128 * 32 * choice.tile.warps
+    tile = choice.tile
+    busy = choice.box is None or tile.area < 128 * 32 * tile.warps or (tile.dots > 1 and tile.columns < 128)
     bound = min(work.channels) >= 128 and gates.floor_seconds(work.flops, 0) > gates.floor_seconds(0, work.bytes)
     return wasteful + idle + (busy and bound and arithmetic.descriptors)
 

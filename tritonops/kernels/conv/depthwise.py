@@ -109,7 +109,7 @@ def conv_depthwise(
             )
             sums = _accumulate(sums, columns, weight + filters, live_channels, tap, table, AXIS, KERNEL, FILTERS)
         if tail is not None:
-            last = replaced(place[1:], AXIS, KERNEL[AXIS] // CHUNK * CHUNK)
+            last = replaced(place[1:], AXIS, tl.cast(KERNEL[AXIS] // CHUNK * CHUNK, tl.int32))
             rest = load_columns(
                 source, layout, position, live, read, live_channels, last, sizes, origin, walks, tail, AXIS, INDEX
             )

@@ -7,7 +7,7 @@ import math
 import triton
 import triton.language as tl
 
-from tritonops.geometry import ceil_div
+from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.conv.problem import Conv
 from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel, unpacked
 from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
@@ -104,7 +104,12 @@ def conv_depthwise_wgrad(
 def plan(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
     target, filters = conv.arithmetic.target, conv.groups * conv.filters
     # A strip costs no accumulators here, so it may be longer, and 14 divides the usual image sizes.
-    strips = Strips.of(conv, x, False, (14, 8, 4, 2) if conv.is_large and conv.taps > _MOST_SUMS else (8, 4, 2))
+    # The sums of a whole small filter leave fewer registers for the loads, of which a stride needs more.
+    if conv.taps <= _MOST_SUMS:
+        lengths: Ints = (8, 4, 2) if max(conv.stride) == max(conv.dilation) == 1 else (4, 2)
+    else:
+        lengths = (14, 8, 4, 2) if conv.is_large else (8, 4, 2)
+    strips = Strips.of(conv, x, False, lengths)
     rows, columns = strips.tile(filters)
     lines = tuple(ceil_div(size, strips.chunk if a == strips.axis else 1) for a, size in enumerate(conv.kernel))
     together = math.prod(lines) if conv.taps <= _MOST_SUMS and strips.chunk == conv.kernel[strips.axis] else 1

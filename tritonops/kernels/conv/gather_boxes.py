@@ -162,7 +162,8 @@ def choices(gather: Gather, output: Output) -> list[Choice]:
             steps = taps / math.prod(counts[1:]) / phases * ceil_div(gather.pitch, depth)
             tiles = math.prod(counts) * phases * conv.groups * ceil_div(gather.width, tile.rows)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
-            found.append(Choice(tile, tiles, steps, box, scatter=scatter))
+            # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
+            found.append(Choice(tile, tiles, steps, box, scatter=scatter, may_split=tile.warps == 4))
     return found
 
 

@@ -140,13 +140,19 @@ class Banded(Packing):
             values[:-1] for values in (conv.x_sizes, conv.y_sizes, conv.kernel, conv.stride, conv.dilation, conv.before)
         )
         dense = Conv(conv.arithmetic, conv.batch, conv.groups, channels, filters, *others)
-        band = conv.groups * filters * dense.taps * channels
-        # Cycles of one multiprocessor. The direct kernel spends 60% of 128 lanes on multiply-adds; narrow tiles keep
-        # a third of the tensor cores busy; and x, y and the band each cross memory twice more, at 13 bytes a cycle.
-        direct = conv.flops / 2 / 77
-        banded = dense.flops / 2 / 700 + 2 * (conv.bytes + 2 * band) / 13
+        banded = cls(conv, dense)
         suits = conv.arithmetic.itemsize == 2 and not conv.arithmetic.target.is_interpreter
-        return cls(conv, dense) if suits and banded < direct and 4 * band <= PARTIAL_SUM_BYTES else None
+        return banded if suits and 2 * dense.weight_bytes <= PARTIAL_SUM_BYTES and banded.pays else None
+
+    @property
+    def pays(self) -> bool:
+        """By a count of one multiprocessor's cycles.
+
+        Strips spend 60% of 128 lanes on multiply-adds. Narrow tiles keep a third of the tensor cores busy, and x, y
+        and the band each cross memory twice more, at 13 bytes a cycle.
+        """
+        copies = 2 * (self.asked.bytes + self.dense.weight_bytes)
+        return self.dense.flops / 2 / 700 + copies / 13 < self.asked.flops / 2 / 77
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return self._repack(moved(spec, -2, -1), channels)

@@ -111,8 +111,11 @@ def _tiles(conv: Conv) -> list[Tile]:
     tiles = []
     for rows, warps in [(64, 4)] + [(128, 8), (128, 4), (256, 8)] * (conv.filters > 64):
         for width in (columns, columns // 2, columns // 4):
-            # As many taps as 192 accumulators in each thread hold, and as divide the filter.
-            most = min(192 * 32 * warps // (rows * width), 5) if width >= min(columns, 64) else 0
+            # As many taps as a thread's accumulators hold, and as divide the filter. The box of dy passes through
+            # registers, which leaves room for several taps only where each four warps have 64 rows of it.
+            held = 192 if (rows, width, warps) == (128, 128, 8) else 128
+            most = min(held * 32 * warps // (rows * width), 5 if rows == 16 * warps else 1)
+            most = most if width >= min(columns, 64) else 0
             taps = max((count for count in range(1, most + 1) if conv.taps % count == 0), default=0)
             tiles += [Tile(rows, width, 64, warps, taps)] * (taps > 0)
     return tiling.fitting(conv.arithmetic, tiles)

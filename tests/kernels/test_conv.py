@@ -1,0 +1,185 @@
+"""All three passes against a brute-force float64 oracle, under the sanitizer."""
+
+import contextlib
+import dataclasses
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+import tritonops
+from benchmarks.shapes import PASSES, load_rows
+from tests.harness import DEVICE, assert_close, on_kernels, randn
+from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
+from tritonops.kernels import matmul_plan, product, tiling
+from tritonops.runtime import Launch, modes
+from tritonops.runtime.targets import TARGETS
+
+
+@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 100))])
+def test_random_convolutions(seed):
+    rng = random.Random(seed)
+    case = random_case(rng)
+
+    def pick(choices):
+        return rng.choice([choice for choice in choices if choice.box is not None] or choices)
+
+    with planned_as_large(pick) if seed % 4 else contextlib.nullcontext():
+        launches = case.check()
+    for launch in launches:  # the gate for waste trusts this figure
+        assert DEVICE == "cuda" or launch._plan.issued_flops == 2 * launch._traffic.multiply_adds
+
+    inputs = [tensor.cpu().double().requires_grad_() for tensor in case.tensors()]
+    on_pytorch, expected = case.ours(*inputs), case.oracle(*inputs)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        (on_pytorch, *torch.autograd.grad(on_pytorch, inputs, grad)),
+        (expected, *torch.autograd.grad(expected, inputs, grad)),
+    )
+
+
+def forms(launches):
+    """The variant and tile of each launch that multiplies."""
+    sizes = ("ROWS", "COLUMNS", "DEPTH", "TAPS", "num_warps")
+    return {(run.name, run._plan.variant, *map(run._plan.arguments.get, sizes)) for run in launches if run.flops}
+
+
+def planned(row, target):
+    """What the row gets at its full size: its forms, and the model's choices in the order that they were made."""
+    chosen, choose, tensors = [], tiling.choose, row.tensors(torch.bfloat16, channels_last=True)
+    x, weight = (tensor.requires_grad_() for tensor in tensors[:2])
+    forget_plans()
+    with (
+        mock.patch.object(tiling, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1]),
+        modes.entered(modes.Mode(TARGETS[target], lambda plan, operands: Launch._of(plan))) as launches,
+    ):
+        row.convolve(tritonops, x, weight).backward(tensors[2])
+    return forms(launches), chosen
+
+
+def check_with_the_plans_of(row, case):
+    """Run a small `case` on the variants and tiles that `row` gets."""
+    wanted, chosen = planned(row, case.target)
+
+    def pick(choices):
+        model = chosen.pop(0)
+        same = [each for each in choices if each.tile == model.tile and (each.box is None) == (model.box is None)]
+        same = [each for each in same if each.box == model.box] or same or choices  # another GPU has other candidates
+        return same[0]._replace(splits=min(model.splits, 2))
+
+    few = dataclasses.replace(TARGETS[case.target], multiprocessors=1)  # so that a small matmul is persistent too
+    descriptors = any(choice.box is not None for choice in chosen)
+    with (
+        planned_as_large(pick),
+        mock.patch.dict(TARGETS, {case.target: few}),
+        mock.patch.object(matmul_plan, "_WORTH_DESCRIPTORS", 1 if descriptors else 2**62),
+    ):
+        reached = forms(case.check())
+    if DEVICE == "cpu":
+        assert {form[:1] + form[2:] for form in wanted} == {form[:1] + form[2:] for form in reached}
+        assert {form[1].removesuffix(", persistent") for form in wanted} == {
+            form[1].removesuffix(", persistent") for form in reached
+        }
+        assert not any("persistent" in form[1] for form in wanted) or any("persistent" in form[1] for form in reached)
+
+
+def as_case(row, target, **changes):
+    pads, extras = tuple((pad, pad) for pad in row.padding), (0,) * len(row.size) if row.transposed else None
+    geometry = row.size, row.kernel, row.stride, pads, row.dilation, extras
+    case = Case(1, row.groups, row.c_in // row.groups, row.c_out // row.groups, *geometry, target=target)
+    return dataclasses.replace(case, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("row", load_rows("resnet50"), ids=lambda row: row.name)
+def test_resnet50_at_a_small_batch(row, target):
+    check_with_the_plans_of(row, as_case(row, target, batch=1 + (row.size[0] <= 14)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", load_rows(), ids=lambda row: row.name)
+def test_every_variant_and_tile_of_the_benchmark_rows(row):
+    """Each row shrunk to seeded sizes of a few tiles."""
+    rng = random.Random(row.name)
+    spare = {1: 40, 2: 12 if row.kernel == (1, 1) else 4, 3: 1}[len(row.size)]
+    sizes = []
+    for size, k, stride, pad, dilation in zip(row.size, row.kernel, row.stride, row.padding, row.dilation, strict=True):
+        least = 1 if row.transposed else max((k - 1) * dilation + 1 - 2 * pad, stride)
+        sizes.append(2 * k if k == stride > 2 else min(size, least + spare + rng.randrange(3)))
+    groups = row.groups if row.groups <= 96 else 64
+    if len(row.size) == 2 and row.kernel[-1] > 7 and groups > 1:  # the width of the image is the depth of the band
+        groups, sizes = 2, [5, row.size[1]]
+    channels, filters = (
+        min(count // row.groups, 512 if max(row.kernel) == 1 else 192) for count in (row.c_in, row.c_out)
+    )
+    groups = min(groups, 2) if channels > 16 else groups
+    dtype = rng.choice([torch.float16, torch.bfloat16])
+    changes = {"batch": 2, "groups": groups, "channels": channels, "filters": filters, "sizes": tuple(sizes)}
+    check_with_the_plans_of(row, as_case(row, "sm_90", dtype=dtype, **changes))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("groups", "channels", "kernel"), [(1, 32, 3), (1, 32, 1), (8, 4, 3), (3, 1, 9), (8, 1, 3)])
+def test_large_forms_with_the_whole_epilogue(groups, channels, kernel, channels_last):
+    pads = ((kernel // 2,) * 2,) * 2
+    case = Case(
+        2, groups, channels, channels, (8, 16), (kernel,) * 2, (1, 1), pads, (1, 1), None, torch.float16, channels_last
+    )
+    case.epilogue = True
+    with planned_as_large(lambda choices: choices[0]):
+        case.check()
+        with on_kernels():
+            y, stats = tritonops.conv(*case.tensors(), None, 1, pads, 1, groups, return_stats=True)
+    assert_close(stats, torch.stack(torch.var_mean(y.double(), (0, 2, 3), correction=0)[::-1]))
+
+
+def test_a_long_result_sums_its_splits_four_at_a_time():
+    case = Case(1, 1, 176, 176, (3, 44), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), None, torch.float16)
+    with planned_as_large(lambda choices: max(choices, key=lambda choice: choice.tile.area)._replace(splits=2)):
+        assert "4 at a time" in {launch._plan.variant for launch in case.check()}
+
+
+def test_tf32_follows_pytorchs_switch_and_portable_keeps_to_pointers(monkeypatch):
+    def precisions_and_names():
+        with tritonops.dry_run("sm_90") as launches:
+            x = torch.empty(32, 28, 28, 128).movedim(-1, 1)
+            tritonops.conv(x, torch.empty(128, 3, 3, 128).movedim(-1, 1), padding=1)
+        return [(launch.name, launch._plan.arguments["PRECISION"]) for launch in launches if launch.flops]
+
+    assert precisions_and_names() == [("conv_gather_by_pointers", "ieee")]
+    with torch.backends.cudnn.flags(allow_tf32=True):
+        assert precisions_and_names() == [("conv_gather_by_boxes", "tf32")]
+        monkeypatch.setenv("TRITONOPS_PORTABLE", "1")
+        assert precisions_and_names() == [("conv_gather_by_pointers", "tf32")]
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_the_tf32_plans_are_right_on_values_that_tf32_holds_exactly(groups):
+    case = Case(
+        2, groups, 32 // groups, 64 // groups, (7, 6), (3, 2), (2, 1), ((1, 1),) * 2, (1, 1), None, torch.float32
+    )
+    inputs = [tensor.bfloat16().float().requires_grad_() for tensor in case.tensors()]
+    expected = case.oracle(*(tensor.double() for tensor in inputs))
+    grad = randn(*expected.shape).bfloat16().float()
+    with planned_as_large(lambda choices: choices[0]), torch.backends.cudnn.flags(allow_tf32=True), on_kernels():
+        y = case.ours(*inputs)
+        actual = (y, *torch.autograd.grad(y, inputs, grad))
+    for pair in zip(actual, (expected, *torch.autograd.grad(expected, inputs, grad.double())), strict=True):
+        assert_close(*pair)
+
+
+def test_scratch_is_one_copy_of_each_operand_and_64_mib_of_partial_sums():
+    for row in load_rows():
+        for which in PASSES:
+            with (
+                modes.entered(modes.Mode(TARGETS["sm_90"], lambda plan, operands: Launch._of(plan))),
+                mock.patch.object(product, "scratch", wraps=product.scratch) as scratch,
+            ):
+                run = row.prepare(tritonops, which, row.tensors(torch.bfloat16, channels_last=False))
+                scratch.reset_mock()
+                run()
+            made = [(torch.Size(call.args[1]).numel(), call.args[2]) for call in scratch.call_args_list]
+            assert len(made) <= 3
+            assert all(4 * size <= 2**26 for size, dtype in made if dtype == torch.float32), (row.name, which)

@@ -1,0 +1,83 @@
+"""The gates on what the convolutions compile to. `make gates` covers every row in every setting."""
+
+import dataclasses
+import random
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.jit import JITFunction
+
+import tritonops
+from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, failures, judge
+from benchmarks.shapes import PASSES, Row, load_rows
+from tritonops.runtime import gates
+from tritonops.runtime.targets import TARGETS
+
+UNSEEN = [
+    Row("unseen", "odd size, stride 2", 32, 256, 384, (57, 57), (3, 3), (2, 2), (1, 1), (1, 1)),
+    Row("unseen", "odd batch, oblong", 12, 192, 320, (45, 77), (3, 3), (1, 1), (2, 2), (2, 2)),
+    Row("unseen", "3-D, odd, stride 2", 8, 128, 256, (15, 31, 31), (3, 3, 3), (2, 2, 2), (1, 1, 1), (1, 1, 1)),
+    Row("unseen", "transposed, odd", 32, 256, 128, (27, 27), (4, 4), (2, 2), (1, 1), (1, 1), 1, True),
+]
+
+
+def assert_passes(row, which, setting):
+    assert not failures(row, which, judge(row, compile_pass(row, which, setting), setting))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", load_rows() + UNSEEN, ids=lambda row: row.name)
+def test_every_row_on_sm_90_in_bfloat16(row):
+    for which in PASSES:
+        assert_passes(row, which, HEADLINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(32))
+def test_a_sample_of_the_other_settings(seed):
+    rng = random.Random(seed)
+    assert_passes(rng.choice(load_rows()), rng.choice(PASSES), OTHER_SETTINGS[seed % len(OTHER_SETTINGS)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50.layer2.1.conv2", "resnet50.layer2.1.conv3", "mobilenet_v2.features.12"])
+@pytest.mark.parametrize("extra", ["residual", "return_stats"])
+def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, extra):
+    (row,) = load_rows(name)
+    x, weight, y = row.tensors(torch.bfloat16, channels_last=True)
+    options = {"residual": y, "activation": "relu"} if extra == "residual" else {"return_stats": True}
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.conv(x, weight, x.new_empty(row.c_out), 1, row.padding, 1, row.groups, **options)
+    for launch in launches:
+        assert gates.builds(launch) and gates.no_spills(launch)
+
+
+def test_a_large_matmul_passes_the_tensor_core_gates():
+    a = torch.empty(4096, 4096, dtype=torch.bfloat16)
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.matmul(a, a)
+    (launch,) = launches
+    names = "builds no_spills tensor_cores fed_asynchronously overlapped issue_load little_waste fills_the_chip"
+    assert {name: verdict for name in names.split() if not (verdict := getattr(gates, name)(launch))} == {}
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize(("batches", "sizes"), [(8, (8, 40)), (40, (7, 64)), (128, (7, 128))])
+@pytest.mark.parametrize(
+    "layer", [(64, 64, 3, 1), (256, 256, 3, 1), (128, 256, 3, 2), (64, 256, 1, 1), (3, 64, 7, 2)], ids=str
+)
+def test_forty_sizes_of_one_layer_compile_at_most_sixteen_kernels(layer, batches, sizes, channels_last):
+    (c_in, c_out, kernel, stride), rng, keys = layer, random.Random(1), set()
+
+    def would_compile(function, key, *args, **kwargs):
+        keys.add((function.__name__, key))
+
+    unused = dataclasses.replace(TARGETS["sm_90"], name="unused")  # kernels are kept by this name, so it has none yet
+    with mock.patch.object(JITFunction, "_do_compile", would_compile), mock.patch.dict(TARGETS, sm_90=unused):
+        for _ in range(40):
+            size = rng.randint(*sizes), rng.randint(*sizes)
+            window = [(value, value) for value in (kernel, stride, kernel // 2, 1)]
+            row = Row("", "", rng.randint(1, batches), c_in, c_out, size, *window)
+            compile_pass(row, "fprop", HEADLINE._replace(channels_last=channels_last))
+    assert 1 <= len(keys) <= 16

@@ -1,0 +1,49 @@
+"""Imports run one way, and importing the package stays light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import tritonops
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [{"errors"}, {"geometry"}, {"runtime"}, {"kernels", "codegen", "reference"}, {"autograd"}, {"onnx_import"}, {"cli"}]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imports_of(part):
+    top = ROOT / "tritonops" / part
+    for path in top.resolve().rglob("*.py") if top.is_dir() else [top.with_suffix(".py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for part, level in LEVEL.items():
+        for path, name in imports_of(part):
+            package, inner, *_ = [*name.split("."), ""]
+            upward = package == "tritonops" and LEVEL.get(inner, LEVEL["autograd"]) > level
+            if upward or (package == "triton" and part not in ("runtime", "kernels", "codegen")):
+                wrong.append(f"{path.name} imports {name}")
+    assert not wrong
+
+
+def test_importing_needs_neither_onnx_nor_dynamo_nor_cuda():
+    script = (
+        "import sys, torch, tritonops\n"
+        "assert not {'onnx', 'onnx_ir', 'torch._dynamo', 'triton.runtime.interpreter'} & set(sys.modules)\n"
+        "assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_the_public_names_exist():
+    assert all(hasattr(tritonops, name) for name in tritonops.__all__)
+    assert all(issubclass(getattr(tritonops.autograd, name), torch.autograd.Function) for name in tritonops.autograd.__all__)
