@@ -135,6 +135,7 @@ class Batch:
             _require(sum(bool(output.name) for output in site.node.outputs) == 1, "it has further outputs")
             return 0
         if op_type in _FIRST_INPUT_ONLY:
+            _require(op_type != "Expand" or _sizes(data)[axis] == 1, "the batch is merged with another axis")
             return axis + grown
         if op_type == "Transpose":
             return list(attributes.get("perm", reversed(range(rank)))).index(axis)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -38,6 +39,8 @@ _HANDED_ON = frozenset({
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # Only its name tells a single learned number from an epsilon.
 _LEARNED_NAMES = ("weight", "bias", "gamma", "beta", "logit_scale")
+# How the TorchScript exporter names what was no parameter in PyTorch: anchors, an image's mean, a table of positions.
+_TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 
 
 class Use(NamedTuple):
@@ -90,10 +93,12 @@ def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor) -> Role:
     ]
     if not operands or any(_is_beside(use, "Mul", ("DynamicQuantizeLinear",)) for use in operands):
         return "setting"
+    bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _PRODUCTS) for use in operands)
     if tensor.numel() <= 1:
-        bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _PRODUCTS) for use in operands)
         return "weight" if bias or name.endswith(_LEARNED_NAMES) else "scalar"
-    return "mask" if _is_mask(tensor) else "weight"
+    if _is_mask(tensor):
+        return "mask"
+    return "setting" if _TRACED_CONSTANT.search(name) and not bias else "weight"
 
 
 def _in(slots: dict[str, range | tuple[int, ...]], use: Use) -> bool:

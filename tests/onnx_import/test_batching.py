@@ -1,6 +1,7 @@
 """`dynamic_batch`: each sample gets what the file computes for it alone."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -72,6 +73,7 @@ def test_the_batch_is_followed(nodes):
         "r = Reshape (x, rows)  t = Transpose (r)  y = Reshape (t, flat)",
         "t = Transpose <perm = [1, 0, 2]> (x)  y = Add (x, t)",
         "y = Reshape (x, rest)",
+        "r = Reshape (x, rows)  e = Expand (r, rows)  y = Reshape (e, same)",
         "s = Shape (x)  y = Cast <to = 1> (s)",
         'y = Einsum <equation = "abc->cba"> (x)',
     ],
@@ -85,3 +87,62 @@ def test_what_may_mix_the_samples_is_refused(nodes):
 def test_a_batch_fixed_at_another_size_is_refused():
     with pytest.raises(onnx_import.OnnxError, match="declared as 1"):
         load(small_network(batch=2), dynamic_batch=True)
+
+
+def random_graph(rng):
+    """A few nodes with random axes, whose shapes are found by running what is there so far."""
+    nodes, constants, shapes = [], {}, {"x": (1, 4, 6)}
+
+    def constant(array):
+        constants[f"k{len(constants)}"] = array
+        return f"k{len(constants) - 1}"
+
+    def model():
+        text = f"(float[1, 4, 6] x) => (float[] {list(shapes)[-1]}) {{ {'  '.join(nodes)} }}"
+        return parse(text, **constants)
+
+    for index in range(rng.randint(2, 5)):
+        a, b = list(shapes)[-1], rng.choice(list(shapes))
+        shape = shapes[a]
+        axis, size = rng.randrange(-len(shape), len(shape)), int(np.prod(shape))
+        factor = rng.choice([n for n in range(1, size + 1) if size % n == 0])
+        target = rng.choice([(1, factor, -1), (factor, 1, -1), (-1, factor), (0, -1), (1, size), (1, 1, size)])
+        node = rng.choice(
+            [
+                f"Reshape ({a}, {constant(ints(*target))})",
+                f"Reshape ({a}, {constant(ints(*target))})",
+                f"Transpose <perm = {rng.sample(range(len(shape)), len(shape))}> ({a})",
+                f"Softmax <axis = {axis}> ({a})",
+                f"Flatten <axis = {axis}> ({a})",
+                f"Unsqueeze ({a}, {constant(ints(axis))})",
+                f"ReduceMax <keepdims = {rng.randrange(2)}> ({a}, {constant(ints(axis))})",
+                f"Gather <axis = {axis}> ({a}, {constant(rng.choice([np.int64(0), ints(0, 0).reshape(1, 2)]))})",
+                f"Concat <axis = {axis}> ({a}, {rng.choice([b, constant(floats(*shape))])})",
+                f"Mul ({a}, {rng.choice([b, constant(floats(*shape[axis:]))])})",
+                f"MatMul ({a}, {rng.choice([b, constant(floats(shape[-1], 2))])})",
+                f"Expand ({a}, {constant(ints(*rng.choice([shape, (2, *shape)])))})",
+                f"Tile ({a}, {constant(ints(*(rng.choice([1, 1, 2]) for _ in shape)))})",
+            ]
+        )
+        nodes.append(f"t{index} = {node}")
+        shapes[f"t{index}"] = ()
+        try:
+            shapes[f"t{index}"] = run(model(), floats(1, 4, 6))[0].shape
+        except onnx_import.OnnxError:
+            return None
+        if not shapes[f"t{index}"]:
+            return None
+    return model()
+
+
+def test_random_graphs_are_right_or_refused():
+    accepted, x = 0, floats(3, 4, 6)
+    for model in filter(None, map(random_graph, map(random.Random, range(120)))):
+        try:
+            module = load(model, dynamic_batch=True)
+        except onnx_import.OnnxError:
+            continue
+        axis = np.argmax(np.subtract(run(module, x)[0].shape, run(module, x[:1])[0].shape))
+        assert_same(run(module, x), [np.concatenate([run_onnxruntime(model, sample[None])[0] for sample in x], axis)])
+        accepted += 1
+    assert accepted > 12

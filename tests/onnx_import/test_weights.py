@@ -92,6 +92,13 @@ def test_the_fillers_of_an_exported_group_norm_are_not_trained():
     assert parameter_names(load(model)) == {"gain"}
 
 
+def test_a_traced_constant_is_trained_only_as_a_matrix_or_a_bias():
+    text = "(float[1, 2] x) => (float[1, 2] y) { c = Sub (x, mean)  p = MatMul (c, w)  y = Add (p, b) }"
+    names = {"mean": "/Constant_output_0", "w": "/fc/Constant_output_0", "b": "/fc/Constant_1_output_0"}
+    model = renamed(parse(text, mean=floats(2), w=floats(2, 2), b=floats(2)), **names)
+    assert parameter_names(load(model)) == {names["w"], names["b"]}
+
+
 def test_the_choice_can_be_overridden():
     module = load(SETTINGS, trainable={"epsilon": True, "gain": False})
     assert parameter_names(module) == {"epsilon"}
