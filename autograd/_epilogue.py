@@ -89,7 +89,7 @@ def through_epilogue(
 ) -> tuple[Any, Tensor | None, Tensor | None]:
     """The gradients of the preactivation, the bias and the residual. `repack` asks for the first channels-last."""
     dy, direct, _ = grads  # only a second derivative reaches the preactivation directly
-    activation, wants_bias, wants_residual = ctx.activation, *ctx.needs_input_grad[2:4]
+    activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
     if dy is None and direct is None:
         return None, None, None
     if activation and at is None:

@@ -14,6 +14,8 @@ from tritonops.runtime import poisoned, target_for
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 class Operator(torch.autograd.Function):
     """The definition of an op. Pass a subclass to `register`.
@@ -142,7 +144,7 @@ def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any
         return None
     same_form = (value.shape, value.stride(), value.dtype) == (result.shape, result.stride(), result.dtype)
     if same_form and not value.storage_offset():
-        aliased = any(isinstance(arg, torch.Tensor) and torch._C._is_alias_of(arg, value) for arg in args)
+        aliased = any(isinstance(arg, torch.Tensor) and shares_memory(arg, value) for arg in args)
         if not aliased:
             return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
     return result.copy_(value)

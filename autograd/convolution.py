@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,9 +56,9 @@ def conv(
     "same_lower". The result is channels-last if `input` or `weight` is. With `return_stats` it is `(y, stats)`, where
     `stats` holds each channel's mean and biased variance, for `batch_norm`.
     """
-    epilogue = dict(alpha=alpha, beta=beta, activation=activation, negative_slope=negative_slope)  # noqa: C408
+    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
     window = stride, padding, dilation, groups, None
-    return _convolve("conv", None, input, weight, bias, *window, padding_mode, residual, return_stats, **epilogue)
+    return _convolve("conv", None, input, weight, bias, *window, padding_mode, *epilogue)
 
 
 def conv_transpose(
@@ -78,12 +79,12 @@ def conv_transpose(
     return_stats: bool = False,
 ) -> Any:
     """The transpose of `conv`, with the same epilogue. The "same" paddings give `size × stride + output_padding`."""
-    epilogue = dict(alpha=alpha, beta=beta, activation=activation, negative_slope=negative_slope)  # noqa: C408
+    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
     window = stride, padding, dilation, groups, output_padding
-    return _convolve("conv_transpose", None, input, weight, bias, *window, "zeros", residual, return_stats, **epilogue)
+    return _convolve("conv_transpose", None, input, weight, bias, *window, "zeros", *epilogue)
 
 
-def _conv_twin(rank: int) -> Any:
+def _conv_twin(rank: int) -> Callable[..., Tensor]:
     def twin(
         input: Tensor,
         weight: Tensor,
@@ -100,7 +101,7 @@ def _conv_twin(rank: int) -> Any:
     return twin
 
 
-def _conv_transpose_twin(rank: int) -> Any:
+def _conv_transpose_twin(rank: int) -> Callable[..., Tensor]:
     def twin(
         input: Tensor,
         weight: Tensor,
@@ -135,11 +136,11 @@ def _convolve(
     output_padding: PerAxis | None,
     padding_mode: str = "zeros",
     residual: Tensor | None = None,
-    return_stats: bool = False,
     alpha: float = 1,
     beta: float = 1,
     activation: str | None = None,
     negative_slope: float = 0.01,
+    return_stats: bool = False,
 ) -> Any:
     """Every public convolution. `rank` is a twin's, and `output_padding` is None unless it is transposed."""
     transposed = output_padding is not None

@@ -133,7 +133,8 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
     steps = max(ceil_div(int(choice.steps), choice.splits), 1)
     row_tiles, column_tiles = ceil_div(m, tile.rows), ceil_div(n, tile.columns)
     band = math.gcd(row_tiles, 8) if column_tiles > 8 else 1
-    forms, boxes, programs, stages = ("pointer", "pointer"), ((), ()), choice.tiles, None
+    forms, programs, stages = ("pointer", "pointer"), choice.tiles, None
+    boxes: tuple[tuple[Box, ...], tuple[Box, ...]] = ((), ())
     if choice.box is not None:
         (a_form, a_box), (b_form, b_box) = _box(a, (tile.rows, tile.depth)), _box(b, (tile.depth, tile.columns))
         forms, boxes = (a_form, b_form), ((a_box,), (b_box,))

@@ -22,5 +22,6 @@ def matmul(
     return_stats: bool,
 ) -> tuple[Any, ...]:
     if a.dtype in (torch.uint16, torch.uint32, torch.uint64):  # ATen has none of these; the low bits are the same
-        a, b, bias, residual = (tensor if tensor is None else tensor.long() for tensor in (a, b, bias, residual))
+        a, b = a.long(), b.long()
+        bias, residual = (None if tensor is None else tensor.long() for tensor in (bias, residual))
     return finish(a @ b, -1, bias, residual, alpha, beta, activation, slope, return_stats)

@@ -46,9 +46,8 @@ def _launch_on_gpu(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:
     """Under the sanitizer, fill a fresh tensor with NaN or a pattern."""
     if modes and modes[-1].poison and tensor.is_cpu:
-        tensor.untyped_storage().fill_(
-            0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 0x5A
-        )
+        byte = 0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 0x5A
+        tensor.untyped_storage().fill_(byte)  # type: ignore[attr-defined]
     return tensor
 
 

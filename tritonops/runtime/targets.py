@@ -67,6 +67,5 @@ def device_target(index: int) -> Target:
         arch = card.gcnArchName.split(":")[0]
         return Target(arch, "hip", arch, card.multi_processor_count, 64 * KIB, card.warp_size)
     capability = 10 * card.major + card.minor
-    return Target(
-        f"sm_{capability}", "cuda", capability, card.multi_processor_count, card.shared_memory_per_block_optin
-    )
+    shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Target(f"sm_{capability}", "cuda", capability, card.multi_processor_count, shared)

@@ -127,6 +127,8 @@ def choices(gather: Gather) -> list[Choice]:
     pixels, phases = conv.batch * math.prod(gather.positions), math.prod(gather.phases)
     found = []
     for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs)):
+        if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
+            tile = tile._replace(warps=8)
         steps = math.prod(map(sum, leading)) * sum(ceil_div(run, tile.depth) for run in runs)
         tiles = ceil_div(pixels, tile.rows) * phases * conv.groups * ceil_div(gather.width, tile.columns)
         found.append(Choice(tile, tiles, steps / phases))
