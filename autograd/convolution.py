@@ -57,8 +57,9 @@ def conv(
     `stats` holds each channel's mean and biased variance, for `batch_norm`.
     """
     epilogue = residual, alpha, beta, activation, negative_slope, return_stats
-    window = stride, padding, dilation, groups, None
-    return _convolve("conv", None, input, weight, bias, *window, padding_mode, *epilogue)
+    return _convolve(
+        "conv", None, input, weight, bias, stride, padding, dilation, groups, None, padding_mode, *epilogue
+    )
 
 
 def conv_transpose(
@@ -80,8 +81,20 @@ def conv_transpose(
 ) -> Any:
     """The transpose of `conv`, with the same epilogue. The "same" paddings give `size × stride + output_padding`."""
     epilogue = residual, alpha, beta, activation, negative_slope, return_stats
-    window = stride, padding, dilation, groups, output_padding
-    return _convolve("conv_transpose", None, input, weight, bias, *window, "zeros", *epilogue)
+    return _convolve(
+        "conv_transpose",
+        None,
+        input,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        output_padding,
+        "zeros",
+        *epilogue,
+    )
 
 
 def _conv_twin(rank: int) -> Callable[..., Tensor]:

@@ -158,7 +158,11 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int) 
     if columns <= 32:
         return [Tile(128, max(next_power_of_2(columns), 16), depth)]
     tiles = [Tile(64, 64, depth), Tile(128, 64, depth)]
-    return fitting(arithmetic, tiles + [Tile(128, 128, depth, 8), Tile(128, 256, depth, 8)] * (columns > 64))
+    if columns > 64:
+        tiles.append(Tile(128, 128, depth, 8))
+        if arithmetic.target.capability in (90, 100):  # elsewhere the operands take registers too, and this spills
+            tiles.append(Tile(128, 256, depth, 8))
+    return fitting(arithmetic, tiles)
 
 
 def _step_cycles(arithmetic: Arithmetic, choice: Choice) -> float:
