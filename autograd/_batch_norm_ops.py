@@ -210,6 +210,12 @@ def _eager_backward(grad: Tensor, *args: Any) -> Any:
 _eager_apply = super(torch.autograd.Function, _EagerBatchNorm).apply
 
 
+def _is_native(input: Tensor) -> bool:
+    """Whether the reference's result needs no conforming. In inference at batch 1 that is much of its time."""
+    dense = input.is_contiguous(memory_format=torch.channels_last) or input.is_contiguous()
+    return dense and input.dtype == torch.float32 and input.numel() > 0
+
+
 def run_batch_norm(
     tensors: tuple[Any, ...], moments: tuple[Any, ...], options: tuple[Any, ...], update: tuple[Any, ...] | None
 ) -> Tensor:
@@ -220,6 +226,8 @@ def run_batch_norm(
         target = target_for(tensors[0])
         if target is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
             return _eager_apply(*tensors, (target, moments, options, _running(*update) if update else None))
+        if target is None and mean is not None and not torch.is_grad_enabled() and _is_native(tensors[0]):
+            return BatchNorm.reference(*tensors, *moments, *options)[0]
     y, measured = _forward(*tensors, *moments, *options)
     if update:
         update_running_stats(*update, measured if stats is None else stats.detach())

@@ -85,7 +85,9 @@ def batch_norm(
     """The result; and the batch's statistics, unless the mean and variance are given as `moments`."""
     if not input.numel():
         return input, input.new_zeros(2, input.shape[1])
-    x = _native_form(input, prefers_channels_last(input.shape, input.stride()))
+    x = widened(input)
+    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+        x = _native_form(x, prefers_channels_last(x.shape, x.stride()))
     weight, bias, mean, var = cast(x.dtype, weight, bias, *(moments or (None, None)))
     stats: Maybe
     if shift:
