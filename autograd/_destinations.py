@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._operator import is_plain_call
+from tritonops.autograd._operator import is_plain_call, shares_memory
 from tritonops.codegen.expression import category
 from tritonops.errors import ArgumentError
 from tritonops.runtime import target_for
 
 Call = Callable[..., torch.Tensor]  # what `register` returned for the definition
-shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def into(op: str, definition: Any, call: Call, args: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from tritonops.autograd._destinations import in_place, into, shares_memory
-from tritonops.autograd._operator import Operator, register
+from tritonops.autograd._destinations import in_place, into
+from tritonops.autograd._operator import Operator, register, shares_memory
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value

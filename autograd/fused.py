@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from tritonops.autograd._generated import Fused, as_number, constant_under_compile, draw_seed, fused
-from tritonops.autograd.activations import *  # noqa: F403
-from tritonops.autograd.activations import __all__ as _activations
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
@@ -23,7 +21,7 @@ from tritonops.codegen.tracing import Traced, captured, trace
 from tritonops.runtime import target_for
 from tritonops.runtime.targets import TARGETS
 
-__all__ = ["Fused", "fuse", *_activations]
+__all__ = ["Fused", "fuse"]
 
 # Dynamo can hand a string to `_traced` and guard on it, where it cannot an object.
 _BY_TOKEN: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDictionary()

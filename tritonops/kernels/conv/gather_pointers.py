@@ -129,6 +129,8 @@ def choices(gather: Gather) -> list[Choice]:
     for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs)):
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
+        if not leading and tile.depth >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:
+            tile = tile._replace(depth=tile.depth // 2)  # one step is no loop, and only a loop loads asynchronously
         steps = math.prod(map(sum, leading)) * sum(ceil_div(run, tile.depth) for run in runs)
         tiles = ceil_div(pixels, tile.rows) * phases * conv.groups * ceil_div(gather.width, tile.columns)
         found.append(Choice(tile, tiles, steps / phases))

@@ -95,6 +95,8 @@ def choices(conv: Conv) -> list[Choice]:
             tile = tile._replace(
                 depth=min(triton.next_power_of_2(max(pixels, 1)), 2**19 // max(tile.rows, tile.columns))
             )
+        elif tile.columns >= 128 and not conv.arithmetic.target.has_descriptors:
+            tile = tile._replace(depth=min(tile.depth, 32))  # older chips hold the operands in registers too
         tiles = conv.groups * ceil_div(elements, tile.rows) * ceil_div(conv.filters, tile.columns)
         found.append(Choice(tile, tiles, ceil_div(pixels, tile.depth)))
     return found
