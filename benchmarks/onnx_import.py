@@ -1,6 +1,7 @@
 """The importer's load time, peak memory and speed on the CPU: `python -m benchmarks.onnx_import`.
 
-Each load is measured in a process of its own. Needs Linux, and torchvision for the two real networks.
+Times are processor times on one thread, which other work on the machine disturbs least. Each load is measured in a
+process of its own. Needs Linux, and torchvision for the two real networks.
 """
 
 from __future__ import annotations
@@ -57,11 +58,12 @@ def _status_bytes(field: str) -> int:
 
 
 def _measure_load(path: Path) -> tuple[float, int, int]:
+    torch.set_num_threads(1)
     onnx_import.load(chain(10))  # what happens only once in a process is no part of a model's cost
     Path("/proc/self/clear_refs").write_text("5")  # starts this process's peak anew
-    before, start = _status_bytes("VmRSS"), time.perf_counter()
+    before, start = _status_bytes("VmRSS"), time.process_time()
     module = onnx_import.load(path)
-    seconds, peak = time.perf_counter() - start, _status_bytes("VmHWM") - before
+    seconds, peak = time.process_time() - start, _status_bytes("VmHWM") - before
     return seconds, peak, sum(tensor.nbytes for tensor in module.state_dict().values())
 
 
@@ -71,14 +73,14 @@ def measure_load(path: Path) -> tuple[float, int, int]:
         return pool.apply(_measure_load, (path,))
 
 
-def median_times(*functions: Callable[[], object], rounds: int = 15) -> list[float]:
+def median_times(*functions: Callable[[], object], rounds: int = 9) -> list[float]:
     """The functions take turns, so that a change in the machine's load meets them alike."""
     times: list[list[float]] = [[] for _ in functions]
     for _ in range(rounds + 2):
         for function, taken in zip(functions, times, strict=True):
-            start = time.perf_counter()
+            start = time.process_time()
             function()
-            taken.append(time.perf_counter() - start)
+            taken.append(time.process_time() - start)
     return [statistics.median(taken[2:]) for taken in times]
 
 
@@ -102,7 +104,8 @@ def _report_memory(label: str, path: Path) -> None:
 
 
 def main() -> None:
-    print(f"torch {torch.__version__}, onnx {onnx.__version__}, {torch.get_num_threads()} CPU threads")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, onnx {onnx.__version__}; processor time on one thread")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         for nodes in (600, 6_000, 60_000):
