@@ -28,6 +28,12 @@ def check_tensors(op: str, **tensors: torch.Tensor | None) -> None:
             raise ArgumentError(f"{op}: {name} is on {tensor.device} but {first} is on {device}; use one device")
 
 
+def require_tensors(op: str, **tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor is None:
+            raise TypeError(f"{op}: {name} must be a tensor, got None")
+
+
 def check_dtype(op: str, name: str, tensor: torch.Tensor, accepted: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
     if tensor.dtype not in accepted:
         raise ArgumentError(f"{op}: {name} has dtype {tensor.dtype}; accepted: {', '.join(map(str, accepted))}")

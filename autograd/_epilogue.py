@@ -56,7 +56,7 @@ def epilogue_arguments(
         if residual.dtype != dtype:
             raise ArgumentError(f"{op}: residual has dtype {residual.dtype}; it must be the input's, {dtype}")
     for name, value in (("alpha", alpha), ("beta", beta), ("negative_slope", slope)):
-        if not isinstance(value, (int, float)):
+        if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{op}: {name} must be a Python number, got {type(value).__name__}")
     if return_stats and math.prod(shape) == 0:
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")

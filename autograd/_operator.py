@@ -45,7 +45,11 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
         return False
     for arg in args:
         if isinstance(arg, torch.Tensor) and (
-            type(arg) not in _PLAIN_TYPES or arg.is_meta or arg.is_neg() or not torch._C._has_storage(arg)
+            type(arg) not in _PLAIN_TYPES
+            or arg.is_meta
+            or arg.is_neg()
+            or arg._is_zerotensor()
+            or not torch._C._has_storage(arg)
         ):
             return False
     return not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
@@ -142,12 +146,16 @@ def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any
     """The reference's `value` with the strides and dtype of `result`, and sharing no memory with an argument."""
     if result is None:
         return None
-    same_form = (value.shape, value.stride(), value.dtype) == (result.shape, result.stride(), result.dtype)
-    if same_form and not value.storage_offset():
-        aliased = any(isinstance(arg, torch.Tensor) and shares_memory(arg, value) for arg in args)
-        if not aliased:
-            return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
-    return result.copy_(value)
+    shape, strides = result.shape, result.stride()
+    if (value.shape, value.dtype, value.storage_offset()) != (shape, result.dtype, 0) or any(
+        isinstance(arg, torch.Tensor) and shares_memory(arg, value) for arg in args
+    ):
+        return result.copy_(value)
+    if value.stride() != strides:
+        if any(size != 1 and a != b for size, a, b in zip(shape, value.stride(), strides, strict=True)):
+            return result.copy_(value)
+        value = value.as_strided(shape, strides)  # they differ only where a stride means nothing
+    return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
 
 
 def _map_over_batch(call: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:

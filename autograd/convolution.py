@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, is_channels_last
+from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
 from tritonops.autograd._convolution_ops import Border, Convolution, ConvolutionWgrad, border, convolution
 from tritonops.autograd._epilogue import EpilogueBackward, epilogue_arguments
 from tritonops.errors import ArgumentError
@@ -57,9 +57,7 @@ def conv(
     `stats` holds each channel's mean and biased variance, for `batch_norm`.
     """
     epilogue = residual, alpha, beta, activation, negative_slope, return_stats
-    return _convolve(
-        "conv", None, input, weight, bias, stride, padding, dilation, groups, None, padding_mode, *epilogue
-    )
+    return _convolve("conv", None, input, weight, bias, stride, padding, dilation, groups, 0, padding_mode, *epilogue)
 
 
 def conv_transpose(
@@ -79,7 +77,7 @@ def conv_transpose(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """The transpose of `conv`, with the same epilogue. The "same" paddings give `size × stride + output_padding`."""
+    """The transpose of `conv`, with the same epilogue. The "same" paddings cut the result down to `size × stride`."""
     epilogue = residual, alpha, beta, activation, negative_slope, return_stats
     return _convolve(
         "conv_transpose",
@@ -107,7 +105,7 @@ def _conv_twin(rank: int) -> Callable[..., Tensor]:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        return _convolve(name, rank, input, weight, bias, stride, padding, dilation, groups, None)
+        return _convolve(name, rank, input, weight, bias, stride, padding, dilation, groups, 0)
 
     name = twin.__name__ = twin.__qualname__ = f"conv{rank}d"
     twin.__doc__ = f"`torch.nn.functional.{name}`, which also takes the paddings of `conv`."
@@ -146,7 +144,7 @@ def _convolve(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    output_padding: PerAxis | None,
+    output_padding: PerAxis,
     padding_mode: str = "zeros",
     residual: Tensor | None = None,
     alpha: float = 1,
@@ -155,8 +153,9 @@ def _convolve(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """Every public convolution. `rank` is a twin's, and `output_padding` is None unless it is transposed."""
-    transposed = output_padding is not None
+    """Every public convolution. `rank` is a twin's."""
+    transposed = op.startswith("conv_transpose")
+    require_tensors(op, input=input, weight=weight)
     check_tensors(op, input=input, weight=weight, bias=bias, residual=residual)
     input, weight, bias, residual = autocast(input, weight, bias, residual)
     channels = _checked_channels(op, rank, input, weight, bias, groups, transposed)
@@ -165,7 +164,7 @@ def _convolve(
     window = make_window(op, x.shape[2:], weight.shape[2:], stride, padding, dilation, transposed)
     if isinstance(padding, str) and padding == "same" and not transposed and max(window.stride) > 1:
         raise ArgumentError(f"{op}: padding='same' needs stride 1, got {stride}; 'same_upper' takes any stride")
-    sizes = _checked_sizes(op, x, window, output_padding)
+    sizes = _checked_sizes(op, x, window, transposed, output_padding)
     shape = (x.shape[0], channels, *sizes) if batched else (channels, *sizes)
     epilogue = epilogue_arguments(op, shape, x.dtype, residual, alpha, beta, activation, negative_slope, return_stats)
     # PyTorch's 1-D convolutions always give a contiguous result.
@@ -217,11 +216,11 @@ def _checked_channels(
     return channels
 
 
-def _checked_sizes(op: str, x: Tensor, window: Window, output_padding: PerAxis | None) -> tuple[int, ...]:
+def _checked_sizes(op: str, x: Tensor, window: Window, transposed: bool, output_padding: PerAxis) -> tuple[int, ...]:
     sizes = tuple(x.shape[2:])
     if any(size == 0 for size in sizes):
         raise ArgumentError(f"{op}: only the batch of input may be empty, got shape {tuple(x.shape)}")
-    if output_padding is None:
+    if not transposed:
         results = window.output_sizes(sizes)
         if any(size < 1 for size in results):
             padded = tuple(size + a + b for size, a, b in zip(sizes, window.before, window.after, strict=True))

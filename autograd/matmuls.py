@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors
+from tritonops.autograd._arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
 from tritonops.autograd._epilogue import (
     SCHEMA,
     epilogue_arguments,
@@ -98,14 +98,17 @@ def matmul(
 
     With `return_stats` it is `(y, stats)`: the mean and biased variance for each index of y's last axis.
     """
+    require_tensors("matmul", input=input, other=other)
     check_tensors("matmul", input=input, other=other, residual=residual, out=out)
-    result = _multiply("matmul", input, other, None, residual, alpha, beta, activation, negative_slope, return_stats)
+    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
     if out is None:
-        return result
+        return _multiply("matmul", input, other, None, *epilogue)
+    check_dtype("matmul", "out", out, (input.dtype,))
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, other, residual, out)):
+        raise ArgumentError("matmul: out= does not support autograd, but an argument requires a gradient")
+    with torch.autocast(out.device.type, enabled=False):  # as in PyTorch, `out` decides the dtype
+        result = _multiply("matmul", input, other, None, *epilogue)
     y = result[0] if return_stats else result
-    check_dtype("matmul", "out", out, (y.dtype,))
-    if y.requires_grad:
-        raise ArgumentError("matmul: out= has no derivative, but an argument requires one")
     out.resize_(y.shape).copy_(y)
     return (out, result[1]) if return_stats else out
 
@@ -123,6 +126,7 @@ def linear(
     return_stats: bool = False,
 ) -> Any:
     """`activation(alpha × input @ weight.T + bias + beta × residual)`. `return_stats` is as for `matmul`."""
+    require_tensors("linear", input=input, weight=weight)
     check_tensors("linear", input=input, weight=weight, bias=bias, residual=residual)
     if weight.ndim not in (1, 2):
         raise ArgumentError(f"linear: weight must have 1 or 2 dimensions, got shape {tuple(weight.shape)}")

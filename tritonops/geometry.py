@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from tritonops.errors import ArgumentError
@@ -72,7 +71,7 @@ def _integer(op: str, name: str, value: Any, minimum: int) -> int:
         raise TypeError(f"{op}: {name} must be made of ints, got {value!r}")
     if value < minimum:
         raise ArgumentError(f"{op}: {name} must be at least {minimum}, got {value}")
-    return int(value) if not isinstance(value, int) and isinstance(value, Integral) else value
+    return int(value) if hasattr(value, "item") else value  # numpy and torch scalars; a symbolic int stays one
 
 
 def _spread(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:

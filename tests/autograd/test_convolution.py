@@ -249,6 +249,36 @@ def test_nan_reaches_exactly_the_outputs_that_read_it():
     assert_close(y, oracle_conv(x.double(), w.double(), (1, 1), [(0, 0)] * 2, (1, 1), 2).relu())
 
 
+def test_masked_lanes_do_not_wrap_under_a_long_stride():
+    x = torch.empty(2**26 + 8, dtype=torch.float16, device=DEVICE).as_strided((3, 8), (2**25, 1)).copy_(randn(3, 8))
+    w = randn(8, 8, dtype=torch.float16)
+    check(tritonops.linear, F.linear, x, w)
+    check(lambda x, w: tritonops.conv1d(x, w[:, :3, None]), lambda x, w: F.conv1d(x, w[:, :3, None]), x, w)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    x, w = doubles((1, 2, 4), (2, 2, 3))
+    with on_kernels(None):
+        tritonops.conv(x, w).sgn().sum().backward()
+    assert not x.grad.any() and not w.grad.any()
+
+
+def test_alpha_applies_before_float16_can_overflow():
+    x, w = (torch.full(shape, 100, dtype=torch.float16, device=DEVICE) for shape in [(1, 8, 3), (8, 4, 2)])
+    with on_kernels(None):
+        assert (tritonops.conv_transpose(x, w, stride=2, alpha=1 / 64) == 1250).all()
+
+
+def test_arguments_of_other_types():
+    x, w = randn(1, 4, 5, 5), randn(4, 4, 3, 3)
+    with on_kernels(None):
+        assert_close(tritonops.conv2d(x, w, stride=torch.tensor(2)), F.conv2d(x.double(), w.double(), stride=2))
+    with pytest.raises(TypeError, match="output_padding"):
+        tritonops.conv_transpose2d(x, w, output_padding=None)
+    with pytest.raises(TypeError, match="input must be a tensor"):
+        tritonops.conv2d(None, w)
+
+
 def test_backward_skips_what_nobody_needs():
     x, w = randn(1, 4, 5, 5, channels_last=True), randn(4, 4, 3, 3, channels_last=True).requires_grad_()
     with on_kernels():

@@ -20,6 +20,7 @@ SHAPES = [
     [(2, 3, 1, 5), (2, 3, 5, 4)],
     [(2, 3, 5), (5, 4)],
     [(1, 1), (1, 1)],
+    [(0,), (0,)],
     [(3, 0), (0, 4)],
     [(8, 2000), (2000, 8)],
 ]
@@ -92,6 +93,22 @@ def test_descriptor_forms(shapes, variant):
     ):
         launches = check(tritonops.matmul, torch.matmul, *(randn(*shape, dtype=torch.float16) for shape in shapes))
     assert DEVICE == "cuda" or any(launch._plan.variant.startswith(variant) for launch in launches)
+
+
+def test_out():
+    a, out = randn(3, 3), randn(0)
+    with on_kernels(None), torch.autocast(DEVICE):
+        assert tritonops.matmul(a, a, out=out) is out
+    assert_close(out, a.double() @ a.double())
+
+
+def test_new_lengths_share_the_kernels_of_repacks_and_split_sums():
+    with tritonops.dry_run("sm_90") as launches:
+        for n in (1025, 1027, 1029):
+            tritonops.matmul(*(torch.empty(shape, dtype=torch.float16) for shape in [(4, n, n), (4, n, 256)]))
+            tritonops.matmul(torch.empty(1, 4096), torch.empty(4096, n))
+    for name in ("repack_kernel", "split_sum_kernel"):
+        assert len({launch.kernel.hash for launch in launches if launch.name == name}) == 1
 
 
 def test_opcheck_and_second_derivatives():

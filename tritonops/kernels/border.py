@@ -20,7 +20,7 @@ from tritonops.kernels.indexing import (
 )
 from tritonops.kernels.repack import memory_tile
 from tritonops.kernels.tile_io import layout_of, load_tile, runs_along_rows, store_tile
-from tritonops.kernels.views import moved
+from tritonops.kernels.views import moved, tile_reach
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 
@@ -107,7 +107,7 @@ def _plan(target: Target, result: Spec, source: Spec, before: Ints, after: Ints,
         "CHANNELS": channels,
         "ROWS": rows,
         "COLUMNS": columns,
-        "INDEX": index_type(result.span, source.span),
+        "INDEX": index_type(*map(tile_reach, specs)),
     }
     grid = (ceil_div(math.prod(shape), rows) * ceil_div(channels, columns),)
     return Plan(border_kernel, grid, arguments, result.bytes + source.bytes, variant=mode + ", fold" * fold)

@@ -11,7 +11,7 @@ import triton.language as tl
 from tritonops.kernels.activations import activate
 from tritonops.kernels.moments import store_tile_moments
 from tritonops.kernels.tile_io import Layout, layout_of, load_tile, store_tile
-from tritonops.kernels.views import broadcast
+from tritonops.kernels.views import broadcast, tile_reach
 from tritonops.runtime import Spec
 
 
@@ -48,7 +48,7 @@ class Output(NamedTuple):
 
     @property
     def reach(self) -> int:
-        return max(self.y.span + self.split_stride * (self.splits - 1), self.residual.span if self.residual else 0)
+        return max(tile_reach(self.y) + self.split_stride * (self.splits - 1), tile_reach(self.residual or self.y))
 
     @property
     def bytes(self) -> int:

@@ -23,7 +23,7 @@ from tritonops.kernels.indexing import (
 from tritonops.kernels.repack import memory_tile
 from tritonops.kernels.split_sum import plan_split_sum
 from tritonops.kernels.tile_io import layout_of, load_tile, runs_along_rows, store_tile
-from tritonops.kernels.views import contiguous, moved
+from tritonops.kernels.views import contiguous, moved, tile_reach
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 Tensor = torch.Tensor
@@ -101,7 +101,7 @@ def _plan(
         "CHANNELS": channels,
         "ROWS": rows,
         "COLUMNS": columns,
-        "INDEX": index_type(count, splits * channels, *(2 * spec.span for spec in specs)),
+        "INDEX": index_type(count, splits * channels, *(spec.span + tile_reach(spec) for spec in specs)),
     }
     moved_bytes = tensors[0].bytes + sum(spec.bytes for spec in tensors[1:] if spec is not tensors[0])
     variant = f"{activation}, order {order}" + ", sums" * sums

@@ -15,7 +15,7 @@ from tritonops.kernels.indexing import encode_divisors, encode_sizes, encode_str
 from tritonops.kernels.matmul import matmul_kernel
 from tritonops.kernels.product import Box, Main, Product, Repack, plan_product
 from tritonops.kernels.tiling import Arithmetic, Choice, Tile, Work
-from tritonops.kernels.views import contiguous, moved, narrowed
+from tritonops.kernels.views import contiguous, moved, narrowed, tile_reach
 from tritonops.runtime import Plan, Spec, Target, cached_plan, spec_of
 
 Tensor = torch.Tensor
@@ -159,7 +159,7 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
         "B_FORM": forms[1],
         "PERSISTENT": persistent,
         "OPERAND": getattr(tl, str(arithmetic.dtype).removeprefix("torch.")),
-        "INDEX": index_type(a.span, b.span, output.reach, m, k),
+        "INDEX": index_type(tile_reach(a), tile_reach(b), output.reach, m, k),
         **choice.arguments(arithmetic, stages),
     }
     plan = Plan(

@@ -21,7 +21,6 @@ from tritonops.runtime import Plan, Spec, Target, launch, scratch
 
 Tensor = torch.Tensor
 
-_PLAIN = (Extras(), 1.0, 1.0, 0.0)
 _UNUSED = 1  # Triton makes a constant of it, and, unlike None, lets a kernel put it in a tuple
 
 
@@ -90,13 +89,14 @@ class Product(NamedTuple):
                 tensor = packed
             operands += [box.over(tensor) if box else _UNUSED for box in boxes] or [tensor]
         moments = None if stats is None else scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype)
-        epilogue = (Extras(bias, residual, preactivation, moments), alpha, beta, slope)
+        extras = Extras(bias, residual, preactivation, moments)
         if self.staging and self.split_sum:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
-            launch(self.main.plan, partials, *_PLAIN, *operands)
-            launch(self.split_sum, y, *epilogue, partials)
+            # alpha comes first, because float16 scratch might not hold the product without it.
+            launch(self.main.plan, partials, Extras(), alpha, 1.0, 0.0, *operands)
+            launch(self.split_sum, y, extras, 1.0, beta, slope, partials)
         else:
-            launch(self.main.plan, y, *epilogue, *operands)
+            launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
         if stats is not None and moments is not None:
             merge_moments(target, moments, stats)
 

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, merge_axes, next_power_of_2
-from tritonops.kernels.indexing import decode_sizes, encode_divisors, encode_sizes, index_type, unravel
+from tritonops.kernels.indexing import (
+    decode_sizes,
+    decode_strides,
+    encode_divisors,
+    encode_sizes,
+    encode_strides,
+    index_type,
+    unravel,
+)
 from tritonops.kernels.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.views import tile_reach
 from tritonops.runtime import Plan, Spec, Target
 
 
@@ -22,8 +32,8 @@ def repack_kernel(
     row_sizes: tl.tuple,
     row_count: tl.tuple,
     shifts: tl.tuple,
-    SOURCE_WIDTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    widths: tl.tuple,
+    column_tiles: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -33,15 +43,21 @@ def repack_kernel(
     With `shifts`, each row of the source starts at a column of its own, which is how block-diagonal and banded
     filters are made.
     """
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // COLUMN_TILES).to(INDEX) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    source_width, width = decode_strides(widths, INDEX)
+    row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
+    row = row_tile.to(INDEX) * ROWS + tl.arange(0, ROWS)
+    column = column_tile.to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)
     rows, live_rows = unravel(row, row_sizes), row < decode_sizes(row_count, INDEX)[0]
     if shifts is None:
-        values = load_tile(source, source_layout, rows, live_rows, (column,), column < SOURCE_WIDTH, INDEX)
+        values = load_tile(source, source_layout, rows, live_rows, (column,), column < source_width, INDEX)
     else:
-        values = load_shifted(source, source_layout, rows, live_rows, column, shifts, SOURCE_WIDTH, INDEX)
-    store_tile(packed, packed_layout, values, rows, live_rows, (column,), column < WIDTH, INDEX)
+        values = load_shifted(source, source_layout, rows, live_rows, column, shifts, source_width, INDEX)
+    store_tile(packed, packed_layout, values, rows, live_rows, (column,), column < width, INDEX)
+
+
+def encode_widths(*widths: int) -> tuple[Any, ...]:
+    """A width may be a batch or a sequence, so the compiler learns only how many columns share a mask."""
+    return tuple(encode_strides([width], math.gcd(width, 8))[0] for width in widths)
 
 
 def memory_tile(target: Target, rows: int, width: int, transposing: bool, elements: int = 4096) -> tuple[int, int]:
@@ -81,11 +97,11 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None 
         "row_sizes": encode_divisors(sizes[1:]),
         "row_count": encode_sizes([count]),
         "shifts": shifts and encode_sizes((*shift_steps, shifts[-1])),
-        "SOURCE_WIDTH": source.shape[-1],
-        "WIDTH": width,
+        "widths": encode_widths(source.shape[-1], width),
+        "column_tiles": encode_divisors([ceil_div(width, columns)]),
         "ROWS": rows,
         "COLUMNS": columns,
-        "INDEX": index_type(packed.span, source.span),
+        "INDEX": index_type(tile_reach(packed_view), tile_reach(source_view)),
     }
     variant = "shifted" if shifts else "transposing" if arguments["source_layout"].RUN else "straight"
     grid = (ceil_div(count, rows) * ceil_div(width, columns),)

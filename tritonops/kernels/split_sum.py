@@ -9,8 +9,16 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.indexing import decode_sizes, encode_divisors, encode_sizes, index_type, unravel, widen
-from tritonops.kernels.repack import memory_tile
+from tritonops.kernels.indexing import (
+    decode_sizes,
+    decode_strides,
+    encode_divisors,
+    encode_sizes,
+    index_type,
+    unravel,
+    widen,
+)
+from tritonops.kernels.repack import encode_widths, memory_tile
 from tritonops.kernels.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows
 from tritonops.runtime import Plan, Spec, Target
 
@@ -29,18 +37,18 @@ def split_sum_kernel(
     row_sizes: tl.tuple,
     counts: tl.tuple,
     shifts: tl.tuple,
-    PARTIAL_WIDTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    widths: tl.tuple,
+    column_tiles: tl.tuple,
     TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One [ROWS, COLUMNS] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    partial_width, width = decode_strides(widths, INDEX)
     term_count, row_count = decode_sizes(counts, INDEX)
-    row_tile = (tl.program_id(0) // COLUMN_TILES).to(INDEX)
-    column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
+    row_tile, column = row_tile.to(INDEX), column_tile * COLUMNS + tl.arange(0, COLUMNS)
     lane = tl.arange(0, TERMS * ROWS)
     row = row_tile * ROWS + lane % ROWS
     total = widen(tl.zeros((TERMS * ROWS, COLUMNS), partials.dtype.element_ty))
@@ -49,13 +57,13 @@ def split_sum_kernel(
         rows = unravel(term, term_sizes)[1:] + unravel(row, row_sizes)
         live = (term < term_count) & (row < row_count)
         if shifts is None:
-            total += load_tile(partials, layout, rows, live, (column,), column < WIDTH, INDEX)
+            total += load_tile(partials, layout, rows, live, (column,), column < width, INDEX)
         else:
-            total += load_shifted(partials, layout, rows, live, column, shifts, PARTIAL_WIDTH, INDEX)
+            total += load_shifted(partials, layout, rows, live, column, shifts, partial_width, INDEX)
     total = tl.sum(total.reshape(TERMS, ROWS, COLUMNS), 0)
     row = row_tile * ROWS + tl.arange(0, ROWS)
     rows, scalars = unravel(row, row_sizes), (alpha, beta, slope)
-    finish(total, row_tile, rows, row < row_count, (column,), column < WIDTH, y, extras, scalars, epilogue, INDEX)
+    finish(total, row_tile, rows, row < row_count, (column,), column < width, y, extras, scalars, epilogue, INDEX)
 
 
 def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints | None = None) -> tuple[Plan, int]:
@@ -77,12 +85,12 @@ def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints 
         "row_sizes": encode_divisors(row_sizes[1:]),
         "counts": encode_sizes((term_count, row_count)),
         "shifts": shifts and encode_sizes(shifts),
-        "PARTIAL_WIDTH": partials.shape[-1],
-        "WIDTH": width,
+        "widths": encode_widths(partials.shape[-1], width),
+        "column_tiles": encode_divisors([ceil_div(width, columns)]),
         "TERMS": terms,
         "ROWS": rows,
         "COLUMNS": columns,
-        "INDEX": index_type(output.reach, partials.span),
+        "INDEX": index_type(output.reach, partials.span + terms * partials.strides[0]),
     }
     row_tiles = ceil_div(row_count, rows)
     grid = (row_tiles * ceil_div(width, columns),)

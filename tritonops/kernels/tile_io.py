@@ -111,15 +111,15 @@ def load_shifted(
     live_rows: tl.tensor,
     column: tl.tensor,
     shifts: tl.tuple,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     INDEX: tl.constexpr,
 ) -> tl.tensor:
-    """A tile whose rows each start at a column of their own, with zeros outside the tensor's `WIDTH` columns.
+    """A tile whose rows each start at a column of their own, with zeros outside the tensor's `width` columns.
 
     `shifts` encodes a coefficient for each coordinate of a row, then a constant. The row starts at their sum.
     """
     strides, steps = decode_strides(layout.strides, INDEX), decode_sizes(shifts, INDEX)
     shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
-    live = live_rows[:, None] & (shifted >= 0) & (shifted < WIDTH)
+    live = live_rows[:, None] & (shifted >= 0) & (shifted < width)
     offsets = offset_of(rows, strides)[:, None] + tl.maximum(shifted, 0) * strides[len(rows)]
     return tl.load(tensor + offsets, live, other=0)

@@ -96,7 +96,10 @@ class Choice(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every product's kernel takes."""
+        # Left alone, ptxas may spill a few registers of a small tile to fit in more programs than shared memory holds.
+        roomy = self.box is None and self.tile.warps == 4 and arithmetic.target.backend == "cuda"
         return {
+            **({"maxnreg": 255} if roomy else {}),
             "ROWS": self.tile.rows,
             "COLUMNS": self.tile.columns,
             "DEPTH": self.tile.depth,
@@ -160,7 +163,8 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int) 
     tiles = [Tile(64, 64, depth), Tile(128, 64, depth)]
     if columns > 64:
         tiles.append(Tile(128, 128, depth, 8))
-        if arithmetic.target.capability in (90, 100):  # elsewhere the operands take registers too, and this spills
+        # Otherwise the operands may take registers too, and this tile spills.
+        if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2:
             tiles.append(Tile(128, 256, depth, 8))
     return fitting(arithmetic, tiles)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 
-from tritonops.geometry import dense_strides
+from tritonops.geometry import ceil_div, dense_strides
 from tritonops.runtime import Spec
 
 
@@ -59,3 +60,10 @@ def broadcast(spec: Spec, shape: Sequence[int]) -> Spec:
     missing = len(shape) - len(spec.shape)
     kept = zip(spec.shape, shape[missing:], spec.strides, strict=True)
     return spec._replace(shape=tuple(shape), strides=(0,) * missing + tuple(s if a == b else 0 for a, b, s in kept))
+
+
+def tile_reach(spec: Spec) -> int:
+    """A bound on the offsets of a tile's lanes, masked ones included: 2,048 rows or 256 columns may hang over."""
+    inner = (max(math.prod(spec.shape[axis + 1 : -1]), 1) for axis in range(len(spec.shape) - 1))
+    rows = (ceil_div(2048, size) * stride for size, stride in zip(inner, spec.strides, strict=False))
+    return spec.span + max(rows, default=0) + 256 * spec.strides[-1]

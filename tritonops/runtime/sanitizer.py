@@ -159,7 +159,8 @@ class Sanitizer:
             view.first_reader[elements] = np.minimum(view.first_reader[elements], self.program)
             self.traffic.loaded += elements.size * view.itemsize
         dtype = pointers.get_element_ty()
-        if other is None and dtype.is_floating():  # compiled code leaves these lanes undefined
+        # Compiled code leaves these lanes undefined. The interpreter takes an `other` of one zero for None.
+        if other is None and dtype.is_floating() and pointers.data.size > 1:
             ones = np.full(pointers.data.shape, -1, f"i{dtype.primitive_bitwidth // 8}")
             other = TensorHandle(ones.view(stock._get_np_dtype(dtype)), dtype)
         return method(_untagged(pointers), mask, other, *args, **kwargs)

@@ -39,7 +39,9 @@ def _matrix(weight: Spec) -> Spec:
 
 def _choose(conv: Conv, pointers: list[Choice], boxes: list[Choice], result_size: int) -> Choice:
     # Each box is a kernel to compile and each descriptor costs the host time, which a small problem cannot repay.
-    choices = pointers[:1] if not conv.is_large else boxes + pointers[:1] if boxes else pointers
+    choices = pointers[:1]
+    if conv.is_large:
+        choices = boxes + choices if boxes else pointers
     work = Work(conv.flops, conv.bytes, result_size, (conv.channels, conv.filters))
     return tiling.choose(conv.arithmetic, choices, work)
 

@@ -12,6 +12,7 @@ from tritonops.geometry import Ints, ceil_div, next_power_of_2
 from tritonops.kernels.conv.problem import Conv
 from tritonops.kernels.indexing import constants, encode_divisors, encode_sizes, is_inside, widen
 from tritonops.kernels.tile_io import Layout, load_tile, runs_along_rows
+from tritonops.kernels.views import tile_reach
 from tritonops.runtime import Spec
 
 _MOST_TAPS = 8  # held in registers at once; a longer filter goes by chunks
@@ -106,7 +107,7 @@ class Strips(NamedTuple):
         extents = (
             k * d + b + 8 * s for k, d, b, s in zip(conv.kernel, conv.dilation, conv.before, conv.stride, strict=True)
         )
-        return max(source.span + 16 * max(source.strides), max(extents) + max(conv.x_sizes), self.rows)
+        return max(tile_reach(source) + 16 * max(source.strides), max(extents) + max(conv.x_sizes), self.rows)
 
     def arguments(self) -> dict[str, Any]:
         conv, walks, offsets = self.conv, [], []
