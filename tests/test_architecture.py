@@ -10,7 +10,16 @@ import torch
 import tritonops
 
 ROOT = Path(__file__).parent.parent
-LAYERS = [{"errors"}, {"geometry"}, {"runtime"}, {"kernels", "codegen", "reference"}, {"autograd"}, {"onnx_import"}, {"cli"}]
+LAYERS = [
+    {"errors"},
+    {"geometry"},
+    {"runtime"},
+    {"kernels", "codegen", "reference"},
+    {"autograd"},
+    {"nn"},
+    {"onnx_import"},
+    {"cli"},
+]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -46,4 +55,6 @@ def test_importing_needs_neither_onnx_nor_dynamo_nor_cuda():
 
 def test_the_public_names_exist():
     assert all(hasattr(tritonops, name) for name in tritonops.__all__)
-    assert all(issubclass(getattr(tritonops.autograd, name), torch.autograd.Function) for name in tritonops.autograd.__all__)
+    assert all(
+        issubclass(getattr(tritonops.autograd, name), torch.autograd.Function) for name in tritonops.autograd.__all__
+    )

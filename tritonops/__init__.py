@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from tritonops import autograd
+from tritonops import autograd, nn
 from tritonops.autograd.activations import gelu, hardswish, leaky_relu, prelu, relu, relu6, sigmoid, silu, tanh
 from tritonops.autograd.batch_normalization import batch_norm, shift_batch_norm
 from tritonops.autograd.convolution import (
@@ -160,6 +160,7 @@ __all__ = [
     "minimum",
     "mul",
     "ne",
+    "nn",
     "normal",
     "pow",
     "prelu",

@@ -1,0 +1,162 @@
+"""Convolution modules. Each rank's is the one for any rank, and its twin in `torch.nn` too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from tritonops.autograd.convolution import conv, conv1d, conv_transpose, conv_transpose1d
+from tritonops.errors import ArgumentError
+from tritonops.geometry import PADDING_NAMES, Padding, PerAxis, make_window
+
+
+def _tuples(op: str, rank: int | None, kernel_size: PerAxis, *others: Any) -> list[Any]:
+    """Each argument with one entry for each axis, as `torch.nn` keeps them. The name of a padding stays as it is."""
+    if rank is None:
+        if not isinstance(kernel_size, Sequence) or not kernel_size:
+            raise ArgumentError(f"{op}: kernel_size must have one entry for each spatial axis, got {kernel_size!r}")
+        rank = len(kernel_size)
+    return [
+        value if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,) * rank
+        for value in (kernel_size, *others)
+    ]
+
+
+def _stand_in(op: str, padding: Any) -> Any:
+    """What `torch.nn`'s constructor is shown in place of a padding that it would refuse."""
+    if not isinstance(padding, str):
+        return padding
+    if padding not in PADDING_NAMES:
+        raise ArgumentError(f"{op}: a named padding must be one of {PADDING_NAMES}, got {padding!r}")
+    return padding if padding == "same" else "valid"
+
+
+class Conv(_ConvNd):
+    """A convolution over as many spatial axes as `kernel_size` has entries, with the paddings of `tritonops.conv`."""
+
+    _rank: ClassVar[int | None] = None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        op = type(self).__name__
+        kernel, step, border, spacing, no_extra = _tuples(op, self._rank, kernel_size, stride, padding, dilation, 0)
+        window = kernel, step, _stand_in(op, border), spacing
+        _ConvNd.__init__(
+            self, in_channels, out_channels, *window, False, no_extra, groups, bias, padding_mode, device, dtype
+        )
+        self.padding = border
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        window = self.stride, self.padding, self.dilation, self.groups
+        return conv(input, weight, bias, *window, padding_mode=self.padding_mode)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+
+class Conv1d(Conv, torch.nn.Conv1d):
+    """`torch.nn.Conv1d`, with the paddings of `tritonops.conv`."""
+
+    _rank = 1
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # PyTorch's 1-D convolutions give a contiguous result, whatever their input.
+        if self.padding_mode != "zeros":
+            return super()._conv_forward(input, weight, bias).contiguous()
+        return conv1d(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Conv2d(Conv, torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, with the paddings of `tritonops.conv`."""
+
+    _rank = 2
+
+
+class Conv3d(Conv, torch.nn.Conv3d):
+    """`torch.nn.Conv3d`, with the paddings of `tritonops.conv`."""
+
+    _rank = 3
+
+
+class ConvTranspose(_ConvTransposeNd):
+    """The transpose of `Conv`, with the paddings of `tritonops.conv_transpose`."""
+
+    _rank: ClassVar[int | None] = None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        op = type(self).__name__
+        kernel, step, border, spacing, extra = _tuples(
+            op, self._rank, kernel_size, stride, padding, dilation, output_padding
+        )
+        window = kernel, step, _stand_in(op, "valid" if border == "same" else border), spacing
+        _ConvTransposeNd.__init__(
+            self, in_channels, out_channels, *window, True, extra, groups, bias, padding_mode, device, dtype
+        )
+        self.padding = border
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._padding_to(input, tuple(output_size))
+        function = conv_transpose1d if self._rank == 1 else conv_transpose
+        return function(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
+
+    def _padding_to(self, input: Tensor, output_size: tuple[int, ...]) -> tuple[int, ...]:
+        """The `output_padding` that gives `output_size`, which may include the batch and the channels."""
+        op, rank = type(self).__name__, len(self.kernel_size)
+        if len(output_size) not in (rank, input.ndim):
+            raise ArgumentError(f"{op}: output_size must have {rank} or {input.ndim} entries, got {output_size}")
+        sizes = input.shape[-rank:]
+        window = make_window(op, sizes, self.kernel_size, self.stride, self.padding, self.dilation, transposed=True)
+        least = window.transposed_sizes(sizes, (0,) * rank)
+        extra = tuple(wanted - size for wanted, size in zip(output_size[-rank:], least, strict=True))
+        if any(not 0 <= more < stride for more, stride in zip(extra, window.stride, strict=True)):
+            most = window.transposed_sizes(sizes, [stride - 1 for stride in window.stride])
+            raise ArgumentError(f"{op}: output_size must be from {least} to {most} for this input, got {output_size}")
+        return extra
+
+
+class ConvTranspose1d(ConvTranspose, torch.nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, with the paddings of `tritonops.conv_transpose`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(ConvTranspose, torch.nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, with the paddings of `tritonops.conv_transpose`."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(ConvTranspose, torch.nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, with the paddings of `tritonops.conv_transpose`."""
+
+    _rank = 3

@@ -1,0 +1,102 @@
+"""Normalization modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from tritonops.autograd.batch_normalization import batch_norm
+from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
+
+
+def batch_norm_arguments(norm: _BatchNorm) -> tuple[Any, ...]:
+    """Count one more batch, and give the arguments of `batch_norm` from `running_mean` to `eps`."""
+    running, momentum = (norm.running_mean, norm.running_var), norm.momentum
+    if norm.training and not norm.track_running_stats:
+        running = (None, None)
+    elif norm.training and norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+        if momentum is None:  # the plain average of all batches
+            momentum = 1 / float(norm.num_batches_tracked)
+    by_batch = norm.training or (running[0] is None and running[1] is None)
+    return *running, norm.weight, norm.bias, by_batch, 0.0 if momentum is None else momentum, norm.eps
+
+
+class BatchNorm(_BatchNorm):
+    """Batch norm of (N, C) or any higher rank, with the arguments of `torch.nn.BatchNorm2d`."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        residual: Tensor | None = None,
+        stats: Tensor | None = None,
+    ) -> Tensor:
+        """activation(norm(input) + residual). The keywords are those of `tritonops.batch_norm`."""
+        self._check_input_dim(input)
+        fused = {"activation": activation, "negative_slope": negative_slope, "residual": residual, "stats": stats}
+        return self._normalize(input, **fused)
+
+    def _normalize(self, input: Tensor, **fused: Any) -> Tensor:
+        return batch_norm(input, *batch_norm_arguments(self), **fused)
+
+
+class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
+    _check_input_dim = torch.nn.BatchNorm1d._check_input_dim
+
+
+class BatchNorm2d(BatchNorm, torch.nn.BatchNorm2d):
+    _check_input_dim = torch.nn.BatchNorm2d._check_input_dim
+
+
+class BatchNorm3d(BatchNorm, torch.nn.BatchNorm3d):
+    _check_input_dim = torch.nn.BatchNorm3d._check_input_dim
+
+
+class InstanceNorm(_InstanceNorm):
+    """Instance norm of (N, C, *spatial) at any rank, with the arguments of `torch.nn.InstanceNorm2d`."""
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        by_input = self.training or not self.track_running_stats
+        return instance_norm(input, *vectors, by_input, self.momentum or 0.0, self.eps)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._apply_instance_norm(input)
+
+
+class InstanceNorm1d(InstanceNorm, torch.nn.InstanceNorm1d):
+    forward = _InstanceNorm.forward  # checks the rank, and takes unbatched input
+
+
+class InstanceNorm2d(InstanceNorm, torch.nn.InstanceNorm2d):
+    forward = _InstanceNorm.forward
+
+
+class InstanceNorm3d(InstanceNorm, torch.nn.InstanceNorm3d):
+    forward = _InstanceNorm.forward
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class LocalResponseNorm(torch.nn.LocalResponseNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
