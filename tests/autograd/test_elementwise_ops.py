@@ -75,7 +75,9 @@ def test_opcheck(name):
     with _OurCalls() as calls:
         (CALLS | RANDOM_CALLS)[name](tritonops, *_operands(torch.float32))
     args = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.is_floating_point()), calls.seen[f"tritonops::{name}"]
+        torch.Tensor,
+        lambda x: x.detach().clone().requires_grad_(x.is_floating_point()),
+        calls.seen[f"tritonops::{name}"],
     )
     assert issubclass(getattr(tritonops.autograd, name.title().replace("_", "")), torch.autograd.Function)
     with on_kernels(None):
@@ -137,7 +139,9 @@ def test_minimum_of_many_is_one_launch():
     def oracle(a, b, c):
         return torch.minimum(torch.minimum(a, b), c).clamp(max=0.5)
 
-    launches = check(lambda *xs: tritonops.minimum(*xs, 0.5), oracle, randn(4, 1), randn(5), randn(3, 1, 1), target=None)
+    launches = check(
+        lambda *xs: tritonops.minimum(*xs, 0.5), oracle, randn(4, 1), randn(5), randn(3, 1, 1), target=None
+    )
     assert [launch.name for launch in launches].count("minimum_kernel") == 1
 
 

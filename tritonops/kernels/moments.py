@@ -15,7 +15,7 @@ from tritonops.kernels.indexing import decode_sizes, encode_sizes, index_type
 from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
 
 # One program merges this many parts in a few microseconds. More are worth a second launch.
-_PARTS_PER_PROGRAM = 4096
+PARTS_PER_PROGRAM = 4096
 
 
 @triton.jit
@@ -118,8 +118,8 @@ def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:
 def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> Plan:
     parts, channels = tiles * group, width // group
     block_parts, block_channels = merge_tile(target, parts, channels)
-    final = parts <= _PARTS_PER_PROGRAM
-    parts_per_program = _PARTS_PER_PROGRAM if final else max(1024, next_power_of_2(ceil_div(parts, 1024)))
+    final = parts <= PARTS_PER_PROGRAM
+    parts_per_program = PARTS_PER_PROGRAM if final else max(1024, next_power_of_2(ceil_div(parts, 1024)))
     splits = max(ceil_div(parts, parts_per_program), 1)
     arguments = {
         "sizes": encode_sizes((parts, parts_per_program)),

@@ -31,7 +31,7 @@ from tritonops.kernels.channel_norm.columns import (
     strides_of,
 )
 from tritonops.kernels.indexing import accumulator_dtype, decode_sizes, encode_sizes
-from tritonops.kernels.matrix_view import MatrixView, block_of, length, load_tile, store_tile
+from tritonops.kernels.matrix_view import MatrixView, Tile, block_of, length, load_tile, store_tile
 from tritonops.kernels.partial_sums import partial_sums_plan, store_sums, store_zeros
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
@@ -186,6 +186,25 @@ def normalize_backward_kernel(
         )  # fmt: skip
 
 
+def sweep_plan(
+    target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: Tile
+) -> Plan:
+    """One launch of the kernel, where the sums that it writes or reads have `splits` parts."""
+    sums, pulls = flags["SUM"], flags["PULL"]
+    reread = sum(view.specs[name].bytes for name in ("grad", "x", "gate") if sums and pulls and name in view.specs)
+    return Plan(
+        normalize_backward_kernel,
+        (ceil_div(view.columns.count, tile.columns), splits if sums else view.elementwise_splits(target, tile)),
+        view.arguments(tile)
+        | form.arguments(view.specs["grad"])
+        | flags
+        | {"steps": encode_steps(strides), "splits": encode_sizes([splits])},
+        bytes=view.bytes + reread,
+        flops=(4 * sums + 5) * view.numel,
+        variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",
+    )
+
+
 class _Plans(NamedTuple):
     first: Plan
     partials: tuple[int, ...] | None  # the shape of the first launch's sums, unless they are final
@@ -213,20 +232,8 @@ def _plans(
 
     def plan(sums: bool, pulls: bool, form: Form = form, **specs: Spec | None) -> Plan:
         view = MatrixView(row_axes, **(dict.fromkeys(whole.names) | specs))
-        own_tile = view.streaming_tile(target) if not sums else tile
         flags = {"SUM": sums, "PULL": pulls, "GATE_IS_OUTPUT": gate_is_output}
-        reread = sum(view.specs[name].bytes for name in ("grad", "x", "gate") if sums and pulls and name in view.specs)
-        return Plan(
-            normalize_backward_kernel,
-            (ceil_div(columns, own_tile.columns), splits if sums else view.elementwise_splits(target, own_tile)),
-            view.arguments(own_tile)
-            | form.arguments(x)
-            | flags
-            | {"steps": encode_steps(strides), "splits": encode_sizes([splits])},
-            bytes=view.bytes + reread,
-            flops=(4 * sums + 5) * view.numel,
-            variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",
-        )
+        return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
 
     pulls = dx is not None and not frozen
     sums = pulls or for_parameters
