@@ -14,6 +14,9 @@ from tritonops.runtime import poisoned, target_for
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+# Dispatch modes that only count PyTorch's own ops, and so must not change the route that ours take.
+bystanders: list[Any] = []
+
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -52,7 +55,7 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
             or not torch._C._has_storage(arg)
         ):
             return False
-    return not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+    return not (torch._C._len_torch_dispatch_stack() > len(bystanders) or torch._C._get_tracing_state())
 
 
 def _is_transformed() -> bool:

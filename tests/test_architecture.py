@@ -17,6 +17,7 @@ LAYERS = [
     {"kernels", "codegen", "reference"},
     {"autograd"},
     {"nn"},
+    {"fusion"},
     {"onnx_import"},
     {"cli"},
 ]

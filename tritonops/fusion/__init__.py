@@ -1,0 +1,1 @@
+"""Fusion of whole models. Internal."""

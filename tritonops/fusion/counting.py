@@ -1,0 +1,186 @@
+"""Launches, FLOPs and bytes of a model's step, without a GPU, a compiler or the arithmetic.
+
+Our kernels and PyTorch's are counted alike: each pass of a kernel over a tensor moves that tensor once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from tritonops.autograd._arguments import empty, is_channels_last
+from tritonops.autograd._operator import bystanders
+from tritonops.geometry import span
+from tritonops.runtime import Launch, Plan, modes
+from tritonops.runtime.targets import named_target
+
+aten = torch.ops.aten
+
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_FREE = (aten._unsafe_view, aten._local_scalar_dense, aten.resize_, aten.set_)
+_OVERWRITE = (aten.copy_, aten.fill_, aten.zero_, aten.bernoulli_, aten.uniform_, aten.normal_)
+_ONLY_SHAPE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.new_zeros, aten.new_ones)
+_LOOKUPS = (aten.embedding, aten.index_select, aten.gather, aten.index)
+_SMALL = 2**16  # elements. Smaller tensors get values, as they may hold sizes, indices or conditions.
+
+
+class Kernel(NamedTuple):
+    """One launch. PyTorch's have names such as "aten::add"."""
+
+    name: str
+    flops: int
+    bytes: int
+
+
+class Cost(NamedTuple):
+    launches: int
+    flops: int
+    bytes: int
+
+    @classmethod
+    def of(cls, kernels: Sequence[Kernel]) -> Cost:
+        return cls(len(kernels), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels))
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _traffic(*values: Any) -> int:
+    """Each distinct tensor once, and an expanded axis once."""
+    distinct = {id(tensor): tensor for tensor in _tensors(*values) if tensor.layout == torch.strided}
+    return sum(min(t.numel(), span(t.shape, t.stride())) * t.itemsize for t in distinct.values())
+
+
+def _passes(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[int]:
+    """The bytes of each kernel that an ATen op needs."""
+    if op is aten.convolution_backward:
+        dy, x, weight = args[:3]
+        reads = (dy, weight), (dy, x), (dy,)
+        return [_traffic(read, grad) for read, grad, wanted in zip(reads, result, args[-1], strict=True) if wanted]
+    # In training, batch norm makes one pass for its sums and another to use them.
+    if op is aten.native_batch_norm and args[5]:
+        return [_traffic(args[0]), _traffic(args, result)]
+    if op is aten.native_batch_norm_backward and args[7]:
+        return [_traffic(args[:2]), _traffic(args, result)]
+    if op in _LOOKUPS:
+        return [_traffic(args[1:]) + 2 * _traffic(result)]
+    return [_traffic(args[1:] if op in _OVERWRITE + _ONLY_SHAPE else args, kwargs) + _traffic(result)]
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    """Large ones are never touched, so they cost neither time nor memory."""
+    return tensor.zero_() if tensor.numel() <= _SMALL else tensor
+
+
+def _without_arithmetic(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def like(tensor: Tensor, device: str) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+    meta_args, meta_kwargs = pytree.tree_map_only(Tensor, lambda tensor: like(tensor, "meta"), (args, kwargs))
+    try:
+        form = function(*meta_args, **(meta_kwargs | ({"device": "meta"} if "device" in kwargs else {})))
+    except RuntimeError:  # the result's shape depends on values
+        return function(*args, **kwargs)
+    given = dict(zip(map(id, _tensors(meta_args, meta_kwargs)), _tensors(args, kwargs), strict=True))
+    is_convolution = function.overloadpacket in (aten.convolution, aten.convolution_backward)
+    channels_last = is_convolution and any(t.ndim > 3 and is_channels_last(t) for t in _tensors(args))
+
+    def real(tensor: Tensor) -> Tensor:
+        if id(tensor) in given:  # written in place
+            return given[id(tensor)]
+        result = empty(args[0], tensor.shape, tensor.ndim > 3) if channels_last else like(tensor, "cpu")
+        return _blank(result) if result.is_floating_point() else result.zero_()
+
+    return pytree.tree_map_only(Tensor, real, form)
+
+
+class _AtenCounter(TorchDispatchMode):
+    def __init__(self, kernels: list[Kernel]) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = function.overloadpacket, kwargs or {}
+        if op in _ALLOCATIONS:
+            return _blank(function(*args, **kwargs))
+        if function.namespace != "aten" or function.is_view or op in _FREE or torch.Tag.inplace_view in function.tags:
+            return function(*args, **kwargs)
+        costly = op in flop_registry or any(tensor.numel() > _SMALL for tensor in _tensors(args))
+        result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
+        if _traffic(result):
+            passes = _passes(op, args, kwargs, result)
+            flops = _flops(op, args, kwargs, result)
+            self.kernels += [Kernel(f"aten::{op.__name__}", 0 if i else flops, size) for i, size in enumerate(passes)]
+        return result
+
+
+def _flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    if op is aten.convolution_backward:  # PyTorch's formula overlooks groups in the weight's gradient
+        dy, x, weight, transposed, wanted = *args[:3], args[7], args[-1]
+        return 2 * (x if transposed else dy).numel() * weight[0].numel() * sum(wanted[:2])
+    return int(flop_registry[op](*args, **kwargs, out_val=result)) if op in flop_registry else 0
+
+
+@contextlib.contextmanager
+def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
+    """Yield a list that gains each kernel that ops on CPU tensors would launch on `target`. Results are rubbish."""
+    kernels: list[Kernel] = []
+
+    def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
+        launch = Launch._of(plan)
+        kernels.append(Kernel(launch.name, launch.flops, launch.bytes))
+        return launch
+
+    with modes.entered(modes.Mode(named_target("explain", target), execute)), _AtenCounter(kernels) as counter:
+        bystanders.append(counter)
+        try:
+            yield kernels
+        finally:
+            bystanders.remove(counter)
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    value = tensor.detach()
+    if value.is_meta or (value.numel() > _SMALL and value.is_floating_point()):
+        value = _blank(torch.empty_like(value, device="cpu"))
+    else:
+        value = value.to("cpu", copy=True)
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+
+
+def scratch_copy(model: nn.Module) -> nn.Module:
+    """A copy on the CPU to count with, so that the model keeps its statistics and gradients."""
+    attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    tensors = itertools.chain(model.parameters(), model.buffers(), attributes)
+    return copy.deepcopy(model, {id(t): _on_cpu(t) for t in tensors if not nn.parameter.is_lazy(t)})
+
+
+def count_step(
+    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: str = "sm_90"
+) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels of the forward and of the backward of `model`, which must be a `scratch_copy`."""
+
+    def example(tensor: Tensor) -> Tensor:
+        copied = _on_cpu(tensor).detach()
+        return copied.requires_grad_().clone() if tensor.requires_grad else copied  # a leaf may not be written to
+
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):
+        args, kwargs = pytree.tree_map_only(Tensor, example, (args, kwargs))
+        with counted(target) as forward_kernels:
+            results = model(*args, **kwargs)
+        roots = [result for result in _tensors(results) if result.requires_grad]
+        grads = [_blank(torch.empty_like(root)) for root in roots]
+        with counted(target) as backward_kernels:
+            if backward and roots:
+                torch.autograd.backward(roots, grads)
+    return forward_kernels, backward_kernels
