@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from tritonops.autograd._arguments import empty, is_channels_last
-from tritonops.autograd._operator import Operator, is_plain_call, register
+from tritonops.autograd._handover import Handover, Mailbox
+from tritonops.autograd._operator import Operator, is_plain_call, plain_target, register
 from tritonops.kernels.channel_norm.backward import normalize_backward
 from tritonops.kernels.channel_norm.columns import Form, Parameters
 from tritonops.kernels.channel_norm.forward import normalize
 from tritonops.kernels.channel_norm.running import Running, move_running
+from tritonops.kernels.conv import Layer
+from tritonops.kernels.epilogue import Upstream
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.reference import batch_normalization as reference
 from tritonops.runtime import Target, poisoned, scratch, target_for
@@ -25,8 +28,8 @@ _MOMENTS = "Tensor? stats, Tensor? mean, Tensor? var"
 _OPTIONS = "float eps, str? activation, float negative_slope, bool fix_gamma, bool shift"
 
 
-def _running(mean: Tensor, var: Tensor, momentum: float, count: int, unbiased: bool) -> Running:
-    return Running(mean, var, momentum, count / (count - 1) if unbiased else 1.0)
+def _running(mean: Tensor, var: Tensor, momentum: float, count: int, unbiased: bool, batches: Maybe = None) -> Running:
+    return Running(mean, var, momentum, count / (count - 1) if unbiased else 1.0, batches)
 
 
 @functools.cache
@@ -162,7 +165,7 @@ class _UpdateRunningStats(Operator):
 
     @staticmethod
     def reference(*args: Any) -> None:
-        reference.move_running(*_running(*args[:-1]), args[-1])
+        reference.move_running(*_running(*args[:-1])[:4], args[-1])
 
 
 _forward = register(BatchNorm)
@@ -174,18 +177,18 @@ class _EagerBatchNorm(torch.autograd.Function):
     """`BatchNorm` with less host time, which around small tensors is longer than the kernels' own.
 
     An op with a derivative may not write to an argument. This is no op, so the launch that makes y also moves the
-    running statistics.
+    running statistics. With a `mailbox`, the start of its backward is left to the next convolution.
     """
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, rest: tuple[Any, ...]) -> Tensor:
-        target, (stats, mean, var), options, running = rest
+        target, (stats, mean, var), options, running, measure, ctx.mailbox = rest
         eps, activation, slope, fix_gamma, shift = ctx.options = options
-        y, measure = poisoned(_empty_like(input)), stats is None and mean is None
-        if measure:
-            stats = scratch(input, (2, input.shape[1]), accumulator_dtype(input.dtype))
+        y = poisoned(_empty_like(input))
         parameters = _parameters(weight, bias, stats, mean, var, fix_gamma)
         normalize(target, _form(activation, shift), y, input, residual, parameters, eps, slope, measure, running)
+        if ctx.mailbox:
+            ctx.options, activation = (eps, None, *options[2:]), None
         ctx.save_for_backward(input, weight, bias, *_gates(residual, y, activation, slope), stats, mean, var)
         return y
 
@@ -195,8 +198,8 @@ class _EagerBatchNorm(torch.autograd.Function):
 
 
 def _eager_backward(grad: Tensor, *args: Any) -> Any:
-    target = target_for(grad)
-    if target is None or torch.is_grad_enabled() or not is_plain_call((grad,)):
+    target = plain_target(grad)
+    if target is None:
         return _backward(grad, *args)
     results = _BatchNormBackward.outputs(grad, *args)
     for result in results:
@@ -210,6 +213,25 @@ def _eager_backward(grad: Tensor, *args: Any) -> Any:
 _eager_apply = super(torch.autograd.Function, _EagerBatchNorm).apply
 
 
+def _run_eagerly(
+    target: Target, tensors: tuple[Any, ...], moments: Any, options: tuple[Any, ...], running: Any, hand_over: bool
+) -> Any:
+    (input, weight, bias, residual), (stats, mean, var) = tensors, moments
+    measure = stats is None and mean is None
+    if measure:
+        stats = scratch(input, (2, input.shape[1]), accumulator_dtype(input.dtype))
+    hand_over = hand_over and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    mailbox = Mailbox() if hand_over else None
+    y = _eager_apply(*tensors, (target, (stats, mean, var), options, running, measure, mailbox))
+    if mailbox is None:
+        return y
+    eps, activation, slope, fix_gamma, _ = options
+    layer = Layer(activation, slope, _parameters(weight, bias, stats, mean, var, fix_gamma), eps)
+    wants_sums = torch._C._any_requires_grad(input if mean is None else None, weight, bias)
+    gate = y if activation and residual is not None else None
+    return Handover(y, layer, Upstream(gate, input), 2 * wants_sums, mailbox)
+
+
 def _is_native(input: Tensor) -> bool:
     """Whether the reference's result needs no conforming. In inference at batch 1 that is much of its time."""
     dense = input.is_contiguous(memory_format=torch.channels_last) or input.is_contiguous()
@@ -217,15 +239,26 @@ def _is_native(input: Tensor) -> bool:
 
 
 def run_batch_norm(
-    tensors: tuple[Any, ...], moments: tuple[Any, ...], options: tuple[Any, ...], update: tuple[Any, ...] | None
-) -> Tensor:
-    """`BatchNorm` on its checked arguments, in their three groups, and `update_running_stats` on `update`."""
-    stats, mean, var = moments
+    tensors: tuple[Any, ...],
+    moments: tuple[Any, ...],
+    options: tuple[Any, ...],
+    update: tuple[Any, ...] | None,
+    batches: Maybe = None,
+    hand_over: bool = False,
+) -> Any:
+    """`BatchNorm` on its checked arguments, in their three groups, and `update_running_stats` on `update`.
 
-    if is_plain_call((*tensors, stats, *(update[:2] if update else (mean, var)))):
-        target = target_for(tensors[0])
+    It adds one to `batches`. With `hand_over` the result may be a `Handover`.
+    """
+    stats, mean, var = moments
+    plain = is_plain_call((*tensors, stats, batches, *(update[:2] if update else (mean, var))))
+    target = target_for(tensors[0]) if plain else None
+    if batches is not None and not (target and update and batches.device == tensors[0].device):
+        batches.add_(1)
+        batches = None
+    if plain:
         if target is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
-            return _eager_apply(*tensors, (target, moments, options, _running(*update) if update else None))
+            return _run_eagerly(target, tensors, moments, options, update and _running(*update, batches), hand_over)
         if target is None and mean is not None and not torch.is_grad_enabled() and _is_native(tensors[0]):
             return BatchNorm.reference(*tensors, *moments, *options)[0]
     y, measured = _forward(*tensors, *moments, *options)

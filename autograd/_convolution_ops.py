@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tritonops.autograd._arguments import empty, is_channels_last
-from tritonops.autograd._epilogue import SCHEMA, epilogue_outputs, save_for_epilogue, through_epilogue
+from tritonops.autograd._epilogue import SCHEMA, epilogue_outputs, remember_epilogue, through_epilogue
 from tritonops.autograd._operator import Operator, register
 from tritonops.geometry import Ints
 from tritonops.kernels import border as border_kernels
@@ -16,6 +16,18 @@ from tritonops.reference import convolution as reference
 from tritonops.runtime import target_for
 
 Tensor = torch.Tensor
+
+
+class Geometry(NamedTuple):
+    """The last arguments of `Convolution`."""
+
+    sizes: Ints  # of the result
+    stride: Ints
+    dilation: Ints
+    before: Ints
+    groups: int
+    transposed: bool
+    channels_last: bool
 
 
 def _plain(source: Tensor, weight: Tensor, alpha: float, sizes: Ints, *rest: Any) -> Tensor:
@@ -41,28 +53,41 @@ class Convolution(Operator):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_for_epilogue(ctx, inputs, output)
-        input, weight = inputs[:2]
-        ctx.window, ctx.transposed, ctx.channels_last = inputs[11:15], inputs[15], inputs[16]
-        ctx.sizes, ctx.kernel = tuple(input.shape[2:]), tuple(weight.shape[2:])
-        ctx.weight_channels_last, ctx.is_dense = is_channels_last(weight), weight.shape[1] > 1
+        ctx.save_for_backward(*remember_convolution(ctx, inputs, output))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         input, weight, at = ctx.saved_tensors
-        wants_input, wants_weight = ctx.needs_input_grad[:2]
-        dy = grads[0]
-        # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
-        repack = wants_input and wants_weight and ctx.is_dense and dy is not None and dy.stride(1) != 1
-        repack = repack and not dy.is_meta and target_for(dy) is not None
-        dz, dbias, dresidual = through_epilogue(ctx, at, grads, 1, repack)
-        dinput = dweight = None
-        if wants_input and dz is not None:
-            dinput = _plain(dz, weight, ctx.alpha, ctx.sizes, *ctx.window, not ctx.transposed, ctx.channels_last)
-        if wants_weight and dz is not None:
-            x, dy = (dz, input) if ctx.transposed else (input, dz)
-            dweight = convolution_wgrad(x, dy, ctx.alpha, ctx.kernel, *ctx.window, ctx.weight_channels_last)
-        return dinput, dweight, dbias, dresidual, *[None] * 13
+        dz, *others = gradients_but_dgrad(ctx, input, at, grads)
+        dinput = _plain(dz, weight, ctx.alpha, *ctx.dgrad) if ctx.needs_input_grad[0] and dz is not None else None
+        return dinput, *others, *[None] * 13
+
+
+def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Like `remember_epilogue`."""
+    input, weight = inputs[:2]
+    _, *window, transposed, channels_last = inputs[-len(Geometry._fields) :]
+    ctx.dgrad = Geometry(tuple(input.shape[2:]), *window, not transposed, channels_last)
+    ctx.kernel = tuple(weight.shape[2:])
+    ctx.weight_channels_last, ctx.is_dense = is_channels_last(weight), weight.shape[1] > 1
+    return remember_epilogue(ctx, inputs, output)
+
+
+def gradients_but_dgrad(
+    ctx: Any, input: Tensor, at: Tensor | None, grads: tuple[Any, ...], dbias: Tensor | None = None
+) -> tuple[Any, ...]:
+    """Of a convolution's preactivation, weight, bias and residual. `dbias` is given if it is known already."""
+    wants_input, wants_weight = ctx.needs_input_grad[:2]
+    dy, dweight = grads[0], None
+    # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
+    repack = wants_input and wants_weight and ctx.is_dense and dy is not None and dy.stride(1) != 1
+    repack = repack and not dy.is_meta and target_for(dy) is not None
+    dz, dbias, dresidual = through_epilogue(ctx, at, grads, 1, repack, dbias)
+    if wants_weight and dz is not None:
+        _, *window, dgrad_is_transposed, _ = ctx.dgrad
+        x, dy = (input, dz) if dgrad_is_transposed else (dz, input)
+        dweight = convolution_wgrad(x, dy, ctx.alpha, ctx.kernel, *window, ctx.weight_channels_last)
+    return dz, dweight, dbias, dresidual
 
 
 class ConvolutionWgrad(Operator):

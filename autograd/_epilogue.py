@@ -29,7 +29,7 @@ SCHEMA = (
 )
 
 
-def _derivative_follows_from_y(activation: str | None, slope: float) -> bool:
+def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
     """Piecewise linear activations put y on the same piece as their argument, so backward needs nothing more."""
     return activation in (None, "relu", "relu6") or (activation == "leaky_relu" and slope >= 0)
 
@@ -60,7 +60,7 @@ def epilogue_arguments(
             raise TypeError(f"{op}: {name} must be a Python number, got {type(value).__name__}")
     if return_stats and math.prod(shape) == 0:
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
-    keep = torch.is_grad_enabled() and not _derivative_follows_from_y(activation, slope)
+    keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
     return float(alpha), float(beta), activation, float(slope), keep, bool(return_stats)
 
 
@@ -72,22 +72,25 @@ def epilogue_outputs(y: Tensor, channel_axis: int, keep_preactivation: bool, ret
     )
 
 
-def save_for_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    """Saves (left, right, what the activation's derivative is taken at), each only if a gradient needs it."""
+def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the tensors to save: left, right, and where the activation's derivative is taken, each if needed."""
     left, right, _, residual, ctx.alpha, ctx.beta, ctx.activation, ctx.slope = inputs[:8]
     y, preactivation, stats = output
-    at = y if ctx.activation and _derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
-    ctx.save_for_backward(left if right.requires_grad else None, right if left.requires_grad else None, at)
+    at = y if ctx.activation and derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
     ctx.residual_shape = None if residual is None else residual.shape
     ctx.set_materialize_grads(False)
     if stats is not None:
         ctx.mark_non_differentiable(stats)
+    return left if right.requires_grad else None, right if left.requires_grad else None, at
 
 
 def through_epilogue(
-    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False
+    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False, dbias: Any = None
 ) -> tuple[Any, Tensor | None, Tensor | None]:
-    """The gradients of the preactivation, the bias and the residual. `repack` asks for the first channels-last."""
+    """The gradients of the preactivation, the bias and the residual.
+
+    `repack` asks for the first channels-last. `dbias` is given if it is known already.
+    """
     dy, direct, _ = grads  # only a second derivative reaches the preactivation directly
     activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
     if dy is None and direct is None:
@@ -96,20 +99,28 @@ def through_epilogue(
         raise RuntimeError(f"this {activation} was traced with gradients off, and kept nothing for its derivative")
     if direct is not None:
         if dy is not None:
-            direct = add(
-                direct, _epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, True, False, False)[0]
-            )
+            direct = add(direct, behind_activation(dy, at, activation, ctx.slope))
         dy, at, activation = direct, None, None
-    dz, dbias = dy, None
+    dz, wants_bias = dy, wants_bias and dbias is None
     if activation or repack or wants_bias:
         channels_last = repack or (channel_axis == 1 and is_channels_last(dy if at is None else at))
         wanted = bool(activation or repack), wants_bias
-        dz, dbias = _epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last)
-        dz = dy if dz is None else dz
+        dz, sums = _epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last)
+        dz, dbias = dy if dz is None else dz, sums if wants_bias else dbias
     if not wants_residual:
         return dz, dbias, None
     dresidual = sum_to_shape(dz, ctx.residual_shape)
     return dz, dbias, dresidual if ctx.beta == 1 else mul(dresidual, ctx.beta)
+
+
+def behind_activation(grad: Tensor, at: Tensor | None, activation: str | None, slope: float, order: int = 1) -> Tensor:
+    """grad × a derivative of the activation, in the layout of `at`."""
+    if activation is None or at is None:
+        return grad
+    channels_last = is_channels_last(at)
+    return _epilogue_backward(
+        grad, at, activation, slope, order, 1 if channels_last else -1, True, False, channels_last
+    )[0]
 
 
 class EpilogueBackward(Operator):
@@ -146,9 +157,7 @@ class EpilogueBackward(Operator):
             return grad, *[None] * 8
 
         def times(factor: Tensor, order: int) -> Tensor:
-            return _epilogue_backward(
-                factor, z, ctx.activation, ctx.slope, order, ctx.channel_axis, True, False, False
-            )[0]
+            return behind_activation(factor, z, ctx.activation, ctx.slope, order)
 
         curved = ctx.needs_input_grad[1] and ctx.activation not in ("relu", "relu6", "leaky_relu")
         return times(grad, 1), times(mul(grad, dy), 2) if curved else None, *[None] * 7

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 
-from tritonops.runtime import poisoned, target_for
+from tritonops.runtime import Target, poisoned, target_for
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -58,6 +58,11 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
     return not (torch._C._len_torch_dispatch_stack() > len(bystanders) or torch._C._get_tracing_state())
 
 
+def plain_target(grad: torch.Tensor | None, *others: torch.Tensor | None) -> Target | None:
+    """The target, if a backward on these gradients may launch kernels itself: nothing records or transforms it."""
+    return None if grad is None or torch.is_grad_enabled() or not is_plain_call((grad, *others)) else target_for(grad)
+
+
 def _is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -70,7 +75,6 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
     fixed = len(schema.arguments) - 1
     takes_list = str(schema.arguments[-1].type) == "List[Tensor]"
     gives_list = [str(result.type) for result in schema.returns] == ["List[Tensor]"]
-    run = functools.partial(_run, definition)
 
     def call_op(*args: Any) -> Any:
         results = op(*args[:fixed], list(args[fixed:])) if takes_list else op(*args)
@@ -97,7 +101,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         return gather(results), gather(out_dims)
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
-        results = run(*args)
+        results = run(definition, *args)
         definition.setup_context(ctx, args, results)
         return results
 
@@ -109,12 +113,12 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         if is_plain_call(args):
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
                 return eager.apply(*args)
-            return run(*args)
+            return run(definition, *args)
         if not torch.compiler.is_compiling() and _is_transformed():
             return definition.apply(*args)
         return call_op(*args)
 
-    _LIBRARY.impl(name, lambda *args: gather(run(*spread(args))), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, lambda *args: gather(run(definition, *spread(args))), "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args: gather(definition.outputs(*spread(args))), lib=_LIBRARY)
     if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
@@ -124,7 +128,8 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
     return call
 
 
-def _run(definition: type[Operator], *args: Any) -> Any:
+def run(definition: type[Operator], *args: Any) -> Any:
+    """The op's results, from its kernels or its reference, with no record for autograd."""
     results = definition.outputs(*args)
     several = type(results) is tuple
     # Results come first: an argument may be a CPU scalar beside GPU tensors.

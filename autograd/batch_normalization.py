@@ -69,7 +69,13 @@ def _check_stats(op: str, input: Tensor, stats: Tensor) -> None:
         raise ArgumentError(f"{op}: stats must have shape (2, {input.shape[1]}), got {tuple(stats.shape)}")
 
 
-def _normalize(
+def _normalize(op: str, input: Tensor, *rest: Any) -> Tensor:
+    if isinstance(input, Tensor) and input.shape == (0,):  # PyTorch takes it as no samples of no channels
+        return _normalize(op, input.view(0, 0), *rest[:-4], None, None, *rest[-2:]).view(0)
+    return run_batch_norm(*batch_norm_arguments(op, input, *rest))
+
+
+def batch_norm_arguments(
     op: str,
     input: Tensor,
     running_mean: Any,
@@ -85,12 +91,8 @@ def _normalize(
     stats: Maybe,
     fix_gamma: bool,
     unbiased: bool,
-) -> Tensor:
-    if (
-        isinstance(input, Tensor) and input.ndim == 1 and not len(input)
-    ):  # PyTorch takes it as no samples of no channels
-        rest = (training, momentum, eps, activation, negative_slope, None, None, fix_gamma, unbiased)
-        return _normalize(op, input.view(0, 0), running_mean, running_var, weight, bias, *rest).view(0)
+) -> tuple[Any, Any, Any, Any]:
+    """Check a caller's arguments, and give those of `run_batch_norm`."""
     check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, required=not training)
     check_activation(op, activation)
@@ -103,7 +105,7 @@ def _normalize(
     options = (float(eps), activation, float(negative_slope), bool(fix_gamma), op == "shift_batch_norm")
     tensors = (input, weight, bias, residual)
     if not training:
-        return run_batch_norm(tensors, (None, running_mean, running_var), options, None)
+        return tensors, (None, running_mean, running_var), options, None
     count = input.numel() // max(input.shape[1], 1)
     if count == 1:
         raise ArgumentError(
@@ -112,7 +114,7 @@ def _normalize(
     update = None
     if running_mean is not None and count > 0:
         update = (running_mean, running_var, checked_momentum(op, momentum), count, bool(unbiased))
-    return run_batch_norm(tensors, (stats, None, None), options, update)
+    return tensors, (stats, None, None), options, update
 
 
 def batch_norm(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
-from tritonops.autograd._convolution_ops import Border, Convolution, ConvolutionWgrad, border, convolution
+from tritonops.autograd._convolution_ops import Border, Convolution, ConvolutionWgrad, Geometry, border, convolution
 from tritonops.autograd._epilogue import EpilogueBackward, epilogue_arguments
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
@@ -154,10 +154,57 @@ def _convolve(
     return_stats: bool = False,
 ) -> Any:
     """Every public convolution. `rank` is a twin's."""
+    problem = checked(op, rank, input, weight, bias, stride, padding, dilation, groups, output_padding, padding_mode)
+    if residual is not None:
+        check_tensors(op, input=input, residual=residual)
+        (residual,) = autocast(residual)
+    epilogue = alpha, beta, activation, negative_slope, return_stats
+    y, _, stats = convolution(*problem.arguments(op, residual, *epilogue))
+    y = problem.as_asked(y)
+    return (y, stats) if return_stats else y
+
+
+class Checked(NamedTuple):
+    """A convolution whose arguments are checked, cast, batched and, in any mode but zeros, padded."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    shape: tuple[int, ...]  # of the result as its caller sees it
+    geometry: Geometry
+
+    def arguments(self, op: str, residual: Tensor | None, *epilogue: Any) -> tuple[Any, ...]:
+        """Those of the `Convolution` op, given the rest of `epilogue_arguments`."""
+        epilogue = epilogue_arguments(op, self.shape, self.input.dtype, residual, *epilogue)
+        return self.input, self.weight, self.bias, residual, *epilogue, *self.geometry
+
+    @property
+    def is_batched(self) -> bool:
+        return len(self.shape) == self.input.ndim
+
+    def as_asked(self, y: Tensor) -> Tensor:
+        return y if self.is_batched else y.squeeze(0)
+
+
+def checked(
+    op: str,
+    rank: int | None,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    output_padding: PerAxis,
+    padding_mode: str,
+    channels_last: bool = False,
+) -> Checked:
+    """`channels_last` asks for that layout whatever the operands have."""
     transposed = op.startswith("conv_transpose")
     require_tensors(op, input=input, weight=weight)
-    check_tensors(op, input=input, weight=weight, bias=bias, residual=residual)
-    input, weight, bias, residual = autocast(input, weight, bias, residual)
+    check_tensors(op, input=input, weight=weight, bias=bias)
+    input, weight, bias = autocast(input, weight, bias)
     channels = _checked_channels(op, rank, input, weight, bias, groups, transposed)
     batched = input.ndim == weight.ndim
     x = input if batched else input.unsqueeze(0)
@@ -166,9 +213,8 @@ def _convolve(
         raise ArgumentError(f"{op}: padding='same' needs stride 1, got {stride}; 'same_upper' takes any stride")
     sizes = _checked_sizes(op, x, window, transposed, output_padding)
     shape = (x.shape[0], channels, *sizes) if batched else (channels, *sizes)
-    epilogue = epilogue_arguments(op, shape, x.dtype, residual, alpha, beta, activation, negative_slope, return_stats)
     # PyTorch's 1-D convolutions always give a contiguous result.
-    channels_last = rank != 1 and (is_channels_last(x) or is_channels_last(weight))
+    channels_last = channels_last or (rank != 1 and (is_channels_last(x) or is_channels_last(weight)))
 
     before = window.before
     if padding_mode != "zeros":
@@ -177,10 +223,8 @@ def _convolve(
             # The padded copy is also the channels-last one that a dense convolution would make.
             x = border(x, window.before, window.after, padding_mode, False, channels_last or weight.shape[1] > 1)
             before = (0,) * len(before)
-    geometry = sizes, window.stride, window.dilation, before, groups, transposed, channels_last
-    y, _, stats = convolution(x, weight, bias, residual, *epilogue, *geometry)
-    y = y if batched else y.squeeze(0)
-    return (y, stats) if return_stats else y
+    geometry = Geometry(sizes, window.stride, window.dilation, before, groups, transposed, channels_last)
+    return Checked(x, weight, bias, shape, geometry)
 
 
 def _checked_channels(

@@ -11,7 +11,7 @@ from tritonops.autograd._epilogue import (
     SCHEMA,
     epilogue_arguments,
     epilogue_outputs,
-    save_for_epilogue,
+    remember_epilogue,
     through_epilogue,
 )
 from tritonops.autograd._operator import Operator, register
@@ -64,7 +64,7 @@ class Matmul(Operator):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_for_epilogue(ctx, inputs, output)
+        ctx.save_for_backward(*remember_epilogue(ctx, inputs, output))
         ctx.forms = [(operand.shape, operand.stride(-2) < operand.stride(-1)) for operand in inputs[:2]]
 
     @staticmethod

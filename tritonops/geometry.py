@@ -71,7 +71,8 @@ def _integer(op: str, name: str, value: Any, minimum: int) -> int:
         raise TypeError(f"{op}: {name} must be made of ints, got {value!r}")
     if value < minimum:
         raise ArgumentError(f"{op}: {name} must be at least {minimum}, got {value}")
-    return int(value) if hasattr(value, "item") else value  # numpy and torch scalars; a symbolic int stays one
+    is_scalar = not isinstance(value, int) and hasattr(value, "item")  # of numpy or torch; a symbolic int stays one
+    return int(value) if is_scalar else value
 
 
 def _spread(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""The one epilogue of every convolution and matmul: y = activation(alpha × product + bias + beta × residual)."""
+"""The one epilogue of every convolution and matmul: y = activation(norm(alpha × product + bias) + beta × residual).
+
+In a dgrad it can instead begin the backward of the layer upstream, while the gradient is still in registers.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tritonops.kernels.activations import activate
+from tritonops.kernels.activations import activate, times_derivative
+from tritonops.kernels.channel_norm.columns import column_terms, encode_steps, load_moments
 from tritonops.kernels.moments import store_tile_moments
 from tritonops.kernels.tile_io import Layout, layout_of, load_tile, store_tile
 from tritonops.kernels.views import broadcast, tile_reach
 from tritonops.runtime import Spec
+
+
+class Upstream(NamedTuple):
+    """The tensors of the layer that made a convolution's input. The first two have the strides of y."""
+
+    gate: Any = None  # where its activation's derivative is taken; None to normalize `unnormalized` again for that
+    unnormalized: Any = None  # the input of its batch norm
+    bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
+    scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
 
 
 class Extras(NamedTuple):
@@ -22,6 +35,11 @@ class Extras(NamedTuple):
     residual: Any = None
     preactivation: Any = None  # written, with the strides of y, for a backward that cannot work from y
     moments: Any = None  # written: the count, mean and M2 of each tile's channels
+    norm: Any = None  # a batch norm's `Parameters`: applied, or with `upstream` differentiated
+    upstream: Any = None
+
+
+NO_EXTRAS = Extras()
 
 
 class Epilogue(NamedTuple):
@@ -30,7 +48,9 @@ class Epilogue(NamedTuple):
     y: Layout
     residual: Layout
     bias_stride: int
-    CHANNELS: Any  # read only for the moments
+    norm_steps: Any
+    EPS: Any
+    CHANNELS: Any  # read only for moments and sums
     ACTIVATION: Any
 
 
@@ -42,7 +62,9 @@ class Output(NamedTuple):
     bias: Spec | None = None
     activation: str | None = None
     keeps_preactivation: bool = False
-    keeps_moments: bool = False
+    reduces: bool = False  # over the rows of each tile, for moments or sums
+    norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
+    upstream_reads: int = 0  # tensors like y
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
 
@@ -53,7 +75,11 @@ class Output(NamedTuple):
     @property
     def bytes(self) -> int:
         written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
-        return written + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
+        return (
+            written
+            + self.y.bytes * self.upstream_reads
+            + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
+        )
 
     def broadcast(self) -> Output:
         return self._replace(residual=self.residual and broadcast(self.residual, self.y.shape))
@@ -68,10 +94,52 @@ class Output(NamedTuple):
             split = spec._replace(shape=(self.splits, *spec.shape), strides=(self.split_stride, *spec.strides))
             return layout_of(split, 1 + row_axes, run)
 
-        channels = tl.constexpr(self.y.shape[-1] if self.keeps_moments else 0)
+        channels = tl.constexpr(self.y.shape[-1] if self.reduces else 0)
         bias_stride = self.bias.strides[0] if self.bias else 0
-        activation = tl.constexpr(self.activation)
-        return Epilogue(layout(self.y), layout(self.residual or self.y), bias_stride, channels, activation)
+        eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
+        layouts = layout(self.y), layout(self.residual or self.y)
+        return Epilogue(*layouts, bias_stride, steps, tl.constexpr(eps), channels, tl.constexpr(self.activation))
+
+
+@triton.jit
+def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
+    mean, var = load_moments(norm, epilogue.norm_steps, column, 1, DTYPE)
+    eps = tl.full((), epilogue.EPS, DTYPE)
+    gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
+    return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
+
+
+@triton.jit
+def _go_upstream(
+    grad: tl.tensor,
+    tile: tl.tensor,
+    lanes: tl.tuple,
+    y: tl.tensor,
+    extras: Extras,
+    slope: tl.tensor,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    """Store the gradient behind the upstream activation, and this tile's part of the sums that its layer needs."""
+    rows, live_rows, columns, live_columns = lanes
+    upstream, channel = extras.upstream, columns[len(columns) - 1]
+    if upstream.unnormalized is not None:
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, live_columns), grad.dtype)
+        centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
+    if upstream.gate is not None:
+        at = load_tile(upstream.gate, epilogue.y, rows, live_rows, columns, live_columns, INDEX).to(grad.dtype)
+        grad = times_derivative(grad, at, slope, epilogue.ACTIVATION)
+    elif epilogue.ACTIVATION is not None:
+        grad = times_derivative(grad, centered * factor + shift, slope, epilogue.ACTIVATION)
+    result = grad.to(y.dtype.element_ty)
+    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+    if upstream.bias_sums is not None:  # of the gradient as it is stored, after rounding
+        stored = tl.where(live_rows[:, None], result, 0).to(grad.dtype)
+        part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
+        tl.store(upstream.bias_sums + part, tl.sum(stored, 0), live_columns)
+        if upstream.scale_sums is not None:
+            tl.store(upstream.scale_sums + part, tl.sum(stored * centered, 0) * rstd, live_columns)
 
 
 @triton.jit
@@ -90,8 +158,8 @@ def finish(
 ) -> None:
     """Apply the epilogue to a [rows, columns] tile of the product and store it.
 
-    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for the moments. Axis 1 of every
-    product's grid is the split of its reduction, which `rows` leaves out.
+    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for moments and sums. Axis 1 of
+    every product's grid is the split of its reduction, which `rows` leaves out.
     """
     alpha, beta, slope = scalars
     rows = (tl.program_id(1),) + rows
@@ -101,13 +169,19 @@ def finish(
         z *= alpha.to(z.dtype)
     if extras.bias is not None:
         z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, live_columns, other=0).to(z.dtype)[None, :]
+    if extras.norm is not None and extras.upstream is None:
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, live_columns), z.dtype)
+        z = (z - mean) * factor + shift
     if extras.residual is not None:
         residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, z, rows, live_rows, columns, live_columns, INDEX)
-    result = activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
-    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
-    if extras.moments is not None:  # of y as it is stored, after rounding
-        stored = result.to(z.dtype)
-        store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
+    if extras.upstream is not None:
+        _go_upstream(z, tile, (rows, live_rows, columns, live_columns), y, extras, slope, epilogue, INDEX)
+    else:
+        result = activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
+        store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+        if extras.moments is not None:  # of y as it is stored, after rounding
+            stored = result.to(z.dtype)
+            store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, round_up
 from tritonops.kernels import tiling
-from tritonops.kernels.epilogue import Output
+from tritonops.kernels.epilogue import Extras, Output
 from tritonops.kernels.indexing import encode_divisors, encode_sizes, encode_strides, index_type
 from tritonops.kernels.matmul import matmul_kernel
 from tritonops.kernels.product import Box, Main, Product, Repack, plan_product
@@ -140,7 +140,8 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
         forms, boxes = (a_form, b_form), ((a_box,), (b_box,))
         # A persistent program stores its result through shared memory while the pipeline still holds its own.
         pipeline, room = 3 * tile.loaded * arithmetic.itemsize, arithmetic.target.shared_memory - 2048
-        fits = pipeline + tile.area * output.y.dtype.itemsize <= room and not (output.residual or output.keeps_moments)
+        only_stores = not (output.residual or output.reduces or output.upstream_reads)
+        fits = pipeline + tile.area * output.y.dtype.itemsize <= room and only_stores
         together = min(tiling.occupancy(arithmetic, choice)[1], room // (pipeline + tile.area))
         slots = arithmetic.target.multiprocessors * together
         if fits and steps <= _SHORT_REDUCTION and choice.splits == 1 and choice.tiles > slots:
@@ -199,4 +200,4 @@ def matmul(
             spec_of(y), spec_of(residual), spec_of(bias), activation, preactivation is not None, stats is not None
         )
         product = plan_matmul(arithmetic, spec_of(a), spec_of(b), output)
-        product.run(target, results, a, b, bias, residual, alpha, beta, slope)
+        product.run(target, y, a, b, Extras(bias, residual, preactivation), alpha, beta, slope, stats)

@@ -11,7 +11,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.geometry import Ints
-from tritonops.kernels.epilogue import Extras, Output
+from tritonops.kernels.epilogue import NO_EXTRAS, Extras, Output
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.kernels.moments import merge_moments
 from tritonops.kernels.repack import plan_repack
@@ -70,17 +70,15 @@ class Product(NamedTuple):
     def run(
         self,
         target: Target,
-        results: tuple[Tensor, Tensor | None, Tensor | None],
+        y: Tensor,
         left: Tensor,
         right: Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
+        extras: Extras = NO_EXTRAS,
         alpha: float = 1.0,
         beta: float = 1.0,
         slope: float = 0.0,
+        stats: Tensor | None = None,
     ) -> None:
-        """`results` are y, the preactivation and the statistics."""
-        y, preactivation, stats = results
         operands: list[Any] = []
         for tensor, repack, boxes in zip((left, right), self.repacks, self.main.boxes, strict=True):
             if repack:
@@ -88,17 +86,17 @@ class Product(NamedTuple):
                 launch(repack.plan, packed, tensor)
                 tensor = packed
             operands += [box.over(tensor) if box else _UNUSED for box in boxes] or [tensor]
-        moments = None if stats is None else scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype)
-        extras = Extras(bias, residual, preactivation, moments)
+        if stats is not None:
+            extras = extras._replace(moments=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
         if self.staging and self.split_sum:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
             # alpha comes first, because float16 scratch might not hold the product without it.
-            launch(self.main.plan, partials, Extras(), alpha, 1.0, 0.0, *operands)
+            launch(self.main.plan, partials, NO_EXTRAS, alpha, 1.0, 0.0, *operands)
             launch(self.split_sum, y, extras, 1.0, beta, slope, partials)
         else:
             launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
-        if stats is not None and moments is not None:
-            merge_moments(target, moments, stats)
+        if stats is not None:
+            merge_moments(target, extras.moments, stats)
 
 
 # The partial sums, as (splits, ...), as the terms of the result, with the shifts of `plan_split_sum`.

@@ -22,12 +22,13 @@ class Running(NamedTuple):
     var: torch.Tensor
     momentum: float
     correction: float
+    batches: torch.Tensor | None = None  # a count, which grows by one
 
     def operands(self) -> tuple[Any, float, float]:
         """What `update_running` takes. The caller is about to write to the vectors, which autograd must know."""
-        mean, var, momentum, correction = self
-        torch._C._increment_version((mean, var))
-        return (mean, var, *mean.stride(), *var.stride()), momentum, correction
+        mean, var, momentum, correction, batches = self
+        torch._C._increment_version((mean, var) if batches is None else (mean, var, batches))
+        return (mean, var, *mean.stride(), *var.stride(), batches), momentum, correction
 
 
 @triton.jit
@@ -48,6 +49,9 @@ def update_running(
 ) -> None:
     _move(running[0] + channel.to(tl.int64) * running[2], live, mean, momentum)
     _move(running[1] + channel.to(tl.int64) * running[3], live, var * correction.to(var.dtype), momentum)
+    if running[4] is not None:
+        count, first = running[4] + tl.zeros_like(channel), live & (channel == 0)
+        tl.store(count, tl.load(count, first, 0) + 1, first)
 
 
 @triton.jit

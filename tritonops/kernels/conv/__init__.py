@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 
 from tritonops.geometry import Ints
+from tritonops.kernels.channel_norm.columns import Parameters, strides_of
 from tritonops.kernels.conv.plans import plan_gather, plan_wgrad
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.epilogue import Output
+from tritonops.kernels.epilogue import Extras, Output, Upstream
+from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.kernels.product import Product
 from tritonops.kernels.tiling import Arithmetic
 from tritonops.kernels.views import moved
-from tritonops.runtime import Spec, Target, cached_plan, spec_of
+from tritonops.runtime import Spec, Target, cached_plan, scratch, spec_of
 
 Tensor = torch.Tensor
 
@@ -44,6 +48,33 @@ def _plan_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Spec, window: tup
     return plan_wgrad(conv, _channels_last(x), _channels_last(dy), Output(_channels_last(dw)))
 
 
+class Operands(NamedTuple):
+    """Of fprop or, if `transposed`, of dgrad."""
+
+    source: Tensor
+    weight: Tensor
+    window: tuple[Ints, ...]  # stride, dilation, and the padding before
+    transposed: bool
+
+    def plan(self, target: Target, output: Output) -> Product:
+        source, weight, window, transposed = self
+        arithmetic = Arithmetic.of(target, source.dtype, _SWITCHES)
+        return _plan_gather(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
+
+
+class Layer(NamedTuple):
+    """An activation, after a batch norm if there is a `norm`."""
+
+    activation: str | None
+    slope: float
+    norm: Parameters | None = None
+    eps: float = 0.0
+
+    @property
+    def planned_norm(self) -> tuple[float, tuple[Any, ...]] | None:
+        return self.norm and (self.eps, strides_of(self.norm))
+
+
 def convolve(
     target: Target,
     results: tuple[Tensor, Tensor | None, Tensor | None],
@@ -66,12 +97,36 @@ def convolve(
     channels_last: bool,
 ) -> None:
     """fprop, or, if `transposed`, dgrad."""
-    if not results[0].numel():
+    y, preactivation, stats = results
+    if not y.numel():
         return
-    arithmetic = Arithmetic.of(target, source.dtype, _SWITCHES)
-    output = Output(spec_of(results[0]), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
-    product = _plan_gather(arithmetic, spec_of(source), spec_of(weight), output, (stride, dilation, before), transposed)
-    product.run(target, results, source, weight, bias, residual, alpha, beta, slope)
+    output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
+    product = Operands(source, weight, (stride, dilation, before), transposed).plan(target, output)
+    product.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+
+
+def convolve_normalized(
+    target: Target, y: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None, layer: Layer
+) -> None:
+    """y = activation(batch norm with known statistics of (convolution + bias) + residual), in one launch."""
+    output = Output(spec_of(y), spec_of(residual), spec_of(bias), layer.activation, norm=layer.planned_norm)
+    extras = Extras(bias, residual, norm=layer.norm)
+    operands.plan(target, output).run(target, y, *operands[:2], extras, slope=layer.slope)
+
+
+def dgrad_upstream(
+    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: Layer, upstream: Upstream, sums: int
+) -> Tensor | None:
+    """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
+    reads = (upstream.gate is not None) + (upstream.unnormalized is not None)
+    output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
+    product, parts = operands.plan(target, output), None
+    if sums:
+        parts = scratch(dz, (sums, product.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
+        upstream = Upstream(*upstream[:2], *parts.unbind())
+    extras = Extras(residual=skip, norm=layer.norm, upstream=upstream)
+    product.run(target, dz, *operands[:2], extras, slope=layer.slope)
+    return parts
 
 
 def wgrad(
@@ -89,4 +144,4 @@ def wgrad(
 ) -> None:
     arithmetic = Arithmetic.of(target, x.dtype, _SWITCHES)
     product = _plan_wgrad(arithmetic, spec_of(x), spec_of(dy), spec_of(dw), (stride, dilation, before))
-    product.run(target, (dw, None, None), x, dy, alpha=alpha)
+    product.run(target, dw, x, dy, alpha=alpha)
