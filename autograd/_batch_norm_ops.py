@@ -13,6 +13,7 @@ from tritonops.autograd._operator import Operator, is_plain_call, plain_target, 
 from tritonops.kernels.channel_norm.backward import normalize_backward
 from tritonops.kernels.channel_norm.columns import Form, Parameters
 from tritonops.kernels.channel_norm.forward import normalize
+from tritonops.kernels.channel_norm.from_sums import backward_from_sums
 from tritonops.kernels.channel_norm.running import Running, move_running
 from tritonops.kernels.conv import Layer
 from tritonops.kernels.epilogue import Upstream
@@ -194,7 +195,20 @@ class _EagerBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if ctx.mailbox and (target := plain_target(grad)) and (sums := ctx.mailbox.take(grad)) is not None:
+            return *_gradients_from_sums(target, ctx, grad, sums), None
         return *_gradients(_eager_backward, ctx, grad), None
+
+
+def _gradients_from_sums(target: Target, ctx: Any, grad: Tensor, sums: Tensor) -> tuple[Maybe, ...]:
+    (input, weight, bias, _, _, stats, _, _), needs = ctx.saved_tensors, ctx.needs_input_grad
+    dx, dweight, dbias = (
+        poisoned(torch.empty_like(like)) if needed else None
+        for like, needed in zip((grad, weight, bias), needs, strict=False)
+    )
+    parameters, count = (weight, bias, stats, stats), input.numel() // input.shape[1]
+    backward_from_sums(target, (dx, dbias, dweight), grad, input, parameters, ctx.options[0], sums, count)
+    return dx, dweight, dbias, grad if needs[3] else None
 
 
 def _eager_backward(grad: Tensor, *args: Any) -> Any:
@@ -220,16 +234,19 @@ def _run_eagerly(
     measure = stats is None and mean is None
     if measure:
         stats = scratch(input, (2, input.shape[1]), accumulator_dtype(input.dtype))
-    hand_over = hand_over and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-    mailbox = Mailbox() if hand_over else None
+    eps, activation, slope = options[:3]
+    # With frozen statistics, backward is one pass already, sums and all.
+    sums = 2 if hand_over and mean is None and torch._C._any_requires_grad(input, weight, bias) else 0
+    hand_over = hand_over and bool(sums or activation) and torch.is_grad_enabled()
+    mailbox = Mailbox() if hand_over and torch._C._any_requires_grad(*tensors) else None
     y = _eager_apply(*tensors, (target, (stats, mean, var), options, running, measure, mailbox))
     if mailbox is None:
         return y
-    eps, activation, slope, fix_gamma, _ = options
-    layer = Layer(activation, slope, _parameters(weight, bias, stats, mean, var, fix_gamma), eps)
-    wants_sums = torch._C._any_requires_grad(input if mean is None else None, weight, bias)
     gate = y if activation and residual is not None else None
-    return Handover(y, layer, Upstream(gate, input), 2 * wants_sums, mailbox)
+    if gate is not None and not sums:
+        return Handover(y, Layer(activation, slope), Upstream(gate), 0, mailbox)
+    layer = Layer(activation, slope, _parameters(weight, bias, stats, mean, var, False), eps)
+    return Handover(y, layer, Upstream(gate, input), sums, mailbox)
 
 
 def _is_native(input: Tensor) -> bool:
@@ -248,7 +265,7 @@ def run_batch_norm(
 ) -> Any:
     """`BatchNorm` on its checked arguments, in their three groups, and `update_running_stats` on `update`.
 
-    It adds one to `batches`. With `hand_over` the result may be a `Handover`.
+    It adds one to `batches`. With `hand_over`, which excludes `fix_gamma` and `shift`, the result may be a `Handover`.
     """
     stats, mean, var = moments
     plain = is_plain_call((*tensors, stats, batches, *(update[:2] if update else (mean, var))))

@@ -117,7 +117,7 @@ def test_dgrad_does_the_start_of_batch_norms_backward(second):
     model = Chain(SECONDS[second](), residual=second != "depthwise", skip=second != "depthwise")
     model = model.to(memory_format=torch.channels_last)
     names = compare(model, randn(3, 8, 9, 9, channels_last=True))
-    assert names.count("normalize_backward_kernel") == 1
+    assert names.count("normalize_backward_kernel") == names.count("partial_sums_kernel") == 1
     assert names.count("epilogue_backward_kernel") == (model.second.bias is not None)
 
 

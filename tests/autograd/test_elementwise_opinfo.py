@@ -86,7 +86,7 @@ def _compare(op, dtype, samples):
         operands = tree_leaves((sample.input, sample.args))
         if any(isinstance(v, complex) or (torch.is_tensor(v) and v.is_complex()) for v in operands):
             continue
-        # In a half type PyTorch's gradients round at every step, so test_elementwise_ops.py compares those with float64.
+        # PyTorch's half-precision gradients round at every step, so another test compares those with float64.
         with_gradients = dtype in FLOATS[:2] and _has_gradient_oracle(op, operands)
         expected = _run(_oracle(op, dtype, sample), sample, "cpu", with_gradients)
         kernels = on_kernels(None, sanitize=expected[0].numel() < 10_000, must_launch=False)
