@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,6 +26,27 @@ def sum_to_shape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if spread == (False,) * extra + target:
         return tensor.view(shape) if extra else tensor
     return fused(_sum_text(tensor.dtype, spread, target), None, tensor)[0]
+
+
+class _Broadcast(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        return tensor.expand(shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return sum_to_shape(grads[0], ctx.shape), None
+
+
+def broadcast_to(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`tensor.expand(shape)`, whose gradient our kernel sums."""
+    return _Broadcast.apply(tensor, shape) if tensor.requires_grad else tensor.expand(shape)
 
 
 @constant_under_compile

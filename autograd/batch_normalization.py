@@ -8,6 +8,7 @@ import torch
 
 from tritonops.autograd._arguments import FLOAT_DTYPES, check_activation, check_dtype, check_tensors
 from tritonops.autograd._batch_norm_ops import BatchNorm, run_batch_norm
+from tritonops.autograd._reductions import broadcast_to
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcast_shapes
 from tritonops.kernels.indexing import accumulator_dtype
@@ -59,7 +60,7 @@ def _checked_residual(op: str, input: Tensor, residual: Tensor) -> Tensor:
         return residual
     if broadcast_shapes(op, input.shape, residual.shape) != input.shape:
         raise ArgumentError(f"{op}: residual must broadcast to {tuple(input.shape)}, got {tuple(residual.shape)}")
-    return residual.expand(input.shape)
+    return broadcast_to(residual, input.shape)
 
 
 def _check_stats(op: str, input: Tensor, stats: Tensor) -> None:
@@ -67,6 +68,30 @@ def _check_stats(op: str, input: Tensor, stats: Tensor) -> None:
     check_dtype(op, "stats", stats, (torch.float32, torch.float64))
     if stats.shape != (2, input.shape[1]):
         raise ArgumentError(f"{op}: stats must have shape (2, {input.shape[1]}), got {tuple(stats.shape)}")
+
+
+def checked_operands(
+    op: str,
+    input: Tensor,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    training: bool,
+    eps: float,
+    activation: str | None,
+    residual: Maybe,
+    stats: Maybe,
+) -> Maybe:
+    """Check what every batch norm takes. Returns the residual in the shape of the input."""
+    check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    check_running(op, running_mean, running_var, required=not training)
+    check_activation(op, activation)
+    if eps < 0 or (training and eps == 0):
+        raise ArgumentError(f"{op}: eps must be positive in training and at least 0 otherwise, got {eps}")
+    if stats is not None:
+        _check_stats(op, input, stats)
+    return None if residual is None else _checked_residual(op, input, residual)
 
 
 def _normalize(op: str, input: Tensor, *rest: Any) -> Tensor:
@@ -93,15 +118,9 @@ def batch_norm_arguments(
     unbiased: bool,
 ) -> tuple[Any, Any, Any, Any]:
     """Check a caller's arguments, and give those of `run_batch_norm`."""
-    check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    check_running(op, running_mean, running_var, required=not training)
-    check_activation(op, activation)
-    if eps < 0 or (training and eps == 0):
-        raise ArgumentError(f"{op}: eps must be positive in training and at least 0 otherwise, got {eps}")
-    if residual is not None:
-        residual = _checked_residual(op, input, residual)
-    if stats is not None:
-        _check_stats(op, input, stats)
+    residual = checked_operands(
+        op, input, running_mean, running_var, weight, bias, training, eps, activation, residual, stats
+    )
     options = (float(eps), activation, float(negative_slope), bool(fix_gamma), op == "shift_batch_norm")
     tensors = (input, weight, bias, residual)
     if not training:

@@ -60,6 +60,7 @@ from tritonops.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from tritonops.nn.synchronized import SyncBatchNorm
 
 __all__ = [
     "GELU",
@@ -113,5 +114,6 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SyncBatchNorm",
     "Tanh",
 ]

@@ -1,0 +1,73 @@
+"""Batch norm over all the processes of a group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tritonops.autograd._sync_batch_norm import sync_batch_norm
+from tritonops.errors import ArgumentError
+from tritonops.nn.normalization import BatchNorm, batch_norm_arguments
+
+
+class SyncBatchNorm(BatchNorm):
+    """As `torch.nn.SyncBatchNorm`, with one all-reduce each way. Batches may differ in size, and may be empty.
+
+    It is no subclass of that one, which DistributedDataParallel refuses on a CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,  # `bias`, where PyTorch has it
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **options)
+        self.process_group = process_group
+
+    def _normalize(self, input: torch.Tensor, **fused: Any) -> torch.Tensor:
+        group = self.process_group
+        if not (self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1):
+            return super()._normalize(input, **fused)
+        running_mean, running_var, weight, bias, _, momentum, eps = batch_norm_arguments(self)
+        return sync_batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, group, **fused)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> Any:
+        """`module`, with each batch norm in it replaced by one of these that shares its parameters and buffers."""
+        for name, norm in module.named_modules():
+            if isinstance(norm, _BatchNorm) and (reason := _why_not_convertible(norm)):
+                raise ArgumentError(
+                    f"convert_sync_batchnorm: {name or 'the module'}, a {type(norm).__name__}, {reason}"
+                )
+        return cls._converted(module, process_group)
+
+    @classmethod
+    def _converted(cls, module: torch.nn.Module, group: Any) -> torch.nn.Module:
+        converted = module
+        if isinstance(module, _BatchNorm):
+            options = module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
+            converted = cls(*options, group, device="meta").train(module.training)
+            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "qconfig"):
+                if hasattr(module, name):
+                    setattr(converted, name, getattr(module, name))
+        for name, child in module._modules.items():  # `named_children` skips a child's second name
+            converted.register_module(name, None if child is None else cls._converted(child, group))
+        return converted
+
+
+def _why_not_convertible(norm: _BatchNorm) -> str | None:
+    if isinstance(norm, torch.nn.modules.lazy.LazyModuleMixin):
+        return "has no size yet; run the model once first"
+    if type(norm).forward not in (_BatchNorm.forward, BatchNorm.forward, torch.nn.SyncBatchNorm.forward):
+        return "has a forward of its own, which would be lost; replace it by hand first"
+    return None
