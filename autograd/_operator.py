@@ -44,7 +44,7 @@ class Operator(torch.autograd.Function):
 
 def is_plain_call(args: tuple[Any, ...]) -> bool:
     """Whether nothing traces or transforms a call on `args`, so that it may skip PyTorch's dispatcher."""
-    if torch.compiler.is_compiling() or _is_transformed():
+    if torch.compiler.is_compiling() or is_transformed():
         return False
     for arg in args:
         if isinstance(arg, torch.Tensor) and (
@@ -63,7 +63,7 @@ def plain_target(grad: torch.Tensor | None, *others: torch.Tensor | None) -> Tar
     return None if grad is None or torch.is_grad_enabled() or not is_plain_call((grad, *others)) else target_for(grad)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -114,7 +114,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
                 return eager.apply(*args)
             return run(definition, *args)
-        if not torch.compiler.is_compiling() and _is_transformed():
+        if not torch.compiler.is_compiling() and is_transformed():
             return definition.apply(*args)
         return call_op(*args)
 

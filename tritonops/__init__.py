@@ -82,6 +82,9 @@ from tritonops.autograd.randomness import binarize, dropout, dropout_mask, norma
 from tritonops.autograd.shapes import cat, reshape
 from tritonops.codegen.builder import FusionError
 from tritonops.errors import ArgumentError, SanitizerError
+from tritonops.fusion.backend import compile_backend
+from tritonops.fusion.explaining import explain
+from tritonops.fusion.optimized import optimize
 from tritonops.runtime import Launch, dry_run, interpret, record
 
 __all__ = [
@@ -111,6 +114,7 @@ __all__ = [
     "bitwise_xor",
     "cat",
     "clamp",
+    "compile_backend",
     "conv",
     "conv1d",
     "conv2d",
@@ -124,6 +128,7 @@ __all__ = [
     "dropout_mask",
     "dry_run",
     "eq",
+    "explain",
     "fmod",
     "fuse",
     "ge",
@@ -162,6 +167,7 @@ __all__ = [
     "ne",
     "nn",
     "normal",
+    "optimize",
     "pow",
     "prelu",
     "record",

@@ -1,0 +1,24 @@
+"""The backend for torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tritonops.fusion.rewriting import fuse_graph
+
+
+def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """`torch.compile(model, backend=tritonops.compile_backend)` runs the model on fused kernels.
+
+    Once tritonops is installed, `backend="tritonops"` is the same.
+    """
+    checkpoints = [node for node in module.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
+    for node in checkpoints:
+        compile_backend(module.get_submodule(node.args[0].target), ())
+    fuse_graph(module.graph, inference=not torch.is_grad_enabled())
+    module.recompile()
+    return module.forward

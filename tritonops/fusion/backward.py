@@ -1,0 +1,81 @@
+"""Lets each convolution's dgrad do the work that would follow it in backward; and joins branches in place."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+from tritonops.autograd.blocks import Branch, joined
+from tritonops.fusion.blocks import block_of, conv_block_of
+from tritonops.fusion.effects import Effects, eras, is_fresh
+from tritonops.fusion.nodes import arguments, become, call_after, example, is_ours, name_of, nodes_in, only_user, steps
+
+
+def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
+    found = conv_block_of(user)
+    return found is not None and found.input is value and nodes_in(user.args).count(value) == 1
+
+
+def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
+    """Only values that stay in the graph take part, since their own gradients are never whole."""
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
+    for value in reversed(list(graph.nodes)):
+        if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
+            continue
+        users = sorted(value.users, key=places.__getitem__)
+        if not _takes_as_input(users[0], value) or era[value] != era[users[-1]]:
+            continue
+        if _has_work_to_hand_over(value):
+            value.update_kwarg("hand_over", True)
+        while len(users) > 1 and _takes_as_input(users[0], value):
+            value = _pass_on(users.pop(0), value, users)
+
+
+def _has_work_to_hand_over(node: object) -> bool:
+    found = block_of(node)
+    if found is None or not (found.norm or found.activation):
+        return False
+    return found.product is None or conv_block_of(node) is not None
+
+
+def _pass_on(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
+    conv.update_kwarg("pass_on", True)
+    again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
+    conv.replace_all_uses_with(result, lambda user: user not in (again, result))
+    for other in others:
+        other.replace_input_with(value, again)
+    return again
+
+
+def join_branches(graph: fx.Graph, effects: Effects) -> None:
+    """`cat` along channels of convolutions that nothing else reads."""
+    for node in graph.nodes:
+        if not (is_ours(node) and name_of(node) == "cat"):
+            continue
+        named = arguments(node)
+        parts, like = named["tensors"], example(node)
+        along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
+        if not along_channels or named["out"] is not None or not isinstance(parts, (tuple, list)):
+            continue
+        members = [part for part in parts if _is_branch(part, parts)]
+        members = [part for part in members if not effects.obstacle(part, node)]
+        # A part that is no branch costs a launch of its own, where one cat copies them all.
+        if len(parts) - len(members) > 1 or not members:
+            continue
+        branches = [_branch(part) if part in members else part for part in parts]
+        names = " | ".join(" + ".join(steps(part)) for part in members)
+        become(node, joined, branches)
+        effects.absorb(node, sorted(members))
+        node.meta["steps"] = [f"cat({names})"]
+
+
+def _is_branch(part: fx.Node, parts: list[fx.Node]) -> bool:
+    found = conv_block_of(part)
+    return found is not None and found.residual is None and bool(only_user(part)) and parts.count(part) == 1
+
+
+def _branch(node: fx.Node) -> Branch:
+    input, product, norm, _, activation, slope = node.args
+    return Branch(input, product, norm, activation, slope)  # type: ignore[arg-type]

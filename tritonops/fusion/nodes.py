@@ -1,0 +1,167 @@
+"""What a node of a torch.fx graph does, whichever way the graph was made.
+
+The pass reads and writes these entries of `node.meta`:
+
+    example_value   a fake of the node's result, under Dynamo's name for it. The pass does without where there is none
+    own_memory      an input that shares its memory with no other, such as a parameter
+    pure            a call that the pass does not know, but that writes to nothing
+    steps           the names of the operations that a fused node stands for
+    reason          why a node was not fused, or fused no further
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from tritonops.codegen.builder import FUNCTIONS
+
+_OPERATOR_NAMES = {
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not", "pos": "positive"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+}
+_BINARY = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_TORCH_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional"),
+    *("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"),
+)
+
+SIZE_READS = frozenset({"size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size"})
+REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "var", "std", "logsumexp"})
+# Each gives a new tensor, and the generator knows it.
+ELEMENTWISE = frozenset(FUNCTIONS) - {
+    *("to", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "clone"),
+    *("detach", "unsqueeze", "getitem", "positive", "expand_as", "full_like", "zeros_like", "ones_like"),
+    *("max", "min", "argmax", "argmin", "var_mean", "softmax", "log_softmax", "dropout", "prelu"),
+    *SIZE_READS,
+    *REDUCTIONS,
+}
+# Those that autocast leaves in the dtype of their operands, on every device.
+NEVER_AUTOCAST = frozenset({
+    "add", "sub", "rsub", "mul", "div", "neg", "abs", "sqrt", "erf", "mean", "amax", "amin", "minimum", "maximum",
+    "clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge",
+    "relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "hardtanh",
+    "elu", "celu", "selu", "mish",
+})  # fmt: skip
+
+
+def is_ours(node: fx.Node) -> bool:
+    module = getattr(node.target, "__module__", None) or ""
+    return node.op == "call_function" and module.startswith(("tritonops.autograd", "tritonops.fusion"))
+
+
+def spelling(node: fx.Node) -> str:
+    """The name of a function or method of Python, PyTorch or tritonops; empty for any other node."""
+    target: Any = node.target
+    if node.op == "call_method":
+        return target
+    if node.op != "call_function":
+        return ""
+    if target is getattr:
+        return str(node.args[1])
+    module = getattr(target, "__module__", None)
+    if module == "_operator":
+        return f"__{target.__name__.rstrip('_')}__"
+    if module in _TORCH_MODULES or module == "math" or is_ours(node):
+        return target.__name__.removeprefix("special_")
+    return ""
+
+
+def name_of(node: fx.Node) -> str:
+    """One name for all the spellings of an operation: `a + b`, `2 + a`, `a.add_(b)` and `torch.add` are "add"."""
+    name = spelling(node)
+    if not name.startswith("__"):
+        return name.removesuffix("_")
+    name = name.strip("_")
+    if name[1:] in _BINARY and name[0] == "i":
+        name = name[1:]
+    return {"radd": "add", "rmul": "mul"}.get(name) or _OPERATOR_NAMES.get(name, name)
+
+
+def is_augmented(node: fx.Node) -> bool:
+    """`a += b` and its kin."""
+    name = spelling(node)
+    return name.startswith("__i") and name[3:-2] in (*_BINARY, "matmul")
+
+
+@functools.cache
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (ValueError, TypeError):  # a built-in
+        return None
+
+
+def bound(function: Callable[..., Any], node: fx.Node) -> dict[str, Any] | None:
+    """The node's arguments by the names that `function` gives them, with its defaults. None if they do not fit."""
+    signature = _signature(function)
+    if signature is None:
+        return None
+    try:
+        arguments = signature.bind(*node.args, **node.kwargs)
+    except TypeError:
+        return None
+    arguments.apply_defaults()
+    return arguments.arguments
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """By name, for a Python function. For a built-in or a method, only the keywords."""
+    return (bound(node.target, node) if inspect.isfunction(node.target) else None) or dict(node.kwargs)
+
+
+def first_argument(node: fx.Node) -> Any:
+    return node.args[0] if node.args else node.kwargs.get("input")
+
+
+def nodes_in(value: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.node.map_arg(value, found.append)
+    return found
+
+
+def example(value: Any) -> torch.Tensor | None:
+    result = value.meta.get("example_value") if isinstance(value, fx.Node) else None
+    return result if isinstance(result, torch.Tensor) else None
+
+
+def is_tensor(value: Any) -> bool:
+    if not isinstance(value, fx.Node):
+        return False
+    if "example_value" in value.meta:
+        return example(value) is not None
+    # Without examples, Python's operators are those of shape arithmetic.
+    is_python = getattr(value.target, "__module__", None) in ("_operator", "math", "builtins")
+    return name_of(value) not in SIZE_READS and (not is_python or value.target is operator.getitem)
+
+
+def is_number(value: Any, expected: float | None = None) -> bool:
+    """A literal, and if `expected` is given, that one as nearly as float32 can hold it."""
+    return type(value) in (int, float) and (expected is None or math.isclose(value, expected, rel_tol=1e-7))
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def steps(node: fx.Node) -> list[str]:
+    target = node.target
+    return node.meta.get("steps") or [name_of(node) or getattr(target, "__name__", None) or str(target)]
+
+
+def become(node: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Make `node` another call. It keeps its place, its users, its example and the names of its steps."""
+    node.meta["steps"] = steps(node)
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
+
+
+def call_after(node: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
+    with node.graph.inserting_after(node):
+        return node.graph.call_function(function, args)

@@ -1,0 +1,91 @@
+"""`optimize`: a second handle on a model, whose forward runs on fused kernels."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from tritonops.autograd._operator import is_transformed
+from tritonops.fusion.running import Runner, Swapping, is_tracing
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@functools.cache
+def _optimized_class(base: type[nn.Module]) -> Any:
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # another tracer is at work, and gets our ops
+            with Swapping():
+                return base.forward(self, *args, **kwargs)
+        if is_tracing():
+            return base.forward(self, *args, **kwargs)
+        if is_transformed():
+            with Swapping():
+                return base.forward(self, *args, **kwargs)
+        return runner_of(self).forward(self, args, kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return optimize, (unoptimized(self),)
+
+    def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
+        return optimize(copy.deepcopy(unoptimized(self), memo))
+
+    members = {
+        "__slots__": ("_tritonops_runner",),  # all else is in the `__dict__` that it shares with the original
+        "__module__": __name__,
+        "__doc__": base.__doc__,
+        "forward": forward,
+        "_tritonops_forward": base.forward,
+        "_tritonops_base": base,
+        "__reduce_ex__": reduce,
+        "__deepcopy__": deepcopy,
+    }
+    return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
+
+
+def _sharing(module: nn.Module, kind: Any) -> Any:
+    twin = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
+def unoptimized(module: M) -> M:
+    base = getattr(type(module), "_tritonops_base", None)
+    return module if base is None else _sharing(module, base)
+
+
+def runner_of(module: Any) -> Runner:
+    try:
+        return object.__getattribute__(module, "_tritonops_runner")
+    except AttributeError:
+        object.__setattr__(module, "_tritonops_runner", Runner())
+        return module._tritonops_runner
+
+
+def optimize(module: M) -> M:
+    """`module` on fused kernels.
+
+    The result is an instance of the same class that shares all of `module`'s state: parameters, buffers, submodules,
+    hooks and mode. Only its `forward` differs, and `module` itself still runs on PyTorch's kernels. The forward is
+    traced at its first call, and again when something that it depends on has changed.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"optimize: module must be a torch.nn.Module, got {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            "optimize: module is TorchScript, which cannot be traced; pass the module that it was made from"
+        )
+    if "forward" in vars(module):
+        raise TypeError(
+            f"optimize: this {type(module).__name__}'s forward has been replaced on the instance, as torch.compile "
+            "does; optimize the model first, and wrap it afterwards"
+        )
+    if hasattr(type(module), "_tritonops_base"):
+        return module
+    return _sharing(module, _optimized_class(type(module)))

@@ -1,0 +1,245 @@
+"""The Python state that a traced forward could have read, and the check that it is still the same.
+
+The tracer does not see reads of attributes, but it sees the names in each function that runs. Whatever those names can
+reach from the model, or from the function's globals, is taken to have been read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import numbers
+import operator
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tritonops.autograd.fused import FusedFunction
+
+CONSTANTS = (
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, np.number, np.bool_),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+)
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
+
+_LIBRARIES = (
+    *("torch", "tritonops", "builtins", "math", "operator", "functools", "itertools", "collections", "typing"),
+    *("abc", "contextlib", "enum", "numbers", "weakref", "_weakrefset"),
+)
+_HARMLESS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
+_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_MOST_OBJECTS = 200_000
+
+
+class Untraceable(BaseException):
+    """Says why a graph cannot stand for a forward. No `except Exception` in a model can swallow it."""
+
+
+def is_library(module_name: Any) -> bool:
+    """Code whose own state does not change what it computes."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(GLOBAL_HOOKS) or any([getattr(module, name) for name in HOOKS])
+
+
+class _Cells:
+    """A function's closure, to be indexed as a list is."""
+
+    def __init__(self, cells: tuple[types.CellType, ...]) -> None:
+        self.cells = cells
+
+    def __getitem__(self, index: int) -> Any:
+        return self.cells[index].cell_contents
+
+
+Place = tuple[Any, Any]  # a container and a key
+
+
+class Reads:
+    """Grows while a forward is traced."""
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # container, key, value
+        self.tensors: dict[int, list[Place]] = {}
+        self.modules: dict[int, nn.Module] = {}
+        self.sized: list[Collection[Any]] = list(GLOBAL_HOOKS)
+        self._snapshots: list[tuple[Any, Any]] = []
+        self._names = {"training", "_parameters", "_buffers", "_modules"}
+        self._namespaces: list[Mapping[str, Any]] = []
+        self._seen: dict[int, Any] = {}
+
+    def add_names(self, names: Iterable[str]) -> None:
+        new = {name for name in names if name not in self._names and not name.startswith("__")}
+        new -= {"forward", *HOOKS}
+        self._names |= new
+        for namespace in self._namespaces[:] if new else ():
+            self.read(namespace, new)
+
+    def read(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in namespace.keys() & names:
+            self._entry(namespace, name)
+
+    def _entry(self, container: Any, key: Any) -> None:
+        if (id(container), key) in self.values:
+            return
+        value = container[key]
+        self.values[id(container), key] = container, key, value
+        if isinstance(value, Tensor):
+            self.tensors.setdefault(id(value), []).append((container, key))
+        else:
+            self.reach(value, key)
+
+    def reach(self, value: Any, name: Any = "") -> None:
+        if isinstance(value, CONSTANTS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if len(self.values) > _MOST_OBJECTS:
+            raise Untraceable("its code can reach too much Python state to keep watch on")
+        if isinstance(value, nn.Module):
+            self.modules[id(value)] = value
+            self.sized += [vars(value), *(getattr(value, hooks) for hooks in HOOKS)]
+            self._reach_object(value)
+        elif isinstance(value, (dict, list, tuple, set, frozenset)):
+            self._reach_container(value)
+        elif isinstance(value, types.ModuleType):
+            if not is_library(value.__name__):
+                self._add_namespace(vars(value))
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if not is_library(base.__module__):
+                    self._reach_class(base)
+        elif isinstance(value, types.FunctionType):
+            self._reach_function(value)
+        elif isinstance(value, (types.MethodType, staticmethod, classmethod)):
+            self.reach((value.__func__, getattr(value, "__self__", None)), name)
+        elif isinstance(value, (property, functools.partial)):
+            self.reach(value.fget if isinstance(value, property) else (value.func, value.args, value.keywords), name)
+        elif isinstance(value, FusedFunction):
+            self.reach(value._function)
+        elif isinstance(value, _HARMLESS + _DESCRIPTORS) or _is_stateless(value):
+            return  # the tracer judges each call of a built-in
+        elif _is_plain_object(value):
+            self._reach_object(value)
+        else:
+            raise Untraceable(f"its code may use {name!r}, a {type(value).__name__}, whose state cannot be watched")
+
+    def _add_namespace(self, namespace: Mapping[str, Any]) -> None:
+        self._namespaces.append(namespace)
+        self.read(namespace, set(self._names))
+
+    def _reach_object(self, value: Any) -> None:
+        self._add_namespace(vars(value))
+        self.reach(type(value))
+
+    def _reach_class(self, base: type) -> None:
+        if base not in self._seen:
+            self._seen[base] = namespace = vars(base)  # type: ignore[index]
+            self._add_namespace(namespace)
+            self.read(namespace, ("forward", "__call__"))
+
+    def _reach_container(self, value: Any) -> None:
+        if isinstance(value, (dict, list, set)):
+            self.sized.append(value)
+            self._snapshots.append((value, _contents(value)))
+        if isinstance(value, (dict, list, tuple)):
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                self._entry(value, key)
+
+    def _reach_function(self, function: types.FunctionType) -> None:
+        if is_library(function.__globals__.get("__name__")):
+            self.reach(getattr(function, "__wrapped__", None))
+            return
+        self.reach((function.__defaults__, function.__kwdefaults__), function.__name__)
+        cells = _Cells(function.__closure__ or ())
+        for index in range(len(cells.cells)):
+            with contextlib.suppress(ValueError):  # an empty cell
+                self._entry(cells, index)
+
+    def undo_changes(self) -> bool:
+        """Put back each list, dict and set that the forward has changed, and tell whether there was one."""
+        changed = False
+        for container, before in self._snapshots:
+            now = _contents(container)
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                changed = True
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(zip(before[: len(before) // 2], before[len(before) // 2 :], strict=True))
+                else:
+                    (container.extend if isinstance(container, list) else container.update)(before)
+        return changed
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _is_stateless(value: Any) -> bool:
+    """Library objects such as `torch.ops.aten.add`, `typing.List` and numpy's functions."""
+    kind = type(value)
+    if isinstance(value, (torch.Generator, torch._C.ScriptFunction, torch._C.ScriptMethod, torch._C.ScriptModule)):
+        return False
+    is_function = kind.__name__ in ("_ArrayFunctionDispatcher", "_lru_cache_wrapper", "_tuplegetter")
+    is_number = isinstance(value, numbers.Number) or kind is object
+    return (
+        is_function
+        or is_number
+        or (kind.__module__.partition(".")[0] in ("torch", "typing", "types", "_abc")
+        and (not isinstance(value, (types.SimpleNamespace, types.GeneratorType))))
+    )
+
+
+def _is_plain_object(value: Any) -> bool:
+    """All its state is in its `__dict__`."""
+    bases = type(value).__mro__[:-1]
+    has_slots = any(vars(base).get("__slots__") for base in bases)
+    is_native = any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in bases)
+    return isinstance(value, types.SimpleNamespace) or (hasattr(value, "__dict__") and not has_slots and not is_native)
+
+
+class Guard:
+    """What `Reads` found, laid out so that checking it is a few loops in C."""
+
+    def __init__(self, reads: Reads, used: list[list[Place]], facts: Collection[str]) -> None:
+        entries = [entry for entry in reads.values.values() if not isinstance(entry[2], Tensor)]
+        self._containers, self._keys, self._values = ([entry[i] for entry in entries] for i in range(3))
+        self._sized, self._lengths = reads.sized, list(map(len, reads.sized))
+        self._modules = list(reads.modules.values())
+        self._classes = list(map(type, self._modules))
+        self._holders, self._names = ([places[0][i] for places in used] for i in range(2))
+        self._ties = [(index, *place) for index, places in enumerate(used) for place in places[1:]]
+        self._facts = operator.attrgetter("__class__", "dtype", "ndim", *facts)
+        tensors = self._tensors()
+        self._filters = [index for index, tensor in enumerate(tensors) if tensor.ndim > 2]
+        self._forms = self._forms_of(tensors)
+
+    def _tensors(self) -> list[Tensor]:
+        return list(map(operator.getitem, self._holders, self._names))
+
+    def _forms_of(self, tensors: list[Tensor]) -> Any:
+        return list(map(self._facts, tensors)), [tensors[index].stride() for index in self._filters]
+
+    def current_tensors(self) -> list[Tensor] | None:
+        """The parameters and buffers that the graph takes, or None if the graph is stale.
+
+        They are looked up at each call, as `.to()`, `functional_call`, FSDP and pruning replace them.
+        """
+        try:
+            if list(map(len, self._sized)) != self._lengths or list(map(type, self._modules)) != self._classes:
+                return None
+            if list(map(operator.getitem, self._containers, self._keys)) != self._values:
+                return None
+            tensors = self._tensors()
+            if any(tensors[index] is not holder[name] for index, holder, name in self._ties):
+                return None
+            return tensors if self._forms_of(tensors) == self._forms else None
+        except (LookupError, AttributeError, ValueError, RuntimeError):  # gone, or now of quite another type
+            return None

@@ -1,0 +1,136 @@
+"""Watches the Python code that runs while a forward is traced, and stops it before it has a side effect."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tritonops.fusion.state import Reads, Untraceable, has_hooks, is_library
+
+# Libraries that do more than compute: they communicate, switch modes, or act again in backward.
+_IMPURE_LIBRARIES = (
+    *("torch.distributed", "torch.nn.parallel", "torch.utils.checkpoint", "torch.autograd.function"),
+    *("torch.autograd.graph", "torch.autograd.profiler", "torch.autograd.forward_ad", "torch.amp", "torch.cuda"),
+    *("torch.random", "torch.serialization", "torch.backends", "torch.nn.attention", "torch._dynamo.eval_frame"),
+    *("torch._functorch", "torch._higher_order_ops", "tritonops.runtime"),
+)
+_MUTATORS = ("__setattr__", "__delattr__", "register_", "add_module", "_apply", "requires_grad_", "zero_grad")
+_PURE_MODULES = ("builtins", "math", "_operator", "_functools", "itertools", "_abc", "_collections")
+_IMPURE_BUILTINS = ("print", "input", "open", "exec", "eval", "setattr", "delattr", "id", "globals", "breakpoint")
+_PURE_OWNERS = (list, dict, tuple, str, set, frozenset, int, float, slice, range, type, torch.Tensor)
+_CALL = nn.Module._call_impl.__code__
+
+
+class Hooked(Untraceable):
+    """It lasts only while the module has its hooks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__("it has hooks")
+        self.module = module
+
+
+class _Code(NamedTuple):
+    names: frozenset[str]
+    globals: frozenset[str]
+    store: str  # a name that it assigns to outside its own frame, if there is one
+
+
+@functools.lru_cache(maxsize=4096)
+def _scan(code: types.CodeType) -> _Code:
+    instructions = list(dis.get_instructions(code))
+    stores = [
+        step.argval
+        for step in instructions
+        if step.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL")
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+    ]
+    texts = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
+    loaded = frozenset(step.argval for step in instructions if step.opname == "LOAD_GLOBAL")
+    return _Code(frozenset((*code.co_names, *texts)), loaded, stores[0] if stores else "")
+
+
+class Watcher:
+    """A profile function, which Python calls as this thread enters and leaves each function."""
+
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.stack: list[nn.Module] = []  # the modules that are being called
+        self._judged: set[types.CodeType] = set()
+
+    def __call__(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            self._enter(frame)
+        elif event == "return" and frame.f_code is _CALL:
+            self.stack.pop()
+        elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
+            _judge_builtin(argument)
+
+    def _enter(self, frame: types.FrameType) -> None:
+        code, library = frame.f_code, str(frame.f_globals.get("__name__"))
+        if library.startswith("tritonops.fusion"):
+            return
+        if code is _CALL:
+            self._enter_module(frame.f_locals["self"])
+            return
+        scanned, is_trusted = _scan(code), is_library(library)
+        if code not in self._judged:
+            self._judged.add(code)
+            if library.startswith(_IMPURE_LIBRARIES):
+                raise Untraceable(f"it calls {library}.{code.co_qualname}")
+            if scanned.store and not is_trusted:
+                raise Untraceable(f"{code.co_qualname} assigns to {scanned.store!r}")
+            self.reads.add_names(scanned.names)
+        if not is_trusted:
+            self.reads.read(frame.f_globals, scanned.globals)
+            if not scanned.globals.isdisjoint(("getattr", "hasattr", "vars")) or "__dict__" in scanned.names:
+                self.reads.add_names(name for name in getattr(frame.f_locals.get("self"), "__dict__", ()))
+        elif code.co_name.startswith(_MUTATORS) and id(frame.f_locals.get("self")) in self.reads.modules:
+            if not code.co_name.startswith("_apply_"):
+                raise Untraceable(f"it changes a module, by {code.co_qualname}")
+
+    def _enter_module(self, module: nn.Module) -> None:
+        self.stack.append(module)
+        if has_hooks(module):
+            raise Hooked(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Untraceable("it is TorchScript")
+        if id(module) in self.reads.modules:
+            self.reads.reach(vars(module).get("forward"), "forward")
+
+
+def _judge_builtin(function: Any) -> None:
+    owner, module = getattr(function, "__self__", None), getattr(function, "__module__", None) or ""
+    if module in _PURE_MODULES or module.startswith("torch"):
+        is_pure = function.__name__ not in _IMPURE_BUILTINS
+    else:
+        is_pure = isinstance(owner, _PURE_OWNERS)
+    if not is_pure:
+        raise Untraceable(f"it calls {function.__qualname__}, which may have side effects")
+
+
+def call_watched(profile: Callable[..., None], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    previous: Any = sys.getprofile()
+    collects = gc.isenabled()
+    gc.disable()  # or the finalizers of strangers would be taken for the model's code
+    sys.setprofile(profile)
+    try:
+        result = function(*args, **kwargs)
+        if sys.getprofile() is not profile:  # Python drops one that has raised
+            raise Untraceable("it has caught the exception that was to stop the trace")
+        return result
+    finally:
+        sys.setprofile(None)
+        if collects:
+            gc.enable()
+        if hasattr(previous, "enable"):  # cProfile
+            previous.enable()
+        elif previous is not None:
+            sys.setprofile(previous)
