@@ -123,8 +123,10 @@ def occupancy(arithmetic: Arithmetic, choice: Choice) -> tuple[int, int]:
     target, tile = arithmetic.target, choice.tile
     room = (target.shared_memory - 2048) // (tile.loaded * arithmetic.itemsize)
     waves = ceil_div(choice.tiles * choice.splits, target.multiprocessors)
-    wanted = max(min(65536 // (tile.area + 64 * 32 * tile.warps), waves), 1)  # as registers allow
-    stages = min(room // 2 if wanted > 1 and room >= 4 else room, 4)
+    by_registers = 65536 // (tile.area + 64 * 32 * tile.warps)
+    wanted = max(min(by_registers, waves), 1)
+    shares = wanted > 1 or (bool(choice.box) and by_registers > 1)  # boxes have too many shapes to compile each twice
+    stages = min(room // 2 if shares and room >= 4 else room, 4)
     if target.backend != "cuda" or not arithmetic.on_tensor_cores:
         stages = 2
     return stages, max(min(room // stages, wanted), 1)

@@ -60,7 +60,11 @@ def box_shapes(sizes: Ints, pixels: int) -> list[Ints]:
 
 
 def snug_shapes(conv: Conv, sizes: Ints, pixels: int) -> list[Ints]:
-    """`box_shapes`; and, if all of those hang far over the edges of a problem that is worth it, the best of any."""
+    """`box_shapes`; and, if all of those hang far over the edges of a problem that is worth it, one more.
+
+    A batch that is a power of two gets the best box of any, since it seldom changes. Other batches tend to come in
+    streams of many sizes, so they share the even boxes that lie between those of `box_shapes`.
+    """
     shapes = box_shapes(sizes, pixels)
 
     def covered(box: Ints) -> int:
@@ -68,8 +72,10 @@ def snug_shapes(conv: Conv, sizes: Ints, pixels: int) -> list[Ints]:
 
     if conv.is_huge and min(map(covered, shapes)) > gates.MOST_WASTE * math.prod(sizes):
         edges = [2**power for power in range(pixels.bit_length())]
-        every = (box for box in itertools.product(edges, repeat=len(sizes)) if math.prod(box) == pixels)
-        shapes.append(min(every, key=covered))
+        others = [box for box in itertools.product(edges, repeat=len(sizes)) if math.prod(box) == pixels]
+        if sizes[0].bit_count() > 1:
+            others = [box for box in others if list(box[1:]) == sorted(box[1:]) and box[-1] <= 2 * box[1]]
+        shapes.append(min(others, key=covered))
     return shapes
 
 

@@ -155,15 +155,18 @@ def choices(gather: Gather, output: Output) -> list[Choice]:
     sizes, phases = (conv.batch, *gather.positions), math.prod(gather.phases)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
-    for tile in tiling.fitting(arithmetic, (Tile(rows, columns, depth, warps) for rows, columns, warps in shapes)):
-        for box in boxes.snug_shapes(conv, sizes, tile.columns):
+    tiles = tiling.fitting(arithmetic, (Tile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    for tile in tiles:
+        # Each box is a kernel, and channels-first it may be two, for the width of its stores.
+        snug = tile.columns == max(other.columns for other in tiles) and not channels_first
+        for box in boxes.snug_shapes(conv, sizes, tile.columns) if snug else boxes.box_shapes(sizes, tile.columns):
             counts = boxes.box_counts(sizes, box)
             taps = math.prod(map(_taps_met, gather.axes, conv.before, gather.source_sizes, sizes[1:], box[1:]))
             steps = taps / math.prod(counts[1:]) / phases * ceil_div(gather.pitch, depth)
-            tiles = math.prod(counts) * phases * conv.groups * ceil_div(gather.width, tile.rows)
+            count = math.prod(counts) * phases * conv.groups * ceil_div(gather.width, tile.rows)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
-            found.append(Choice(tile, tiles, steps, box, scatter=scatter, may_split=tile.warps == 4))
+            found.append(Choice(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
     return found
 
 
