@@ -49,7 +49,9 @@ class Epilogue(NamedTuple):
     residual: Layout
     bias_stride: int
     norm_steps: Any
+    # These two say whether `Extras` has a norm and an upstream: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
+    UPSTREAM: Any
     CHANNELS: Any  # read only for moments and sums
     ACTIVATION: Any
 
@@ -81,6 +83,14 @@ class Output(NamedTuple):
             + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
         )
 
+    @property
+    def only_stores(self) -> bool:
+        return not (self.residual or self.reduces or self.upstream_reads)
+
+    def slices(self, per_thread: int) -> int:
+        """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
+        return 2 if self.upstream_reads and per_thread > 64 else 1
+
     def broadcast(self) -> Output:
         return self._replace(residual=self.residual and broadcast(self.residual, self.y.shape))
 
@@ -94,11 +104,23 @@ class Output(NamedTuple):
             split = spec._replace(shape=(self.splits, *spec.shape), strides=(self.split_stride, *spec.strides))
             return layout_of(split, 1 + row_axes, run)
 
-        channels = tl.constexpr(self.y.shape[-1] if self.reduces else 0)
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        return Epilogue(*layouts, bias_stride, steps, tl.constexpr(eps), channels, tl.constexpr(self.activation))
+        fixed = eps, self.upstream_reads > 0, self.y.shape[-1] if self.reduces else 0, self.activation
+        return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
+
+
+@triton.jit
+def turned_slices(product: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
+    """The transpose of a dot's result. For `_go_upstream` it may come in two halves, which wait already rounded."""
+    if SLICES == 1:
+        slices = (product.T,)
+    else:
+        halves = product.to(y.dtype.element_ty).reshape(product.shape[0], 2, product.shape[1] // 2)
+        first, second = halves.permute(0, 2, 1).split()
+        slices = (first.T, second.T)
+    return slices
 
 
 @triton.jit
@@ -108,6 +130,39 @@ def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.
     eps = tl.full((), epilogue.EPS, DTYPE)
     gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
     return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
+
+
+@triton.jit
+def _go_forward(
+    z: tl.tensor,
+    tile: tl.tensor,
+    lanes: tl.tuple,
+    y: tl.tensor,
+    extras: Extras,
+    scalars: tl.tuple,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    alpha, beta, slope = scalars
+    rows, live_rows, columns, live_columns = lanes
+    channel = columns[len(columns) - 1]
+    if z.dtype.is_floating():
+        z *= alpha.to(z.dtype)
+    if extras.bias is not None:
+        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, live_columns, other=0).to(z.dtype)[None, :]
+    if epilogue.EPS is not None:
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, live_columns), z.dtype)
+        z = z * factor + (shift - mean * factor)
+    if extras.residual is not None:
+        residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
+        z += beta.to(z.dtype) * residual.to(z.dtype)
+    if extras.preactivation is not None:
+        store_tile(extras.preactivation, epilogue.y, z, rows, live_rows, columns, live_columns, INDEX)
+    result = activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
+    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+    if extras.moments is not None:  # of y as it is stored, after rounding
+        stored = result.to(z.dtype)
+        store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
 
 
 @triton.jit
@@ -121,25 +176,32 @@ def _go_upstream(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """Store the gradient behind the upstream activation, and this tile's part of the sums that its layer needs."""
+    """Store the gradient behind the upstream activation, and this tile's part of the sums that its layer needs.
+
+    It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
+    """
+    STORED: tl.constexpr = y.dtype.element_ty
+    WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
     rows, live_rows, columns, live_columns = lanes
     upstream, channel = extras.upstream, columns[len(columns) - 1]
-    if upstream.unnormalized is not None:
-        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, live_columns), grad.dtype)
-        centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
+    grad = grad.to(STORED)
+    if extras.residual is not None:
+        grad += load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
     if upstream.gate is not None:
-        at = load_tile(upstream.gate, epilogue.y, rows, live_rows, columns, live_columns, INDEX).to(grad.dtype)
-        grad = times_derivative(grad, at, slope, epilogue.ACTIVATION)
-    elif epilogue.ACTIVATION is not None:
-        grad = times_derivative(grad, centered * factor + shift, slope, epilogue.ACTIVATION)
-    result = grad.to(y.dtype.element_ty)
-    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
-    if upstream.bias_sums is not None:  # of the gradient as it is stored, after rounding
-        stored = tl.where(live_rows[:, None], result, 0).to(grad.dtype)
+        at = load_tile(upstream.gate, epilogue.y, rows, live_rows, columns, live_columns, INDEX)
+        grad = times_derivative(grad.to(WIDE), at.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
+    if upstream.unnormalized is not None:
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, live_columns), WIDE)
+        centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
+        if upstream.gate is None:
+            grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
+    if upstream.bias_sums is not None:
+        terms = tl.where(live_rows[:, None], grad, 0).to(WIDE)
         part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
-        tl.store(upstream.bias_sums + part, tl.sum(stored, 0), live_columns)
         if upstream.scale_sums is not None:
-            tl.store(upstream.scale_sums + part, tl.sum(stored * centered, 0) * rstd, live_columns)
+            tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, live_columns)
+        tl.store(upstream.bias_sums + part, tl.sum(terms, 0), live_columns)
+    store_tile(y, epilogue.y, grad, rows, live_rows, columns, live_columns, INDEX)
 
 
 @triton.jit
@@ -161,27 +223,8 @@ def finish(
     The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for moments and sums. Axis 1 of
     every product's grid is the split of its reduction, which `rows` leaves out.
     """
-    alpha, beta, slope = scalars
-    rows = (tl.program_id(1),) + rows
-    channel = columns[len(columns) - 1]
-    z = product
-    if z.dtype.is_floating():
-        z *= alpha.to(z.dtype)
-    if extras.bias is not None:
-        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, live_columns, other=0).to(z.dtype)[None, :]
-    if extras.norm is not None and extras.upstream is None:
-        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, live_columns), z.dtype)
-        z = (z - mean) * factor + shift
-    if extras.residual is not None:
-        residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
-        z += beta.to(z.dtype) * residual.to(z.dtype)
-    if extras.preactivation is not None:
-        store_tile(extras.preactivation, epilogue.y, z, rows, live_rows, columns, live_columns, INDEX)
-    if extras.upstream is not None:
-        _go_upstream(z, tile, (rows, live_rows, columns, live_columns), y, extras, slope, epilogue, INDEX)
+    lanes = ((tl.program_id(1),) + rows, live_rows, columns, live_columns)
+    if epilogue.UPSTREAM:
+        _go_upstream(product, tile, lanes, y, extras, scalars[2], epilogue, INDEX)
     else:
-        result = activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
-        store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
-        if extras.moments is not None:  # of y as it is stored, after rounding
-            stored = result.to(z.dtype)
-            store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
+        _go_forward(product, tile, lanes, y, extras, scalars, epilogue, INDEX)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonops.kernels.epilogue import Epilogue, Extras, finish
+from tritonops.kernels.epilogue import Epilogue, Extras, finish, turned_slices
 from tritonops.kernels.indexing import decode_sizes, decode_strides, offset_of, unravel
 from tritonops.kernels.tiling import zero_product
 
@@ -55,6 +55,8 @@ def matmul_kernel(
     A_FORM: tl.constexpr,
     B_FORM: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    TURNED: tl.constexpr,
+    SLICES: tl.constexpr,
     OPERAND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -64,7 +66,8 @@ def matmul_kernel(
 ) -> None:
     """One [ROWS, COLUMNS] tile of a @ b, over one split of the reduction.
 
-    A persistent program goes on to further tiles, and loads for the next while it stores the last.
+    A persistent program goes on to further tiles, and loads for the next while it stores the last. A TURNED one
+    computes the transpose, which leaves a column in four threads, not in every warp, for an epilogue that sums it.
     """
     m, n, k = decode_strides(sizes, INDEX)
     tiles, steps = decode_sizes(counts, tl.int32)
@@ -79,7 +82,7 @@ def matmul_kernel(
         place = unravel(row_tile, batch_sizes)
         batch, top, left = place[:-1], place[len(place) - 1].to(INDEX) * ROWS, column_tile.to(INDEX) * COLUMNS
 
-        product = zero_product(ROWS, COLUMNS, OPERAND)
+        product = zero_product(COLUMNS if TURNED else ROWS, ROWS if TURNED else COLUMNS, OPERAND)
         for step in range(steps):
             inner = (tl.program_id(1) * steps + step).to(INDEX) * DEPTH
             a_block = _load_block(a, a_steps, batch, (top, inner), (m, k), ROWS, DEPTH, A_FORM)
@@ -87,8 +90,11 @@ def matmul_kernel(
             if OPERAND.is_int():  # tensor cores have no wide integers
                 product += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
             else:
-                product = tl.dot(a_block, b_block, product, input_precision=PRECISION, out_dtype=product.dtype)
+                first_block, second_block = (b_block.T, a_block.T) if TURNED else (a_block, b_block)
+                product = tl.dot(first_block, second_block, product, input_precision=PRECISION, out_dtype=product.dtype)
 
-        row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
-        scalars = (alpha, beta, slope)
-        finish(product, row_tile, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX)
+        column, scalars = left + tl.arange(0, COLUMNS), (alpha, beta, slope)
+        slices = turned_slices(product, y, SLICES) if TURNED else (product,)
+        for s in tl.static_range(SLICES):
+            row, part = top + s * (ROWS // SLICES) + tl.arange(0, ROWS // SLICES), row_tile * SLICES + s
+            finish(slices[s], part, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX)

@@ -106,7 +106,7 @@ def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
     else:
         descriptors = descriptors and all(described)
 
-    tiles = tiling.pointer_tiles(arithmetic, m, n, k)
+    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [Tile(32, 32, 8)]
     elif not (is_wide(a) and is_wide(b) and k * arithmetic.itemsize % 16 == 0):
@@ -114,6 +114,9 @@ def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
     ways: list[tuple[Tile, Ints | None]] = [(tile, None) for tile in tiles]
     if descriptors:
         ways = [(tile, ()) for tile in descriptor_tiles(arithmetic, tiling.step_depth(arithmetic, k))]
+        if not output.only_stores and k <= _SHORT_REDUCTION * ways[0][0].depth:
+            # Such an epilogue is most of the work and cannot be persistent, so a second program must hide it.
+            ways = [(tile, box) for tile, box in ways if tile.warps == 4]
     choices = [
         Choice(
             tile, math.prod(batch) * ceil_div(m, tile.rows) * ceil_div(n, tile.columns), ceil_div(k, tile.depth), box
@@ -140,16 +143,19 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
         forms, boxes = (a_form, b_form), ((a_box,), (b_box,))
         # A persistent program stores its result through shared memory while the pipeline still holds its own.
         pipeline, room = 3 * tile.loaded * arithmetic.itemsize, arithmetic.target.shared_memory - 2048
-        only_stores = not (output.residual or output.reduces or output.upstream_reads)
-        fits = pipeline + tile.area * output.y.dtype.itemsize <= room and only_stores
+        fits = pipeline + tile.area * output.y.dtype.itemsize <= room and output.only_stores
         together = min(tiling.occupancy(arithmetic, choice)[1], room // (pipeline + tile.area))
         slots = arithmetic.target.multiprocessors * together
         if fits and steps <= _SHORT_REDUCTION and choice.splits == 1 and choice.tiles > slots:
             programs, stages = slots, 3
-    persistent = programs < choice.tiles
+    persistent, turned = (
+        programs < choice.tiles,
+        choice.box is not None and bool(output.reduces or output.upstream_reads),
+    )
+    slices = output.slices(tile.per_thread) if turned else 1
     width = 16 // arithmetic.itemsize
     arguments = {
-        "epilogue": output.epilogue(len(batch) + 1, tile.rows),
+        "epilogue": output.epilogue(len(batch) + 1, tile.rows // slices),
         "a_strides": encode_strides(a.strides, width),
         "b_strides": encode_strides(b.strides, width),
         "sizes": encode_strides((m, n, k), width),
@@ -159,6 +165,8 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
         "A_FORM": forms[0],
         "B_FORM": forms[1],
         "PERSISTENT": persistent,
+        "TURNED": turned,
+        "SLICES": slices,
         "OPERAND": getattr(tl, str(arithmetic.dtype).removeprefix("torch.")),
         "INDEX": index_type(tile_reach(a), tile_reach(b), output.reach, m, k),
         **choice.arguments(arithmetic, stages),
@@ -170,9 +178,12 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
         bytes=a.bytes + b.bytes + output.bytes,
         flops=2 * output.y.numel * k,
         issued_flops=choice._replace(steps=steps * choice.splits).issued_flops,
-        variant=" @ ".join(forms) + ", persistent" * persistent + ", integer" * (not a.dtype.is_floating_point),
+        variant=" @ ".join(forms)
+        + ", persistent" * persistent
+        + ", turned" * turned
+        + ", integer" * (not a.dtype.is_floating_point),
     )
-    return Main(plan, math.prod(batch) * row_tiles, boxes)
+    return Main(plan, math.prod(batch) * row_tiles * slices, boxes)
 
 
 @cached_plan

@@ -78,6 +78,10 @@ class Tile(NamedTuple):
     def area(self) -> int:
         return self.rows * self.columns * self.dots
 
+    @property
+    def per_thread(self) -> int:
+        return self.area // (32 * self.warps)
+
 
 class Choice(NamedTuple):
     """One way to run a product."""
@@ -97,9 +101,9 @@ class Choice(NamedTuple):
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every product's kernel takes."""
         # Left alone, ptxas may spill a few registers of a small tile to fit in more programs than shared memory holds.
-        roomy = self.box is None and self.tile.warps == 4 and arithmetic.target.backend == "cuda"
+        small = self.box is None and self.tile.warps == 4 and arithmetic.target.backend == "cuda"
         return {
-            **({"maxnreg": 255} if roomy else {}),
+            **({"maxnreg": 255} if small else {}),
             "ROWS": self.tile.rows,
             "COLUMNS": self.tile.columns,
             "DEPTH": self.tile.depth,
@@ -150,8 +154,11 @@ def step_depth(arithmetic: Arithmetic, length: int) -> int:
     return depth
 
 
-def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int) -> list[Tile]:
-    """Candidates for a [rows, columns] result whose reduction comes in runs of `length`."""
+def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False) -> list[Tile]:
+    """Candidates for a [rows, columns] result whose reduction comes in runs of `length`.
+
+    `roomy` leaves registers for an epilogue that does more than store.
+    """
     if arithmetic.target.is_interpreter:
         width, depth = (min(next_power_of_2(size), 256) for size in (columns, length))
         depth = depth if arithmetic.dtype.is_floating_point else min(depth, 16)
@@ -166,7 +173,7 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int) 
     if columns > 64:
         tiles.append(Tile(128, 128, depth, 8))
         # Otherwise the operands may take registers too, and this tile spills.
-        if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2:
+        if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2 and not roomy:
             tiles.append(Tile(128, 256, depth, 8))
     return fitting(arithmetic, tiles)
 
@@ -222,7 +229,7 @@ def _faults(arithmetic: Arithmetic, choice: Choice, work: Work) -> int:
     idle = choice.tiles * choice.splits < gates.LEAST_FILL * arithmetic.target.multiprocessors
     # Only descriptors and 128 accumulators in each thread leave a loop few instructions for its multiply-adds.
     tile = choice.tile
-    busy = choice.box is None or tile.area < 128 * 32 * tile.warps or (tile.dots > 1 and tile.columns < 128)
+    busy = choice.box is None or tile.per_thread < 128 or (tile.dots > 1 and tile.columns < 128)
     bound = min(work.channels) >= 128 and gates.floor_seconds(work.flops, 0) > gates.floor_seconds(0, work.bytes)
     return wasteful + idle + (busy and bound and arithmetic.descriptors)
 

@@ -27,8 +27,9 @@ class Running(NamedTuple):
     def operands(self) -> tuple[Any, float, float]:
         """What `update_running` takes. The caller is about to write to the vectors, which autograd must know."""
         mean, var, momentum, correction, batches = self
-        torch._C._increment_version((mean, var) if batches is None else (mean, var, batches))
-        return (mean, var, *mean.stride(), *var.stride(), batches), momentum, correction
+        counter = () if batches is None else (batches,)
+        torch._C._increment_version((mean, var, *counter))
+        return (mean, var, *mean.stride(), *var.stride(), *counter), momentum, correction
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def update_running(
 ) -> None:
     _move(running[0] + channel.to(tl.int64) * running[2], live, mean, momentum)
     _move(running[1] + channel.to(tl.int64) * running[3], live, var * correction.to(var.dtype), momentum)
-    if running[4] is not None:
+    if len(running) > 4:
         count, first = running[4] + tl.zeros_like(channel), live & (channel == 0)
         tl.store(count, tl.load(count, first, 0) + 1, first)
 

@@ -13,7 +13,7 @@ from tritonops.kernels.conv import boxes
 from tritonops.kernels.conv.boxes import floor_divide, select_descriptor
 from tritonops.kernels.conv.gather import Gather, Taps, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.conv.problem import Axis
-from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish, turned_slices
 from tritonops.kernels.indexing import (
     advance,
     decode_sizes,
@@ -70,6 +70,7 @@ def conv_gather_by_boxes(
     axes: tl.tuple,
     SOURCES: tl.constexpr,
     BOX: tl.constexpr,
+    SLICES: tl.constexpr,
     PROGRAMS: tl.constexpr,
     PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,14 +119,15 @@ def conv_gather_by_boxes(
             product = tl.dot(filters, pixels.reshape(COLUMNS, DEPTH).T, product, input_precision=PRECISION)
             counters = advance(counters, limits)
 
-    within, position = unravel_static(tl.arange(0, COLUMNS), BOX)[1:], ()
-    for a in tl.static_range(RANK + 1):
-        position += (corner[a] + within[a],)
-    pixel, live = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
-    tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])
+    tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * SLICES
     column = first_channel + tl.arange(0, ROWS)
-    channels, scalars = (group * WIDTH + column,), (alpha, beta, slope)
-    finish(product.T, tile, pixel, live, channels, column < WIDTH, y, extras, scalars, epilogue, INDEX)
+    channels, scalars, slices = (group * WIDTH + column,), (alpha, beta, slope), turned_slices(product, y, SLICES)
+    for s in tl.static_range(SLICES):
+        within, position = unravel_static(s * (COLUMNS // SLICES) + tl.arange(0, COLUMNS // SLICES), BOX)[1:], ()
+        for a in tl.static_range(RANK + 1):
+            position += (corner[a] + within[a],)
+        pixel, live = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
+        finish(slices[s], tile + s, pixel, live, channels, column < WIDTH, y, extras, scalars, epilogue, INDEX)
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:
@@ -178,12 +180,13 @@ def plan(gather: Gather, choice: Choice, output: Output) -> Main:
     weight = Box([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
     sources = boxes.source_boxes(conv, gather.source_sizes, conv.groups * gather.pitch, gather.axes, (*box, tile.depth))
     arguments = {
-        "epilogue": output.epilogue(1 + conv.rank, gather.store_run(box[-1])),
+        "epilogue": output.epilogue(1 + conv.rank, gather.store_run(min(box[-1], tile.columns // 2))),
         "box_counts": encode_divisors(boxes.box_counts(gather.positions, box[1:])),
         "SOURCES": boxes.descriptor_count(gather.axes),
         "BOX": box,
+        "SLICES": output.slices(tile.per_thread),
         "PROGRAMS": (*gather.phases, conv.groups, channel_tiles),
         "INDEX": index_type(output.reach + box[0] * max(output.y.strides[0], (output.residual or output.y).strides[0])),
     }
     main = gather.launch_plan(conv_gather_by_boxes, choice, output, arguments)
-    return Main(main, choice.tiles // (conv.groups * channel_tiles), (sources, (weight,)))
+    return Main(main, choice.tiles // (conv.groups * channel_tiles) * arguments["SLICES"], (sources, (weight,)))

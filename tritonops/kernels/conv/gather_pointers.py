@@ -117,7 +117,7 @@ def _run_shape(gather: Gather) -> Ints:
     return (*gather.conv.kernel[1:], gather.pitch) if whole else (gather.pitch,)
 
 
-def choices(gather: Gather) -> list[Choice]:
+def choices(gather: Gather, output: Output) -> list[Choice]:
     conv, run_shape = gather.conv, _run_shape(gather)
     *leading, last = [
         [axis.taps(phase, before)[0] for phase in range(axis.phases)]
@@ -126,7 +126,7 @@ def choices(gather: Gather) -> list[Choice]:
     runs = [taps * math.prod(run_shape) for taps in last]
     pixels, phases = conv.batch * math.prod(gather.positions), math.prod(gather.phases)
     found = []
-    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs)):
+    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs), not output.only_stores):
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
         if not leading and tile.depth >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:

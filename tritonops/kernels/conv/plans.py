@@ -63,7 +63,7 @@ def plan_gather(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: b
     rewritten = packing.result(output, gather)
     written = Output(contiguous(gather.result_shape, source.dtype)) if rewritten else output
     choice = _choose(
-        packing.dense, gather_pointers.choices(gather), gather_boxes.choices(gather, written), written.y.numel
+        packing.dense, gather_pointers.choices(gather, written), gather_boxes.choices(gather, written), written.y.numel
     )
     form = gather_pointers if choice.box is None else gather_boxes
     repacks = packing.activation(source, gather.depth), packing.weight(weight, gather)

@@ -1,0 +1,28 @@
+"""The fused epilogues of a row of shapes.csv, compiled."""
+
+import torch
+
+import tritonops
+from tritonops.kernels import conv
+from tritonops.kernels.epilogue import Upstream
+from tritonops.runtime.targets import TARGETS
+
+FORMS = ["residual", "statistics", "inference", "upstream", "upstream with a skip"]
+
+
+def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="relu"):
+    x, weight, y = row.tensors(dtype, channels_last=True)
+    window, chip = (row.stride, row.dilation, row.padding), TARGETS[target]
+    vectors = tuple(torch.empty((y if form == "inference" else x).shape[1]) for _ in range(4))
+    layer = conv.Layer(activation, 0.0, vectors, 1e-5)
+    with tritonops.dry_run(target) as launches:
+        if form == "inference":
+            conv.convolve_normalized(chip, y, conv.Operands(x, weight, window, False), None, y, layer)
+        elif form.startswith("upstream"):
+            skip = x if "skip" in form else None
+            conv.dgrad_upstream(chip, x, conv.Operands(y, weight, window, True), skip, layer, Upstream(skip, x), 2)
+        else:
+            options = {"residual": y, "activation": activation} if form == "residual" else {"return_stats": True}
+            bias = x.new_empty(row.c_out)
+            tritonops.conv(x, weight, bias, row.stride, row.padding, row.dilation, row.groups, **options)
+    return launches
