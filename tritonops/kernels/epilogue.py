@@ -195,13 +195,13 @@ def _go_upstream(
         centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
         if upstream.gate is None:
             grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
+    store_tile(y, epilogue.y, grad, rows, live_rows, columns, live_columns, INDEX)
     if upstream.bias_sums is not None:
         terms = tl.where(live_rows[:, None], grad, 0).to(WIDE)
         part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
         if upstream.scale_sums is not None:
             tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, live_columns)
         tl.store(upstream.bias_sums + part, tl.sum(terms, 0), live_columns)
-    store_tile(y, epilogue.y, grad, rows, live_rows, columns, live_columns, INDEX)
 
 
 @triton.jit
