@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
 from tritonops.autograd.blocks import Branch, Conv, Linear, Norm, block, joined
 from tritonops.errors import ArgumentError
+from tritonops.kernels import matmul_plan
 
 ACTIVATIONS = [None, "relu", "leaky_relu", "relu6", "silu", "gelu", "hardswish", "tanh"]
 
@@ -67,7 +69,7 @@ class Chain(nn.Module):
 
 
 def compare(model, x, fused=Chain.fused, **context):
-    """Results, gradients and buffers against a float64 copy. Returns the names of the launches of backward."""
+    """Results, gradients and buffers against a float64 copy. Returns the launches of backward."""
     exact, model = copy.deepcopy(model).double(), model.to(DEVICE, x.dtype)
     exact.load_state_dict(model.state_dict())
     inputs = x.detach().cpu().double().requires_grad_(), x.detach().requires_grad_()
@@ -86,7 +88,11 @@ def compare(model, x, fused=Chain.fused, **context):
         assert (ours.grad is None) == (theirs.grad is None), name
         if theirs.grad is not None:
             assert_close(ours.grad, theirs.grad, name)
-    return [launch.name for launch in launches[forward:]]
+    return launches[forward:]
+
+
+def names_of(launches):
+    return [launch.name for launch in launches]
 
 
 SECONDS = {
@@ -116,14 +122,14 @@ def test_random_chains(seed):
 def test_dgrad_does_the_start_of_batch_norms_backward(second):
     model = Chain(SECONDS[second](), residual=second != "depthwise", skip=second != "depthwise")
     model = model.to(memory_format=torch.channels_last)
-    names = compare(model, randn(3, 8, 9, 9, channels_last=True))
+    names = names_of(compare(model, randn(3, 8, 9, 9, channels_last=True)))
     assert names.count("normalize_backward_kernel") == names.count("partial_sums_kernel") == 1
     assert names.count("epilogue_backward_kernel") == (model.second.bias is not None)
 
 
 def test_dgrad_does_the_start_of_a_convolutions_backward():
     model = Chain(SECONDS["1x1"](), norm=False).to(memory_format=torch.channels_last)
-    names = compare(model, randn(3, 8, 9, 9, channels_last=True))
+    names = names_of(compare(model, randn(3, 8, 9, 9, channels_last=True)))
     assert "partial_sums_kernel" in names and "epilogue_backward_kernel" not in names
 
 
@@ -136,8 +142,20 @@ def test_boxes_go_upstream_too(split):
     model = Chain(nn.Conv2d(32, 32, 3, padding=1, bias=False), activation="silu", skip=True, channels=32)
     with planned_as_large(pick):
         x = randn(2, 32, 7, 7, dtype=torch.bfloat16, channels_last=True)
-        names = compare(model.to(memory_format=torch.channels_last), x)
+        names = names_of(compare(model.to(memory_format=torch.channels_last), x))
     assert "conv_gather_by_boxes" in names or DEVICE == "cuda"
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_turned_matmul_makes_statistics_and_goes_upstream_in_halves(training):
+    def pick(choices):
+        return next(choice for choice in choices if choice.tile[:2] == (128, 128))
+
+    model = Chain(nn.Conv2d(32, 32, 1, bias=False), activation="silu", skip=True, channels=32).train(training)
+    with planned_as_large(pick), mock.patch.object(matmul_plan, "_WORTH_DESCRIPTORS", 0):
+        x = randn(3, 32, 8, 8, dtype=torch.bfloat16, channels_last=True)
+        launches = compare(model.to(memory_format=torch.channels_last), x)
+    assert any(launch._plan.arguments.get("SLICES") == 2 for launch in launches) or DEVICE == "cuda"
 
 
 @pytest.mark.parametrize("activation", ["leaky_relu", "silu"])

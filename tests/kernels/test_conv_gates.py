@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 import tritonops
 from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, failures, judge
 from benchmarks.shapes import PASSES, Row, load_rows
+from tests.kernels.fused_forms import FORMS, compile_form
 from tritonops.runtime import gates
 from tritonops.runtime.targets import TARGETS
 
@@ -41,15 +42,19 @@ def test_a_sample_of_the_other_settings(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet50.layer2.1.conv2", "resnet50.layer2.1.conv3", "mobilenet_v2.features.12"])
-@pytest.mark.parametrize("extra", ["residual", "return_stats"])
-def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, extra):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("resnet50.layer2.1.conv2", "sm_90"),
+        ("resnet50.layer3.1.conv3", "sm_90"),
+        ("resnet50.layer3.1.conv2", "sm_80"),
+        ("mobilenet_v2.features.12", "sm_90"),
+    ],
+)
+@pytest.mark.parametrize("form", FORMS)
+def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, target, form):
     (row,) = load_rows(name)
-    x, weight, y = row.tensors(torch.bfloat16, channels_last=True)
-    options = {"residual": y, "activation": "relu"} if extra == "residual" else {"return_stats": True}
-    with tritonops.dry_run("sm_90") as launches:
-        tritonops.conv(x, weight, x.new_empty(row.c_out), 1, row.padding, 1, row.groups, **options)
-    for launch in launches:
+    for launch in compile_form(row, form, target):
         assert gates.builds(launch) and gates.no_spills(launch)
 
 

@@ -130,10 +130,12 @@ def occupancy(arithmetic: Arithmetic, choice: Choice) -> tuple[int, int]:
     by_registers = 65536 // (tile.area + 64 * 32 * tile.warps)
     wanted = max(min(by_registers, waves), 1)
     shares = wanted > 1 or (bool(choice.box) and by_registers > 1)  # boxes have too many shapes to compile each twice
-    stages = min(room // 2 if shares and room >= 4 else room, 4)
+    buffers = stages = min(room // 2 if shares and room >= 4 else room, 4)
     if target.backend != "cuda" or not arithmetic.on_tensor_cores:
-        stages = 2
-    return stages, max(min(room // stages, wanted), 1)
+        buffers = stages = 2
+    elif target.capability not in (90, 100) and choice.box is None:
+        stages = max(buffers, 3)  # these tensor cores read registers, which hold one of the stages
+    return stages, max(min(room // buffers, wanted), 1)
 
 
 def fitting(arithmetic: Arithmetic, tiles: Iterable[Tile]) -> list[Tile]:
