@@ -192,8 +192,10 @@ def _is_stateless(value: Any) -> bool:
     return (
         is_function
         or is_number
-        or (kind.__module__.partition(".")[0] in ("torch", "typing", "types", "_abc")
-        and (not isinstance(value, (types.SimpleNamespace, types.GeneratorType))))
+        or (
+            kind.__module__.partition(".")[0] in ("torch", "typing", "types", "_abc")
+            and (not isinstance(value, (types.SimpleNamespace, types.GeneratorType)))
+        )
     )
 
 

@@ -1,5 +1,6 @@
 """Subclasses of the modules of `torch.nn`, with the same arguments, initialization and checkpoint keys."""
 
+from tritonops.nn.blocks import ConvNormAct, Inception
 from tritonops.nn.convolution import (
     Conv,
     Conv1d,
@@ -84,6 +85,7 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvNormAct",
     "ConvTranspose",
     "ConvTranspose1d",
     "ConvTranspose2d",
@@ -91,6 +93,7 @@ __all__ = [
     "Dropout",
     "GroupNorm",
     "Hardswish",
+    "Inception",
     "InstanceNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
