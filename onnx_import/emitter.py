@@ -109,6 +109,11 @@ class Emitter:
         return self._shared[dtype]
 
     def tensor(self, value: Value) -> fx.Node:
+        node = self._tensor(value)
+        node.meta["onnx_value"] = value
+        return node
+
+    def _tensor(self, value: Value) -> fx.Node:
         if value.node is not None:
             return value.node
         if value.weight is not None:

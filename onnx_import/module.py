@@ -58,9 +58,15 @@ class OnnxModule(nn.Module):
     def _onnx_build(self, model: ParsedModel) -> None:
         origin = self._onnx_origin
         self._onnx_program, self._onnx_inputs, self._onnx_outputs = build_program(
-            model, origin.held, origin.dynamic_batch
+            model, origin.held, origin.dynamic_batch, origin.fuse
         )
         self._onnx_paths = tuple(tuple(held.key.split(".")) for held in origin.held)
+
+    def _with_fusion(self, fuse: bool) -> OnnxModule:
+        """The same weights and modes, fused or not. `tritonops.explain` compares the two."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__() | {"_onnx_origin": self._onnx_origin._replace(fuse=fuse)})
+        return twin
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -173,7 +179,7 @@ def load(
 
     Args:
         model: a path, the bytes of a file, a binary file object or a ModelProto, which is left unchanged.
-        fuse: allow neighbouring nodes to share a kernel. Nothing is fused yet, so both values give the same module.
+        fuse: let neighbouring nodes share a kernel, as `tritonops.optimize` does.
         dtype: the float type to hold the weights and to compute in, instead of the file's.
         dynamic_batch: accept any batch size where the file has fixed it at 1, if every node provably treats the
             samples apart.

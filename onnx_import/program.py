@@ -16,6 +16,7 @@ from tritonops.onnx_import.batching import Batch
 from tritonops.onnx_import.builder import Build, Builder, Step
 from tritonops.onnx_import.emitter import Emitter
 from tritonops.onnx_import.errors import OnnxError, UnsupportedError
+from tritonops.onnx_import.fusing import fuse_program
 from tritonops.onnx_import.inference import declared_type
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.parsing import ParsedModel
@@ -45,7 +46,7 @@ def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], lis
     return emit, builder.inline(build.model.graph, inputs), builder.steps
 
 
-def build_program(model: ParsedModel, held: Sequence[Held], dynamic_batch: bool) -> Program:
+def build_program(model: ParsedModel, held: Sequence[Held], dynamic_batch: bool, fuse: bool) -> Program:
     inputs, outputs = tuple(map(Port.of, model.inputs)), tuple(map(Port.of, model.graph.outputs))
     build = Build(model, held, Batch() if dynamic_batch else None)
     emit, results, _ = walk(build, inputs)
@@ -62,7 +63,10 @@ def build_program(model: ParsedModel, held: Sequence[Held], dynamic_batch: bool)
         emit.marker(dtype)
     emit.origin = ""
     returned = [_returned(emit, port, value) for port, value in zip(outputs, results, strict=True)]
-    return Program(emit.finish(returned), inputs, outputs)
+    module = emit.finish(returned)
+    if fuse:
+        fuse_program(module)
+    return Program(module, inputs, outputs)
 
 
 def _returned(emit: Emitter, port: Port, value: Value) -> fx.Node | Value:
@@ -84,7 +88,7 @@ def readable_code(program: fx.GraphModule) -> str:
             code = module.graph.python_code("self")
             short = {name: _short_name(name, target) for name, target in code.globals.items()}
             source = re.sub(r";  (?:\w+ = )+None$", "", code.src.strip(), flags=re.MULTILINE)
-            source = re.sub(r"(?<== )\w+(?=\()", lambda match: short.get(match[0], match[0]), source)  # noqa: B023
+            source = re.sub(r"(?<![\w.])\w+(?=\()", lambda match: short.get(match[0], match[0]), source)  # noqa: B023
             sections.append(f"# self.{path}\n{source}" if path else source)
     return "\n\n\n".join(sections) + "\n"
 
@@ -93,6 +97,8 @@ def _short_name(name: str, target: object) -> str:
     own = getattr(target, "__name__", "")
     if own and getattr(tritonops, own, None) is target:
         return f"tritonops.{own}"
+    if str(getattr(target, "__module__", "")).startswith(("tritonops.autograd", "tritonops.fusion")):
+        return own
     return f"onnx.{own.rstrip('_')}" if str(getattr(target, "__module__", "")).startswith(__package__) else name
 
 
@@ -103,5 +109,6 @@ def failing_node(program: fx.GraphModule, error: BaseException) -> str:
     for frame, line in traceback.walk_tb(error.__traceback__):
         if (module := graphs.get(frame.f_code)) is not None:
             variable = module.code.split("\n")[line - 1].split("=")[0].strip()
-            origin = next((node.meta["onnx_node"] for node in module.graph.nodes if node.name == variable), origin)
+            origins = (node.meta.get("onnx_node") for node in module.graph.nodes if node.name == variable)
+            origin = next(origins, None) or origin
     return origin

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 import tritonops
+from tritonops.autograd.blocks import Norm
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
 from tritonops.onnx_import.site import Site
@@ -55,6 +56,14 @@ class BatchNorm(Switchable):
         if not self.returns_statistics:
             return y
         return y, new_mean.to(mean.dtype, copy=True), new_var.to(var.dtype, copy=True)
+
+    def as_norm(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Norm:
+        """What `forward` would do, for a fused block. The tensors are all of one type."""
+        if self.training and not (self.tracks and self.mode is not None):
+            return Norm(None, None, scale, bias, True, self.momentum, self.eps)
+        if mean.requires_grad or var.requires_grad:
+            mean, var = mean.detach(), var.detach()
+        return Norm(mean, var, scale, bias, self.training, self.momentum, self.eps, False)
 
     def extra_repr(self) -> str:
         return f"eps={self.eps:g}, momentum={self.momentum:g}"

@@ -68,6 +68,8 @@ def test_a_wrong_call_says_what_is_wanted(call, message):
 
 def test_a_failure_while_running_names_its_node(capfd):
     model = parse("(float[?] a, float[?] b) => (float[?] y) { h = Neg (a)  [joining] y = Add (h, b) }")
+    with pytest.raises(onnx_import.OnnxError, match=r"node 'h' \(Neg\) \+ 'joining' \(Add\) failed"):
+        load(model)(torch.ones(2), torch.ones(3))
     with pytest.raises(onnx_import.OnnxError, match=r"node 'joining' \(Add\) failed"):
         run(model, floats(2), floats(3))
     assert capfd.readouterr().err == ""
@@ -77,7 +79,7 @@ def test_outputs_are_contiguous_and_never_the_modules_own_tensors():
     model = parse(
         "(float[1, 2, 3, 3] x) => (float[] y, float[] k) { y = Conv (x, w)  k = Identity (w) }", w=floats(2, 2, 2, 2)
     )
-    module = load(model)
+    module = load(model, fuse=False)
     y, k = module(tensor(floats(1, 2, 3, 3)))
     assert y.is_contiguous()
     assert k.data_ptr() != module.w.data_ptr()
@@ -165,7 +167,8 @@ def test_exports_with_a_symbolic_batch():
 
 
 def test_code_reads_as_calls_of_the_public_ops():
-    code = load(small_network()).code
+    assert "block(x, Conv(layers_0_weight, " in load(small_network()).code
+    code = load(small_network(), fuse=False).code
     assert "conv = tritonops.conv(x, layers_0_weight, None, padding = (1, 1))" in code
     assert "linear = tritonops.linear(dropout_0, fc_weight, fc_bias)" in code
     compile(code, "code", "exec")

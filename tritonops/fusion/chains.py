@@ -78,7 +78,7 @@ def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
 
     def run_chain(*operands: Any) -> Tensor:
         if is_plain_call(operands) and not refusals:
-            on_gpu = any([isinstance(operand, Tensor) and operand.is_cuda for operand in operands])
+            on_gpu = any(isinstance(operand, Tensor) and operand.is_cuda for operand in operands)
             is_cast = follows_autocast and torch.is_autocast_enabled("cuda" if on_gpu else "cpu")
             if (on_gpu or modes.modes) and not is_cast:
                 try:

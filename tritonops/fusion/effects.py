@@ -148,9 +148,10 @@ class Effects:
         """Erase `nodes`, which are in order, now that `anchor` does their work."""
         anchor.meta["steps"] = [step for node in (*nodes, anchor) for step in steps(node)]
         anchor.meta.pop("reason", None)
-        for key in ("module", "onnx_node"):
-            if nodes and key in nodes[0].meta:
-                anchor.meta[key] = nodes[0].meta[key]
+        if nodes and "module" in nodes[0].meta:
+            anchor.meta["module"] = nodes[0].meta["module"]
+        if "onnx_node" in anchor.meta:  # an error may be that of any of them
+            anchor.meta["onnx_node"] = " + ".join(dict.fromkeys(node.meta["onnx_node"] for node in (*nodes, anchor)))
         for node in reversed(nodes):
             self._writes[anchor] |= self._writes.pop(node, set())
             anchor.graph.erase_node(node)

@@ -79,7 +79,7 @@ def _scaled(count: float) -> str:
 
 def _entries(graph: fx.Graph, names: dict[int, str], home: str) -> Iterator[Fused | NotFused]:
     for node in graph.nodes:
-        where = node.meta.get("onnx_node") or names.get(id(node.meta.get("module")), home)
+        where = node.meta.get("onnx_node", "").partition(" + ")[0] or names.get(id(node.meta.get("module")), home)
         if is_ours(node) and "steps" in node.meta:
             yield Fused(where, tuple(steps(node)))
         for reason in filter(None, (node.meta.get("reason"), *getattr(node.target, "refusals", ()))):
@@ -107,8 +107,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     backward = model.training and torch.is_grad_enabled()
     plain, fused = (unoptimized(scratch_copy(model)) for _ in range(2))
     log: list[tuple[Sequence[nn.Module], Graph | Refusal]] = []
-    if is_imported := hasattr(model, "_onnx_unfused"):
-        plain, fused = plain._onnx_unfused(), fused._onnx_fused()  # type: ignore[operator]
+    if is_imported := hasattr(model, "_with_fusion"):
+        plain, fused = plain._with_fusion(False), fused._with_fusion(True)  # type: ignore[operator]
     else:
         fused = optimize(fused)
         runner_of(fused).log = log

@@ -47,7 +47,7 @@ def is_library(module_name: Any) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(GLOBAL_HOOKS) or any([getattr(module, name) for name in HOOKS])
+    return any(GLOBAL_HOOKS) or any(getattr(module, name) for name in HOOKS)
 
 
 class _Cells:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -22,7 +23,7 @@ _IMPURE_LIBRARIES = (
     *("torch.random", "torch.serialization", "torch.backends", "torch.nn.attention", "torch._dynamo.eval_frame"),
     *("torch._functorch", "torch._higher_order_ops", "tritonops.runtime"),
 )
-_MUTATORS = ("__setattr__", "__delattr__", "register_", "add_module", "_apply", "requires_grad_", "zero_grad")
+_MUTATOR = re.compile(r"__setattr__|__delattr__|register_\w+|add_module|_apply|requires_grad_|zero_grad")
 _PURE_MODULES = ("builtins", "math", "_operator", "_functools", "itertools", "_abc", "_collections")
 _IMPURE_BUILTINS = ("print", "input", "open", "exec", "eval", "setattr", "delattr", "id", "globals", "breakpoint")
 _PURE_OWNERS = (list, dict, tuple, str, set, frozenset, int, float, slice, range, type, torch.Tensor)
@@ -92,9 +93,8 @@ class Watcher:
             self.reads.read(frame.f_globals, scanned.globals)
             if not scanned.globals.isdisjoint(("getattr", "hasattr", "vars")) or "__dict__" in scanned.names:
                 self.reads.add_names(name for name in getattr(frame.f_locals.get("self"), "__dict__", ()))
-        elif code.co_name.startswith(_MUTATORS) and id(frame.f_locals.get("self")) in self.reads.modules:
-            if not code.co_name.startswith("_apply_"):
-                raise Untraceable(f"it changes a module, by {code.co_qualname}")
+        elif _MUTATOR.fullmatch(code.co_name) and id(frame.f_locals.get("self")) in self.reads.modules:
+            raise Untraceable(f"it changes a module, by {code.co_qualname}")
 
     def _enter_module(self, module: nn.Module) -> None:
         self.stack.append(module)
