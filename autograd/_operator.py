@@ -8,14 +8,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tritonops.runtime import Target, poisoned, target_for
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-# Dispatch modes that only count PyTorch's own ops, and so must not change the route that ours take.
-bystanders: list[Any] = []
 
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -42,6 +40,10 @@ class Operator(torch.autograd.Function):
         raise NotImplementedError("tritonops has no derivative of this order for this op")
 
 
+class Bystander(TorchDispatchMode):
+    """A mode that only watches PyTorch's own ops, and so must not change the route that ours take."""
+
+
 def is_plain_call(args: tuple[Any, ...]) -> bool:
     """Whether nothing traces or transforms a call on `args`, so that it may skip PyTorch's dispatcher."""
     if torch.compiler.is_compiling() or is_transformed():
@@ -55,7 +57,9 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
             or not torch._C._has_storage(arg)
         ):
             return False
-    return not (torch._C._len_torch_dispatch_stack() > len(bystanders) or torch._C._get_tracing_state())
+    if torch._C._len_torch_dispatch_stack():
+        return all(isinstance(mode, Bystander) for mode in _get_current_dispatch_mode_stack())
+    return not torch._C._get_tracing_state()
 
 
 def plain_target(grad: torch.Tensor | None, *others: torch.Tensor | None) -> Target | None:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 import tritonops
 from tests.harness import DEVICE, on_kernels
 
-ATEN_LAYERS = ("conv", "pool", "norm", "mm", "softmax")
+ATEN_LAYERS = ("conv", "pool", "batch_norm", "layer_norm", "group_norm", "mm", "softmax")
 
 
 class Net(nn.Module):

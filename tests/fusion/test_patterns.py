@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonops
-from tests.fusion.support import Net, Pair, compiled, conv, fused, image, reasons
+from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons
 
 
 def layers(function):
@@ -166,14 +166,15 @@ def test_branches_write_into_the_joined_result():
 
 
 def test_backward_needs_no_kernel_for_activations_or_skip_connections():
-    def forward(m, x):
-        y = m.n(m.a(x)).relu()
-        return m.bare((m.o(m.b(y)) + y).relu())
-
-    pair = Pair(layers(forward).to(memory_format=torch.channels_last))
+    stem, branch = conv_norm_relu(), nn.Sequential(conv(bias=False), nn.ReLU(), conv(bias=False), nn.BatchNorm2d(4))
+    model = Net(
+        lambda m, x: m.head((m.branch(y := m.stem(x)) + y).relu()), stem=stem, branch=branch, head=conv(bias=False)
+    )
+    pair = Pair(model.to(memory_format=torch.channels_last))
     names = [launch.name for launch in pair.check(kernels=True)]
     assert names.count("normalize_backward_kernel") == 2  # one pass for each norm, where alone it takes two
-    assert "aten::add" not in tritonops.explain(pair.model, image()).left_to_pytorch
+    assert names.count("epilogue_backward_kernel") == 1  # which repacks the gradient that comes in
+    assert not tritonops.explain(pair.model, image()).left_to_pytorch
 
 
 def test_a_result_keeps_its_whole_gradient():
@@ -217,3 +218,15 @@ def test_a_chain_that_the_generator_refuses_runs_step_by_step():
     crossed = Pair(Net(lambda m, x: m.fc(x - x.sum(1)), fc=nn.Linear(3, 3)))
     crossed.check(image(3, 3), kernels=True)
     assert "keepdim" in reasons(crossed.model, image(3, 3))
+
+
+def test_our_functions_of_weights_alone_and_fused_functions_are_traced():
+    gate = tritonops.fuse(lambda x, y: x * torch.sigmoid(y))
+    inception = tritonops.nn.Inception(tritonops.nn.ConvNormAct(4, 2), nn.Sequential(nn.MaxPool2d(3, 1, 1), conv(4, 2)))
+    model = Net(lambda m, x: gate(m.body(x), F.conv2d(x, tritonops.tanh(m.a.weight))), a=conv(size=1), body=inception)
+    pair = Pair(model)
+    assert not reasons(pair.model)
+    pair.check(kernels=True)
+    pair.both(nn.Module.eval)
+    with torch.no_grad():
+        pair.check(kernels=True)

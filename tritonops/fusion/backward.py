@@ -79,3 +79,11 @@ def _is_branch(part: fx.Node, parts: list[fx.Node]) -> bool:
 def _branch(node: fx.Node) -> Branch:
     input, product, norm, _, activation, slope = node.args
     return Branch(input, product, norm, activation, slope)  # type: ignore[arg-type]
+
+
+def spell_out_branches(graph: fx.Graph) -> None:
+    """fx cannot write a named tuple inside another, so each branch becomes a call. This must be the last step."""
+    for node in graph.find_nodes(op="call_function", target=joined):
+        with graph.inserting_before(node):
+            parts = [graph.call_function(Branch, tuple(p)) if isinstance(p, Branch) else p for p in node.args[0]]
+        node.update_arg(0, parts)

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.fusion.rewriting import fuse_graph
-from tritonops.fusion.state import CONSTANTS, Guard, Reads, Untraceable, has_hooks
-from tritonops.fusion.tracing import Tracer
-from tritonops.fusion.watching import Hooked, call_watched
+from tritonops.fusion.state import CONSTANTS, Guard, Reads, Untraceable
+from tritonops.fusion.tracing import Tracer, current_modes
+from tritonops.fusion.watching import CHANGES_A_CONTAINER, Hooked, call_watched
 from tritonops.geometry import prefers_channels_last
+from tritonops.nn._hooks import has_hooks
 
 
 class Call:
@@ -24,7 +26,7 @@ class Call:
         is_flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)
         self.leaves, self.structure = (args, None) if is_flat else pytree.tree_flatten((args, kwargs))
         self.tensors = list({id(leaf): leaf for leaf in self.leaves if isinstance(leaf, Tensor)}.values())
-        self.key = self.structure, [self._kind(leaf) for leaf in self.leaves], _modes()
+        self.key = self.structure, [self._kind(leaf) for leaf in self.leaves], current_modes()
 
     def _kind(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -46,11 +48,6 @@ class Call:
         replacements = dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.leaves]
         return (leaves, {}) if self.structure is None else pytree.tree_unflatten(leaves, self.structure)
-
-
-def _modes() -> tuple[Any, ...]:
-    casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cuda", "cpu")]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), *casts
 
 
 class Graph(NamedTuple):
@@ -96,7 +93,8 @@ def capture(forward: Callable[..., Any], modules: Sequence[nn.Module], call: Cal
     outcome: Graph | Refusal
     with _disable_current_modes():
         try:
-            leaves, structure = _trace(tracer, forward, modules, call)
+            with FakeTensorMode():
+                leaves, structure = _trace(tracer, forward, modules, call)
         except Untraceable as refusal:
             stack, hooked = tracer.watcher.stack, refusal.module if isinstance(refusal, Hooked) else None
             watched = [*modules, *stack]
@@ -116,7 +114,7 @@ def _trace(
         if not isinstance(leaf, (Tensor, *CONSTANTS)):
             raise Untraceable(f"it is called with a {type(leaf).__name__}")
     args, kwargs = call.with_tensors([tracer.take(tensor) for tensor in call.tensors])
-    given, modes = pytree.tree_flatten((args, kwargs)), _modes()
+    given, modes = pytree.tree_flatten((args, kwargs)), current_modes()
     for module in modules:
         tracer.reads.reach(module)
     try:
@@ -130,7 +128,7 @@ def _trace(
         has_changed = tracer.reads.undo_changes()
     now = pytree.tree_flatten((args, kwargs))
     if has_changed or now[1] != given[1] or list(map(id, now[0])) != list(map(id, given[0])):
-        raise Untraceable("it changes a list or a dict that outlives the call")
+        raise Untraceable(CHANGES_A_CONTAINER)
 
     leaves, structure = pytree.tree_flatten(result)
     for leaf in leaves:

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from tritonops.autograd._arguments import empty, is_channels_last
-from tritonops.autograd._operator import bystanders
+from tritonops.autograd._operator import Bystander
 from tritonops.geometry import span
 from tritonops.runtime import Launch, Plan, modes
 from tritonops.runtime.targets import named_target
@@ -104,7 +103,7 @@ def _without_arithmetic(function: Any, args: Sequence[Any], kwargs: dict[str, An
     return pytree.tree_map_only(Tensor, real, form)
 
 
-class _AtenCounter(TorchDispatchMode):
+class _AtenCounter(Bystander):
     def __init__(self, kernels: list[Kernel]) -> None:
         super().__init__()
         self.kernels = kernels
@@ -141,12 +140,8 @@ def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
         kernels.append(Kernel(launch.name, launch.flops, launch.bytes))
         return launch
 
-    with modes.entered(modes.Mode(named_target("explain", target), execute)), _AtenCounter(kernels) as counter:
-        bystanders.append(counter)
-        try:
-            yield kernels
-        finally:
-            bystanders.remove(counter)
+    with modes.entered(modes.Mode(named_target("explain", target), execute)), _AtenCounter(kernels):
+        yield kernels
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:

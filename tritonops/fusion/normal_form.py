@@ -148,4 +148,6 @@ def _launches(node: fx.Node) -> bool:
     result, sources = example(node), [example(source) for source in node.all_input_nodes]
     if result is None or getattr(node.target, "namespace", "") == "tritonops":
         return False
+    if node.target is operator.getitem and sources[0] is None:  # one of several results
+        return False
     return not any(source is not None and torch._C._is_alias_of(source, result) for source in sources)  # type: ignore[attr-defined]

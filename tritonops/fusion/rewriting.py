@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from tritonops.fusion.backward import chain_gradients, join_branches
+from tritonops.fusion.backward import chain_gradients, join_branches, spell_out_branches
 from tritonops.fusion.blocks import grow_blocks, start_blocks
 from tritonops.fusion.chains import fuse_chains
 from tritonops.fusion.effects import Effects
@@ -35,3 +35,4 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
 
     keep_channels_last(graph, effects)
     chain_gradients(graph, Effects(graph))
+    spell_out_branches(graph)

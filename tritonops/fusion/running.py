@@ -71,6 +71,11 @@ def is_tracing() -> bool:
 class _Detour(functools.partial):  # type: ignore[type-arg]
     """Stands as a submodule's `forward` while an ancestor runs in Python. To other threads it is the usual one."""
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Detour)  # to a guard, each call's is as good as the last's
+
+    __hash__ = None  # type: ignore[assignment]
+
 
 def _detour(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if _thread.runner is None or _thread.is_tracing or _is_recomputed():

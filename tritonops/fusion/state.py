@@ -20,13 +20,12 @@ import torch
 from torch import Tensor, nn
 
 from tritonops.autograd.fused import FusedFunction
+from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS
 
 CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, np.number, np.bool_),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
 
 _LIBRARIES = (
     *("torch", "tritonops", "builtins", "math", "operator", "functools", "itertools", "collections", "typing"),
@@ -34,6 +33,7 @@ _LIBRARIES = (
 )
 _HARMLESS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_MEMBERS = ("_parameters", "_buffers", "_modules")
 _MOST_OBJECTS = 200_000
 
 
@@ -44,10 +44,6 @@ class Untraceable(BaseException):
 def is_library(module_name: Any) -> bool:
     """Code whose own state does not change what it computes."""
     return str(module_name).partition(".")[0] in _LIBRARIES
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any(GLOBAL_HOOKS) or any(getattr(module, name) for name in HOOKS)
 
 
 class _Cells:
@@ -72,13 +68,14 @@ class Reads:
         self.modules: dict[int, nn.Module] = {}
         self.sized: list[Collection[Any]] = list(GLOBAL_HOOKS)
         self._snapshots: list[tuple[Any, Any]] = []
-        self._names = {"training", "_parameters", "_buffers", "_modules"}
+        self._members: list[tuple[Any, Any]] = []  # the same, of the many dicts that modules keep
+        self._names = {"forward", "training", *_MEMBERS}
         self._namespaces: list[Mapping[str, Any]] = []
         self._seen: dict[int, Any] = {}
 
     def add_names(self, names: Iterable[str]) -> None:
         new = {name for name in names if name not in self._names and not name.startswith("__")}
-        new -= {"forward", *HOOKS}
+        new.difference_update(HOOKS)
         self._names |= new
         for namespace in self._namespaces[:] if new else ():
             self.read(namespace, new)
@@ -108,7 +105,7 @@ class Reads:
             self.sized += [vars(value), *(getattr(value, hooks) for hooks in HOOKS)]
             self._reach_object(value)
         elif isinstance(value, (dict, list, tuple, set, frozenset)):
-            self._reach_container(value)
+            self._reach_container(value, name in _MEMBERS)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
                 self._add_namespace(vars(value))
@@ -143,12 +140,12 @@ class Reads:
         if base not in self._seen:
             self._seen[base] = namespace = vars(base)  # type: ignore[index]
             self._add_namespace(namespace)
-            self.read(namespace, ("forward", "__call__"))
+            self.read(namespace, ("__call__",))
 
-    def _reach_container(self, value: Any) -> None:
+    def _reach_container(self, value: Any, is_member: bool) -> None:
         if isinstance(value, (dict, list, set)):
             self.sized.append(value)
-            self._snapshots.append((value, _contents(value)))
+            (self._members if is_member else self._snapshots).append((value, _contents(value)))
         if isinstance(value, (dict, list, tuple)):
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self._entry(value, key)
@@ -163,12 +160,15 @@ class Reads:
             with contextlib.suppress(ValueError):  # an empty cell
                 self._entry(cells, index)
 
+    def has_changed(self) -> bool:
+        """Quick enough to ask after each module. It overlooks the modules' own dicts."""
+        return any(_differs(*snapshot) for snapshot in self._snapshots)
+
     def undo_changes(self) -> bool:
         """Put back each list, dict and set that the forward has changed, and tell whether there was one."""
         changed = False
-        for container, before in self._snapshots:
-            now = _contents(container)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        for container, before in self._snapshots + self._members:
+            if _differs(container, before):
                 changed = True
                 container.clear()
                 if isinstance(container, dict):
@@ -180,6 +180,11 @@ class Reads:
 
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _differs(container: Any, before: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) != len(before) or not all(map(operator.is_, now, before))
 
 
 def _is_stateless(value: Any) -> bool:

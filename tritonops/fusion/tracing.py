@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from tritonops.autograd._arguments import empty, is_channels_last
+from tritonops.codegen.builder import Value
 from tritonops.fusion.effects import is_in_place
 from tritonops.fusion.own_calls import OWN_FUNCTIONS, called_in
 from tritonops.fusion.state import Place, Reads, Untraceable
@@ -40,19 +42,27 @@ _BATCH_NORM_MODULES = ("torch.nn.modules.batchnorm", "tritonops.nn.normalization
 _BATCHES = 2.0**31 - 1  # stands for the value of a batch norm's num_batches_tracked
 
 
+def current_modes() -> tuple[Any, ...]:
+    casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cuda", "cpu")]
+    return torch.is_grad_enabled(), torch.get_default_dtype(), *casts
+
+
 def share_of_one_batch(batches: Tensor) -> float:
     return 1.0 / float(batches)
 
 
 class Tracer(TorchFunctionMode):
-    """`facts` names the attributes of tensors, beside dtype and rank, on which the graph has come to depend."""
+    """It works under a `FakeTensorMode`.
+
+    `facts` names the attributes of tensors, beside dtype and rank, on which the graph has come to depend.
+    """
 
     def __init__(self, reads: Reads) -> None:
         super().__init__()
         self.graph, self.reads, self.watcher = fx.Graph(), reads, Watcher(reads)
         self.facts: set[str] = set()
         self.used: list[list[Place]] = []  # where the tensors are that the graph takes after its inputs
-        self._fakes = FakeTensorMode()
+        self._modes = current_modes()
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._inputs: dict[int, Tensor] = {}
         self._last_placeholder: fx.Node | None = None
@@ -63,8 +73,7 @@ class Tracer(TorchFunctionMode):
         """A fake for one more argument of the graph."""
         if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Untraceable(f"it uses a {type(tensor).__name__} that is not a plain dense tensor")
-        with self._fakes:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
         last = self._last_placeholder
         with self.graph.inserting_before(None) if last is None else self.graph.inserting_after(last):
             self._last_placeholder = self.graph.placeholder(f"input_{len(self._inputs)}")
@@ -77,7 +86,9 @@ class Tracer(TorchFunctionMode):
         node.meta["example_value"] = fake
 
     def _fake(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or (isinstance(value, FakeTensor) and id(value) in self._nodes):
+        if not isinstance(value, Tensor):
+            return value
+        if isinstance(value, FakeTensor) and (self._own_call or id(value) in self._nodes):
             return value
         if id(value) not in self._nodes:
             if id(value) not in self.reads.tensors:
@@ -107,25 +118,35 @@ class Tracer(TorchFunctionMode):
                 (_, *call), self._own_call = self._own_call, None
                 if argument is not None:  # else it has raised
                     with torch._C.DisableTorchFunction():
-                        self._record(call[0], call[1], call[2], argument)
+                        self._record_own(*call, argument)
         elif event == "call" and frame.f_code in OWN_FUNCTIONS:
             self._own_call = frame, *called_in(frame)
         else:
             self.watcher(frame, event, argument)
 
+    def _record_own(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Here the result cannot be replaced, so a call that gave back its input, as dropout may, is left out."""
+        if function.__name__ == "reshape":
+            self.facts.add("shape")
+        if id(result) not in self._nodes or kwargs.get("inplace") or "out" in kwargs:
+            self._record(function, args, kwargs, result)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Value in types:  # `fuse` is tracing a function of its own
+            return function(*args, **(kwargs or {}))
         profile = sys.getprofile()
         sys.setprofile(None)
-        try:
-            return self._call(function, args, kwargs or {}, sys._getframe(1))
-        finally:
-            sys.setprofile(profile)
+        result = self._call(function, args, kwargs or {}, sys._getframe(1))
+        sys.setprofile(profile)  # not after a refusal, so that the stack of modules stays as it is
+        return result
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any], caller: types.FrameType) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         fake_args, fake_kwargs = fx.node.map_aggregate((args, kwargs), self._fake)
         if self._own_call is not None:
             return self._on_fakes(name, function, fake_args, fake_kwargs)
+        if current_modes() != self._modes:
+            raise Untraceable("it switches gradients or autocast on or off")
         if name == "requires_grad" and id(fake_args[0]) in self._inputs:
             self.facts.add(name)
             return self._inputs[id(fake_args[0])].requires_grad
@@ -137,6 +158,8 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"it works with autograd itself, by {name}")
         forms = [(fake.shape, fake.stride()) for fake in fake_args[:1] if isinstance(fake, Tensor)]
         result = self._on_fakes(name, function, fake_args, fake_kwargs)
+        if name == "batch_norm":  # the fake keeps any order of axes, and the kernels only these two
+            result = empty(result, result.shape, is_channels_last(fake_args[0]))
         if name in _SIZE_FACTS:
             self.facts.add("shape")
         elif name not in _TYPE_FACTS or isinstance(result, Tensor):
@@ -149,8 +172,7 @@ class Tracer(TorchFunctionMode):
         logger = logging.getLogger(FakeTensor.__module__)
         was_disabled, logger.disabled = logger.disabled, True
         try:
-            with self._fakes:
-                return function(*_thawed(args), **_thawed(kwargs))
+            return function(*_thawed(args), **_thawed(kwargs))
         except Exception as error:
             if "DataDependent" in type(error).__name__ or "DynamicOutput" in type(error).__name__:
                 raise Untraceable(f"it depends on the values in a tensor, by {name}") from None

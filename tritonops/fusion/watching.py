@@ -14,19 +14,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tritonops.fusion.state import Reads, Untraceable, has_hooks, is_library
+from tritonops.fusion.state import Reads, Untraceable, is_library
+from tritonops.nn._hooks import has_hooks
 
 # Libraries that do more than compute: they communicate, switch modes, or act again in backward.
 _IMPURE_LIBRARIES = (
     *("torch.distributed", "torch.nn.parallel", "torch.utils.checkpoint", "torch.autograd.function"),
     *("torch.autograd.graph", "torch.autograd.profiler", "torch.autograd.forward_ad", "torch.amp", "torch.cuda"),
-    *("torch.random", "torch.serialization", "torch.backends", "torch.nn.attention", "torch._dynamo.eval_frame"),
+    *("torch.random", "torch.serialization", "torch.nn.attention", "torch._dynamo.eval_frame"),
     *("torch._functorch", "torch._higher_order_ops", "tritonops.runtime"),
 )
 _MUTATOR = re.compile(r"__setattr__|__delattr__|register_\w+|add_module|_apply|requires_grad_|zero_grad")
 _PURE_MODULES = ("builtins", "math", "_operator", "_functools", "itertools", "_abc", "_collections")
 _IMPURE_BUILTINS = ("print", "input", "open", "exec", "eval", "setattr", "delattr", "id", "globals", "breakpoint")
-_PURE_OWNERS = (list, dict, tuple, str, set, frozenset, int, float, slice, range, type, torch.Tensor)
+_PURE_OWNERS = (list, dict, tuple, str, set, frozenset, int, float, slice, range, torch.Tensor)
+CHANGES_A_CONTAINER = "it changes a list, a dict or a set that outlives the call"
 _CALL = nn.Module._call_impl.__code__
 
 
@@ -70,9 +72,11 @@ class Watcher:
         if event == "call":
             self._enter(frame)
         elif event == "return" and frame.f_code is _CALL:
+            if self.reads.has_changed():
+                raise Untraceable(CHANGES_A_CONTAINER)
             self.stack.pop()
-        elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
-            _judge_builtin(argument)
+        elif event == "c_call":
+            _judge_builtin(argument, is_library(frame.f_globals.get("__name__")))
 
     def _enter(self, frame: types.FrameType) -> None:
         code, library = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -84,7 +88,7 @@ class Watcher:
         scanned, is_trusted = _scan(code), is_library(library)
         if code not in self._judged:
             self._judged.add(code)
-            if library.startswith(_IMPURE_LIBRARIES):
+            if library.startswith(_IMPURE_LIBRARIES) or (is_trusted and code.co_name.startswith("set_")):
                 raise Untraceable(f"it calls {library}.{code.co_qualname}")
             if scanned.store and not is_trusted:
                 raise Untraceable(f"{code.co_qualname} assigns to {scanned.store!r}")
@@ -102,16 +106,18 @@ class Watcher:
             raise Hooked(module)
         if isinstance(module, torch.jit.ScriptModule):
             raise Untraceable("it is TorchScript")
-        if id(module) in self.reads.modules:
-            self.reads.reach(vars(module).get("forward"), "forward")
 
 
-def _judge_builtin(function: Any) -> None:
+def _judge_builtin(function: Any, is_trusted: bool) -> None:
     owner, module = getattr(function, "__self__", None), getattr(function, "__module__", None) or ""
-    if module in _PURE_MODULES or module.startswith("torch"):
-        is_pure = function.__name__ not in _IMPURE_BUILTINS
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        raise Untraceable(f"it calls {owner.__name__}, a torch.autograd.Function")
+    if is_trusted:
+        return
+    if module in _PURE_MODULES or module.partition(".")[0] == "torch":
+        is_pure = function.__name__ not in _IMPURE_BUILTINS and not function.__name__.startswith(("set_", "_set_"))
     else:
-        is_pure = isinstance(owner, _PURE_OWNERS)
+        is_pure = isinstance(owner, _PURE_OWNERS) or (isinstance(owner, type) and owner in (*_PURE_OWNERS, object))
     if not is_pure:
         raise Untraceable(f"it calls {function.__qualname__}, which may have side effects")
 

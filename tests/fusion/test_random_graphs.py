@@ -1,0 +1,86 @@
+"""Seeded random programs with shuffled, repeated and unused inputs, shared values, views and writes."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tritonops
+from tests.fusion.support import Net, Pair, compiled, conv, image
+
+INPUTS = 4
+# Each line makes {y} of {a} and {b}, or writes to {a}.
+LAYERS = ["m.convs[{i}]({a})", "m.convs[{i}]({a})", "m.norms[{i}]({a})", "m.norms[{i}](m.convs[{i}]({a}))"]
+PURE = [
+    *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
+    *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
+    *("{a} - {a}.mean((2, 3), keepdim=True)", "F.avg_pool2d(F.pad({a}, (1, 1, 0, 2)), 3, 1)"),
+    *("torch.cat([{b}, {a}], 1)[:, 2:6]", "{a}.transpose(2, 3)", "{a}[:]", "{a}.contiguous()", "{a}.double()"),
+    "{a}.contiguous().view(2, -1).view(2, 4, 5, 5)",
+]
+WRITES = [
+    *("{a} += {b}.clone()", "{a}.relu_()", "F.silu({a}, inplace=True)", "{a}.mul_(0.5)", "{a}[:, 1] = 0"),
+    *("{a}[:, 2:] -= 1", "F.leaky_relu({a}, 0.2, True)"),
+]
+
+
+def program(seed):
+    rng = random.Random(seed)
+    names = [f"x{index}" for index in range(INPUTS)]
+    lines = [f"def forward(m, {', '.join(rng.sample(names, INPUTS))}):"]
+    names = names[1:]  # one input is never used
+
+    def add(template, makes_a_value=True):
+        a = names[-1] if rng.random() < 0.6 else rng.choice(names)
+        text = template.format(a=a, b=rng.choice(names), i=rng.randrange(3))
+        if makes_a_value:
+            names.append(f"v{len(lines)}")
+        lines.append(f"    {names[-1]} = {text}" if makes_a_value else f"    {text}")
+
+    for _ in range(rng.randint(6, 14)):
+        kind = rng.choices([LAYERS, PURE, WRITES], [4, 6, 2])[0]
+        add(rng.choice(kind), kind is not WRITES)
+    add("F.relu({b} + m.convs[{i}]({a}))")  # at least this can be fused
+    lines.append(f"    return {names[-1]}, {', '.join(rng.choices(names, k=rng.randint(1, 3)))}")
+    return "\n".join(lines)
+
+
+def check(seed, way):
+    source, scope = program(seed), {"torch": torch, "F": F}
+    exec(source, scope)
+    print(source)
+    convs, norms = nn.ModuleList(conv(size=size) for size in (1, 3, 3)), nn.ModuleList(nn.BatchNorm2d(4) for _ in "abc")
+    pair = Pair(Net(scope["forward"], convs=convs, norms=norms).train(seed % 3 > 0), way)
+    inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
+    inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
+    with torch.set_grad_enabled(is_differentiable(pair, inputs)):
+        launches = pair.check(*inputs, kernels=True)
+        report = tritonops.explain(pair.model, *inputs)
+    assert any(entry.steps[-3:] == ("conv2d", "add", "relu") for entry in report.fused)
+    assert not any("Python" in entry.reason for entry in report.not_fused)
+    assert sum("conv_gather" in launch.name for launch in launches) >= source.count("convs")
+
+
+def is_differentiable(pair, inputs):
+    """PyTorch itself refuses the backward of a program that overwrites what it has saved."""
+    probe = Pair(pair.oracle, lambda model: model)
+    try:
+        probe.check(*inputs)
+    except RuntimeError as error:
+        assert "inplace" in str(error)
+        return False
+    finally:
+        pair.model.load_state_dict(pair.oracle.state_dict())
+    return True
+
+
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60))])
+def test_through_optimize(seed):
+    check(seed, tritonops.optimize)
+
+
+@pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 120))])
+def test_through_the_backend(seed):
+    check(seed, compiled)
