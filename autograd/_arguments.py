@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from tritonops.geometry import dense_strides, prefers_channels_last
 from tritonops.reference.activations import ACTIVATIONS
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+_cached_strides = functools.lru_cache(maxsize=4096)(dense_strides)
 
 
 def check_tensors(op: str, **tensors: torch.Tensor | None) -> None:
@@ -64,6 +67,8 @@ def empty(
     like: torch.Tensor, shape: Sequence[int], channels_last: bool = False, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """A dense result on the device of `like`, channels-last at any rank if asked."""
-    if channels_last:
-        return like.new_empty_strided(shape, dense_strides(shape, channels_last=True), dtype=dtype)
-    return like.new_empty(shape, dtype=dtype)
+    if not channels_last:
+        return like.new_empty(shape, dtype=dtype)
+    is_concrete = not torch.compiler.is_compiling() and type(like) is torch.Tensor and not like.is_meta
+    strides = _cached_strides(tuple(shape), True) if is_concrete else dense_strides(shape, True)
+    return like.new_empty_strided(shape, strides, dtype=dtype)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from tritonops.runtime import Target, poisoned, target_for
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -50,7 +50,7 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
         return False
     for arg in args:
         if isinstance(arg, torch.Tensor) and (
-            type(arg) not in _PLAIN_TYPES
+            type(arg) not in PLAIN_TYPES
             or arg.is_meta
             or arg.is_neg()
             or arg._is_zerotensor()

@@ -10,6 +10,7 @@ import torch
 from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
 from tritonops.autograd._convolution_ops import Border, Convolution, ConvolutionWgrad, Geometry, border, convolution
 from tritonops.autograd._epilogue import EpilogueBackward, epilogue_arguments
+from tritonops.autograd._operator import PLAIN_TYPES
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
 
@@ -186,7 +187,38 @@ class Checked(NamedTuple):
         return y if self.is_batched else y.squeeze(0)
 
 
-def checked(
+# The shape and geometry of calls that passed their checks, which take longer than all the rest of a call.
+_accepted: dict[Any, tuple[tuple[int, ...], Geometry]] = {}
+
+
+def checked(op: str, rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Checked:
+    """`options` are the rest of `_check`'s arguments."""
+    is_traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
+    if is_traced or not {type(input), type(weight), type(weight if bias is None else bias)}.issubset(PLAIN_TYPES):
+        return _check(op, rank, input, weight, bias, *options)
+    input, weight, bias = autocast(input, weight, bias)
+    key = op, rank, _form(input), _form(weight), bias is None or _form(bias), options, *map(type, options)
+    try:
+        return Checked(input, weight, bias, *_accepted[key])
+    except (KeyError, TypeError):  # a list has no hash
+        pass
+    problem = _check(op, rank, input, weight, bias, *options)
+    if problem.input is input and _is_literal(options):
+        if len(_accepted) > 4096:
+            _accepted.clear()
+        _accepted[key] = problem[3:]
+    return problem
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in (int, bool, str)
+
+
+def _check(
     op: str,
     rank: int | None,
     input: Tensor,

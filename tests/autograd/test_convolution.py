@@ -309,3 +309,14 @@ def test_a_wrong_argument_raises_before_any_launch(shapes, options, message):
     with tritonops.interpret() as launches, pytest.raises(RuntimeError, match=f"conv: .*{message}"):
         tritonops.conv(*map(torch.zeros, shapes), **options)
     assert not launches
+
+
+def test_a_call_that_passed_does_not_excuse_a_wrong_one_like_it():
+    x, w = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3)
+    tritonops.conv(x, w, stride=1)
+    with pytest.raises(TypeError, match="stride must be made of ints"):
+        tritonops.conv(x, w, stride=1.0)
+    with pytest.raises(RuntimeError, match="weight has dtype"):
+        tritonops.conv(x, w.double(), stride=1)
+    stride = torch.tensor(1)
+    assert [tritonops.conv(x, w, stride=(stride.add_(1), 1)).shape[2] for _ in range(2)] == [2, 1]

@@ -24,18 +24,25 @@ Tensor = torch.Tensor
 _UNUSED = 1  # Triton makes a constant of it, and, unlike None, lets a kernel put it in a tuple
 
 
-class Box(NamedTuple):
+@dataclasses.dataclass
+class Box:
     """A tensor descriptor, but for its address. Loads through it give zeros outside `shape`."""
 
     shape: list[int]
     strides: list[int]
     block: list[int]
     offset: int = 0
+    _checked: dict[str, Any] | None = None  # the fields of its first descriptor
 
     def over(self, tensor: Tensor) -> TensorDescriptor:
         if self.offset:
             tensor = tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
-        return TensorDescriptor(tensor, self.shape, self.strides, self.block)
+        if self._checked is None:
+            self._checked = vars(TensorDescriptor(tensor, self.shape, self.strides, self.block)) | {"base": None}
+        # The constructor's checks cost more than encoding does, and the plan has fixed all that they look at.
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(self._checked, base=tensor)
+        return descriptor
 
 
 class Repack(NamedTuple):
