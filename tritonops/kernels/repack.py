@@ -20,7 +20,7 @@ from tritonops.kernels.indexing import (
 )
 from tritonops.kernels.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.views import tile_reach
-from tritonops.runtime import Plan, Spec, Target
+from tritonops.runtime import Plan, Spec, Target, register_limit
 
 
 @triton.jit
@@ -102,6 +102,7 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None 
         "ROWS": rows,
         "COLUMNS": columns,
         "INDEX": index_type(tile_reach(packed_view), tile_reach(source_view)),
+        **register_limit(target, 128),
     }
     variant = "shifted" if shifts else "transposing" if arguments["source_layout"].RUN else "straight"
     grid = (ceil_div(count, rows) * ceil_div(width, columns),)

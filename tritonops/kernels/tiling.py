@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, next_power_of_2
-from tritonops.runtime import Target, gates
+from tritonops.runtime import Target, gates, register_limit
 
 PARTIAL_SUM_BYTES = 64 * 2**20
 
@@ -100,10 +100,9 @@ class Choice(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every product's kernel takes."""
-        # Left alone, ptxas may spill a few registers of a small tile to fit in more programs than shared memory holds.
-        small = self.box is None and self.tile.warps == 4 and arithmetic.target.backend == "cuda"
+        small = self.box is None and self.tile.warps == 4
         return {
-            **({"maxnreg": 255} if small else {}),
+            **(register_limit(arithmetic.target, 255) if small else {}),
             "ROWS": self.tile.rows,
             "COLUMNS": self.tile.columns,
             "DEPTH": self.tile.depth,

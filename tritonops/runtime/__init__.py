@@ -3,7 +3,7 @@
 from tritonops.runtime.launching import launch, poisoned, scratch
 from tritonops.runtime.modes import dry_run, interpret, record, target_for
 from tritonops.runtime.plans import Launch, Plan, Spec, cached_plan, spec_of
-from tritonops.runtime.targets import Target
+from tritonops.runtime.targets import Target, register_limit
 
 __all__ = [
     "Launch",
@@ -16,6 +16,7 @@ __all__ = [
     "launch",
     "poisoned",
     "record",
+    "register_limit",
     "scratch",
     "spec_of",
     "target_for",

@@ -69,3 +69,8 @@ def device_target(index: int) -> Target:
     capability = 10 * card.major + card.minor
     shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Target(f"sm_{capability}", "cuda", capability, card.multi_processor_count, shared)
+
+
+def register_limit(target: Target, registers: int) -> dict[str, int]:
+    """A launch option. Without one, ptxas may spill a few registers just to fit in one more program."""
+    return {"maxnreg": registers} if target.backend == "cuda" else {}
