@@ -5,9 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +18,7 @@ from tritonops.onnx_import.reading import file_format
 from tritonops.onnx_import.storage import bodies, clear_data, stored_tensors
 from tritonops.onnx_import.tensors import NARROW_RANGES, STORAGE_DTYPES, to_numpy
 from tritonops.onnx_import.weights import Held
+from tritonops.runtime.files import replacing
 
 _PROTOBUF_LIMIT = 2**31 - 2**24  # less a margin for the fields around the tensors
 _INLINE_BYTES = 1024  # ONNX's shape inference cannot read a data file, so small tensors stay out of it
@@ -53,24 +51,6 @@ def save(module: OnnxModule, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
             file.write(onnx.serialization.registry.get(file_format(path)).serialize_proto(model))
         cleanup.pop_all()
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` once it is whole. A link at `path` is replaced, not followed."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {str(path)!r}: its folder does not exist")
-    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file() and not path.is_symlink():
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _new_data_file(path: Path) -> IO[bytes]:

@@ -85,6 +85,7 @@ from tritonops.errors import ArgumentError, SanitizerError
 from tritonops.fusion.backend import compile_backend
 from tritonops.fusion.explaining import explain
 from tritonops.fusion.optimized import optimize
+from tritonops.kernels.tuner import tune
 from tritonops.runtime import Launch, dry_run, interpret, record
 
 __all__ = [
@@ -182,6 +183,7 @@ __all__ = [
     "stochastic_round",
     "sub",
     "tanh",
+    "tune",
     "uniform",
     "where",
 ]

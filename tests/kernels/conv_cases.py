@@ -10,10 +10,10 @@ import torch
 
 import tritonops
 from tests.harness import check, randn
-from tritonops.kernels import conv as conv_kernels
-from tritonops.kernels import matmul_plan, tiling
+from tritonops.kernels import tiling
 from tritonops.kernels.conv.packing import Banded
 from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.tuner import forget_plans
 
 
 def _taps(kernel, stride, dilation, counts):
@@ -131,11 +131,6 @@ def random_case(rng: random.Random) -> Case:
         target,
         rng.random() < 0.3,
     )
-
-
-def forget_plans():
-    for plan in (conv_kernels._plan_gather, conv_kernels._plan_wgrad, matmul_plan.plan_matmul):
-        plan.cache_clear()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import typer
 from tritonops.errors import ArgumentError
 from tritonops.onnx_import.errors import first_line
 from tritonops.onnx_import.interface import Port
-from tritonops.onnx_import.saving import replacing
+from tritonops.runtime.files import replacing
 
 _FREE_SIZE = 32
 

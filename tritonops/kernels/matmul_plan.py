@@ -15,8 +15,9 @@ from tritonops.kernels.indexing import encode_divisors, encode_sizes, encode_str
 from tritonops.kernels.matmul import matmul_kernel
 from tritonops.kernels.product import Box, Main, Product, Repack, plan_product
 from tritonops.kernels.tiling import Arithmetic, Choice, Tile, Work
+from tritonops.kernels.tuner import tunable_plan
 from tritonops.kernels.views import contiguous, moved, narrowed, tile_reach
-from tritonops.runtime import Plan, Spec, Target, cached_plan, spec_of
+from tritonops.runtime import Plan, Spec, Target, spec_of
 
 Tensor = torch.Tensor
 
@@ -94,9 +95,8 @@ def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
     (*batch, m, n), k = output.y.shape, a.shape[-1]
     work = output.y.numel * k
     described = [_is_describable(arithmetic, a, -1), _is_describable(arithmetic, b, -2)]
-    descriptors = (
-        arithmetic.descriptors and len(batch) == 1 and work >= _WORTH_DESCRIPTORS and max(*batch, m, n, k) < 2**31
-    )
+    worthwhile = work >= _WORTH_DESCRIPTORS or arithmetic.as_large
+    descriptors = arithmetic.descriptors and len(batch) == 1 and worthwhile and max(*batch, m, n, k) < 2**31
     repacks: list[Repack | None] = [None, None]
     if descriptors and not all(described) and work >= _WORTH_A_REPACK and min(m, n) >= 256:
         if not described[0]:
@@ -186,7 +186,7 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice:
     return Main(plan, math.prod(batch) * row_tiles * slices, boxes)
 
 
-@cached_plan
+@tunable_plan
 def plan_matmul(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> Product:
     return plan_merged(arithmetic, Matmul.merged(a, b, output.broadcast()))
 

@@ -6,7 +6,8 @@ The model only ranks candidates. Its cycle counts are estimates from published r
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class Arithmetic(NamedTuple):
     dtype: torch.dtype
     precision: str  # tl.dot's input_precision
     descriptors: bool
+    as_large: bool = False  # plan as for a large problem, so that a check reaches every kernel on small tensors
 
     @classmethod
     def of(cls, target: Target, dtype: torch.dtype, switches: Any) -> Arithmetic:
@@ -235,6 +237,11 @@ def _faults(arithmetic: Arithmetic, choice: Choice, work: Work) -> int:
     return wasteful + idle + (busy and bound and arithmetic.descriptors)
 
 
+# Takes one of the candidates, which come best first by the model. `tuner` sets another for the length of a plan.
+picker: ContextVar[Callable[[list[Choice]], Choice]] = ContextVar("picker", default=lambda ranked: ranked[0])
+
+
 def choose(arithmetic: Arithmetic, choices: Iterable[Choice], work: Work) -> Choice:
     candidates = [split for choice in choices for split in with_splits(arithmetic, choice, work.results)]
-    return min(candidates, key=lambda choice: (_faults(arithmetic, choice, work), cycles(arithmetic, choice, work)))
+    candidates.sort(key=lambda choice: (_faults(arithmetic, choice, work), cycles(arithmetic, choice, work)))
+    return picker.get()(candidates)

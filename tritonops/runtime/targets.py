@@ -20,6 +20,8 @@ class Target:
     multiprocessors: int
     shared_memory: int  # the most bytes that one program may use
     warp_size: int = 32
+    card: str = ""  # the name of a GPU in this machine; empty for a target that only stands for one
+    device: str = "cpu"  # where its tensors are
 
     @property
     def capability(self) -> int:
@@ -63,12 +65,13 @@ def named_target(op: str, name: str) -> Target:
 def device_target(index: int) -> Target:
     """The target of a GPU in this machine."""
     card = torch.cuda.get_device_properties(index)
+    here = card.name, f"cuda:{index}"
     if torch.version.hip:
         arch = card.gcnArchName.split(":")[0]
-        return Target(arch, "hip", arch, card.multi_processor_count, 64 * KIB, card.warp_size)
+        return Target(arch, "hip", arch, card.multi_processor_count, 64 * KIB, card.warp_size, *here)
     capability = 10 * card.major + card.minor
     shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Target(f"sm_{capability}", "cuda", capability, card.multi_processor_count, shared)
+    return Target(f"sm_{capability}", "cuda", capability, card.multi_processor_count, shared, 32, *here)
 
 
 def register_limit(target: Target, registers: int) -> dict[str, int]:

@@ -14,8 +14,9 @@ from tritonops.kernels.epilogue import Extras, Output, Upstream
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.kernels.product import Product
 from tritonops.kernels.tiling import Arithmetic
+from tritonops.kernels.tuner import tunable_plan
 from tritonops.kernels.views import moved
-from tritonops.runtime import Spec, Target, cached_plan, scratch, spec_of
+from tritonops.runtime import Spec, Target, scratch, spec_of
 
 Tensor = torch.Tensor
 
@@ -33,7 +34,7 @@ def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[
     return Conv(arithmetic, batch, groups, channels, filters // groups, *sizes, *window)
 
 
-@cached_plan
+@tunable_plan
 def _plan_gather(
     arithmetic: Arithmetic, source: Spec, weight: Spec, output: Output, window: tuple[Ints, ...], dgrad: bool
 ) -> Product:
@@ -42,10 +43,10 @@ def _plan_gather(
     return plan_gather(conv, _channels_last(source), _channels_last(weight), output, dgrad)
 
 
-@cached_plan
-def _plan_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Spec, window: tuple[Ints, ...]) -> Product:
-    conv = _conv(arithmetic, x, dy, dw, window)
-    return plan_wgrad(conv, _channels_last(x), _channels_last(dy), Output(_channels_last(dw)))
+@tunable_plan
+def _plan_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> Product:
+    conv = _conv(arithmetic, x, dy, dw.y, window)
+    return plan_wgrad(conv, _channels_last(x), _channels_last(dy), dw.viewed(_channels_last))
 
 
 class Operands(NamedTuple):
@@ -143,5 +144,5 @@ def wgrad(
     channels_last: bool,
 ) -> None:
     arithmetic = Arithmetic.of(target, x.dtype, _SWITCHES)
-    product = _plan_wgrad(arithmetic, spec_of(x), spec_of(dy), spec_of(dw), (stride, dilation, before))
+    product = _plan_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
     product.run(target, dw, x, dy, alpha=alpha)

@@ -152,7 +152,7 @@ class Banded(Packing):
         and the band each cross memory twice more, at 13 bytes a cycle.
         """
         copies = 2 * (self.asked.bytes + self.dense.weight_bytes)
-        return self.dense.flops / 2 / 700 + copies / 13 < self.asked.flops / 2 / 77
+        return self.dense.flops / 2 / 700 + copies / 13 < self.asked.flops / 2 / 77 or self.asked.arithmetic.as_large
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return self._repack(moved(spec, -2, -1), channels)

@@ -58,12 +58,12 @@ class Conv(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether its floor is above some 2 µs. A smaller problem takes as long as a launch, whatever its tile."""
-        return self.flops >= 2e9 or self.bytes >= 6e6
+        return self.flops >= 2e9 or self.bytes >= 6e6 or self.arithmetic.as_large
 
     @property
     def is_huge(self) -> bool:
         """Whether it is worth a kernel of its own, where smaller problems of the same layer share a few."""
-        return gates.floor_seconds(self.flops, self.bytes) > gates.LARGE_SECONDS
+        return gates.floor_seconds(self.flops, self.bytes) > gates.LARGE_SECONDS or self.arithmetic.as_large
 
     def pitch(self, channels: int) -> int:
         """How many channels a packed operand holds for each group. An asynchronous load needs 8 bytes or more."""

@@ -1,0 +1,87 @@
+"""The tuner's winners on disk: one JSON file for each card and Triton version, with an entry for each size class.
+
+A file of the same name in `tuned/`, beside this module, ships with the package. The user's own entries outrank it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import json
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+
+from tritonops.geometry import Ints
+from tritonops.runtime.files import replacing
+from tritonops.runtime.targets import Target
+
+FORMAT = 1  # part of each file's name too, so that releases with different formats never overwrite each other
+TRITON_VERSION: str = triton.__version__
+SHIPPED = Path(__file__).with_name("tuned")
+
+
+class Winner(NamedTuple):
+    """Names one of the candidates that a plan offers, so that a stale or false entry can do no harm."""
+
+    tile: Ints
+    box: Ints | None
+    splits: int
+    portable: bool = False  # it is a candidate of the portable plan
+
+    def __str__(self) -> str:
+        form = "pointers" if self.box is None else f"descriptors {'×'.join(map(str, self.box))}".strip()
+        return f"{'×'.join(map(str, self.tile[:3]))} by {form}" + f" in {self.splits} splits" * (self.splits > 1)
+
+
+def path_for(target: Target) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("TRITONOPS_CACHE_DIR") or caches / "tritonops")
+    name = f"{target.card or target.name}-triton-{TRITON_VERSION}-v{FORMAT}"
+    return folder / (re.sub(r"[^\w.]+", "-", name) + ".json")
+
+
+def winners(target: Target) -> dict[str, Winner]:
+    """By size class. The files are read once in a process."""
+    return _table(path_for(target))
+
+
+def keep(target: Target, size_class: str, winner: Winner) -> None:
+    """Add a winner to what the file holds now, which another process may have changed."""
+    path = path_for(target)
+    _table(path)[size_class] = winner
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            entries = {key: each._asdict() for key, each in (_read(path) | {size_class: winner}).items()}
+            with replacing(path) as file:
+                file.write(json.dumps({"format": FORMAT, "winners": entries}, sort_keys=True).encode())
+    except OSError as error:
+        warnings.warn(f"tritonops: tuned plans last only for this process: {error}", stacklevel=2)
+
+
+@functools.cache
+def _table(path: Path) -> dict[str, Winner]:
+    return _read(SHIPPED / path.name) | _read(path)
+
+
+def _read(path: Path) -> dict[str, Winner]:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise ValueError(f"its format is {content['format']!r}")
+        return {key: _winner(**entry) for key, entry in content["winners"].items()}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        warnings.warn(f"tritonops: ignoring the damaged tuning cache {str(path)!r}: {error!r}", stacklevel=2)
+        return {}
+
+
+def _winner(tile: Any, box: Any, splits: Any, portable: Any) -> Winner:
+    return Winner(tuple(map(int, tile)), None if box is None else tuple(map(int, box)), int(splits), bool(portable))
