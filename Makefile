@@ -1,10 +1,10 @@
-# Every target but `gpu` sets up what it needs in $(VENV).
+# Every target but `gpu` and `gpu-full` sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow lint gates gpu
+.PHONY: demo test test-slow lint gates gpu gpu-full
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -28,9 +28,9 @@ lint: $(READY)
 gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --full
 
-# Installs nothing, so that it runs offline with the machine's own Python. The times are taken even if a test fails.
+# These two install nothing, so that they run offline with the machine's own Python. They write to $OUT, or results/.
 gpu:
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: PyTorch sees no GPU')"
-	timeout 270 $(PYTHON) -m pytest --quiet --numprocesses auto --maxprocesses 12 tests/kernels tests/autograd tests/codegen; \
-	tests=$$?; \
-	timeout 200 $(PYTHON) -m benchmarks.cudnn --out $${OUT:-results}/cudnn.jsonl && exit $$tests
+	$(PYTHON) -m benchmarks.gpu
+
+gpu-full:
+	$(PYTHON) -m benchmarks.gpu --full $(if $(LIMIT),--seconds $(LIMIT))

@@ -15,6 +15,9 @@ from tritonops.runtime import Target, poisoned, target_for
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+# Each op in plain PyTorch, as a table of decompositions.
+REFERENCES: dict[Any, Callable[..., Any]] = {}
+
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -127,6 +130,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
     if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
+    REFERENCES[op] = lambda *args: gather(definition.reference(*spread(args)))
     definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
     definition.vmap = staticmethod(functools.partial(_map_over_batch, call))  # type: ignore[method-assign]
     return call

@@ -19,6 +19,7 @@ LAYERS = [
     {"nn"},
     {"fusion"},
     {"onnx_import"},
+    {"bench"},
     {"cli"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

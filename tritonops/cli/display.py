@@ -23,12 +23,12 @@ def say(text: str = "", style: str = "") -> None:
     _console().print(Text(printable(text), style), soft_wrap=True)
 
 
-def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column that holds ints is aligned right, with separators of thousands."""
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], labels: int | None = None) -> None:
+    """A column is aligned right if it holds ints, which get separators, or if it comes after the first `labels`."""
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, column in enumerate(columns):
-        numeric = any(isinstance(row[index], int) for row in rows)
+        numeric = any(isinstance(row[index], int) for row in rows) or (labels is not None and index >= labels)
         table.add_column(column, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))

@@ -1,0 +1,110 @@
+"""`tritonops bench`, `tune` and `emit`."""
+
+import ast
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+
+import tritonops
+from tritonops.cli.models import with_random_inputs
+from tritonops.cli.tune import tune_model
+from tritonops.kernels.tuner import Tuner
+from tritonops.runtime.targets import TARGETS
+
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would be used")
+
+
+def rows():
+    return json.loads(Path("out.json").read_text())["rows"]
+
+
+def save_linear():
+    weight = onnx.numpy_helper.from_array(torch.randn(32, 128).numpy(), "w")
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, [64, width]) for name, width in (("x", 32), ("y", 128)))
+    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["y"], name="../product")]
+    graph = onnx.helper.make_graph(nodes, "linear", [x], [y], [weight])
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)]), "linear.onnx")
+
+
+@pytest.mark.parametrize("options", [pytest.param("--dtype fp32", marks=pytest.mark.slow), "--backward"])
+def test_a_model_is_checked_and_timed_by_layer_and_whole(tritonops_command, options):
+    done = tritonops_command(f"bench model.onnx --rehearse --jobs 0 --out out.json {options}")
+    assert done.code == 0, done.err
+    *layers, whole, _ = rows()
+    assert len(layers) >= 4 and all(row["times"].keys() == {"tritonops", "eager"} for row in layers)
+    assert whole["times"].keys() == {"tritonops", "eager", "torch.compile"} and whole["launches"] > 1
+    assert all(error < 0.1 for row in rows() for error in row["errors"].values())
+
+
+@without_a_gpu
+def test_without_a_gpu_one_convolution_gets_its_plans_and_floor(tritonops_command):
+    done = tritonops_command("bench --conv 128,64,56,56 --filters 32 --padding 1 --no-gates --jobs 0 -o out.json")
+    assert done.code == 0 and "NOT TIMED" in done.out and "conv_wgrad_by_boxes" in done.out
+    assert [row["flops"] for row in rows()] == [2 * 128 * 56 * 56 * 64 * 32 * 9] * 6
+    assert [row["moved"] > 1.5 * row["bytes"] for row in rows()] == [False] * 3 + [True] * 3  # channels-first repacks
+
+
+@without_a_gpu
+@pytest.mark.slow
+def test_without_a_gpu_a_model_gets_gate_figures(tritonops_command):
+    save_linear()
+    done = tritonops_command("bench linear.onnx -o out.json --jobs 1")
+    assert done.code == 0 and "registers" in done.out
+    assert rows()[0]["gates"]["spilled"] == 0 and rows()[0]["flops"] == 2 * 64 * 32 * 128
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bench", "either MODEL.onnx, or --conv"),
+        ("bench missing.onnx", "No such file"),
+        ("bench model.onnx --dtype int8", "--dtype must be one of"),
+        ("bench --conv 1,8", "one to three sizes"),
+        ("bench --conv 1,8,4,4 --kernel 7", "leaves no result"),
+        ("bench --conv 1,8,4,4 --groups 3", "3 groups do not divide"),
+        ("bench --conv 1,8,4,4 --stride 0", "--stride must be at least 1"),
+        ("bench --conv 1,8,4,4 --kernel a", "takes whole numbers"),
+        ("emit model.onnx --out kernels --target sm_1", "must be one of sm_80"),
+        ("emit model.onnx --out .", "new or empty folder"),
+        pytest.param("tune model.onnx", "sees no GPU", marks=without_a_gpu),
+        ("doctor --match nothing", "no check matches"),
+    ],
+)
+def test_bad_input_gets_one_line(tritonops_command, line, message):
+    refused = tritonops_command(line)
+    assert refused.code == 1 and message in refused.err and refused.err.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_tuning_a_model(tritonops_command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path))
+    save_linear()
+    model, times = with_random_inputs(Path("linear.onnx"), None, False), iter([4.0, 3.0, 2.0, 5.0])
+    with tritonops.interpret("sm_90"):
+        tune_model(model, torch.float16, False, TARGETS["sm_90"], Tuner(lambda run: next(times)))
+    shown = capsys.readouterr().out
+    assert "Tuned 1 size classes" in shown and "4.0" in shown and "2.0" in shown and str(tmp_path) in shown
+
+
+@pytest.mark.parametrize(
+    ("target", "forms"),
+    [("sm_90", ("ptx", "cubin")), pytest.param("gfx942", ("amdgcn", "hsaco"), marks=pytest.mark.slow)],
+)
+def test_emit_writes_each_kernel_and_the_launches(tritonops_command, target, forms):
+    save_linear()
+    assert tritonops_command(f"emit linear.onnx --target {target} --dtype bf16 --out new/kernels").code == 0
+    folder = Path("new/kernels")
+    (launch,) = json.loads((folder / "launches.json").read_text())["launches"]
+    assert (
+        "../product" in launch["node"] and launch["arguments"]["y"] == "*bf16" and launch["flops"] == 2 * 64 * 32 * 128
+    )
+    assert {path.name for path in folder.iterdir()} == {
+        "launches.json",
+        *(f"000_matmul_kernel.{f}" for f in ("py", *forms)),
+    }
+    source, assembly, binary = (folder / f"{launch['kernel']}.{suffix}" for suffix in ("py", *forms))
+    assert {"matmul_kernel", "finish"} < {getattr(node, "name", "") for node in ast.parse(source.read_text()).body}
+    assert target in assembly.read_text() and binary.read_bytes().startswith(b"\x7fELF")

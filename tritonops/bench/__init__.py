@@ -1,0 +1,1 @@
+"""What `tritonops bench`, `tritonops doctor` and `python -m benchmarks` share. Internal."""

@@ -1,0 +1,198 @@
+"""Small calls that together reach every kernel, for the doctor. Its plans treat each product as a large one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import tritonops
+from tritonops.autograd.blocks import Conv, Norm, block
+from tritonops.geometry import Ints
+
+Tensor = torch.Tensor
+
+
+class Weight(tuple[int, ...]):
+    """The shape of a tensor that is scaled by its fan-in, so that a product stays near 1."""
+
+    @property
+    def std(self) -> float:
+        return math.prod(self[1:]) ** -0.5
+
+
+class Example(NamedTuple):
+    function: Callable[..., Any]
+    shapes: Sequence[Ints]  # of its inputs, which are noise and all get gradients
+    backward: bool = True
+    is_smooth: bool = True
+
+
+def _conv(x: Ints, weight: Ints, transposed: bool = False, **options: Any) -> Example:
+    return Example(
+        functools.partial(tritonops.conv_transpose if transposed else tritonops.conv, **options), [x, Weight(weight)]
+    )
+
+
+def _conv_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Any:
+    options = {"alpha": 0.5, "residual": residual, "beta": 2, "activation": "silu", "return_stats": True}
+    groups = x.shape[1] // weight.shape[1]
+    return tritonops.conv(x, weight, bias, padding="same", groups=groups, **options)  # type: ignore[arg-type]
+
+
+def _moments(like: Tensor) -> tuple[Tensor, Tensor]:
+    """A running mean and variance that every dtype holds exactly."""
+    steps = (torch.arange(len(like), device=like.device) % 4).to(like.dtype)
+    return steps / 8, steps / 4 + 0.5
+
+
+def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor, training: bool = True) -> Tensor:
+    """A residual unit, whose second dgrad begins the first norm's backward. The slight kink survives rounding."""
+    convs = [Conv(weight, padding="same", groups=x.shape[1] // weight.shape[1]) for weight in (first, second)]
+    norms = [Norm(*_moments(gamma), gamma, beta, training) for _ in convs]
+    inner, skip = block(x, convs[0], norms[0], None, "leaky_relu", 0.9, hand_over=True, pass_on=True)
+    return block(inner, convs[1], norms[1], skip, "silu")
+
+
+def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
+    running = _moments(gamma)
+    return tritonops.batch_norm(x, *running, gamma, beta, residual=residual, **options), *running
+
+
+def _normalizing(shape: Ints, added: bool = False, **options: Any) -> Example:
+    shapes = [shape, shape[1:2], shape[1:2], *[shape] * added]
+    return Example(functools.partial(_batch_norm, **options), shapes, is_smooth=options.get("activation") != "relu")
+
+
+def _instance_norm(x: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+    running = _moments(gamma)
+    return tritonops.instance_norm(x, *running, gamma, beta), *running
+
+
+def _joined_statistics(*batches: Tensor) -> Any:
+    ops = torch.ops.tritonops
+    messages = sum(ops.sync_batch_norm_message(x, None, rank, len(batches)) for rank, x in enumerate(batches))
+    return ops.sync_batch_norm_join(messages, None, None, 0.1)
+
+
+def _random_mask(x: Tensor) -> Tensor:
+    return torch.ops.tritonops.dropout_mask(x, torch.tensor(7, device=x.device), [0.3])
+
+
+def _integers(x: Tensor) -> Tensor:
+    return (x * 4).to(torch.int32)
+
+
+@tritonops.fuse
+def _chain(x: Tensor, scale: Tensor, y: Tensor) -> Tensor:
+    return (x - x.mean(-1, keepdim=True)) * torch.sigmoid(scale) + y
+
+
+_IMAGE, _ODD, _PLANES = (2, 32, 16, 16), (2, 5, 9, 11), (2, 8, 96, 96)
+_UNITS = {"3×3": (32, 32, 3, 3), "1×1": (32, 32, 1, 1), "depthwise": (32, 1, 3, 3)}
+_POOLS: dict[str, Callable[[Tensor], Any]] = {
+    "max pool 3/2": lambda x: tritonops.max_pool(x, 3, 2, 1),
+    "max pool with indices": lambda x: tritonops.max_pool(x, 2, return_indices=True),
+    "avg pool 2/2": lambda x: tritonops.avg_pool(x, 2),
+    "avg pool 3/1": lambda x: tritonops.avg_pool(x, 3, 1, 1, count_include_pad=False),
+    "avg pool with an overhang": lambda x: tritonops.avg_pool(x, 3, 2, ceil_mode=True),
+    "lp pool": lambda x: tritonops.lp_pool(x, 2, 2),
+    "adaptive avg pool": lambda x: tritonops.adaptive_avg_pool(x, 5),
+    "adaptive max pool": lambda x: tritonops.adaptive_max_pool(x, 5),
+    "lp pool of power 3": lambda x: tritonops.lp_pool(x, 3, 2),
+    "global avg pool": tritonops.global_avg_pool,
+    "global max pool": tritonops.global_max_pool,
+    "global lp pool": lambda x: tritonops.global_lp_pool(x, 2),
+}
+
+EXAMPLES: dict[str, Example] = {
+    "conv 3×3": _conv((2, 128, 8, 8), (256, 128, 3, 3), padding=1),
+    "conv 3×3, 64 channels": _conv((2, 64, 9, 9), (64, 64, 3, 3), padding=1),
+    "conv 3×3, 32 channels": _conv((2, 32, 9, 9), (32, 32, 3, 3), padding=2, dilation=2),
+    "conv 5×5": _conv((1, 32, 8, 8), (16, 32, 5, 5), padding=2),
+    "conv 3×3, stride 2": _conv((2, 128, 9, 8), (128, 128, 3, 3), padding=1, stride=2),
+    "conv 1×1": _conv((2, 256, 16, 16), (256, 256, 1, 1)),
+    "conv 1×1, stride 2": _conv((2, 256, 8, 8), (256, 256, 1, 1), stride=2),
+    "conv 1-D": _conv((2, 128, 100), (128, 128, 4), padding=1),
+    "conv 3-D": _conv((1, 32, 5, 6, 6), (64, 32, 3, 3, 3), padding=1, stride=2),
+    "conv stem": _conv((2, 3, 20, 20), (64, 3, 7, 7), padding=3, stride=2),
+    "conv patches": _conv((2, 3, 32, 32), (128, 3, 16, 16), stride=16),
+    "conv in groups": _conv((2, 64, 8, 8), (64, 4, 3, 3), padding=1, groups=16),
+    "conv transposed": _conv((2, 64, 6, 6), (64, 32, 4, 4), transposed=True, padding=1, stride=2),
+    "conv depthwise 3×3": _conv((2, 32, 14, 14), (32, 1, 3, 3), padding=1, groups=32),
+    "conv depthwise, stride 2": _conv((2, 32, 15, 15), (32, 1, 5, 5), padding=2, stride=2, groups=32),
+    "conv depthwise 7×7": _conv((1, 32, 14, 14), (32, 1, 7, 7), padding=3, groups=32),
+    "conv depthwise 1-D": _conv((2, 32, 60), (32, 1, 31), padding=15, groups=32),
+    "conv depthwise 9×9": _conv((2, 2, 6, 32), (2, 1, 9, 9), padding=4, groups=2),
+    **{
+        f"conv, {mode} padding": _conv((1, 8, 7, 7), (8, 8, 3, 3), padding=1, padding_mode=mode)
+        for mode in ("reflect", "replicate", "circular")
+    },
+    **{
+        f"conv {name} with an epilogue": Example(_conv_with_epilogue, [_IMAGE, Weight(weight), (32,), _IMAGE])
+        for name, weight in _UNITS.items()
+    },
+    **{
+        f"{name} blocks, {'training' if training else 'inference'}": Example(
+            functools.partial(_two_blocks, training=training),
+            [_IMAGE, Weight(weight), Weight(weight), (32,), (32,)],
+            backward=training,
+            is_smooth=False,
+        )
+        for name, weight in _UNITS.items()
+        for training in (True, False)
+    },
+    "matmul": Example(tritonops.matmul, [(512, 128), (128, 256)]),
+    "matmul, batched and odd": Example(tritonops.matmul, [(3, 33, 45), (3, 45, 70)]),
+    "matmul of integers": Example(
+        lambda a, b: tritonops.matmul(_integers(a), _integers(b)), [(40, 24), (24, 36)], False
+    ),
+    "linear + gelu": Example(
+        functools.partial(tritonops.linear, activation="gelu"), [(256, 256), Weight((256, 256)), (256,)]
+    ),
+    **{f"{name}, {'×'.join(map(str, x))}": Example(pool, [x]) for name, pool in _POOLS.items() for x in (_IMAGE, _ODD)},
+    "global avg pool of large planes": Example(tritonops.global_avg_pool, [(1, 2, 256, 256)]),
+    "global max pool of large planes": Example(tritonops.global_max_pool, [(1, 2, 256, 256)]),
+    "max pool for inference": Example(_POOLS["max pool 3/2"], [_IMAGE], backward=False),
+    "max pool 3-D": Example(lambda x: tritonops.max_pool(x, 2), [(1, 16, 6, 8, 16)]),
+    "batch norm of rows": _normalizing((32, 48), training=True),
+    "batch norm": _normalizing(_PLANES, training=True),
+    "batch norm + relu": _normalizing(_PLANES, training=True, activation="relu"),
+    "batch norm + add + relu": _normalizing(_PLANES, added=True, training=True, activation="relu"),
+    "batch norm + relu, small": _normalizing((4, 24, 7, 7), training=True, activation="relu"),
+    "batch norm + add + relu, small": _normalizing((4, 24, 7, 7), added=True, training=True, activation="relu"),
+    "batch norm's statistics across processes": Example(_joined_statistics, [_IMAGE, _IMAGE], backward=False),
+    "batch norm, frozen": _normalizing(_IMAGE, added=True, activation="hardswish")._replace(is_smooth=False),
+    "shift batch norm": Example(lambda x: tritonops.shift_batch_norm(x, None, None, training=True), [_IMAGE], False),
+    "instance norm": Example(_instance_norm, [_PLANES, (8,), (8,)]),
+    "group norm": Example(lambda x, *affine: tritonops.group_norm(x, 4, *affine), [_IMAGE, (32,), (32,)]),
+    **{
+        f"layer norm over {length}": Example(
+            lambda x, *affine: tritonops.layer_norm(x, x.shape[-1:], *affine), [(rows, length), (length,), (length,)]
+        )
+        for rows, length in ((200, 96), (2, 40_000))
+    },
+    **{
+        f"{softmax.__name__} over {length}": Example(functools.partial(softmax, dim=-1), [(rows, length)])
+        for softmax in (tritonops.softmax, tritonops.log_softmax)
+        for rows, length in ((20, 100), (2, 40_000))
+    },
+    **{
+        f"local response over {size}, beta {beta}": Example(
+            functools.partial(tritonops.local_response_norm, size=size, alpha=0.5, beta=beta), [_IMAGE]
+        )
+        for size, beta in ((5, 0.75), (4, 0.6), (25, 0.75))
+    },
+    "cat": Example(lambda *parts: tritonops.cat(parts, 1), [_IMAGE, (2, 24, 16, 16)]),
+    "add of a bias": Example(tritonops.add, [_IMAGE, (32, 1, 1)]),
+    "mul by a gate": Example(tritonops.mul, [_IMAGE, (2, 32, 1, 1)]),
+    "a fused chain with a mean": Example(_chain, [(40, 300), (300,), (40, 300)]),
+    "random mask": Example(_random_mask, [_IMAGE], backward=False),
+    **{
+        name: Example(getattr(tritonops, name), [_ODD], is_smooth=name not in ("relu6", "hardswish"))
+        for name in ("relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish")
+    },
+}

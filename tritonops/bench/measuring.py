@@ -1,0 +1,183 @@
+"""The tasks that fill a row: check and time it, or say what can be known of it without a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import tritonops
+from tritonops.bench.cases import COMPILED, EAGER, OURS, Case, Workload, switches
+from tritonops.bench.isolation import explain
+from tritonops.bench.machine import REHEARSAL, Machine
+from tritonops.bench.results import Row
+from tritonops.fusion.counting import Kernel, counted
+from tritonops.kernels import tuner
+from tritonops.kernels.product import Product
+from tritonops.runtime import Launch, Plan, Target, gates, sass
+from tritonops.runtime.accuracy import TOLERANCE, relative_error
+from tritonops.runtime.ahead import Pending, compile_ahead, planning
+from tritonops.runtime.timing import Run, Stopwatch
+
+_stopwatch = functools.cache(Stopwatch)
+
+
+def plan_text(plan: Plan) -> str:
+    tile = "×".join(str(plan.arguments[name]) for name in ("ROWS", "COLUMNS", "DEPTH") if name in plan.arguments)
+    split = f"/{plan.grid[1]}" if plan.issued_flops and plan.grid[1:] > (1,) else ""
+    return " ".join(filter(None, (plan.kernel.__name__.removesuffix("_kernel"), tile, split)))
+
+
+def _counts(case: Case, work: Workload, plans: Sequence[Plan], machine: Machine) -> Row:
+    """Where a case does not state its work, its floor is the sum of the floors of our launches."""
+    parts = [(plan.flops, plan.bytes) for plan in plans]
+    if work.bytes is not None:
+        parts = [(work.flops or 0, work.bytes)]
+    return {
+        "flops": sum(flops for flops, _ in parts),
+        "bytes": sum(bytes for _, bytes in parts),
+        "floor": sum(machine.floor(case.dtype, *part) for part in parts),
+        "launches": len(plans),
+        "moved": sum(plan.bytes for plan in plans),
+        "plan": [] if work.is_deep else [plan_text(plan) for plan in plans],
+    }
+
+
+def _errors(work: Workload, actual: list[Any], expected: list[Any]) -> list[float]:
+    """For each result and gradient. In a deep network some gradients are nothing but noise, so all count as one."""
+    if [value is None for value in actual] != [value is None for value in expected]:
+        return [math.inf]
+    pairs = [(torch.as_tensor(a), torch.as_tensor(e)) for a, e in zip(actual, expected, strict=True) if e is not None]
+    if work.is_deep and work.wanted is not None and len(pairs) > 1:
+        rest = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs[1:], strict=True))
+        pairs = [pairs[0], (next(rest), next(rest))]
+    return [relative_error(*pair, pointwise=work.is_smooth) for pair in pairs]
+
+
+def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
+    """Yields the row as it grows. Its "running" names the contender that is to blame if nothing more comes."""
+    with contextlib.ExitStack() as stack:
+        if machine.kind == REHEARSAL:
+            stack.enter_context(tritonops.interpret())
+        work = case.workload(machine.target.device)
+        assert work.theirs
+        if work.is_deep:
+            gc.collect()  # Dynamo leaves the last network's tensors in cycles
+        row: Row = {"times": {}, "errors": {}, "running": "the float32 reference"}
+        yield row
+        # cuDNN remembers one algorithm for each problem, and in fp32 the reference has the rival's problem.
+        with switches(tf32=False, search=case.dtype == "fp32"):
+            expected = work.step(work.exact or work.theirs, widen=True)()
+        expected = [value.detach() if isinstance(value, torch.Tensor) else value for value in expected]
+        stack.enter_context(switches(case.dtype == "tf32", search=True))
+        watch = _stopwatch(machine.target.device)
+
+        def warmed(contender: str, function: Callable[..., Any]) -> tuple[Run, list[float], list[Launch]]:
+            run = work.step(function)
+            with tritonops.record() as launches:
+                errors = _errors(work, run(), expected)
+            row["errors"][contender] = min(max(errors, default=0.0), 1e30)  # JSON has no infinity
+            return run, errors, launches
+
+        allowed: Iterator[float] = itertools.repeat(TOLERANCE[case.dtype])
+        if work.is_deep:
+            yield row | {"running": EAGER}
+            allowed = (max(TOLERANCE[case.dtype], 2 * error) for error in warmed(EAGER, work.theirs)[1])
+        yield row | {"running": OURS}
+        if tune:
+            with tritonops.tune():
+                work.step(work.ours)()
+        run, errors, launches = warmed(OURS, work.ours)
+        row |= _counts(case, work, [each._plan for each in launches], machine)
+        for error, limit in zip(errors, allowed, strict=False):
+            if not error <= limit or math.isinf(error):
+                yield row | {"failure": f"wrong values: the error is {error:.2g}, and {limit:.2g} is allowed"}
+                return
+        row["times"][OURS] = watch.time(run)._asdict()
+        for rival in case.rivals:
+            yield row | {"running": rival}
+            try:
+                run = warmed(rival, _compiled(work.theirs, machine) if rival == COMPILED else work.theirs)[0]
+                row["times"][rival] = watch.time(run)._asdict()
+            except Exception as failure:
+                row["failure"] = f"{rival}: {explain(failure)}"
+        yield row
+
+
+def _compiled(function: Callable[..., Any], machine: Machine) -> Callable[..., Any]:
+    torch.compiler.reset()  # or Dynamo, after a few rows of one function, would stop compiling it
+    return torch.compile(function, dynamic=False, backend="eager" if machine.kind == REHEARSAL else "inductor")
+
+
+class Planned(NamedTuple):
+    before: list[Pending]  # the timed call, as a backward's forward is
+    ours: list[Pending]
+    pytorch: list[Kernel]
+
+    @property
+    def cost(self) -> dict[str, int]:
+        kernels = [*(each.plan for each in self.ours), *self.pytorch]
+        return {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}
+
+
+def planned(case: Case, work: Workload, function: Callable[..., Any], target: Target) -> Planned:
+    with switches(case.dtype == "tf32"), counted() as others, planning(target) as pending:
+        run = work.step(function, values=False)
+        before, others[:] = len(pending), []
+        run()
+    return Planned(pending[:before], pending[before:], others)
+
+
+def count(case: Case, machine: Machine, with_gates: bool) -> Iterator[Row]:
+    work = case.workload("cpu", values=False)
+    found = planned(case, work, work.ours, machine.target)
+    pending = found.ours
+    row = _counts(case, work, [each.plan for each in pending], machine) | found.cost
+    if work.theirs:
+        row["counted"] = {EAGER: planned(case, work, work.theirs, machine.target).cost}
+    yield row
+    if with_gates and pending and not work.is_deep:
+        main = max(pending, key=lambda each: (each.plan.issued_flops, each.plan.flops, each.plan.bytes))
+        yield row | {"gates": _gate_figures(main.compiled(machine.target), machine.target)}
+
+
+def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
+    figures = {"shared KiB": gates.builds(launch).figure, "programs per SM": gates.fills_the_chip(launch).figure}
+    if launch._plan.issued_flops:
+        figures["waste"] = gates.little_waste(launch).figure
+    if target.backend == "cuda":
+        figures |= {"registers": sass.resources(launch.kernel)["REG"], "spilled": gates.no_spills(launch).figure}
+        if not launch._plan.issued_flops:
+            figures["wide share"] = gates.wide_accesses(launch).figure
+        elif target.capability == 90 and gates.tensor_cores(launch):
+            figures["issue load"] = gates.issue_load(launch).figure
+    return figures
+
+
+def launch_entrants(problem: tuner.Problem) -> Product:
+    """For `planning_by`, while `planning`: adds the launches that the tuner will make."""
+    simple = problem.simplified
+    if entries := tuner.open_entrants(simple):
+        trial = tuner.Trial(simple, values=False)
+        for product in (simple.portable.plan(), *map(simple.plan_for, entries)):
+            trial.runner(product)()
+    return problem.plan()
+
+
+def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool = False) -> Iterator[int]:
+    """A task that yields how many launches it has compiled. A case that fails here will fail again, and say why."""
+    pending: list[Pending] = []
+    for case in cases:
+        with contextlib.suppress(Exception), tuner.planning_by(launch_entrants) if tune else contextlib.nullcontext():
+            work = case.workload("cpu", values=False)
+            found = planned(case, work, work.ours, target)
+            pending += found.before + found.ours
+        yield 0
+    for done, _ in enumerate(compile_ahead(target, pending, jobs), 1):
+        yield done

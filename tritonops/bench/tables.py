@@ -1,0 +1,218 @@
+"""Results as tables of text. In a rehearsal every digit that comes from a clock is masked."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, OURS
+from tritonops.bench.machine import REHEARSAL, TIMED, UNTIMED
+from tritonops.bench.results import Results, Row, key_of, mean_ratio, ratio, title_of
+from tritonops.errors import ArgumentError
+
+RIVALS = (EAGER, COMPILED)
+_GATES = ("registers", "spilled", "shared KiB", "programs per SM", "issue load", "waste", "wide share")
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: list[Sequence[str]]
+    labels: int = 1  # the leading columns, which hold words
+
+
+def headline(results: Results) -> str:
+    machine = results.machine
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    if results.kind == REHEARSAL:
+        return (
+            "REHEARSAL, NOT A RESULT: toy sizes in Triton's interpreter, with Dynamo's eager backend for "
+            f"torch.compile. Every timed figure is masked. {versions}."
+        )
+    if results.kind == UNTIMED:
+        return (
+            f"NOT TIMED: there is no GPU. Work is counted, floors are a reference H100's, and the other figures are "
+            f"read from the main kernel as compiled for {machine['target']}. {versions}."
+        )
+    copy, product = machine["ceilings"]["copy"], machine["ceilings"]["bf16"]
+    return (
+        f"Timed on {machine['card']}, which copies {copy / 1e9:,.0f} GB/s and multiplies {product / 1e12:.0f} TFLOP/s "
+        f"in bf16, with {machine['tuned plans']} tuned plans. {versions}."
+    )
+
+
+def _figure(kind: str) -> Callable[..., str]:
+    def figure(value: float | None, pattern: str = "{:,.1f}") -> str:
+        text = "" if value is None else pattern.format(value)
+        return text if kind == TIMED else re.sub(r"\d[\d,.]*", "###", text)
+
+    return figure
+
+
+def verdict(row: Row, kind: str) -> str:
+    """A few words on a row, for a line of progress."""
+    figure, words = _figure(kind), []
+    if OURS in row.get("times", {}):
+        words.append(figure(row["times"][OURS]["device"], "{:,.1f} µs"))
+        words += [f"{figure(ratio(row, rival), '{:.2f}')} × {rival}" for rival in RIVALS if rival in row["times"]]
+    if "failure" in row:
+        words.append(f"FAILED: {row['failure']}")
+    return ", ".join(words) or f"{row['launches']} launch{'es' * (row['launches'] != 1)}, not timed"
+
+
+def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[str, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[field] for field in fields)].append(row)
+    return groups
+
+
+def _table(title: str, lines: list[dict[str, str]], labels: int) -> Table:
+    """Without the columns that no line fills."""
+    columns = [column for column in lines[0] if any(line[column] for line in lines)]
+    labels = sum(column in columns for column in list(lines[0])[:labels])
+    return Table(title, columns, [[line[column] for column in columns] for line in lines], labels)
+
+
+def _timed_line(row: Row, results: Results) -> dict[str, str]:
+    figure, times = _figure(results.kind), row.get("times", {})
+    ours, eager = times.get(OURS), times.get(EAGER, {})
+    if ours is None:
+        ours, rate, share = {}, "", ""
+    else:
+        ceilings = results.machine["ceilings"]
+        if row["flops"] / ceilings[row["dtype"]] > row["bytes"] / ceilings["copy"]:
+            rate = figure(row["flops"] / ours["device"] / 1e6, "{:,.0f} TFLOP/s")
+        else:
+            rate = figure(row["bytes"] / ours["device"] / 1e3, "{:,.0f} GB/s")
+        share = figure(row["floor"] / ours["device"], "{:.0%}")
+
+    def pair(field: str, scale: float = 1) -> str:
+        return " / ".join(figure(side[field] * scale, "{:,.0f}") for side in (ours, eager) if side)
+
+    return {
+        "row": row["name"],
+        "pass": row["step"],
+        "µs": figure(ours.get("device")) or "FAILED",
+        "spread": figure(ours.get("spread")),
+        "rate": rate,
+        "of floor": share,
+        "eager µs": figure(eager.get("device")),
+        **{f"× {rival}": figure(ratio(row, rival), "{:.2f}") for rival in RIVALS},
+        "wall µs": pair("wall"),
+        "host µs": pair("host"),
+        "peak MB": pair("memory", 1e-6),
+    }
+
+
+def _counted_line(row: Row) -> dict[str, str]:
+    def figure(value: float | None, scale: float = 1) -> str:
+        return "" if value is None else f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
+
+    plan, eager = " + ".join(row.get("plan", ())), row.get("counted", {}).get(EAGER, {})
+    return {
+        "row": row["name"],
+        "pass": row["step"],
+        "plan": plan if "launches" in row else "FAILED",
+        "GFLOP": figure(row.get("flops") or None, 1e-9),
+        "least MB": figure(row.get("bytes"), 1e-6),
+        "moved MB": figure(row.get("moved"), 1e-6),
+        "eager MB": figure(eager.get("moved"), 1e-6),
+        "launches": " / ".join(str(side["launches"]) for side in (row, eager) if "launches" in side),
+        "floor µs": figure(row.get("floor")),
+        **{gate: figure(row.get("gates", {}).get(gate)) for gate in _GATES},
+    }
+
+
+def details(results: Results) -> Iterator[Table]:
+    for key, rows in grouped(results.rows.values(), "suite", "dtype", "layout").items():
+        title = ", ".join(filter(None, key)) + ("" if results.kind == TIMED else f" ({results.kind})")
+        if results.kind == UNTIMED:
+            yield _table(title, [_counted_line(row) for row in rows], labels=3)
+        else:
+            yield _table(title, [_timed_line(row, results) for row in rows], labels=2)
+
+
+def _best_layouts(rows: Iterable[Row]) -> Iterator[Row]:
+    """For a problem that was timed in both layouts, a row with each contender's better one."""
+    for twins in grouped(rows, "suite", "name", "step", "dtype").values():
+        sides = [row.get("times", {}) for row in twins if row["layout"] in LAYOUTS]
+        if len(sides) == 2:
+            shared = sides[0].keys() & sides[1].keys()
+            times = {name: min((side[name] for side in sides), key=lambda each: each["device"]) for name in shared}
+            yield twins[0] | {"layout": "each at its best", "times": times}
+
+
+def summary(results: Results) -> Table:
+    figure, lines = _figure(results.kind), []
+    rows = [*results.rows.values(), *_best_layouts(results.rows.values())]
+    for key, members in grouped(rows, "suite", "group", "dtype", "layout").items():
+        known = [(value, row) for row in members if (value := ratio(row, EAGER)) is not None]
+        worst = min(known, key=lambda pair: pair[0], default=None)
+        lines.append(
+            {
+                "rows": ", ".join(filter(None, key)),
+                "worst": f"{worst[1]['name']} {worst[1]['step']}" if worst and results.kind == TIMED else "",
+                "its ratio": figure(worst and worst[0], "{:.2f}"),
+                "timed": f"{len(known)} of {len(members)}",
+                "losses": figure(sum(value < 1 for value, _ in known), "{}"),
+                **{f"× {r}": figure(mean_ratio(ratio(row, r) for row in members), "{:.2f}") for r in RIVALS},
+                "× eager, wall": figure(mean_ratio(ratio(row, EAGER, "wall") for row in members), "{:.2f}"),
+            }
+        )
+    title = "Geometric means of the rival's time over ours; over 1 is a win"
+    return _table(title + ("" if results.kind == TIMED else f" ({results.kind})"), lines, labels=2)
+
+
+def failures(results: Results) -> list[str]:
+    return [f"FAILED {title_of(row)}: {row['failure']}" for row in results.failed]
+
+
+def changes(new: Results, old: Results) -> list[tuple[Row, Row]]:
+    """The rows that both have a figure for: ours, or without timings the bytes that we move."""
+    if new.kind != old.kind:
+        raise ArgumentError(f"cannot compare a file that is {new.kind!r} with one that is {old.kind!r}")
+
+    def has_figure(row: Row | None) -> bool:
+        return row is not None and ("moved" in row if new.kind == UNTIMED else OURS in row.get("times", {}))
+
+    pairs = [(row, old.rows[key]) for key, row in new.rows.items() if has_figure(row) and has_figure(old.rows.get(key))]
+    if not pairs:
+        raise ArgumentError("the two files have no measured row in common")
+    return pairs
+
+
+def speed_up(new: Row, old: Row) -> float:
+    return old["times"][OURS]["device"] / new["times"][OURS]["device"]
+
+
+def comparison(new: Results, old: Results) -> Table:
+    pairs, figure = changes(new, old), _figure(new.kind)
+    left_out = len(new.rows.keys() | old.rows.keys()) - len(pairs)
+    note = f"; {left_out} rows failed or are missing in one file" * bool(left_out)
+    if new.kind == UNTIMED:
+        sides = [(key_of(a), *map(_counted_line, (a, b))) for a, b in pairs]
+        fields = ("plan", "moved MB", *_GATES)
+        lines = [
+            {"row": " ".join(key[1:])} | {f: a[f] if a[f] == b[f] else f"{b[f]} → {a[f]}" for f in fields}
+            for key, a, b in sides
+        ]
+        return _table(f"From the baseline to this run (not timed){note}", lines, labels=2)
+
+    def line(after: Row, before: Row) -> dict[str, Any]:
+        a, b = after["times"][OURS], before["times"][OURS]
+        is_clear = abs(a["device"] - b["device"]) > a["spread"] + b["spread"] and new.kind == TIMED
+        return {
+            "row": title_of(after),
+            "baseline µs": figure(b["device"]),
+            "µs": figure(a["device"]),
+            "speed-up": figure(speed_up(after, before), "{:.2f}"),
+            "beyond the spread": ("faster" if a["device"] < b["device"] else "slower") * is_clear,
+            "× eager, baseline": figure(ratio(before, EAGER), "{:.2f}"),
+            "× eager": figure(ratio(after, EAGER), "{:.2f}"),
+        }
+
+    mean = figure(mean_ratio(speed_up(*pair) for pair in pairs), "{:.3f}")
+    return _table(f"Speed-up over the baseline ({new.kind}): {mean}{note}", [line(*pair) for pair in pairs], labels=1)

@@ -1,0 +1,87 @@
+"""`tritonops doctor`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from typing import Annotated
+
+import torch
+import typer
+
+from tritonops.bench import checkup
+from tritonops.bench.isolation import OUT_OF_TIME, Task, Workers, cores
+from tritonops.bench.machine import versions
+from tritonops.bench.running import progress
+from tritonops.cli.display import say, show_table
+from tritonops.errors import ArgumentError
+from tritonops.runtime import Target, tuning_cache
+from tritonops.runtime.targets import INTERPRETER, device_target, named_target
+
+_WORKER_BYTES = 2**31  # on the GPU and on the host, with room to spare
+
+
+def doctor(
+    match: Annotated[str, typer.Option(help="Only the checks whose name holds this, such as 'pool'.")] = "",
+    device: Annotated[int, typer.Option(min=0, help="The GPU to check.")] = 0,
+    target: Annotated[
+        str | None, typer.Option(help="Without a GPU, interpret every tile of this chip, which takes minutes.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Stop after this long.", show_default=False)] = math.inf,
+    jobs: Annotated[
+        int | None, typer.Option(min=0, help="Processes: by default one a core. 0 keeps to this one.")
+    ] = None,
+) -> None:
+    """Show versions and devices, and check every kernel variant against the PyTorch path in float64."""
+    deadline, chip = time.monotonic() + seconds, INTERPRETER if target is None else named_target("--target", target)
+    if os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise ArgumentError("with TRITON_INTERPRET set, the reference would run on the kernels too; unset it")
+    say(", ".join(f"{name} {version}" for name, version in versions().items()))
+    count, room = torch.cuda.device_count(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device >= max(count, 1):
+        raise ArgumentError(f"--device {device}: PyTorch sees {count} GPUs")
+    if count:
+        show_table(("device", "card", "target", "multiprocessors", "MiB", "tuned plans"), map(_card, range(count)))
+        chip, room = device_target(device), min(room, torch.cuda.mem_get_info(device)[0])
+    else:
+        say("PyTorch sees no GPU, so the kernels run in Triton's interpreter. No compiled code is checked.")
+    checks = checkup.checks_for(chip, match)
+    if not checks:
+        raise ArgumentError(f"no check matches {match!r}")
+    with Workers(max(min(cores(), room // _WORKER_BYTES), 1) if jobs is None else jobs) as workers:
+        _examine(checks, chip, workers, deadline)
+
+
+def _card(index: int) -> tuple[object, ...]:
+    chip, memory = device_target(index), torch.cuda.get_device_properties(index).total_memory
+    return chip.device, chip.card, chip.name, chip.multiprocessors, memory >> 20, len(tuning_cache.winners(chip))
+
+
+def _examine(checks: list[checkup.Check], chip: Target, workers: Workers, deadline: float) -> None:
+    tasks = [Task(functools.partial(checkup.examine, check, chip), 120 if chip.card else math.inf) for check in checks]
+    passed, failures, kernels = 0, [], set()
+    for number, finding, failure in workers.run(tasks, deadline):
+        if failure == OUT_OF_TIME:
+            continue
+        if failure is None and not finding.error <= finding.allowed:
+            failure = f"the error is {finding.error:.2g}, and {finding.allowed:g} is allowed"
+        if failure is None:
+            passed += 1
+            kernels.update(finding.kernels)
+        else:
+            launched = dict.fromkeys(map(checkup.plan_text, checkup.planned(checks[number], chip)[0]))
+            failures.append(f"FAILED {checks[number]}: {failure}. It launches {', '.join(launched)}.")
+        verdict = f"FAILED: {failure}" if failure else f"error {finding.error:.1e}"
+        progress(f"[{number + 1}/{len(checks)}] {checks[number]}: {verdict}")
+    for line in failures:
+        say(line, "red")
+    where = f"on {chip.card}" if chip.card else "in the interpreter, not on a GPU"
+    say(f"{passed} of {len(checks)} checks passed {where}, over {len(kernels)} kernels and tiles.", "bold")
+    if left := len(checks) - passed - len(failures):
+        say(f"The time was up with {left} checks left.")
+    if failures:
+        raise ArgumentError(
+            f"{len(failures)} checks failed. TRITONOPS_PORTABLE=1 avoids the kernels that use descriptors"
+        )

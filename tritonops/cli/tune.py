@@ -1,0 +1,70 @@
+"""`tritonops tune`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import torch
+import typer
+
+from tritonops.bench.cases import Workload
+from tritonops.bench.isolation import cores
+from tritonops.bench.measuring import launch_entrants
+from tritonops.bench.models import Model
+from tritonops.bench.running import progress
+from tritonops.cli.arrays import ShapeOption
+from tritonops.cli.display import say, show_table
+from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
+from tritonops.errors import ArgumentError
+from tritonops.fusion.counting import counted
+from tritonops.kernels.tuner import Contest, Tuner, planning_by
+from tritonops.runtime import Target, tuning_cache
+from tritonops.runtime.ahead import compile_ahead, planning
+from tritonops.runtime.targets import device_target
+
+
+def tune(
+    model: ModelArgument,
+    dtype: CastOption = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Tune a training step: batch statistics and gradients.")
+    ] = False,
+    shapes: ShapeOption = None,
+    dynamic_batch: DynamicBatchOption = False,
+) -> None:
+    """Time the few best plans of a model's convolutions and matmuls on this GPU, and keep the winners."""
+    source, cast_to = with_random_inputs(model, shapes, dynamic_batch), cast(dtype)
+    if not torch.cuda.is_available():
+        raise ArgumentError("tuning times kernels, and PyTorch sees no GPU")
+    tune_model(source, cast_to, train, device_target(0), Tuner())
+
+
+def tune_model(model: Model, dtype: torch.dtype | None, train: bool, target: Target, tuner: Tuner) -> None:
+    module = model.load(dtype=dtype)
+    if train:
+        module.train()
+
+    def step(device: str, values: bool) -> None:
+        work = Workload(module.to(device), None, model.inputs_as(dtype, device), [] if train else None)
+        work.step(work.ours, values=values)()
+
+    with planning_by(launch_entrants), counted(), planning(target) as pending:
+        step("cpu", values=False)
+    progress(f"Compiling the candidates in {cores()} processes.")
+    for done, _ in enumerate(compile_ahead(target, pending, cores()), 1):
+        if done % 50 == 0:
+            progress(f"{done} kernels are compiled.")
+    with planning_by(tuner):
+        step(target.device, values=True)
+    if tuner.contests:
+        columns = "size class", "winner", "model's choice, µs", "winner, µs", "timed", "rejected"
+        show_table(columns, map(_line, tuner.contests), labels=2)
+    say(f"Tuned {len(tuner.contests)} size classes. {len(tuning_cache.winners(target))} are known for this card.")
+    say(f"They are kept in {tuning_cache.path_for(target)}.")
+
+
+def _line(contest: Contest) -> tuple[object, ...]:
+    times = (
+        f"{contest.times[entry]:,.1f}" if entry in contest.times else "" for entry in (contest.modelled, contest.winner)
+    )
+    return contest.size_class, str(contest.winner), *times, len(contest.times), len(contest.rejected)
