@@ -9,7 +9,6 @@ that call then spends on binding its arguments and finding the compiled kernel; 
 from __future__ import annotations
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -29,9 +28,9 @@ TARGET = TARGETS["sm_90"]
 Step = tuple[Callable[[], torch.Tensor], tuple[torch.Tensor, ...]]
 
 
-def _leaf(*shape: int) -> torch.Tensor:
+def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-    return torch.empty(shape, memory_format=layout, requires_grad=True)
+    return torch.empty(shape, dtype=dtype, memory_format=layout, requires_grad=True)
 
 
 def _batch_norm(*shape: int, activation: str | None = None) -> Step:
@@ -45,8 +44,24 @@ def _max_pool() -> Step:
     return lambda: tritonops.max_pool2d(x, 3, 2, 1), (x,)
 
 
+def _conv(bias: bool, *shape: int) -> Step:
+    leaves = _leaf(*shape, dtype=torch.bfloat16), _leaf(64, shape[1], 3, 3, dtype=torch.bfloat16)
+    operands = (*leaves, _leaf(64, dtype=torch.bfloat16)) if bias else leaves
+    return lambda: tritonops.conv2d(*operands, padding=1), operands
+
+
+def _add(*other: int) -> Step:
+    x, y = _leaf(8, 64, 16, 16), _leaf(*other)
+    return lambda: tritonops.add(x, y), (x, y)
+
+
 # To measure another op, add a row.
 ROWS: dict[str, Callable[[], Step]] = {
+    "conv 3×3, (2, 64, 8, 8)": lambda: _conv(False, 2, 64, 8, 8),
+    "conv 3×3 by descriptors, (32, 64, 32, 32)": lambda: _conv(False, 32, 64, 32, 32),
+    "conv 3×3 + bias, (8, 64, 16, 16)": lambda: _conv(True, 8, 64, 16, 16),
+    "add, (8, 64, 16, 16)": lambda: _add(8, 64, 16, 16),
+    "add of a bias, (8, 64, 16, 16)": lambda: _add(64, 1, 1),
     "batch norm, (32, 64)": lambda: _batch_norm(32, 64),
     "batch norm + ReLU, (8, 64, 16, 16)": lambda: _batch_norm(8, 64, 16, 16, activation="relu"),
     "max pool, (8, 64, 16, 16)": _max_pool,
@@ -95,8 +110,8 @@ def _launching_by(execute: Callable[[Plan, tuple[Any, ...]], Any]) -> Iterator[N
         modes.modes.pop()
 
 
-def measure(step: Step, rounds: int = 15, calls: int = 200) -> Times:
-    """Medians over rounds that take turns, so that a busy machine slows all three alike."""
+def measure(step: Step, rounds: int = 60, calls: int = 25) -> Times:
+    """The best of many short rounds that take turns, which other work on the machine disturbs least."""
     x = _leaf(8)
     empty = _train((lambda: _Empty.apply(x), (x,)))
     launches: list[tuple[Plan, tuple[Any, ...]]] = []
@@ -111,7 +126,7 @@ def measure(step: Step, rounds: int = 15, calls: int = 200) -> Times:
             ours()
         bind_all()
         samples = [[_microseconds(part, calls) for part in (ours, empty, bind_all)] for _ in range(rounds)]
-    return Times(len(launches), *map(statistics.median, zip(*samples, strict=True)))
+    return Times(len(launches), *map(min, zip(*samples, strict=True)))
 
 
 def main() -> None:
