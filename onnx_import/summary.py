@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from tritonops.geometry import make_window
 from tritonops.onnx_import.builder import Build, Step
-from tritonops.onnx_import.errors import Problem
+from tritonops.onnx_import.errors import OnnxError, Problem
+from tritonops.onnx_import.handlers._windows import window
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.module import is_reserved
 from tritonops.onnx_import.parsing import ParsedModel, node_label
@@ -56,6 +58,7 @@ def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) ->
     uncounted = {index: tensor.numel() for index, tensor in enumerate(choice.tensors) if tensor.requires_grad}
     layers = []
     for step in steps:
+        _check_window(step)
         read = [
             value.weight for part in _all(step) if part.node.op_type != "Identity" for value in part.inputs if value
         ]
@@ -65,6 +68,25 @@ def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) ->
         layers.append(Layer(node_label(step.node), operator, step.place, shape, parameters, _flops(step)))
     outputs = [Port.of(value) for value in model.graph.outputs]
     return Summary(model.opsets, inputs, outputs, assumed, choice.weights, layers, build.problems)
+
+
+def _check_window(step: Step) -> None:
+    """Loading lets a window that does not fit pass, as its branch may never run. Here its figures would be false."""
+    node, attributes = step.node, step.node.attributes
+    if node.domain or node.op_type not in ("Conv", "MaxPool", "AveragePool", "LpPool") or step.place is None:
+        return
+    try:
+        sizes = _known(step.inputs[0])[2:]
+        kernel = _known(step.inputs[1])[2:] if node.op_type == "Conv" else attributes["kernel_shape"].as_ints()
+    except LookupError:
+        return
+    lists = (list(attributes.get_ints(name) or ()) for name in ("pads", "strides", "dilations"))
+    named = {"stride": 1, "padding": 0, "dilation": 1}
+    named |= window(attributes.get_string("auto_pad", "NOTSET"), *lists)  # type: ignore[arg-type]
+    label = f"node {node_label(node)!r}"
+    found = make_window(label, sizes, kernel, **named)  # type: ignore[arg-type]
+    if min(found.output_sizes(sizes, bool(attributes.get_int("ceil_mode"))), default=1) < 1:
+        raise OnnxError(f"{label} ({node.op_type}): its window spans {found.extent}, and does not fit {tuple(sizes)}")
 
 
 def _all(step: Step) -> Iterator[Step]:

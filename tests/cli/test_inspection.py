@@ -1,6 +1,7 @@
 import json
 
 import onnx
+import pytest
 
 from tests.onnx_import.support import floats, ints, parse
 
@@ -30,6 +31,18 @@ def test_sizes_are_followed_through_shape_arithmetic(tritonops_command):
     layers = json.loads(tritonops_command("inspect old.onnx --json").out)["layers"]
     assert [layer["place"] for layer in layers] == ["host", "host", "kernels", "torch", "kernels"]
     assert (layers[-1]["shape"], layers[-1]["flops"]) == ([1, 6, 7], 2 * 6 * 7)
+
+
+@pytest.mark.parametrize(
+    "node", ["Conv (x, w)", "Conv <strides = [2, 2]> (x, w)", "MaxPool <kernel_shape = [3, 3], dilations = [2, 2]> (x)"]
+)
+def test_a_window_that_does_not_fit_is_refused(tritonops_command, node):
+    onnx.save(
+        parse(f"(float[1, 1, H, 9] x) => (float[] y) {{ [wide] y = {node} }}", w=floats(1, 1, 5, 5)), "tight.onnx"
+    )
+    assert tritonops_command("inspect tight.onnx --shape x=1,1,5,9").code == 0
+    refused = tritonops_command("inspect tight.onnx --shape x=1,1,4,9")
+    assert refused.code == 1 and "'wide'" in refused.err and "spans (5, 5), and does not fit (4, 9)" in refused.err
 
 
 def test_every_unsupported_node_at_once(tritonops_command):

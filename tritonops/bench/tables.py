@@ -117,7 +117,7 @@ def _counted_line(row: Row) -> dict[str, str]:
         "pass": row["step"],
         "plan": plan if "launches" in row else "FAILED",
         "GFLOP": figure(row.get("flops") or None, 1e-9),
-        "least MB": figure(row.get("bytes"), 1e-6),
+        "least MB": figure(row.get("bytes") if plan else None, 1e-6),
         "moved MB": figure(row.get("moved"), 1e-6),
         "eager MB": figure(eager.get("moved"), 1e-6),
         "launches": " / ".join(str(side["launches"]) for side in (row, eager) if "launches" in side),
