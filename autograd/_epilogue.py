@@ -17,6 +17,7 @@ from tritonops.autograd._operator import Operator, register
 from tritonops.autograd._reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.errors import ArgumentError
+from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels import epilogue_backward as kernels
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.reference import epilogue as reference
@@ -48,8 +49,7 @@ def epilogue_arguments(
     """Check a caller's epilogue for a result of this shape, and give the op's arguments from `alpha` on."""
     check_activation(op, activation)
     if residual is not None:
-        sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-        if residual.ndim > len(shape) or any(have != want and have != 1 for have, want in sizes):
+        if not broadcasts_to(residual.shape, shape):
             raise ArgumentError(
                 f"{op}: residual has shape {tuple(residual.shape)}, which does not broadcast to {tuple(shape)}"
             )
@@ -58,7 +58,7 @@ def epilogue_arguments(
     for name, value in (("alpha", alpha), ("beta", beta), ("negative_slope", slope)):
         if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{op}: {name} must be a Python number, got {type(value).__name__}")
-    if return_stats and math.prod(shape) == 0:
+    if return_stats and not holds(math.prod(shape) > 0):
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
     keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
     return float(alpha), float(beta), activation, float(slope), keep, bool(return_stats)

@@ -11,6 +11,8 @@ import torch
 
 from tritonops.autograd import _pooling_ops as ops
 from tritonops.autograd._arguments import FLOAT_DTYPES, autocast, check_dtype, is_channels_last
+from tritonops.autograd.elementwise import mul
+from tritonops.autograd.fused import fuse
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, Padding, PerAxis, make_window, per_axis
 
@@ -23,6 +25,9 @@ _ALWAYS_CHANNELS_FIRST = ("avg_pool3d", "lp_pool3d", "adaptive_avg_pool3d", "ada
 # Where autocast on a CPU runs it in float32.
 _FLOAT32_ON_CPU = ("avg_pool3d", "lp_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "max_pool3d")
 
+_magnitude = fuse(lambda input: input.abs())
+_negative_magnitude = fuse(lambda input: -input.abs())
+
 
 class Sliding(NamedTuple):
     """A caller's description of a window, not yet checked."""
@@ -32,6 +37,15 @@ class Sliding(NamedTuple):
     padding: Padding
     dilation: PerAxis
     ceil_mode: bool
+
+
+def _is_known_equal(kernel: Ints, sizes: Ints) -> bool:
+    """Without a guard, which would make a traced graph refuse the one size that equals the kernel's."""
+    if not torch.compiler.is_compiling():
+        return kernel == sizes
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return all(statically_known_true(a == b) for a, b in zip(kernel, sizes, strict=True))
 
 
 def _sliding_geometry(op: str, sizes: Ints, is_twin: bool, sliding: Sliding) -> tuple[Ints, Ints]:
@@ -52,7 +66,7 @@ def _sliding_geometry(op: str, sizes: Ints, is_twin: bool, sliding: Sliding) -> 
         raise ArgumentError(
             f"{op}: a window of extent {window.extent} does not fit in an input of size {sizes} with padding {padding}"
         )
-    if window.kernel == sizes and window.extent == sizes and max(window.before + window.after) == 0:
+    if _is_known_equal(window.kernel, sizes) and window.extent == sizes and max(window.before + window.after) == 0:
         return outputs, ()  # a global pool, whose kernel does not depend on the size
     return outputs, window.kernel + window.stride + window.dilation + window.before + window.after
 
@@ -161,11 +175,11 @@ def norm(
 ) -> Tensor:
     _check_input(op, input)
     power = float(norm_type)
-    if power == 0 or math.isnan(power):
+    if power == 0 or power != power:
         raise ArgumentError(f"{op}: norm_type must be a number other than zero, got {norm_type}")
-    if math.isinf(power):
-        sign = math.copysign(1, power)
-        return sign * maximum(op, rank, sign * input.abs(), where, return_indices=False)
+    if abs(power) == math.inf:
+        peak = maximum(op, rank, (_magnitude if power > 0 else _negative_magnitude)(input), where, return_indices=False)
+        return peak if power > 0 else mul(peak, -1)
     if input.is_cuda:
         (input,) = autocast(input, dtype=torch.float32)
     return _pool(op, rank, input, where, lambda *args: ops.lp_pool(*args, power, absolute))

@@ -12,6 +12,7 @@ from tritonops.autograd._generated import constant_under_compile, fused
 from tritonops.codegen.builder import Builder
 from tritonops.codegen.derivatives import sum_to
 from tritonops.errors import ArgumentError
+from tritonops.geometry import broadcasts_to, surely
 
 
 def sum_to_shape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -20,9 +21,9 @@ def sum_to_shape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     The result is `tensor` or a view of it if there is nothing to sum, and contiguous otherwise.
     """
     extra = tensor.dim() - len(shape)
-    if extra < 0 or any(size != 1 and size != tensor.shape[extra + dim] for dim, size in enumerate(shape)):
+    if not broadcasts_to(shape, tensor.shape):
         raise ArgumentError(f"sum_to_shape: {tuple(shape)} does not broadcast to {tuple(tensor.shape)}")
-    spread, target = (tuple([bool(size != 1) for size in sizes]) for sizes in (tensor.shape, shape))
+    spread, target = (tuple([not surely(size == 1) for size in sizes]) for sizes in (tensor.shape, shape))
     if spread == (False,) * extra + target:
         return tensor.view(shape) if extra else tensor
     return fused(_sum_text(tensor.dtype, spread, target), None, tensor)[0]
@@ -46,6 +47,8 @@ class _Broadcast(torch.autograd.Function):
 
 def broadcast_to(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """`tensor.expand(shape)`, whose gradient our kernel sums."""
+    if tensor.ndim == len(shape) and all(surely(own == size) for own, size in zip(tensor.shape, shape, strict=True)):
+        return tensor
     return _Broadcast.apply(tensor, shape) if tensor.requires_grad else tensor.expand(shape)
 
 

@@ -10,6 +10,7 @@ from tritonops.autograd._arguments import autocast, check_tensors
 from tritonops.autograd._generated import define, require_number
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
+from tritonops.geometry import broadcasts_to
 
 __all__ = [
     "Gelu",
@@ -101,8 +102,7 @@ def prelu(input: torch.Tensor, weight: torch.Tensor, *, broadcast: bool = False)
     if weight.dtype != input.dtype:
         raise ArgumentError(f"prelu: weight must have the dtype of input, {input.dtype}, got {weight.dtype}")
     if broadcast:
-        sizes = zip(reversed(weight.shape), reversed(input.shape), strict=False)
-        if weight.dim() > input.dim() or any(own != 1 and own != size for own, size in sizes):
+        if not broadcasts_to(weight.shape, input.shape):
             raise _bad_weight("must broadcast to the shape of input", input, weight)
         return _prelu(input, weight)
     if weight.dim() > 1 or (weight.numel() != 1 and (input.dim() < 2 or weight.numel() != input.shape[1])):

@@ -10,7 +10,7 @@ from tritonops.autograd._arguments import FLOAT_DTYPES, check_activation, check_
 from tritonops.autograd._batch_norm_ops import BatchNorm, run_batch_norm
 from tritonops.autograd._reductions import broadcast_to
 from tritonops.errors import ArgumentError
-from tritonops.geometry import broadcast_shapes
+from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.indexing import accumulator_dtype
 
 __all__ = ["BatchNorm", "batch_norm", "shift_batch_norm"]
@@ -56,9 +56,7 @@ def _checked_residual(op: str, input: Tensor, residual: Tensor) -> Tensor:
     if residual.dtype != input.dtype and not torch.is_autocast_enabled(input.device.type):
         check_dtype(op, "residual", residual, [input.dtype])
     check_dtype(op, "residual", residual)
-    if residual.shape == input.shape:
-        return residual
-    if broadcast_shapes(op, input.shape, residual.shape) != input.shape:
+    if not broadcasts_to(residual.shape, input.shape):
         raise ArgumentError(f"{op}: residual must broadcast to {tuple(input.shape)}, got {tuple(residual.shape)}")
     return broadcast_to(residual, input.shape)
 
@@ -95,7 +93,7 @@ def checked_operands(
 
 
 def _normalize(op: str, input: Tensor, *rest: Any) -> Tensor:
-    if isinstance(input, Tensor) and input.shape == (0,):  # PyTorch takes it as no samples of no channels
+    if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), *rest[:-4], None, None, *rest[-2:]).view(0)
     return run_batch_norm(*batch_norm_arguments(op, input, *rest))
 
@@ -126,12 +124,12 @@ def batch_norm_arguments(
     if not training:
         return tensors, (None, running_mean, running_var), options, None
     count = input.numel() // max(input.shape[1], 1)
-    if count == 1:
+    if not holds(count != 1):
         raise ArgumentError(
             f"{op}: Expected more than 1 value per channel when training, got input {tuple(input.shape)}"
         )
     update = None
-    if running_mean is not None and count > 0:
+    if running_mean is not None and holds(count > 0):
         update = (running_mean, running_var, checked_momentum(op, momentum), count, bool(unbiased))
     return tensors, (stats, None, None), options, update
 

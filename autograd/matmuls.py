@@ -15,9 +15,9 @@ from tritonops.autograd._epilogue import (
     through_epilogue,
 )
 from tritonops.autograd._operator import Operator, register
-from tritonops.autograd._reductions import sum_to_shape
+from tritonops.autograd._reductions import broadcast_to, sum_to_shape
 from tritonops.errors import ArgumentError
-from tritonops.geometry import broadcast_shapes
+from tritonops.geometry import broadcast_shapes, holds, surely
 from tritonops.kernels import matmul_plan as kernels
 from tritonops.reference import matmul as reference
 
@@ -132,13 +132,15 @@ def linear(
         raise ArgumentError(f"linear: weight must have 1 or 2 dimensions, got shape {tuple(weight.shape)}")
     if bias is not None and bias.ndim > 1 and residual is None:  # PyTorch lets a bias broadcast as a residual does
         bias, residual, beta = None, bias, 1
+        if input.ndim == 1 and residual.ndim == 2:  # and multiplies a vector as a matrix of one row
+            residual = residual.squeeze(0)
     return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
 
 
 def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any) -> Any:
     a, b, bias, residual = autocast(a, b, bias, residual)
     batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)
-    clash = any(left != right and left != 1 and right != 1 for left, right in batches)
+    clash = not all(surely(left == 1) or surely(right == 1) or holds(left == right) for left, right in batches)
     if clash or not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ArgumentError(f"{op}: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
     check_dtype(op, "input", a, FLOAT_DTYPES + _INTEGER_DTYPES)
@@ -156,11 +158,11 @@ def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tens
         check_dtype(op, "bias", bias, (a.dtype,))
         if tuple(bias.shape) not in (columns, (1,), ()):
             raise ArgumentError(f"{op}: bias must have shape {columns}, got {tuple(bias.shape)}")
-        bias = bias if bias.ndim and bias.shape == columns else bias.expand(columns or (1,))
+        bias = bias if bias.ndim and bias.shape == columns else broadcast_to(bias, columns or (1,))
 
     # A vector is a matrix of one row or one column, which the result then loses.
     if residual is not None and not (rows and columns):
-        residual = residual.expand(shape).reshape(*batch, *(rows or (1,)), *(columns or (1,)))
+        residual = broadcast_to(residual, shape).reshape(*batch, *(rows or (1,)), *(columns or (1,)))
     y, _, stats = _matmul(a if rows else a.unsqueeze(0), b if columns else b.unsqueeze(1), bias, residual, *epilogue)
     y = y if rows and columns else y.view(shape)
     return (y, stats) if return_stats else y

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -136,8 +137,9 @@ def normal(
 def _result_form(op: str, size: Any, dtype: torch.dtype | None, device: Any, **parameters: Any) -> torch.Tensor:
     """A tensor of one element that has the shape, dtype and device of the result."""
     for name, value in parameters.items():
-        if isinstance(value, (tuple, list)):
-            raise TypeError(f"{op}: {name} must be a number or a tensor, got {value}; give a shape as size=")
+        if not isinstance(value, (torch.Tensor, Real, torch.SymInt, torch.SymFloat)):
+            hint = "; give a shape as size=" if isinstance(value, (tuple, list)) else ""
+            raise TypeError(f"{op}: {name} must be a number or a tensor, got {value!r}{hint}")
     tensors = [value for value in parameters.values() if isinstance(value, torch.Tensor)]
     shape = broadcast_shapes(op, *(tensor.shape for tensor in tensors))
     if size is not None:

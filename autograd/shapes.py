@@ -20,7 +20,7 @@ from tritonops.codegen.builder import FusionError, Value
 from tritonops.codegen.expression import DTYPES, WIDE_UNSIGNED
 from tritonops.codegen.formula import Formula
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Ints, dense_strides, merge_axes
+from tritonops.geometry import Ints, dense_strides, holds, merge_axes, surely
 from tritonops.kernels.concatenation import plan_cat
 from tritonops.runtime import Target, launch, spec_of
 
@@ -54,7 +54,9 @@ class Cat(Operator):
                     f"got shapes {tuple(first.shape)} and {tuple(part.shape)}"
                 )
         shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
-        channels_last = all(is_channels_last(part) for part in [part for part in parts if part.numel()] or parts)
+        channels_last = all(
+            is_channels_last(part) for part in [part for part in parts if not surely(part.numel() == 0)] or parts
+        )
         return empty(first, shape, channels_last, functools.reduce(torch.promote_types, dtypes))
 
     @staticmethod
@@ -164,9 +166,9 @@ def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = Fals
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"reshape: shape must be a tuple or list of ints, got {type(shape).__name__}")
     sizes = _resolved(
-        input, [size if isinstance(size, torch.SymInt) else operator.index(size) for size in shape], allowzero
+        input, [size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in shape], allowzero
     )
-    return input.reshape(sizes) if input.is_contiguous() or _is_viewable(input, sizes) else _reshape(input, sizes)
+    return input.reshape(sizes) if _is_viewable(input, sizes) else _reshape(input, sizes)
 
 
 def _impossible(input: torch.Tensor, shape: Sequence[Any], reason: str) -> ArgumentError:
@@ -176,23 +178,25 @@ def _impossible(input: torch.Tensor, shape: Sequence[Any], reason: str) -> Argum
 
 
 def _resolved(input: torch.Tensor, shape: Sequence[Any], allowzero: bool) -> Ints:
-    if any(size < -1 for size in shape) or len([size for size in shape if size == -1]) > 1:
+    if any(surely(size < -1) for size in shape) or len([size for size in shape if surely(size == -1)]) > 1:
         raise _impossible(input, shape, "sizes must be 0 or more, but for one of -1")
-    if not allowzero and any(size == 0 for size in shape[input.dim() :]):
+    if not allowzero and any(surely(size == 0) for size in shape[input.dim() :]):
         raise _impossible(input, shape, "a 0 has no size to copy; pass allowzero=True for an empty axis")
-    sizes = [input.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(shape)]
+    sizes = [input.shape[axis] if not allowzero and surely(size == 0) else size for axis, size in enumerate(shape)]
     known = math.prod([size for size in sizes if size != -1])
     if any(size == -1 for size in sizes):
-        if known == 0:
+        if not holds(known != 0):
             raise _impossible(input, shape, "beside a size of 0, -1 could be any size")
         sizes = [input.numel() // known if size == -1 else size for size in sizes]
-    if math.prod(sizes) != input.numel():
+    if not holds(math.prod(sizes) == input.numel()):
         raise _impossible(input, shape, "the numbers of elements differ")
     return tuple(sizes)
 
 
 def _is_viewable(input: torch.Tensor, shape: Ints) -> bool:
     """Whether no new axis straddles a break in the input's strides."""
+    if (not torch.compiler.is_compiling() and input.is_contiguous()) or surely(input.numel() == 0):
+        return True
     runs, _ = merge_axes(input.shape, input.stride())
     ends = list(itertools.accumulate(shape, operator.mul))
-    return all(any(end == run for end in ends) for run in itertools.accumulate(runs, operator.mul))
+    return all(any(surely(end == run) for end in ends) for run in itertools.accumulate(runs, operator.mul))

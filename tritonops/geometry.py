@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from tritonops.errors import ArgumentError
 
 Ints = tuple[int, ...]
@@ -12,6 +14,27 @@ PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 PADDING_NAMES = ("valid", "same", "same_upper", "same_lower")
+
+
+def surely(condition: Any) -> bool:
+    """`condition`, but false where only data can tell, as for the length of `x[mask]` under torch.compile."""
+    if condition is True or condition is False:
+        return condition
+    if not isinstance(condition, (bool, torch.SymBool)):  # numpy's
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and tracing has done so
+
+    return guard_or_false(condition)
+
+
+def holds(condition: Any) -> bool:
+    """`condition`. Where only data can tell, it is taken as true, and the traced graph checks it when it runs."""
+    if surely(condition):
+        return True
+    if surely(condition ^ True):
+        return False
+    torch._check(condition)
+    return True
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -49,11 +72,10 @@ class Window(NamedTuple):
         for size, extent, stride, before, after in zip(
             sizes, self.extent, self.stride, self.before, self.after, strict=True
         ):
-            slack = size + before + after - extent
-            count = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
-            if ceil_mode and (count - 1) * stride >= size + before:
-                count -= 1  # the last window must start before the input ends
-            outputs.append(count)
+            reach = after - extent  # where the last window may start, counted from the input's end
+            if ceil_mode:  # a partial one must start before the input ends
+                reach = min(reach + stride - 1, max(reach, 0) - 1)
+            outputs.append((size + before + reach) // stride + 1)
         return tuple(outputs)
 
     def transposed_sizes(self, sizes: Sequence[int], output_padding: Sequence[int]) -> Ints:
@@ -113,13 +135,16 @@ def make_window(
     unpadded = Window(kernel, stride, dilation, (0,) * rank, (0,) * rank)
     if padding == "valid":
         return unpadded
-    totals = [
-        max(extent - (step if transposed else (size - 1) % step + 1), 0)
-        for size, extent, step in zip(sizes, unpadded.extent, stride, strict=True)
-    ]
+    totals = [_same_total(*axis, transposed) for axis in zip(sizes, unpadded.extent, stride, strict=True)]
     less, more = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     before, after = (more, less) if padding == "same_lower" else (less, more)
     return Window(kernel, stride, dilation, before, after)
+
+
+def _same_total(size: int, extent: int, stride: int, transposed: bool) -> int:
+    """In this form a symbolic size cancels out of `output_sizes`, so that one exported graph serves every size."""
+    total = extent - stride if transposed else (ceil_div(size, stride) - 1) * stride + extent - size
+    return total if extent >= stride else 0 if extent == 1 else max(total, 0)
 
 
 def _padding_pair(op: str, entry: Any) -> Ints:
@@ -135,10 +160,15 @@ def broadcast_shapes(op: str, *shapes: Sequence[int]) -> Ints:
     for shape in shapes:
         rank = max(len(result), len(shape))
         left, right = (1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + tuple(shape)
-        if any(a != b and a != 1 and b != 1 for a, b in zip(left, right, strict=True)):
+        if not all(surely(a == 1) or surely(b == 1) or holds(a == b) for a, b in zip(left, right, strict=True)):
             raise ArgumentError(f"{op}: shapes {result} and {tuple(shape)} do not broadcast")
-        result = tuple(b if a == 1 else a for a, b in zip(left, right, strict=True))
+        result = tuple(b if surely(a == 1) else a for a, b in zip(left, right, strict=True))
     return result
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(surely(size == 1) or holds(size == wanted) for size, wanted in pairs)
 
 
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> Ints:
@@ -156,13 +186,14 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Ints:
     strides, step = [0] * len(shape), 1
     for axis in reversed(axis_order(len(shape), channels_last)):
         strides[axis] = step
-        step = step * max(shape[axis], 1)
+        step = step if surely(shape[axis] == 0) else step * shape[axis]
     return tuple(strides)
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], channels_last: bool = False) -> bool:
     """Whether a tensor lies as `dense_strides` says. The stride of an axis of size 1 does not matter."""
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape, channels_last), strict=True))
+    axes = zip(shape, strides, dense_strides(shape, channels_last), strict=True)
+    return all(surely(size == 1) or surely(stride == dense) for size, stride, dense in axes)
 
 
 def prefers_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -172,7 +203,7 @@ def prefers_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     least = strides[1]
     for axis in reversed(axis_order(len(shape), channels_last=True)):
         # A tensor whose channel and spatial axes all have size 1 fits both layouts, and counts as channels-first.
-        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+        if strides[axis] < least or surely(shape[axis] == 0) or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * shape[axis]
     return True
@@ -186,7 +217,7 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Ints, tup
     sizes: list[int] = []
     steps: list[Ints] = []
     for axis, size in enumerate(shape):
-        if size == 1:
+        if surely(size == 1):
             continue
         inner = tuple(tensor[axis] for tensor in strides)
         if sizes and steps[-1] == tuple(step * size for step in inner):

@@ -291,3 +291,11 @@ def test_bad_arguments_raise_before_anything_changes(change, error, message):
         tritonops.batch_norm(**arguments)
     assert not launches
     assert running.eq(1).all()
+
+
+def test_opcheck_with_every_operand():
+    x, w = randn(2, 4, 3, 4, channels_last=True), randn(4)
+    leaves = [tensor.clone().requires_grad_() for tensor in (x, w, w, x)]
+    with on_kernels(None, sanitize=False):
+        torch.library.opcheck(torch.ops.tritonops.batch_norm, (*leaves, *[None] * 3, 1e-5, "relu", 0.0, False, False))
+        torch.library.opcheck(torch.ops.tritonops.update_running_stats, (w, w.abs(), 0.1, 5, True, randn(2, 4)))

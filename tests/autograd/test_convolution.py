@@ -1,4 +1,4 @@
-"""The public convolutions: the epilogue, padding modes, derivatives, PyTorch's transforms, and refusals."""
+"""The public convolutions: the epilogue, padding modes, derivatives, layouts, and refusals."""
 
 import pytest
 import torch
@@ -129,59 +129,15 @@ def op_samples():
     ops = torch.ops.tritonops
     return {
         "fprop": (ops.convolution, (x, w, bias, y, 2.0, 0.5, "silu", 0.0, True, True, [3, 2], *window, False, True)),
-        "dgrad": (ops.convolution, (y, w, None, None, 1.0, 1.0, None, 0.0, False, False, [5, 4], *window, True, False)),
         "wgrad": (ops.convolution_wgrad, (x, y, 2.0, [2, 3], *window, True)),
-        "border": (ops.border, (x, [1, 2], [0, 1], "reflect", False, True)),
         "epilogue": (ops.epilogue_backward, (y, *doubles(y.shape), "gelu", 0.0, 1, 1, True, True, False)),
     }
 
 
-@pytest.mark.parametrize("name", ["fprop", "dgrad", "wgrad", "border", "epilogue"])
+@pytest.mark.parametrize("name", ["fprop", "wgrad", "epilogue"])
 def test_opcheck(name):
     with on_kernels(None, sanitize=False):
         torch.library.opcheck(*op_samples()[name])
-
-
-def block(x, w):
-    return tritonops.conv(x, w, None, 2, "same_upper", activation="gelu").square().sum()
-
-
-def block_oracle(x, w):
-    return F.gelu(F.conv2d(F.pad(x, (0, 1, 0, 1)), w, None, 2)).square().sum()
-
-
-class Block(torch.nn.Module):
-    def forward(self, x, w):
-        return block(x, w)
-
-
-def gradients(function):
-    return lambda x, w: torch.autograd.grad(function(x, w), (x, w))
-
-
-TRANSFORMS = {
-    "compile": gradients(torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")),
-    "export": gradients(lambda x, w: torch.export.export(Block(), (x, w)).module()(x, w)),
-    "func.grad": torch.func.grad(block, (0, 1)),
-    "vmap": gradients(lambda x, w: torch.vmap(block, (0, None))(x, w).sum()),
-    "checkpoint": gradients(lambda x, w: torch.utils.checkpoint.checkpoint(block, x, w, use_reentrant=False)),
-}
-
-
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms(name):
-    x, w = doubles((2, 4, 6, 6), (5, 4, 3, 3))
-    with on_kernels(None, sanitize=False):
-        torch.testing.assert_close(TRANSFORMS[name](x, w), gradients(block_oracle)(x, w))
-
-
-def test_autocast():
-    x, w = randn(1, 8, 5, 5), randn(8, 8, 3, 3).requires_grad_()
-    with on_kernels(), torch.autocast(DEVICE, torch.bfloat16):
-        y = tritonops.conv2d(x, w)
-        y.sum().backward()
-    assert (y.dtype, w.grad.dtype) == (torch.bfloat16, torch.float32)
-    assert_close(y, F.conv2d(x.double(), w.double()))
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -205,6 +161,7 @@ HARD_VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", HARD_VIEWS)
 @pytest.mark.parametrize(("weight", "groups"), [((8, 8, 3, 3), 1), ((8, 8, 1, 1), 1), ((8, 1, 3, 3), 8)])
 def test_any_strides_for_inputs_and_gradients(view, weight, groups):
@@ -229,16 +186,6 @@ def test_offsets_past_32_bits(weight, groups):
         x,
         w,
     )
-
-
-@pytest.mark.parametrize("groups", [1, 4])
-def test_an_empty_batch_gives_zero_gradients(groups):
-    x, w, bias = doubles((0, 4, 5, 5), (4, 4 // groups, 3, 3), (4,))
-    with on_kernels():
-        y = tritonops.conv(x, w, bias, groups=groups, activation="relu")
-        y.sum().backward()
-    assert (y.shape, x.grad.shape) == ((0, 4, 3, 3), x.shape)
-    assert not w.grad.any() and not bias.grad.any()
 
 
 def test_nan_reaches_exactly_the_outputs_that_read_it():

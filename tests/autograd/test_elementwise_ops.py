@@ -1,4 +1,4 @@
-"""What every op of the generator promises, and the arguments that PyTorch's samples do not reach."""
+"""The arguments of the generator's ops that PyTorch's samples do not reach."""
 
 import itertools
 import math
@@ -6,95 +6,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
+from tests.autograd.ops import OPS
 from tests.harness import DEVICE, check, on_kernels, randn
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, Operand
 from tritonops.codegen.builder import FUNCTIONS
 from tritonops.codegen.formula import Formula
 from tritonops.runtime import target_for
-
-# Each takes the library (tritonops, or PyTorch), a (3, 4) tensor and a (4,) tensor.
-_BINARY = "add sub mul div remainder fmod minimum maximum eq ne lt le gt ge logical_and logical_or logical_xor"
-CALLS = {
-    **{name: lambda lib, a, b, name=name: getattr(lib, name)(a, b) for name in _BINARY.split()},
-    **{
-        name: lambda lib, a, b, name=name: getattr(lib, name)(a * b)
-        for name in ("relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardswish", "logical_not")
-    },
-    **{
-        f"bitwise_{name}": lambda lib, a, b, name=name: getattr(lib, f"bitwise_{name}")(a.int(), b.long())
-        for name in ("and", "or", "xor")
-    },
-    "bitwise_not": lambda lib, a, b: lib.bitwise_not(a.int()),
-    "trunc_divide": lambda lib, a, b: lib.div(a, b, rounding_mode="trunc"),
-    "floor_divide": lambda lib, a, b: lib.div(a, b, rounding_mode="floor"),
-    "gelu_tanh": lambda lib, a, b: lib.gelu(a * b, approximate="tanh"),
-    "pow": lambda lib, a, b: lib.pow(lib.pow(a, 2), b),
-    "prelu": lambda lib, a, b: lib.prelu(a, b),
-    "where": lambda lib, a, b: lib.where(a > 0, a, b),
-    "clamp": lambda lib, a, b: lib.clamp(a, b, b + 1),
-    "clamp_min": lambda lib, a, b: lib.clamp(a, min=b),
-    "clamp_max": lambda lib, a, b: lib.clamp(a, max=b),
-}
-RANDOM_CALLS = {
-    "dropout": lambda lib, a, b: lib.dropout(a, 0.3),
-    "dropout_mask": lambda lib, a, b: lib.dropout_mask(a, 0.3),
-    "uniform": lambda lib, a, b: lib.uniform(a, 9),
-    "normal": lambda lib, a, b: lib.normal(0, b, (2, 4)),
-    "binarize": lambda lib, a, b: lib.binarize(a),
-    "stochastic_binarize": lambda lib, a, b: lib.binarize(a, True),
-    "stochastic_round_float16": lambda lib, a, b: lib.stochastic_round(a, torch.float16),
-    "stochastic_round_bfloat16": lambda lib, a, b: lib.stochastic_round(a),
-}
-
-
-class _PyTorch:
-    def __getattr__(self, name):
-        return getattr(F, name, None) or getattr(torch, name)
-
-
-def _operands(dtype):
-    return randn(3, 4, dtype=dtype).requires_grad_(), randn(4, dtype=dtype).requires_grad_()
-
-
-class _OurCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen[op.name()] = args
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("name", CALLS | RANDOM_CALLS)
-def test_opcheck(name):
-    with _OurCalls() as calls:
-        (CALLS | RANDOM_CALLS)[name](tritonops, *_operands(torch.float32))
-    args = torch.utils._pytree.tree_map_only(
-        torch.Tensor,
-        lambda x: x.detach().clone().requires_grad_(x.is_floating_point()),
-        calls.seen[f"tritonops::{name}"],
-    )
-    assert issubclass(getattr(tritonops.autograd, name.title().replace("_", "")), torch.autograd.Function)
-    with on_kernels(None):
-        torch.library.opcheck(getattr(torch.ops.tritonops, name), args)
-
-
-DIFFERENTIABLE = [name for name, call in CALLS.items() if call(_PyTorch(), *_operands(torch.float32)).requires_grad]
-
-
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_gradcheck_to_second_order(name):
-    def function(a, b):
-        return CALLS[name](tritonops, a, b)
-
-    with on_kernels(None):
-        assert torch.autograd.gradcheck(function, _operands(torch.float64), fast_mode=True)
-        assert torch.autograd.gradgradcheck(function, _operands(torch.float64), fast_mode=True)
 
 
 def test_a_third_derivative_is_right_or_raises():
@@ -109,8 +29,8 @@ def test_a_third_derivative_is_right_or_raises():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["add", "mul", "div", "prelu", "maximum", "relu", "sigmoid", "gelu"])
 def test_half_gradients(name, dtype):
-    ours, theirs = (lambda a, b, lib=lib: CALLS[name](lib, a, b) for lib in (tritonops, _PyTorch()))
-    check(ours, theirs, randn(300, 4, dtype=dtype), randn(4, dtype=dtype), target=None)
+    inputs = [randn(300, 4, dtype=dtype), randn(4, dtype=dtype)][: len(OPS[name].shapes)]
+    check(OPS[name].ours(name), OPS[name].theirs(name), *inputs, target=None)
 
 
 _DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double)
@@ -158,15 +78,6 @@ def test_prelu_with_the_slope_on_the_trailing_axes():
     integers = torch.tensor([[-3, 3]], device=DEVICE)
     with on_kernels(None):
         assert tritonops.prelu(integers, integers[0].abs(), broadcast=True).tolist() == [[-9, 3]]
-
-
-def test_autocast():
-    x, slope = randn(2, 4), randn(4)
-    with torch.autocast(DEVICE, torch.bfloat16), on_kernels(None):
-        for name in ("prelu", "pow", "add", "silu"):
-            for a in (x, x.bfloat16()):
-                ours, theirs = (CALLS[name](lib, a, slope) for lib in (tritonops, _PyTorch()))
-                torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
 def test_a_host_tensor_without_axes_is_passed_by_value():

@@ -17,7 +17,15 @@ from tritonops.codegen.builder import FusionError
 from tritonops.codegen.derivatives import Pattern
 from tritonops.codegen.expression import INPUTS, REDUCTIONS, Expression, Node
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Ints, axis_order, broadcast_shapes, dense_strides, is_dense, prefers_channels_last
+from tritonops.geometry import (
+    Ints,
+    axis_order,
+    broadcast_shapes,
+    dense_strides,
+    is_dense,
+    prefers_channels_last,
+    surely,
+)
 
 # The axis of the iteration space that each dim of a node runs along; None for a dim of size 1.
 Axes = tuple[int | None, ...]
@@ -96,7 +104,7 @@ class Binding:
             )
         first = len(self.sizes)
         self.sizes += operand.shape
-        return tuple(None if size == 1 else first + dim for dim, size in enumerate(operand.shape))
+        return tuple(None if surely(size == 1) else first + dim for dim, size in enumerate(operand.shape))
 
     def _broadcast(self, node: Node) -> Axes:
         broadcast_shapes(self.expression.name, *(self.shapes[arg] for arg in node.args))
@@ -186,7 +194,7 @@ def _ordered_strides(shape: Ints, operands: list[list[int]]) -> Ints:
             if strides[a] != 0 and strides[b] != 0:
                 if strides[a] != strides[b]:
                     return bool(strides[a] > strides[b])
-                if shape[a] > shape[b]:
+                if surely(shape[a] > shape[b]):
                     return True
         return None
 
@@ -201,7 +209,7 @@ def _ordered_strides(shape: Ints, operands: list[list[int]]) -> Ints:
                 break
     strides, step = [0] * len(shape), 1
     for dim in order:
-        strides[dim], step = step, step * max(shape[dim], 1)
+        strides[dim], step = step, step if surely(shape[dim] == 0) else step * shape[dim]
     return tuple(strides)
 
 

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, Window, ceil_div
-from tritonops.kernels.indexing import decode_sizes, encode_sizes, unravel_static, widen
+from tritonops.kernels.indexing import constants, decode_sizes, encode_sizes, unravel_static, widen
 from tritonops.kernels.lanes import is_across_channels, line_of, locate, run_width, tiling
 from tritonops.kernels.pooling.reductions import (
     Reduction,
@@ -81,12 +81,12 @@ def pool_kernel(
     winners_layout: tl.tuple,
     input_sizes: tl.tuple,
     output_sizes: tl.tuple,
-    KERNEL: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DILATION: tl.constexpr,
-    BEFORE: tl.constexpr,
-    AFTER: tl.constexpr,
-    ROWS: tl.constexpr,
+    KERNEL: tl.tuple,
+    STRIDE: tl.tuple,
+    DILATION: tl.tuple,
+    BEFORE: tl.tuple,
+    AFTER: tl.tuple,
+    ROWS: tl.tuple,
     ROW_COUNT: tl.constexpr,
     UNROLL: tl.constexpr,
     RUN: tl.constexpr,
@@ -198,12 +198,12 @@ def pool_backward_kernel(
     x_layout: tl.tuple,
     input_sizes: tl.tuple,
     output_sizes: tl.tuple,
-    KERNEL: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DILATION: tl.constexpr,
-    BEFORE: tl.constexpr,
-    AFTER: tl.constexpr,
-    ROWS: tl.constexpr,
+    KERNEL: tl.tuple,
+    STRIDE: tl.tuple,
+    DILATION: tl.tuple,
+    BEFORE: tl.tuple,
+    AFTER: tl.tuple,
+    ROWS: tl.tuple,
     ROW_COUNT: tl.constexpr,
     UNROLL: tl.constexpr,
     RUN: tl.constexpr,
@@ -268,11 +268,6 @@ def pool_backward_kernel(
     store_run(line_of(dx, dx_layout, plane, outer, live, sizes[LAST]), origin, totals, dx_layout[1])
 
 
-def _constants(values: Ints) -> tuple[Any, ...]:
-    """Triton 3.6 hands a kernel the entries of a constexpr tuple as they are, and `static_range` refuses a bare int."""
-    return tuple(map(tl.constexpr, values))
-
-
 def _plan(
     kernel: Any,
     target: Target,
@@ -310,11 +305,11 @@ def _plan(
         n + e + s + _LONGEST_RUN for n, e, s in zip(source.shape[2:], window.extent, window.stride, strict=True)
     )
     grid, arguments = tiling(target, across_channels, run, widths, padded, **tensors)
-    arguments |= reduction.arguments() | {name.upper(): _constants(value) for name, value in window._asdict().items()}
+    arguments |= reduction.arguments() | {name.upper(): constants(value) for name, value in window._asdict().items()}
     arguments |= {
         "input_sizes": encode_sizes(source.shape[2:]),
         "output_sizes": encode_sizes(pooled.shape[2:]),
-        "ROWS": _constants(rows or (1,)),
+        "ROWS": constants(rows or (1,)),
         "ROW_COUNT": math.prod(rows),
         "UNROLL": math.prod(rows) if math.prod(rows) * window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1,
         "RUN": run,
