@@ -16,22 +16,27 @@ Padding = int | str | Sequence[int | Sequence[int]]
 PADDING_NAMES = ("valid", "same", "same_upper", "same_lower")
 
 
+def _is_decided(condition: Any) -> bool:
+    """Whether it is certainly no symbolic bool. Under Dynamo one of those passes for a `bool`."""
+    return condition is True or condition is False or not isinstance(condition, (bool, torch.SymBool))
+
+
 def surely(condition: Any) -> bool:
     """`condition`, but false where only data can tell, as for the length of `x[mask]` under torch.compile."""
-    if condition is True or condition is False:
+    if condition is False or _is_decided(condition):  # the usual case, without a second call
         return condition
-    if not isinstance(condition, (bool, torch.SymBool)):  # numpy's
-        return bool(condition)
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and tracing has done so
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but tracing has done so
 
     return guard_or_false(condition)
 
 
 def holds(condition: Any) -> bool:
     """`condition`. Where only data can tell, it is taken as true, and the traced graph checks it when it runs."""
-    if surely(condition):
-        return True
-    if surely(condition ^ True):
+    if _is_decided(condition):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
         return False
     torch._check(condition)
     return True

@@ -72,9 +72,9 @@ def planned(target="sm_90", visit=lambda plan, operands: None):
 
 
 def test_every_public_op_is_in_the_table():
-    functions = {name for name in tritonops.__all__ if name.islower() and callable(getattr(tritonops, name))}
-    tools = {"interpret", "dry_run", "record", "optimize", "explain", "compile_backend"}
-    assert functions - tools == {name.split()[0] for name in OPS}
+    homes = {name: getattr(getattr(tritonops, name), "__module__", "") for name in tritonops.__all__}
+    ops = {name for name, home in homes.items() if home.startswith("tritonops.autograd.")}
+    assert ops == {name.split()[0] for name in OPS}
 
 
 def _channels_last(t):

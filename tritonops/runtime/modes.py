@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import torch
 import triton
 
-from tritonops.errors import ArgumentError
+from tritonops.errors import ArgumentError, SanitizerError
 from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import INTERPRETER, Target, device_target, named_target
+
+_OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 8)  # that are tested
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,20 +31,37 @@ class Mode:
     poison: bool = False  # fill fresh tensors with rubbish, so that an element that is never written shows
 
 
+@contextlib.contextmanager
+def _on_internals(tool: str) -> Iterator[None]:
+    """Around what uses private names of Triton. Import such modules inside it, so that a GPU never depends on them."""
+    try:
+        yield
+    except Exception as error:
+        release = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+        if isinstance(error, SanitizerError) or _OLDEST_TRITON <= release <= _NEWEST_TRITON:
+            raise
+        tested = " to ".join(f"{major}.{minor}" for major, minor in (_OLDEST_TRITON, _NEWEST_TRITON))
+        raise RuntimeError(
+            f"{tool}: failed on Triton {triton.__version__}. It uses Triton's internals, and is tested on {tested}; "
+            f"install one of those. Ops on a GPU do not use them. The error was {type(error).__name__}: {error}"
+        ) from error
+
+
 def interpreter_mode(target: Target, sanitize: bool) -> Mode:
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
-        # Imported here, so that the GPU path never depends on Triton's internals.
-        from tritonops.runtime.interpreter import run_interpreted
+        with _on_internals("interpret"):
+            from tritonops.runtime.interpreter import run_interpreted
 
-        return Launch._of(plan, traffic=run_interpreted(plan, operands, sanitize))
+            return Launch._of(plan, traffic=run_interpreted(plan, operands, sanitize))
 
     return Mode(target, execute, poison=sanitize)
 
 
 def _compile_only(target: Target, plan: Plan, operands: tuple[Any, ...]) -> Launch:
-    from tritonops.runtime.compiler import compile_for
+    with _on_internals("dry_run"):
+        from tritonops.runtime.compiler import compile_for
 
-    return Launch._of(plan, kernel=compile_for(target, plan, operands))
+        return Launch._of(plan, kernel=compile_for(target, plan, operands))
 
 
 # The innermost mode is last. Every open list gets every launch.

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from tritonops.errors import ArgumentError
 
@@ -64,6 +65,8 @@ def named_target(op: str, name: str) -> Target:
 @functools.cache
 def device_target(index: int) -> Target:
     """The target of a GPU in this machine."""
+    if triton.knobs.runtime.interpret:  # Triton would interpret the kernels, without our corrections
+        raise RuntimeError("TRITON_INTERPRET serves CPU tensors, and got one on a GPU; move it, or unset the variable")
     card = torch.cuda.get_device_properties(index)
     here = card.name, f"cuda:{index}"
     if torch.version.hip:

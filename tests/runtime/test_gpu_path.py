@@ -1,0 +1,80 @@
+"""The lines that only a GPU runs, against mocks; and a Triton that we have not tested."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import tritonops
+from tests.autograd.ops import OPS
+from tests.harness import DEVICE
+from tritonops.runtime import compiler, launching, targets
+
+FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "batch_norm", "layer_norm", "dropout", "fuse"]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the real driver serves every other test")
+@pytest.mark.parametrize(
+    "rows", [pytest.param(FAMILIES, marks=pytest.mark.slow), pytest.param(list(OPS), marks=pytest.mark.exhaustive)]
+)
+def test_tritons_launchers_hand_the_driver_what_each_kernel_declares(rows, tmp_path):
+    command = [sys.executable, "-m", "tests.runtime.mock_launches", tmp_path, *rows]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "conv_gather_by_boxes" in done.stdout and "conv_wgrad_by_boxes" in done.stdout
+
+
+def test_a_launch_moves_to_its_tensors_device_and_back(monkeypatch):
+    current, seen = [0], []
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: current.__setitem__(0, device))
+
+    def exchange(device):
+        previous, current[0] = current[0], device
+        return previous
+
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(launching, "_thread", SimpleNamespace())
+    plan = SimpleNamespace(kernel={(1,): lambda: seen.append(current[0])}, grid=(1,), arguments={})
+    for device in (1, 0, 1):
+        launching._launch_on_gpu(device, plan, ())
+        assert current == [0]
+    assert seen == [1, 0, 1]
+
+
+def test_a_gpus_target_comes_from_its_properties(monkeypatch):
+    nvidia = {"major": 9, "minor": 0, "shared_memory_per_block_optin": 232448, "multi_processor_count": 132}
+    amd = {"gcnArchName": "gfx942:sramecc+:xnack-", "warp_size": 64, "multi_processor_count": 304}
+    for name, hip, properties in (("sm_90", None, nvidia), ("gfx942", "7.0", amd)):
+        assert all(hasattr(torch._C._CudaDeviceProperties, key) for key in properties)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        card = SimpleNamespace(name="card", **properties)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock(return_value=card))
+        expected = vars(targets.TARGETS[name]) | {"card": "card", "device": "cuda:1"}
+        assert vars(targets.device_target.__wrapped__(1)) == expected
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET serves CPU tensors"):
+        targets.device_target.__wrapped__(0)
+
+
+@pytest.mark.parametrize("mode", [tritonops.interpret, lambda: tritonops.dry_run("sm_90")])
+def test_an_untested_triton_is_named_only_if_its_internals_fail(mode, monkeypatch):
+    x = torch.ones(2)
+    monkeypatch.setattr(triton, "__version__", "4.0.0+git1234")
+    with mode() as launches:
+        tritonops.relu(x)
+        assert launches
+        monkeypatch.delattr("triton.runtime.interpreter._patch_lang")
+        monkeypatch.setattr(compiler, "driver", object())
+        with pytest.raises(RuntimeError, match=r"Triton 4\.0\.0.* 3\.6 to 3\.8") as error:
+            tritonops.relu(x)
+        assert isinstance(error.value.__cause__, AttributeError)
+        monkeypatch.setattr(triton, "__version__", "3.7.1")
+        with pytest.raises(AttributeError):
+            tritonops.relu(x)
