@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+import tritonops
 from tritonops.autograd.blocks import block
 from tritonops.fusion.nodes import arguments, become, name_of, nodes_in, only_user
 from tritonops.fusion.rewriting import fuse_graph
@@ -46,6 +47,8 @@ def _describe(node: fx.Node) -> None:
 def _translate(module: fx.GraphModule, node: fx.Node) -> None:
     if node.op == "call_module" and isinstance(module.get_submodule(str(node.target)), BatchNorm):
         _translate_batch_norm(module.get_submodule(str(node.target)), node)  # type: ignore[arg-type]
+    elif node.target in (tritonops.conv, tritonops.conv_transpose) and _value(node.args[1]).weight is not None:
+        node.meta["channels_last"] = True  # even after FSDP has laid the filter out otherwise
     elif node.target is shapes.pad:
         _translate_pad(node)
     elif node.target is activations.softplus:

@@ -66,7 +66,7 @@ def join_branches(graph: fx.Graph, effects: Effects) -> None:
             continue
         branches = [_branch(part) if part in members else part for part in parts]
         names = " | ".join(" + ".join(steps(part)) for part in members)
-        become(node, joined, branches)
+        become(node, joined, branches, channels_last=all(part.kwargs.get("channels_last") for part in members))
         effects.absorb(node, sorted(members))
         node.meta["steps"] = [f"cat({names})"]
 

@@ -37,7 +37,8 @@ def conv_block_of(node: Any) -> Block | None:
 def start_blocks(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if is_ours(node) and (seed := _seed(node)):
-            flags = {"channels_last": True} if arguments(node).get("channels_last") else {}
+            is_forced = arguments(node).get("channels_last") or node.meta.get("channels_last")
+            flags = {"channels_last": True} if is_forced else {}
             if node.target is block:
                 parts = [type(part).__name__.lower() for part in seed[1:3] if isinstance(part, tuple)]
                 extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
@@ -111,6 +112,8 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
         if not options:
             continue
         user, grown = options[0]
+        if not only_user(node) and (addends := addends_of(user)) and max(addends) is not node:
+            continue  # it is a skip connection, which the other addend's block may take in
         if not only_user(node):
             reason = "its result has another user"
         elif (grown.activation or grown.residual is not None) and not _may_end_a_block(user, grown, effects):

@@ -12,8 +12,10 @@ from torch import fx, nn
 
 from tritonops.fusion.captures import Graph, Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, scratch_copy
-from tritonops.fusion.nodes import is_ours, steps
+from tritonops.fusion.nodes import is_ours, name_of, steps
 from tritonops.fusion.optimized import optimize, runner_of, unoptimized
+
+_PLUMBING = ("restore_layout", "reshape", "share_of_one_batch", "Branch")
 
 
 class Fused(NamedTuple):
@@ -80,7 +82,7 @@ def _scaled(count: float) -> str:
 def _entries(graph: fx.Graph, names: dict[int, str], home: str) -> Iterator[Fused | NotFused]:
     for node in graph.nodes:
         where = node.meta.get("onnx_node", "").partition(" + ")[0] or names.get(id(node.meta.get("module")), home)
-        if is_ours(node) and "steps" in node.meta:
+        if is_ours(node) and name_of(node) not in _PLUMBING:
             yield Fused(where, tuple(steps(node)))
         for reason in filter(None, (node.meta.get("reason"), *getattr(node.target, "refusals", ()))):
             yield NotFused(where, " + ".join(steps(node)), reason)

@@ -57,15 +57,17 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
     changed: set[fx.Node] = set()
     for node in list(graph.nodes):
         like, found = example(node), block_of(node)
+        stays = all(tolerant[user] for user in node.users) and not effects.is_written(node)
         if like is not None and (conv_block_of(node) or node.target is joined):
-            node.update_kwarg("channels_last", True)
+            if stays or _is_channels_last(like):
+                node.update_kwarg("channels_last", True)
             if _is_channels_last(like):
                 continue
         elif like is not None and found and found.residual is not None:
             pass  # in PyTorch the residual may have decided the layout of the sum
         elif changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node):
             continue
-        if like is None or (all(tolerant[user] for user in node.users) and not effects.is_written(node)):
+        if like is None or stays:
             changed.add(node)
         elif like.ndim > 1:
             restored = call_after(node, restore_layout, node, _order(like))

@@ -5,6 +5,7 @@ The pass reads and writes these entries of `node.meta`:
     example_value   a fake of the node's result, under Dynamo's name for it. The pass does without where there is none
     own_memory      an input that shares its memory with no other, such as a parameter
     pure            a call that the pass does not know, but that writes to nothing
+    channels_last   a convolution whose result may have that layout, whatever PyTorch's would
     steps           the names of the operations that a fused node stands for
     reason          why a node was not fused, or fused no further
 """

@@ -147,6 +147,8 @@ class Tracer(TorchFunctionMode):
             return self._on_fakes(name, function, fake_args, fake_kwargs)
         if current_modes() != self._modes:
             raise Untraceable("it switches gradients or autocast on or off")
+        if function is torch._assert and args[0] is True:
+            return None
         if name == "requires_grad" and id(fake_args[0]) in self._inputs:
             self.facts.add(name)
             return self._inputs[id(fake_args[0])].requires_grad

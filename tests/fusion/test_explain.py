@@ -1,0 +1,48 @@
+"""`explain`, and the count behind it."""
+
+import copy
+
+import torch
+from torch import nn
+
+import tritonops
+from tests.fusion.support import Net, conv, conv_norm_relu, image, prepared
+from tritonops.fusion.counting import count_step, scratch_copy
+
+
+def test_pytorchs_kernels_are_counted_by_their_passes():
+    """By hand: x and y have 100 × 8 × 32 × 32 floats each, and all else is small."""
+    model, x = nn.Sequential(conv(8, size=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(True)), torch.randn(100, 8, 32, 32)
+    forward, backward = count_step(scratch_copy(model), (x.requires_grad_(),), {}, backward=True)
+    passes = [[round(kernel.bytes / x.nbytes) for kernel in kernels] for kernels in (forward, backward)]
+    assert passes == [[2, 0, 1, 2, 2], [3, 2, 3, 2, 2]]
+    assert [sum(kernel.flops for kernel in kernels) for kernels in (forward, backward)] == [
+        16 * x.numel(),
+        32 * x.numel(),
+    ]
+
+
+def test_our_kernels_are_counted_as_a_dry_run_lists_them():
+    model, x = nn.Sequential(conv(8, size=1), nn.ReLU()).eval(), torch.randn(2, 8, 4, 4)
+    with tritonops.dry_run("sm_90") as launches, torch.no_grad():
+        tritonops.optimize(model)(x.contiguous(memory_format=torch.channels_last))
+    after = tritonops.explain(model, x.contiguous(memory_format=torch.channels_last)).after
+    assert after == ((1, launches[0].flops, launches[0].bytes), (0, 0, 0)) and len(launches) == 1
+
+
+def test_it_tells_what_and_where_and_why_and_changes_nothing():
+    head = Net(lambda m, x: (y := m.conv(x)).relu().cumsum(1) * y, conv=conv())
+    model = prepared(nn.Sequential(conv_norm_relu(), nn.Dropout(), head))
+    x = image()
+    state, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = tritonops.explain(model, x)
+    assert report.fused[0] == ("0.0", ("conv2d", "batch_norm", "relu"))
+    assert report.not_fused == (
+        ("2.conv", "conv2d", "not fused with relu: its result has another user"),
+        ("2", "cumsum", "tritonops has no kernel for this call"),
+    )
+    text = str(report)
+    assert "1 × conv2d + batch_norm + relu  (0.0)" in text and "aten::cumsum" in text
+    assert f"{report.before.backward.launches} -> {report.after.backward.launches}" in text
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), seed) and all(weight.grad is None for weight in model.parameters())
