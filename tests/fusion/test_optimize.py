@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import io
 import pickle
 import random
@@ -119,7 +120,7 @@ def test_one_trace_serves_all_sizes_unless_the_forward_reads_them(monkeypatch):
         pair.check(image(2, 4, 3, size))
     traces.clear()
     pair.check(image(2, 4, 3, 30))
-    assert len(traces) <= 3, "tracing for each new size must come to an end"
+    assert not traces, "tracing for each new size must come to an end"
 
 
 def branch_on_type(m, x):
@@ -186,7 +187,7 @@ UNTRACEABLE = {
     "mask": (lambda m, x: m.body(x) * x[x > 0].mean(), "values in a tensor"),
     "no_grad": (without_gradient, "autograd"),
     "counter": (count_calls, "assigns to 'calls'"),
-    "list": (keep_history, "changes a list"),
+    "list": (keep_history, "a list or a dict"),
     "kept result": (keep_result, "assigns to 'last'"),
     "mode switch": (freeze_in_forward, "changes a module"),
     "tensor hook": (hook_on_tensor, "register_hook"),
@@ -224,6 +225,21 @@ def test_random_numbers_of_python_are_drawn_at_every_call(draw):
     model = Net(lambda m, x: x * draw(m), source=np.random.default_rng(0))
     ours, x = tritonops.optimize(model), image()
     assert not torch.equal(ours(x), ours(x))
+
+
+def test_caches_never_hold_a_fake():
+    ramp = functools.cache(lambda size: torch.arange(size, device=DEVICE))
+
+    class Cached(nn.Module):
+        ones = functools.cached_property(lambda self: torch.ones(6, device=DEVICE))
+
+        def forward(self, x):
+            return x * self.ones
+
+    x = image()
+    for model, expected in ((Net(lambda m, x: x * ramp(6)), x * torch.arange(6, device=DEVICE)), (Cached(), x)):
+        for run in (tritonops.optimize(model), model):
+            torch.testing.assert_close(run(x), expected)
 
 
 def test_printing_and_appending_happen_once_for_each_call(capsys):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops.fusion.guards import Guard
 from tritonops.fusion.rewriting import fuse_graph
-from tritonops.fusion.state import CONSTANTS, Guard, Reads, Untraceable
+from tritonops.fusion.state import CONSTANTS, Reads, Untraceable
 from tritonops.fusion.tracing import Tracer, current_modes
-from tritonops.fusion.watching import CHANGES_A_CONTAINER, Hooked, call_watched
+from tritonops.fusion.watching import CHANGES_A_CONTAINER, Hooked, Watcher, call_watched
 from tritonops.geometry import prefers_channels_last
 from tritonops.nn._hooks import has_hooks
 
@@ -68,28 +69,34 @@ class Refusal(NamedTuple):
     """Running the forward itself is always right, so a stale refusal costs only time."""
 
     reason: str
-    stack: list[nn.Module]  # the modules that were being called, outermost first
-    hooked: nn.Module | None
-    modules: list[nn.Module]
-    modes: list[bool]
+    stack: Sequence[nn.Module] = ()  # the modules that were being called, outermost first
+    hooked: nn.Module | None = None
+    modules: Sequence[nn.Module] = ()
+    modes: Sequence[bool] = ()
 
     def holds(self) -> bool:
         if self.hooked is not None:
             return has_hooks(self.hooked)
-        return [module.training for module in self.modules] == self.modes
+        return [module.training for module in self.modules] == list(self.modes)
 
 
 class Capture(NamedTuple):
     key: Any
     fact_names: tuple[str, ...]
     facts: Any
+    size_readers: list[nn.Module]
     outcome: Graph | Refusal
 
 
-def capture(forward: Callable[..., Any], modules: Sequence[nn.Module], call: Call, partial: bool) -> Capture:
-    """Trace and fuse `forward`, which belongs to `modules`. Nothing is computed and nothing is changed."""
+def capture(
+    forward: Callable[..., Any], modules: Sequence[nn.Module], call: Call, restless: Container[int], partial: bool
+) -> Capture:
+    """Trace and fuse `forward`, which belongs to `modules`. Nothing is computed and nothing is changed.
+
+    It is refused if it reaches a module whose id is in `restless`.
+    """
     reads = Reads()
-    tracer = Tracer(reads)
+    tracer = Tracer(reads, Watcher(reads, restless))
     outcome: Graph | Refusal
     with _disable_current_modes():
         try:
@@ -104,12 +111,15 @@ def capture(forward: Callable[..., Any], modules: Sequence[nn.Module], call: Cal
             guard = Guard(reads, tracer.used, tracer.facts)
             outcome = Graph(fx.GraphModule(nn.Module(), tracer.graph), guard, leaves, structure)
     names = tuple(tracer.facts)
-    return Capture(call.key, names, call.facts(names), outcome)
+    readers = [modules[0] if module is None else module for module in tracer.size_readers]
+    return Capture(call.key, names, call.facts(names), readers, outcome)
 
 
 def _trace(
     tracer: Tracer, forward: Callable[..., Any], modules: Sequence[nn.Module], call: Call
 ) -> tuple[list[Any], pytree.TreeSpec]:
+    if len(modules) == 1:
+        tracer.watcher.check_rest(modules[0])
     for leaf in call.leaves:
         if not isinstance(leaf, (Tensor, *CONSTANTS)):
             raise Untraceable(f"it is called with a {type(leaf).__name__}")

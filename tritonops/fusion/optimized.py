@@ -23,7 +23,7 @@ def _optimized_class(base: type[nn.Module]) -> Any:
         if torch.compiler.is_compiling():  # another tracer is at work, and gets our ops
             with Swapping():
                 return base.forward(self, *args, **kwargs)
-        if is_tracing():
+        if is_tracing() or torch.jit.is_tracing():
             return base.forward(self, *args, **kwargs)
         if is_transformed():
             with Swapping():

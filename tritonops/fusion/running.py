@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from tritonops.fusion.captures import Call, Capture, Graph, Refusal, capture
+from tritonops.fusion.guards import Detour
 from tritonops.fusion.twins import twin_of
 
 # How often one part is traced. A forward that reads sizes is traced for each shape, and must not be for ever.
@@ -68,16 +69,8 @@ def is_tracing() -> bool:
     return _thread.is_tracing
 
 
-class _Detour(functools.partial):  # type: ignore[type-arg]
-    """Stands as a submodule's `forward` while an ancestor runs in Python. To other threads it is the usual one."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Detour)  # to a guard, each call's is as good as the last's
-
-    __hash__ = None  # type: ignore[assignment]
-
-
 def _detour(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """To other threads, and to a trace, the forward is the usual one."""
     if _thread.runner is None or _thread.is_tracing or _is_recomputed():
         return own_forward(module)(*args, **kwargs)
     return _thread.runner.forward(module, args, kwargs)
@@ -94,6 +87,7 @@ class Runner:
 
     def __init__(self) -> None:
         self.log: list[tuple[Sequence[nn.Module], Graph | Refusal]] | None = None  # for `explain`
+        self._restless: dict[int, nn.Module] = {}  # those that read sizes, once sizes have kept changing
         # By the ids of the modules that the entry itself keeps alive.
         self._parts: dict[Any, tuple[Sequence[nn.Module], list[Capture]]] = {}
 
@@ -110,7 +104,9 @@ class Runner:
     def _run_layers(self, layers: list[nn.Module], value: Any, refusal: Refusal) -> Any:
         """Fuse each run of a Sequential's layers between those that cannot be traced."""
         while layers:
-            stop = next((i for i, layer in enumerate(layers) if refusal.stack and layer is refusal.stack[0]), 0)
+            stop = next((i for i, layer in enumerate(layers) if refusal.stack and layer is refusal.stack[0]), None)
+            if stop is None:
+                return _in_turn(layers, value)
             outcome, result = self._try_layers(layers[:stop], value)
             value = layers[stop](result if isinstance(outcome, Graph) else _in_turn(layers[:stop], value))
             layers = layers[stop + 1 :]
@@ -132,20 +128,30 @@ class Runner:
         with _unswapped():
             call, (_, captures) = Call(args, kwargs), self._parts.setdefault(name, (modules, []))
             outcome, held = _find(captures, call)
-            if outcome is None and len(captures) >= _MOST_CAPTURES:
-                reason = f"it has been traced {_MOST_CAPTURES} times, as sizes, arguments or attributes keep changing"
-                outcome = Refusal(reason, [], None, [], [])
-            elif outcome is None:
-                _thread.is_tracing = True
-                try:
-                    captures.insert(0, capture(forward, modules, call, partial=_thread.runner is not None))
-                finally:
-                    _thread.is_tracing = False
-                outcome, held = _find(captures[:1], call)
-                outcome = outcome or Refusal("it was changed while it was traced", [], None, [], [])
+            if outcome is None:
+                outcome, held = self._capture(captures, forward, modules, call)
             if self.log is not None:
                 self.log.append((modules, outcome))
             return outcome, outcome.run(*call.tensors, *held) if isinstance(outcome, Graph) else None
+
+    def _capture(
+        self, captures: list[Capture], forward: Callable[..., Any], modules: list[nn.Module], call: Call
+    ) -> tuple[Graph | Refusal, Any]:
+        if len(captures) >= _MOST_CAPTURES:
+            readers = {id(module): module for entry in captures for module in entry.size_readers}
+            if readers.keys() <= self._restless.keys():
+                reason = f"it has been traced {_MOST_CAPTURES} times, as its arguments or attributes keep changing"
+                return Refusal(reason), []
+            self._restless |= readers
+            captures.clear()
+        _thread.is_tracing = True
+        try:
+            entry = capture(forward, modules, call, self._restless, partial=_thread.runner is not None)
+        finally:
+            _thread.is_tracing = False
+        captures.insert(0, entry)
+        outcome, held = _find([entry], call)
+        return outcome or Refusal("it was changed while it was traced"), held
 
     @contextlib.contextmanager
     def _in_python(self, root: nn.Module) -> Iterator[None]:
@@ -157,13 +163,13 @@ class Runner:
         _thread.runner, _thread.saved_hooks = self, _saved_tensor_hooks()
         try:
             for module in diverted:
-                vars(module)["forward"] = _Detour(_detour, module)
+                vars(module)["forward"] = Detour(_detour, module)
             with Swapping():
                 yield
         finally:
             _thread.runner, _thread.saved_hooks = outer
             for module in diverted:
-                if isinstance(vars(module).get("forward"), _Detour):
+                if isinstance(vars(module).get("forward"), Detour):
                     vars(module).pop("forward", None)
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import numbers
 import operator
 import types
 from collections.abc import Collection, Iterable, Mapping
@@ -46,6 +45,10 @@ def is_library(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
+def is_constant(value: Any) -> bool:
+    return isinstance(value, CONSTANTS) or (type(value) is tuple and all(map(is_constant, value)))
+
+
 class _Cells:
     """A function's closure, to be indexed as a list is."""
 
@@ -67,8 +70,10 @@ class Reads:
         self.tensors: dict[int, list[Place]] = {}
         self.modules: dict[int, nn.Module] = {}
         self.sized: list[Collection[Any]] = list(GLOBAL_HOOKS)
+        self.sets: list[tuple[set[Any], set[Any]]] = []
         self._snapshots: list[tuple[Any, Any]] = []
         self._members: list[tuple[Any, Any]] = []  # the same, of the many dicts that modules keep
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._names = {"forward", "training", *_MEMBERS}
         self._namespaces: list[Mapping[str, Any]] = []
         self._seen: dict[int, Any] = {}
@@ -133,6 +138,7 @@ class Reads:
         self.read(namespace, set(self._names))
 
     def _reach_object(self, value: Any) -> None:
+        self._attributes.append((vars(value), dict(vars(value))))
         self._add_namespace(vars(value))
         self.reach(type(value))
 
@@ -146,7 +152,9 @@ class Reads:
         if isinstance(value, (dict, list, set)):
             self.sized.append(value)
             (self._members if is_member else self._snapshots).append((value, _contents(value)))
-        if isinstance(value, (dict, list, tuple)):
+        if isinstance(value, set):
+            self.sets.append((value, set(value)))
+        elif isinstance(value, (dict, list)) or (isinstance(value, tuple) and not is_constant(value)):
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self._entry(value, key)
 
@@ -165,8 +173,15 @@ class Reads:
         return any(_differs(*snapshot) for snapshot in self._snapshots)
 
     def undo_changes(self) -> bool:
-        """Put back each list, dict and set that the forward has changed, and tell whether there was one."""
+        """Put back each attribute, list, dict and set that the forward has changed, and tell whether there was one."""
         changed = False
+        for attributes, old in self._attributes:
+            for name in attributes.keys() - {"forward"}:  # another thread may be diverting that
+                if name not in old:  # as by a cached_property
+                    changed = True
+                    del attributes[name]
+                elif attributes[name] is not old[name]:
+                    changed, attributes[name] = True, old[name]
         for container, before in self._snapshots + self._members:
             if _differs(container, before):
                 changed = True
@@ -190,18 +205,10 @@ def _differs(container: Any, before: list[Any]) -> bool:
 def _is_stateless(value: Any) -> bool:
     """Library objects such as `torch.ops.aten.add`, `typing.List` and numpy's functions."""
     kind = type(value)
-    if isinstance(value, (torch.Generator, torch._C.ScriptFunction, torch._C.ScriptMethod, torch._C.ScriptModule)):
-        return False
-    is_function = kind.__name__ in ("_ArrayFunctionDispatcher", "_lru_cache_wrapper", "_tuplegetter")
-    is_number = isinstance(value, numbers.Number) or kind is object
-    return (
-        is_function
-        or is_number
-        or (
-            kind.__module__.partition(".")[0] in ("torch", "typing", "types", "_abc")
-            and (not isinstance(value, (types.SimpleNamespace, types.GeneratorType)))
-        )
-    )
+    if isinstance(value, functools._lru_cache_wrapper):  # anyone else's might come to hold a fake tensor
+        return is_library(value.__module__)
+    is_op = kind.__module__ == "torch._ops" or kind.__name__ in ("_ArrayFunctionDispatcher", "_tuplegetter")
+    return is_op or kind.__module__ == "typing" or kind in (object, torch.finfo, torch.iinfo, types.UnionType)
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -210,43 +217,3 @@ def _is_plain_object(value: Any) -> bool:
     has_slots = any(vars(base).get("__slots__") for base in bases)
     is_native = any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in bases)
     return isinstance(value, types.SimpleNamespace) or (hasattr(value, "__dict__") and not has_slots and not is_native)
-
-
-class Guard:
-    """What `Reads` found, laid out so that checking it is a few loops in C."""
-
-    def __init__(self, reads: Reads, used: list[list[Place]], facts: Collection[str]) -> None:
-        entries = [entry for entry in reads.values.values() if not isinstance(entry[2], Tensor)]
-        self._containers, self._keys, self._values = ([entry[i] for entry in entries] for i in range(3))
-        self._sized, self._lengths = reads.sized, list(map(len, reads.sized))
-        self._modules = list(reads.modules.values())
-        self._classes = list(map(type, self._modules))
-        self._holders, self._names = ([places[0][i] for places in used] for i in range(2))
-        self._ties = [(index, *place) for index, places in enumerate(used) for place in places[1:]]
-        self._facts = operator.attrgetter("__class__", "dtype", "ndim", *facts)
-        tensors = self._tensors()
-        self._filters = [index for index, tensor in enumerate(tensors) if tensor.ndim > 2]
-        self._forms = self._forms_of(tensors)
-
-    def _tensors(self) -> list[Tensor]:
-        return list(map(operator.getitem, self._holders, self._names))
-
-    def _forms_of(self, tensors: list[Tensor]) -> Any:
-        return list(map(self._facts, tensors)), [tensors[index].stride() for index in self._filters]
-
-    def current_tensors(self) -> list[Tensor] | None:
-        """The parameters and buffers that the graph takes, or None if the graph is stale.
-
-        They are looked up at each call, as `.to()`, `functional_call`, FSDP and pruning replace them.
-        """
-        try:
-            if list(map(len, self._sized)) != self._lengths or list(map(type, self._modules)) != self._classes:
-                return None
-            if list(map(operator.getitem, self._containers, self._keys)) != self._values:
-                return None
-            tensors = self._tensors()
-            if any(tensors[index] is not holder[name] for index, holder, name in self._ties):
-                return None
-            return tensors if self._forms_of(tensors) == self._forms else None
-        except (LookupError, AttributeError, ValueError, RuntimeError):  # gone, or now of quite another type
-            return None

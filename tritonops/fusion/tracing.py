@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
@@ -57,10 +57,11 @@ class Tracer(TorchFunctionMode):
     `facts` names the attributes of tensors, beside dtype and rank, on which the graph has come to depend.
     """
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, watcher: Watcher) -> None:
         super().__init__()
-        self.graph, self.reads, self.watcher = fx.Graph(), reads, Watcher(reads)
+        self.graph, self.reads, self.watcher = fx.Graph(), reads, watcher
         self.facts: set[str] = set()
+        self.size_readers: list[nn.Module | None] = []  # None is the module whose forward is traced
         self.used: list[list[Place]] = []  # where the tensors are that the graph takes after its inputs
         self._modes = current_modes()
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
@@ -80,6 +81,10 @@ class Tracer(TorchFunctionMode):
         self._inputs[id(fake)] = tensor
         self._name(fake, self._last_placeholder)
         return fake
+
+    def _depend_on_sizes(self) -> None:
+        self.facts.add("shape")
+        self.size_readers.append(self.watcher.stack[-1] if self.watcher.stack else None)
 
     def _name(self, fake: Tensor, node: fx.Node) -> None:
         self._nodes[id(fake)] = fake, node
@@ -127,7 +132,7 @@ class Tracer(TorchFunctionMode):
     def _record_own(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Here the result cannot be replaced, so a call that gave back its input, as dropout may, is left out."""
         if function.__name__ == "reshape":
-            self.facts.add("shape")
+            self._depend_on_sizes()
         if id(result) not in self._nodes or kwargs.get("inplace") or "out" in kwargs:
             self._record(function, args, kwargs, result)
 
@@ -163,7 +168,7 @@ class Tracer(TorchFunctionMode):
         if name == "batch_norm":  # the fake keeps any order of axes, and the kernels only these two
             result = empty(result, result.shape, is_channels_last(fake_args[0]))
         if name in _SIZE_FACTS:
-            self.facts.add("shape")
+            self._depend_on_sizes()
         elif name not in _TYPE_FACTS or isinstance(result, Tensor):
             if forms and forms != [(fake_args[0].shape, fake_args[0].stride())]:
                 raise Untraceable(f"{name} changes a tensor's shape in place")
@@ -191,11 +196,11 @@ class Tracer(TorchFunctionMode):
             if id(result) in self._nodes and not (is_in_place(node) or "out" in kwargs):
                 result = self._on_fakes("alias", torch.ops.aten.alias.default, (result,), {})
             if node.name.startswith("squeeze"):  # its rank follows from sizes
-                self.facts.add("shape")
+                self._depend_on_sizes()
             self._name(result, node)
         elif isinstance(result, (tuple, list)) and all(part is None or isinstance(part, Tensor) for part in result):
             if not node.name.startswith(("max", "min", "conv", "adaptive", "var_mean", "topk", "sort")):
-                self.facts.add("shape")  # so may the number of its results
+                self._depend_on_sizes()  # so may the number of its results
             node.meta["example_value"] = result
             for index, part in enumerate(result):
                 if part is not None:

@@ -8,7 +8,7 @@ import gc
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ _MUTATOR = re.compile(r"__setattr__|__delattr__|register_\w+|add_module|_apply|r
 _PURE_MODULES = ("builtins", "math", "_operator", "_functools", "itertools", "_abc", "_collections")
 _IMPURE_BUILTINS = ("print", "input", "open", "exec", "eval", "setattr", "delattr", "id", "globals", "breakpoint")
 _PURE_OWNERS = (list, dict, tuple, str, set, frozenset, int, float, slice, range, torch.Tensor)
-CHANGES_A_CONTAINER = "it changes a list, a dict or a set that outlives the call"
+CHANGES_A_CONTAINER = "it changes an attribute, a list or a dict that outlives the call"
 _CALL = nn.Module._call_impl.__code__
 
 
@@ -63,8 +63,8 @@ def _scan(code: types.CodeType) -> _Code:
 class Watcher:
     """A profile function, which Python calls as this thread enters and leaves each function."""
 
-    def __init__(self, reads: Reads) -> None:
-        self.reads = reads
+    def __init__(self, reads: Reads, restless: Container[int]) -> None:
+        self.reads, self._restless = reads, restless
         self.stack: list[nn.Module] = []  # the modules that are being called
         self._judged: set[types.CodeType] = set()
 
@@ -106,6 +106,11 @@ class Watcher:
             raise Hooked(module)
         if isinstance(module, torch.jit.ScriptModule):
             raise Untraceable("it is TorchScript")
+        self.check_rest(module)
+
+    def check_rest(self, module: nn.Module) -> None:
+        if id(module) in self._restless:
+            raise Untraceable("it reads sizes, which keep changing")
 
 
 def _judge_builtin(function: Any, is_trusted: bool) -> None:
