@@ -10,7 +10,6 @@ from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, 
 from tritonops.autograd._operator import Operator, register
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
-from tritonops.kernels.local_response import Response, local_response
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
@@ -31,6 +30,8 @@ class LocalResponseNorm(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, input: Tensor, *response: Any) -> None:
+        from tritonops.kernels.local_response import Response, local_response
+
         local_response(target, Response(*response), y, input)
 
     @staticmethod
@@ -53,6 +54,8 @@ class _LocalResponseNormBackward(Operator):
 
     @staticmethod
     def kernels(target: Target, dx: Tensor, grad: Tensor, input: Tensor, *response: Any) -> None:
+        from tritonops.kernels.local_response import Response, local_response
+
         local_response(target, Response(*response), dx, input, grad)
 
 

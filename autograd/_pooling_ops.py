@@ -13,9 +13,8 @@ import torch
 from tritonops.autograd._arguments import empty, is_channels_last
 from tritonops.autograd._operator import Operator, register
 from tritonops.geometry import Ints, Window
-from tritonops.kernels.pooling import pool, pool_backward
+from tritonops.kernels.pooling import is_ordinary, pool, pool_backward
 from tritonops.kernels.pooling.reductions import Reduction
-from tritonops.kernels.pooling.unrolled import is_ordinary
 from tritonops.reference import pooling as reference
 from tritonops.runtime import Target
 

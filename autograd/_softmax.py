@@ -9,7 +9,6 @@ import torch
 
 from tritonops.autograd._arguments import check_dtype, check_tensors
 from tritonops.autograd._operator import Operator, register
-from tritonops.kernels import softmax as kernels
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
@@ -27,6 +26,8 @@ class Softmax(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, input: Tensor, axis: int, log: bool, _: bool) -> None:
+        from tritonops.kernels import softmax as kernels
+
         kernels.softmax(target, axis % max(input.ndim, 1), log, y, input)
 
     @staticmethod
@@ -52,6 +53,8 @@ class _SoftmaxBackward(Operator):
 
     @staticmethod
     def kernels(target: Target, dx: Tensor, grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> None:
+        from tritonops.kernels import softmax as kernels
+
         kernels.softmax(target, axis % max(y.ndim, 1), log, dx, grad, y)
 
     @staticmethod

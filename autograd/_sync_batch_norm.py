@@ -14,7 +14,6 @@ from tritonops.autograd._arguments import empty, is_channels_last
 from tritonops.autograd._operator import Operator, register
 from tritonops.autograd.batch_normalization import batch_norm, checked_operands
 from tritonops.autograd.elementwise import div
-from tritonops.kernels.channel_norm import joined
 from tritonops.kernels.channel_norm.backward import normalize_backward
 from tritonops.kernels.channel_norm.columns import Form
 from tritonops.kernels.channel_norm.from_sums import backward_from_sums
@@ -42,6 +41,8 @@ class _Message(Operator):
 
     @staticmethod
     def kernels(target: Target, message: Tensor, input: Tensor, stats: Maybe, rank: int, _: int) -> None:
+        from tritonops.kernels.channel_norm import joined
+
         joined.write_message(target, message, input, stats, rank)
 
 
@@ -60,6 +61,8 @@ class _Join(Operator):
 
     @staticmethod
     def kernels(target: Target, results: Any, messages: Tensor, mean: Any, var: Any, momentum: float) -> None:
+        from tritonops.kernels.channel_norm import joined
+
         running = None if mean is None else Running(mean, var, momentum, 1.0)
         joined.join_messages(results[0], results[1], messages.contiguous(), running)
 

@@ -21,7 +21,6 @@ from tritonops.autograd.batch_normalization import (
 )
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
-from tritonops.kernels import layer_norm as layer_kernels
 from tritonops.kernels.channel_norm.backward import normalize_backward
 from tritonops.kernels.channel_norm.columns import Form
 from tritonops.kernels.channel_norm.forward import normalize
@@ -87,6 +86,8 @@ class LayerNorm(Operator):
 
     @staticmethod
     def kernels(target: Target, results: Any, input: Tensor, weight: Maybe, bias: Maybe, axes: int, eps: float) -> None:
+        from tritonops.kernels import layer_norm as layer_kernels
+
         layer_kernels.layer_norm(target, axes, results[0], results[1], input, weight, bias, eps)
 
     @staticmethod
@@ -104,6 +105,8 @@ class _LayerNormBackward(Operator):
 
     @staticmethod
     def kernels(target: Target, results: Any, *args: Any) -> None:
+        from tritonops.kernels import layer_norm as layer_kernels
+
         grad, input, weight, _, stats, axes, eps, _ = args
         layer_kernels.layer_norm_backward(target, axes, results, grad, input, weight, stats.contiguous(), eps)
 

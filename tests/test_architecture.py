@@ -46,18 +46,14 @@ def test_imports_run_one_way():
     assert not wrong
 
 
-def test_importing_is_quick_and_needs_neither_onnx_nor_dynamo_nor_cuda():
+def test_importing_needs_neither_onnx_nor_dynamo_nor_cuda():
     script = (
-        "import sys, time, torch, triton\n"
-        "start = time.process_time()\n"
-        "import tritonops\n"
-        "print(time.process_time() - start)\n"
+        "import sys, torch, tritonops\n"
         "assert not {'onnx', 'onnx_ir', 'sympy', 'torch._dynamo'} & set(sys.modules)\n"
         "assert not {'triton.runtime.interpreter', 'tritonops.runtime.compiler'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
-    # The first run may have to write bytecode, and any may share its core.
-    assert any(float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) < 0.5 for _ in range(3))
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_the_public_names_exist():

@@ -1,7 +1,7 @@
 """Triton kernels for convolutional networks, as PyTorch ops with autograd."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from tritonops import autograd, nn
 from tritonops.autograd.activations import gelu, hardswish, leaky_relu, prelu, relu, relu6, sigmoid, silu, tanh
@@ -82,11 +82,14 @@ from tritonops.autograd.randomness import binarize, dropout, dropout_mask, norma
 from tritonops.autograd.shapes import cat, reshape
 from tritonops.codegen.builder import FusionError
 from tritonops.errors import ArgumentError, SanitizerError
-from tritonops.fusion.backend import compile_backend
-from tritonops.fusion.explaining import explain
-from tritonops.fusion.optimized import optimize
 from tritonops.kernels.tuner import tune
 from tritonops.runtime import Launch, dry_run, interpret, record
+
+if TYPE_CHECKING:
+    from tritonops import onnx_import as onnx_import
+    from tritonops.fusion.backend import compile_backend
+    from tritonops.fusion.explaining import explain
+    from tritonops.fusion.optimized import optimize
 
 __all__ = [
     "ArgumentError",
@@ -189,8 +192,17 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
+_ON_FIRST_USE = {"compile_backend": "fusion.backend", "explain": "fusion.explaining", "optimize": "fusion.optimized"}
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "onnx_import":  # on first use, because importing onnx is slow
-        return importlib.import_module("tritonops.onnx_import")
-    raise AttributeError(f"module 'tritonops' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would take every misspelt name for Any
+
+    def __getattr__(name: str) -> Any:
+        """What registers no op is imported on first use, to keep `import tritonops` quick."""
+        if name == "onnx_import":
+            return importlib.import_module("tritonops.onnx_import")
+        if name in _ON_FIRST_USE:
+            return getattr(importlib.import_module(f"tritonops.{_ON_FIRST_USE[name]}"), name)
+        raise AttributeError(f"module 'tritonops' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, "onnx_import"})

@@ -1,1 +1,4 @@
-"""Triton kernels, each beside the plan that picks its variant, tile and grid. Internal."""
+"""Triton kernels, each beside its plan. Internal.
+
+`triton.jit` reads each function's source, which adds up. So the large families are imported where they are first used.
+"""

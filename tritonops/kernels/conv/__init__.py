@@ -8,7 +8,6 @@ import torch
 
 from tritonops.geometry import Ints
 from tritonops.kernels.channel_norm.columns import Parameters, strides_of
-from tritonops.kernels.conv.plans import plan_gather, plan_wgrad
 from tritonops.kernels.conv.problem import Conv
 from tritonops.kernels.epilogue import Extras, Output, Upstream
 from tritonops.kernels.indexing import accumulator_dtype
@@ -38,6 +37,8 @@ def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[
 def _plan_gather(
     arithmetic: Arithmetic, source: Spec, weight: Spec, output: Output, window: tuple[Ints, ...], dgrad: bool
 ) -> Product:
+    from tritonops.kernels.conv.plans import plan_gather  # on first use, as for every large family of kernels
+
     conv = _conv(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
     output = output.broadcast().viewed(_channels_last)
     return plan_gather(conv, _channels_last(source), _channels_last(weight), output, dgrad)
@@ -45,6 +46,8 @@ def _plan_gather(
 
 @tunable_plan
 def _plan_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> Product:
+    from tritonops.kernels.conv.plans import plan_wgrad
+
     conv = _conv(arithmetic, x, dy, dw.y, window)
     return plan_wgrad(conv, _channels_last(x), _channels_last(dy), dw.viewed(_channels_last))
 

@@ -13,17 +13,23 @@ from typing import Any
 import torch
 
 from tritonops.geometry import Ints, Window
-from tritonops.kernels.pooling import looped, unrolled, whole_plane
 from tritonops.kernels.pooling.reductions import Reduction
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 Maybe = torch.Tensor | None
 
 
+def is_ordinary(window: Window) -> bool:
+    """A row of the window fits in registers, and the number of a tap in one byte."""
+    return window.extent[-1] <= 16 and window.stride[-1] <= 16 and math.prod(window.kernel) <= 256
+
+
 def _choose(
     reduction: Reduction, window: Window | None, sizes: Ints, outputs: Ints
 ) -> tuple[ModuleType, Reduction, Window | None]:
     """The kernels for a pool, and the simplest way to state it."""
+    from tritonops.kernels.pooling import looped, unrolled, whole_plane
+
     if window is None:
         if all(count == 1 for count in outputs):
             return whole_plane, reduction, None
@@ -39,7 +45,7 @@ def _choose(
     )
     if counts_all_taps and window.output_sizes(sizes) == outputs:
         reduction = Reduction("avg_fixed", float(math.prod(window.kernel)))
-    return unrolled if unrolled.is_ordinary(window) and reduction.is_cheap else looped, reduction, window
+    return unrolled if is_ordinary(window) and reduction.is_cheap else looped, reduction, window
 
 
 @cached_plan
@@ -69,7 +75,9 @@ def pool(
         return
     plan = _forward_plan(target, reduction, window, spec_of(y), spec_of(x), spec_of(winners))
     if len(plan.grid) > 1 and plan.grid[1] > 1:
-        whole_plane.pool_in_parts(plan, y, x, winners)
+        from tritonops.kernels.pooling.whole_plane import pool_in_parts
+
+        pool_in_parts(plan, y, x, winners)
     else:
         launch(plan, y, x, winners)
 

@@ -35,11 +35,6 @@ _LONGEST_RUN = 32  # input elements that a lane holds in registers
 _MOST_UNROLLED_TAPS = 27
 
 
-def is_ordinary(window: Window) -> bool:
-    """A row of the window fits in registers, and the number of a tap in one byte."""
-    return window.extent[-1] <= 16 and window.stride[-1] <= 16 and math.prod(window.kernel) <= 256
-
-
 @triton.jit
 def _starts(outputs: tl.tuple, STRIDE: tl.constexpr, BEFORE: tl.constexpr) -> tl.tuple:
     starts = ()
