@@ -56,6 +56,16 @@ def test_it_shares_the_state_and_leaves_the_original_on_pytorch():
     assert not launches
 
 
+def test_on_a_cpu_it_is_pytorch_bit_for_bit(monkeypatch):
+    monkeypatch.undo()
+    model, x = network().eval(), image().float().cpu()
+    ours = tritonops.optimize(model)
+    assert ours(x).grad_fn.name() == "AddmmBackward0" and torch.equal(ours(x), model(x))
+    with tritonops.interpret() as launches:
+        ours(x)
+    assert launches
+
+
 def replace_head(model):
     model[4] = nn.Linear(4, 7).to(DEVICE, torch.float64)
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from tritonops.autograd.blocks import Conv, Linear, Norm, block
 from tritonops.fusion.effects import Effects, is_in_place
-from tritonops.fusion.nodes import arguments, become, example, is_ours, is_tensor, name_of, only_user, steps
+from tritonops.fusion.nodes import arguments, become, example, is_ours, is_tensor, name_of, nodes_in, only_user, steps
 from tritonops.fusion.normal_form import activation_of, addends_of
 
 
@@ -44,6 +44,9 @@ def start_blocks(graph: fx.Graph) -> None:
                 extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
                 node.meta.setdefault("steps", parts + extras)
             become(node, block, *seed, **flags)
+            if isinstance(norm := seed.norm, Norm):  # to Dynamo, buffers are inputs like any other
+                for buffer in nodes_in((norm.running_mean, norm.running_var, norm.batches)):
+                    buffer.meta["own_memory"] = buffer.op == "placeholder"
 
 
 def _seed(node: fx.Node) -> Block | None:
@@ -97,8 +100,6 @@ def _take_counter(norm: fx.Node) -> fx.Node | None:
         return None
     step.replace_all_uses_with(counter)
     norm.graph.erase_node(step)
-    if counter.op == "placeholder":
-        counter.meta["own_memory"] = True
     return counter
 
 
@@ -116,7 +117,7 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
             continue  # it is a skip connection, which the other addend's block may take in
         if not only_user(node):
             reason = "its result has another user"
-        elif (grown.activation or grown.residual is not None) and not _may_end_a_block(user, grown, effects):
+        elif not _may_end_a_block(user, grown, effects):
             reason = "a tensor that the kernel would keep for backward may be written to later"
         else:
             reason = effects.obstacle(node, user)
@@ -128,7 +129,7 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
-    if not grown.activation:  # a sum keeps nothing
+    if not grown.activation or block_of(user):  # a sum keeps nothing, and a norm nothing new
         return True
     is_kept = isinstance(grown.residual, fx.Node) and effects.is_written(grown.residual, after=user)
     return effects.may_keep(user) and not is_kept

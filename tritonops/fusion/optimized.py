@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import types
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from tritonops.autograd._operator import is_transformed
 from tritonops.fusion.running import Runner, Swapping, is_tracing
+from tritonops.runtime import modes
 
 M = TypeVar("M", bound=nn.Module)
+
+
+def has_use_for_kernels(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """On a CPU our ops would only call PyTorch's, so unless something watches them the model runs as it is."""
+    if modes.modes or (args and getattr(args[0], "is_cuda", False)) or torch._C._len_torch_dispatch_stack():
+        return True
+    if not torch.cuda.is_initialized():
+        return False
+    values = itertools.chain(pytree.tree_leaves((args, kwargs)), module.parameters(), module.buffers())
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
 
 
 @functools.cache
@@ -23,7 +36,7 @@ def _optimized_class(base: type[nn.Module]) -> Any:
         if torch.compiler.is_compiling():  # another tracer is at work, and gets our ops
             with Swapping():
                 return base.forward(self, *args, **kwargs)
-        if is_tracing() or torch.jit.is_tracing():
+        if is_tracing() or torch.jit.is_tracing() or not has_use_for_kernels(self, args, kwargs):
             return base.forward(self, *args, **kwargs)
         if is_transformed():
             with Swapping():
