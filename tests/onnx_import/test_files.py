@@ -100,19 +100,18 @@ def checkpoint():
     return file.getvalue()
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is empty"),
-        (small_network().SerializeToString()[:-900], "truncated"),
-        (small_network().SerializeToString()[:2], "truncated"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        (b"\n<!DOCTYPE html><html></html>", "HTML"),
-        (checkpoint(), "PyTorch checkpoint"),
-        (pickle.dumps({"weight": 1}, 2), "pickle"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
+NOT_MODELS = [
+    (b"", "is empty"),
+    (small_network().SerializeToString()[:-900], "truncated"),
+    (small_network().SerializeToString()[:2], "truncated"),
+    (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+    (b"\n<!DOCTYPE html><html></html>", "HTML"),
+    (checkpoint(), "PyTorch checkpoint"),
+    (pickle.dumps({"weight": 1}, 2), "pickle"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), NOT_MODELS, ids=lambda value: value if isinstance(value, str) else "")
 def test_what_is_not_a_model_is_named(tmp_path, content, message):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(onnx_import.OnnxError, match=message):

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import maximum, minimum
+from tritonops.kernels.moments import merge_two
 
 
 @triton.jit
@@ -49,10 +50,8 @@ def merge(KIND: tl.constexpr, left: tl.tuple, right: tl.tuple) -> tl.tuple:
         return (maximum(left[0], right[0]),)
     elif KIND == "amin":
         return (minimum(left[0], right[0]),)
-    elif KIND == "m2":  # Chan, Golub and LeVeque, 1979
-        count, gap = left[0] + right[0], right[1] - left[1]
-        share = right[0] / tl.maximum(count, 1)
-        return count, left[1] + gap * share, left[2] + right[2] + (gap * share) * (gap * left[0])
+    elif KIND == "m2":
+        return merge_two(left, right)
     else:
         best = maximum(left[0], right[0]) if KIND == "argmax" else minimum(left[0], right[0])
         return best, tl.minimum(_index_of(best, left), _index_of(best, right))

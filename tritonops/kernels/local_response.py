@@ -7,9 +7,6 @@ Backward recomputes s, so nothing is stored but the result:
 The tensors are seen with the channels as their last axis, and each lane takes a run of them.
 """
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment, var-annotated"
-
 from __future__ import annotations
 
 from typing import NamedTuple

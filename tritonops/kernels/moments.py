@@ -28,6 +28,13 @@ def tile_moments(values: tl.tensor, live_rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def merge_two(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    count, distance = left[0] + right[0], right[1] - left[1]
+    step = distance * (right[0] / tl.maximum(count, 1))
+    return count, left[1] + step, left[2] + right[2] + step * (distance * left[0])
+
+
+@triton.jit
 def merge_rows(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tl.tuple:
     """Merge the parts in each column of a tile."""
     total = tl.sum(count, 0)
@@ -92,12 +99,8 @@ def merge_moments_kernel(
         part = start + tl.arange(0, BLOCK_PARTS)
         live = (part < parts)[:, None] & live_channels[None, :]
         first = partials + (part // GROUP * 3 * width + part % GROUP)[:, None] + channel[None, :] * GROUP
-        added = tl.load(first, live, 0)
-        distance = tl.load(first + width, live, 0) - mean
-        step = distance * (added / tl.maximum(count + added, 1))
-        m2 += tl.load(first + 2 * width, live, 0) + count * step * distance
-        mean += step
-        count += added
+        added = (tl.load(first, live, 0), tl.load(first + width, live, 0), tl.load(first + 2 * width, live, 0))
+        count, mean, m2 = merge_two((count, mean, m2), added)
     moments = merge_rows(count, mean, m2)
     if FINAL:
         tl.store(merged + channel, moments[1], live_channels)

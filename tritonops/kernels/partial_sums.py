@@ -1,8 +1,5 @@
 """The second step of a sum that was split over programs: adding its parts, in a fixed order."""
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment"
-
 from __future__ import annotations
 
 import dataclasses

@@ -4,9 +4,6 @@ A window that slides along a tensor's contiguous axis would need loads that are 
 thread loads its whole run in aligned vectors, and a shift is a choice of tuple entry, which costs nothing.
 """
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment"
-
 from __future__ import annotations
 
 import triton

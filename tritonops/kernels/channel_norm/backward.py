@@ -8,9 +8,6 @@ So one pass makes the two sums, a small launch adds their parts, and a second pa
 needs no sum, and one pass does it all. Where one program has all the rows of its columns, it makes both passes itself.
 """
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment"
-
 from __future__ import annotations
 
 from typing import Any, NamedTuple

@@ -5,9 +5,6 @@ padded input. A sliding window has its stride, its extent and 1 there; an adapti
 the output's.
 """
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment"
-
 from __future__ import annotations
 
 import math

@@ -4,9 +4,6 @@ A lane takes a run of positions along the last axis. For each row of the window 
 aligned vectors, and finds each tap among those registers.
 """
 
-# Kernels build tuples entry by entry, and mypy takes the first length for the type.
-# mypy: disable-error-code="assignment, var-annotated, misc"
-
 from __future__ import annotations
 
 import math
