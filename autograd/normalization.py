@@ -211,6 +211,25 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.instance_norm`, whose result is channels-first whatever the input."""
+    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, False)
+
+
+def instance_norm_in_layout(input: Tensor, weight: Maybe, bias: Maybe, eps: float) -> Tensor:
+    """For the fusion pass: `instance_norm` without running statistics, which keeps a channels-last input's layout."""
+    return _instance_norm(input, None, None, weight, bias, True, 0.0, eps, is_channels_last(input))
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    channels_last: bool,
+) -> Tensor:
     op = "instance_norm"
     check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, required=not use_input_stats)
@@ -220,7 +239,7 @@ def instance_norm(
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
     update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
-    y, stats = _group_norm(input, weight, bias, input.shape[1], float(eps), False)
+    y, stats = _group_norm(input, weight, bias, input.shape[1], float(eps), channels_last)
     if update is not None and count:
         update_running_stats(*update, stats)
     return y

@@ -199,6 +199,16 @@ def test_activations_stay_channels_last_inside(layout):
     assert names.count("repack_kernel") <= 1 + filters
 
 
+@pytest.mark.parametrize("tracks", [False, True])
+def test_instance_norm_keeps_channels_last_unless_the_caller_sees_it(tracks):
+    norms = [nn.InstanceNorm2d(8, affine=True, track_running_stats=tracks) for _ in range(2)]
+    model = nn.Sequential(conv(8, bias=False), norms[0], nn.Tanh(), conv(8, bias=False), norms[1])
+    pair = Pair(model.to(memory_format=torch.channels_last))
+    x = image(2, 8, 6, 6).contiguous(memory_format=torch.channels_last)
+    names = [launch.name for launch in pair.check(x, kernels=True)]
+    assert ("repack_kernel" in names) == tracks
+
+
 def test_our_own_modules_are_fused_further():
     model = nn.Sequential(
         tritonops.nn.Conv2d(4, 4, 3, padding="same_upper", stride=2),

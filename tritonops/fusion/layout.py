@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
 from tritonops.autograd.blocks import joined
+from tritonops.autograd.normalization import instance_norm, instance_norm_in_layout
 from tritonops.fusion.blocks import block_of, conv_block_of
 from tritonops.fusion.effects import Effects, is_fresh
-from tritonops.fusion.nodes import SIZE_READS, call_after, example, is_ours, name_of
+from tritonops.fusion.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of
 from tritonops.geometry import Ints, prefers_channels_last
 
 # These take any strides, and return views or copies that are as good as each other to a reader.
@@ -65,6 +68,8 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
                 continue
         elif like is not None and found and found.residual is not None:
             pass  # in PyTorch the residual may have decided the layout of the sum
+        elif stays and (operands := _instance_norm_operands(node)):
+            become(node, instance_norm_in_layout, *operands)  # PyTorch's always gives channels-first
         elif changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node):
             continue
         if like is None or stays:
@@ -73,6 +78,14 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
             restored = call_after(node, restore_layout, node, _order(like))
             node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
             restored.meta["example_value"] = like
+
+
+def _instance_norm_operands(node: fx.Node) -> list[Any]:
+    """Of an instance norm without running statistics; none for any other call."""
+    named = arguments(node) if node.target is instance_norm else {}
+    if named.get("use_input_stats") is not True or named["running_mean"] or named["running_var"]:
+        return []
+    return [named[name] for name in ("input", "weight", "bias", "eps")]
 
 
 def _has_fixed_layout(node: fx.Node) -> bool:
