@@ -26,8 +26,8 @@ _QUICK_SECONDS = 440  # with the graces below and the report, under eight minute
 _GRACE = 8  # seconds that a stage gets to finish after its time, and again after it is interrupted
 _DEVICE_TESTS = (
     "tests/test_device.py",
+    "tests/autograd/test_contract.py",
     "tests/kernels/test_conv.py",
-    "tests/nn",
     "tests/fusion",
 )
 

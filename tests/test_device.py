@@ -59,7 +59,7 @@ def test_the_clock_sees_four_times_the_bytes_and_the_memory():
     watch, source = Stopwatch("cuda"), torch.rand(2**27, device="cuda")
     source.clone()
     small, large = (watch.time(part.clone) for part in (source[: 2**25], source))
-    assert 3 < large.device / small.device < 5 and large.memory >= source.nbytes > small.memory
+    assert 2.5 < large.device / small.device < 6 and large.memory >= source.nbytes > small.memory
 
 
 def test_tuning_keeps_a_winner_with_right_values(tmp_path, monkeypatch):

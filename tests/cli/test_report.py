@@ -61,6 +61,12 @@ def test_report_plots_and_compares(tritonops_command, tmp_path):
     assert "2.000; 1 rows failed" in compared.out and compared.out.count("faster") == 3
 
 
+def test_a_new_run_keeps_the_timings_that_its_file_held(tritonops_command, tmp_path):
+    made_up().write(tmp_path / "out.json")
+    assert tritonops_command("bench --conv 1,8,4,4 --layout channels-last --rehearse --jobs 0 -o out.json").code == 0
+    assert Results.read(tmp_path / "out.previous.json") == made_up()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

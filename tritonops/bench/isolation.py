@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import time
 import traceback
@@ -40,7 +41,9 @@ def cores() -> int:
 def explain(error: BaseException) -> str:
     """One line. An error that is no fault of the input also leaves its traceback on standard error."""
     text = next((line.strip() for line in str(error).splitlines() if line.strip()), "")[:300]
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in text:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or re.search(
+        "can't allocate memory|calculation overflow", text
+    ):
         return "out of memory"
     if isinstance(error, ArgumentError):
         return text

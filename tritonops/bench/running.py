@@ -67,6 +67,7 @@ class _Run:
 
     def of(self, waves: Sequence[Sequence[Case]]) -> Results:
         results = _start(self.machine, self.options)
+        self.machine = self.machine._replace(ceilings=results.machine["ceilings"])  # a resumed file keeps its own
         progress(tables.headline(results))
         waves = [[case for case in wave if not _is_done(case, results)] for wave in waves]
         total, done = sum(map(len, waves)), 0
@@ -118,8 +119,9 @@ def _start(machine: Machine, options: Options) -> Results:
                 raise ArgumentError(f"cannot resume {str(options.out)!r}: {found}")
         return earlier
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    if options.out.is_file() and machine.kind != TIMED and _holds_timings(options.out):
-        raise ArgumentError(f"{str(options.out)!r} holds timings, and this run makes none; give another --out")
+    if _holds_timings(options.out):
+        kept = options.out.replace(options.out.with_suffix(f".previous{options.out.suffix}"))
+        progress(f"The earlier timings are now in {kept}.")
     results.write(options.out)
     return results
 
@@ -127,7 +129,7 @@ def _start(machine: Machine, options: Options) -> Results:
 def _holds_timings(path: Path) -> bool:
     try:
         return Results.read(path).kind == TIMED
-    except ArgumentError:
+    except (ArgumentError, FileNotFoundError):
         return False
 
 
