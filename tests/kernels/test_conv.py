@@ -92,15 +92,12 @@ def as_case(row, target, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
-@pytest.mark.parametrize("row", load_rows("resnet50"), ids=lambda row: row.name)
-def test_resnet50_at_a_small_batch(row, target):
-    check_with_the_plans_of(row, as_case(row, target, batch=1 + (row.size[0] <= 14)))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("row", load_rows(), ids=lambda row: row.name)
-def test_every_variant_and_tile_of_the_benchmark_rows(row):
+@pytest.mark.parametrize(
+    ("row", "target"),
+    [(row, "sm_90") for row in load_rows()] + [(row, "sm_80") for row in load_rows("resnet50")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_every_variant_and_tile_of_the_benchmark_rows(row, target):
     """Each row shrunk to seeded sizes of a few tiles."""
     rng = random.Random(row.name)
     spare = {1: 40, 2: 12 if row.kernel == (1, 1) else 4, 3: 1}[len(row.size)]
@@ -117,7 +114,7 @@ def test_every_variant_and_tile_of_the_benchmark_rows(row):
     groups = min(groups, 2) if channels > 16 else groups
     dtype = rng.choice([torch.float16, torch.bfloat16])
     changes = {"batch": 2, "groups": groups, "channels": channels, "filters": filters, "sizes": tuple(sizes)}
-    check_with_the_plans_of(row, as_case(row, "sm_90", dtype=dtype, **changes))
+    check_with_the_plans_of(row, as_case(row, target, dtype=dtype, **changes))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -62,6 +62,11 @@ def is_wide(matrix: Spec) -> bool:
     return matrix.aligned and pitches.pop(unit) == 1 and not any(p * matrix.dtype.itemsize % 16 for p in pitches)
 
 
+def _loads_wide(matrix: Spec) -> bool:
+    """By pointers, the mask must also end on a whole 16 bytes along the contiguous axis."""
+    return is_wide(matrix) and matrix.shape[-1 if matrix.strides[-1] == 1 else -2] * matrix.dtype.itemsize % 16 == 0
+
+
 def _is_describable(arithmetic: Arithmetic, matrix: Spec, inner: int) -> bool:
     # For 32-bit operands, the tensor cores read only blocks whose reduction axis is the contiguous one.
     oriented = arithmetic.itemsize == 2 or matrix.strides[inner] == 1
@@ -109,7 +114,7 @@ def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [Tile(32, 32, 8)]
-    elif not (is_wide(a) and is_wide(b) and k * arithmetic.itemsize % 16 == 0):
+    elif not (_loads_wide(a) and _loads_wide(b)):
         tiles = [tiles[0]._replace(depth=min(tiles[0].depth, 32))]  # narrow loads take many registers
     ways: list[tuple[Tile, Ints | None]] = [(tile, None) for tile in tiles]
     if descriptors:
