@@ -414,6 +414,7 @@ def test_lazy_scripted_and_recurrent_modules():
     Pair(
         around(lambda m, x: m.attend(x.flatten(2)).view_as(x), attend=nn.TransformerEncoderLayer(36, 2, 8, 0.0))
     ).check()
+    assert "linear" in fused(prepared(nn.MultiheadAttention(6, 2)), *[image(3, 2, 6)] * 3)
     with pytest.warns(Warning):
         pair = Pair(network())
         pair.both(lambda model: model.__setitem__(1, torch.jit.script(model[1])))

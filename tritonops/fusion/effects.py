@@ -38,7 +38,11 @@ def _schema(node: fx.Node) -> torch.FunctionSchema | None:
 
 def is_unknown(node: fx.Node) -> bool:
     """A call that may do anything: write to its arguments, or switch autocast or gradients on or off."""
-    return node.op in _CALLS and not (spelling(node) or node.meta.get("pure") or _schema(node))
+    if node.op not in _CALLS or node.meta.get("pure") or _schema(node):
+        return False
+    if node.op == "call_method":  # it may be that of a stream, say
+        return "example_value" in node.args[0].meta and not is_tensor(node.args[0])  # type: ignore[union-attr]
+    return not spelling(node) or spelling(node).startswith("set_")
 
 
 def eras(graph: fx.Graph) -> dict[fx.Node, int]:

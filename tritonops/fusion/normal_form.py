@@ -146,6 +146,8 @@ def note_what_is_left(graph: fx.Graph) -> None:
 def _launches(node: fx.Node) -> bool:
     """As far as the examples tell."""
     result, sources = example(node), [example(source) for source in node.all_input_nodes]
+    if isinstance(several := node.meta.get("example_value"), (tuple, list)) and several:
+        result = several[0] if isinstance(several[0], torch.Tensor) else None
     if result is None or getattr(node.target, "namespace", "") == "tritonops":
         return False
     if node.target is operator.getitem and sources[0] is None:  # one of several results

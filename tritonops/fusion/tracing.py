@@ -38,6 +38,7 @@ _TYPE_FACTS = frozenset({
 })  # fmt: skip
 _SIZE_FACTS = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "is_contiguous", "is_same_size"})
 _AUTOGRAD = frozenset({"requires_grad_", "register_hook", "retain_grad", "backward", "grad", "__set__", "_base"})
+_TRACED_THROUGH = (torch.nn.functional.multi_head_attention_forward,)  # for the linear layers inside
 _BATCH_NORM_MODULES = ("torch.nn.modules.batchnorm", "tritonops.nn.normalization")
 _BATCHES = 2.0**31 - 1  # stands for the value of a batch norm's num_batches_tracked
 
@@ -139,6 +140,9 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Value in types:  # `fuse` is tracing a function of its own
             return function(*args, **(kwargs or {}))
+        if function in _TRACED_THROUGH:
+            with self:
+                return _body_of(function)(*args, **(kwargs or {}))
         profile = sys.getprofile()
         sys.setprofile(None)
         result = self._call(function, args, kwargs or {}, sys._getframe(1))
@@ -217,6 +221,12 @@ class Tracer(TorchFunctionMode):
         if not _can_be_named(function):
             raise Untraceable(f"it calls {function.__name__}, which torch.fx cannot name")
         return self.graph.call_function(function, args, kwargs)
+
+
+def _body_of(function: Any) -> Callable[..., Any]:
+    """A Python function of PyTorch, without its first step, which would hand it to the tracer again."""
+    scope = function.__globals__ | {"has_torch_function": lambda operands: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
 
 
 def _can_be_named(function: Callable[..., Any]) -> bool:
