@@ -230,7 +230,16 @@ def test_python_that_runs_at_every_call_while_its_children_and_neighbours_are_fu
     assert not any("forward" in vars(module) for module in pair.model.modules())
 
 
-@pytest.mark.parametrize("draw", [lambda m: random.random(), lambda m: np.random.rand(), lambda m: m.source.random()])
+def import_and_draw(m):
+    from numpy.random import rand
+
+    return rand()
+
+
+DRAWS = [lambda m: random.random(), lambda m: np.random.rand(), lambda m: m.source.random(), import_and_draw]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
 def test_random_numbers_of_python_are_drawn_at_every_call(draw):
     model = Net(lambda m, x: x * draw(m), source=np.random.default_rng(0))
     ours, x = tritonops.optimize(model), image()
@@ -418,6 +427,16 @@ def test_lazy_scripted_and_recurrent_modules():
     with pytest.warns(Warning):
         pair = Pair(network())
         pair.both(lambda model: model.__setitem__(1, torch.jit.script(model[1])))
+    pair.check()
+
+
+def test_tracing_is_hidden_from_profilers_and_works_in_inference_mode():
+    pair = Pair(network().eval())
+    with torch.inference_mode(), torch.device(DEVICE):
+        with on_kernels(target=None, sanitize=False), torch.profiler.profile() as profile:
+            pair.ours(image())
+        torch.testing.assert_close(pair.ours(x := image()), pair.oracle(x))
+    assert not [event.key for event in profile.key_averages() if "conv" in event.key and "aten" in event.key]
     pair.check()
 
 

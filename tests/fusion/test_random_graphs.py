@@ -1,6 +1,8 @@
 """Seeded random programs with shuffled, repeated and unused inputs, shared values, views and writes."""
 
+import inspect
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, image
+from tritonops.autograd import blocks
 
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
@@ -56,11 +59,11 @@ def check(seed, way):
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     with torch.set_grad_enabled(is_differentiable(pair, inputs)):
-        launches = pair.check(*inputs, kernels=True)
-        report = tritonops.explain(pair.model, *inputs)
-    assert any(entry.steps[-3:] == ("conv2d", "add", "relu") for entry in report.fused)
-    assert not any("Python" in entry.reason for entry in report.not_fused)
-    assert sum("conv_gather" in launch.name for launch in launches) >= source.count("convs")
+        with mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block) as conv_block:
+            pair.check(*inputs, kernels=True)
+    calls = [inspect.signature(blocks._conv_block).bind(*call.args).arguments for call in conv_block.call_args_list]
+    assert len(calls) >= source.count("convs")
+    assert calls[-1]["residual"] is not None and calls[-1]["activation"] == "relu"
 
 
 def is_differentiable(pair, inputs):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensorMode
+from torch.overrides import _pop_mode, _pop_mode_temporarily, _push_mode
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.fusion.guards import Guard
@@ -88,6 +91,21 @@ class Capture(NamedTuple):
     outcome: Graph | Refusal
 
 
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Profilers and modes are not to take calls on fakes for the model's work. The default device stays."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        popped = [stack.enter_context(_pop_mode_temporarily()) for _ in range(torch._C._len_torch_function_stack())]
+        for mode in popped[::-1]:
+            if isinstance(mode, DeviceContext):
+                _push_mode(mode)
+                stack.callback(_pop_mode)
+        torch.autograd._enable_record_function(False)
+        stack.callback(torch.autograd._enable_record_function, True)
+        yield
+
+
 def capture(
     forward: Callable[..., Any], modules: Sequence[nn.Module], call: Call, restless: Container[int], partial: bool
 ) -> Capture:
@@ -98,7 +116,7 @@ def capture(
     reads = Reads()
     tracer = Tracer(reads, Watcher(reads, restless))
     outcome: Graph | Refusal
-    with _disable_current_modes():
+    with _unobserved():
         try:
             with FakeTensorMode():
                 leaves, structure = _trace(tracer, forward, modules, call)

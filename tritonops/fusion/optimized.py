@@ -43,12 +43,6 @@ def _optimized_class(base: type[nn.Module]) -> Any:
                 return base.forward(self, *args, **kwargs)
         return runner_of(self).forward(self, args, kwargs)
 
-    def reduce(self: Any, protocol: int) -> Any:
-        return optimize, (unoptimized(self),)
-
-    def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-        return optimize(copy.deepcopy(unoptimized(self), memo))
-
     members = {
         "__slots__": ("_tritonops_runner",),  # all else is in the `__dict__` that it shares with the original
         "__module__": __name__,
@@ -56,8 +50,9 @@ def _optimized_class(base: type[nn.Module]) -> Any:
         "forward": forward,
         "_tritonops_forward": base.forward,
         "_tritonops_base": base,
-        "__reduce_ex__": reduce,
-        "__deepcopy__": deepcopy,
+        "__reduce_ex__": lambda self, protocol: (optimize, (unoptimized(self),)),
+        "__copy__": lambda self: optimize(copy.copy(unoptimized(self))),
+        "__deepcopy__": lambda self, memo: optimize(copy.deepcopy(unoptimized(self), memo)),
     }
     return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
 
@@ -102,3 +97,6 @@ def optimize(module: M) -> M:
     if hasattr(type(module), "_tritonops_base"):
         return module
     return _sharing(module, _optimized_class(type(module)))
+
+
+optimize.__module__ = "tritonops"  # pickles name it, so they must not depend on where it is kept

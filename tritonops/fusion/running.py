@@ -62,7 +62,8 @@ def _unswapped() -> Iterator[None]:
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """The forward of the module's class, or if that is `optimize`'s, the one that it has replaced."""
-    return getattr(module, "_tritonops_forward", None) or type(module).forward.__get__(module)
+    kind = type(module)
+    return getattr(kind, "_tritonops_forward", kind.forward).__get__(module)
 
 
 def is_tracing() -> bool:
@@ -182,6 +183,6 @@ def _find(captures: list[Capture], call: Call) -> tuple[Graph | Refusal | None, 
         held = outcome.guard.current_tensors() if isinstance(outcome, Graph) else [] if outcome.holds() else None
         if held is not None:
             if place:  # the next call is most likely of the same kind
-                captures.sort(key=lambda other: other is not entry)
+                captures[:] = [entry, *(other for other in captures if other is not entry)]
             return outcome, held
     return None, []

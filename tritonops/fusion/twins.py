@@ -50,9 +50,9 @@ def twin_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
     operands = (*args, *kwargs.values())
     if twin is shapes.cat and isinstance(operands[0], (tuple, list)):
         operands = tuple(operands[0])
-    if twin is matmuls.matmul and len(operands) != 2:
-        return None
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if twin is matmuls.matmul and not len(operands) == len(tensors) == 2:
+        return None
     return twin if tensors and all(suits_kernels(tensor) for tensor in tensors) else None
 
 

@@ -43,6 +43,7 @@ class Hooked(Untraceable):
 class _Code(NamedTuple):
     names: frozenset[str]
     globals: frozenset[str]
+    imports: list[str]
     store: str  # a name that it assigns to outside its own frame, if there is one
 
 
@@ -57,7 +58,8 @@ def _scan(code: types.CodeType) -> _Code:
     ]
     texts = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     loaded = frozenset(step.argval for step in instructions if step.opname == "LOAD_GLOBAL")
-    return _Code(frozenset((*code.co_names, *texts)), loaded, stores[0] if stores else "")
+    imports = [step.argval for step in instructions if step.opname == "IMPORT_NAME"]
+    return _Code(frozenset((*code.co_names, *texts)), loaded, imports, stores[0] if stores else "")
 
 
 class Watcher:
@@ -95,6 +97,10 @@ class Watcher:
             self.reads.add_names(scanned.names)
         if not is_trusted:
             self.reads.read(frame.f_globals, scanned.globals)
+            for name in scanned.imports:
+                if name not in sys.modules:
+                    raise Untraceable(f"it imports {name}")
+                self.reads.reach((sys.modules[name], sys.modules[name.partition(".")[0]]))
             if not scanned.globals.isdisjoint(("getattr", "hasattr", "vars")) or "__dict__" in scanned.names:
                 self.reads.add_names(name for name in getattr(frame.f_locals.get("self"), "__dict__", ()))
         elif _MUTATOR.fullmatch(code.co_name) and id(frame.f_locals.get("self")) in self.reads.modules:
