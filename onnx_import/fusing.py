@@ -54,7 +54,7 @@ def _translate(module: fx.GraphModule, node: fx.Node) -> None:
     elif node.target is activations.softplus:
         become(node, F.softplus, *node.args, threshold=40)
     elif node.target in (activations.elu, activations.mish):
-        become(node, getattr(F, node.target.__name__), *node.args, **node.kwargs)  # type: ignore[union-attr]
+        become(node, getattr(F, node.target.__name__), *node.args, **node.kwargs)
     elif node.target is reduction.reduce_sum:
         named = arguments(node)
         if _value(named["x"]).element_type in FLOATS and named["axes"] and not nodes_in(named["axes"]):

@@ -349,6 +349,14 @@ def test_checkpointing_inside_and_outside(reentrant):
     pair.check(kernels=True)
 
 
+def test_a_checkpointed_module_that_is_optimized_itself_is_fused():
+    pair = Pair(
+        Net(lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=nn.Sequential(conv(), nn.LeakyReLU()))
+    )
+    pair.model.body = tritonops.optimize(pair.model.body)
+    assert sum(launch.name.startswith("conv_gather") for launch in pair.check(kernels=True)) == 3  # twice, and dgrad
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)

@@ -58,9 +58,9 @@ def check(seed, way):
     pair = Pair(Net(scope["forward"], convs=convs, norms=norms).train(seed % 3 > 0), way)
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
-    with torch.set_grad_enabled(is_differentiable(pair, inputs)):
-        with mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block) as conv_block:
-            pair.check(*inputs, kernels=True)
+    spy = mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block)
+    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as conv_block:
+        pair.check(*inputs, kernels=True)
     calls = [inspect.signature(blocks._conv_block).bind(*call.args).arguments for call in conv_block.call_args_list]
     assert len(calls) >= source.count("convs")
     assert calls[-1]["residual"] is not None and calls[-1]["activation"] == "relu"

@@ -19,7 +19,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
     """
     checkpoints = [node for node in module.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
     for node in checkpoints:
-        compile_backend(module.get_submodule(node.args[0].target), ())
+        compile_backend(getattr(module, node.args[0].target), ())
     lift_own_ops(module.graph)
     fuse_graph(module.graph, inference=not torch.is_grad_enabled())
     module.recompile()

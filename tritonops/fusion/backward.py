@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 
 from torch import fx
 
@@ -71,7 +72,7 @@ def join_branches(graph: fx.Graph, effects: Effects) -> None:
         node.meta["steps"] = [f"cat({names})"]
 
 
-def _is_branch(part: fx.Node, parts: list[fx.Node]) -> bool:
+def _is_branch(part: fx.Node, parts: Sequence[fx.Node]) -> bool:
     found = conv_block_of(part)
     return found is not None and found.residual is None and bool(only_user(part)) and parts.count(part) == 1
 

@@ -80,7 +80,7 @@ def _seed(node: fx.Node) -> Block | None:
     if matrix is None or matrix.ndim != 2 or not matrix.is_floating_point():
         return None
     with node.graph.inserting_before(node):
-        weight = node.graph.call_method("t", (named["other"],))
+        weight: Any = node.graph.call_method("t", (named["other"],))
     weight.meta["example_value"] = matrix.t()
     return Block(named["input"], Linear(weight), None, *rest)
 

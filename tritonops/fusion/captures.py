@@ -27,6 +27,8 @@ class Call:
     """The arguments of a forward, taken apart."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.leaves: Sequence[Any]
+        self.structure: pytree.TreeSpec | None
         is_flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)
         self.leaves, self.structure = (args, None) if is_flat else pytree.tree_flatten((args, kwargs))
         self.tensors = list({id(leaf): leaf for leaf in self.leaves if isinstance(leaf, Tensor)}.values())

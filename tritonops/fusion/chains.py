@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from tritonops.autograd._operator import is_plain_call
 from tritonops.autograd.fused import fuse
 from tritonops.codegen import builder
 from tritonops.codegen.expression import DTYPES
@@ -33,6 +32,7 @@ from tritonops.runtime import modes
 # Bounds on one kernel, which keep it in registers.
 _MOST_STEPS = 32
 _MOST_OPERANDS = 12
+_EAGER_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool})
 _DTYPES = tuple(DTYPES.values())
 
 
@@ -71,13 +71,13 @@ def _run(chain: Sequence[_Step], operands: Sequence[Any], symbolic: bool) -> Any
 
 
 def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
-    """It runs the steps one by one on a CPU, where that is quicker, and wherever the generator refuses them."""
+    """It takes the steps one by one for a tracer, on a CPU, where that is quicker, and if the generator refuses."""
 
     def expression(*operands: Any) -> Any:
         return _run(chain, operands, symbolic=True)
 
     def run_chain(*operands: Any) -> Tensor:
-        if is_plain_call(operands) and not refusals:
+        if not (torch.compiler.is_compiling() or refusals) and _EAGER_TYPES.issuperset(map(type, operands)):
             on_gpu = any(isinstance(operand, Tensor) and operand.is_cuda for operand in operands)
             is_cast = follows_autocast and torch.is_autocast_enabled("cuda" if on_gpu else "cpu")
             if (on_gpu or modes.modes) and not is_cast:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import fx
 
+from tritonops.autograd.blocks import Branch, Norm
 from tritonops.fusion.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -70,7 +71,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     if name == "block" and (norm := named["norm"]) and (isinstance(norm, fx.Node) or norm.training):
         return nodes_in(norm if isinstance(norm, fx.Node) else (norm.running_mean, norm.running_var, norm.batches))
     if name == "joined":
-        norms = [part.norm for part in named["branches"] if isinstance(part, tuple) and isinstance(part.norm, tuple)]
+        norms = [part.norm for part in named["branches"] if isinstance(part, Branch) and isinstance(part.norm, Norm)]
         return nodes_in([(norm.running_mean, norm.running_var, norm.batches) for norm in norms if norm.training])
     if name in ("embedding", "embedding_bag") and named.get("max_norm") is not None:
         return nodes_in(named["weight"])

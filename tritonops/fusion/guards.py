@@ -12,7 +12,7 @@ from torch import Tensor
 from tritonops.fusion.state import Place, Reads, is_constant
 
 
-class Detour(functools.partial):  # type: ignore[type-arg]
+class Detour(functools.partial):
     """Stands as a submodule's `forward` while one call of an ancestor runs in Python."""
 
 
@@ -42,9 +42,12 @@ class Guard:
         self._holders, self._names = ([some[0][i] for some in places] for i in range(2))
         self._ties = [(index, *place) for index, some in enumerate(used) for place in some[1:]]
         self._facts = operator.attrgetter("__class__", "dtype", "device", "ndim", *facts)
-        tensors = list(map(operator.getitem, self._holders, self._names))
+        tensors = self._tensors()
         self._filters = [index for index, tensor in enumerate(tensors[: self._count]) if tensor.ndim > 2]
         self._forms = self._forms_of(tensors)
+
+    def _tensors(self) -> list[Any]:
+        return list(map(operator.getitem, self._holders, self._names))
 
     def _forms_of(self, tensors: list[Tensor]) -> Any:
         taken, others = tensors[: self._count], tensors[self._count :]
@@ -61,7 +64,7 @@ class Guard:
             values = list(map(operator.getitem, self._containers, self._keys))
             if not all(map(operator.is_, values, self._values)) and not all(map(_is_as_good, values, self._values)):
                 return None
-            tensors = list(map(operator.getitem, self._holders, self._names))
+            tensors = self._tensors()
             if any(tensors[index] is not holder[name] for index, holder, name in self._ties):
                 return None
             is_same = self._forms_of(tensors) == self._forms and all(now == then for now, then in self._sets)

@@ -10,8 +10,9 @@ from torch import Tensor, fx
 from tritonops.autograd.blocks import joined
 from tritonops.autograd.normalization import instance_norm, instance_norm_in_layout
 from tritonops.fusion.blocks import block_of, conv_block_of
+from tritonops.fusion.chains import is_chain
 from tritonops.fusion.effects import Effects, is_fresh
-from tritonops.fusion.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of
+from tritonops.fusion.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of, steps
 from tritonops.geometry import Ints, prefers_channels_last
 
 # These take any strides, and return views or copies that are as good as each other to a reader.
@@ -37,7 +38,7 @@ def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
 
 def _hinted(sizes: tuple[int, ...]) -> Ints:
     """Without making Dynamo guard on them."""
-    return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)  # type: ignore[attr-defined]
+    return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
 
 
 def _is_channels_last(like: Tensor) -> bool:
@@ -59,18 +60,16 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
 
     changed: set[fx.Node] = set()
     for node in list(graph.nodes):
-        like, found = example(node), block_of(node)
+        like = example(node)
         stays = all(tolerant[user] for user in node.users) and not effects.is_written(node)
         if like is not None and (conv_block_of(node) or node.target is joined):
             if stays or _is_channels_last(like):
                 node.update_kwarg("channels_last", True)
             if _is_channels_last(like):
                 continue
-        elif like is not None and found and found.residual is not None:
-            pass  # in PyTorch the residual may have decided the layout of the sum
         elif stays and (operands := _instance_norm_operands(node)):
             become(node, instance_norm_in_layout, *operands)  # PyTorch's always gives channels-first
-        elif changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node):
+        elif not _mixes_layouts(node) and (changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node)):
             continue
         if like is None or stays:
             changed.add(node)
@@ -86,6 +85,12 @@ def _instance_norm_operands(node: fx.Node) -> list[Any]:
     if named.get("use_input_stats") is not True or named["running_mean"] or named["running_var"]:
         return []
     return [named[name] for name in ("input", "weight", "bias", "eps")]
+
+
+def _mixes_layouts(node: fx.Node) -> bool:
+    """Of several operands, another may decide the layout now than did step by step."""
+    found = block_of(node)
+    return found.residual is not None if found else is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1
 
 
 def _has_fixed_layout(node: fx.Node) -> bool:

@@ -108,7 +108,7 @@ def _lift_batch_norm(node: fx.Node, named: dict[str, Any]) -> None:
     options |= {"training": named["mean"] is None, "fix_gamma": named["fix_gamma"]}
     running, spent = (named["mean"], named["var"]), [step for step in between if step is not results[0]]
     if update.target is _ops.update_running_stats.default and update.args[-1] in spent:
-        running, spent = update.args[:2], [*spent, update]
+        running, spent = (update.args[0], update.args[1]), [*spent, update]
         options |= {"momentum": update.args[2], "unbiased_running_var": update.args[4]}
     if all(user in spent for step in (*spent, results.get(1)) if step for user in step.users):
         for step in reversed(spent):

@@ -117,7 +117,7 @@ def _add(input: Any, other: Any, alpha: Any = 1) -> None: ...
 def activation_of(node: fx.Node) -> tuple[str, float] | None:
     """The name and slope under which an epilogue has this call."""
     name = name_of(node)
-    signature = {"leaky_relu": _leaky_relu, "gelu": _gelu, "hardtanh": _hardtanh}.get(name, _plain)
+    signature: Any = {"leaky_relu": _leaky_relu, "gelu": _gelu, "hardtanh": _hardtanh}.get(name, _plain)
     named = None if is_in_place(node) else bound(signature, node)
     if named is None:
         return None

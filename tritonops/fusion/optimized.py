@@ -94,9 +94,10 @@ def optimize(module: M) -> M:
             f"optimize: this {type(module).__name__}'s forward has been replaced on the instance, as torch.compile "
             "does; optimize the model first, and wrap it afterwards"
         )
-    if hasattr(type(module), "_tritonops_base"):
+    kind: Any = type(module)
+    if hasattr(kind, "_tritonops_base"):
         return module
-    return _sharing(module, _optimized_class(type(module)))
+    return _sharing(module, _optimized_class(kind))
 
 
 optimize.__module__ = "tritonops"  # pickles name it, so they must not depend on where it is kept

@@ -34,11 +34,11 @@ _FAMILIES = (
     shapes,
 )
 _EXPORTED = [getattr(family, name) for family in _FAMILIES for name in family.__all__]
-FUNCTIONS = [function for function in _EXPORTED if inspect.isfunction(function)]
+_FUNCTIONS: list[Any] = [*filter(inspect.isfunction, _EXPORTED), blocks.block, blocks.joined]
 
 # The twins of one function share their code.
 OWN_FUNCTIONS: dict[types.CodeType, list[Any]] = {}
-for _function in (*FUNCTIONS, blocks.block, blocks.joined):
+for _function in _FUNCTIONS:
     OWN_FUNCTIONS.setdefault(_function.__code__, []).append(_function)
 
 

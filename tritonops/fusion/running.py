@@ -77,6 +77,17 @@ def _detour(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _thread.runner.forward(module, args, kwargs)
 
 
+def _below(root: nn.Module) -> list[nn.Module]:
+    """Its descendants, but for those that are optimized themselves, and theirs."""
+    found, waiting = {}, [root]
+    while waiting:
+        for child in waiting.pop()._modules.values():
+            if child is not None and id(child) not in found and not hasattr(type(child), "_tritonops_forward"):
+                found[id(child)] = child
+                waiting.append(child)
+    return list(found.values())
+
+
 def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
@@ -147,7 +158,7 @@ class Runner:
             captures.clear()
         _thread.is_tracing = True
         try:
-            entry = capture(forward, modules, call, self._restless, partial=_thread.runner is not None)
+            entry = capture(forward, modules, call, self._restless, partial=_thread.runner is self)
         finally:
             _thread.is_tracing = False
         captures.insert(0, entry)
@@ -159,7 +170,7 @@ class Runner:
         if _thread.runner is self:
             yield
             return
-        diverted = [module for module in root.modules() if module is not root and "forward" not in vars(module)]
+        diverted = [module for module in _below(root) if "forward" not in vars(module)]
         outer = _thread.runner, _thread.saved_hooks
         _thread.runner, _thread.saved_hooks = self, _saved_tensor_hooks()
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -57,13 +57,13 @@ class _Match:
         if is_number(value):
             return [], value
         if depth and isinstance(value, fx.Node) and len(value.args) == 2 and not value.kwargs:
-            left, right = value.args
+            left, right = cast(tuple[Any, Any], value.args)
             if self.enters(value, "mul", is_root):
                 (some, a), (more, b) = (self.factors(side, depth=depth - 1) for side in (left, right))
                 return some + more, a * b
             if is_number(right) and right and self.enters(value, "div", is_root):
                 some, a = self.factors(left, depth=depth - 1)
-                return some, a / right  # type: ignore[operator]
+                return some, a / right
         return [value], 1.0
 
     def shifted(self, value: Any, by: float) -> Any:

@@ -121,10 +121,10 @@ class Tracer(TorchFunctionMode):
         """A function of tritonops becomes one node, and what it calls does not."""
         if self._own_call is not None:
             if event == "return" and frame is self._own_call[0]:
-                (_, *call), self._own_call = self._own_call, None
+                (_, function, args, kwargs), self._own_call = self._own_call, None
                 if argument is not None:  # else it has raised
                     with torch._C.DisableTorchFunction():
-                        self._record_own(*call, argument)
+                        self._record_own(function, args, kwargs, argument)
         elif event == "call" and frame.f_code in OWN_FUNCTIONS:
             self._own_call = frame, *called_in(frame)
         else:
