@@ -27,7 +27,8 @@ def store_sums(
     for field in tl.static_range(len(sums)):
         if together is not None:
             tl.store(together + field * field_stride + index, sums[field], live)
-    for field in tl.static_range(len(apart)):
+    COUNT: tl.constexpr = apart.__len__()  # Triton 3.6 cannot compile `len` of a tuple that holds None
+    for field in tl.static_range(COUNT):
         if apart[field] is not None:
             tl.store(apart[field] + index, sums[field % len(sums)], live)
 
