@@ -273,7 +273,7 @@ def _checked_channels(
         raise refusal(f"weight must have {rank + 2 if rank else '3 or more'} dimensions")
     if input.ndim not in (weight.ndim, weight.ndim - 1):
         raise refusal(f"input must have {weight.ndim} dimensions, or {weight.ndim - 1} if unbatched")
-    if isinstance(groups, bool) or not hasattr(groups, "__index__"):
+    if isinstance(groups, bool) or not (isinstance(groups, int) or hasattr(groups, "__index__")):
         raise TypeError(f"{op}: groups must be an int, got {groups!r}")
     if groups < 1 or weight.shape[0] % groups:
         raise refusal("groups must be positive and divide the weight's first dimension")

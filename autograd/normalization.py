@@ -20,7 +20,7 @@ from tritonops.autograd.batch_normalization import (
     checked_momentum,
 )
 from tritonops.errors import ArgumentError
-from tritonops.geometry import per_axis
+from tritonops.geometry import holds, per_axis
 from tritonops.kernels.channel_norm.backward import normalize_backward
 from tritonops.kernels.channel_norm.columns import Form
 from tritonops.kernels.channel_norm.forward import normalize
@@ -195,7 +195,7 @@ def group_norm(input: Tensor, num_groups: int, weight: Maybe = None, bias: Maybe
         raise ArgumentError(f"{op}: num_groups must divide the {input.shape[1]} channels, got {groups}")
     if 0 in input.shape[1:]:
         raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
-    if input.numel() == groups:
+    if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     return _group_norm(input, weight, bias, groups, float(eps), input.ndim > 3 and is_channels_last(input))[0]
 
