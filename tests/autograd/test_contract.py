@@ -95,7 +95,7 @@ def test_any_strides_of_inputs_and_gradients(name, case):
     verify(name, copies(OPS[name].inputs(), VIEWS[view]), VIEWS[view], target or None)
 
 
-@rows((torch.bfloat16, 0), (torch.float64, 0), (torch.float16, 1))
+@rows((torch.bfloat16, 0), (torch.float64, 0), (torch.float16, 2))  # the test of offsets is in float16 too
 def test_dtypes(name, case):
     verify(name, copies(OPS[name].inputs(case, N=7), _channels_last))
 

@@ -45,13 +45,13 @@ def _compiled(op, function, **options):
 
 
 def _masked(op, function):
-    """Compiled, with a batch whose size depends on data."""
+    """Compiled with symbolic sizes, and a batch whose size depends on data."""
 
     def masked(mask, *inputs):
         kept = mask.nonzero()[:, 0]
         return function(*(t[kept] if "N" in shape else t for t, shape in zip(inputs, op.shapes, strict=True)))
 
-    return functools.partial(_compiled(op, masked), torch.ones(2, dtype=torch.bool, device=DEVICE))
+    return functools.partial(_compiled(op, masked, dynamic=True), torch.ones(2, dtype=torch.bool, device=DEVICE))
 
 
 ROUTES = {
@@ -64,7 +64,7 @@ ROUTES = {
 }
 
 
-@rows(("vmap", 0), ("checkpoint", 0), ("compile", 0), ("export", 0), ("dynamic", 1), ("masked", 1))
+@rows(("vmap", 0), ("checkpoint", 0), ("compile", 0), ("export", 0), ("dynamic", 2), ("masked", 1))
 def test_every_route_reaches_the_kernels(name, case):
     op, inputs = OPS[name], OPS[name].inputs()
     function = ROUTES[case](op, op.ours(name))

@@ -101,6 +101,17 @@ def with_descriptors():
     tritonops.matmul(*[torch.empty(2048, 2048, dtype=torch.bfloat16)] * 2)
 
 
+def fused_network():
+    """The epilogues of blocks take the most deeply nested arguments."""
+    layers = [tritonops.nn.ConvNormAct(8, 8, 1) for _ in range(2)]
+    model, x = tritonops.optimize(torch.nn.Sequential(*layers)), torch.empty(2, 8, 5, 5)
+    model(x).backward(x)
+    with torch.no_grad():
+        model.eval()(x)
+    ops, running = torch.ops.tritonops, layers[0].norm
+    ops.sync_batch_norm_join(ops.sync_batch_norm_message(x, None, 1, 3), running.running_mean, running.running_var, 0.1)
+
+
 def main(folder, *rows):
     sys.modules.update(dict.fromkeys(INTERNALS))  # so that importing one raises
     with modes.entered(checked_launcher(install_mock(Path(folder)))) as launches:
@@ -108,6 +119,7 @@ def main(folder, *rows):
             step(OPS[name].ours(name), OPS[name].inputs(device="cpu"))
         tritonops.cat([torch.empty(2, 3, 5)[..., : 1 + n % 4] for n in range(64)], 2)
         with_descriptors()
+        fused_network()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a thread without a context, as autograd's is
             pool.submit(lambda: tritonops.matmul(*[torch.empty(2048, 2048, dtype=torch.bfloat16)] * 2)).result()
     print(dict(collections.Counter(launch.name for launch in launches)))

@@ -13,9 +13,9 @@ import triton
 import tritonops
 from tests.autograd.ops import OPS
 from tests.harness import DEVICE
-from tritonops.runtime import compiler, launching, targets
+from tritonops.runtime import Plan, compiler, launching, targets
 
-FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "batch_norm", "layer_norm", "dropout", "fuse"]
+FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "group_norm", "dropout"]
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the real driver serves every other test")
@@ -46,6 +46,12 @@ def test_a_launch_moves_to_its_tensors_device_and_back(monkeypatch):
         launching._launch_on_gpu(device, plan, ())
         assert current == [0]
     assert seen == [1, 0, 1]
+
+
+@pytest.mark.parametrize("grid", [(2**31,), (1, 65536), (2**16, 2**15)])
+def test_a_grid_that_cannot_be_launched_is_refused(grid):
+    with pytest.raises(RuntimeError, match="the grid"):
+        Plan(print, grid, {}, bytes=0)
 
 
 def test_a_gpus_target_comes_from_its_properties(monkeypatch):

@@ -71,6 +71,8 @@ class Plan:
     def __post_init__(self) -> None:
         if any(size > limit for size, limit in zip(self.grid, GRID_LIMITS, strict=False)):
             raise RuntimeError(f"{self.kernel.__name__}: the grid {self.grid} exceeds the limits {GRID_LIMITS}")
+        if math.prod(self.grid) > GRID_LIMITS[0]:  # Triton's launcher would overflow, and quietly launch nothing
+            raise RuntimeError(f"{self.kernel.__name__}: the grid {self.grid} has over {GRID_LIMITS[0]} programs")
 
 
 @dataclass
