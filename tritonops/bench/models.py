@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -159,7 +160,8 @@ def _layers(model: Model, target: Target) -> Iterator[tuple[str, Call]]:
     for first, *rest in alike.values():
         names.append(first.layer)
         again = names.count(first.layer)
-        yield first.layer + f" #{again}" * (again > 1) + f" ×{len(rest) + 1}" * bool(rest), first
+        name = re.sub(r"^'(.*)' \((.*)\)$", r"\2 \1", first.layer)  # the operator first
+        yield name + f" #{again}" * (again > 1) + f" ×{len(rest) + 1}" * bool(rest), first
 
 
 def model_cases(model: Model, target: Target, dtype: str, layouts: Sequence[str], backward: bool) -> list[list[Case]]:

@@ -43,10 +43,14 @@ def _charts(results: Results, baseline: Results | None) -> list[_Chart]:
         return [_Chart("the baseline's time over this run's", lambda row: gains.get(key_of(row)))]
     charts = [
         _Chart("eager PyTorch's time over ours", lambda row: ratio(row, EAGER)),
-        _Chart("torch.compile's time over ours", lambda row: ratio(row, COMPILED)),
         _Chart("the floor over our time", _share_of_floor, is_ratio=False),
+        _Chart("torch.compile's time over ours", lambda row: ratio(row, COMPILED)),
     ]
     return [chart for chart in charts if any(map(chart.value, results.rows.values()))] or charts[:1]
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 50 else f"{name[:16]}…{name[-33:]}"
 
 
 def _draw(axes: Any, rows: list[Row], chart: _Chart, kind: str) -> None:
@@ -62,7 +66,7 @@ def _draw(axes: Any, rows: list[Row], chart: _Chart, kind: str) -> None:
         values += [x for x, _ in points]
     failed = {row["name"] for row in rows if "failure" in row}
     axes.set_yticks(
-        range(len(names)), [f"{name[-48:]}{' (FAILED)' * (name in failed)}" for name in names], parse_math=False
+        range(len(names)), [f"{_shortened(name)}{' (FAILED)' * (name in failed)}" for name in names], parse_math=False
     )
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -104,9 +108,10 @@ def plot(results: Results, path: Path, baseline: Results | None = None) -> None:
         for line, (key, rows) in zip(grid, panels.items(), strict=True):
             for axes, chart in zip(line, charts, strict=True):
                 _draw(axes, rows, chart, results.kind)
-                axes.set_visible(axes in (line[0], line[-1]) or any(map(chart.value, rows)))
+                axes.set_visible(axes is line[0] or any(map(chart.value, rows)))
             line[0].set_title(", ".join(key), loc="left", weight="bold", parse_math=False)
-            line[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, labelspacing=0.2)
+            last = [axes for axes in line if axes.get_visible()][-1]
+            last.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, labelspacing=0.2)
         colour = "red" if results.kind == REHEARSAL else "black"
         figure.suptitle(textwrap.fill(tables.headline(results), int(width * 11)), color=colour, parse_math=False)
         with replacing(path) as file:

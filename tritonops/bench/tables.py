@@ -109,7 +109,10 @@ def _timed_line(row: Row, results: Results) -> dict[str, str]:
 
 def _counted_line(row: Row) -> dict[str, str]:
     def figure(value: float | None, scale: float = 1) -> str:
-        return "" if value is None else f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
+        if value is None:
+            return ""
+        value *= scale
+        return f"{value:,.0f}" if value >= 100 else "<0.01" if 0 < value < 0.01 else f"{value:.3g}"
 
     plan, eager = " + ".join(row.get("plan", ())), row.get("counted", {}).get(EAGER, {})
     return {
@@ -148,6 +151,8 @@ def _best_layouts(rows: Iterable[Row]) -> Iterator[Row]:
 def summary(results: Results) -> Table:
     figure, lines = _figure(results.kind), []
     rows = [*results.rows.values(), *_best_layouts(results.rows.values())]
+    suites = list(dict.fromkeys(row["suite"] for row in rows))
+    rows.sort(key=lambda row: (suites.index(row["suite"]), row["group"]))
     for key, members in grouped(rows, "suite", "group", "dtype", "layout").items():
         known = [(value, row) for row in members if (value := ratio(row, EAGER)) is not None]
         worst = min(known, key=lambda pair: pair[0], default=None)

@@ -20,7 +20,7 @@ def cast(dtype: torch.dtype, *vectors: Maybe) -> list[Maybe]:
 
 def stats_from(mean: torch.Tensor, rstd: torch.Tensor, eps: float) -> torch.Tensor:
     """Our (2, sets) statistics, from what ATen's normalizations return."""
-    return torch.stack([mean.flatten(), (rstd.flatten() ** -2 - eps).clamp_(min=0)])
+    return torch.stack([mean.flatten(), (rstd.flatten() ** -2 - eps).clamp(min=0)])
 
 
 def _native_form(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
