@@ -112,7 +112,8 @@ def main() -> None:
             onnx.save(chain(nodes), path)
             seconds, peak, _ = measure_load(path)
             label = f"{nodes:,} nodes"
-            print(f"{label:28} {seconds:6.2f} s  peak {peak / 1e6:5.0f} MB, {seconds / nodes * 1e3:.2f} ms a node")
+            each = f"{seconds / nodes * 1e3:.2f} ms and {peak / nodes / 1e3:.0f} kB a node"
+            print(f"{label:28} {seconds:6.2f} s  peak {peak / 1e6:5.0f} MB, {each}")
         _export("alexnet", path)
         _report_memory("AlexNet", path)
         network = _export("resnet50", path)
