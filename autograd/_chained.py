@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._convolution_ops import Convolution, convolution, gradients_but_dgrad, remember_convolution
+from tritonops.autograd._convolution_ops import (
+    Convolution,
+    convolution,
+    dgrad_geometry,
+    gradients_but_dgrad,
+    remember_convolution,
+)
 from tritonops.autograd._handover import Handover, Mailbox, go_upstream, recalled
 from tritonops.autograd._operator import plain_target, run
 from tritonops.kernels.conv import Operands, dgrad_upstream
@@ -58,13 +64,13 @@ def _input_gradient(ctx: Any, dz: Tensor | None, weight: Tensor, skip: Tensor | 
         if dz is not None and (target := plain_target(dz, skip)):
             grad = poisoned(torch.empty_like(read[0]))
             if grad.stride() == read[0].stride() == read[-1].stride():
-                dgrad = ctx.dgrad
+                dgrad = dgrad_geometry(ctx)
                 operands = Operands(dz, weight, (dgrad.stride, dgrad.dilation, dgrad.before), dgrad.transposed)
                 if (sums := dgrad_upstream(target, grad, operands, skip, layer, upstream, ctx.sums)) is not None:
                     ctx.upstream_mailbox.put(grad, sums)
                 return grad
     if dz is not None:
-        skip = convolution(dz, weight, None, skip, 1.0, 1.0, None, 0.0, False, False, *ctx.dgrad)[0]
+        skip = convolution(dz, weight, None, skip, 1.0, 1.0, None, 0.0, False, False, *dgrad_geometry(ctx))[0]
     return go_upstream(skip, layer, upstream) if saved and skip is not None else skip
 
 

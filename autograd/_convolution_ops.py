@@ -8,10 +8,11 @@ import torch
 
 from tritonops.autograd._arguments import empty, is_channels_last
 from tritonops.autograd._epilogue import SCHEMA, epilogue_outputs, remember_epilogue, through_epilogue
-from tritonops.autograd._operator import Operator, register
-from tritonops.geometry import Ints
+from tritonops.autograd._operator import Operator, plain_target, register
+from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import border as border_kernels
 from tritonops.kernels import conv as kernels
+from tritonops.kernels.conv.gradients import both_gradients
 from tritonops.reference import convolution as reference
 from tritonops.runtime import target_for
 
@@ -58,36 +59,53 @@ class Convolution(Operator):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         input, weight, at = ctx.saved_tensors
-        dz, *others = gradients_but_dgrad(ctx, input, at, grads)
-        dinput = _plain(dz, weight, ctx.alpha, *ctx.dgrad) if ctx.needs_input_grad[0] and dz is not None else None
-        return dinput, *others, *[None] * 13
+        wants_input, wants_weight = ctx.needs_input_grad[:2]
+        target = plain_target(grads[0], input, weight, at) if grads[1] is None else None
+        dz, dbias, dresidual = _behind_epilogue(ctx, at, grads, None, target is not None)
+        if target and wants_input and wants_weight and dz.numel():
+            dinput, dweight = both_gradients(target, dz, input, weight, ctx.alpha, ctx.geometry)
+        else:
+            dweight = _weight_gradient(ctx, input, dz)
+            dinput = _plain(dz, weight, ctx.alpha, *dgrad_geometry(ctx)) if wants_input and dz is not None else None
+        return dinput, dweight, dbias, dresidual, *[None] * 13
 
 
 def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
     """Like `remember_epilogue`."""
     input, weight = inputs[:2]
-    _, *window, transposed, channels_last = inputs[-len(Geometry._fields) :]
-    ctx.dgrad = Geometry(tuple(input.shape[2:]), *window, not transposed, channels_last)
-    ctx.kernel = tuple(weight.shape[2:])
-    ctx.weight_channels_last, ctx.is_dense = is_channels_last(weight), weight.shape[1] > 1
+    ctx.geometry, ctx.input_shape = inputs[10:], input.shape
+    ctx.weight_shape, ctx.weight_strides = weight.shape, weight.stride()
     return remember_epilogue(ctx, inputs, output)
+
+
+def dgrad_geometry(ctx: Any) -> Geometry:
+    _, stride, dilation, before, groups, transposed, channels_last = ctx.geometry
+    return Geometry(tuple(ctx.input_shape[2:]), stride, dilation, before, groups, not transposed, channels_last)
 
 
 def gradients_but_dgrad(
     ctx: Any, input: Tensor, at: Tensor | None, grads: tuple[Any, ...], dbias: Tensor | None = None
 ) -> tuple[Any, ...]:
     """Of a convolution's preactivation, weight, bias and residual. `dbias` is given if it is known already."""
-    wants_input, wants_weight = ctx.needs_input_grad[:2]
-    dy, dweight = grads[0], None
+    dz, dbias, dresidual = _behind_epilogue(ctx, at, grads, dbias)
+    return dz, _weight_gradient(ctx, input, dz), dbias, dresidual
+
+
+def _behind_epilogue(ctx: Any, at: Tensor | None, grads: tuple[Any, ...], dbias: Any, is_plain: bool = False) -> Any:
+    (wants_input, wants_weight), dy = ctx.needs_input_grad[:2], grads[0]
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
-    repack = wants_input and wants_weight and ctx.is_dense and dy is not None and dy.stride(1) != 1
+    repack = wants_input and wants_weight and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
     repack = repack and not dy.is_meta and target_for(dy) is not None
-    dz, dbias, dresidual = through_epilogue(ctx, at, grads, 1, repack, dbias)
-    if wants_weight and dz is not None:
-        _, *window, dgrad_is_transposed, _ = ctx.dgrad
-        x, dy = (input, dz) if dgrad_is_transposed else (dz, input)
-        dweight = convolution_wgrad(x, dy, ctx.alpha, ctx.kernel, *window, ctx.weight_channels_last)
-    return dz, dweight, dbias, dresidual
+    return through_epilogue(ctx, at, grads, 1, repack, dbias, is_plain)
+
+
+def _weight_gradient(ctx: Any, input: Tensor, dz: Tensor | None) -> Tensor | None:
+    if dz is None or not ctx.needs_input_grad[1]:
+        return None
+    _, *window, transposed, _ = ctx.geometry
+    x, dy = (dz, input) if transposed else (input, dz)
+    channels_last = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
+    return convolution_wgrad(x, dy, ctx.alpha, tuple(ctx.weight_shape[2:]), *window, channels_last)
 
 
 class ConvolutionWgrad(Operator):

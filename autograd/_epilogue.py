@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd._arguments import check_activation, empty, is_channels_last
-from tritonops.autograd._operator import Operator, register
+from tritonops.autograd._operator import Operator, register, run
 from tritonops.autograd._reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.errors import ArgumentError
@@ -23,6 +23,8 @@ from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.reference import epilogue as reference
 
 Tensor = torch.Tensor
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 SCHEMA = (
     "Tensor? bias, Tensor? residual, float alpha, float beta, str? activation, float slope, "
@@ -55,9 +57,10 @@ def epilogue_arguments(
             )
         if residual.dtype != dtype:
             raise ArgumentError(f"{op}: residual has dtype {residual.dtype}; it must be the input's, {dtype}")
-    for name, value in (("alpha", alpha), ("beta", beta), ("negative_slope", slope)):
-        if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-            raise TypeError(f"{op}: {name} must be a Python number, got {type(value).__name__}")
+    if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and isinstance(slope, _NUMBERS)):
+        named = {"alpha": alpha, "beta": beta, "negative_slope": slope}
+        name = next(name for name, value in named.items() if not isinstance(value, _NUMBERS))
+        raise TypeError(f"{op}: {name} must be a Python number, got {type(named[name]).__name__}")
     if return_stats and not holds(math.prod(shape) > 0):
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
     keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
@@ -85,11 +88,18 @@ def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]
 
 
 def through_epilogue(
-    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False, dbias: Any = None
+    ctx: Any,
+    at: Tensor | None,
+    grads: tuple[Any, ...],
+    channel_axis: int,
+    repack: bool = False,
+    dbias: Any = None,
+    is_plain: bool = False,
 ) -> tuple[Any, Tensor | None, Tensor | None]:
     """The gradients of the preactivation, the bias and the residual.
 
-    `repack` asks for the first channels-last. `dbias` is given if it is known already.
+    `repack` asks for the first channels-last. `dbias` is given if it is known already. `is_plain` says that
+    nothing records or transforms this backward.
     """
     dy, direct, _ = grads  # only a second derivative reaches the preactivation directly
     activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
@@ -103,9 +113,10 @@ def through_epilogue(
         dy, at, activation = direct, None, None
     dz, wants_bias = dy, wants_bias and dbias is None
     if activation or repack or wants_bias:
-        channels_last = repack or (channel_axis == 1 and is_channels_last(dy if at is None else at))
+        channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
         wanted = bool(activation or repack), wants_bias
-        dz, sums = _epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last)
+        arguments = dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last
+        dz, sums = run(EpilogueBackward, *arguments) if is_plain else _epilogue_backward(*arguments)
         dz, dbias = dy if dz is None else dz, sums if wants_bias else dbias
     if not wants_residual:
         return dz, dbias, None

@@ -11,9 +11,11 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tritonops.runtime import Target, poisoned, target_for
+from tritonops.runtime.modes import modes
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_OPTION_TYPES = frozenset({type(None), bool, int, float, str, tuple})
 
 # Each op in plain PyTorch, as a table of decompositions.
 REFERENCES: dict[Any, Callable[..., Any]] = {}
@@ -52,13 +54,13 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or is_transformed():
         return False
     for arg in args:
-        if isinstance(arg, torch.Tensor) and (
-            type(arg) not in PLAIN_TYPES
-            or arg.is_meta
-            or arg.is_neg()
-            or arg._is_zerotensor()
-            or not torch._C._has_storage(arg)
-        ):
+        kind = type(arg)
+        if kind in _OPTION_TYPES:  # `isinstance` is slow to say no
+            continue
+        if kind not in PLAIN_TYPES:
+            if isinstance(arg, torch.Tensor):
+                return False
+        elif arg.is_meta or arg.is_neg() or arg._is_zerotensor() or not torch._C._has_storage(arg):
             return False
     if torch._C._len_torch_dispatch_stack():
         return all(isinstance(mode, Bystander) for mode in _get_current_dispatch_mode_stack())
@@ -116,10 +118,12 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
     members = {"forward": staticmethod(eager_forward), "backward": staticmethod(definition.backward)}
     eager: Any = type(definition.__name__, (torch.autograd.Function,), members)
 
+    apply = super(torch.autograd.Function, eager).apply  # `Function.apply` only prepares for transforms
+
     def call(*args: Any) -> Any:
         if is_plain_call(args):
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-                return eager.apply(*args)
+                return apply(*args)
             return run(definition, *args)
         if not torch.compiler.is_compiling() and is_transformed():
             return definition.apply(*args)
@@ -141,9 +145,9 @@ def run(definition: type[Operator], *args: Any) -> Any:
     results = definition.outputs(*args)
     several = type(results) is tuple
     # Results come first: an argument may be a CPU scalar beside GPU tensors.
-    for anchor in (*results, *args) if several else (results, *args):
-        if isinstance(anchor, torch.Tensor):
-            break
+    anchor = results[0] if several and results else results
+    if not isinstance(anchor, torch.Tensor):
+        anchor = next(each for each in (*(results if several else ()), *args) if isinstance(each, torch.Tensor))
     target = target_for(anchor)
     if target is None:
         with torch._C._DisableAutocast():
@@ -151,9 +155,10 @@ def run(definition: type[Operator], *args: Any) -> Any:
         if several:
             return tuple(_conformed(result, value, args) for result, value in zip(results, values, strict=True))
         return _conformed(results, values, args)
-    for result in results if several else (results,):
-        if result is not None:
-            poisoned(result)
+    if modes and modes[-1].poison:
+        for result in results if several else (results,):
+            if result is not None:
+                poisoned(result)
     definition.kernels(target, results, *args)
     return results
 

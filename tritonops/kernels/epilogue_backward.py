@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div, merge_axes
 from tritonops.kernels.activations import second_derivative, times_derivative
-from tritonops.kernels.epilogue import Extras, Output
+from tritonops.kernels.epilogue import NO_EXTRAS, Output
 from tritonops.kernels.indexing import (
     accumulator_dtype,
     decode_sizes,
@@ -130,4 +130,4 @@ def epilogue_backward(
     partials = None if dbias is None else scratch(dy, partial_sums.shape, partial_sums.dtype)
     launch(main, dy, z, dz, partials, slope)
     if dbias is not None:
-        launch(split_sum, dbias, Extras(), 1.0, 1.0, 0.0, partials)
+        launch(split_sum, dbias, NO_EXTRAS, 1.0, 1.0, 0.0, partials)

@@ -41,7 +41,7 @@ class Box:
             self._checked = vars(TensorDescriptor(tensor, self.shape, self.strides, self.block)) | {"base": None}
         # The constructor's checks cost more than encoding does, and the plan has fixed all that they look at.
         descriptor = object.__new__(TensorDescriptor)
-        vars(descriptor).update(self._checked, base=tensor)
+        descriptor.__dict__ = {**self._checked, "base": tensor}
         return descriptor
 
 

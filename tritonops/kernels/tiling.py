@@ -5,6 +5,7 @@ The model only ranks candidates. Its cycle counts are estimates from published r
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -18,6 +19,9 @@ from tritonops.geometry import Ints, ceil_div, next_power_of_2
 from tritonops.runtime import Target, gates, register_limit
 
 PARTIAL_SUM_BYTES = 64 * 2**20
+
+# `os.environ.get` raises and catches an exception inside for a name that is not set, on every call of every product.
+_environment = getattr(os.environb, "_data", os.environb).get
 
 # For one multiprocessor and one cycle.
 _L2_BYTES = 45
@@ -41,11 +45,8 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, target: Target, dtype: torch.dtype, switches: Any) -> Arithmetic:
         """`switches` is the part of `torch.backends` that says whether this op may use TF32."""
-        tf32 = dtype == torch.float32 and switches.fp32_precision == "tf32"
-        tf32 = tf32 and (target.capability >= 80 or target.arch == "gfx942")
-        descriptors = target.has_descriptors and (dtype in (torch.float16, torch.bfloat16) or tf32)
-        descriptors = descriptors and os.environ.get("TRITONOPS_PORTABLE", "0") in ("0", "")
-        return cls(target, dtype, "tf32" if tf32 else "ieee", descriptors)
+        tf32 = dtype is torch.float32 and switches.fp32_precision == "tf32"
+        return _arithmetic(target, dtype, tf32, _environment(b"TRITONOPS_PORTABLE"))
 
     @property
     def itemsize(self) -> int:
@@ -54,6 +55,13 @@ class Arithmetic(NamedTuple):
     @property
     def on_tensor_cores(self) -> bool:
         return self.dtype in (torch.float16, torch.bfloat16) or self.precision == "tf32"
+
+
+@functools.cache
+def _arithmetic(target: Target, dtype: torch.dtype, tf32: bool, portable: bytes | None) -> Arithmetic:
+    tf32 = tf32 and (target.capability >= 80 or target.arch == "gfx942")
+    descriptors = target.has_descriptors and (dtype in (torch.float16, torch.bfloat16) or tf32)
+    return Arithmetic(target, dtype, "tf32" if tf32 else "ieee", descriptors and portable in (None, b"", b"0"))
 
 
 class Work(NamedTuple):

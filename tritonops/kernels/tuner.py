@@ -81,7 +81,7 @@ class Problem(NamedTuple):
         name = arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")
         tensors = f"{_class_of(self.left)} by {_class_of(self.right)} to {_class_of(output.y)}"
         flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.descriptors}
-        words = [self.planner.__name__.rpartition("_")[2], name, tensors, *map(str, self.rest)]
+        words = [self.planner.__name__, name, tensors, *map(str, self.rest)]
         return " ".join(words + [flag for flag, value in flags.items() if value])
 
 
@@ -104,16 +104,21 @@ _cached_planners: list[Any] = []
 _overrides: list[Callable[[Problem], Product]] = []  # process-wide, as the modes are; the innermost is last
 
 
+def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`cached_plan` for a function whose result holds a product's plan, which tuning may change."""
+    _cached_planners.append(cached_plan(function))
+    return _cached_planners[-1]
+
+
 def tunable_plan(planner: Callable[..., Product]) -> Callable[..., Product]:
     """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
 
-    @cached_plan
+    @follows_tuning
     @functools.wraps(planner)
     def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> Product:
         problem = Problem(planner, arithmetic, left, right, output, rest)
         return _overrides[-1](problem) if _overrides else _plan_as_tuned(problem)
 
-    _cached_planners.append(plan)
     return plan
 
 

@@ -23,13 +23,12 @@ def launch(plan: Plan, *operands: Any) -> None:
     tensor = first.base if isinstance(first, TensorDescriptor) else first
     if tensor.is_cuda:
         kernel = _launch_on_gpu(tensor.get_device(), plan, operands)
-        if not open_lists:
-            return
-        done = Launch._of(plan, kernel)
+        done = Launch._of(plan, kernel) if open_lists else None
     else:
         done = modes[-1].execute(plan, operands)
-    for launches in tuple(open_lists.values()):
-        launches.append(done)
+    if done is not None:
+        for launches in tuple(open_lists.values()):
+            launches.append(done)
 
 
 def _launch_on_gpu(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
@@ -53,4 +52,4 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A contiguous temporary on the device of `like`."""
-    return poisoned(torch.empty(size=shape, dtype=dtype, device=like.device))
+    return poisoned(like.new_empty(shape, dtype=dtype))

@@ -19,7 +19,7 @@ from tritonops.runtime import Spec, Target, scratch, spec_of
 
 Tensor = torch.Tensor
 
-_SWITCHES = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+SWITCHES = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
 
 def _channels_last(spec: Spec) -> Spec:
@@ -34,7 +34,7 @@ def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[
 
 
 @tunable_plan
-def _plan_gather(
+def gather_product(
     arithmetic: Arithmetic, source: Spec, weight: Spec, output: Output, window: tuple[Ints, ...], dgrad: bool
 ) -> Product:
     from tritonops.kernels.conv.plans import plan_gather  # on first use, as for every large family of kernels
@@ -45,7 +45,7 @@ def _plan_gather(
 
 
 @tunable_plan
-def _plan_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> Product:
+def wgrad_product(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> Product:
     from tritonops.kernels.conv.plans import plan_wgrad
 
     conv = _conv(arithmetic, x, dy, dw.y, window)
@@ -62,8 +62,8 @@ class Operands(NamedTuple):
 
     def plan(self, target: Target, output: Output) -> Product:
         source, weight, window, transposed = self
-        arithmetic = Arithmetic.of(target, source.dtype, _SWITCHES)
-        return _plan_gather(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
+        arithmetic = Arithmetic.of(target, source.dtype, SWITCHES)
+        return gather_product(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
 
 
 class Layer(NamedTuple):
@@ -105,7 +105,8 @@ def convolve(
     if not y.numel():
         return
     output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
-    product = Operands(source, weight, (stride, dilation, before), transposed).plan(target, output)
+    arithmetic, window = Arithmetic.of(target, source.dtype, SWITCHES), (stride, dilation, before)
+    product = gather_product(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
     product.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
 
 
@@ -146,6 +147,6 @@ def wgrad(
     groups: int,
     channels_last: bool,
 ) -> None:
-    arithmetic = Arithmetic.of(target, x.dtype, _SWITCHES)
-    product = _plan_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
+    arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
+    product = wgrad_product(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
     product.run(target, dw, x, dy, alpha=alpha)
