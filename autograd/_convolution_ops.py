@@ -62,6 +62,8 @@ class Convolution(Operator):
         wants_input, wants_weight = ctx.needs_input_grad[:2]
         target = plain_target(grads[0], input, weight, at) if grads[1] is None else None
         dz, dbias, dresidual = _behind_epilogue(ctx, at, grads, None, target is not None)
+        dinput: Tensor | None
+        dweight: Tensor | None
         if target and wants_input and wants_weight and dz.numel():
             dinput, dweight = both_gradients(target, dz, input, weight, ctx.alpha, ctx.geometry)
         else:

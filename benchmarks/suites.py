@@ -109,7 +109,11 @@ def _batch_norm(shape: Ints, relu: bool, add: bool, step: str, make: Maker) -> W
 
 
 def batch_norm(toy: bool) -> Iterator[Case]:
-    forms = [("norm + relu", STEM), ("norm + add + relu", STAGE), ("norm + add + relu", (128, 1024, 14, 14))]
+    forms: list[tuple[str, Ints]] = [
+        ("norm + relu", STEM),
+        ("norm + add + relu", STAGE),
+        ("norm + add + relu", (128, 1024, 14, 14)),
+    ]
     forms += [("norm + relu", (128, 512, 7, 7)), ("norm", VOLUME)]
     for layout, (form, shape), step in itertools.product(
         LAYOUTS, forms[1::3] if toy else forms, (BOTH, FORWARD, "inference")

@@ -111,5 +111,5 @@ class Row:
         """PyTorch's 1-D convolution would copy a channels-last input. cuDNN reads an image of one row as it is."""
         window = {"stride": (1, *self.stride), "padding": (0, *self.padding), "dilation": (1, *self.dilation)}
         image, filters = (tensor.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for tensor in (x, weight))
-        function = F.conv_transpose2d if self.transposed else F.conv2d
-        return function(image, filters, groups=self.groups, **window).squeeze(2)  # type: ignore[operator]
+        function: Callable[..., torch.Tensor] = F.conv_transpose2d if self.transposed else F.conv2d
+        return function(image, filters, groups=self.groups, **window).squeeze(2)

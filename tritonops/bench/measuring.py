@@ -122,7 +122,7 @@ class Planned(NamedTuple):
 
     @property
     def cost(self) -> dict[str, int]:
-        kernels = [*(each.plan for each in self.ours), *self.pytorch]
+        kernels: list[Plan | Kernel] = [*(each.plan for each in self.ours), *self.pytorch]
         return {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, OURS
 from tritonops.bench.machine import REHEARSAL, TIMED, UNTIMED
-from tritonops.bench.results import Results, Row, key_of, mean_ratio, ratio, title_of
+from tritonops.bench.results import Results, Row, mean_ratio, ratio, title_of
 from tritonops.errors import ArgumentError
 
 RIVALS = (EAGER, COMPILED)
@@ -198,11 +198,10 @@ def comparison(new: Results, old: Results) -> Table:
     left_out = len(new.rows.keys() | old.rows.keys()) - len(pairs)
     note = f"; {left_out} rows failed or are missing in one file" * bool(left_out)
     if new.kind == UNTIMED:
-        sides = [(key_of(a), *map(_counted_line, (a, b))) for a, b in pairs]
+        sides = [(title_of(after), _counted_line(after), _counted_line(before)) for after, before in pairs]
         fields = ("plan", "moved MB", *_GATES)
         lines = [
-            {"row": " ".join(key[1:])} | {f: a[f] if a[f] == b[f] else f"{b[f]} → {a[f]}" for f in fields}
-            for key, a, b in sides
+            {"row": title} | {f: a[f] if a[f] == b[f] else f"{b[f]} → {a[f]}" for f in fields} for title, a, b in sides
         ]
         return _table(f"From the baseline to this run (not timed){note}", lines, labels=2)
 
