@@ -94,6 +94,7 @@ def _train(step: Step) -> Callable[[], object]:
 
 
 def _microseconds(function: Callable[[], object], calls: int) -> float:
+    function()  # brings its code back into the caches
     start = time.thread_time()
     for _ in range(calls):
         function()
@@ -110,8 +111,8 @@ def _launching_by(execute: Callable[[Plan, tuple[Any, ...]], Any]) -> Iterator[N
         modes.modes.pop()
 
 
-def measure(step: Step, rounds: int = 60, calls: int = 25) -> Times:
-    """The best of many short rounds that take turns, which other work on the machine disturbs least."""
+def measure(step: Step, rounds: int = 200, calls: int = 4) -> Times:
+    """The best of many short rounds that take turns. Some are too short for other work to interrupt."""
     x = _leaf(8)
     empty = _train((lambda: _Empty.apply(x), (x,)))
     launches: list[tuple[Plan, tuple[Any, ...]]] = []
@@ -125,8 +126,9 @@ def measure(step: Step, rounds: int = 60, calls: int = 25) -> Times:
         with _launching_by(lambda *launch: launches.append(launch)):
             ours()
         bind_all()
-        samples = [[_microseconds(part, calls) for part in (ours, empty, bind_all)] for _ in range(rounds)]
-    return Times(len(launches), *map(min, zip(*samples, strict=True)))
+        samples = [[_microseconds(part, calls) for part in (ours, empty)] for _ in range(rounds)]
+        binding = min(_microseconds(bind_all, calls) for _ in range(rounds))
+    return Times(len(launches), min(pair[0] for pair in samples), min(pair[1] for pair in samples), binding)
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ def test_residual_block(monkeypatch):
     assert names["launches"]
 
 
-@pytest.mark.parametrize("page", ["docs/ops.md", "docs/fusion.md"])
+@pytest.mark.parametrize("page", ["docs/ops.md", "docs/fusion.md", "docs/performance.md"])
 def test_the_snippets_of_a_page_run_one_after_another(page, tmp_path, monkeypatch):
     snippets = re.findall(r"^```python\n(.*?)^```", (EXAMPLES.parent / page).read_text(), re.MULTILINE | re.DOTALL)
     assert snippets
