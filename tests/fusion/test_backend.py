@@ -97,3 +97,8 @@ def test_autocast_inside_a_graph_ends_a_block():
     model, x = Net(forward, conv=conv()).to(DEVICE), image().float()
     with on_kernels(target=None, sanitize=False):
         torch.testing.assert_close(compiled(model)(x), model(x), atol=0.03, rtol=0.03)
+
+
+def test_it_takes_a_graph_from_symbolic_trace_too():
+    pair = Pair(conv_norm_relu(), lambda model: tritonops.compile_backend(torch.fx.symbolic_trace(model), [image()]))
+    assert names(pair.check(kernels=True)) == names(Pair(conv_norm_relu()).check(kernels=True))

@@ -62,7 +62,8 @@ def threshold(input: Any, threshold: Any, value: Any, inplace: bool = False) -> 
 
 @fusable
 def logit(input: Any, eps: Any = None) -> Value:
-    input = input if eps is None else input.clamp(eps, 1 - eps)
+    if eps is not None:  # unlike in clamp, the lower bound wins if the two cross
+        input = where(input < eps, eps, where(input > 1 - eps, 1 - eps, input))
     return (input / (1 - input)).log()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tritonops.fusion.lifting import lift_own_ops
+from tritonops.fusion.optimized import optimize
 from tritonops.fusion.rewriting import fuse_graph
 
 
@@ -17,6 +18,8 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
 
     Once tritonops is installed, `backend="tritonops"` is the same.
     """
+    if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
+        return optimize(module)
     checkpoints = [node for node in module.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
     for node in checkpoints:
         compile_backend(getattr(module, node.args[0].target), ())

@@ -105,6 +105,8 @@ def _is_link(node: fx.Node) -> bool:
         return False
     if not is_tensor(node) or not is_fresh(node) or len(node.args) + len(node.kwargs) == (name == "where"):
         return False
+    if name == "addcdiv" and len(node.args) > 3:  # an old signature, with the factor second
+        return False
     direct = [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, fx.Node)]
     if set(direct) != set(node.all_input_nodes) or (name in REDUCTIONS and len(direct) != 1):
         return False

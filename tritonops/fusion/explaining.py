@@ -106,6 +106,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain: model must be a torch.nn.Module, got {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     backward = model.training and torch.is_grad_enabled()
     plain, fused = (unoptimized(scratch_copy(model)) for _ in range(2))
     log: list[tuple[Sequence[nn.Module], Graph | Refusal]] = []
