@@ -341,7 +341,9 @@ def test_global_hooks_see_every_module():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_inside_and_outside(reentrant):
-    Pair(around(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant))).check(kernels=True)
+    pair = Pair(around(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant)))
+    pair.check(kernels=True)
+    assert "torch.utils.checkpoint" in reasons(pair.model)
     pair = Pair(network())
     inner = pair.ours, pair.oracle
     pair.ours, pair.oracle = (Net(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant), body=b) for b in inner)

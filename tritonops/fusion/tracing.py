@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from tritonops.autograd._arguments import empty, is_channels_last
 from tritonops.codegen.builder import Value
 from tritonops.fusion.effects import is_in_place
+from tritonops.fusion.nodes import name_of
 from tritonops.fusion.own_calls import OWN_FUNCTIONS, called_in
 from tritonops.fusion.state import Place, Reads, Untraceable
 from tritonops.fusion.twins import PLAIN_TYPES
@@ -199,18 +200,18 @@ class Tracer(TorchFunctionMode):
         if isinstance(result, Tensor):
             if id(result) in self._nodes and not (is_in_place(node) or "out" in kwargs):
                 result = self._on_fakes("alias", torch.ops.aten.alias.default, (result,), {})
-            if node.name.startswith("squeeze"):  # its rank follows from sizes
+            if name_of(node) == "squeeze":  # its rank follows from sizes
                 self._depend_on_sizes()
             self._name(result, node)
         elif isinstance(result, (tuple, list)) and all(part is None or isinstance(part, Tensor) for part in result):
-            if not node.name.startswith(("max", "min", "conv", "adaptive", "var_mean", "topk", "sort")):
+            if not name_of(node).startswith(("max", "min", "conv", "adaptive", "var_mean", "topk", "sort")):
                 self._depend_on_sizes()  # so may the number of its results
             node.meta["example_value"] = result
             for index, part in enumerate(result):
                 if part is not None:
                     self._name(part, self.graph.call_function(operator.getitem, (node, index)))
         elif node.target != "__setitem__":
-            raise Untraceable(f"it takes a Python value from PyTorch, by {node.name.rstrip('_0123456789')}")
+            raise Untraceable(f"it takes a Python value from PyTorch, by {name_of(node)}")
         return result
 
     def _node(self, function: Any, args: Any, kwargs: Any) -> fx.Node:
