@@ -93,7 +93,7 @@ class OnnxModule(nn.Module):
         except (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             if torch.compiler.is_compiling() or isinstance(error, torch.OutOfMemoryError):
                 raise
-            node = printable(failing_node(self._onnx_program, error))
+            node = printable(_culprit(self, inputs, error))
             raise OnnxError(f"{f'node {node}' if node else 'the model'} failed: {first_line(error)}") from error
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -124,6 +124,20 @@ class OnnxModule(nn.Module):
         for layer, mode in zip(_switchable(self), settings["modes"], strict=True):
             if mode is not None:
                 layer.train(mode)
+
+
+def _culprit(module: OnnxModule, inputs: Sequence[Any], error: Exception) -> str:
+    """The node that has raised `error`. If it is one of several that are fused, a run without fusion tells which."""
+    nodes = failing_node(module._onnx_program, error)
+    if " + " in nodes:
+        program = module._with_fusion(False)._onnx_program
+        weights = [tensor if tensor.requires_grad else tensor.clone() for tensor in held_tensors(module)]
+        try:
+            with torch.no_grad():
+                program.forward(weights, *inputs)
+        except Exception as again:
+            return failing_node(program, again)
+    return nodes
 
 
 def _switchable(module: OnnxModule) -> list[Switchable]:

@@ -68,8 +68,6 @@ def test_a_wrong_call_says_what_is_wanted(call, message):
 
 def test_a_failure_while_running_names_its_node(capfd):
     model = parse("(float[?] a, float[?] b) => (float[?] y) { h = Neg (a)  [joining] y = Add (h, b) }")
-    with pytest.raises(onnx_import.OnnxError, match=r"node 'h' \(Neg\) \+ 'joining' \(Add\) failed"):
-        load(model)(torch.ones(2), torch.ones(3))
     with pytest.raises(onnx_import.OnnxError, match=r"node 'joining' \(Add\) failed"):
         run(model, floats(2), floats(3))
     assert capfd.readouterr().err == ""
@@ -79,7 +77,7 @@ def test_outputs_are_contiguous_and_never_the_modules_own_tensors():
     model = parse(
         "(float[1, 2, 3, 3] x) => (float[] y, float[] k) { y = Conv (x, w)  k = Identity (w) }", w=floats(2, 2, 2, 2)
     )
-    module = load(model, fuse=False)
+    module = load(model)
     y, k = module(tensor(floats(1, 2, 3, 3)))
     assert y.is_contiguous()
     assert k.data_ptr() != module.w.data_ptr()

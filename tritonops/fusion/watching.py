@@ -90,8 +90,9 @@ class Watcher:
         scanned, is_trusted = _scan(code), is_library(library)
         if code not in self._judged:
             self._judged.add(code)
-            is_impure = library.startswith(_IMPURE_LIBRARIES) and not code.co_qualname.startswith("DisableContext")
-            if is_impure or (is_trusted and code.co_name.startswith("set_")):
+            if library == "torch._compile":  # the wrapper of `checkpoint` and its like
+                raise Untraceable(f"it calls {frame.f_locals['fn'].__module__}.{frame.f_locals['fn'].__name__}")
+            if library.startswith(_IMPURE_LIBRARIES) or (is_trusted and code.co_name.startswith("set_")):
                 raise Untraceable(f"it calls {library}.{code.co_qualname}")
             if scanned.store and not is_trusted:
                 raise Untraceable(f"{code.co_qualname} assigns to {scanned.store!r}")
