@@ -131,9 +131,8 @@ def linear(
     if weight.ndim not in (1, 2):
         raise ArgumentError(f"linear: weight must have 1 or 2 dimensions, got shape {tuple(weight.shape)}")
     if bias is not None and bias.ndim > 1 and residual is None:  # PyTorch lets a bias broadcast as a residual does
-        bias, residual, beta = None, bias, 1
-        if input.ndim == 1 and residual.ndim == 2:  # and multiplies a vector as a matrix of one row
-            residual = residual.squeeze(0)
+        one_row = input.ndim == 1 and bias.ndim == 2  # to PyTorch, a vector is a matrix of one row
+        bias, residual, beta = None, bias.squeeze(0) if one_row else bias, 1
     return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
 
 

@@ -24,6 +24,10 @@ def _lp_options(pool: _LPPoolNd) -> tuple[Any, ...]:
     return pool.norm_type, pool.kernel_size, pool.stride, pool.ceil_mode
 
 
+def _size(pool: _AdaptiveMaxPoolNd | _AdaptiveAvgPoolNd) -> Any:
+    return pool.output_size  # which PyTorch's annotations let be None, and its functions do not
+
+
 class MaxPool(_MaxPoolNd):
     """`tritonops.max_pool`, with the arguments of `torch.nn.MaxPool2d`."""
 
@@ -153,41 +157,41 @@ class AdaptiveMaxPool(_AdaptiveMaxPoolNd):
     """`tritonops.adaptive_max_pool`."""
 
     def forward(self, input: Tensor) -> Any:
-        return pooling.adaptive_max_pool(input, self.output_size, self.return_indices)
+        return pooling.adaptive_max_pool(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool1d(torch.nn.AdaptiveMaxPool1d):
     def forward(self, input: Tensor) -> Any:
-        return pooling.adaptive_max_pool1d(input, self.output_size, self.return_indices)
+        return pooling.adaptive_max_pool1d(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool2d(torch.nn.AdaptiveMaxPool2d):
     def forward(self, input: Tensor) -> Any:
-        return pooling.adaptive_max_pool2d(input, self.output_size, self.return_indices)
+        return pooling.adaptive_max_pool2d(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool3d(torch.nn.AdaptiveMaxPool3d):
     def forward(self, input: Tensor) -> Any:
-        return pooling.adaptive_max_pool3d(input, self.output_size, self.return_indices)
+        return pooling.adaptive_max_pool3d(input, _size(self), self.return_indices)
 
 
 class AdaptiveAvgPool(_AdaptiveAvgPoolNd):
     """`tritonops.adaptive_avg_pool`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool(input, self.output_size)
+        return pooling.adaptive_avg_pool(input, _size(self))
 
 
 class AdaptiveAvgPool1d(torch.nn.AdaptiveAvgPool1d):
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool1d(input, self.output_size)
+        return pooling.adaptive_avg_pool1d(input, _size(self))
 
 
 class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool2d(input, self.output_size)
+        return pooling.adaptive_avg_pool2d(input, _size(self))
 
 
 class AdaptiveAvgPool3d(torch.nn.AdaptiveAvgPool3d):
     def forward(self, input: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool3d(input, self.output_size)
+        return pooling.adaptive_avg_pool3d(input, _size(self))
