@@ -116,7 +116,8 @@ def _tiles(conv: Conv) -> list[Tile]:
             held = 192 if (rows, width, warps) == (128, 128, 8) else 128
             most = min(held * 32 * warps // (rows * width), 5 if rows == 16 * warps else 1)
             most = most if width >= min(columns, 64) else 0
-            taps = max((count for count in range(1, most + 1) if conv.taps % count == 0), default=0)
+            # With just two, ptxas serialises the matmuls.
+            taps = max((count for count in (1, 3, 4, 5) if count <= most and conv.taps % count == 0), default=0)
             tiles += [Tile(rows, width, 64, warps, taps)] * (taps > 0)
     return tiling.fitting(conv.arithmetic, tiles)
 
