@@ -3,22 +3,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+OLDEST := $(VENV)-oldest
+PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-slow lint gates gpu gpu-full
+.PHONY: demo test test-slow test-oldest test-exhaustive lint gates gpu gpu-full
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
 
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-compile --editable '.[test]' torch==2.11.0 onnx==1.23.0 onnx-ir==1.0.0
+	touch $@
+
 demo: $(READY)
 	$(BIN)/python -m tritonops demo
 
 test: $(READY)
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8
+	$(BIN)/python $(PYTEST)
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8 -m slow
+	$(BIN)/python $(PYTEST) -m slow
+
+test-exhaustive: $(READY)
+	$(BIN)/python $(PYTEST) -m exhaustive
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/runtime tests/autograd/test_blocks.py tests/cli/test_demo.py
+	$(OLDEST)/bin/python -m benchmarks.gates resnet50
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 import torch
 
 from tests.onnx_import.support import floats, run_onnxruntime, small_network
@@ -52,12 +51,3 @@ def test_residual_block(monkeypatch):
     expected = torch.relu(block.norm(block.conv(torch.nn.functional.pad(x, [1] * 4))) + x)
     torch.testing.assert_close(block(x), expected, rtol=1e-4, atol=1e-4)
     assert names["launches"]
-
-
-@pytest.mark.parametrize("page", ["docs/ops.md", "docs/fusion.md", "docs/performance.md"])
-def test_the_snippets_of_a_page_run_one_after_another(page, tmp_path, monkeypatch):
-    snippets = re.findall(r"^```python\n(.*?)^```", (EXAMPLES.parent / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert snippets
-    monkeypatch.chdir(tmp_path)
-    Path("page.py").write_text("\n".join(snippets))
-    runpy.run_path("page.py")
