@@ -2,8 +2,9 @@
 
     python -m benchmarks.host_time
 
-"ours" is everything up to `kernel[grid](...)`: checks, allocations, finding the plans, and autograd. "Triton" is what
-that call then spends on binding its arguments and finding the compiled kernel; the driver's time is in neither.
+"ours" is everything up to `kernel[grid](...)`: checks, allocations, finding the plans, and autograd. That call would
+then search for the compiled kernel ("Triton's search"); after a plan's first launch, "our search" takes its place.
+The driver's time is in none of them.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from rich.table import Table
 import tritonops
 from tritonops.runtime import Plan, modes
 from tritonops.runtime.compiler import compile_for
+from tritonops.runtime.relaunching import key_of
 from tritonops.runtime.targets import TARGETS
 
 TARGET = TARGETS["sm_90"]
@@ -85,6 +87,7 @@ class Times(NamedTuple):
     ours: float
     empty: float
     triton: float
+    search: float
 
 
 def _train(step: Step) -> Callable[[], object]:
@@ -121,22 +124,28 @@ def measure(step: Step, rounds: int = 200, calls: int = 4) -> Times:
         for plan, operands in launches:
             compile_for(TARGET, plan, operands)  # once compiled, it binds and looks up as a launch does
 
+    def look_up_all() -> None:
+        for plan, operands in launches:
+            plan.launchers.get(key_of(0, operands))
+
     with _launching_by(lambda plan, operands: None):
         ours = _train(step)
         with _launching_by(lambda *launch: launches.append(launch)):
             ours()
         bind_all()
         samples = [[_microseconds(part, calls) for part in (ours, empty)] for _ in range(rounds)]
-        binding = min(_microseconds(bind_all, calls) for _ in range(rounds))
-    return Times(len(launches), min(pair[0] for pair in samples), min(pair[1] for pair in samples), binding)
+        searches = [min(_microseconds(search, calls) for _ in range(rounds)) for search in (bind_all, look_up_all)]
+    return Times(len(launches), min(pair[0] for pair in samples), min(pair[1] for pair in samples), *searches)
 
 
 def main() -> None:
-    table = Table("op", "launches", "ours, µs", "empty Function, µs", "ratio", "Triton, µs")
+    table = Table("op", "launches", "ours, µs", "empty Function, µs", "ratio", "Triton's search, µs", "our search, µs")
     for name, step in ROWS.items():
-        launches, ours, empty, triton = measure(step())
-        table.add_row(name, str(launches), f"{ours:.0f}", f"{empty:.0f}", f"{ours / empty:.1f}", f"{triton:.0f}")
-    Console(width=110).print(table)
+        launches, ours, empty, *searches = measure(step())
+        table.add_row(
+            name, str(launches), f"{ours:.0f}", f"{empty:.0f}", f"{ours / empty:.1f}", *map("{:.0f}".format, searches)
+        )
+    Console(width=140).print(table)
 
 
 if __name__ == "__main__":

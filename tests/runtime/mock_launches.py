@@ -79,10 +79,12 @@ def checked_launcher(cuda):
         values = dict(zip(plan.kernel.arg_names, operands, strict=False)) | plan.arguments
         expected = [part for name, kind in kernel.src.signature.items() for part in parameters(kind, values.get(name))]
         expected += [bytes(8)] * 2  # Triton's two scratch buffers, for which nobody has set an allocator
-        pending.append(declared_sizes(kernel))
-        assert sum(pending[-1]) <= 4096, f"{kernel.name} has more parameters than older drivers take"
-        assert launching._launch_on_gpu(0, plan, operands) is kernel
-        assert pending.pop() == ((*plan.grid, 1, 1)[:3], expected), kernel.name
+        assert sum(declared_sizes(kernel)) <= 4096, f"{kernel.name} has more parameters than older drivers take"
+        for _ in range(2):  # a plan's second launch skips Triton's search
+            pending.append(declared_sizes(kernel))
+            assert launching._launch_on_gpu(0, plan, operands) is kernel
+            assert pending.pop() == ((*plan.grid, 1, 1)[:3], expected), kernel.name
+        assert plan.launchers
         return Launch._of(plan, kernel)
 
     return modes.Mode(TARGETS["sm_90"], execute)
@@ -119,6 +121,8 @@ def main(folder, *rows):
             step(OPS[name].ours(name), OPS[name].inputs(device="cpu"))
         tritonops.cat([torch.empty(2, 3, 5)[..., : 1 + n % 4] for n in range(64)], 2)
         with_descriptors()
+        for start, number in ((0, 2), (1, 2), (0, 1), (0, 2**40)):  # one plan, whose operands Triton tells apart
+            tritonops.add(torch.empty(65, dtype=torch.int64)[start : start + 64], number)
         fused_network()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a thread without a context, as autograd's is
             pool.submit(lambda: tritonops.matmul(*[torch.empty(2048, 2048, dtype=torch.bfloat16)] * 2)).result()

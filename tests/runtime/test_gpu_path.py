@@ -41,7 +41,7 @@ def test_a_launch_moves_to_its_tensors_device_and_back(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     monkeypatch.setattr(launching, "_thread", SimpleNamespace())
-    plan = SimpleNamespace(kernel={(1,): lambda: seen.append(current[0])}, grid=(1,), arguments={})
+    plan = SimpleNamespace(kernel={(1,): lambda: seen.append(current[0])}, grid=(1,), arguments={}, launchers={})
     for device in (1, 0, 1):
         launching._launch_on_gpu(device, plan, ())
         assert current == [0]

@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.runtime.modes import modes, open_lists
 from tritonops.runtime.plans import Launch, Plan
+from tritonops.runtime.relaunching import launch_kernel
 
 _thread = threading.local()
 
@@ -39,7 +40,7 @@ def _launch_on_gpu(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
         # A new thread, such as autograd's, has no CUDA context yet, and encoding a descriptor needs one.
         torch.cuda.set_device(device)
         _thread.has_context = True
-    return plan.kernel[plan.grid](*operands, **plan.arguments)
+    return launch_kernel(device, plan, operands)
 
 
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:

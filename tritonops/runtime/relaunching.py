@@ -1,0 +1,54 @@
+"""Launching a plan again without Triton's search for its compiled kernel, which costs as much as all our host work.
+
+That search looks at every argument. A plan fixes all but the operands, so their forms alone name the kernel.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritonops.runtime.plans import Plan
+
+_MOST_FORMS = 8  # of one plan. An integer operand that keeps changing takes Triton's own path.
+
+
+def _form(operand: Any) -> Any:
+    """At least all that Triton specialises a kernel on, for an NVIDIA GPU."""
+    if operand is None:
+        return None
+    kind = type(operand)
+    if kind is float:
+        return kind
+    if kind is int:
+        return operand
+    if isinstance(operand, tuple):
+        return kind, *map(_form, operand)
+    if kind is TensorDescriptor:
+        return kind, operand.base.dtype, *operand.block_shape
+    if isinstance(operand, torch.Tensor):
+        return operand.dtype, operand.data_ptr() % 16
+    return kind, operand
+
+
+def key_of(device: int, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    return device, *map(_form, operands)
+
+
+def launch_kernel(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
+    """`plan.kernel[plan.grid](*operands, **plan.arguments)` on the current device. Returns the compiled kernel."""
+    key = key_of(device, operands)
+    if known := plan.launchers.get(key):
+        kernel, launcher, rest = known
+        launcher(*operands, *rest)
+        return kernel
+    kernel = plan.kernel[plan.grid](*operands, **plan.arguments)
+    # There is no kernel under TRITON_INTERPRET, and on AMD's GPUs the size of a tensor's storage matters too.
+    if kernel is not None and not torch.version.hip and len(plan.launchers) < _MOST_FORMS:
+        leading, others = plan.kernel.params[: len(operands)], plan.kernel.params[len(operands) :]
+        if not any(parameter.is_constexpr for parameter in leading):
+            rest = [plan.arguments.get(parameter.name, parameter.default) for parameter in others]
+            plan.launchers[key] = kernel, kernel[(*plan.grid, 1, 1)[:3]], rest
+    return kernel
