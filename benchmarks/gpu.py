@@ -22,8 +22,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 PASSED, FAILED, UNFINISHED = "passed", "FAILED", "unfinished"
 
-_QUICK_SECONDS = 440  # with the graces below and the report, under eight minutes
-_GRACE = 8  # seconds that a stage gets to finish after its time, and again after it is interrupted
+_QUICK_SECONDS = 440  # with the grace below and the report, under eight minutes
+_MARGIN = 14  # seconds that a stage needs to start, before its own clock runs, and to sum up
+_GRACE = 8  # seconds that it gets after an interrupt
 _DEVICE_TESTS = (
     "tests/test_device.py",
     "tests/autograd/test_contract.py",
@@ -86,7 +87,7 @@ def full_stages(folder: Path) -> list[Stage]:
 def run_stage(stage: Stage, seconds: float, log: Path) -> tuple[str, list[str]]:
     """Its state, and its lines of output. They go to the log and to the terminal as they come."""
     stops_itself = stage.arguments[-1] == "--seconds"
-    command = [sys.executable, "-u", *stage.arguments, *[f"{max(seconds - _GRACE, 0):.0f}"] * stops_itself]
+    command = [sys.executable, "-u", *stage.arguments, *[f"{max(seconds - _MARGIN, 0):.0f}"] * stops_itself]
     began, output = time.monotonic(), ""
     with log.open("a") as sink, log.open(errors="replace") as source:
         source.seek(0, os.SEEK_END)

@@ -95,7 +95,7 @@ def test_stages_outlast_a_crash_and_a_hang_and_resume(tmp_path, capsys):
     assert not gpu.run_stages(stages, tmp_path, 100, resume=True)
     log = (tmp_path / "gpu.log").read_text()
     assert all(line in log for line in ("crash: FAILED", "hang: unfinished", "fine: passed", "told: unfinished"))
-    assert "['--seconds', '22']" in log and "in fine" in capsys.readouterr().out
+    assert "['--seconds', '16']" in log and "in fine" in capsys.readouterr().out
     assert gpu.run_stages(stages[2:3], tmp_path, 100, resume=True)
     assert "fine: passed before" in capsys.readouterr().out
 
