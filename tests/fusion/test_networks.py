@@ -20,7 +20,10 @@ NETWORKS = {
         (2, 3, 40, 40),
     ),
     "r3d_18": (lambda: models.video.r3d_18(num_classes=5), (2, 3, 4, 20, 20)),
-    "convnext": (lambda: timm.create_model("convnext_atto", num_classes=5, ls_init_value=0.5), (2, 3, 32, 32)),
+    "convnext": (
+        lambda: timm.create_model("convnext_atto", num_classes=5, ls_init_value=0.5, depths=(1, 1, 2, 1)),
+        (2, 3, 32, 32),
+    ),
 }
 
 
@@ -32,11 +35,13 @@ def test_it_gives_the_outputs_gradients_and_statistics_of_the_untouched_model(na
     pair, x = Pair(build(), WAYS[way]), image(*shape)
     pair.check(x, kernels=True, tolerance=1e-6)
     pair.both(nn.Module.eval)
+    pair.check(x, tolerance=1e-6)  # the fused graph's gradients, by the reference; random graphs take the kernels
     with torch.no_grad():
         launches = pair.check(x, kernels=True, tolerance=1e-6)
         report = tritonops.explain(pair.model, x)
     assert not aten_layers(report) and not any("Python" in entry.reason for entry in report.not_fused)
-    assert len(launches) < 2 * report.after.forward.launches
+    norms_alone = sum(entry.steps[0] == "batch_norm" for entry in report.fused)
+    assert sum(launch.name == "normalize_kernel" for launch in launches) == norms_alone
 
 
 @pytest.fixture(scope="module")

@@ -108,6 +108,11 @@ class _AtenCounter(Bystander):
         super().__init__()
         self.kernels = kernels
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would leave a model uncompiled while it is counted."""
+        return True
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = function.overloadpacket, kwargs or {}
         if op in _ALLOCATIONS:
