@@ -132,7 +132,8 @@ def linear(
         raise ArgumentError(f"linear: weight must have 1 or 2 dimensions, got shape {tuple(weight.shape)}")
     if bias is not None and bias.ndim > 1 and residual is None:  # PyTorch lets a bias broadcast as a residual does
         one_row = input.ndim == 1 and bias.ndim == 2  # to PyTorch, a vector is a matrix of one row
-        bias, residual, beta = None, bias.squeeze(0) if one_row else bias, 1
+        residual = bias.squeeze(0) if one_row else bias
+        bias, beta = None, 1
     return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
 
 

@@ -160,15 +160,18 @@ def is_sibling(name):
     return name in formulas - {"relu", "gelu", "mul", "maximum", "lt"} or any(part in name for part in others)
 
 
-def rows(*cases, names=OPS):
-    """Parametrize a test by `name`, and by `case` if there are `cases`, each given as (case, cost).
+# When a case runs: its marks for a row, and for a sibling.
+QUICK = ((), pytest.mark.slow)
+SLOW = (pytest.mark.slow, pytest.mark.slow)
+HEAVY = (pytest.mark.slow, pytest.mark.exhaustive)
+EXHAUSTIVE = (pytest.mark.exhaustive, pytest.mark.exhaustive)
 
-    A cost of 0 runs in `make test`, and 1 in `make test-slow`; more is marked `exhaustive`. A sibling adds 1.
-    """
-    marks = [(), pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.exhaustive]
+
+def rows(*cases, names=OPS, when=QUICK):
+    """Parametrize a test by `name`, and by `case` if there are `cases`, each given as (case, when)."""
     parameters = [
-        pytest.param(name, *case, marks=marks[cost + is_sibling(name)], id="-".join(map(str, (name, *case))))
-        for *case, cost in cases or [(0,)]
+        pytest.param(name, *case, marks=marks[is_sibling(name)], id="-".join(map(str, (name, *case))))
+        for *case, marks in cases or [(when,)]
         for name in names
     ]
     return pytest.mark.parametrize(["name", "case"][: 1 + bool(cases)], parameters)

@@ -13,7 +13,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
-from tests.autograd.ops import OPS, RANDOM, rows
+from tests.autograd.ops import EXHAUSTIVE, HEAVY, OPS, QUICK, RANDOM, rows
 from tests.harness import DEVICE, assert_close, on_kernels
 from tritonops.runtime import Launch, gates, modes
 from tritonops.runtime.compiler import compile_for
@@ -89,13 +89,15 @@ VIEWS = {
 }
 
 
-@rows(*[(f"{view} {target}".strip(), cost) for view in VIEWS for target, cost in (("", 0), ("sm_90", 2))])
+@rows(*[(f"{view} {target}".strip(), when) for view in VIEWS for target, when in (("", QUICK), ("sm_90", EXHAUSTIVE))])
 def test_any_strides_of_inputs_and_gradients(name, case):
     view, _, target = case.partition(" ")
     verify(name, copies(OPS[name].inputs(), VIEWS[view]), VIEWS[view], target or None)
 
 
-@rows((torch.bfloat16, 0), (torch.float64, 0), (torch.float16, 2))  # the test of offsets is in float16 too
+@rows(
+    (torch.bfloat16, QUICK), (torch.float64, QUICK), (torch.float16, EXHAUSTIVE)
+)  # the test of offsets is in float16 too
 def test_dtypes(name, case):
     verify(name, copies(OPS[name].inputs(case, N=7), _channels_last))
 
@@ -110,7 +112,7 @@ def test_an_empty_batch_gives_zero_gradients(name):
         assert y.shape == (0, *shape[1:]) and not any(grad.any() for grad in grads)
 
 
-@rows((None, 0), ("sm_90", 1))
+@rows((None, QUICK), ("sm_90", HEAVY))
 def test_all_ones_shapes(name, case):
     """Triton makes a constexpr of an argument that is 1, so these are compiled whatever their variant."""
     op = OPS[name]
@@ -141,7 +143,7 @@ def test_nan_and_infinity_reach_the_results_that_read_them(name):
                 assert_close(step(OPS[name].ours(name), inputs)[0], expected)
 
 
-@rows((None, 0), ("sm_90", 1))
+@rows((None, QUICK), ("sm_90", HEAVY))
 def test_offsets_past_32_bits(name, case):
     def spread(t):  # the pages between samples are never touched
         strides = (2**31 // (len(t) - 1), *t.stride()[1:])

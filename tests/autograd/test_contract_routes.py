@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.autograd.ops import OPS, rows
+from tests.autograd.ops import EXHAUSTIVE, HEAVY, OPS, QUICK, SLOW, rows
 from tests.autograd.test_contract import Calls, assert_all_close, expected_step, step
 from tests.harness import DEVICE, assert_close, on_kernels
 
@@ -64,7 +64,14 @@ ROUTES = {
 }
 
 
-@rows(("vmap", 0), ("checkpoint", 0), ("compile", 0), ("export", 0), ("dynamic", 2), ("masked", 1))
+@rows(
+    ("vmap", QUICK),
+    ("checkpoint", QUICK),
+    ("compile", QUICK),
+    ("export", SLOW),
+    ("dynamic", EXHAUSTIVE),
+    ("masked", HEAVY),
+)
 def test_every_route_reaches_the_kernels(name, case):
     op, inputs = OPS[name], OPS[name].inputs()
     function = ROUTES[case](op, op.ours(name))
@@ -89,7 +96,7 @@ def test_func_grad(name):
     assert_all_close(actual, expected)
 
 
-@rows((torch.float32, 0), (torch.bfloat16, 0))
+@rows((torch.float32, QUICK), (torch.bfloat16, QUICK))
 def test_autocast_gives_the_dtype_that_the_twin_gives(name, case):
     op = OPS[name]
     inputs = op.inputs(case)[:1] + op.inputs()[1:]
@@ -115,7 +122,7 @@ def test_autocast_on_a_gpu_gives_the_dtype_that_the_twin_gives(name, monkeypatch
             assert op.ours(name)(*inputs).dtype == op.theirs(name)(*inputs).dtype
 
 
-@rows()
+@rows(when=SLOW)
 def test_opcheck(name):
     with Calls() as calls:
         step(OPS[name].ours(name), OPS[name].inputs())
