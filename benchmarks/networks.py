@@ -78,8 +78,8 @@ def _convnext(toy: bool) -> nn.Module:
 
 # How to build each, and the shape of its input at full size and as a toy.
 NETWORKS: dict[str, tuple[Callable[[bool], nn.Module], Ints, Ints]] = {
-    "ResNet-50": (_resnet50, (128, 3, 224, 224), (4, 3, 16, 16)),
-    "MobileNetV3-Large": (_mobilenet_v3, (128, 3, 224, 224), (4, 3, 16, 16)),
+    "ResNet-50": (_resnet50, (128, 3, 224, 224), (4, 3, 32, 32)),
+    "MobileNetV3-Large": (_mobilenet_v3, (128, 3, 224, 224), (8, 3, 32, 32)),
     "ConvNeXt-T": (_convnext, (128, 3, 224, 224), (2, 3, 32, 32)),
     "3-D U-Net": (lambda toy: UNet3d((4, 8)) if toy else UNet3d(), (2, 1, 128, 128, 128), (1, 1, 12, 12, 12)),
 }

@@ -25,6 +25,9 @@ from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.ahead import Pending, compile_ahead, planning
 from tritonops.runtime.timing import Run, Stopwatch
 
+# In any dtype, a few of a network's activations round to the other side of a kink, and change every gradient upstream.
+_THROUGH_KINKS = 1.6e-2
+
 _stopwatch = functools.cache(Stopwatch)
 
 
@@ -88,7 +91,8 @@ def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
         allowed: Iterator[float] = itertools.repeat(TOLERANCE[case.dtype])
         if work.is_deep:
             yield row | {"running": EAGER}
-            allowed = (max(TOLERANCE[case.dtype], 2 * error) for error in warmed(EAGER, work.theirs)[1])
+            least = TOLERANCE[case.dtype] if work.wanted is None else _THROUGH_KINKS
+            allowed = (max(least, 2 * error) for error in warmed(EAGER, work.theirs)[1])
         yield row | {"running": OURS}
         if tune:
             with tritonops.tune():
