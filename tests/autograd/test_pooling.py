@@ -200,3 +200,8 @@ def test_bad_arguments(call, error, message):
     with on_kernels(must_launch=False) as launches, pytest.raises(error, match=message):
         call(randn(2, 3, 5, 5))
     assert not launches
+
+
+def test_one_plane_for_each_program_makes_no_claim_of_alignment():
+    x = randn(5, 9, 11, 9)[1::2, 1::2, 1::2, 1::2]
+    check(lambda x: tritonops.global_lp_pool(x, 2), lambda x: torch.linalg.vector_norm(x, 2, (2, 3), True), x)

@@ -193,7 +193,7 @@ def block_of(side: tl.tuple, number: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.c
 @triton.jit
 def _offsets(block: tl.tuple, layout: tl.tuple) -> tl.tensor:
     coordinates, strides = block[2], decode_strides(layout[0], block[0].dtype)
-    if len(coordinates) > 1 and layout[1] > 1:
+    if len(coordinates) > 1 and layout[1] > 1 and block[0].shape[0] >= layout[1]:  # a shorter block starts anywhere
         # Division hides that runs of lanes are contiguous and aligned. The hints go on a sum that is made here,
         # since those on the result of a call are lost when it is inlined.
         offsets = offset_of(coordinates[: len(coordinates) - 1], strides) + coordinates[len(coordinates) - 1]
