@@ -29,8 +29,8 @@ _MOMENTS = "Tensor? stats, Tensor? mean, Tensor? var"
 _OPTIONS = "float eps, str? activation, float negative_slope, bool fix_gamma, bool shift"
 
 
-def _running(mean: Tensor, var: Tensor, momentum: float, count: int, unbiased: bool, batches: Maybe = None) -> Running:
-    return Running(mean, var, momentum, count / (count - 1) if unbiased else 1.0, batches)
+def _running(mean: Tensor, var: Tensor, momentum: float, count: int, unbiased: bool) -> Running:
+    return Running(mean, var, momentum, count / (count - 1) if unbiased else 1.0)
 
 
 @functools.cache
@@ -275,7 +275,8 @@ def run_batch_norm(
         batches = None
     if plain:
         if target is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
-            return _run_eagerly(target, tensors, moments, options, update and _running(*update, batches), hand_over)
+            running = _running(*update)._replace(batches=batches) if update else None
+            return _run_eagerly(target, tensors, moments, options, running, hand_over)
         if target is None and mean is not None and not torch.is_grad_enabled() and _is_native(tensors[0]):
             return BatchNorm.reference(*tensors, *moments, *options)[0]
     y, measured = _forward(*tensors, *moments, *options)

@@ -267,7 +267,8 @@ def _linear_block(
         return linear(input, weight, bias, residual=residual, activation=activation, negative_slope=slope)
     # Batch norm's channels are axis 1, and a linear layer's the last.
     if usual and norm and norm.training and input.ndim == 2 and input.shape[0] and weight.shape[0]:
-        return _after_product(*linear(input, weight, bias, return_stats=True), norm, residual, activation, slope, False)
+        y, stats = linear(input, weight, bias, return_stats=True)
+        return _after_product(y, stats, norm, residual, activation, slope, False)
     return _after_product(linear(input, weight, bias), None, norm, residual, activation, slope, False)
 
 
@@ -301,4 +302,4 @@ def _norm_block(
     arguments = batch_norm_arguments("batch_norm", input, *norm[:5], *options)
     # With a residual, only a gate that the next layer keeps anyway is worth reading in dgrad.
     hand_over = hand_over and (residual is None or derivative_follows_from_y(activation, slope))
-    return run_batch_norm(*arguments, batches, hand_over)
+    return run_batch_norm(*arguments, batches=batches, hand_over=hand_over)
