@@ -298,8 +298,9 @@ def _norm_block(
     momentum, batches = norm.momentum, norm.batches if norm.training else None
     if momentum is None:
         momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
+    mean, var, weight, bias, training = norm[:5]
     options = momentum, norm.eps, activation, slope, residual, stats, False, norm.unbiased
-    arguments = batch_norm_arguments("batch_norm", input, *norm[:5], *options)
+    arguments = batch_norm_arguments("batch_norm", input, mean, var, weight, bias, training, *options)
     # With a residual, only a gate that the next layer keeps anyway is worth reading in dgrad.
     hand_over = hand_over and (residual is None or derivative_follows_from_y(activation, slope))
     return run_batch_norm(*arguments, batches=batches, hand_over=hand_over)
