@@ -122,6 +122,8 @@ def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
         if not output.only_stores and k <= _SHORT_REDUCTION * ways[0][0].depth:
             # Such an epilogue is most of the work and cannot be persistent, so a second program must hide it.
             ways = [(tile, box) for tile, box in ways if tile.warps == 4]
+        elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
+            ways = [(tile, box) for tile, box in ways if tile.rows <= 128]
     choices = [
         Choice(
             tile, math.prod(batch) * ceil_div(m, tile.rows) * ceil_div(n, tile.columns), ceil_div(k, tile.depth), box
