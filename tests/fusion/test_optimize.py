@@ -286,6 +286,16 @@ def test_it_follows_globals_closures_and_settings(monkeypatch):
     assert fused(ours) == ["mul+mul+add"]
 
 
+def test_it_follows_a_forward_that_is_replaced_on_a_class(monkeypatch):
+    pair = Pair(Net(lambda m, x: m.body(x), body=conv_norm_relu()))
+    pair.check()
+    monkeypatch.setattr(Net, "forward", lambda m, x: -m.body(x))
+    pair.check()
+    monkeypatch.setattr(nn.ReLU, "forward", lambda m, x: x.tanh())
+    pair.check()
+    assert fused(pair.ours) == ["conv2d+batch_norm+tanh", "neg"]
+
+
 def test_arguments_and_results_of_any_structure():
     def forward(m, x, extra=None, *, options=None, scale=1):
         y = m.body(x if extra is None else x + extra[0]) * scale

@@ -48,7 +48,6 @@ def _optimized_class(base: type[nn.Module]) -> Any:
         "__module__": __name__,
         "__doc__": base.__doc__,
         "forward": forward,
-        "_tritonops_forward": base.forward,
         "_tritonops_base": base,
         "__reduce_ex__": lambda self, protocol: (optimize, (unoptimized(self),)),
         "__copy__": lambda self: optimize(copy.copy(unoptimized(self))),

@@ -63,7 +63,7 @@ def _unswapped() -> Iterator[None]:
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """The forward of the module's class, or if that is `optimize`'s, the one that it has replaced."""
     kind = type(module)
-    return getattr(kind, "_tritonops_forward", kind.forward).__get__(module)
+    return getattr(kind, "_tritonops_base", kind).forward.__get__(module)
 
 
 def is_tracing() -> bool:
@@ -82,7 +82,7 @@ def _below(root: nn.Module) -> list[nn.Module]:
     found, waiting = {}, [root]
     while waiting:
         for child in waiting.pop()._modules.values():
-            if child is not None and id(child) not in found and not hasattr(type(child), "_tritonops_forward"):
+            if child is not None and id(child) not in found and not hasattr(type(child), "_tritonops_base"):
                 found[id(child)] = child
                 waiting.append(child)
     return list(found.values())

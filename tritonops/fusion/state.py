@@ -116,8 +116,7 @@ class Reads:
                 self._add_namespace(vars(value))
         elif isinstance(value, type):
             for base in value.__mro__:
-                if not is_library(base.__module__):
-                    self._reach_class(base)
+                self._reach_class(base)
         elif isinstance(value, types.FunctionType):
             self._reach_function(value)
         elif isinstance(value, (types.MethodType, staticmethod, classmethod)):
@@ -143,10 +142,14 @@ class Reads:
         self.reach(type(value))
 
     def _reach_class(self, base: type) -> None:
-        if base not in self._seen:
-            self._seen[base] = namespace = vars(base)  # type: ignore[index]
+        if base in self._seen:
+            return
+        self._seen[base] = namespace = vars(base)  # type: ignore[index]
+        if not is_library(base.__module__):
             self._add_namespace(namespace)
             self.read(namespace, ("__call__",))
+        elif isinstance(namespace.get("forward"), types.FunctionType):  # people patch it, and torch.fx rewrites it
+            self._entry(namespace, "forward")
 
     def _reach_container(self, value: Any, is_member: bool) -> None:
         if isinstance(value, (dict, list, set)):
