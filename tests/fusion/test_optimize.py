@@ -296,6 +296,36 @@ def test_it_follows_a_forward_that_is_replaced_on_a_class(monkeypatch):
     assert fused(pair.ours) == ["conv2d+batch_norm+tanh", "neg"]
 
 
+class Settings:
+    scale = 1
+
+
+OWNERS = {
+    "a parameter": lambda m, x: m.body.weight,
+    "an input": lambda m, x: x,
+    "an object whose class has a default": lambda m, x: m.settings,
+}
+
+
+@pytest.mark.parametrize("name", OWNERS)
+def test_it_follows_an_attribute_that_is_put_on(name):
+    owner, x = OWNERS[name], image()
+    model = prepared(Net(lambda m, x: m.body(x) * getattr(owner(m, x), "scale", 1), body=conv(), settings=Settings()))
+    ours = tritonops.optimize(model)
+    first = ours(x)
+    for scale in (2, 3):
+        owner(model, x).scale = scale
+        torch.testing.assert_close(ours(x), first * scale)
+
+
+def test_it_follows_an_attribute_whose_name_is_computed():
+    settings, x = types.SimpleNamespace(gain_1=1), image()
+    ours = tritonops.optimize(Net(lambda m, x: x * getattr(settings, f"gain_{m.level}"), level=1))
+    for settings.gain_1 in (1, 2):
+        torch.testing.assert_close(ours(x), x * settings.gain_1)
+    assert fused(ours) == ["mul"]
+
+
 def test_arguments_and_results_of_any_structure():
     def forward(m, x, extra=None, *, options=None, scale=1):
         y = m.body(x if extra is None else x + extra[0]) * scale

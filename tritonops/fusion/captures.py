@@ -41,7 +41,8 @@ class Call:
             return type(leaf), leaf.layout
         layout = leaf.is_contiguous(), prefers_channels_last(leaf.shape, leaf.stride())
         place = [tensor is leaf for tensor in self.tensors].index(True)
-        return type(leaf), leaf.dtype, leaf.device, leaf.ndim, layout if any(layout) else leaf.stride(), place
+        strides = layout if any(layout) else leaf.stride()
+        return type(leaf), leaf.dtype, leaf.device, leaf.ndim, strides, place, *vars(leaf)
 
     def facts(self, names: Sequence[str]) -> Any:
         return [
@@ -159,6 +160,7 @@ def _trace(
     now = pytree.tree_flatten((args, kwargs))
     if has_changed or now[1] != given[1] or list(map(id, now[0])) != list(map(id, given[0])):
         raise Untraceable(CHANGES_A_CONTAINER)
+    tracer.reads.finish(call.tensors)
 
     leaves, structure = pytree.tree_flatten(result)
     for leaf in leaves:

@@ -51,7 +51,8 @@ class Guard:
 
     def _forms_of(self, tensors: list[Tensor]) -> Any:
         taken, others = tensors[: self._count], tensors[self._count :]
-        return list(map(self._facts, taken)), [taken[i].stride() for i in self._filters], list(map(type, others))
+        strides, attributes = [taken[i].stride() for i in self._filters], list(map(len, map(vars, tensors)))
+        return list(map(self._facts, taken)), strides, list(map(type, others)), attributes
 
     def current_tensors(self) -> list[Tensor] | None:
         """The parameters and buffers that the graph takes, or None if the graph is stale.
@@ -69,5 +70,5 @@ class Guard:
                 return None
             is_same = self._forms_of(tensors) == self._forms and all(now == then for now, then in self._sets)
             return tensors[: self._count] if is_same else None
-        except (LookupError, AttributeError, ValueError):  # gone, or no longer a tensor
+        except (LookupError, AttributeError, TypeError, ValueError):  # gone, or no longer a tensor
             return None

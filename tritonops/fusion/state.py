@@ -33,6 +33,7 @@ _LIBRARIES = (
 _HARMLESS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
+_TENSOR_MARKS = frozenset({"_is_param", "_is_buffer", "persistent"})  # PyTorch's own attributes of tensors
 _MOST_OBJECTS = 200_000
 
 
@@ -71,6 +72,7 @@ class Reads:
         self.modules: dict[int, nn.Module] = {}
         self.sized: list[Collection[Any]] = list(GLOBAL_HOOKS)
         self.sets: list[tuple[set[Any], set[Any]]] = []
+        self.computes_names = False  # as for `getattr`
         self._snapshots: list[tuple[Any, Any]] = []
         self._members: list[tuple[Any, Any]] = []  # the same, of the many dicts that modules keep
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -107,7 +109,7 @@ class Reads:
             raise Untraceable("its code can reach too much Python state to keep watch on")
         if isinstance(value, nn.Module):
             self.modules[id(value)] = value
-            self.sized += [vars(value), *(getattr(value, hooks) for hooks in HOOKS)]
+            self.sized += [getattr(value, hooks) for hooks in HOOKS]
             self._reach_object(value)
         elif isinstance(value, (dict, list, tuple, set, frozenset)):
             self._reach_container(value, name in _MEMBERS)
@@ -137,6 +139,7 @@ class Reads:
         self.read(namespace, set(self._names))
 
     def _reach_object(self, value: Any) -> None:
+        self.sized.append(vars(value))  # a new attribute may hide its class's, or a default
         self._attributes.append((vars(value), dict(vars(value))))
         self._add_namespace(vars(value))
         self.reach(type(value))
@@ -170,6 +173,15 @@ class Reads:
         for index in range(len(cells.cells)):
             with contextlib.suppress(ValueError):  # an empty cell
                 self._entry(cells, index)
+
+    def finish(self, inputs: Iterable[Tensor]) -> None:
+        """What can only be told once all names and objects are known."""
+        for attributes, _ in self._attributes if self.computes_names else ():
+            self.read(attributes, [name for name, value in attributes.items() if is_constant(value)])
+        held = (value for _, _, value in self.values.values() if isinstance(value, Tensor))
+        for tensor in (*inputs, *held):
+            if names := (vars(tensor).keys() & self._names) - _TENSOR_MARKS:
+                raise Untraceable(f"it may read {min(names)!r}, an attribute that was put on a tensor")
 
     def has_changed(self) -> bool:
         """Quick enough to ask after each module. It overlooks the modules' own dicts."""

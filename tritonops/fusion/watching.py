@@ -104,6 +104,7 @@ class Watcher:
                     raise Untraceable(f"it imports {name}")
                 self.reads.reach((sys.modules[name], sys.modules[name.partition(".")[0]]))
             if not scanned.globals.isdisjoint(("getattr", "hasattr", "vars")) or "__dict__" in scanned.names:
+                self.reads.computes_names = True
                 self.reads.add_names(name for name in getattr(frame.f_locals.get("self"), "__dict__", ()))
         elif _MUTATOR.fullmatch(code.co_name) and id(frame.f_locals.get("self")) in self.reads.modules:
             raise Untraceable(f"it changes a module, by {code.co_qualname}")
