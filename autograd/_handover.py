@@ -23,14 +23,15 @@ class Mailbox:
     """Carries the sums of each tile from a dgrad to the backward of the layer upstream, which can also do without."""
 
     def __init__(self) -> None:
-        self._sums: dict[int, Tensor] = {}
+        self._letter: tuple[Tensor, Tensor] | None = None
 
     def put(self, grad: Tensor, sums: Tensor) -> None:
-        self._sums = {grad.data_ptr(): sums}
+        self._letter = grad, sums
 
     def take(self, grad: Tensor) -> Tensor | None:
-        sums, self._sums = self._sums, {}
-        return sums.get(grad.data_ptr()) if sums else None
+        """Only for that very gradient. A backward that stops short leaves its sums, and an address gets used again."""
+        letter, self._letter = self._letter, None
+        return letter[1] if letter and letter[0] is grad else None
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons
+from tritonops.autograd._handover import Mailbox
 
 
 def layers(function):
@@ -175,6 +176,14 @@ def test_backward_needs_no_kernel_for_activations_or_skip_connections():
     assert names.count("normalize_backward_kernel") == 2  # one pass for each norm, where alone it takes two
     assert names.count("epilogue_backward_kernel") == 1  # which repacks the gradient that comes in
     assert not tritonops.explain(pair.model, image()).left_to_pytorch
+
+
+def test_sums_that_were_left_behind_do_not_go_to_a_later_gradient_at_the_same_address():
+    mailbox, memory, sums = Mailbox(), image(), image(2, 4)
+    mailbox.put(memory[:], sums)
+    assert mailbox.take(memory[:]) is None
+    mailbox.put(memory, sums)
+    assert mailbox.take(memory) is sums and mailbox.take(memory) is None
 
 
 def test_a_result_keeps_its_whole_gradient():
