@@ -9,6 +9,7 @@ from torch import nn
 
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons
+from tests.harness import on_kernels
 from tritonops.autograd._handover import Mailbox
 
 
@@ -184,6 +185,17 @@ def test_sums_that_were_left_behind_do_not_go_to_a_later_gradient_at_the_same_ad
     assert mailbox.take(memory[:]) is None
     mailbox.put(memory, sums)
     assert mailbox.take(memory) is sums and mailbox.take(memory) is None
+
+
+def test_each_head_has_a_backward_of_its_own():
+    pair, x, grads = Pair(layers(lambda m, x: (m.a(x), m.b(x)))), image(), []
+    for model in (pair.ours, pair.oracle):
+        leaf = x.clone().requires_grad_()
+        with on_kernels(target=None, sanitize=False, must_launch=model is pair.ours):
+            for result in model(leaf):
+                result.sum().backward()
+        grads.append([leaf.grad, model.a.weight.grad, model.b.weight.grad])
+    torch.testing.assert_close(*grads)
 
 
 def test_a_result_keeps_its_whole_gradient():

@@ -22,6 +22,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     """Only values that stay in the graph take part, since their own gradients are never whole."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
+    results = _results_reached(graph)
     for value in reversed(list(graph.nodes)):
         if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
             continue
@@ -31,7 +32,19 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         if _has_work_to_hand_over(value):
             value.update_kwarg("hand_over", True)
         while len(users) > 1 and _takes_as_input(users[0], value):
+            # Or the backward of another head would run through this convolution, which may be spent or updated by then.
+            if not all(results[user] <= results[users[0]] for user in users):
+                break
             value = _pass_on(users.pop(0), value, users)
+
+
+def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """For each node, the results of the graph whose backward gets to it."""
+    reached: dict[fx.Node, set[fx.Node]] = {}
+    for node in reversed(graph.nodes):
+        users = [user for user in node.users if name_of(user) not in ("detach", "data")]
+        reached[node] = set().union(*({node} if user.op == "output" else reached[user] for user in users))
+    return reached
 
 
 def _has_work_to_hand_over(node: object) -> bool:
