@@ -198,6 +198,20 @@ def test_each_head_has_a_backward_of_its_own():
     torch.testing.assert_close(*grads)
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: F.softplus(m.n(m.a(x)) - m.n.running_mean[:, None, None]),
+        lambda m, x: (shift := m.o.running_mean.add_(1)[:, None, None], F.silu(m.n(m.a(x)) + shift))[1],
+    ],
+)
+def test_a_buffer_that_each_call_updates_is_not_kept_for_backward(forward):
+    pair = Pair(layers(forward))
+    pair.ours, pair.oracle = (Net(lambda m, x: m.body(x) * m.body(-x), body=b) for b in (pair.ours, pair.oracle))
+    pair.model = pair.ours
+    pair.check(kernels=True)
+
+
 def test_a_result_keeps_its_whole_gradient():
     def forward(m, x):
         y = m.n(m.a(x)).relu()

@@ -124,7 +124,10 @@ class Effects:
         return root
 
     def is_written(self, value: fx.Node, after: fx.Node | None = None) -> bool:
-        return self._last_write.get(self.memory(value), -1) > (-1 if after is None else self._places[after])
+        """Any write to memory that outlives the call counts, as the model may be called again before backward."""
+        memory = self.memory(value)
+        since = -1 if after is None or memory.op == "placeholder" else self._places[after]
+        return self._last_write.get(memory, -1) > since
 
     def may_keep(self, node: fx.Node) -> bool:
         """Whether a kernel in its place may keep its operands or its result for backward, as PyTorch's might not."""
