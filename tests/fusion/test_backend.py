@@ -87,6 +87,15 @@ def test_it_keeps_the_meaning_as_sizes_change(name):
         assert name == "no_grad" or not [kernel for kernel in launches if kernel.startswith("silu")]
 
 
+def test_a_result_may_be_written_to_after_a_graph_break():
+    def forward(m, x):
+        y = F.leaky_relu(m.conv(x))
+        torch._dynamo.graph_break()
+        return y.add_(1)
+
+    Pair(Net(forward, conv=conv()), compiled).check(kernels=True)
+
+
 @pytest.mark.slow
 def test_autocast_inside_a_graph_ends_a_block():
     def forward(m, x):

@@ -24,6 +24,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
     for node in checkpoints:
         compile_backend(getattr(module, node.args[0].target), ())
     lift_own_ops(module.graph)
-    fuse_graph(module.graph, inference=not torch.is_grad_enabled())
+    is_cut_short = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    fuse_graph(module.graph, inference=not torch.is_grad_enabled(), partial=is_cut_short)
     module.recompile()
     return module.forward
