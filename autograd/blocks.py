@@ -25,7 +25,7 @@ from tritonops.autograd.convolution import Checked, checked
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.shapes import cat
-from tritonops.geometry import Padding, PerAxis
+from tritonops.geometry import Padding, PerAxis, broadcasts_to
 from tritonops.kernels.conv import Layer, Operands, convolve_normalized
 from tritonops.kernels.epilogue import Upstream
 from tritonops.kernels.indexing import accumulator_dtype
@@ -162,8 +162,7 @@ def _fits(residual: Any, shape: Sequence[int], like: Tensor) -> bool:
         return True
     if not isinstance(residual, Tensor) or (residual.dtype, residual.device) != (like.dtype, like.device):
         return False
-    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-    return residual.ndim <= len(shape) and all(have == want or have == 1 for have, want in sizes)
+    return broadcasts_to(residual.shape, shape)
 
 
 def _conv_block(
