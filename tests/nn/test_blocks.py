@@ -97,3 +97,9 @@ def test_branches_are_named_and_checked():
         Inception()
     with pytest.raises(tritonops.ArgumentError, match="activation must be"):
         ConvNormAct(1, 1, activation="swish")
+
+
+def test_inception_takes_a_module_list_or_dict():
+    branches, x = {"same": nn.Identity(), "bent": nn.Tanh()}, torch.randn(2, 3, 4, device=DEVICE)
+    for given in (nn.ModuleList(branches.values()), nn.ModuleDict(branches)):
+        torch.testing.assert_close(Inception(given)(x), torch.cat([x, x.tanh()], 1))

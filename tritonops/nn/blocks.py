@@ -22,6 +22,7 @@ _CONVS = {1: Conv1d, 2: Conv2d, 3: Conv3d}
 _NORMS = {1: BatchNorm1d, 2: BatchNorm2d, 3: BatchNorm3d}
 _PLAIN_CONVS = (Conv, *_CONVS.values(), torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _PLAIN_NORMS = (BatchNorm, *_NORMS.values())
+_DICTS, _LISTS = (Mapping, torch.nn.ModuleDict), (Sequence, torch.nn.ModuleList)
 _POOLS = tuple(
     module
     for library in (pooling, torch.nn)
@@ -110,8 +111,8 @@ class Inception(torch.nn.Module):
 
     def __init__(self, *branches: Any) -> None:
         super().__init__()
-        given = branches[0] if len(branches) == 1 and isinstance(branches[0], (Mapping, Sequence)) else branches
-        named = given if isinstance(given, Mapping) else {str(index): branch for index, branch in enumerate(given)}
+        given: Any = branches[0] if len(branches) == 1 and isinstance(branches[0], _DICTS + _LISTS) else branches
+        named = given if isinstance(given, _DICTS) else {str(index): branch for index, branch in enumerate(given)}
         if not named:
             raise ArgumentError("Inception: it needs at least one branch")
         for name, branch in named.items():
