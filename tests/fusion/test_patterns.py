@@ -60,6 +60,13 @@ def result_written_later(m, x):
     return y
 
 
+def residual_written_later(m, x):
+    skip = m.b(x)
+    results = (m.n(m.a(x)) + skip).relu(), F.silu(m.a(x) + skip), F.silu(m.o(x) + skip)
+    skip[:, 0] = 0
+    return results
+
+
 def one_norm_twice(m, x):
     first, second = m.n(m.a(x)), m.n(m.b(x))
     return second.relu() * first.relu()
@@ -108,6 +115,10 @@ CASES = {
     "aliased add": (aliased_add, ["conv2d+add+tanh"]),
     "written through a view": (written_through_a_view, ["conv2d", "relu", "conv2d"]),
     "result written later": (result_written_later, ["conv2d"]),
+    "residual written later": (
+        residual_written_later,
+        ["conv2d", "conv2d+batch_norm+add+relu", "conv2d+add+silu", "batch_norm+add", "silu"],
+    ),
     "one norm twice": (one_norm_twice, ["conv2d+batch_norm", "conv2d+batch_norm+relu", "relu+mul"]),
     "view after conv": (lambda m, x: m.a(x).relu().view(2, -1), ["conv2d+relu"]),
     "permuted result": (lambda m, x: m.a(x).permute(0, 2, 3, 1) * 2, ["conv2d", "mul"]),

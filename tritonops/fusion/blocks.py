@@ -131,8 +131,9 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
 def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
     if not grown.activation or block_of(user):  # a sum keeps nothing, and a norm nothing new
         return True
-    is_kept = isinstance(grown.residual, fx.Node) and effects.is_written(grown.residual, after=user)
-    return effects.may_keep(user) and not is_kept
+    # A norm makes its activation's argument anew in backward, where a product keeps that.
+    keeps_residual = grown.norm and grown.activation != "relu" and isinstance(grown.residual, fx.Node)
+    return effects.may_keep(user) and not (keeps_residual and effects.is_written(grown.residual, after=user))
 
 
 def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
