@@ -40,9 +40,9 @@ class Operator(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         pass
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        raise NotImplementedError("tritonops has no derivative of this order for this op")
+    @classmethod
+    def backward(cls, ctx: Any, *grads: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"tritonops has no derivative of this order: {cls.schema.partition('(')[0]} has none")
 
 
 class Bystander(TorchDispatchMode):

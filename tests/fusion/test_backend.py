@@ -111,3 +111,9 @@ def test_autocast_inside_a_graph_ends_a_block():
 def test_it_takes_a_graph_from_symbolic_trace_too():
     pair = Pair(conv_norm_relu(), lambda model: tritonops.compile_backend(torch.fx.symbolic_trace(model), [image()]))
     assert names(pair.check(kernels=True)) == names(Pair(conv_norm_relu()).check(kernels=True))
+
+
+def test_inductors_modes_are_refused_by_name():
+    compiled = torch.compile(torch.nn.ReLU(), backend=tritonops.compile_backend, mode="max-autotune")
+    with pytest.raises(RuntimeError, match="takes no mode or options"):
+        compiled(torch.ones(2))

@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from tritonops.errors import ArgumentError
 from tritonops.fusion.lifting import lift_own_ops
 from tritonops.fusion.optimized import optimize
 from tritonops.fusion.rewriting import fuse_graph
 
 
-def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """`torch.compile(model, backend=tritonops.compile_backend)` runs the model on fused kernels.
 
     Once tritonops is installed, `backend="tritonops"` is the same.
     """
+    if settings:
+        raise ArgumentError(f"the tritonops backend takes no mode or options, which are Inductor's; got {settings}")
     if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
         return optimize(module)
     checkpoints = [node for node in module.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
