@@ -25,7 +25,7 @@ test: $(READY)
 	$(BIN)/python $(PYTEST)
 
 test-slow: $(READY)
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m 'slow and not exhaustive'
 
 test-exhaustive: $(READY)
 	$(BIN)/python $(PYTEST) -m exhaustive

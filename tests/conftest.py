@@ -1,4 +1,5 @@
 import os
+import zlib
 
 # Each test process gets one core; numpy reads this when it is first imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -8,6 +9,14 @@ import torch
 
 # A GPU's results are compared with float64 too. Tests of TF32 turn it on themselves.
 torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and zlib.crc32(item.name.encode()) % sampled.kwargs["one_in"]:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(autouse=True)

@@ -96,10 +96,8 @@ def test_named_padding_with_a_stride_and_a_dilation(padding, pads):
         {"stride": 2, "padding": ((1, 0), (0, 2))},
         {"groups": 2, "activation": "gelu", "padding": 1, "padding_mode": "reflect"},
         {"activation": "tanh", "alpha": 0.5, "beta": 3},
-        {"activation": "silu"},
-        {"activation": "sigmoid"},
-        {"activation": "hardswish"},
         {"activation": "relu"},
+        *(pytest.param({"activation": name}, marks=pytest.mark.slow) for name in ("silu", "sigmoid", "hardswish")),
     ],
     ids=str,
 )

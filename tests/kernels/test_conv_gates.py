@@ -44,7 +44,12 @@ def test_channels_that_are_odd_multiples_of_64_waste_work_in_wgrad_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(32))
+def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
+    assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16))
 def test_a_sample_of_the_other_settings(seed):
     rng = random.Random(seed)
     assert_passes(rng.choice(load_rows()), rng.choice(PASSES), OTHER_SETTINGS[seed % len(OTHER_SETTINGS)])

@@ -112,7 +112,8 @@ def worker(rank, path, compiled):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
 def test_two_processes_give_the_gradients_of_one_on_the_joined_batch(tmp_path, compiled):
     torch.multiprocessing.spawn(worker, (tmp_path / "store", compiled), nprocs=2)
 

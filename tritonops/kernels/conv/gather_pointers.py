@@ -125,8 +125,8 @@ def choices(gather: Gather, output: Output) -> list[Choice]:
     ][: conv.rank + 1 - len(run_shape)]
     runs = [taps * math.prod(run_shape) for taps in last]
     pixels, phases = conv.batch * math.prod(gather.positions), math.prod(gather.phases)
-    found = []
-    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs), not output.only_stores):
+    found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
+    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs), roomy):
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
         if not leading and tile.depth >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:
