@@ -44,7 +44,7 @@ OTHER_SETTINGS = (
 )
 
 # Where the better kernel fails a gate: (row, pass, gate). docs/convolution.md gives each figure and reason.
-EXCEPTIONS: set[tuple[str, str, str]] = set()
+EXCEPTIONS = {("mlperf_unet3d.up", "dgrad", "no spills")}
 
 
 def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:

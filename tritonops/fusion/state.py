@@ -33,7 +33,8 @@ _LIBRARIES = (
 _HARMLESS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-_TENSOR_MARKS = frozenset({"_is_param", "_is_buffer", "persistent"})  # PyTorch's own attributes of tensors
+# PyTorch's own attributes of tensors. FSDP's flat parameter has `_modules`, a name that every module's code reads.
+_TENSOR_MARKS = frozenset({"_is_param", "_is_buffer", "persistent", "_modules"})
 _MOST_OBJECTS = 200_000
 
 
