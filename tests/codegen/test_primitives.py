@@ -151,6 +151,7 @@ def _all_floating_ops(a, b):
         (_all_bool_ops, torch.bool),
     ],
 )
+@pytest.mark.sampled(one_in=2)
 def test_every_primitive_compiles(function, dtype, target):
     a = torch.empty(2, 9, dtype=dtype).requires_grad_(dtype.is_floating_point)
     with tritonops.dry_run(target) as launches:

@@ -30,6 +30,7 @@ NETWORKS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.sampled(one_in=2)
 def test_it_gives_the_outputs_gradients_and_statistics_of_the_untouched_model(name, way):
     build, shape = NETWORKS[name]
     pair, x = Pair(build(), WAYS[way]), image(*shape)

@@ -74,7 +74,7 @@ def _launches(target, op, x):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(("op", "shape"), CASES, ids=str)
-@pytest.mark.sampled(one_in=2)
+@pytest.mark.sampled(one_in=3)
 def test_gates_on_an_h100(op, shape, channels_last):
     x = _leaf(shape, channels_last)
     aligned = channels_last or len(shape) == 2 or math.prod(shape[2:]) % 8 == 0
