@@ -170,6 +170,8 @@ def _replace(members: list[fx.Node], effects: Effects) -> None:
     slots = {node: _Slot(index) for index, node in enumerate((*operands, *members))}
 
     def slot(argument: Any) -> Any:
+        if isinstance(argument, list):  # fx's own kind of list, which Dynamo cannot pass on
+            return list(argument)
         return slots[argument] if isinstance(argument, fx.Node) else argument
 
     chain = []
