@@ -41,7 +41,7 @@ class Operator(torch.autograd.Function):
         pass
 
     @classmethod
-    def backward(cls, ctx: Any, *grads: Any) -> Any:  # type: ignore[override]
+    def backward(cls, ctx: Any, *grads: Any) -> Any:
         raise NotImplementedError(f"tritonops has no derivative of this order: {cls.schema.partition('(')[0]} has none")
 
 
