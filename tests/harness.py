@@ -47,7 +47,10 @@ def on_kernels(target="sm_90", sanitize=True, must_launch=True):
 
 def randn(*shape, dtype=torch.float32, channels_last=False):
     tensor = torch.randn(shape, dtype=torch.float64).to(DEVICE, dtype)
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor
+    if not channels_last:
+        return tensor
+    # `contiguous` would leave one channel with the strides of channels-first.
+    return tensor.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
 def assert_close(actual, expected, name="result"):
