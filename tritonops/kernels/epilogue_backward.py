@@ -21,7 +21,7 @@ from tritonops.kernels.indexing import (
     widen,
 )
 from tritonops.kernels.repack import memory_tile
-from tritonops.kernels.split_sum import plan_split_sum
+from tritonops.kernels.split_sum import Terms, plan_split_sum
 from tritonops.kernels.tile_io import layout_of, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.views import contiguous, moved, tile_reach
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
@@ -107,7 +107,7 @@ def _plan(
     variant = f"{activation}, order {order}" + ", sums" * sums
     main = Plan(epilogue_backward_kernel, (splits * column_tiles,), arguments, moved_bytes, variant=variant)
     partials = contiguous((splits, 1, channels), accumulator_dtype(specs[0].dtype))
-    return main, partials, plan_split_sum(target, Output(contiguous((1, channels), specs[0].dtype)), partials)[0]
+    return main, partials, plan_split_sum(target, Output(contiguous((1, channels), specs[0].dtype)), Terms(partials))[0]
 
 
 def epilogue_backward(

@@ -15,7 +15,7 @@ from tritonops.kernels.epilogue import NO_EXTRAS, Extras, Output
 from tritonops.kernels.indexing import accumulator_dtype
 from tritonops.kernels.moments import merge_moments
 from tritonops.kernels.repack import plan_repack
-from tritonops.kernels.split_sum import plan_split_sum
+from tritonops.kernels.split_sum import Terms, plan_split_sum
 from tritonops.kernels.views import contiguous, with_axis
 from tritonops.runtime import Plan, Spec, Target, launch, scratch
 
@@ -106,8 +106,8 @@ class Product(NamedTuple):
             merge_moments(target, extras.moments, stats)
 
 
-# The partial sums, as (splits, ...), as the terms of the result, with the shifts of `plan_split_sum`.
-Unpacking = Callable[[Spec], tuple[Spec, Ints | None]]
+# Reads the terms of the result from the partial sums, which are (splits, ...).
+Unpacking = Callable[[Spec], Terms]
 
 
 def plan_product(
@@ -125,11 +125,12 @@ def plan_product(
     """
     if splits == 1 and not rewritten:
         return Product(plan_main(output), repacks)
-    shape, unpack = rewritten or (output.y.shape, lambda partials: (partials, None))
+    shape, unpack = rewritten or (output.y.shape, Terms)
     one = contiguous(shape, accumulator_dtype(output.y.dtype))
-    terms, shifts = unpack(with_axis(one, 0, splits, one.numel))
-    if math.prod(terms.shape[: -len(output.y.shape)]) == 1:  # nothing is left to add, so round now
-        one, terms = one._replace(dtype=output.y.dtype), terms._replace(dtype=output.y.dtype)
+    terms = unpack(with_axis(one, 0, splits, one.numel))
+    if math.prod(terms.summed_sizes(output.y)) == 1:  # nothing is left to add, so round now
+        one = one._replace(dtype=output.y.dtype)
+        terms = terms._replace(spec=terms.spec._replace(dtype=one.dtype))
     main = plan_main(Output(one, split_stride=one.numel, splits=splits))
-    split_sum, row_tiles = plan_split_sum(target, output, terms, shifts)
+    split_sum, row_tiles = plan_split_sum(target, output, terms)
     return Product(main._replace(row_tiles=row_tiles), repacks, contiguous((splits, *shape), one.dtype), split_sum)

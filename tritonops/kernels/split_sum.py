@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,6 +24,26 @@ from tritonops.kernels.tile_io import Layout, layout_of, load_shifted, load_tile
 from tritonops.runtime import Plan, Spec, Target
 
 
+class Terms(NamedTuple):
+    """Partial sums as the terms of a result: the axes to sum over, then the result's own."""
+
+    spec: Spec
+    shifts: Ints | None = None  # as for `plan_repack`, over the axes of `spec`
+    block: Ints = ()  # if given, the spatial axes count blocks of this size, and are followed by those of one block
+
+    def summed_sizes(self, result: Spec) -> Ints:
+        return self.spec.shape[: -len(result.shape) - len(self.block)]
+
+
+@triton.jit
+def _in_blocks(pixel: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """(image, position...) as (image, block..., position within it...)."""
+    outer, inner = (pixel[0],), ()
+    for a in tl.static_range(len(BLOCK)):
+        outer, inner = outer + (pixel[a + 1] // BLOCK[a],), inner + (pixel[a + 1] % BLOCK[a],)
+    return outer + inner
+
+
 @triton.jit
 def split_sum_kernel(
     y: tl.tensor,
@@ -39,6 +60,7 @@ def split_sum_kernel(
     shifts: tl.tuple,
     widths: tl.tuple,
     column_tiles: tl.tuple,
+    BLOCK: tl.constexpr,
     TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -54,7 +76,10 @@ def split_sum_kernel(
     total = widen(tl.zeros((TERMS * ROWS, COLUMNS), partials.dtype.element_ty))
     for first in range(0, term_count, TERMS):
         term = first + lane // ROWS
-        rows = unravel(term, term_sizes)[1:] + unravel(row, row_sizes)
+        place = unravel(row, row_sizes)
+        if BLOCK is not None:
+            place = _in_blocks(place, BLOCK)
+        rows = unravel(term, term_sizes)[1:] + place
         live = (term < term_count) & (row < row_count)
         if shifts is None:
             total += load_tile(partials, layout, rows, live, (column,), column < width, INDEX)
@@ -66,13 +91,11 @@ def split_sum_kernel(
     finish(total, row_tile, rows, row < row_count, (column,), column < width, y, extras, scalars, epilogue, INDEX)
 
 
-def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints | None = None) -> tuple[Plan, int]:
-    """Sum `partials` over the leading axes that `output` lacks. Also returns the number of row tiles.
-
-    `shifts` is as for `plan_repack`, over the axes of `partials`.
-    """
+def plan_split_sum(target: Target, output: Output, summed: Terms) -> tuple[Plan, int]:
+    """Also returns the number of row tiles."""
+    partials, shifts, block = summed
     *row_sizes, width = output.y.shape
-    term_sizes = partials.shape[: -len(output.y.shape)]
+    term_sizes = summed.summed_sizes(output.y)
     term_count, row_count = math.prod(term_sizes), math.prod(row_sizes)
     terms = 1 if term_count == 1 or target.is_interpreter else 4 if output.y.numel >= 2**18 else 16
     row_axes = len(row_sizes)
@@ -87,6 +110,7 @@ def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints 
         "shifts": shifts and encode_sizes(shifts),
         "widths": encode_widths(partials.shape[-1], width),
         "column_tiles": encode_divisors([ceil_div(width, columns)]),
+        "BLOCK": block or None,
         "TERMS": terms,
         "ROWS": rows,
         "COLUMNS": columns,
@@ -94,5 +118,5 @@ def plan_split_sum(target: Target, output: Output, partials: Spec, shifts: Ints 
     }
     row_tiles = ceil_div(row_count, rows)
     grid = (row_tiles * ceil_div(width, columns),)
-    variant = "shifted" if shifts else f"{terms} at a time"
+    variant = "shifted" if shifts else f"{terms} at a time" + ", from blocks" * bool(block)
     return Plan(split_sum_kernel, grid, arguments, partials.bytes + output.bytes, variant=variant), row_tiles

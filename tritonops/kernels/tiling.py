@@ -6,6 +6,7 @@ The model only ranks candidates. Its cycle counts are estimates from published r
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -25,7 +26,7 @@ _environment = getattr(os.environb, "_data", os.environb).get
 
 # For one multiprocessor and one cycle.
 _L2_BYTES = 45
-_DRAM_BYTES = 13
+DRAM_BYTES = 13
 _MULTIPLY_ADDS = {80: 1024, 90: 2048, 100: 2048}  # of 16-bit tensor cores; 512 on other chips
 
 _PROGRAM_LATENCY = 2500  # cycles to fill the pipeline and to drain the epilogue
@@ -201,6 +202,15 @@ def _step_cycles(arithmetic: Arithmetic, choice: Choice) -> float:
     return max(multiply, load, issue) + 0.25 * (min(multiply, load) + issue)
 
 
+def row_cycles(arithmetic: Arithmetic, columns: int, length: float) -> float:
+    """What one row of a large result costs by pointers, if its reduction has this length."""
+    return min(
+        _step_cycles(arithmetic, Choice(tile, 1, 1))
+        * (ceil_div(columns, tile.columns) * math.ceil(length / tile.depth) / tile.rows)
+        for tile in pointer_tiles(arithmetic, 2**20, columns, math.ceil(length))
+    )
+
+
 def cycles(arithmetic: Arithmetic, choice: Choice, work: Work) -> float:
     """Waves of programs against the traffic to memory, plus the price of a split."""
     target, tile = arithmetic.target, choice.tile
@@ -209,10 +219,10 @@ def cycles(arithmetic: Arithmetic, choice: Choice, work: Work) -> float:
     stored = tile.area * (4 if choice.splits > 1 else arithmetic.itemsize * choice.scatter)
     step = max(_step_cycles(arithmetic, choice), _STEP_LATENCY / together)
     chip = waves * (-(-choice.steps // choice.splits) * step + stored / _L2_BYTES + _PROGRAM_LATENCY / together)
-    memory = work.bytes / (_DRAM_BYTES * target.multiprocessors)
+    memory = work.bytes / (DRAM_BYTES * target.multiprocessors)
     total = max(chip, memory) + 0.25 * min(chip, memory)
     if choice.splits > 1:
-        total += _LAUNCH_LATENCY + 4 * choice.splits * work.results / (2 * _DRAM_BYTES * target.multiprocessors)
+        total += _LAUNCH_LATENCY + 4 * choice.splits * work.results / (2 * DRAM_BYTES * target.multiprocessors)
     return total
 
 

@@ -1,6 +1,7 @@
 """How the operands of a convolution become those of a dense one, whose channels lie last with no gaps.
 
-Most need at most a transposing copy. Three kinds are better solved as another convolution than the one asked for.
+Most need at most a transposing copy. Three kinds here, and a fourth in `neighbours`, are better solved as another
+convolution than the one asked for.
 Specs here have their channels last: (batch, sizes..., channels) and (filters, taps..., channels).
 """
 
@@ -13,6 +14,7 @@ from tritonops.kernels.conv.gather import Gather
 from tritonops.kernels.conv.problem import Conv
 from tritonops.kernels.epilogue import Output
 from tritonops.kernels.product import Repack, Unpacking
+from tritonops.kernels.split_sum import Terms
 from tritonops.kernels.tiling import PARTIAL_SUM_BYTES
 from tritonops.kernels.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
 from tritonops.runtime import Spec
@@ -26,6 +28,9 @@ class Packing:
 
     asked: Conv
     dense: Conv
+
+    def gather(self, dgrad: bool) -> Gather:
+        return Gather.of(self.dense, dgrad)
 
     def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None) -> Repack | None:
         if pitch == source.shape[-1] and not shifts and source.aligned and is_dense(source.shape, source.strides):
@@ -86,7 +91,7 @@ class Patches(Packing):
 
 
 def _same_memory(output: Output) -> Unpacking:
-    return lambda partials: (contiguous((partials.shape[0], *output.y.shape), partials.dtype), None)
+    return lambda partials: Terms(contiguous((partials.shape[0], *output.y.shape), partials.dtype))
 
 
 class BlockDiagonal(Packing):
@@ -115,11 +120,11 @@ class BlockDiagonal(Packing):
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
         blocks = (*self._packs, self.asked.filters)
 
-        def diagonal(partials: Spec) -> tuple[Spec, None]:
+        def diagonal(partials: Spec) -> Terms:
             view = narrowed(split_axis(partials, 1, blocks), -1, self.asked.channels)
             strides = list(view.strides)
             strides[2] += self.asked.channels
-            return view._replace(strides=tuple(strides)), None
+            return Terms(view._replace(strides=tuple(strides)))
 
         return output.viewed(lambda spec: split_axis(spec, 0, blocks)), (self.dense_weight_shape, diagonal)
 
@@ -164,17 +169,17 @@ class Banded(Packing):
         return self._repack(source, self.dense.channels, shifts)
 
     def result(self, output: Output, gather: Gather) -> Rewritten:
-        def columns_back(partials: Spec) -> tuple[Spec, None]:
+        def columns_back(partials: Spec) -> Terms:
             view = split_axis(partials, -1, (self.dense.groups, gather.width))
-            return moved(narrowed(view, -1, output.y.shape[-2]), -2, -1), None
+            return Terms(moved(narrowed(view, -1, output.y.shape[-2]), -2, -1))
 
         return gather.result_shape, columns_back
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
-        def diagonals(partials: Spec) -> tuple[Spec, Ints]:
+        def diagonals(partials: Spec) -> Terms:
             terms = moved(split_axis(partials, 1, (self.dense.groups, self.dense.filters)), 2, 1)
             shifts = (0, self.asked.stride[-1], *[0] * (1 + self.dense.rank), -self.asked.before[-1])
-            return narrowed(terms, 1, self.asked.y_sizes[-1]), shifts
+            return Terms(narrowed(terms, 1, self.asked.y_sizes[-1]), shifts)
 
         return output.viewed(lambda spec: without_axis(spec, -1)), (self.dense_weight_shape, diagonals)
 

@@ -14,7 +14,7 @@ from tritonops.kernels.conv import (
     wgrad_boxes,
     wgrad_pointers,
 )
-from tritonops.kernels.conv.gather import Gather
+from tritonops.kernels.conv.neighbours import Neighbours
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import Conv
 from tritonops.kernels.epilogue import Output
@@ -58,8 +58,10 @@ def plan_gather(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: b
     packing = packing_for(conv)
     if packing is None:
         return depthwise.plan(conv, source, weight, output, dgrad)
+    if packing.dense is conv:
+        packing = Neighbours.of(conv, dgrad) or packing
 
-    gather = Gather.of(packing.dense, dgrad)
+    gather = packing.gather(dgrad)
     rewritten = packing.result(output, gather)
     written = Output(contiguous(gather.result_shape, source.dtype)) if rewritten else output
     choice = _choose(
