@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import _second_derivatives as second
 from tritonops.autograd._arguments import empty, is_channels_last
 from tritonops.autograd._handover import Handover, Mailbox
 from tritonops.autograd._operator import Operator, is_plain_call, plain_target, register
@@ -112,11 +113,12 @@ class BatchNorm(Operator):
         return (None,) * 12 if grad is None else (*_gradients(_backward, ctx, grad), *(None,) * 8)
 
 
-class _BatchNormBackward(Operator):
+class _BatchNormBackward(second.Restated):
     schema = (
         f"batch_norm_backward(Tensor grad, {_AFFINE}, Tensor? output, {_MOMENTS}, {_OPTIONS}, bool[] wanted) "
         "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
     )
+    restated, varying = staticmethod(second.batch_norm_backward), 5
 
     @staticmethod
     def outputs(grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Any:

@@ -64,8 +64,7 @@ def go_upstream(grad: Tensor, layer: Layer, upstream: Upstream) -> Tensor:
         gamma, beta, mean, var = layer.norm
         moments = (mean, None, None) if mean is var else (None, mean, var)
         options = layer.eps, None, 0.0, False, False
-        with torch.no_grad():  # a second derivative would have to pass batch norm's backward, which raises
-            at = torch.ops.tritonops.batch_norm(upstream.unnormalized, gamma, beta, None, *moments, *options)[0]
+        at = torch.ops.tritonops.batch_norm(upstream.unnormalized, gamma, beta, None, *moments, *options)[0]
     return behind_activation(grad, at, layer.activation, layer.slope)
 
 

@@ -94,6 +94,37 @@ class _MaxPoolBackward(Operator):
     def reference(grad: Tensor, sizes: Ints, window: Ints, channels_last: bool, winners: Tensor) -> Tensor:
         return reference.max_pool_backward(grad, winners, _resized(grad, sizes, window, channels_last), _window(window))
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.arguments = _backward_arguments(inputs[0], inputs[2])
+        ctx.save_for_backward(inputs[4])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _at_winners(grad, *ctx.arguments, *ctx.saved_tensors), None, None, None, None
+
+
+class _AtWinners(Operator):
+    """The transpose of `_MaxPoolBackward`, so each is the other's derivative."""
+
+    schema = f"at_winners({_FORWARD}, Tensor winners) -> Tensor"
+    outputs = staticmethod(_resized)
+    setup_context = staticmethod(_MaxPoolBackward.setup_context)
+
+    @staticmethod
+    def kernels(target: Target, y: Tensor, input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> None:
+        from tritonops.kernels.pooling.at_winners import at_winners
+
+        at_winners(target, _window(window), y, input, winners)
+
+    @staticmethod
+    def reference(input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> Tensor:
+        return reference.at_winners(input, winners, _window(window))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _max_pool_backward(grad, *ctx.arguments, *ctx.saved_tensors), None, None, None, None
+
 
 def _average(count_include_pad: bool, divisor: int | None) -> Reduction:
     if divisor is not None:
@@ -195,5 +226,6 @@ max_pool = register(MaxPool)
 avg_pool = register(AvgPool)
 lp_pool = register(LpPool)
 _max_pool_backward = register(_MaxPoolBackward)
+_at_winners = register(_AtWinners)
 _avg_pool_backward = register(_AvgPoolBackward)
 _lp_pool_backward = register(_LpPoolBackward)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import _second_derivatives as second
 from tritonops.autograd._arguments import check_dtype, check_tensors
 from tritonops.autograd._operator import Operator, register
 from tritonops.reference import normalization as reference
@@ -44,8 +45,9 @@ class Softmax(Operator):
         return _backward(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None
 
 
-class _SoftmaxBackward(Operator):
+class _SoftmaxBackward(second.Restated):
     schema = "softmax_backward(Tensor grad, Tensor output, int axis, bool log, ScalarType input_dtype) -> Tensor"
+    restated, varying = staticmethod(second.softmax_backward), 2
 
     @staticmethod
     def outputs(grad: Tensor, y: Tensor, axis: int, log: bool, dtype: torch.dtype) -> Tensor:

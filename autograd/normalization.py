@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import _second_derivatives as second
 from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd._batch_norm_ops import update_running_stats
 from tritonops.autograd._local_response import LocalResponseNorm, local_response_norm
@@ -95,9 +96,10 @@ class LayerNorm(Operator):
         return _gradients(_layer_norm_backward, ctx, grad)
 
 
-class _LayerNormBackward(Operator):
+class _LayerNormBackward(second.Restated):
     schema = f"layer_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, int axes, float eps, {_GRADIENTS}"
     reference = staticmethod(reference.layer_norm_backward)
+    restated, varying = staticmethod(second.layer_norm_backward), 4
 
     @staticmethod
     def outputs(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
@@ -136,8 +138,9 @@ class GroupNorm(Operator):
         return _gradients(_group_norm_backward, ctx, grad)
 
 
-class _GroupNormBackward(Operator):
+class _GroupNormBackward(second.Restated):
     schema = f"group_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, SymInt groups, float eps, {_GRADIENTS}"
+    restated, varying = staticmethod(second.group_norm_backward), 4
 
     @staticmethod
     def outputs(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:

@@ -212,7 +212,7 @@ def test_gradients_and_no_silently_wrong_second_derivative(name):
         return
     theirs = op.ours(name) if op.oracle is RANDOM else op.theirs(name)
     with on_kernels(None, sanitize=False):
-        if any(word in name for word in ("max", "lp_", "_norm")) and name != "maximum":
+        if any(word in name for word in ("lp_", "local_response", "shift_batch")):
             with pytest.raises(NotImplementedError):
                 second_derivatives(op.ours(name), inputs)
             return

@@ -81,7 +81,10 @@ def _check_both_paths(x, function, axes, reduce, target, with_indices):
     exact = x.cpu().double().requires_grad_()
     expected = oracle.pool(exact, axes, reduce)
     grad = randn(*expected.shape, dtype=x.dtype)
-    (expected_grad,) = torch.autograd.grad(expected, exact, grad.cpu().double())
+    exact_grad, is_max = grad.cpu().double().requires_grad_(), reduce is oracle.greatest
+    (expected_grad,) = torch.autograd.grad(expected, exact, exact_grad, create_graph=is_max)
+    along = randn(*x.shape, dtype=x.dtype)
+    picked = torch.autograd.grad(expected_grad, exact_grad, along.cpu().double())[0] if is_max else None
     indices = oracle.pool(exact, axes, oracle.index_of_greatest) if with_indices else None
 
     def compare(x):
@@ -90,7 +93,11 @@ def _check_both_paths(x, function, axes, reduce, target, with_indices):
             y, found = y
             assert_close(found, indices, "indices")
         assert_close(y, expected)
-        assert_close(torch.autograd.grad(y, x, grad.to(x.device))[0], expected_grad, "gradient")
+        incoming = grad.to(x.device).detach().requires_grad_()
+        (dx,) = torch.autograd.grad(y, x, incoming, create_graph=is_max)
+        assert_close(dx, expected_grad, "gradient")
+        if is_max:
+            assert_close(torch.autograd.grad(dx, incoming, along.to(x.device))[0], picked, "second derivative")
 
     compare(x.cpu())
     with on_kernels(target):

@@ -78,6 +78,11 @@ def _joined_statistics(*batches: Tensor) -> Any:
     return ops.sync_batch_norm_join(messages, None, None, 0.1)
 
 
+def _at_winners(x: Tensor, other: Tensor) -> Tensor:
+    arguments = (8, 8), (2, 2, 2, 2, 1, 1, 0, 0, 0, 0), False
+    return torch.ops.tritonops.at_winners(other, *arguments, torch.ops.tritonops.max_pool(x, *arguments, "winners")[1])
+
+
 def _random_mask(x: Tensor) -> Tensor:
     return torch.ops.tritonops.dropout_mask(x, torch.tensor(7, device=x.device), [0.3])
 
@@ -158,6 +163,7 @@ EXAMPLES: dict[str, Example] = {
     "global avg pool of large planes": Example(tritonops.global_avg_pool, [(1, 2, 256, 256)]),
     "global max pool of large planes": Example(tritonops.global_max_pool, [(1, 2, 256, 256)]),
     "max pool for inference": Example(_POOLS["max pool 3/2"], [_IMAGE], backward=False),
+    "max pool's second derivative": Example(_at_winners, [_IMAGE, _IMAGE], backward=False),
     "max pool 3-D": Example(lambda x: tritonops.max_pool(x, 2), [(1, 16, 6, 8, 16)]),
     "batch norm of rows": _normalizing((32, 48), training=True),
     "batch norm": _normalizing(_PLANES, training=True),

@@ -130,15 +130,29 @@ def _indices_of(taps: Tensor, sizes: Ints, window: Window) -> Tensor:
     return _looked_up(F.pad(offsets.flatten(), (0, 256)), taps.int()).add_(corners)
 
 
+def _live_indices(winners: Tensor, sizes: Ints, window: Window | None) -> tuple[Tensor, Tensor | None]:
+    """Indices in the plane, and, if there can be any, the windows with no tap in the input. Those get index 0."""
+    indices = _indices_of(winners, sizes, window) if window and winners.dtype == torch.uint8 else winners
+    if not _can_be_empty(window):
+        return indices, None
+    empty = _tap_counts(window, sizes, winners.shape[2:], with_padding=False) == 0
+    return indices.masked_fill(empty, 0), empty
+
+
+def at_winners(x: Tensor, winners: Tensor, window: Window | None) -> Tensor:
+    if not winners.numel():
+        return x.new_empty(winners.shape)
+    indices, empty = _live_indices(winners, tuple(x.shape[2:]), window)
+    y = x.flatten(2).gather(2, indices.flatten(2)).view(winners.shape)
+    return y if empty is None else y.masked_fill(empty, 0)
+
+
 def max_pool_backward(grad: Tensor, winners: Tensor, dx: Tensor, window: Window | None) -> Tensor:
     """`winners` are indices or taps. `dx` gives only the shape and the layout."""
     if not grad.numel():
         return dx.zero_()
-    sizes = tuple(dx.shape[2:])
-    indices = _indices_of(winners, sizes, window) if window and winners.dtype == torch.uint8 else winners
-    if _can_be_empty(window):
-        empty = _tap_counts(window, sizes, grad.shape[2:], with_padding=False) == 0
-        grad, indices = grad.masked_fill(empty, 0), indices.masked_fill(empty, 0)
+    indices, empty = _live_indices(winners, tuple(dx.shape[2:]), window)
+    grad = grad if empty is None else grad.masked_fill(empty, 0)
     # This one sends gradients to indices without asking about the window.
     planes = [tensor.flatten(2).unsqueeze(2) for tensor in (widened(grad), widened(dx), indices)]
     return aten.adaptive_max_pool2d_backward(*planes).view(dx.shape)
