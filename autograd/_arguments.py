@@ -47,6 +47,13 @@ def check_activation(op: str, activation: str | None) -> None:
         raise ArgumentError(f"{op}: activation must be None or one of {ACTIVATIONS}, got {activation!r}")
 
 
+def dtype_under_autocast(tensor: torch.Tensor) -> torch.dtype:
+    """What `autocast` would give it."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(device) and tensor.dtype in FLOAT_DTYPES[:3]
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
 def autocast(first: torch.Tensor, *others: torch.Tensor | None, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
     """Inside an autocast region, cast floating tensors but float64 to `dtype`, by default the region's own."""
     device = "cuda" if first.is_cuda else "cpu"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd._epilogue import behind_activation
+from tritonops.geometry import Ints
 from tritonops.kernels.conv import Layer
 from tritonops.kernels.epilogue import Upstream
 
@@ -41,6 +42,7 @@ class Handover:
     upstream: Upstream
     sums: int  # how many of `Upstream`'s the layer wants
     mailbox: Mailbox
+    rows: Ints | None = None  # of a linear layer's result, which `value` holds as one line of pixels
 
     def remember(self, ctx: Any) -> tuple[Any, ...]:
         """Returns the tensors to save. Held in `ctx`, they would escape checkpointing and offloading."""
@@ -49,7 +51,17 @@ class Handover:
 
     def resolved(self) -> Tensor:
         """The value as an ordinary tensor, for a taker that turns out to have no dgrad to fuse into."""
-        return _Resolve.apply(self.value, self)
+        value = _Resolve.apply(self.value, self)
+        return value if self.rows is None else as_rows(value, self.rows)
+
+
+def as_pixels(rows: Tensor) -> Tensor:
+    """(..., C) as a channels-last (1, C, pixels), on which a linear layer is a 1×1 convolution."""
+    return rows.reshape(1, -1, rows.shape[-1]).mT
+
+
+def as_rows(pixels: Tensor, rows: Ints) -> Tensor:
+    return pixels.mT.view(*rows, pixels.shape[1])
 
 
 def recalled(ctx: Any, saved: tuple[Any, ...]) -> tuple[Layer, Upstream]:

@@ -91,6 +91,11 @@ def _times(tensor: Tensor, weight: Maybe, shape: Ints) -> Tensor:
     return tensor if weight is None else mul(tensor, weight.reshape(shape))
 
 
+def _affine(standardized: Tensor, weight: Maybe, bias: Maybe, shape: Ints) -> Tensor:
+    scaled = _times(standardized, weight, shape)
+    return scaled if bias is None else add(scaled, bias.reshape(shape))
+
+
 def _affine_gradients(grad: Tensor, standardized: Tensor, shape: Ints) -> tuple[Tensor, Tensor]:
     return sum_to_shape(mul(grad, standardized), shape), sum_to_shape(grad, shape)
 
@@ -107,10 +112,13 @@ def layer_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe,
 
 
 def group_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, *options: Any) -> Any:
-    groups, eps, _ = options
+    groups, eps, activation, slope, _ = options
     split = groups, input.shape[1] // groups
     grad, x = grad.unflatten(1, split), input.unflatten(1, split)
-    return _norm_backward(grad, x, weight, tuple(range(2, x.ndim)), (*split, *[1] * (input.ndim - 2)), eps)
+    axes, shape = tuple(range(2, x.ndim)), (*split, *[1] * (input.ndim - 2))
+    if activation:
+        grad = behind_activation(grad, _affine(_standardized(x, axes, eps), weight, bias, shape), activation, slope)
+    return _norm_backward(grad, x, weight, axes, shape, eps)
 
 
 def batch_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *rest: Any) -> Any:
@@ -122,8 +130,7 @@ def batch_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe,
     frozen = None if mean is None else (mean.reshape(shape), var.reshape(shape))
     standardized = _scaled(input, *frozen, eps) if frozen else _standardized(input, axes, eps)
     if activation and gate is None:
-        gate = _times(standardized, weight, shape)
-        gate = gate if bias is None else add(gate, bias.reshape(shape))
+        gate = _affine(standardized, weight, bias, shape)
         gate = gate if residual is None else add(gate, residual)
     grad = behind_activation(grad, gate, activation, slope)
     scaled = _times(grad, weight, shape)

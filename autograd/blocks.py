@@ -6,6 +6,7 @@ so that is where it decides how much it can fuse.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 
 from tritonops.autograd import activations
-from tritonops.autograd._arguments import FLOAT_DTYPES, check_activation, empty
+from tritonops.autograd._arguments import FLOAT_DTYPES, check_activation, dtype_under_autocast, empty
 from tritonops.autograd._batch_norm_ops import run_batch_norm
 from tritonops.autograd._chained import chained_convolution
 from tritonops.autograd._convolution_ops import convolution
 from tritonops.autograd._epilogue import derivative_follows_from_y
-from tritonops.autograd._handover import Handover, Mailbox
+from tritonops.autograd._handover import Handover, Mailbox, as_pixels, as_rows
 from tritonops.autograd._operator import is_plain_call
 from tritonops.autograd.batch_normalization import batch_norm_arguments
 from tritonops.autograd.convolution import Checked, checked
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.shapes import cat
-from tritonops.geometry import Padding, PerAxis, broadcasts_to
+from tritonops.geometry import Ints, Padding, PerAxis, broadcasts_to
 from tritonops.kernels.conv import Layer, Operands, convolve_normalized
 from tritonops.kernels.epilogue import Upstream
 from tritonops.kernels.indexing import accumulator_dtype
@@ -91,7 +92,7 @@ def block(
 
     Two flags fuse backward passes. Neither suits a value that is written to, or whose own gradient may be asked for.
 
-    - `hand_over`: the result may be opaque, and only the `input` of one block with a `Conv` may take it. That block's
+    - `hand_over`: the result may be opaque, and only the `input` of one block with a product may take it. That block's
       dgrad then takes this one's activation's derivative, and makes the sums for its norm or bias.
     - `pass_on`: the result is `(result, input again)`. Every other user of the input must take the second in its
       place. Their gradient is then added in dgrad's epilogue.
@@ -102,6 +103,11 @@ def block(
             input, product, norm, residual, activation, slope, channels_last, hand_over, pass_on
         )
         return (result, again) if pass_on else result
+    is_chained = (hand_over or isinstance(input, Handover)) and not pass_on
+    if is_chained and product and not norm and (chained := _linear_as_conv(input, product, residual)):
+        rows, pixels, conv, residual = chained
+        y = _conv_block(pixels, conv, None, residual, activation, slope, True, hand_over, False)[0]
+        return dataclasses.replace(y, rows=rows) if isinstance(y, Handover) else as_rows(y, rows)
     input = input.resolved() if isinstance(input, Handover) else input
     if product is None:
         result = _after_product(input, None, norm, residual, activation, slope, hand_over)
@@ -177,7 +183,7 @@ def _conv_block(
     pass_on: bool,
 ) -> tuple[Any, Tensor]:
     """The result, and the input again."""
-    if isinstance(input, Handover) and conv.padding_mode != "zeros":
+    if isinstance(input, Handover) and (conv.padding_mode != "zeros" or input.rows is not None):
         input = input.resolved()
     handover = input if isinstance(input, Handover) else None
     input = handover.value if handover else input
@@ -254,12 +260,36 @@ def _infer(
     convolve_normalized(target, y, operands, problem.bias, residual, layer)
 
 
+def _linear_as_conv(input: Any, product: Linear, residual: Any) -> tuple[Ints, Any, Conv, Tensor | None] | None:
+    """The rows, input, product and residual of a 1×1 convolution that runs the same matmuls, and can be chained."""
+    (weight, bias), is_handed = product, isinstance(input, Handover)
+    value = input.value if is_handed else input
+    if not (torch.is_grad_enabled() and is_plain_call((value, weight, bias, residual)) and target_for(value)):
+        return None
+    rows = input.rows if is_handed else tuple(value.shape[:-1])
+    if not rows or not value.numel() or not (is_handed or value.is_contiguous()) or not weight.is_contiguous():
+        return None
+    if weight.shape[1:] != (value.shape[1 if is_handed else -1],) or any(size % 8 for size in weight.shape):
+        return None
+    if not weight.numel() or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    if residual is not None and getattr(residual, "shape", None) != (*rows, len(weight)):
+        return None
+    dtypes = {dtype_under_autocast(tensor) for tensor in (value, weight, bias) if tensor is not None}
+    # In float32 the two have different switches for TF32.
+    if dtypes not in ({torch.float16}, {torch.bfloat16}, {torch.float64}):
+        return None
+    if residual is not None and residual.dtype not in dtypes:
+        return None
+    pixels = dataclasses.replace(input, rows=None) if is_handed else as_pixels(input)
+    return rows, pixels, Conv(weight.unsqueeze(-1), bias), None if residual is None else as_pixels(residual)
+
+
 def _linear_block(
     input: Tensor, product: Linear, norm: Norm | None, residual: Any, activation: str | None, slope: float
 ) -> Tensor:
     weight, bias = product
-    device = input.device.type
-    is_cast = torch.is_autocast_enabled(device) and input.dtype != torch.get_autocast_dtype(device)
+    is_cast = input.dtype != dtype_under_autocast(input)
     usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
     fits = usual and (residual is None or not is_cast) and _fits(residual, (*input.shape[:-1], weight.shape[0]), input)
     if fits and not norm:

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from tritonops.autograd import _second_derivatives as second
-from tritonops.autograd._arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd._arguments import (
+    autocast,
+    check_activation,
+    check_dtype,
+    check_tensors,
+    empty,
+    is_channels_last,
+)
 from tritonops.autograd._batch_norm_ops import update_running_stats
 from tritonops.autograd._local_response import LocalResponseNorm, local_response_norm
 from tritonops.autograd._operator import Operator, register
@@ -46,6 +53,7 @@ Tensor = torch.Tensor
 Maybe = torch.Tensor | None
 
 _AFFINE = "Tensor input, Tensor? weight, Tensor? bias"
+_GROUPS = "SymInt groups, float eps, str? activation, float negative_slope"
 _GRADIENTS = "bool[] wanted) -> (Tensor?, Tensor?, Tensor?)"
 
 
@@ -64,7 +72,7 @@ def _empty_gradients(input: Tensor, weight: Any, bias: Any, wanted: Sequence[boo
 def _save_inputs_and_stats(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.options = inputs[3:5]
+    ctx.options = inputs[3:7]
     ctx.save_for_backward(*inputs[:3], output[1])
 
 
@@ -114,20 +122,21 @@ class _LayerNormBackward(second.Restated):
 
 
 class GroupNorm(Operator):
-    """The input normalized in `groups` groups of channels, and the (2, N × groups) means and biased variances."""
+    """activation(input normalized in `groups` groups of channels), and the (2, N × groups) statistics."""
 
-    schema = f"group_norm({_AFFINE}, SymInt groups, float eps, bool channels_last) -> (Tensor, Tensor)"
+    schema = f"group_norm({_AFFINE}, {_GROUPS}, bool channels_last) -> (Tensor, Tensor)"
     setup_context = staticmethod(_save_inputs_and_stats)
 
     @staticmethod
-    def outputs(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, channels_last: bool) -> Any:
-        return empty(input, input.shape, channels_last), _empty_stats(input, input.shape[0] * groups)
+    def outputs(input: Tensor, weight: Maybe, bias: Maybe, groups: int, *options: Any) -> Any:
+        return empty(input, input.shape, channels_last=options[-1]), _empty_stats(input, input.shape[0] * groups)
 
     @staticmethod
     def kernels(target: Target, results: Any, *args: Any) -> None:
-        (y, stats), (input, weight, bias, groups, eps, _) = results, args
+        (y, stats), (input, weight, bias, groups, eps, activation, slope, _) = results, args
         if input.shape[1]:
-            normalize(target, Form(input.shape[1] // groups), y, input, None, (weight, bias, stats, stats), eps)
+            form = Form(input.shape[1] // groups, activation)
+            normalize(target, form, y, input, None, (weight, bias, stats, stats), eps, slope)
 
     @staticmethod
     def reference(*args: Any) -> Any:
@@ -139,7 +148,8 @@ class GroupNorm(Operator):
 
 
 class _GroupNormBackward(second.Restated):
-    schema = f"group_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, SymInt groups, float eps, {_GRADIENTS}"
+    schema = f"group_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, {_GROUPS}, {_GRADIENTS}"
+    reference = staticmethod(reference.group_norm_backward)
     restated, varying = staticmethod(second.group_norm_backward), 4
 
     @staticmethod
@@ -148,14 +158,11 @@ class _GroupNormBackward(second.Restated):
 
     @staticmethod
     def kernels(target: Target, results: Any, *args: Any) -> None:
-        (dx, dweight, dbias), (grad, input, weight, _, stats, groups, eps, _) = results, args
+        (dx, dweight, dbias), (grad, input, weight, bias, stats, groups, eps, activation, slope, _) = results, args
         if input.shape[1]:
-            form, parameters = Form(input.shape[1] // groups), (weight, None, stats, stats)
-            normalize_backward(target, form, (dx, None, dbias, dweight, None), grad, input, parameters, eps)
-
-    @staticmethod
-    def reference(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-        return reference.group_norm_backward(grad, input, weight, *rest)
+            form = Form(input.shape[1] // groups, activation)
+            parameters = (weight, bias if activation else None, stats, stats)
+            normalize_backward(target, form, (dx, None, dbias, dweight, None), grad, input, parameters, eps, slope)
 
 
 _layer_norm = register(LayerNorm)
@@ -186,9 +193,19 @@ def layer_norm(
     return _layer_norm(input, weight, bias, len(shape), float(eps))[0]
 
 
-def group_norm(input: Tensor, num_groups: int, weight: Maybe = None, bias: Maybe = None, eps: float = 1e-5) -> Tensor:
-    """As `torch.nn.functional.group_norm`."""
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Maybe = None,
+    bias: Maybe = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """As `torch.nn.functional.group_norm`, and then the `activation`."""
     op = "group_norm"
+    check_activation(op, activation)
     check_tensors(op, input=input, weight=weight, bias=bias)
     if input.is_cuda:
         input, weight, bias = autocast(input, weight, bias, dtype=torch.float32)
@@ -200,7 +217,8 @@ def group_norm(input: Tensor, num_groups: int, weight: Maybe = None, bias: Maybe
         raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
-    return _group_norm(input, weight, bias, groups, float(eps), input.ndim > 3 and is_channels_last(input))[0]
+    options = float(eps), activation, float(negative_slope)
+    return _group_norm(input, weight, bias, groups, *options, input.ndim > 3 and is_channels_last(input))[0]
 
 
 def instance_norm(
@@ -212,14 +230,20 @@ def instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """As `torch.nn.functional.instance_norm`, whose result is channels-first whatever the input."""
-    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, False)
+    """As `torch.nn.functional.instance_norm`, and then the `activation`. The result is always channels-first."""
+    options = eps, activation, negative_slope
+    return _instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, *options, False)
 
 
-def instance_norm_in_layout(input: Tensor, weight: Maybe, bias: Maybe, eps: float) -> Tensor:
+def instance_norm_in_layout(
+    input: Tensor, weight: Maybe, bias: Maybe, eps: float, activation: str | None, slope: float
+) -> Tensor:
     """For the fusion pass: `instance_norm` without running statistics, which keeps a channels-last input's layout."""
-    return _instance_norm(input, None, None, weight, bias, True, 0.0, eps, is_channels_last(input))
+    return _instance_norm(input, None, None, weight, bias, True, 0.0, eps, activation, slope, is_channels_last(input))
 
 
 def _instance_norm(
@@ -231,18 +255,22 @@ def _instance_norm(
     use_input_stats: bool,
     momentum: float,
     eps: float,
+    activation: str | None,
+    slope: float,
     channels_last: bool,
 ) -> Tensor:
     op = "instance_norm"
+    check_activation(op, activation)
     check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, required=not use_input_stats)
     if not use_input_stats:
-        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps).contiguous()
+        vectors = running_mean, running_var, weight, bias
+        return batch_norm(input, *vectors, eps=eps, activation=activation, negative_slope=slope).contiguous()
     count = math.prod(input.shape[2:])
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
     update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
-    y, stats = _group_norm(input, weight, bias, input.shape[1], float(eps), channels_last)
+    y, stats = _group_norm(input, weight, bias, input.shape[1], float(eps), activation, float(slope), channels_last)
     if update is not None and count:
         update_running_stats(*update, stats)
     return y

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonops
-from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons
-from tests.harness import on_kernels
+from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons, step
+from tests.harness import DEVICE, assert_close, on_kernels
 from tritonops.autograd._handover import Mailbox
 
 
@@ -72,6 +72,11 @@ def one_norm_twice(m, x):
     return second.relu() * first.relu()
 
 
+def two_heads(m, x):
+    y = m.n(m.a(x)).relu()
+    return m.b(y), m.bare(y), y.sum()
+
+
 def exact_gelu(x):
     return x * (torch.erf(x / math.sqrt(2)) + 1) * 0.5
 
@@ -120,6 +125,12 @@ CASES = {
         ["conv2d", "conv2d+batch_norm+add+relu", "conv2d+add+silu", "batch_norm+add", "silu"],
     ),
     "one norm twice": (one_norm_twice, ["conv2d+batch_norm", "conv2d+batch_norm+relu", "relu+mul"]),
+    "two heads": (two_heads, ["conv2d+batch_norm+relu", "conv2d", "conv2d", "sum"]),
+    "group norm": (lambda m, x: F.silu(F.group_norm(x, 2, m.n.weight, m.n.bias)), ["group_norm+silu"]),
+    "instance norm": (
+        lambda m, x: m.b(F.leaky_relu(F.instance_norm(m.a(x), bias=m.n.bias), 0.2, inplace=True)),
+        ["conv2d", "instance_norm+leaky_relu", "conv2d"],
+    ),
     "view after conv": (lambda m, x: m.a(x).relu().view(2, -1), ["conv2d+relu"]),
     "permuted result": (lambda m, x: m.a(x).permute(0, 2, 3, 1) * 2, ["conv2d", "mul"]),
     "own functions": (
@@ -188,6 +199,21 @@ def test_backward_needs_no_kernel_for_activations_or_skip_connections():
     assert names.count("normalize_backward_kernel") == 2  # one pass for each norm, where alone it takes two
     assert names.count("epilogue_backward_kernel") == 1  # which repacks the gradient that comes in
     assert not tritonops.explain(pair.model, image()).left_to_pytorch
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_linear_layer_takes_the_derivative_and_the_bias_sums_of_the_one_before(autocast):
+    model = Net(lambda m, x: m.down(F.gelu(m.up(x))) + x, up=nn.Linear(8, 16), down=nn.Linear(16, 8))
+    pair, x = Pair(model), image(2, 3, 8)
+    if autocast:
+        exact = step(pair.oracle, pair.oracle, [x], {})[0]["gradients"]
+        with torch.autocast(DEVICE, torch.float16), on_kernels() as launches:
+            rounded = step(pair.ours.float(), pair.model, [x.float()], {})[0]["gradients"]
+        for name, gradient in exact.items():
+            assert_close(rounded[name].half(), gradient)
+    else:
+        launches = pair.check(x, kernels=True)
+    assert [launch.name for launch in launches].count("epilogue_backward_kernel") == 1  # for the last bias
 
 
 def test_sums_that_were_left_behind_do_not_go_to_a_later_gradient_at_the_same_address():

@@ -1,4 +1,4 @@
-"""Lets each convolution's dgrad do the work that would follow it in backward; and joins branches in place."""
+"""Lets each product's dgrad do the work that would follow it in backward; and joins branches in place."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from tritonops.autograd.blocks import Branch, joined
+from tritonops.autograd.blocks import Branch, Linear, joined
 from tritonops.fusion.blocks import block_of, conv_block_of
 from tritonops.fusion.effects import Effects, eras, is_fresh
 from tritonops.fusion.nodes import arguments, become, call_after, example, is_ours, name_of, nodes_in, only_user, steps
 
 
 def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
-    found = conv_block_of(user)
-    return found is not None and found.input is value and nodes_in(user.args).count(value) == 1
+    found = block_of(user)
+    takes_it = found is not None and found.product is not None and found.input is value
+    return takes_it and nodes_in(user.args).count(value) == 1
 
 
 def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
@@ -23,18 +24,21 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     places = {node: place for place, node in enumerate(graph.nodes)}
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
     results = _results_reached(graph)
+
+    def may_pass_on(value: fx.Node, users: list[fx.Node]) -> bool:
+        # Or the backward of another head would run through this convolution, which may be spent or updated by then.
+        same_heads = all(results[user] <= results[users[0]] for user in users)
+        return same_heads and conv_block_of(users[0]) is not None and _takes_as_input(users[0], value)
+
     for value in reversed(list(graph.nodes)):
         if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
             continue
         users = sorted(value.users, key=places.__getitem__)
         if not _takes_as_input(users[0], value) or era[value] != era[users[-1]]:
             continue
-        if _has_work_to_hand_over(value):
+        if (len(users) == 1 or may_pass_on(value, users)) and _has_work_to_hand_over(value, users[0]):
             value.update_kwarg("hand_over", True)
-        while len(users) > 1 and _takes_as_input(users[0], value):
-            # Or the backward of another head would run through this convolution, which may be spent or updated by then.
-            if not all(results[user] <= results[users[0]] for user in users):
-                break
+        while len(users) > 1 and may_pass_on(value, users):
             value = _pass_on(users.pop(0), value, users)
 
 
@@ -47,11 +51,13 @@ def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
     return reached
 
 
-def _has_work_to_hand_over(node: object) -> bool:
+def _has_work_to_hand_over(node: fx.Node, taker: fx.Node) -> bool:
     found = block_of(node)
     if found is None or not (found.norm or found.activation):
         return False
-    return found.product is None or conv_block_of(node) is not None
+    if conv_block_of(taker):
+        return not isinstance(found.product, Linear)
+    return isinstance(found.product, Linear) and not found.norm
 
 
 def _pass_on(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:

@@ -128,6 +128,19 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
             effects.absorb(user, [node])
 
 
+def activate_norms(graph: fx.Graph, effects: Effects) -> None:
+    """Group and instance norms are no blocks, but can take in their activation. That keeps nothing new for backward."""
+    for node in graph.nodes:
+        if not (is_ours(node) and name_of(node) in ("group_norm", "instance_norm")):
+            continue
+        user, named = only_user(node), arguments(node)
+        activation = None if user is None or named["activation"] else activation_of(user)
+        if user and activation and not effects.obstacle(node, user):
+            fused = {"activation": activation[0], "negative_slope": activation[1]}
+            become(user, node.target, *node.args, **(node.kwargs | fused))  # type: ignore[arg-type]
+            effects.absorb(user, [node])
+
+
 def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
     if not grown.activation or block_of(user):  # a sum keeps nothing, and a norm nothing new
         return True

@@ -84,7 +84,7 @@ def _instance_norm_operands(node: fx.Node) -> list[Any]:
     named = arguments(node) if node.target is instance_norm else {}
     if named.get("use_input_stats") is not True or named["running_mean"] or named["running_var"]:
         return []
-    return [named[name] for name in ("input", "weight", "bias", "eps")]
+    return [named[name] for name in ("input", "weight", "bias", "eps", "activation", "negative_slope")]
 
 
 def _mixes_layouts(node: fx.Node) -> bool:

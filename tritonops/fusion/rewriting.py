@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from tritonops.fusion.backward import chain_gradients, join_branches, spell_out_branches
-from tritonops.fusion.blocks import grow_blocks, start_blocks
+from tritonops.fusion.blocks import activate_norms, grow_blocks, start_blocks
 from tritonops.fusion.chains import fuse_chains
 from tritonops.fusion.effects import Effects
 from tritonops.fusion.layout import keep_channels_last
@@ -28,6 +28,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     name_activations(graph, effects)
     fold_pads(graph, effects)
     grow_blocks(graph, effects)
+    activate_norms(graph, effects)
     if inference:
         join_branches(graph, effects)
     fuse_chains(graph, effects)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
 from tritonops.geometry import prefers_channels_last
+from tritonops.reference.activations import activate, times_derivative
 from tritonops.reference.batch_normalization import cast, stats_from, widened
 
 aten = torch.ops.aten
@@ -74,19 +76,25 @@ def _centered(input: Tensor, groups: int) -> tuple[Tensor, Tensor | int]:
     return x - pivots.repeat_interleave(size, 1).view(*x.shape[:2], *[1] * (x.ndim - 2)), pivots
 
 
-def group_norm(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+def group_norm(
+    input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, activation: str | None, slope: float
+) -> tuple[Tensor, Tensor]:
     if not input.numel():
         return input, input.new_zeros(2, len(input) * groups)
     x, pivots = _centered(input, groups)
     y, mean, rstd = aten.native_group_norm(x, *_dense(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
-    return y, stats_from(mean + pivots, rstd, eps)
+    return activate(y, activation, slope), stats_from(mean + pivots, rstd, eps)
 
 
 def group_norm_backward(
-    grad: Tensor, input: Tensor, weight: Maybe, stats: Tensor, groups: int, eps: float, wanted: list[bool]
+    grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, groups: int, *options: Any
 ) -> tuple[Maybe, ...]:
+    eps, activation, slope, wanted = options
     if not input.numel():
         return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1])
+    if activation:
+        z = group_norm(input, weight, bias, groups, eps, None, slope)[0]
+        grad = times_derivative(widened(grad), z, activation, slope)
     x, pivots = _centered(input, groups)
     g = widened(grad).contiguous(memory_format=_native_format(input))
     mean, rstd = (moment.view(-1, groups) for moment in _mean_and_rstd(stats, eps))
