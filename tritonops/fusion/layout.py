@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from tritonops.autograd.blocks import joined
-from tritonops.autograd.normalization import instance_norm, instance_norm_in_layout
+from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.blocks import block_of, conv_block_of
 from tritonops.fusion.chains import is_chain
 from tritonops.fusion.effects import Effects, is_fresh
@@ -69,7 +69,7 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
                 continue
         elif stays and (operands := _instance_norm_operands(node)):
             become(node, instance_norm_in_layout, *operands)  # PyTorch's always gives channels-first
-        elif not _mixes_layouts(node) and (changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node)):
+        elif not _picks_own_layout(node) and (changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node)):
             continue
         if like is None or stays:
             changed.add(node)
@@ -87,9 +87,11 @@ def _instance_norm_operands(node: fx.Node) -> list[Any]:
     return [named[name] for name in ("input", "weight", "bias", "eps", "activation", "negative_slope")]
 
 
-def _mixes_layouts(node: fx.Node) -> bool:
-    """Of several operands, another may decide the layout now than did step by step."""
-    found = block_of(node)
+def _picks_own_layout(node: fx.Node) -> bool:
+    """Whether it may differ from PyTorch's even where its operands have PyTorch's layout."""
+    if node.target is group_norm:  # on a GPU, PyTorch's may turn channels-last into channels-first
+        return getattr(example(node), "is_cuda", False)
+    found = block_of(node)  # of several operands, another may decide now than did step by step
     return found.residual is not None if found else is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1
 
 
