@@ -464,7 +464,7 @@ def test_threads_may_share_a_model():
     torch.testing.assert_close(results, [pair.oracle(x)] * 15)
 
 
-def test_lazy_scripted_and_recurrent_modules():
+def test_lazy_and_recurrent_modules():
     model = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).to(DEVICE, torch.float64)
     ours = tritonops.optimize(model)
     ours(image())
@@ -474,6 +474,10 @@ def test_lazy_scripted_and_recurrent_modules():
         around(lambda m, x: m.attend(x.flatten(2)).view_as(x), attend=nn.TransformerEncoderLayer(36, 2, 8, 0.0))
     ).check()
     assert "linear" in fused(prepared(nn.MultiheadAttention(6, 2)), *[image(3, 2, 6)] * 3)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch no longer has TorchScript")
+def test_scripted_modules():
     with pytest.warns(Warning):
         pair = Pair(network())
         pair.both(lambda model: model.__setitem__(1, torch.jit.script(model[1])))

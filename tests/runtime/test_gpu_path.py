@@ -78,7 +78,7 @@ def test_an_untested_triton_is_named_only_if_its_internals_fail(mode, monkeypatc
         assert launches
         monkeypatch.delattr("triton.runtime.interpreter._patch_lang")
         monkeypatch.setattr(compiler, "driver", object())
-        with pytest.raises(RuntimeError, match=r"Triton 4\.0\.0.* 3\.6 to 3\.8") as error:
+        with pytest.raises(RuntimeError, match=r"Triton 4\.0\.0.* 3\.6 to 3\.9") as error:
             tritonops.relu(x)
         assert isinstance(error.value.__cause__, AttributeError)
         monkeypatch.setattr(triton, "__version__", "3.7.1")

@@ -19,7 +19,7 @@ from tritonops.errors import ArgumentError, SanitizerError
 from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import INTERPRETER, Target, device_target, named_target
 
-_OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 8)  # that are tested
+_OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)  # that are tested
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,6 +70,7 @@ class Plan:
     launchers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # kept by `relaunching`
 
     def __post_init__(self) -> None:
+        self.arguments.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that it will stop fusing multiply-adds
         if any(size > limit for size, limit in zip(self.grid, GRID_LIMITS, strict=False)):
             raise RuntimeError(f"{self.kernel.__name__}: the grid {self.grid} exceeds the limits {GRID_LIMITS}")
         if math.prod(self.grid) > GRID_LIMITS[0]:  # Triton's launcher would overflow, and quietly launch nothing

@@ -90,6 +90,7 @@ class Sanitizer:
 
     def __init__(self, kernel: str, arguments: dict[str, Any]) -> None:
         self.kernel, self.program, self.traffic = kernel, -1, Traffic()
+        self.box: TensorHandle | None = None  # the pointers of the latest access through a descriptor
         self.views: list[_View] = []
         self.tags: dict[tuple[Any, ...], int] = {}
         for argument in arguments.items():
@@ -103,6 +104,8 @@ class Sanitizer:
     def watch_builder(self, patches: Patches) -> None:
         builder = stock.interpreter_builder
         patches.wrap(stock, "_implicit_cvt", self._tag_pointer)
+        materialize = stock.TensorDescHandle.materialize_pointers
+        patches.set(stock.TensorDescHandle, "materialize_pointers", lambda *args: self._note_box(*materialize(*args)))
         patches.wrap(builder, "set_grid_idx", self._start_program)
         patches.wrap(builder, "create_masked_load", self._load)
         patches.wrap(builder, "create_masked_store", self._store)
@@ -123,15 +126,18 @@ class Sanitizer:
             converted.handle.data |= np.uint64(self.tags[_identity(value)] << _TAG_SHIFT)
         return converted
 
+    def _note_box(self, pointers: TensorHandle, mask: Any) -> tuple[TensorHandle, Any]:
+        self.box = pointers
+        return pointers, mask
+
     def _start_program(self, method: Method, *index: int) -> None:
         self.program += 1
         method(*index)
 
     def _accesses(self, verb: str, pointers: TensorHandle, mask: Any) -> Iterator[tuple[_View, np.ndarray]]:
         """The views that the live lanes touch, each with its elements."""
-        # A descriptor's lanes come with a bare array for a mask. The copy engine forms no address for them.
-        from_descriptor = isinstance(mask, np.ndarray)
-        live = np.broadcast_to(mask if from_descriptor else mask.data, pointers.data.shape)
+        from_descriptor = pointers is self.box  # the copy engine forms no address for a masked lane
+        live = np.broadcast_to(mask if isinstance(mask, np.ndarray) else mask.data, pointers.data.shape)
         tags = pointers.data >> np.uint64(_TAG_SHIFT)
         lowest, highest = int(tags.min()), int(tags.max())
         for tag in (lowest,) if lowest == highest else np.unique(tags).tolist():

@@ -78,7 +78,9 @@ def resources(kernel: Any) -> dict[str, int]:
 @functools.lru_cache(maxsize=64)
 def assembler_log(kernel: Any) -> str:
     """What `ptxas -v` says about an sm_90 kernel. Triton throws this away."""
-    return _run_tool(triton.knobs.nvidia.ptxas, kernel.asm["ptx"].encode(), ".ptx", "-v", "--gpu-name=sm_90a")
+    from triton.backends.nvidia.compiler import get_ptxas  # it ships two, and which serves sm_90 varies
+
+    return _run_tool(get_ptxas(90), kernel.asm["ptx"].encode(), ".ptx", "-v", "--gpu-name=sm_90a")
 
 
 def loops(code: Code) -> list[Code]:
