@@ -1,4 +1,4 @@
-"""If, Loop and Scan. Their graphs become submodules, which get the outer values that they use as arguments."""
+"""If, Loop, Scan and SequenceMap. Their graphs become submodules, which get the outer values that they use."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
@@ -42,11 +43,20 @@ def _stacked_type(step: Value) -> onnx.TypeProto | None:
     return tensor_type(step.element_type, None if rank is None else [None] * (rank + 1)) if step.element_type else None
 
 
-def _blanks(site: Site, steps: Sequence[Value]) -> list[Any]:
-    return [
-        ([size or 0 for size in step.sizes or ()], site.emit.dtype(step.element_type) if step.element_type else None)
-        for step in steps
-    ]
+def _declared(formals: Sequence[ir.Value]) -> list[Value]:
+    return [Value(declared_type(formal)) for formal in formals]
+
+
+def _blanks(site: Site, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
+    """`steps` are the last outputs of `body`, which may declare sizes that cannot be inferred."""
+    blanks = []
+    for step, declared in zip(steps, _declared(body.outputs[len(body.outputs) - len(steps) :]), strict=True):
+        sizes = step.sizes if step.rank is not None else declared.sizes or ()
+        spare = declared.sizes if declared.rank == len(sizes or ()) else sizes
+        shape = [size or other or 0 for size, other in zip(sizes or (), spare or (), strict=True)]
+        element_type = step.element_type or declared.element_type
+        blanks.append((shape, site.emit.dtype(element_type) if element_type else None))
+    return blanks
 
 
 def _stack(steps: list[Tensor], blank: Blank, device: torch.device) -> Tensor:
@@ -72,19 +82,23 @@ def if_(site: Site, condition: bool, *, then_branch: ir.Graph, else_branch: ir.G
 
 
 class Loop(nn.Module):
-    """Unless `conditional`, the body's condition is not read, so that a counted loop never waits for the GPU."""
+    """Unless `conditional`, the body's condition is not read, so that a counted loop never waits for the GPU.
 
-    def __init__(self, body: fx.GraphModule, conditional: bool) -> None:
+    `shapes` are those of the body's counter and condition, each of one element.
+    """
+
+    def __init__(self, body: fx.GraphModule, conditional: bool, shapes: list[tuple[int, ...]]) -> None:
         super().__init__()
-        self.body, self.conditional = body, conditional
+        self.body, self.conditional, self.shapes = body, conditional, shapes
 
     def forward(
         self, limit: int | None, go: bool, state: list[Any], captures: list[Any], blanks: list[Blank], device: Any
     ) -> tuple[Any, ...]:
         count, history = 0, []
-        condition = torch.ones((), dtype=torch.bool, device=device)
+        true = torch.ones(self.shapes[1], dtype=torch.bool, device=device)
         while go and (limit is None or count < limit):
-            condition, *results = self.body.forward(torch.full((), count, device=device), condition, *state, *captures)
+            counter = torch.full(self.shapes[0], count, dtype=torch.int64, device=device)
+            condition, *results = self.body.forward(counter, true, *state, *captures)
             state, count = results[: len(state)], count + 1
             history.append(results[len(state) :])
             go = not self.conditional or bool(condition)
@@ -93,18 +107,24 @@ class Loop(nn.Module):
 
 @lower("Loop")
 def loop(site: Site, limit: int | None = None, go: bool | None = None, *state: Value, body: ir.Graph) -> list[Value]:
-    if limit is None and go is None:
-        raise OnnxError("it has neither a trip count nor a condition, so it never ends")
-    # A carried value may change its shape at each step. Its rank is relied on only if the body declares it too.
-    declared = [Value(declared_type(value)) for value in body.inputs[2:]]
-    carried = [loosened(a.type, keep_rank=a.rank == b.rank) for a, b in zip(state, declared, strict=True)]
-    inner = site.scope.subgraph(body, [tensor_type(TensorProto.INT64, ()), tensor_type(TensorProto.BOOL, ()), *carried])
+    """The body's condition counts even without `go`, as in onnxruntime: that is how ONNX Script writes `break`."""
+    takes, gives = _declared([formal for formal in body.inputs if not formal.is_initializer()]), _declared(body.outputs)
+    if len(takes) != 2 + len(state) or len(gives) < 1 + len(state):
+        raise OnnxError(f"it carries {len(state)} values, but its body takes {len(takes)} and gives {len(gives)}")
+    shapes = [(1,) * (formal.rank or 0) for formal in takes[:2]]
+    # A carried value may change its shape at each step. Its rank is relied on only if the body declares that it stays.
+    carried = [
+        loosened(first.type, keep_rank=first.rank == before.rank == after.rank)
+        for first, before, after in zip(state, takes[2:], gives[1:], strict=False)
+    ]
+    inner = site.scope.subgraph(body, [*map(tensor_type, (TensorProto.INT64, TensorProto.BOOL), shapes), *carried])
     condition, *results = inner.outputs
     unchanged = condition is inner.inputs[1] or (condition.literal and site.emit.as_list(condition) == [True])
-    layer = Loop(inner.module, conditional=go is not None and not unchanged)
+    if unchanged and limit is None and go is None:
+        raise OnnxError("it has neither a trip count nor a condition, so it never ends")
     finals, steps = results[: len(state)], results[len(state) :]
-    arguments = (limit, True if go is None else go, list(state), inner.captures, _blanks(site, steps))
-    call = site.emit.layer("loop", layer, *arguments, site.emit.device())
+    arguments = (limit, True if go is None else go, list(state), inner.captures, _blanks(site, steps, body))
+    call = site.emit.layer("loop", Loop(inner.module, not unchanged, shapes), *arguments, site.emit.device())
     types = [_common_type(*pair) for pair in zip(state, finals, strict=True)]
     return _results(site, call, [*types, *map(_stacked_type, steps)])
 
@@ -132,7 +152,29 @@ class Scan(nn.Module):
         return *state, *stacks
 
 
+class BatchedScan(Scan):
+    """The Scan of opset 8. Each sample is scanned for its own length, and its outputs are padded with zeros."""
+
+    def forward(  # type: ignore[override]
+        self, lengths: list[int] | None, state: list[Tensor], scanned: list[Tensor], *rest: Any
+    ) -> tuple[Tensor, ...]:
+        batch, longest = scanned[0].shape[:2]
+        lengths = [longest] * batch if lengths is None else lengths
+        if any(x.shape[:2] != (batch, longest) for x in scanned) or any(len(x) != batch for x in (lengths, *state)):
+            raise OnnxError("its inputs differ in batch size or in length")
+        samples = []
+        for i, length in enumerate(lengths):
+            if not 0 <= length <= longest:
+                raise OnnxError(f"sequence_lens has {length}, but the sequences have {longest} elements")
+            results = super().forward([x[i] for x in state], [x[i, :length] for x in scanned], *rest)
+            padded = [F.pad(y, [0, 0] * (y.ndim - 1) + [0, longest - length]) for y in results[len(state) :]]
+            samples.append([*results[: len(state)], *padded])
+        return tuple(torch.stack(parts) for parts in zip(*samples, strict=True))
+
+
 def _walks(count: int, axes: list[int] | None, directions: list[int] | None) -> list[tuple[int, int]]:
+    if any(given and len(given) != count for given in (axes, directions)):
+        raise OnnxError(f"the axes {axes} and the directions {directions} are not one for each of {count} tensors")
     return list(zip(axes or [0] * count, directions or [0] * count, strict=True))
 
 
@@ -141,6 +183,31 @@ def _element_type(value: Value, axis: int) -> onnx.TypeProto | None:
         return value.type
     (axis,) = positive_axes([axis], len(value.sizes))
     return tensor_type(value.element_type, value.sizes[:axis] + value.sizes[axis + 1 :])
+
+
+def _state_and_scanned(inputs: Sequence[Value], num_scan_inputs: int) -> tuple[list[Value], list[Value]]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise OnnxError(f"num_scan_inputs is {num_scan_inputs}, but the node has {len(inputs)} inputs")
+    return list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
+
+
+@lower("Scan", since=8)
+def batched_scan(
+    site: Site,
+    lengths: list[int] | None,
+    *inputs: Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    directions: list[int] | None = None,
+) -> list[Value]:
+    state, scanned = _state_and_scanned(inputs, num_scan_inputs)
+    elements = [_element_type(Value(_element_type(value, 0)), 0) for value in scanned]
+    inner = site.scope.subgraph(body, [*(_element_type(value, 0) for value in state), *elements])
+    steps = inner.outputs[len(state) :]
+    layer = BatchedScan(inner.module, _walks(len(scanned), None, directions), _walks(len(steps), None, None))
+    call = site.emit.layer("scan", layer, lengths, state, scanned, inner.captures, _blanks(site, steps, body))
+    stacks = [_stacked_type(Value(_stacked_type(step))) for step in steps]
+    return _results(site, call, [*(value.type for value in state), *stacks])
 
 
 @lower("Scan", since=9)
@@ -154,13 +221,37 @@ def scan(
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
 ) -> list[Value]:
-    if not 0 < num_scan_inputs <= len(inputs):
-        raise OnnxError(f"num_scan_inputs is {num_scan_inputs}, but the node has {len(inputs)} inputs")
-    state, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    state, scanned = _state_and_scanned(inputs, num_scan_inputs)
     walks = _walks(len(scanned), scan_input_axes, scan_input_directions)
     elements = [_element_type(value, axis) for value, (axis, _) in zip(scanned, walks, strict=True)]
     inner = site.scope.subgraph(body, [*(value.type for value in state), *elements])
     steps = inner.outputs[len(state) :]
     layer = Scan(inner.module, walks, _walks(len(steps), scan_output_axes, scan_output_directions))
-    call = site.emit.layer("scan", layer, list(state), list(scanned), inner.captures, _blanks(site, steps))
+    call = site.emit.layer("scan", layer, state, scanned, inner.captures, _blanks(site, steps, body))
     return _results(site, call, [*(value.type for value in state), *map(_stacked_type, steps)])
+
+
+class SequenceMap(nn.Module):
+    """An input that is a tensor, and no sequence, is the same at every step."""
+
+    def __init__(self, body: fx.GraphModule, outputs: int) -> None:
+        super().__init__()
+        self.body, self.outputs = body, outputs
+
+    def forward(self, inputs: list[Any], captures: list[Any]) -> tuple[list[Tensor], ...]:
+        sequences = [[x] * len(inputs[0]) if isinstance(x, Tensor) else x for x in inputs]
+        if any(len(sequence) != len(inputs[0]) for sequence in sequences):
+            raise OnnxError(f"its sequences differ in length: {[len(sequence) for sequence in sequences]}")
+        history = [self.body.forward(*elements, *captures) for elements in zip(*sequences, strict=True)]
+        return tuple([step[i] for step in history] for i in range(self.outputs))
+
+
+@lower("SequenceMap")
+def sequence_map(site: Site, *inputs: Value, body: ir.Graph) -> list[Value]:
+    """ONNX's definition holds a copy of the body, which would lose its outer values and its weights."""
+    kinds = [value.type for value in inputs]
+    inner = site.scope.subgraph(
+        body, [kind.sequence_type.elem_type if kind and kind.HasField("sequence_type") else kind for kind in kinds]
+    )
+    call = site.emit.layer("sequence_map", SequenceMap(inner.module, len(inner.outputs)), list(inputs), inner.captures)
+    return _results(site, call, [y.type and onnx.helper.make_sequence_type_proto(y.type) for y in inner.outputs])

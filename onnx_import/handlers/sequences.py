@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import onnx
 import torch
 from onnx import TensorProto
 from torch import Tensor, fx
@@ -11,7 +12,7 @@ from torch import Tensor, fx
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower, register
 from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value, host_value
+from tritonops.onnx_import.values import Value, host_value, tensor_type
 
 Tensors = Any  # not annotated as a list, which would ask for the elements of a tensor
 
@@ -57,13 +58,19 @@ def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> 
 
 
 @lower("SplitToSequence")
-def split_to_sequence(site: Site, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> fx.Node:
-    if split is None:
-        pieces = site.call(torch.split, x, 1, axis) if keepdims else site.call(torch.unbind, x, axis)
-    else:
-        sizes = site.emit.method("tolist", split) if split.host is None else split.host.tolist()
-        pieces = site.call(torch.split, x, sizes, axis)
-    return site.call(list, pieces)
+def split_to_sequence(site: Site, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
+    """A constant `split` of 1 counts as none, as in onnxruntime: ONNX Script has written `unbind` that way."""
+    sizes = 1 if split is None else site.emit.method("tolist", split) if split.host is None else split.host.tolist()
+    if keepdims or sizes != 1:
+        return site.call(split_pieces, x, sizes, axis)
+    piece = tensor_type(x.element_type, [None] * (x.rank - 1) if x.rank else None)
+    kind = onnx.helper.make_sequence_type_proto(piece) if x.element_type else None
+    return Value(kind, site.call(list, site.call(torch.unbind, x, axis)))
+
+
+def split_pieces(x: Tensor, sizes: int | list[int], axis: int) -> Tensors:
+    """Of an empty axis torch makes one piece, and ONNX none."""
+    return [] if x.shape[axis] == 0 and not isinstance(sizes, list) else list(torch.split(x, sizes, axis))
 
 
 @register("OptionalGetElement")
