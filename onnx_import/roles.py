@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 import torch
 
+from tritonops.onnx_import.provenance import Provenance
+
 Role = Literal["weight", "statistic", "mask", "scalar", "setting", "not float", "unused"]
 
 _ALL = range(1 << 31)
@@ -36,11 +38,16 @@ _HANDED_ON = frozenset({
     "Resize", "Cast", "CastLike", "Gather", "GatherElements", "GatherND", "QuantizeLinear", "DequantizeLinear",
     "Dropout", "Neg", "Abs", "Exp", "Sigmoid", "Tanh", "Softplus", "Softmax", "Relu", "Clip", "LpNormalization",
 })  # fmt: skip
+# So do these, but their first input is more often zeros or ones to be filled in than a weight.
+_EDITS = frozenset({"Scatter", "ScatterElements", "ScatterND", "Trilu"})
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # Only its name tells a single learned number from an epsilon.
 _LEARNED_NAMES = ("weight", "bias", "gamma", "beta", "logit_scale")
 # How the TorchScript exporter names what was no parameter in PyTorch: anchors, an image's mean, a table of positions.
 _TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
+# How either exporter names a tensor that it has made up.
+_UNNAMED = re.compile(rf"^val_\d+$|{_TRACED_CONSTANT.pattern}")
+_NORMS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 
 
 class Use(NamedTuple):
@@ -74,15 +81,24 @@ def uses(value: ir.Value, through: frozenset[str] = frozenset({"Identity"})) -> 
                 yield Use(node, slot, value)
 
 
-def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor) -> Role:
-    """The role of a float tensor that the graph knows as `values`."""
+def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor, provenance: Provenance) -> Role:
+    """The role of a float tensor that the graph knows as `values`. What the exporter has noted overrules its uses."""
     # One number that is spread over a shape is a fill, such as the zeros that stand for a bias that a layer lacks.
     through = _HANDED_ON if tensor.numel() > 1 else _HANDED_ON - {"Expand", "Tile"}
+    through |= _EDITS if name.endswith(_LEARNED_NAMES) else frozenset()
     found = [use for value in values for use in uses(value, through)]
-    if found and all(_is_filler(use, tensor) for use in found):
+    if found and all(_is_filler(use, name, tensor) for use in found):
         return "setting"
-    if any(_in(_WEIGHT_SLOTS, use) for use in found):
+    # A single number with several uses may have been merged with an equal constant.
+    if provenance == "parameter" and (tensor.numel() > 1 or len(found) == 1):
         return "weight"
+    if provenance != "buffer" and any(_in(_WEIGHT_SLOTS, use) for use in found):
+        return "weight"
+    role = _role_outside_layers(name, values, tensor, found)
+    return "setting" if role == "weight" and provenance in ("buffer", "constant") else role
+
+
+def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor, found: list[Use]) -> Role:
     if any(use.is_statistic for use in found) or name.endswith(("running_mean", "running_var")):
         return "statistic"
     # An output may be a lookup in an embedding, and nothing is known of an operator from another domain.
@@ -95,7 +111,9 @@ def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor) -> Role:
         return "setting"
     bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _PRODUCTS) for use in operands)
     if tensor.numel() <= 1:
-        return "weight" if bias or name.endswith(_LEARNED_NAMES) else "scalar"
+        # GPT-2 and its kin call the fill of their attention mask `masked_bias`.
+        learned = name.endswith(_LEARNED_NAMES) and not (tensor <= -100).all()
+        return "weight" if bias or learned else "scalar"
     if _is_mask(tensor):
         return "mask"
     return "setting" if _TRACED_CONSTANT.search(name) and not bias else "weight"
@@ -105,12 +123,16 @@ def _in(slots: dict[str, range | tuple[int, ...]], use: Use) -> bool:
     return use.node is not None and not use.node.domain and use.slot in slots.get(use.node.op_type, ())
 
 
-def _is_filler(use: Use, tensor: torch.Tensor) -> bool:
-    """Exporters write group norm as an instance norm of a reshaped input, with ones and zeros that are no weights."""
-    if use.node is None or not use.at(("InstanceNormalization",), (1, 2)):
+def _is_filler(use: Use, name: str, tensor: torch.Tensor) -> bool:
+    """The ones and zeros that an exporter gives a norm which has no weights.
+
+    That includes the instance norm of a reshaped input, which is how exporters write the first half of a group norm.
+    """
+    if use.node is None or not use.at(_NORMS, (1, 2)):
         return False
     source = None if use.node.inputs[0] is None else use.node.inputs[0].producer()
-    return source is not None and source.op_type == "Reshape" and bool((tensor == int(use.slot == 1)).all())
+    grouped = use.node.op_type == "InstanceNormalization" and source is not None and source.op_type == "Reshape"
+    return bool((grouped or _UNNAMED.search(name)) and (tensor == int(use.slot == 1)).all())
 
 
 def _is_beside(use: Use, op_type: str, sources: tuple[str, ...]) -> bool:

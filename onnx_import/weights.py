@@ -14,6 +14,7 @@ from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
 from tritonops.onnx_import.parsing import ParsedModel
+from tritonops.onnx_import.provenance import Notes
 from tritonops.onnx_import.roles import Role, Use, float_role, uses
 from tritonops.onnx_import.tensors import FLOATS, STORAGE_DTYPES
 
@@ -54,6 +55,7 @@ def choose_weights(
     """`trainable` overrides the choice by name. `is_reserved` tells the parts of a key that torch cannot hold."""
     weights: list[Weight] = []
     entries: list[tuple[int, Held, torch.Tensor]] = []
+    notes = Notes(model.graph)
     for ordinal, (tensor, values) in _stored_values(model).items():
         name, kind, shape = values[0].name or "", tensor.raw.data_type, tuple(tensor.raw.dims)
         readers = [use for value in values for use in uses(value)]
@@ -61,7 +63,7 @@ def choose_weights(
             weights.append(Weight(name, None, shape, "not float" if readers else "unused", False))
             continue
         data = model.values(tensor)
-        role = float_role(name, values, data) if kind in FLOATS else "not float"
+        role = float_role(name, values, data, notes.provenance(values[0])) if kind in FLOATS else "not float"
         trained = trainable.get(name, role == "weight") and kind in FLOATS
         if trained or role in ("weight", "statistic") or data.numel() > MAX_FOLDED_ELEMENTS:
             entries.append((len(weights), Held(name, ordinal), _laid_out(data, readers, trained)))

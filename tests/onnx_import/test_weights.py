@@ -92,6 +92,59 @@ def test_the_fillers_of_an_exported_group_norm_are_not_trained():
     assert parameter_names(load(model)) == {"gain"}
 
 
+@pytest.mark.parametrize("op_type", ["InstanceNormalization", "LayerNormalization"])
+@pytest.mark.parametrize(
+    ("ones", "zeros", "trained"),
+    [("val_1", "val_2", False), ("/n/Constant_output_0", "/n/Constant_1_output_0", False), ("scale", "B", True)],
+)
+def test_the_fillers_of_a_norm_without_weights_are_not_trained(op_type, ones, zeros, trained):
+    text = f"(float[1, 3, 3] x) => (float[1, 3, 3] y) {{ y = {op_type} (x, ones, zeros) }}"
+    model = renamed(parse(text, ones=np.ones(3, np.float32), zeros=np.zeros(3, np.float32)), ones=ones, zeros=zeros)
+    assert parameter_names(load(model)) == ({ones, zeros} if trained else set())
+
+
+def test_an_edited_bias_is_trained_but_a_canvas_and_a_masks_fill_are_not():
+    model = parse(
+        """(float[3] x, bool[3] keep) => (float[3] y) {
+            b = ScatterElements (qkv_bias, at, zero)  c = ScatterElements (canvas, at, zero)
+            s = Sum (x, b, c)  y = Where (keep, s, masked_bias)
+        }""",
+        qkv_bias=floats(3),
+        canvas=np.ones(3, np.float32),
+        at=ints(1),
+        zero=np.float32([0]),
+        masked_bias=np.float32(-1e4),
+    )
+    assert parameter_names(load(model)) == {"qkv_bias"}
+
+
+def test_the_exporters_notes_tell_parameters_from_buffers():
+    model = parse(
+        """(float[2, 2] x) => (float[2, 2] y) {
+            a = MatMul (x, frequencies)  b = Div (a, temperature)  c = Pow (b, p)  d = MatMul (c, turned)
+            y = Sum (d, grid, frozen, shift)
+        }""",
+        temperature=np.float32(0.3),
+        **{name: floats(2, 2) for name in ("frequencies", "p", "turned", "grid", "frozen", "shift")},
+    )
+    # As torch.onnx.export writes them.
+    signature = """
+# inputs
+p_temperature: PARAMETER target='temperature'
+p_p: PARAMETER target='p'
+p_fc_weight: PARAMETER target='fc.weight'
+b_frequencies: BUFFER target='frequencies' persistent=False
+b_bn_mean: BUFFER target='bn.mean' persistent=True
+x: USER_INPUT
+"""
+    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
+    folded = {"turned": ["fc.weight"], "grid": ["val_3"], "frozen": ["bn.mean"], "shift": ["bn.mean", "fc.weight"]}
+    for name, sources in folded.items():
+        info = model.graph.value_info.add(name=name)
+        info.metadata_props.add(key="pkg.onnxscript.optimizer.folded_from", value=str(sources))
+    assert parameter_names(load(model)) == {"temperature", "p", "turned", "shift"}
+
+
 def test_a_traced_constant_is_trained_only_as_a_matrix_or_a_bias():
     text = "(float[1, 2] x) => (float[1, 2] y) { c = Sub (x, mean)  p = MatMul (c, w)  y = Add (p, b) }"
     names = {"mean": "/Constant_output_0", "w": "/fc/Constant_output_0", "b": "/fc/Constant_1_output_0"}
