@@ -165,7 +165,7 @@ class Builder:
             outputs = self._expand(site, schema, inputs)
             return outputs, "kernels" if any(step.place == "kernels" for step in self.steps) else "torch"
         if (folded := host.evaluate(site, inputs, attributes)) is not None:
-            return [folded], "host"
+            return folded, "host"
         axis = self.build.batch.follow(site, inputs, attributes) if self.build.batch else None
         site.place = handler.place
         outputs = self._apply(handler, site, inputs, attributes, len(node.outputs) > 1 or _several(schema))

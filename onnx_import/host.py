@@ -35,8 +35,8 @@ class _NotOnHost(Exception):
     """The node is left to its ordinary handler."""
 
 
-def evaluate(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> Value | None:
-    """The node's output, if it can be had on the host."""
+def evaluate(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value] | None:
+    """The node's outputs, if they can be had on the host."""
     op_type, given = site.node.op_type, [value for value in inputs if value is not None]
     if site.node.domain or not given:
         return None
@@ -46,22 +46,30 @@ def evaluate(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str
         if op_type in ("Shape", "Size"):
             sizes = np.array(_sizes(site, given[0]), dtype=object)
             elements = sizes[attributes.get("start") : attributes.get("end")]
-            return host_value(elements if op_type == "Shape" else _product(site, elements), TensorProto.INT64)
+            return [host_value(elements if op_type == "Shape" else _product(site, elements), TensorProto.INT64)]
         if not site.element_type or any(value.host is None for value in given):
             return None
         arrays = [None if value is None else value.host for value in inputs]
+        if op_type == "Split":
+            return [host_value(part, site.element_type) for part in _split(len(site.types), *arrays, **attributes)]
         if op_type in _LAYOUTS:
             elements = _LAYOUTS[op_type](*arrays, **attributes)
         elif op_type == "ConstantOfShape":
             fill = site.scope.stored(attributes["value"]).host if attributes else np.array(0.0, dtype=object)
             elements = _expand(np.reshape(fill, ()), arrays[0])  # type: ignore[arg-type]
-        elif site.element_type in _NUMBERS and all(value.element_type in _NUMBERS for value in given):
-            elements = _compute(site, op_type, given, attributes)
-        else:
+        elif site.element_type not in _NUMBERS or any(value.element_type not in _NUMBERS for value in given):
             return None
+        elif op_type == "Range":
+            elements = _range(*arrays)
+        elif op_type == "Clip":
+            elements = _clip(site, *arrays, **attributes)
+        elif op_type in _REDUCTIONS:
+            elements = _reduce(site, _REDUCTIONS[op_type], *arrays, **attributes)
+        else:
+            elements = _compute(site, op_type, given, attributes)
     except (_NotOnHost, ArithmeticError, ValueError, IndexError, TypeError):
         return None  # the handler computes it, or says what is wrong with it
-    return host_value(elements, site.element_type) if np.size(elements) <= MAX_FOLDED_ELEMENTS else None
+    return [host_value(elements, site.element_type)] if np.size(elements) <= MAX_FOLDED_ELEMENTS else None
 
 
 def _sizes(site: Site, value: Value) -> list[Any]:
@@ -111,6 +119,19 @@ def _expand(data: Array, shape: Array) -> Array:
     return np.broadcast_to(data, sizes)
 
 
+def _split(count: int, data: Array, split: Any = None, axis: int = 0, num_outputs: int | None = None) -> list[Array]:
+    sizes = [data.shape[axis] // count] * count if split is None else _ints(split)
+    if len(sizes) != count or num_outputs not in (None, count) or min(sizes) < 0 or sum(sizes) != data.shape[axis]:
+        raise _NotOnHost
+    return np.split(data, np.cumsum(sizes[:-1], dtype=np.int64), axis)
+
+
+def _range(*bounds: Any) -> list[int]:
+    """The definitions of some operators list their axes this way."""
+    start, limit, delta = _ints([bound.item() for bound in bounds])
+    return list(range(start, limit, delta)[: MAX_FOLDED_ELEMENTS + 1])
+
+
 _LAYOUTS: dict[str, Callable[..., Any]] = {
     "Concat": lambda *arrays, axis: np.concatenate(arrays, axis),
     "Expand": _expand,
@@ -129,6 +150,10 @@ def truncating_div(dividend: int, divisor: int) -> int:
 
 def select(condition: bool, chosen: Any, otherwise: Any) -> Any:
     return chosen if condition else otherwise
+
+
+def reciprocal(number: float) -> float:
+    return 1 / number
 
 
 def round_to_float32(number: float) -> float:
@@ -150,28 +175,39 @@ _ON_ANY: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": operator.ge,
     "And": operator.and_,
     "Or": operator.or_,
-    "Not": torch.sym_not,
+    "Not": operator.not_,
     "Where": select,
-}
-_ON_INTS: dict[str, Any] = {
-    **_ON_ANY,
-    "Div": truncating_div,
-    "Mod": operator.mod,
     "Min": torch.sym_min,
     "Max": torch.sym_max,
 }
+_ON_INTS: dict[str, Any] = {**_ON_ANY, "Div": truncating_div, "Mod": operator.mod}
 _ON_FLOATS: dict[str, Any] = {
     **_ON_ANY,
     "Div": operator.truediv,
     "Sqrt": math.sqrt,
     "Floor": math.floor,
     "Ceil": math.ceil,
+    "Round": round,
+    "Pow": operator.pow,
+    "Reciprocal": reciprocal,
+}
+_INEXACT = ("Add", "Sub", "Mul", "Div", "Sqrt", "Pow", "Reciprocal")
+_REDUCTIONS: dict[str, Any] = {
+    "ReduceProd": operator.mul,
+    "ReduceSum": operator.add,
+    "ReduceMin": torch.sym_min,
+    "ReduceMax": torch.sym_max,
 }
 
 
 def _scalar(site: Site, function: Callable[..., Any], *operands: Any) -> Any:
     if function is select and not isinstance(operands[0], fx.Node):
         return select(*operands)
+    if function in (torch.sym_min, torch.sym_max):
+        if any(isinstance(operand, float) and math.isnan(operand) for operand in operands):
+            raise _NotOnHost  # Python's min and max may drop it
+        if len(operands) != 2:
+            return functools.reduce(functools.partial(_scalar, site, function), operands)
     if not any(isinstance(operand, fx.Node) for operand in operands):
         return function(*operands)
     node, guesses = site.emit.once(function, *operands), list(map(expected, operands))
@@ -185,14 +221,28 @@ def _product(site: Site, elements: Array) -> Any:
     return functools.reduce(functools.partial(_scalar, site, operator.mul), elements.flat) if elements.size else 1
 
 
+def _reduce(
+    site: Site, function: Any, data: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Any:
+    """Only of a list of ints."""
+    whole = not noop_with_empty_axes if axes is None else _ints(axes) in ([0], [-1])
+    if not whole or site.element_type not in _INTS or data.ndim != 1 or not (data.size or function is operator.mul):
+        raise _NotOnHost
+    result = _fit(site, functools.reduce(functools.partial(_scalar, site, function), data) if data.size else 1)
+    return [result] if keepdims else result
+
+
+def _clip(site: Site, data: Any, min: Any = None, max: Any = None) -> Any:
+    for function, bound in ((torch.sym_max, min), (torch.sym_min, max)):
+        if bound is not None:
+            limit = np.array(bound, dtype=object).reshape(())
+            data = np.frompyfunc(functools.partial(_scalar, site, function), 2, 1)(np.array(data, dtype=object), limit)
+    return data
+
+
 def _compute(site: Site, op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
     arrays = [np.asarray(value.host) for value in inputs]
     source = inputs[0].element_type
-    if op_type == "ReduceProd" and source in _INTS and [array.ndim for array in arrays] == [1]:
-        if attributes.get("noop_with_empty_axes"):
-            raise _NotOnHost
-        product = _fit(site, _product(site, arrays[0]))
-        return [product] if attributes.get("keepdims", 1) else product
     function = (_ON_INTS if source in _INTS else _ON_FLOATS).get(op_type)
     if op_type != "Cast" and (function is None or attributes.get("fmod")):
         raise _NotOnHost
@@ -224,7 +274,6 @@ def _fit(site: Site, element: Any) -> Any:
     if kind == TensorProto.DOUBLE:
         return element
     if isinstance(element, fx.Node):
-        inexact = site.node.op_type in ("Add", "Sub", "Mul", "Div", "Sqrt")
-        return _scalar(site, round_to_float32, element) if inexact else element
+        return _scalar(site, round_to_float32, element) if site.node.op_type in _INEXACT else element
     with np.errstate(over="ignore"):
         return float(np.float32(element))

@@ -28,6 +28,21 @@ GRAPHS = {
     "sizes as data": """
         s = Shape (x)  count = ReduceProd <keepdims = 0> (s)  real = CastLike (count, x)  root = Sqrt (real)
         y = Div (x, root)""",
+    "same padding as timm writes it": """
+        w = Shape <start = -1> (x)  real = Cast <to = 1> (w)  lack = Sub (real, five)
+        total = Clip (lack, fraction)  most = Min (total, five, real)  near = Round (most)  side = Cast <to = 7> (near)
+        pads = Concat <axis = 0> (zero, zero, side, zero, zero, one)  y = Pad (x, pads)""",
+    "powers of a size": """
+        w = Shape <start = -1> (x)  real = Cast <to = 1> (w)  root = Pow (real, fraction)  end = Cast <to = 7> (root)
+        inverse = Reciprocal (fraction)  start = Cast <to = 7> (inverse)  starts = Unsqueeze (start, zero)
+        y = Slice (x, starts, end, two)""",
+    "a shape that is split and reduced": """
+        s = Shape (x)  n, c, w = Split <num_outputs = 3> (s)  least = ReduceMin (s, zero)  all = ReduceSum (s)
+        same = Equal (n, c)  other = Not (same)  first_size = Where (other, least, w)
+        most = Max (n, c, w)  to = Concat <axis = 0> (first_size, all, most, one, one, one)  y = Expand (x, to)""",
+    "axes from a range": """
+        s = Shape (x)  rank = Size (s)  step = Squeeze (one)  axes = Range (step, rank, step)
+        y = ReduceSum (x, axes)""",
     "positions": """
         w = Shape <start = -1> (x)  end = Squeeze (w)  step = Squeeze (one)  p = Range (first, end, step)
         real = Cast <to = 1> (p)  y = Add (x, real)""",
@@ -36,9 +51,8 @@ GRAPHS = {
 
 def model_of(name):
     extras = {"far": ints(2**63 - 1), "before": ints(1 - 2**63), "four": ints(4), "by_two": ints(-1, 2)}
-    return parse(
-        f"(float[N, 3, W] x) => (float[] y) {{ {GRAPHS[name]} }}", fraction=np.float32(0.7), **NUMBERS, **extras
-    )
+    reals = {"fraction": np.float32(0.7), "five": np.float32(5)}
+    return parse(f"(float[N, 3, W] x) => (float[] y) {{ {GRAPHS[name]} }}", **NUMBERS, **extras, **reals)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
