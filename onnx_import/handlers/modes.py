@@ -46,6 +46,7 @@ class BatchNorm(Switchable):
         # ONNX lets the input, the affine terms and the statistics each have a float type of their own.
         copy = self.training and not in_place
         new_mean, new_var = mean.detach().to(dtype, copy=copy), var.detach().to(dtype, copy=copy)
+        scale, bias = self._affine(scale, bias, mean, var)
         settings = (self.training, self.momentum, self.eps)
         y = tritonops.batch_norm(
             x, new_mean, new_var, scale.to(dtype), bias.to(dtype), *settings, unbiased_running_var=False
@@ -62,8 +63,17 @@ class BatchNorm(Switchable):
         if self.training and not (self.tracks and self.mode is not None):
             return Norm(None, None, scale, bias, True, self.momentum, self.eps)
         if mean.requires_grad or var.requires_grad:
+            scale, bias = self._affine(scale, bias, mean, var)
             mean, var = mean.detach(), var.detach()
         return Norm(mean, var, scale, bias, self.training, self.momentum, self.eps, False)
+
+    def _affine(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+        """The same scale and bias, through which gradients reach statistics that the graph computes."""
+        if self.training or not (mean.requires_grad or var.requires_grad):
+            return scale, bias
+        deviation = (var.to(torch.promote_types(var.dtype, torch.float32)) + self.eps).sqrt()
+        shift = (mean.detach() - mean) / deviation * scale
+        return (scale * (deviation.detach() / deviation)).to(scale.dtype), (bias + shift).to(bias.dtype)
 
     def extra_repr(self) -> str:
         return f"eps={self.eps:g}, momentum={self.momentum:g}"

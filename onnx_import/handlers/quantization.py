@@ -53,14 +53,19 @@ def quantize_linear(
     return site.call(quantize, x, divisor, zero, axis, block_size, int(target), bool(saturate))
 
 
+def _in_steps(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int) -> tuple[Tensor, Tensor | int]:
+    """`x` in units of the scale, and the offset to add once that is rounded."""
+    scaled = (x.to(scale.dtype) if scale.is_floating_point() else x) / _spread(scale, x, axis, block_size)
+    return scaled.float(), 0 if zero is None else _spread(zero.float(), x, axis, block_size)
+
+
 def quantize(
     x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int, target: int, saturate: bool
 ) -> Tensor:
-    scaled = (x.to(scale.dtype) if scale.is_floating_point() else x) / _spread(scale, x, axis, block_size)
-    offset = 0 if zero is None else _spread(zero.float(), x, axis, block_size)
+    scaled, offset = _in_steps(x, scale, zero, axis, block_size)
     if target in FLOAT8S:
-        return to_float8(scaled.float() + offset, FLOAT8S[target], saturate)
-    rounded = scaled.float().round() + offset
+        return to_float8(scaled + offset, FLOAT8S[target], saturate)
+    rounded = scaled.round() + offset
     return _saturate(
         rounded.clamp(*NARROW_RANGES[target]) if target in NARROW_RANGES else rounded, STORAGE_DTYPES[target]
     )
@@ -77,9 +82,19 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> fx.Node:
-    return site.call(
-        dequantize, x, scale, zero, axis, block_size, site.emit.dtype(output_dtype) if output_dtype else None
-    )
+    levels: Value | fx.Node = x
+    if x.node is not None and x.node.target is quantize and x.node.args[5] not in FLOAT8S:
+        levels = site.call(straight_through, x, *x.node.args[:5])
+    dtype = site.emit.dtype(output_dtype) if output_dtype else None
+    return site.call(dequantize, levels, scale, zero, axis, block_size, dtype)
+
+
+def straight_through(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> Tensor:
+    """The `levels` of `x`, with the gradient of fake quantization: as if unrounded, and 0 where they saturate."""
+    if not (torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad)):
+        return levels
+    scaled, offset = _in_steps(x, scale, zero, axis, block)
+    return levels.float() + torch.where(scaled.round() + offset == levels.float(), scaled - scaled.detach(), 0)
 
 
 def dequantize(

@@ -15,6 +15,8 @@ from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers._windows import pairs
 from tritonops.onnx_import.registry import register
 
+_ROI_ELEMENTS = 1 << 22  # gathered at once: enough to keep a GPU busy, and little beside a detector's feature maps
+
 
 @register("GridSample")
 def grid_sample(
@@ -124,31 +126,45 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     shifted = coordinate_transformation_mode == "half_pixel"
-    regions = [x.new_zeros(0, x.shape[1], output_height, output_width)]
-    boxes = (rois.float() * spatial_scale - 0.5 * shifted).tolist()
-    for image, (left, top, right, bottom) in zip(images.tolist(), boxes, strict=True):
-        rows, row_weights = _bin_taps(top, bottom, output_height, sampling_ratio, shifted, x, 2)
-        columns, column_weights = _bin_taps(left, right, output_width, sampling_ratio, shifted, x, 3)
-        terms = x[image][:, rows][..., columns] * row_weights[:, :, None, None] * column_weights
-        # In ONNX the maximum is over the weighted corners, not over the interpolated samples.
-        pooled = terms.amax((2, 4)) if mode == "max" else terms.mean((2, 4)) * 4
-        regions.append(pooled.unsqueeze(0))
-    return torch.cat(regions)
+    boxes = rois.to(torch.promote_types(rois.dtype, torch.float32)) * spatial_scale - 0.5 * shifted
+    starts, extents = boxes[:, :2], (boxes[:, 2:] - boxes[:, :2]).clamp(min=-math.inf if shifted else 1)
+    steps = torch.stack([extents[:, 0] / output_width, extents[:, 1] / output_height], 1)
+    pixels, regions, order = x.permute(0, 2, 3, 1), [], []
+    for (across, down), members in _by_samples(steps, sampling_ratio):
+        each = 4 * max(across, 1) * max(down, 1) * output_height * output_width * max(x.shape[1], 1)
+        for part in members.split(max(_ROI_ELEMENTS // each, 1)):
+            columns, column_weights = _bin_taps(starts[part, 0], steps[part, 0], output_width, across, x.shape[3])
+            rows, row_weights = _bin_taps(starts[part, 1], steps[part, 1], output_height, down, x.shape[2])
+            # Axes: region, row of bins, column of bins, tap down, tap across, channel.
+            taps = pixels[images[part, None, None, None, None], rows[:, :, None, :, None], columns[:, None, :, None]]
+            weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None]).to(x.dtype)
+            terms = (taps * weights.unsqueeze(-1)).flatten(3, 4)
+            # In ONNX the maximum is over the weighted corners, not over the interpolated samples.
+            regions.append(terms.amax(3) if mode == "max" else terms.mean(3) * 4)
+            order.append(part)
+    return torch.cat(regions)[torch.cat(order).argsort()].permute(0, 3, 1, 2)
 
 
-def _bin_taps(
-    start: float, end: float, bins: int, ratio: int, shifted: bool, x: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
-    """Along one axis, the two neighbours of each sample of each bin, and their weights: both (bins, 2 × samples)."""
-    step, size = (end - start if shifted else max(end - start, 1)) / bins, x.shape[axis]
-    samples = ratio or math.ceil(step)
+def _by_samples(steps: Tensor, ratio: int) -> list[tuple[tuple[int, int], Tensor]]:
+    """The regions in groups, each with the number of samples across and down a bin. Without `ratio` the GPU waits."""
+    if ratio > 0 or len(steps) == 0:
+        return [((ratio, ratio), torch.arange(len(steps), device=steps.device))]
+    groups: dict[tuple[int, int], list[int]] = {}
+    for index, (across, down) in enumerate(steps.tolist()):
+        groups.setdefault((math.ceil(across), math.ceil(down)), []).append(index)
+    return [(samples, torch.tensor(members, device=steps.device)) for samples, members in groups.items()]
+
+
+def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the two neighbours of each sample, and their weights: both (regions, bins, 2 × samples)."""
     count = max(samples, 1)
-    position = start + (torch.arange(bins * count, device=x.device).reshape(bins, count) + 0.5) * step / count
+    offsets = (torch.arange(bins * count, dtype=steps.dtype, device=steps.device).reshape(bins, count) + 0.5) / count
+    position = starts[:, None, None] + offsets * steps[:, None, None]
     inside = (position >= -1) & (position <= size) & (samples > 0)
-    position = position.clamp(0, size - 1)
-    low = position.floor()
-    weights = torch.cat([(1 - (position - low)) * inside, (position - low) * inside], 1)
-    return torch.cat([low, (low + 1).clamp(max=size - 1)], 1).long(), weights.to(x.dtype)
+    position = torch.where(inside, position, 0).clamp(0, size - 1)
+    low = position.detach().floor()
+    weights = torch.cat([(1 - (position - low)) * inside, (position - low) * inside], 2)
+    return torch.cat([low, (low + 1).clamp(max=size - 1)], 2).long(), weights
 
 
 @register("NonMaxSuppression")
@@ -170,8 +186,8 @@ def non_max_suppression(
     areas, chosen = (high - low).prod(-1), []
     for image, classes in enumerate(scores):
         for label, row in enumerate(classes):
-            order = row.argsort(descending=True, stable=True)
-            order = order if score_threshold is None else order[row[order] > score_threshold]
+            order = (torch.ones_like(row) if score_threshold is None else row > score_threshold).nonzero()[:, 0]
+            order = order[row[order].argsort(descending=True, stable=True)]
             for _ in range(min(limit or 0, len(order))):
                 if len(order) == 0:
                     break

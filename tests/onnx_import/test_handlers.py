@@ -204,3 +204,36 @@ def test_gradients_stay_finite_for_large_inputs(op_type):
     x = tensor(f32(-200, 0.5, 200)).requires_grad_()
     load(one_node(op_type, [f32(0, 0, 0)]))(x).sum().backward()
     assert x.grad.isfinite().all()
+
+
+def test_a_quantize_and_dequantize_pair_has_the_gradient_of_fake_quantization():
+    scales, zeros = f32(0.004, 0.01, 0.1), np.array([0, 100, -3], np.int8)
+    model = parse(
+        "(float[2, 3, 5] x) => (float[2, 3, 5] y) { q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z) }",
+        s=scales,
+        z=zeros,
+    )
+    x, dy = tensor(X).requires_grad_(), tensor(floats(2, 3, 5, seed=1))
+    y = load(model)(x)
+    expected = torch.fake_quantize_per_channel_affine(x, tensor(scales), tensor(zeros).int(), 1, -128, 127)
+    assert torch.equal(y, expected)
+    torch.testing.assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy))
+
+
+REGIONS = np.array(
+    [[0.3, 0.4, 4.6, 3.1], [1.1, 0.2, 2.2, 1.4], [-3.1, 1.3, 8.2, 6.7], [2.3, 0.1, 5.4, 2.9]], np.float32
+)
+
+
+@pytest.mark.parametrize(("mode", "ratio", "count"), [("avg", 0, 4), ("avg", 2, 4), ("max", 0, 4), ("avg", 0, 0)])
+def test_roi_align_of_regions_of_mixed_sizes(mode, ratio, count):
+    inputs = [IMAGE, REGIONS[:count], ints(1, 0, 0, 1)[:count]]
+    model = one_node("RoiAlign", inputs, fed=3, mode=mode, sampling_ratio=ratio, output_height=2, output_width=3)
+    assert_matches_onnxruntime(model, *inputs)
+
+
+def test_roi_align_has_gradients_for_the_image_and_the_regions():
+    inputs = [IMAGE[:, :1], REGIONS + 0.013, ints(1, 0, 0, 1)]
+    module = load(one_node("RoiAlign", inputs, fed=3, sampling_ratio=2, output_height=2), dtype=torch.float64)
+    x, regions = (tensor(array).double().requires_grad_() for array in inputs[:2])
+    assert torch.autograd.gradcheck(module, (x, regions, tensor(inputs[2])), fast_mode=True, nondet_tol=1e-12)

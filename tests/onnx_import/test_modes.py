@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from tests.harness import on_kernels
-from tests.onnx_import.support import assert_same, floats, load, one_node, parse, run, run_onnxruntime, train_step
+from tests.onnx_import.support import (
+    assert_same,
+    floats,
+    load,
+    one_node,
+    parse,
+    run,
+    run_onnxruntime,
+    tensor,
+    train_step,
+)
 from tritonops import onnx_import
 
 X = floats(3, 2, 4)
@@ -106,3 +116,23 @@ def test_a_training_dropout_drops_as_loaded_and_returns_its_mask(fed):
     assert_drops(y, 0.25)
     np.testing.assert_array_equal(mask, y != 0)
     assert_same(run(module.eval(), *inputs[:fed]), [ONES, ONES > 0])
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_gradients_pass_through_statistics_that_the_graph_computes(fuse):
+    """That is how a batch norm without running statistics is exported."""
+    model = parse(
+        """(float[3, 2, 4] x) => (float[3, 2, 4] y) {
+            kept = ReduceMean <axes = [0, 2]> (x)  mean = Squeeze (kept)  centred = Sub (x, kept)
+            square = Mul (centred, centred)  var = ReduceMean <axes = [0, 2], keepdims = 0> (square)
+            y = BatchNormalization (x, scale, shift, mean, var)
+        }""",
+        opset=15,
+        scale=SCALE,
+        shift=SHIFT,
+    )
+    module, x, dy = load(model, fuse=fuse), tensor(X).requires_grad_(), tensor(floats(3, 2, 4, seed=1))
+    leaves = (x, module.scale, module.shift)
+    expected = torch.nn.functional.batch_norm(x, None, None, module.scale, module.shift, training=True)
+    torch.testing.assert_close(module(x), expected)
+    torch.testing.assert_close(torch.autograd.grad(module(x), leaves, dy), torch.autograd.grad(expected, leaves, dy))
