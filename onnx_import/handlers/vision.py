@@ -167,6 +167,29 @@ def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int)
     return torch.cat([low, (low + 1).clamp(max=size - 1)], 2).long(), weights
 
 
+@register("MaxRoiPool")
+def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0) -> Tensor:
+    """A region is (image, left, top, right, bottom), with both ends included once they are rounded away from 0."""
+    rois = rois.detach().float().cpu()
+    scaled = rois[:, 1:] * spatial_scale
+    corners = (scaled.sign() * (scaled.abs() + 0.5).floor()).tolist()
+    height, width = pooled_shape
+    regions = [x.new_zeros(0, x.shape[1], height, width)]
+    for image, (left, top, right, bottom) in zip(rois[:, 0].tolist(), corners, strict=True):
+        rows = _bin_maxima(x[int(image)], 1, int(top), int(bottom), height)
+        regions.append(_bin_maxima(rows, 2, int(left), int(right), width).unsqueeze(0))
+    return torch.cat(regions)
+
+
+def _bin_maxima(x: Tensor, axis: int, first: int, last: int, bins: int) -> Tensor:
+    """A bin that lies outside gives 0. The edges are found in float32, as in onnxruntime and torchvision."""
+    step = torch.tensor(max(last - first + 1, 1), dtype=torch.float32, device="cpu") / bins
+    edges = torch.arange(bins + 1, device="cpu") * step
+    starts, ends = ((side.long() + first).clamp(0, x.shape[axis]).tolist() for side in (edges.floor(), edges.ceil()))
+    parts = [x.narrow(axis, start, end - start) for start, end in zip(starts, ends[1:], strict=False)]
+    return torch.stack([part.amax(axis) if part.shape[axis] else part.sum(axis) for part in parts], axis)
+
+
 @register("NonMaxSuppression")
 def non_max_suppression(
     boxes: Tensor,

@@ -232,6 +232,12 @@ def test_roi_align_of_regions_of_mixed_sizes(mode, ratio, count):
     assert_matches_onnxruntime(model, *inputs)
 
 
+def test_max_roi_pool_of_regions_inside_and_across_the_edges():
+    regions = np.concatenate([f32(1, 0, 0, 1)[:, None], REGIONS], 1)
+    model = one_node("MaxRoiPool", [IMAGE, regions], fed=2, pooled_shape=[3, 4], spatial_scale=1.25)
+    assert_matches_onnxruntime(model, IMAGE, regions)
+
+
 def test_roi_align_has_gradients_for_the_image_and_the_regions():
     inputs = [IMAGE[:, :1], REGIONS + 0.013, ints(1, 0, 0, 1)]
     module = load(one_node("RoiAlign", inputs, fed=3, sampling_ratio=2, output_height=2), dtype=torch.float64)
