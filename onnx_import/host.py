@@ -49,7 +49,7 @@ def evaluate(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str
             return [host_value(elements if op_type == "Shape" else _product(site, elements), TensorProto.INT64)]
         if not site.element_type or any(value.host is None for value in given):
             return None
-        arrays = [None if value is None else value.host for value in inputs]
+        arrays: list[Any] = [None if value is None else value.host for value in inputs]
         if op_type == "Split":
             return [host_value(part, site.element_type) for part in _split(len(site.types), *arrays, **attributes)]
         if op_type in _LAYOUTS:
@@ -126,10 +126,10 @@ def _split(count: int, data: Array, split: Any = None, axis: int = 0, num_output
     return np.split(data, np.cumsum(sizes[:-1], dtype=np.int64), axis)
 
 
-def _range(*bounds: Any) -> list[int]:
+def _range(*bounds: Array) -> Array:
     """The definitions of some operators list their axes this way."""
     start, limit, delta = _ints([bound.item() for bound in bounds])
-    return list(range(start, limit, delta)[: MAX_FOLDED_ELEMENTS + 1])
+    return np.array(range(start, limit, delta)[: MAX_FOLDED_ELEMENTS + 1], dtype=object)
 
 
 _LAYOUTS: dict[str, Callable[..., Any]] = {

@@ -160,7 +160,7 @@ class BatchedScan(Scan):
     ) -> tuple[Tensor, ...]:
         batch, longest = scanned[0].shape[:2]
         lengths = [longest] * batch if lengths is None else lengths
-        if any(x.shape[:2] != (batch, longest) for x in scanned) or any(len(x) != batch for x in (lengths, *state)):
+        if any(x.shape[:2] != (batch, longest) for x in scanned) or {len(lengths), *map(len, state)} != {batch}:
             raise OnnxError("its inputs differ in batch size or in length")
         samples = []
         for i, length in enumerate(lengths):

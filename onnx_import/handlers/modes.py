@@ -79,6 +79,22 @@ class BatchNorm(Switchable):
         return f"eps={self.eps:g}, momentum={self.momentum:g}"
 
 
+class StatelessBatchNorm(BatchNorm):
+    """One that was exported without running statistics, as in weight standardization: it always takes the batch's."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(True)
+
+
+def _measures_mean(site: Site) -> bool:
+    """Exporters give such a norm a mean and a variance that they compute, at times from a copy of its input."""
+    mean = site.node.inputs[3]
+    source = None if mean is None else mean.producer()
+    if source is not None and source.op_type == "Squeeze" and source.inputs and source.inputs[0] is not None:
+        source = source.inputs[0].producer()
+    return source is not None and source.op_type == "ReduceMean"
+
+
 @lower("BatchNormalization", place="kernels")
 def batch_normalization(
     site: Site,
@@ -97,7 +113,8 @@ def batch_normalization(
         raise OnnxError("the outputs saved_mean and saved_var, whose meaning ONNX leaves open, are not supported")
     training = bool(training_mode) if site.opset >= 14 else any(output.name for output in site.node.outputs[1:])
     tracks = mean.weight is not None and var.weight is not None
-    layer = BatchNorm(epsilon, 1 - momentum, training, tracks, site.uses(1) or site.uses(2))
+    kind = StatelessBatchNorm if training and _measures_mean(site) else BatchNorm
+    layer = kind(epsilon, 1 - momentum, training, tracks, site.uses(1) or site.uses(2))
     flat = not spatial or x.rank == 1  # then every element of a sample is a channel
     arguments: list[Value | fx.Node] = [x, scale, bias, mean, var]
     if flat:

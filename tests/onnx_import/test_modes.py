@@ -136,3 +136,17 @@ def test_gradients_pass_through_statistics_that_the_graph_computes(fuse):
     expected = torch.nn.functional.batch_norm(x, None, None, module.scale, module.shift, training=True)
     torch.testing.assert_close(module(x), expected)
     torch.testing.assert_close(torch.autograd.grad(module(x), leaves, dy), torch.autograd.grad(expected, leaves, dy))
+
+
+def test_a_training_norm_without_running_statistics_ignores_eval():
+    model = parse(
+        """(float[3, 2, 4] x) => (float[3, 2, 4] y) {
+            mean = ReduceMean <axes = [0, 2], keepdims = 0> (stale)  var = Abs (mean)
+            y, m, v = BatchNormalization <training_mode = 1> (x, scale, shift, mean, var)
+        }""",
+        opset=15,
+        scale=SCALE,
+        shift=SHIFT,
+        stale=floats(3, 2, 4, seed=1),
+    )
+    assert_same(run(copy.deepcopy(load(model).eval()), X), [normalized(X.mean((0, 2)), X.var((0, 2)))])
