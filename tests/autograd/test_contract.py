@@ -138,7 +138,8 @@ def test_nan_and_infinity_reach_the_results_that_read_them(name):
             inputs[0].detach()[sample, sample % inputs[0].shape[1]].view(-1)[:1] = value
     with torch.no_grad():
         (expected,) = expected_step(name, inputs)
-        for context in (on_kernels(None), contextlib.nullcontext()):
+        # With AVX-512, oneDNN makes PyTorch's own GELU of infinity NaN.
+        for context in (on_kernels(None), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)):
             with context:
                 assert_close(step(OPS[name].ours(name), inputs)[0], expected)
 
@@ -212,7 +213,7 @@ def test_gradients_and_no_silently_wrong_second_derivative(name):
         return
     theirs = op.ours(name) if op.oracle is RANDOM else op.theirs(name)
     with on_kernels(None, sanitize=False):
-        if any(word in name for word in ("lp_", "local_response", "shift_batch")):
+        if any(word in name for word in ("lp_", "local_response", "shift_batch")) and "infinity" not in name:
             with pytest.raises(NotImplementedError):
                 second_derivatives(op.ours(name), inputs)
             return

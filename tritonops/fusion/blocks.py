@@ -137,7 +137,7 @@ def activate_norms(graph: fx.Graph, effects: Effects) -> None:
         activation = None if user is None or named["activation"] else activation_of(user)
         if user and activation and not effects.obstacle(node, user):
             fused = {"activation": activation[0], "negative_slope": activation[1]}
-            become(user, node.target, *node.args, **(node.kwargs | fused))  # type: ignore[arg-type]
+            become(user, node.target, *node.args, **(node.kwargs | fused))
             effects.absorb(user, [node])
 
 
