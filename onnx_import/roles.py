@@ -41,8 +41,8 @@ _HANDED_ON = frozenset({
 # So do these, but their first input is more often zeros or ones to be filled in than a weight.
 _EDITS = frozenset({"Scatter", "ScatterElements", "ScatterND", "Trilu"})
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-# Only its name tells a single learned number from an epsilon.
-_LEARNED_NAMES = ("weight", "bias", "gamma", "beta", "logit_scale")
+# Only its name tells a single learned number from an epsilon. PaddlePaddle's end in `.w_0`, `.b_0` and so on.
+_LEARNED_NAME = re.compile(r"(weight|bias|gamma|beta|logit_scale|\.[wb]_\d+)$")
 # How the TorchScript exporter names what was no parameter in PyTorch: anchors, an image's mean, a table of positions.
 _TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 # How either exporter names a tensor that it has made up.
@@ -85,7 +85,7 @@ def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor, provenan
     """The role of a float tensor that the graph knows as `values`. What the exporter has noted overrules its uses."""
     # One number that is spread over a shape is a fill, such as the zeros that stand for a bias that a layer lacks.
     through = _HANDED_ON if tensor.numel() > 1 else _HANDED_ON - {"Expand", "Tile"}
-    through |= _EDITS if name.endswith(_LEARNED_NAMES) else frozenset()
+    through |= _EDITS if _LEARNED_NAME.search(name) else frozenset()
     found = [use for value in values for use in uses(value, through)]
     if found and all(_is_filler(use, name, tensor) for use in found):
         return "setting"
@@ -112,7 +112,7 @@ def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor
     bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _PRODUCTS) for use in operands)
     if tensor.numel() <= 1:
         # GPT-2 and its kin call the fill of their attention mask `masked_bias`.
-        learned = name.endswith(_LEARNED_NAMES) and not (tensor <= -100).all()
+        learned = _LEARNED_NAME.search(name) and not (tensor <= -100).all()
         return "weight" if bias or learned else "scalar"
     if _is_mask(tensor):
         return "mask"

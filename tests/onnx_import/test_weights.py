@@ -78,6 +78,15 @@ def test_settings_masks_and_statistics_are_not_trained():
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "is_trained"), [("a.gamma", True), ("block_0.w_1", True), ("block_0.b_0", True), ("constant.0", False)]
+)
+def test_a_single_number_is_trained_by_its_name(name, is_trained):
+    model = parse("(float[3] x) => (float[3] y) { y = Mul(x, k) }", k=floats(1))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = name
+    assert parameter_names(load(model)) == ({name} if is_trained else set())
+
+
 def test_the_fillers_of_an_exported_group_norm_are_not_trained():
     model = parse(
         """(float[1, 4, 3] x) => (float[1, 4, 3] y) {
