@@ -101,6 +101,8 @@ def test_every_variant_and_tile_of_the_benchmark_rows(row, target):
     """Each row shrunk to seeded sizes of a few tiles."""
     rng = random.Random(row.name)
     spare = {1: 40, 2: 12 if row.kernel == (1, 1) else 4, 3: 1}[len(row.size)]
+    if row.c_in == 1 and len(row.size) == 2:  # dgrad goes by blocks of pixels, and descriptors need one whole block
+        spare = 16
     sizes = []
     for size, k, stride, pad, dilation in zip(row.size, row.kernel, row.stride, row.padding, row.dilation, strict=True):
         least = 1 if row.transposed else max((k - 1) * dilation + 1 - 2 * pad, stride)
