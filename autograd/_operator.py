@@ -160,6 +160,8 @@ def run(definition: type[Operator], *args: Any) -> Any:
             if result is not None:
                 poisoned(result)
     definition.kernels(target, results, *args)
+    if modes and modes[-1].fill_in:
+        modes[-1].fill_in(definition, results, args)
     return results
 
 

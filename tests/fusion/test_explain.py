@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -46,3 +47,10 @@ def test_it_tells_what_and_where_and_why_and_changes_nothing():
     assert f"{report.before.backward.launches} -> {report.after.backward.launches}" in text
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), seed) and all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize(("like", "size"), [(torch.int64, 4), (torch.int64, 2**17), (torch.float32, 4)])
+def test_sizes_and_indices_that_our_ops_compute_have_their_values(like, size):
+    model = Net(lambda _, x: torch.ones(int(tritonops.cat([x, tritonops.add(x, 3)])[-1])))
+    kernels, _ = count_step(model, (torch.full((size,), 2, dtype=like),), {}, backward=False)
+    assert len(kernels) == 3 and kernels[-1] == ("aten::ones", 0, 5 * 4)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
 from tritonops.autograd._arguments import empty, is_channels_last
-from tritonops.autograd._operator import Bystander
+from tritonops.autograd._operator import Bystander, Operator
 from tritonops.geometry import span
 from tritonops.runtime import Launch, Plan, modes
 from tritonops.runtime.targets import named_target
@@ -135,9 +136,24 @@ def _flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) ->
     return int(flop_registry[op](*args, **kwargs, out_val=result)) if op in flop_registry else 0
 
 
+def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) -> None:
+    """Our ops compute indices, sizes and conditions too. Those come from the reference, uncounted."""
+    is_large = any(t.numel() > _SMALL and t.is_floating_point() for t in _tensors(results, args))
+    with _disable_current_modes(), torch._C._DisableAutocast():
+        if is_large or "!" in definition.schema:
+            for result in _tensors(results):
+                if not result.is_floating_point():
+                    result.zero_()
+            return
+        with contextlib.suppress(RuntimeError):  # a division by an integer that has no true value either
+            for result, value in zip(*map(pytree.tree_leaves, (results, definition.reference(*args))), strict=True):
+                if result is not None:
+                    result.copy_(value)
+
+
 @contextlib.contextmanager
 def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
-    """Yield a list that gains each kernel that ops on CPU tensors would launch on `target`. Results are rubbish."""
+    """Yield a list that gains each kernel that ops on CPU tensors would launch on `target`. Large results are rubbish."""
     kernels: list[Kernel] = []
 
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
@@ -145,7 +161,7 @@ def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
         kernels.append(Kernel(launch.name, launch.flops, launch.bytes))
         return launch
 
-    with modes.entered(modes.Mode(named_target("explain", target), execute)), _AtenCounter(kernels):
+    with modes.entered(modes.Mode(named_target("explain", target), execute, fill_in=_fill_in)), _AtenCounter(kernels):
         yield kernels
 
 

@@ -29,6 +29,7 @@ class Mode:
     target: Target
     execute: Callable[[Plan, tuple[Any, ...]], Launch]
     poison: bool = False  # fill fresh tensors with rubbish, so that an element that is never written shows
+    fill_in: Callable[..., None] | None = None  # (op's definition, results, arguments), for a mode that runs no kernel
 
 
 @contextlib.contextmanager
