@@ -33,23 +33,25 @@ _ON_TORCH = (
 )  # fmt: skip
 
 
-def operand(value: Value) -> Any:
-    """A scalar from the host goes into the call as a number, which needs no tensor and keeps its precision."""
+def operand(value: Value, beside: Value) -> Any:
+    """One element from the host goes into the call as a number, unless its axes would add to those of `beside`."""
     plain = value.element_type in FLOATS or (
         value.element_type in INTEGERS and value.element_type != TensorProto.UINT64
     )
-    return value.host.item() if plain and value.host is not None and value.host.ndim == 0 else value
+    if not plain or value.host is None or value.host.size != 1 or value.host.ndim > (beside.rank or 0):
+        return value
+    return value.host.item()
 
 
 def _operands(a: Value, b: Value) -> tuple[Any, Any]:
     """At most one is a number; the other gives the result its type."""
-    second = operand(b)
-    return operand(a) if second is b else a, second
+    second = operand(b, a)
+    return operand(a, b) if second is b else a, second
 
 
 def _with_numbers(site: Site, a: Value, b: Value) -> fx.Node:
     name = _WITH_NUMBERS[site.node.op_type]
-    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "mul") else (a, operand(b))))
+    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "mul") else (a, operand(b, a))))
 
 
 def _on_kernels(site: Site, *inputs: Value) -> fx.Node | Value:
@@ -93,13 +95,13 @@ def div_by_dtype(a: Tensor, b: Tensor) -> Tensor:
 
 @lower("Mod", place="kernels")
 def mod(site: Site, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.Node:
-    return site.call(tritonops.fmod if fmod else tritonops.remainder, a, operand(b))
+    return site.call(tritonops.fmod if fmod else tritonops.remainder, a, operand(b, a))
 
 
 @lower("Pow", place="kernels")
 def pow_(site: Site, base: Value, exponent: Value) -> fx.Node:
     """The result has the base's type, whatever the exponent's."""
-    number = operand(exponent)
+    number = operand(exponent, base)
     if base.element_type in FLOATS and (number is not exponent or exponent.element_type == base.element_type):
         return site.call(tritonops.pow, base, number)
     return site.call(mixed_pow, base, exponent)
@@ -125,7 +127,7 @@ def mean(site: Site, *inputs: Value) -> fx.Node:
 @lower("Clip", place="kernels")
 def clip(site: Site, x: Value, min: Any = None, max: Any = None) -> fx.Node | Value:
     """The bounds are attributes before opset 11, and inputs since."""
-    numbers = [operand(bound) if isinstance(bound, Value) else bound for bound in (min, max)]
+    numbers = [operand(bound, x) if isinstance(bound, Value) else bound for bound in (min, max)]
     if numbers == [None, None]:
         return x
     if numbers == [0, 6] and x.element_type in FLOATS:

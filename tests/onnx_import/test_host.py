@@ -80,3 +80,14 @@ def test_an_input_of_unknown_rank_works_too():
     model.graph.input[0].type.tensor_type.ClearField("shape")
     for shape in ((2, 3, 10), (3, 4)):
         assert_matches_onnxruntime(model, floats(*shape))
+
+
+@pytest.mark.parametrize(("shape", "is_a_number"), [((1,), True), ((1, 1), True), ((1, 1, 1), False)])
+def test_one_element_is_passed_as_a_number_unless_it_adds_an_axis(shape, is_a_number):
+    model = parse(
+        """(float[N, W] x) => (float[] y) {
+        w = Shape <start = -1> (x)  real = Cast <to = 1> (w)  k = Reshape (real, to)  y = Mul (k, x) }""",
+        to=ints(*shape),
+    )
+    assert_matches_onnxruntime(model, floats(2, 3))
+    assert ("as_tensor" not in load(model).code) == is_a_number
