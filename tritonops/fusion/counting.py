@@ -153,7 +153,7 @@ def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) ->
 
 @contextlib.contextmanager
 def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
-    """Yield a list that gains each kernel that ops on CPU tensors would launch on `target`. Large results are rubbish."""
+    """Yield a list of the kernels that ops on CPU tensors would launch on `target`. Large results are rubbish."""
     kernels: list[Kernel] = []
 
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
