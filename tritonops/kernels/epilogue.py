@@ -85,7 +85,9 @@ class Output(NamedTuple):
 
     @property
     def only_stores(self) -> bool:
-        return not (self.residual or self.reduces or self.upstream_reads)
+        """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
+        is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh")
+        return not (is_long or self.residual or self.reduces or self.upstream_reads)
 
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
@@ -156,10 +158,11 @@ def _go_forward(
     if extras.residual is not None:
         residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
-    if extras.preactivation is not None:
-        store_tile(extras.preactivation, epilogue.y, z, rows, live_rows, columns, live_columns, INDEX)
-    result = activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
+    # Both are rounded before either is stored, which halves the registers that wait.
+    argument, result = z.to(y.dtype.element_ty), activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
     store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+    if extras.preactivation is not None:
+        store_tile(extras.preactivation, epilogue.y, argument, rows, live_rows, columns, live_columns, INDEX)
     if extras.moments is not None:  # of y as it is stored, after rounding
         stored = result.to(z.dtype)
         store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
