@@ -72,6 +72,24 @@ def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, target, fo
         assert gates.builds(launch) and gates.no_spills(launch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("name", ["resnet50.layer2.1.conv2", "resnet50.layer3.1.conv3"])
+def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activation):
+    (row,) = load_rows(name)
+    x, weight, _ = row.tensors(torch.bfloat16, channels_last=True)
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.conv(x, weight.requires_grad_(), x.new_empty(row.c_out), padding=row.padding, activation=activation)
+    (launch,) = launches
+    assert gates.no_spills(launch)
+
+
+@pytest.mark.slow
+def test_small_stems_and_float16_strips_use_no_stack():
+    assert_passes(Row("unseen", "", 32, 3, 32, (112, 112), (3, 3), (2, 2), (1, 1), (1, 1)), "fprop", HEADLINE)
+    assert_passes(*load_rows("efficientnet_b0"), "fprop", HEADLINE._replace(dtype=torch.float16))
+
+
 def test_a_large_matmul_passes_the_tensor_core_gates():
     a = torch.empty(4096, 4096, dtype=torch.bfloat16)
     with tritonops.dry_run("sm_90") as launches:

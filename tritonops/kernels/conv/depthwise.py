@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,7 +14,7 @@ from tritonops.kernels.indexing import accumulator_dtype, constants, decode_size
 from tritonops.kernels.product import Main, Product, Repack
 from tritonops.kernels.tile_io import Layout, layout_of
 from tritonops.kernels.views import contiguous, moved, without_axis
-from tritonops.runtime import Plan, Spec
+from tritonops.runtime import Plan, Spec, register_limit
 
 
 @triton.jit
@@ -124,6 +125,14 @@ def conv_depthwise(
     )
 
 
+def _just_fits_three_programs(strips: Strips, output: Output) -> bool:
+    """A plain float16 5×5 needs 168 registers, give or take one. Unless told that limit, ptxas spills to reach it."""
+    conv = strips.conv
+    is_plain = output.only_stores and not (output.norm or strips.dgrad or strips.channels_first)
+    is_dense = max(*conv.stride, *conv.dilation, conv.filters) == 1
+    return conv.arithmetic.dtype == torch.float16 and conv.kernel == (5, 5) and is_plain and is_dense
+
+
 def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) -> Product:
     strips, channels = Strips.of(conv, source, dgrad), output.y.shape[-1]
     rows, columns = strips.tile(channels)
@@ -144,6 +153,7 @@ def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) ->
         "COLUMNS": columns,
         "INDEX": index_type(strips.reach(source), output.reach + 8 * max(output.y.strides), packed.numel),
         "num_stages": 1,
+        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(strips, output) else {}),
     }
     row_tiles = ceil_div(strips.rows, rows)
     variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * strips.channels_first + ", chunks" * (along > 8)

@@ -91,7 +91,8 @@ def conv_gather_by_pointers(
             inside, shift = in_run[None, :], 0
             for a in tl.static_range(RANK):
                 step = (tap[a] * axes[a].step + tl.zeros_like(run))[None, :]
-                inside &= is_inside(corner[a][:, None] + step, sizes[a])
+                # With `&`, LLVM packs these masks into one vector, and leaves a stack frame for it.
+                inside = tl.where(inside, is_inside(corner[a][:, None] + step, sizes[a]), False)
                 shift = shift * sizes[a] + step
             # Masked lanes stay inside the tensor: a masked load at a negative offset can fault.
             offsets = tl.where(inside, base[:, None] + shift * PIXEL, 0) + channel[None, :]
