@@ -117,3 +117,15 @@ def reasons(model, *inputs):
 
 def aten_layers(report):
     return [name for name in report.left_to_pytorch if any(layer in name for layer in ATEN_LAYERS)]
+
+
+BLOCK = "conv2d+batch_norm+relu"
+
+
+def network():
+    return nn.Sequential(conv_norm_relu(), conv_norm_relu(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+
+
+def around(function, **members):
+    """A forward of its own between two blocks."""
+    return nn.Sequential(*conv_norm_relu(), Net(function, body=conv_norm_relu(), **members), *conv_norm_relu())
