@@ -43,9 +43,6 @@ OTHER_SETTINGS = (
     Setting(channels_last=False),
 )
 
-# Where the better kernel fails a gate: (row, pass, gate). docs/convolution.md gives each figure and reason.
-EXCEPTIONS = {("mlperf_unet3d.up", "dgrad", "no spills")}
-
 
 def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:
     previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, setting.tf32
@@ -88,9 +85,8 @@ def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdi
     return verdicts
 
 
-def failures(row: Row, which: str, verdicts: dict[str, Verdict]) -> list[str]:
-    failed = {gate: verdict for gate, verdict in verdicts.items() if not verdict}
-    return [f"{gate}: {verdict}" for gate, verdict in failed.items() if (row.name, which, gate) not in EXCEPTIONS]
+def failures(verdicts: dict[str, Verdict]) -> list[str]:
+    return [f"{gate}: {verdict}" for gate, verdict in verdicts.items() if not verdict]
 
 
 def _describe(row: Row, launches: list[Launch]) -> str:
@@ -115,7 +111,7 @@ def _report(settings: tuple[Setting, ...], row: Row) -> tuple[str, list[str]]:
     for setting in settings:
         for which in PASSES:
             launches = compile_pass(row, which, setting)
-            found = failures(row, which, judge(row, launches, setting))
+            found = failures(judge(row, launches, setting))
             faults += [f"{row.name} {which}, {setting}: {fault}" for fault in found]
             if setting == HEADLINE:
                 cells.append(_describe(row, launches))

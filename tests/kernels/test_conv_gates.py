@@ -24,7 +24,7 @@ UNSEEN = [
 
 
 def assert_passes(row, which, setting):
-    assert not failures(row, which, judge(row, compile_pass(row, which, setting), setting))
+    assert not failures(judge(row, compile_pass(row, which, setting), setting))
 
 
 @pytest.mark.slow
@@ -86,6 +86,7 @@ def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activa
 
 @pytest.mark.slow
 def test_small_stems_and_float16_strips_use_no_stack():
+    assert_passes(*load_rows("r3d_18.stem"), "fprop", HEADLINE._replace(target="sm_80"))
     assert_passes(Row("unseen", "", 32, 3, 32, (112, 112), (3, 3), (2, 2), (1, 1), (1, 1)), "fprop", HEADLINE)
     assert_passes(*load_rows("efficientnet_b0"), "fprop", HEADLINE._replace(dtype=torch.float16))
 

@@ -22,6 +22,7 @@ from tritonops.kernels.indexing import (
 )
 from tritonops.kernels.product import Main
 from tritonops.kernels.tiling import Choice, zero_product
+from tritonops.runtime import register_limit
 
 
 @triton.jit
@@ -149,5 +150,8 @@ def plan(gather: Gather, choice: Choice, output: Output) -> Main:
         "VECTOR": math.gcd(gather.pitch, choice.tile.depth, 8),  # channels that lie together, aligned
         "INDEX": index_type(gather.reach, output.reach),
     }
+    is_plain = output.only_stores and not output.norm and output.y.strides[-1] == 1 and conv.arithmetic.itemsize == 2
+    if is_plain and choice.tile.warps == 8 and choice.tile.area == 128 * 64:  # it just fits two programs
+        arguments |= register_limit(conv.arithmetic.target, 128)
     main = gather.launch_plan(conv_gather_by_pointers, choice, output, arguments)
     return Main(main, choice.tiles // (conv.groups * column_tiles))
