@@ -91,6 +91,24 @@ def test_small_stems_and_float16_strips_use_no_stack():
     assert_passes(*load_rows("efficientnet_b0"), "fprop", HEADLINE._replace(dtype=torch.float16))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "x", "weight"),
+    [
+        ("sm_90", (1024, 256, 112, 112), (256, 1, 5, 5)),
+        ("sm_80", (128, 72, 28, 28), (72, 1, 5, 5)),
+        ("sm_90", (8, 20, 16, 56, 56), (51, 20, 3, 3, 3)),
+        ("sm_80", (32, 64, 128, 128, 128), (64, 64, 3, 3, 3)),
+    ],
+)
+def test_a_kernel_that_needs_more_registers_gets_no_limit(target, x, weight):
+    x, weight = (torch.empty(s[0], *s[2:], s[1], dtype=torch.float16).movedim(-1, 1) for s in (x, weight))
+    options = {"padding": "same", "groups": x.shape[1] // weight.shape[1], "activation": "silu"}
+    with torch.no_grad(), tritonops.dry_run(target) as launches:
+        tritonops.conv(x, weight, x.new_empty(len(weight)), **options)
+    assert gates.no_spills(max(launches, key=lambda launch: launch.flops))
+
+
 def test_a_large_matmul_passes_the_tensor_core_gates():
     a = torch.empty(4096, 4096, dtype=torch.bfloat16)
     with tritonops.dry_run("sm_90") as launches:

@@ -125,9 +125,11 @@ def conv_depthwise(
     )
 
 
-def _just_fits_three_programs(strips: Strips, output: Output) -> bool:
-    """A plain float16 5×5 needs 168 registers, give or take one. Unless told that limit, ptxas spills to reach it."""
+def _just_fits_three_programs(strips: Strips, output: Output, index: tl.dtype) -> bool:
+    """On sm_90 a plain float16 5×5 needs 168 registers, give or take one. Unless told, ptxas spills to reach that."""
     conv = strips.conv
+    if conv.arithmetic.target.capability != 90 or index != tl.int32:
+        return False
     is_plain = output.only_stores and not (output.norm or strips.dgrad or strips.channels_first)
     is_dense = max(*conv.stride, *conv.dilation, conv.filters) == 1
     return conv.arithmetic.dtype == torch.float16 and conv.kernel == (5, 5) and is_plain and is_dense
@@ -140,6 +142,7 @@ def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) ->
     # With the channels last and already widened, a thread gets its weights in one or two loads and converts none.
     filters = moved(without_axis(weight, -1), 0, -1)
     packed = contiguous(filters.shape, accumulator_dtype(weight.dtype))
+    index = index_type(strips.reach(source), output.reach + 8 * max(output.y.strides), packed.numel)
     arguments = {
         **strips.arguments(),
         "epilogue": output.epilogue(1 + conv.rank),
@@ -151,9 +154,9 @@ def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) ->
         "CHANNELS": channels,
         "ROWS": rows,
         "COLUMNS": columns,
-        "INDEX": index_type(strips.reach(source), output.reach + 8 * max(output.y.strides), packed.numel),
+        "INDEX": index,
         "num_stages": 1,
-        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(strips, output) else {}),
+        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(strips, output, index) else {}),
     }
     row_tiles = ceil_div(strips.rows, rows)
     variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * strips.channels_first + ", chunks" * (along > 8)

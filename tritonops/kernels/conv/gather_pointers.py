@@ -21,7 +21,7 @@ from tritonops.kernels.indexing import (
     unravel_static,
 )
 from tritonops.kernels.product import Main
-from tritonops.kernels.tiling import Choice, zero_product
+from tritonops.kernels.tiling import Choice, Tile, zero_product
 from tritonops.runtime import register_limit
 
 
@@ -139,6 +139,13 @@ def choices(gather: Gather, output: Output) -> list[Choice]:
     return found
 
 
+def _just_fits_two_programs(gather: Gather, tile: Tile, output: Output, index: tl.dtype) -> bool:
+    """This tile needs about 128 registers, unless its offsets are 64-bit, its stores narrow or its epilogue long."""
+    stores_wide = gather.conv.arithmetic.itemsize == 2 and output.y.strides[-1] == 1 and gather.width % 16 == 0
+    is_plain = output.only_stores and not output.norm and index == tl.int32
+    return tile.warps == 8 and tile.area == 128 * 64 and stores_wide and is_plain
+
+
 def plan(gather: Gather, choice: Choice, output: Output) -> Main:
     conv, column_tiles = gather.conv, ceil_div(gather.width, choice.tile.columns)
     arguments = {
@@ -150,8 +157,7 @@ def plan(gather: Gather, choice: Choice, output: Output) -> Main:
         "VECTOR": math.gcd(gather.pitch, choice.tile.depth, 8),  # channels that lie together, aligned
         "INDEX": index_type(gather.reach, output.reach),
     }
-    is_plain = output.only_stores and not output.norm and output.y.strides[-1] == 1 and conv.arithmetic.itemsize == 2
-    if is_plain and choice.tile.warps == 8 and choice.tile.area == 128 * 64:  # it just fits two programs
+    if _just_fits_two_programs(gather, choice.tile, output, arguments["INDEX"]):
         arguments |= register_limit(conv.arithmetic.target, 128)
     main = gather.launch_plan(conv_gather_by_pointers, choice, output, arguments)
     return Main(main, choice.tiles // (conv.groups * column_tiles))
