@@ -51,9 +51,9 @@ def _blanks(site: Site, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
     """`steps` are the last outputs of `body`, which may declare sizes that cannot be inferred."""
     blanks = []
     for step, declared in zip(steps, _declared(body.outputs[len(body.outputs) - len(steps) :]), strict=True):
-        sizes = step.sizes if step.rank is not None else declared.sizes or ()
-        spare = declared.sizes if declared.rank == len(sizes or ()) else sizes
-        shape = [size or other or 0 for size, other in zip(sizes or (), spare or (), strict=True)]
+        sizes = (declared if step.rank is None else step).sizes or ()
+        spare = declared.sizes if declared.sizes and declared.rank == len(sizes) else sizes
+        shape = [size or other or 0 for size, other in zip(sizes, spare, strict=True)]
         element_type = step.element_type or declared.element_type
         blanks.append((shape, site.emit.dtype(element_type) if element_type else None))
     return blanks

@@ -82,8 +82,7 @@ def test_settings_masks_and_statistics_are_not_trained():
     ("name", "is_trained"), [("a.gamma", True), ("block_0.w_1", True), ("block_0.b_0", True), ("constant.0", False)]
 )
 def test_a_single_number_is_trained_by_its_name(name, is_trained):
-    model = parse("(float[3] x) => (float[3] y) { y = Mul(x, k) }", k=floats(1))
-    model.graph.initializer[0].name = model.graph.node[0].input[1] = name
+    model = renamed(parse("(float[3] x) => (float[3] y) { y = Mul(x, k) }", k=floats(1)), k=name)
     assert parameter_names(load(model)) == ({name} if is_trained else set())
 
 
