@@ -6,8 +6,8 @@ import functools
 
 import torch
 
-from tritonops.autograd._arguments import autocast, check_tensors
-from tritonops.autograd._generated import define, require_number
+from tritonops.autograd.common.arguments import autocast, check_tensors
+from tritonops.autograd.common.generated import define, require_number
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to

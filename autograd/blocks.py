@@ -14,22 +14,22 @@ from typing import Any, NamedTuple
 import torch
 
 from tritonops.autograd import activations
-from tritonops.autograd._arguments import FLOAT_DTYPES, check_activation, dtype_under_autocast, empty
-from tritonops.autograd._batch_norm_ops import run_batch_norm
-from tritonops.autograd._chained import chained_convolution
-from tritonops.autograd._convolution_ops import convolution
-from tritonops.autograd._epilogue import derivative_follows_from_y
-from tritonops.autograd._handover import Handover, Mailbox, as_pixels, as_rows
-from tritonops.autograd._operator import is_plain_call
 from tritonops.autograd.batch_normalization import batch_norm_arguments
+from tritonops.autograd.batch_normalization.ops import run_batch_norm
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_activation, dtype_under_autocast, empty
+from tritonops.autograd.common.handover import Handover, Mailbox, as_pixels, as_rows
+from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.convolution import Checked, checked
+from tritonops.autograd.convolution.chained import chained_convolution
+from tritonops.autograd.convolution.ops import convolution
 from tritonops.autograd.elementwise import add
+from tritonops.autograd.epilogue import derivative_follows_from_y
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.shapes import cat
 from tritonops.geometry import Ints, Padding, PerAxis, broadcasts_to
+from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.conv import Layer, Operands, convolve_normalized
-from tritonops.kernels.epilogue import Upstream
-from tritonops.kernels.indexing import accumulator_dtype
+from tritonops.kernels.gemm.epilogue import Upstream
 from tritonops.runtime import Target, poisoned, target_for
 
 Tensor = torch.Tensor

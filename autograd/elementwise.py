@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import autocast
-from tritonops.autograd._generated import Named, define, require_number
+from tritonops.autograd.common.arguments import autocast
+from tritonops.autograd.common.generated import Named, define, require_number
 from tritonops.codegen.builder import FUNCTIONS
 from tritonops.codegen.formula import Formula
 from tritonops.codegen.functions import SIMPLE_POWERS, check_exponent, check_representable

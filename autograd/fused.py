@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._generated import Fused, as_number, constant_under_compile, draw_seed, fused
+from tritonops.autograd.common.generated import Fused, as_number, constant_under_compile, draw_seed, fused
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse

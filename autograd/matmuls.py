@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
-from tritonops.autograd._epilogue import (
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
+from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.reductions import broadcast_to, sum_to_shape
+from tritonops.autograd.epilogue import (
     SCHEMA,
     epilogue_arguments,
     epilogue_outputs,
     remember_epilogue,
     through_epilogue,
 )
-from tritonops.autograd._operator import Operator, register
-from tritonops.autograd._reductions import broadcast_to, sum_to_shape
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcast_shapes, holds, surely
-from tritonops.kernels import matmul_plan as kernels
+from tritonops.kernels.gemm import matmul_plan as kernels
 from tritonops.reference import matmul as reference
 
 __all__ = ["Matmul", "linear", "matmul"]

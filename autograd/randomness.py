@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import check_dtype, check_tensors
-from tritonops.autograd._generated import define, draw_seed
+from tritonops.autograd.common.arguments import check_dtype, check_tensors
+from tritonops.autograd.common.generated import define, draw_seed
 from tritonops.codegen import random
 from tritonops.codegen.builder import Value
 from tritonops.errors import ArgumentError

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd._arguments import check_dtype, check_tensors, empty, is_channels_last
-from tritonops.autograd._destinations import into
-from tritonops.autograd._operator import Operator, is_plain_call, register
+from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd.common.destinations import into
+from tritonops.autograd.common.operator import Operator, is_plain_call, register
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
@@ -21,7 +21,7 @@ from tritonops.codegen.expression import DTYPES, WIDE_UNSIGNED
 from tritonops.codegen.formula import Formula
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, dense_strides, holds, merge_axes, surely
-from tritonops.kernels.concatenation import plan_cat
+from tritonops.kernels.common.concatenation import plan_cat
 from tritonops.runtime import Target, launch, spec_of
 
 __all__ = ["Cat", "Reshape", "cat", "reshape"]

@@ -19,8 +19,9 @@ import triton
 
 import tritonops
 from benchmarks.shapes import PASSES, Row, load_rows
-from tritonops.runtime import Launch, gates, sass
-from tritonops.runtime.gates import Verdict
+from tritonops.offline import gates, sass
+from tritonops.offline.gates import Verdict
+from tritonops.runtime import Launch
 
 
 class Setting(NamedTuple):

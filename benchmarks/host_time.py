@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.table import Table
 
 import tritonops
+from tritonops.offline.compiler import compile_for
 from tritonops.runtime import Plan, modes
-from tritonops.runtime.compiler import compile_for
 from tritonops.runtime.relaunching import key_of
 from tritonops.runtime.targets import TARGETS
 

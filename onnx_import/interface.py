@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from tritonops.onnx_import.building.inference import declared_type
 from tritonops.onnx_import.errors import InputError, printable
-from tritonops.onnx_import.inference import declared_type
 from tritonops.onnx_import.tensors import DTYPES, type_name
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from tritonops.onnx_import.emitter import marker_name
+from tritonops.onnx_import.building.emitter import marker_name
+from tritonops.onnx_import.building.program import build_program, failing_node, readable_code
 from tritonops.onnx_import.errors import OnnxError, first_line, printable
+from tritonops.onnx_import.files.parsing import ParsedModel
+from tritonops.onnx_import.files.reading import Source
+from tritonops.onnx_import.files.storage import split_model
 from tritonops.onnx_import.handlers.modes import Switchable
 from tritonops.onnx_import.interface import Port, bind_inputs, check_input
-from tritonops.onnx_import.parsing import ParsedModel
-from tritonops.onnx_import.program import build_program, failing_node, readable_code
-from tritonops.onnx_import.reading import Source
-from tritonops.onnx_import.storage import split_model
 from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Weight, choose_weights
 

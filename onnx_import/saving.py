@@ -13,9 +13,9 @@ import torch
 from onnx import TensorProto
 
 from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.files.reading import file_format
+from tritonops.onnx_import.files.storage import bodies, clear_data, stored_tensors
 from tritonops.onnx_import.module import OnnxModule, held_tensors
-from tritonops.onnx_import.reading import file_format
-from tritonops.onnx_import.storage import bodies, clear_data, stored_tensors
 from tritonops.onnx_import.tensors import NARROW_RANGES, STORAGE_DTYPES, to_numpy
 from tritonops.onnx_import.weights import Held
 from tritonops.runtime.files import replacing

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tritonops.geometry import make_window
-from tritonops.onnx_import.builder import Build, Step
+from tritonops.onnx_import.building.builder import Build, Step
+from tritonops.onnx_import.building.program import walk
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, Problem
+from tritonops.onnx_import.files.parsing import ParsedModel, node_label
+from tritonops.onnx_import.files.reading import Source
+from tritonops.onnx_import.files.storage import split_model
 from tritonops.onnx_import.handlers._windows import window
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.module import is_reserved
-from tritonops.onnx_import.parsing import ParsedModel, node_label
-from tritonops.onnx_import.program import walk
-from tritonops.onnx_import.reading import Source
 from tritonops.onnx_import.registry import Place
-from tritonops.onnx_import.storage import split_model
-from tritonops.onnx_import.values import Value
 from tritonops.onnx_import.weights import Weight, choose_weights
 
 # For each product, the input that holds its weights.

@@ -12,10 +12,10 @@ import torch
 
 from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.files.parsing import ParsedModel
+from tritonops.onnx_import.files.provenance import Notes
+from tritonops.onnx_import.files.roles import Role, Use, float_role, uses
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
-from tritonops.onnx_import.parsing import ParsedModel
-from tritonops.onnx_import.provenance import Notes
-from tritonops.onnx_import.roles import Role, Use, float_role, uses
 from tritonops.onnx_import.tensors import FLOATS, STORAGE_DTYPES
 
 _MAX_KEY_DEPTH = 32

@@ -6,8 +6,9 @@ import dataclasses
 import torch
 
 import tritonops
-from tritonops.runtime import Launch, gates, modes
-from tritonops.runtime.compiler import compile_for
+from tritonops.offline import gates
+from tritonops.offline.compiler import compile_for
+from tritonops.runtime import Launch, modes
 from tritonops.runtime.targets import INTERPRETER, TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     {"errors"},
     {"geometry"},
-    {"runtime"},
+    {"runtime", "offline"},
     {"kernels", "codegen", "reference"},
     {"autograd"},
     {"nn"},
@@ -41,7 +41,7 @@ def test_imports_run_one_way():
         for path, name in imports_of(part):
             package, inner, *_ = [*name.split("."), ""]
             upward = package == "tritonops" and LEVEL.get(inner, LEVEL["autograd"]) > level
-            if upward or (package == "triton" and part not in ("runtime", "kernels", "codegen")):
+            if upward or (package == "triton" and part not in ("runtime", "offline", "kernels", "codegen")):
                 wrong.append(f"{path.name} imports {name}")
     assert not wrong
 
@@ -50,7 +50,7 @@ def test_importing_needs_neither_onnx_nor_dynamo_nor_cuda():
     script = (
         "import sys, torch, tritonops\n"
         "assert not {'onnx', 'onnx_ir', 'sympy', 'torch._dynamo'} & set(sys.modules)\n"
-        "assert not {'triton.runtime.interpreter', 'tritonops.runtime.compiler'} & set(sys.modules)\n"
+        "assert not {'triton.runtime.interpreter', 'tritonops.offline.compiler'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

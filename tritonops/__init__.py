@@ -82,7 +82,7 @@ from tritonops.autograd.randomness import binarize, dropout, dropout_mask, norma
 from tritonops.autograd.shapes import cat, reshape
 from tritonops.codegen.builder import FusionError
 from tritonops.errors import ArgumentError, SanitizerError
-from tritonops.kernels.tuner import tune
+from tritonops.kernels.gemm.tuner import tune
 from tritonops.runtime import Launch, dry_run, interpret, record
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 @lower("Relu", place="kernels")

@@ -11,11 +11,11 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.reduction import log_softmax_axis
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import FLOATS, INTEGERS, signed_view
-from tritonops.onnx_import.values import Value
 
 # Operators that are one op under another name. Those of the first table also take a Python number.
 _WITH_NUMBERS = {

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor, fx
 
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import FLOAT8S, torch_dtype
-from tritonops.onnx_import.values import Value
 
 
 @lower("Cast")

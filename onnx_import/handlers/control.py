@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.inference import declared_type
+from tritonops.onnx_import.building.values import Value, loosened, tensor_type
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
-from tritonops.onnx_import.inference import declared_type
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value, loosened, tensor_type
 
 # The shape and dtype of one step's result, for a loop that takes no step.
 Blank = tuple[list[int], torch.dtype | None]

@@ -8,11 +8,11 @@ from torch import Tensor, fx
 
 import tritonops
 from tritonops import geometry
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers._windows import AutoPad, window
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 def conv_arguments(

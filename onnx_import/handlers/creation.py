@@ -11,10 +11,10 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value, fits_host, literal_value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value, fits_host, literal_value
 
 
 @lower("Constant", place="host")

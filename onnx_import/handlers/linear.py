@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import INTEGERS
-from tritonops.onnx_import.values import Value
 
 
 @lower("MatMul", place="kernels")

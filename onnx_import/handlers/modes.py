@@ -10,10 +10,10 @@ from torch import Tensor, fx, nn
 
 import tritonops
 from tritonops.autograd.blocks import Norm
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 class Switchable(nn.Module):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import flatten
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 @lower("LayerNormalization", place="kernels")

@@ -11,11 +11,11 @@ from torch import Tensor, fx
 
 import tritonops
 from tritonops import geometry
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers._windows import AutoPad, pairs, window
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 def _pool_arguments(

@@ -9,13 +9,13 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.casts import to_float8
 from tritonops.onnx_import.handlers.convolution import conv_arguments
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import FLOAT8S, INTEGERS, NARROW_RANGES, STORAGE_DTYPES, type_name
-from tritonops.onnx_import.values import Value
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

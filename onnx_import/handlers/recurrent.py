@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.indexing import reverse_sequence
 from tritonops.onnx_import.registry import lower
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx
 
 import tritonops
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
 from tritonops.onnx_import.tensors import FLOATS
-from tritonops.onnx_import.values import Value
 
 # Each reduces the given axes, of which there is at least one, and keeps them.
 Reducer = Callable[[Tensor, list[int]], Tensor]

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritonops.onnx_import.building.host import round_to_float32
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
-from tritonops.onnx_import.host import round_to_float32
 from tritonops.onnx_import.registry import register
 
 Coordinates = Literal[

@@ -9,10 +9,10 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, fx
 
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value, host_value, tensor_type
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value, host_value, tensor_type
 
 Tensors = Any  # not annotated as a list, which would ask for the elements of a tensor
 

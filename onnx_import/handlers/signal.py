@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
+from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.site import Site
-from tritonops.onnx_import.values import Value
 
 
 def _numbers(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
-from tritonops.runtime import gates
+from tritonops.offline import gates
 
 ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish"]
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])

@@ -14,7 +14,7 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
 from tritonops.autograd.blocks import Branch, Conv, Linear, Norm, block, joined
 from tritonops.errors import ArgumentError
-from tritonops.kernels import matmul_plan
+from tritonops.kernels.gemm import matmul_plan
 
 ACTIVATIONS = [None, "relu", "leaky_relu", "relu6", "silu", "gelu", "hardswish", "tanh"]
 

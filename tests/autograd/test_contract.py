@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritonops
 from tests.autograd.ops import EXHAUSTIVE, HEAVY, OPS, QUICK, RANDOM, rows
 from tests.harness import DEVICE, assert_close, on_kernels
-from tritonops.runtime import Launch, gates, modes
-from tritonops.runtime.compiler import compile_for
+from tritonops.offline import gates
+from tritonops.offline.compiler import compile_for
+from tritonops.runtime import Launch, modes
 from tritonops.runtime.targets import TARGETS
 
 

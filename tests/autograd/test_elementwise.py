@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests.harness import DEVICE, check, on_kernels, randn
-from tritonops.autograd._reductions import sum_to_shape
+from tritonops.autograd.common.reductions import sum_to_shape
 
 BROADCASTS = {
     "same shape": ((5, 7, 64), (5, 7, 64)),

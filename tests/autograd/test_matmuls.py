@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tritonops
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
-from tritonops.kernels import matmul_plan
+from tritonops.kernels.gemm import matmul_plan
 from tritonops.runtime.targets import TARGETS, Target
 
 SHAPES = [

@@ -11,7 +11,7 @@ import torch
 import tritonops
 from tritonops.cli.models import with_random_inputs
 from tritonops.cli.tune import tune_model
-from tritonops.kernels.tuner import Tuner
+from tritonops.kernels.gemm.tuner import Tuner
 from tritonops.runtime.targets import TARGETS
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would be used")

@@ -7,7 +7,7 @@ import torch
 import tritonops.kernels
 from benchmarks.suites import SUITES
 from tritonops.bench import checkup, measuring
-from tritonops.kernels import local_response
+from tritonops.kernels.norm import local_response
 from tritonops.runtime.targets import TARGETS
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import tritonops
 from tests.harness import DEVICE, check, on_kernels, randn
 from tritonops.codegen.primitives import LIBDEVICE
-from tritonops.runtime import gates
+from tritonops.offline import gates
 
 _UNARY = "neg abs sign floor ceil trunc round sqrt sigmoid tanh square logit reciprocal frac isnan isinf isfinite"
 _ACTIVATIONS = (

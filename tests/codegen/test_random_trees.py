@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests.harness import DEVICE, on_kernels, randn
-from tritonops.runtime import gates
+from tritonops.offline import gates
 
 # Each is smooth or has its corners where random data does not fall, and keeps values near 1.
 UNARY = [

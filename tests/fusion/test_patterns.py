@@ -10,7 +10,7 @@ from torch import nn
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons, step
 from tests.harness import DEVICE, assert_close, on_kernels
-from tritonops.autograd._handover import Mailbox
+from tritonops.autograd.common.handover import Mailbox
 
 
 def layers(function):

@@ -10,10 +10,10 @@ import torch
 
 import tritonops
 from tests.harness import check, randn
-from tritonops.kernels import tiling
 from tritonops.kernels.conv.packing import Banded
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.tuner import forget_plans
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.tuner import forget_plans
 
 
 def _taps(kernel, stride, dilation, counts):

@@ -4,7 +4,7 @@ import torch
 
 import tritonops
 from tritonops.kernels import conv
-from tritonops.kernels.epilogue import Upstream
+from tritonops.kernels.gemm.epilogue import Upstream
 from tritonops.runtime.targets import TARGETS
 
 FORMS = ["residual", "statistics", "inference", "upstream", "upstream with a skip"]

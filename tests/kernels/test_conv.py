@@ -12,7 +12,8 @@ import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
-from tritonops.kernels import matmul_plan, product, tiling
+from tritonops.kernels.gemm import launches as product
+from tritonops.kernels.gemm import matmul_plan, tiling
 from tritonops.runtime import Launch, modes
 from tritonops.runtime.targets import TARGETS
 

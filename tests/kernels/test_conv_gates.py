@@ -12,7 +12,7 @@ import tritonops
 from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, failures, judge
 from benchmarks.shapes import PASSES, Row, load_rows
 from tests.kernels.fused_forms import FORMS, compile_form
-from tritonops.runtime import gates
+from tritonops.offline import gates
 from tritonops.runtime.targets import TARGETS
 
 UNSEEN = [

@@ -12,8 +12,8 @@ import tritonops
 from benchmarks.shapes import load_rows
 from tests.harness import assert_close, on_kernels
 from tests.kernels.conv_cases import Case, planned_as_large, random_case
-from tritonops.kernels.conv import neighbours
-from tritonops.runtime.ahead import planning
+from tritonops.kernels.conv import depth_to_space as neighbours
+from tritonops.offline.ahead import planning
 from tritonops.runtime.targets import TARGETS
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonops
-from tritonops.runtime import gates, sass
+from tritonops.offline import gates, sass
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness import DEVICE, assert_close, on_kernels, randn
-from tritonops.kernels.channel_norm.from_sums import backward_from_sums
+from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.runtime import poisoned, target_for
 
 

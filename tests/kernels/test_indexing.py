@@ -5,9 +5,10 @@ import triton.language as tl
 
 import tritonops
 from tests.harness import DEVICE, on_kernels
-from tritonops.kernels import indexing
-from tritonops.kernels.indexing import decode_sizes, decode_strides, offset_of, unravel, unravel_static
-from tritonops.runtime import Plan, gates, launch
+from tritonops.kernels.common import indexing
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, unravel, unravel_static
+from tritonops.offline import gates
+from tritonops.runtime import Plan, launch
 
 
 @triton.jit

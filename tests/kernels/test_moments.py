@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.harness import assert_close, on_kernels, randn
-from tritonops.kernels.moments import merge_moments, store_tile_moments
+from tritonops.kernels.common.welford import merge_moments, store_tile_moments
 from tritonops.runtime import Plan, launch, scratch, target_for
 
 

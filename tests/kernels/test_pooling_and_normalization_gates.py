@@ -7,7 +7,7 @@ import torch
 
 import tritonops
 from tritonops.geometry import dense_strides
-from tritonops.runtime import gates
+from tritonops.offline import gates
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import tritonops
-from tritonops.kernels import product, tuner
-from tritonops.kernels.tuner import Tuner, planning_by
+from tritonops.kernels.gemm import launches as product
+from tritonops.kernels.gemm import tuner
+from tritonops.kernels.gemm.tuner import Tuner, planning_by
 from tritonops.runtime import Launch, modes, tuning_cache
 from tritonops.runtime.targets import TARGETS
 from tritonops.runtime.tuning_cache import Winner

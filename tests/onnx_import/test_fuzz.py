@@ -9,7 +9,7 @@ import pytest
 from tests.onnx_import import test_control, test_host
 from tests.onnx_import.support import assert_same, floats, run, run_onnxruntime, small_network
 from tritonops import onnx_import
-from tritonops.onnx_import.storage import bodies
+from tritonops.onnx_import.files.storage import bodies
 
 SEEDS = {
     "network": (small_network(), [floats(2, 3, 6, 6)]),

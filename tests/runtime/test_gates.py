@@ -7,7 +7,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tritonops
-from tritonops.runtime import Plan, gates, launch
+from tritonops.offline import gates
+from tritonops.runtime import Plan, launch
 
 
 @triton.jit

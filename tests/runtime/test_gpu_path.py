@@ -13,7 +13,8 @@ import triton
 import tritonops
 from tests.autograd.ops import OPS
 from tests.harness import DEVICE
-from tritonops.runtime import Plan, compiler, launching, targets
+from tritonops.offline import compiler
+from tritonops.runtime import Plan, launching, targets
 
 FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "group_norm", "dropout"]
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 import tritonops
 from tests.harness import DEVICE, check, on_kernels, randn
-from tritonops.autograd._operator import Operator, register
+from tritonops.autograd.common.operator import Operator, register
 from tritonops.runtime import Plan, launch
 
 

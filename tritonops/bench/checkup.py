@@ -15,12 +15,12 @@ import tritonops
 from tritonops.bench.cases import CHANNELS_FIRST, CHANNELS_LAST, Maker, Workload, switches
 from tritonops.bench.examples import EXAMPLES, Weight
 from tritonops.bench.measuring import plan_text
-from tritonops.kernels.product import Product
-from tritonops.kernels.tiling import Choice
-from tritonops.kernels.tuner import Problem, planning_by
+from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.tiling import Choice
+from tritonops.kernels.gemm.tuner import Problem, planning_by
+from tritonops.offline.ahead import planning
 from tritonops.runtime import Plan, Target, modes
 from tritonops.runtime.accuracy import DTYPES, TOLERANCE, relative_error
-from tritonops.runtime.ahead import planning
 
 # In order of importance. A later one is checked only where it reaches something new.
 _SETTINGS = (

@@ -10,7 +10,8 @@ import torch
 
 import tritonops
 from tritonops.bench.cases import switches
-from tritonops.runtime import Target, gates, tuning_cache
+from tritonops.offline import gates
+from tritonops.runtime import Target, tuning_cache
 from tritonops.runtime.accuracy import DTYPES
 from tritonops.runtime.targets import device_target
 from tritonops.runtime.timing import Stopwatch

@@ -18,11 +18,12 @@ from tritonops.bench.isolation import explain
 from tritonops.bench.machine import REHEARSAL, Machine
 from tritonops.bench.results import Row
 from tritonops.fusion.counting import Kernel, counted
-from tritonops.kernels import tuner
-from tritonops.kernels.product import Product
-from tritonops.runtime import Launch, Plan, Target, gates, sass
+from tritonops.kernels.gemm import tuner
+from tritonops.kernels.gemm.launches import Product
+from tritonops.offline import gates, sass
+from tritonops.offline.ahead import Pending, compile_ahead, planning
+from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
-from tritonops.runtime.ahead import Pending, compile_ahead, planning
 from tritonops.runtime.timing import Run, Stopwatch
 
 # In any dtype, a few of a network's activations round to the other side of a kink, and change every gradient upstream.

@@ -16,10 +16,10 @@ from tritonops import onnx_import
 from tritonops.bench import twins
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted
+from tritonops.offline.ahead import Pending, planning
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.module import held_tensors
 from tritonops.runtime import Target
-from tritonops.runtime.ahead import Pending, planning
 
 Tensor = torch.Tensor
 

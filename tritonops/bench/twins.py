@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tritonops.autograd._operator import REFERENCES
+from tritonops.autograd.common.operator import REFERENCES
 
 aten = torch.ops.aten
 

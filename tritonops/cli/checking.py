@@ -15,9 +15,9 @@ from tritonops.cli.devices import Place
 from tritonops.errors import ArgumentError
 from tritonops.onnx_import.backend import PreparedModel
 from tritonops.onnx_import.errors import first_line
-from tritonops.onnx_import.parsing import ParsedModel, node_label
-from tritonops.onnx_import.reading import file_format
-from tritonops.onnx_import.storage import split_model
+from tritonops.onnx_import.files.parsing import ParsedModel, node_label
+from tritonops.onnx_import.files.reading import file_format
+from tritonops.onnx_import.files.storage import split_model
 
 Arrays = dict[str, np.ndarray]
 

@@ -18,8 +18,9 @@ from tritonops.cli.arrays import ShapeOption
 from tritonops.cli.display import say
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
 from tritonops.errors import ArgumentError
-from tritonops.runtime import Launch, listing
-from tritonops.runtime.ahead import compile_ahead
+from tritonops.offline import listing
+from tritonops.offline.ahead import compile_ahead
+from tritonops.runtime import Launch
 from tritonops.runtime.targets import named_target
 
 FORMAT = 1

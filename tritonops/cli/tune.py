@@ -17,9 +17,9 @@ from tritonops.cli.display import say, show_table
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
-from tritonops.kernels.tuner import Contest, Tuner, planning_by
+from tritonops.kernels.gemm.tuner import Contest, Tuner, planning_by
+from tritonops.offline.ahead import compile_ahead, planning
 from tritonops.runtime import Target, tuning_cache
-from tritonops.runtime.ahead import compile_ahead, planning
 from tritonops.runtime.targets import device_target
 
 

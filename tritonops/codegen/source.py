@@ -31,7 +31,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tritonops.kernels import activations, arithmetic, folding, randomness
-from tritonops.kernels.indexing import decode_sizes, decode_strides, unravel
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, unravel
 """
 
 

@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, merge_axes, next_power_of_2
-from tritonops.kernels.indexing import index_type
+from tritonops.kernels.common.indexing import index_type
 from tritonops.runtime import Target
 
 _INTERPRETER_TILE = 2**18

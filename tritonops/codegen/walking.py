@@ -7,7 +7,7 @@ from typing import Any
 
 from tritonops.codegen.tiling import Group, Tiling
 from tritonops.geometry import ceil_div
-from tritonops.kernels.indexing import encode_divisors, encode_sizes, encode_strides
+from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, encode_strides
 
 
 class Walk:

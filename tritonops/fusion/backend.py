@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from tritonops.errors import ArgumentError
-from tritonops.fusion.lifting import lift_own_ops
 from tritonops.fusion.optimized import optimize
-from tritonops.fusion.rewriting import fuse_graph
+from tritonops.fusion.passes.lifting import lift_own_ops
+from tritonops.fusion.passes.pipeline import fuse_graph
 
 
 def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.fusion.guards import Guard
-from tritonops.fusion.rewriting import fuse_graph
+from tritonops.fusion.passes.pipeline import fuse_graph
 from tritonops.fusion.state import CONSTANTS, Reads, Untraceable
 from tritonops.fusion.tracing import Tracer, current_modes
 from tritonops.fusion.watching import CHANGES_A_CONTAINER, Hooked, Watcher, call_watched

@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
-from tritonops.autograd._arguments import empty, is_channels_last
-from tritonops.autograd._operator import Bystander, Operator
+from tritonops.autograd.common.arguments import empty, is_channels_last
+from tritonops.autograd.common.operator import Bystander, Operator
 from tritonops.geometry import span
 from tritonops.runtime import Launch, Plan, modes
 from tritonops.runtime.targets import named_target

@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from tritonops.fusion.captures import Graph, Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, scratch_copy
-from tritonops.fusion.nodes import is_ours, name_of, steps
+from tritonops.fusion.graph.nodes import is_ours, name_of, steps
 from tritonops.fusion.optimized import optimize, runner_of, unoptimized
 
 _PLUMBING = ("restore_layout", "reshape", "share_of_one_batch", "Branch")

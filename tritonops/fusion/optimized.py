@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd._operator import is_transformed
+from tritonops.autograd.common.operator import is_transformed
 from tritonops.fusion.running import Runner, Swapping, is_tracing
 from tritonops.runtime import modes
 

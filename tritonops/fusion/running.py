@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from tritonops.fusion.captures import Call, Capture, Graph, Refusal, capture
 from tritonops.fusion.guards import Detour
-from tritonops.fusion.twins import twin_of
+from tritonops.fusion.passes.replacements import twin_of
 
 # How often one part is traced. A forward that reads sizes is traced for each shape, and must not be for ever.
 _MOST_CAPTURES = 16

@@ -20,13 +20,13 @@ from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from tritonops.autograd._arguments import empty, is_channels_last
+from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.codegen.builder import Value
-from tritonops.fusion.effects import is_in_place
-from tritonops.fusion.nodes import name_of
+from tritonops.fusion.graph.effects import is_in_place
+from tritonops.fusion.graph.nodes import name_of
 from tritonops.fusion.own_calls import OWN_FUNCTIONS, called_in
+from tritonops.fusion.passes.replacements import PLAIN_TYPES
 from tritonops.fusion.state import Place, Reads, Untraceable
-from tritonops.fusion.twins import PLAIN_TYPES
 from tritonops.fusion.watching import Watcher
 
 _LITERALS = (type(None), bool, int, float, complex, str, type(...), range)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd import blocks
-from tritonops.autograd._arguments import check_activation
+from tritonops.autograd.common.arguments import check_activation
 from tritonops.autograd.shapes import cat
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, per_axis

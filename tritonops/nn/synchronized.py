@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tritonops.autograd._sync_batch_norm import sync_batch_norm
+from tritonops.autograd.batch_normalization.sync_ops import sync_batch_norm
 from tritonops.errors import ArgumentError
 from tritonops.nn.normalization import BatchNorm, batch_norm_arguments
 

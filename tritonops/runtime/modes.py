@@ -51,7 +51,7 @@ def _on_internals(tool: str) -> Iterator[None]:
 def interpreter_mode(target: Target, sanitize: bool) -> Mode:
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
         with _on_internals("interpret"):
-            from tritonops.runtime.interpreter import run_interpreted
+            from tritonops.offline.interpreter import run_interpreted
 
             return Launch._of(plan, traffic=run_interpreted(plan, operands, sanitize))
 
@@ -60,7 +60,7 @@ def interpreter_mode(target: Target, sanitize: bool) -> Mode:
 
 def _compile_only(target: Target, plan: Plan, operands: tuple[Any, ...]) -> Launch:
     with _on_internals("dry_run"):
-        from tritonops.runtime.compiler import compile_for
+        from tritonops.offline.compiler import compile_for
 
         return Launch._of(plan, kernel=compile_for(target, plan, operands))
 

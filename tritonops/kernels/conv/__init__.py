@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tritonops.geometry import Ints
-from tritonops.kernels.channel_norm.columns import Parameters, strides_of
+from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.epilogue import Extras, Output, Upstream
-from tritonops.kernels.indexing import accumulator_dtype
-from tritonops.kernels.product import Product
-from tritonops.kernels.tiling import Arithmetic
-from tritonops.kernels.tuner import tunable_plan
-from tritonops.kernels.views import moved
+from tritonops.kernels.gemm.epilogue import Extras, Output, Upstream
+from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.kernels.gemm.tuner import tunable_plan
+from tritonops.kernels.norm.batch.columns import Parameters, strides_of
 from tritonops.runtime import Spec, Target, scratch, spec_of
 
 Tensor = torch.Tensor

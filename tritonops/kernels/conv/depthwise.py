@@ -7,13 +7,20 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
+from tritonops.kernels.common.indexing import (
+    accumulator_dtype,
+    constants,
+    decode_sizes,
+    index_type,
+    unravel,
+    unravel_static,
+)
+from tritonops.kernels.common.tile_io import Layout, layout_of
+from tritonops.kernels.common.views import contiguous, moved, without_axis
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel
-from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.indexing import accumulator_dtype, constants, decode_sizes, index_type, unravel, unravel_static
-from tritonops.kernels.product import Main, Product, Repack
-from tritonops.kernels.tile_io import Layout, layout_of
-from tritonops.kernels.views import contiguous, moved, without_axis
+from tritonops.kernels.conv.register_blocking import Strips, Table, load_columns, replaced, strip_pixel
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.gemm.launches import Main, Product, Repack
 from tritonops.runtime import Plan, Spec, register_limit
 
 

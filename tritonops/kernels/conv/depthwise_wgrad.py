@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static
+from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile
+from tritonops.kernels.common.views import moved, without_axis
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.conv.strips import Strips, Table, load_columns, replaced, strip_pixel, unpacked
-from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static
-from tritonops.kernels.product import Main, Product, plan_product
-from tritonops.kernels.tile_io import Layout, layout_of, load_tile
-from tritonops.kernels.tiling import PARTIAL_SUM_BYTES, zero_product
-from tritonops.kernels.views import moved, without_axis
+from tritonops.kernels.conv.register_blocking import Strips, Table, load_columns, replaced, strip_pixel, unpacked
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.gemm.launches import Main, Product, plan_product
+from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES, zero_product
 from tritonops.runtime import Plan, Spec
 
 _MOST_SUMS = 9  # a program takes every tap of a filter this small, and so reads x and dy once

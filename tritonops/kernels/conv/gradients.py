@@ -8,10 +8,10 @@ import torch
 
 from tritonops.geometry import dense_strides, prefers_channels_last
 from tritonops.kernels.conv import SWITCHES, gather_product, wgrad_product
-from tritonops.kernels.epilogue import NO_EXTRAS, Output
-from tritonops.kernels.product import Product
-from tritonops.kernels.tiling import Arithmetic
-from tritonops.kernels.tuner import follows_tuning
+from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
+from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.kernels.gemm.tuner import follows_tuning
 from tritonops.runtime import Spec, Target, poisoned, spec_of
 
 Tensor = torch.Tensor

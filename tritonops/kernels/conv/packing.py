@@ -10,13 +10,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tritonops.geometry import Ints, is_dense, round_up
-from tritonops.kernels.conv.gather import Gather
+from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
+from tritonops.kernels.conv.implicit_gemm import Gather
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.epilogue import Output
-from tritonops.kernels.product import Repack, Unpacking
-from tritonops.kernels.split_sum import Terms
-from tritonops.kernels.tiling import PARTIAL_SUM_BYTES
-from tritonops.kernels.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
+from tritonops.kernels.gemm.epilogue import Output
+from tritonops.kernels.gemm.launches import Repack, Unpacking
+from tritonops.kernels.gemm.split_k import Terms
+from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES
 from tritonops.runtime import Spec
 
 Rewritten = tuple[Ints, Unpacking] | None

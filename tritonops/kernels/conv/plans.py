@@ -5,23 +5,19 @@ from __future__ import annotations
 import math
 
 from tritonops.geometry import merge_axes, round_up
-from tritonops.kernels import tiling
-from tritonops.kernels.conv import (
-    depthwise,
-    depthwise_wgrad,
-    gather_boxes,
-    gather_pointers,
-    wgrad_boxes,
-    wgrad_pointers,
-)
-from tritonops.kernels.conv.neighbours import Neighbours
+from tritonops.kernels.common.views import contiguous, moved, permuted
+from tritonops.kernels.conv import depthwise, depthwise_wgrad, wgrad_pointers
+from tritonops.kernels.conv import implicit_gemm_pointers as gather_pointers
+from tritonops.kernels.conv import implicit_gemm_tma as gather_boxes
+from tritonops.kernels.conv import wgrad_tma as wgrad_boxes
+from tritonops.kernels.conv.depth_to_space import Neighbours
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.epilogue import Output
-from tritonops.kernels.matmul_plan import Matmul, is_wide, plan_merged
-from tritonops.kernels.product import Product, plan_product
-from tritonops.kernels.tiling import Choice, Work
-from tritonops.kernels.views import contiguous, moved, permuted
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Output
+from tritonops.kernels.gemm.launches import Product, plan_product
+from tritonops.kernels.gemm.matmul_plan import Matmul, is_wide, plan_merged
+from tritonops.kernels.gemm.tiling import Choice, Work
 from tritonops.runtime import Spec
 
 

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from tritonops.geometry import Ints, round_up
-from tritonops.kernels.tiling import Arithmetic
-from tritonops.runtime import gates
+from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.offline import gates
 
 
 class Conv(NamedTuple):

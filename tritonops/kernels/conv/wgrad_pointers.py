@@ -8,11 +8,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels import tiling
-from tritonops.kernels.conv.gather import Gather
-from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.indexing import (
+from tritonops.kernels.common.indexing import (
     constants,
     decode_sizes,
     encode_divisors,
@@ -22,9 +18,13 @@ from tritonops.kernels.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.product import Main
-from tritonops.kernels.tiling import Choice, zero_product
-from tritonops.kernels.views import moved
+from tritonops.kernels.common.views import moved
+from tritonops.kernels.conv.implicit_gemm import Gather
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.gemm.launches import Main
+from tritonops.kernels.gemm.tiling import Choice, zero_product
 from tritonops.runtime import Plan
 
 

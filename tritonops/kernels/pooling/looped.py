@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Window, ceil_div
-from tritonops.kernels.indexing import (
+from tritonops.kernels.common.indexing import (
     decode_sizes,
     decode_strides,
     divide,
@@ -25,7 +25,7 @@ from tritonops.kernels.indexing import (
     unravel,
     widen,
 )
-from tritonops.kernels.lanes import is_across_channels, locate, pointers_to, tiling
+from tritonops.kernels.common.lanes import is_across_channels, locate, pointers_to, tiling
 from tritonops.kernels.pooling.reductions import (
     Reduction,
     combine,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritonops.kernels.indexing import widen
+from tritonops.kernels.common.indexing import widen
 
 
 class Reduction(NamedTuple):

@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, Window, ceil_div
-from tritonops.kernels.indexing import constants, decode_sizes, encode_sizes, unravel_static, widen
-from tritonops.kernels.lanes import is_across_channels, line_of, locate, run_width, tiling
+from tritonops.kernels.common.indexing import constants, decode_sizes, encode_sizes, unravel_static, widen
+from tritonops.kernels.common.lanes import is_across_channels, line_of, locate, run_width, tiling
+from tritonops.kernels.common.runs import load_run, store_run
 from tritonops.kernels.pooling.reductions import (
     Reduction,
     combine,
@@ -25,7 +26,6 @@ from tritonops.kernels.pooling.reductions import (
     term,
     times_term_derivative,
 )
-from tritonops.kernels.runs import load_run, store_run
 from tritonops.runtime import Plan, Spec, Target
 
 _LONGEST_RUN = 32  # input elements that a lane holds in registers

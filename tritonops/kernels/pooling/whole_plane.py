@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.indexing import accumulator_dtype, decode_sizes, encode_sizes
-from tritonops.kernels.matrix_view import (
+from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
+from tritonops.kernels.common.matrix_view import (
     MatrixView,
     block_of,
     broadcast_spec,

@@ -1,0 +1,177 @@
+"""What convolutions and matmuls share: the arguments, results and backward of their epilogue.
+
+Both ops begin (left, right, bias, residual, alpha, beta, activation, slope, keep_preactivation, return_stats), and give
+(y, preactivation, stats).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonops.autograd.common.arguments import check_activation, empty, is_channels_last
+from tritonops.autograd.common.operator import Operator, register, run
+from tritonops.autograd.common.reductions import sum_to_shape
+from tritonops.autograd.elementwise import add, mul
+from tritonops.errors import ArgumentError
+from tritonops.geometry import broadcasts_to, holds
+from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.gemm import epilogue_backward as kernels
+from tritonops.reference import epilogue as reference
+
+Tensor = torch.Tensor
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+SCHEMA = (
+    "Tensor? bias, Tensor? residual, float alpha, float beta, str? activation, float slope, "
+    "bool keep_preactivation, bool return_stats"
+)
+
+
+def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
+    """Piecewise linear activations put y on the same piece as their argument, so backward needs nothing more."""
+    return activation in (None, "relu", "relu6") or (activation == "leaky_relu" and slope >= 0)
+
+
+def epilogue_arguments(
+    op: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    residual: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    slope: float,
+    return_stats: bool,
+) -> tuple[Any, ...]:
+    """Check a caller's epilogue for a result of this shape, and give the op's arguments from `alpha` on."""
+    check_activation(op, activation)
+    if residual is not None:
+        if not broadcasts_to(residual.shape, shape):
+            raise ArgumentError(
+                f"{op}: residual has shape {tuple(residual.shape)}, which does not broadcast to {tuple(shape)}"
+            )
+        if residual.dtype != dtype:
+            raise ArgumentError(f"{op}: residual has dtype {residual.dtype}; it must be the input's, {dtype}")
+    if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and isinstance(slope, _NUMBERS)):
+        named = {"alpha": alpha, "beta": beta, "negative_slope": slope}
+        name = next(name for name, value in named.items() if not isinstance(value, _NUMBERS))
+        raise TypeError(f"{op}: {name} must be a Python number, got {type(named[name]).__name__}")
+    if return_stats and not holds(math.prod(shape) > 0):
+        raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
+    keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
+    return float(alpha), float(beta), activation, float(slope), keep, bool(return_stats)
+
+
+def epilogue_outputs(y: Tensor, channel_axis: int, keep_preactivation: bool, return_stats: bool) -> tuple[Any, ...]:
+    return (
+        y,
+        y.new_empty_strided(y.shape, y.stride()) if keep_preactivation else None,
+        y.new_empty((2, y.shape[channel_axis]), dtype=accumulator_dtype(y.dtype)) if return_stats else None,
+    )
+
+
+def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the tensors to save: left, right, and where the activation's derivative is taken, each if needed."""
+    left, right, _, residual, ctx.alpha, ctx.beta, ctx.activation, ctx.slope = inputs[:8]
+    y, preactivation, stats = output
+    at = y if ctx.activation and derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
+    ctx.residual_shape = None if residual is None else residual.shape
+    ctx.set_materialize_grads(False)
+    if stats is not None:
+        ctx.mark_non_differentiable(stats)
+    return left if right.requires_grad else None, right if left.requires_grad else None, at
+
+
+def through_epilogue(
+    ctx: Any,
+    at: Tensor | None,
+    grads: tuple[Any, ...],
+    channel_axis: int,
+    repack: bool = False,
+    dbias: Any = None,
+    is_plain: bool = False,
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    """The gradients of the preactivation, the bias and the residual.
+
+    `repack` asks for the first channels-last. `dbias` is given if it is known already. `is_plain` says that
+    nothing records or transforms this backward.
+    """
+    dy, direct, _ = grads  # only a second derivative reaches the preactivation directly
+    activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
+    if dy is None and direct is None:
+        return None, None, None
+    if activation and at is None:
+        raise RuntimeError(f"this {activation} was traced with gradients off, and kept nothing for its derivative")
+    if direct is not None:
+        if dy is not None:
+            direct = add(direct, behind_activation(dy, at, activation, ctx.slope))
+        dy, at, activation = direct, None, None
+    dz, wants_bias = dy, wants_bias and dbias is None
+    if activation or repack or wants_bias:
+        channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
+        wanted = bool(activation or repack), wants_bias
+        arguments = dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last
+        dz, sums = run(EpilogueBackward, *arguments) if is_plain else _epilogue_backward(*arguments)
+        dz, dbias = dy if dz is None else dz, sums if wants_bias else dbias
+    if not wants_residual:
+        return dz, dbias, None
+    dresidual = sum_to_shape(dz, ctx.residual_shape)
+    return dz, dbias, dresidual if ctx.beta == 1 else mul(dresidual, ctx.beta)
+
+
+def behind_activation(grad: Tensor, at: Tensor | None, activation: str | None, slope: float, order: int = 1) -> Tensor:
+    """grad × a derivative of the activation, in the layout of `at`."""
+    if activation is None or at is None:
+        return grad
+    channels_last = is_channels_last(at)
+    return _epilogue_backward(
+        grad, at, activation, slope, order, 1 if channels_last else -1, True, False, channels_last
+    )[0]
+
+
+class EpilogueBackward(Operator):
+    """dz = dy × the activation's first or second derivative at z, and the sum of dz for each channel."""
+
+    schema = (
+        "epilogue_backward(Tensor dy, Tensor? z, str? activation, float slope, int order, int channel_axis, "
+        "bool wants_dz, bool wants_sum, bool channels_last) -> (Tensor?, Tensor?)"
+    )
+    kernels = staticmethod(kernels.epilogue_backward)
+    reference = staticmethod(reference.epilogue_backward)
+
+    @staticmethod
+    def outputs(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+        channel_axis, wants_dz, wants_sum, channels_last = arguments[-4:]
+        dz = empty(dy, dy.shape, channels_last) if wants_dz else None
+        return dz, dy.new_empty((dy.shape[channel_axis],)) if wants_sum else None
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.activation, ctx.slope, ctx.order, ctx.channel_axis = inputs[2:6]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        if ctx.order > 1:
+            raise NotImplementedError("tritonops has no third derivative of a fused activation")
+        (dy, z), (grad, sum_grad) = ctx.saved_tensors, grads
+        if sum_grad is not None:
+            spread = sum_grad.expand(dy.movedim(ctx.channel_axis, -1).shape).movedim(-1, ctx.channel_axis)
+            grad = spread if grad is None else add(grad, spread)
+        if grad is None or z is None:
+            return grad, *[None] * 8
+
+        def times(factor: Tensor, order: int) -> Tensor:
+            return behind_activation(factor, z, ctx.activation, ctx.slope, order)
+
+        curved = ctx.needs_input_grad[1] and ctx.activation not in ("relu", "relu6", "leaky_relu")
+        return times(grad, 1), times(mul(grad, dy), 2) if curved else None, *[None] * 7
+
+
+_epilogue_backward = register(EpilogueBackward)

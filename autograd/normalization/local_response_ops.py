@@ -1,0 +1,84 @@
+"""Local response normalization."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd.common.operator import Operator, register
+from tritonops.errors import ArgumentError
+from tritonops.geometry import per_axis
+from tritonops.reference import normalization as reference
+from tritonops.runtime import Target
+
+Tensor = torch.Tensor
+
+_RESPONSE = "int before, int after, float alpha, float beta, float k"
+
+
+class LocalResponseNorm(Operator):
+    """x / (k + alpha × Σ x²)^beta, summed from `before` channels below each one to `after` above it."""
+
+    schema = f"local_response_norm(Tensor input, {_RESPONSE}) -> Tensor"
+    reference = staticmethod(reference.local_response)
+
+    @staticmethod
+    def outputs(input: Tensor, *_: Any) -> Tensor:
+        return empty(input, input.shape, is_channels_last(input))
+
+    @staticmethod
+    def kernels(target: Target, y: Tensor, input: Tensor, *response: Any) -> None:
+        from tritonops.kernels.norm.local_response import Response, local_response
+
+        local_response(target, Response(*response), y, input)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.response = inputs[1:]
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _backward(grad, *ctx.saved_tensors, *ctx.response), None, None, None, None, None
+
+
+class _LocalResponseNormBackward(Operator):
+    schema = f"local_response_norm_backward(Tensor grad, Tensor input, {_RESPONSE}) -> Tensor"
+    reference = staticmethod(reference.local_response_backward)
+
+    @staticmethod
+    def outputs(grad: Tensor, input: Tensor, *_: Any) -> Tensor:
+        return LocalResponseNorm.outputs(input)
+
+    @staticmethod
+    def kernels(target: Target, dx: Tensor, grad: Tensor, input: Tensor, *response: Any) -> None:
+        from tritonops.kernels.norm.local_response import Response, local_response
+
+        local_response(target, Response(*response), dx, input, grad)
+
+
+_forward = register(LocalResponseNorm)
+_backward = register(_LocalResponseNormBackward)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, window: str = "torch"
+) -> Tensor:
+    """As `torch.nn.functional.local_response_norm`: x / (k + alpha / size × Σ x²)^beta over `size` channels.
+
+    An even window has its extra channel below the centre if `window` is "torch", and above it if "onnx".
+    """
+    op = "local_response_norm"
+    check_tensors(op, input=input)
+    check_dtype(op, "input", input)
+    if input.ndim < 3:
+        raise ArgumentError(f"{op}: input must be (N, C, ...) with 3 or more axes, got shape {tuple(input.shape)}")
+    if window not in ("torch", "onnx"):
+        raise ArgumentError(f"{op}: window must be 'torch' or 'onnx', got {window!r}")
+    (size,) = per_axis(op, "size", size, 1)
+    before = size // 2 if window == "torch" else (size - 1) // 2
+    if input.is_cuda or input.ndim > 3:  # where autocast gives its twin's result in float32
+        (input,) = autocast(input, dtype=torch.float32)
+    return _forward(input, before, size - 1 - before, float(alpha) / size, float(beta), float(k))

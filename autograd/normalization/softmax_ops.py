@@ -1,0 +1,102 @@
+"""Softmax and log-softmax."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from tritonops.autograd import second_derivatives as second
+from tritonops.autograd.common.arguments import check_dtype, check_tensors
+from tritonops.autograd.common.operator import Operator, register
+from tritonops.reference import normalization as reference
+from tritonops.runtime import Target
+
+Tensor = torch.Tensor
+
+
+class Softmax(Operator):
+    """Softmax along `axis`, or its logarithm. With `to_float32`, half-precision input gives a float32 result."""
+
+    schema = "softmax(Tensor input, int axis, bool log, bool to_float32) -> Tensor"
+
+    @staticmethod
+    def outputs(input: Tensor, axis: int, log: bool, to_float32: bool) -> Tensor:
+        return input.new_empty(input.shape, dtype=torch.float32 if to_float32 else None)
+
+    @staticmethod
+    def kernels(target: Target, y: Tensor, input: Tensor, axis: int, log: bool, _: bool) -> None:
+        from tritonops.kernels.norm import softmax as kernels
+
+        kernels.softmax(target, axis % max(input.ndim, 1), log, y, input)
+
+    @staticmethod
+    def reference(input: Tensor, axis: int, log: bool, _: bool) -> Tensor:
+        return reference.softmax(input, axis, log)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.arguments = (*inputs[1:3], inputs[0].dtype)
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _backward(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None
+
+
+class _SoftmaxBackward(second.Restated):
+    schema = "softmax_backward(Tensor grad, Tensor output, int axis, bool log, ScalarType input_dtype) -> Tensor"
+    restated, varying = staticmethod(second.softmax_backward), 2
+
+    @staticmethod
+    def outputs(grad: Tensor, y: Tensor, axis: int, log: bool, dtype: torch.dtype) -> Tensor:
+        return y.new_empty(y.shape, dtype=dtype)
+
+    @staticmethod
+    def kernels(target: Target, dx: Tensor, grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> None:
+        from tritonops.kernels.norm import softmax as kernels
+
+        kernels.softmax(target, axis % max(y.ndim, 1), log, dx, grad, y)
+
+    @staticmethod
+    def reference(grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> Tensor:
+        return reference.softmax_backward(grad, y, axis, log)
+
+
+_forward = register(Softmax)
+_backward = register(_SoftmaxBackward)
+
+
+def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: torch.dtype | None) -> Tensor:
+    check_tensors(op, input=input)
+    if isinstance(stacklevel, torch.dtype):  # where `torch.softmax` has its dtype
+        dtype, stacklevel = stacklevel, 3
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{op}: leaving out dim is deprecated; pass dim={dim}", stacklevel=stacklevel)
+    if not isinstance(dim, int):
+        raise TypeError(f"{op}: dim must be an int, got {dim!r}")
+    rank = max(input.ndim, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"{op}: dim must lie in [{-rank}, {rank - 1}] for shape {tuple(input.shape)}, got {dim}")
+    is_half = input.dtype in (torch.float16, torch.bfloat16)
+    if dtype is None and is_half and input.is_cuda and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    to_float32 = is_half and dtype == torch.float32
+    if dtype is not None and not to_float32:
+        input = input.to(dtype)
+    check_dtype(op, "input", input)
+    return _forward(input, dim % rank, op == "log_softmax", to_float32)
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.nn.functional.softmax` and `torch.softmax`, along any axis of any length."""
+    return _softmax("softmax", input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `torch.nn.functional.log_softmax` and `torch.log_softmax`, along any axis of any length."""
+    return _softmax("log_softmax", input, dim, _stacklevel, dtype)

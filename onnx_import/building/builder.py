@@ -1,0 +1,241 @@
+"""Walks an ONNX graph once, and turns each node into calls, host arithmetic or a constant."""
+
+from __future__ import annotations
+
+import keyword
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+from torch import fx
+
+from tritonops.onnx_import import registry
+from tritonops.onnx_import.building import host
+from tritonops.onnx_import.building.batching import Batch
+from tritonops.onnx_import.building.context import Site, Subgraph
+from tritonops.onnx_import.building.definitions import definition
+from tritonops.onnx_import.building.emitter import Emitter
+from tritonops.onnx_import.building.inference import infer_types
+from tritonops.onnx_import.building.values import Value, fits_host, literal_value, tensor_type
+from tritonops.onnx_import.errors import OnnxError, Problem, first_line
+from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_label
+from tritonops.onnx_import.registry import Handler, Place
+from tritonops.onnx_import.weights import Held
+
+
+class Step(NamedTuple):
+    """What became of one node. `parts` are the steps of its subgraphs or of its definition."""
+
+    node: ir.Node
+    place: Place | None
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+    parts: Sequence[Step]
+
+
+@dataclass
+class Build:
+    """What the builders of all the graphs in a model share."""
+
+    model: ParsedModel
+    held: Sequence[Held]
+    batch: Batch | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.stored: dict[int, Value] = {}  # by ordinal
+        self.copies: dict[tuple[str, int], Value] = {}
+        for index, held in enumerate(self.held):
+            proto = self.model.protos[held.ordinal]
+            value = Value(tensor_type(proto.data_type, proto.dims), weight=index, name=held.key)
+            self.copies |= dict.fromkeys(held.copied_for, value)
+            if not held.copied_for:
+                self.stored[held.ordinal] = value
+
+
+@dataclass
+class Builder:
+    """Builds the nodes of one scope."""
+
+    build: Build
+    emit: Emitter
+    opsets: Mapping[str, int]
+    names: ChainMap[str | None, Value | None] = field(default_factory=ChainMap)
+    steps: list[Step] = field(default_factory=list)
+    defines: ir.Node | None = None  # the node whose definition this is
+
+    def inline(self, graph: ir.Graph, inputs: Sequence[Value | None]) -> list[Value]:
+        """Add a graph's nodes to this one, and return its outputs."""
+        inner = replace(self, names=self.names.new_child())
+        formal = [value.name for value in graph.inputs if not value.is_initializer()]
+        if len(inputs) != len(formal):
+            raise OnnxError(f"its graph takes {len(formal)} inputs, not {len(inputs)}")
+        inner.names.update(zip(formal, inputs, strict=True))
+        for node in graph:
+            inner._add(node)
+        return [inner._look_up(value) or Value() for value in graph.outputs]
+
+    def subgraph(self, graph: ir.Graph, types: Sequence[onnx.TypeProto | None]) -> Subgraph:
+        """Build a graph as a module of its own, for inputs of the given types."""
+        emit = Emitter(self.emit)
+        names = [value.name or "" for value in graph.inputs] + [""] * len(types)
+        inputs = [Value(kind, emit.argument(name)) for name, kind in zip(names, types, strict=False)]
+        outputs = replace(self, emit=emit).inline(graph, inputs)
+        if self.build.batch and any(value.batch_axis is not None for value in outputs):
+            raise OnnxError("dynamic_batch cannot follow the batch through a subgraph")
+        module = emit.finish([None if value.failed else value for value in outputs])
+        return Subgraph(module, inputs, list(emit.captures), outputs)
+
+    def stored(self, tensor: ir.TensorProtocol) -> Value:
+        """The value of an initializer, or of a tensor in an attribute."""
+        ordinal = self.build.model.ordinal(tensor)
+        if ordinal in self.build.stored:
+            return self.build.stored[ordinal]
+        values, element_type = self.build.model.values(tensor), tensor.raw.data_type
+        if fits_host(values):
+            value = literal_value(values, element_type)
+        else:
+            value = Value(tensor_type(element_type, values.shape), self.emit.buffer("constant", values))
+        if ordinal is not None:
+            self.build.stored[ordinal] = value
+        return value
+
+    def _look_up(self, value: ir.Value) -> Value | None:
+        if value.const_value is not None and value.is_initializer():
+            return self.stored(value.const_value)
+        if value.name not in self.names:
+            raise OnnxError(f"nothing produces {value.name!r}")
+        return self.names[value.name]
+
+    def _add(self, node: ir.Node) -> None:
+        inner = replace(self, steps=[])
+        inputs: list[Value | None] = []
+        try:
+            inputs = self._inputs(node)
+            outputs, place = inner._translate(node, inputs)
+        except (ValueError, TypeError, IndexError) as error:  # handlers raise the last two for attributes that misfit
+            self._report(node, str(error) if isinstance(error, OnnxError) else first_line(error))
+            outputs, place = [Value() for _ in node.outputs], None
+        if place is None and not inner.steps:
+            inner._survey(node)
+        self.names.update((formal.name, value) for formal, value in zip(node.outputs, outputs, strict=False))
+        self.steps.append(Step(node, place, inputs, outputs, inner.steps))
+
+    def _inputs(self, node: ir.Node) -> list[Value | None]:
+        inputs = [None if value is None else self._look_up(value) for value in node.inputs]
+        if node.op_type == "BatchNormalization" and node.outputs:
+            name = node.outputs[0].name or ""
+            inputs = [self.build.copies.get((name, slot), value) for slot, value in enumerate(inputs)]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        return inputs
+
+    def _report(self, node: ir.Node, reason: str) -> None:
+        if self.defines is not None:
+            node, reason = self.defines, f"{node.op_type} in its definition: {reason}"
+        name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+        self.build.problems.append(Problem(node_label(node), name, self.build.model.opsets.get(node.domain), reason))
+
+    def _survey(self, node: ir.Node) -> None:
+        """Find the problems inside a node that is not built, so that one message can list them all."""
+        for graph in graphs_of(node):
+            inputs = [Value() for value in graph.inputs if not value.is_initializer()]
+            try:
+                replace(self, emit=Emitter(self.emit)).inline(graph, inputs)
+            except OnnxError as error:
+                self._report(node, str(error))
+
+    def _translate(self, node: ir.Node, inputs: list[Value | None]) -> tuple[list[Value], Place | None]:
+        handler, schema = registry.resolve(node.domain, node.op_type, self.opsets.get(node.domain))
+        attributes = _attributes(node, schema)
+        if handler is not None:
+            handler.check(inputs, attributes)
+        if any(value is not None and value.failed for value in inputs):
+            return [Value() for _ in node.outputs], None
+        if not node.outputs:
+            raise OnnxError("it has no outputs")
+        site = Site(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
+        owner = self.defines or node
+        self.emit.origin = f"{node_label(owner)!r} ({owner.op_type})"
+        if handler is None:
+            assert schema is not None
+            outputs = self._expand(site, schema, inputs)
+            return outputs, "kernels" if any(step.place == "kernels" for step in self.steps) else "torch"
+        if (folded := host.evaluate(site, inputs, attributes)) is not None:
+            return folded, "host"
+        axis = self.build.batch.follow(site, inputs, attributes) if self.build.batch else None
+        site.place = handler.place
+        outputs = self._apply(handler, site, inputs, attributes, len(node.outputs) > 1 or _several(schema))
+        return [value if axis is None else replace(value, batch_axis=axis) for value in outputs], site.place
+
+    def _expand(self, site: Site, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
+        graph, opsets = definition(site.node, schema, inputs, site.opset)
+        inner = replace(self, opsets={**self.opsets, **opsets}, names=ChainMap(), defines=self.defines or site.node)
+        outputs = inner.inline(graph, (inputs + [None] * len(graph.inputs))[: len(graph.inputs)])
+        # The operator's own inference knows sizes that get lost in the many steps of its definition.
+        typed = zip(outputs, site.types, strict=False)
+        return [value if Value(kind).rank is None else replace(value, type=kind) for value, kind in typed]
+
+    def _apply(
+        self, handler: Handler, site: Site, inputs: list[Value | None], attributes: dict[str, Any], several: bool
+    ) -> list[Value]:
+        convert: dict[str, Callable[[Value], Any]] = {"list": self.emit.as_list, "scalar": self.emit.as_scalar}
+        arguments = [
+            convert[form](value) if value is not None and form in convert else value
+            for form, value in zip(handler.forms(len(inputs)), inputs, strict=True)
+        ]
+        if handler.lowers:
+            result = handler.function(site, *arguments, **attributes)
+        else:
+            literals = {name: self._literal(name, value) for name, value in attributes.items()}
+            result = self.emit.call(_named(handler.function), *arguments, **literals)
+        if not isinstance(result, (list, tuple)):
+            indices = range(len(site.types))
+            result = [self.emit.call(operator.getitem, result, index) for index in indices] if several else [result]
+        return [
+            Value(kind, item) if isinstance(item, fx.Node) else item or Value()
+            for item, kind in zip([*result, *[None] * len(site.types)], site.types, strict=False)
+        ]
+
+    def _literal(self, name: str, attribute: Any) -> Any:
+        """An attribute as an argument in the generated code."""
+        if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+            raise OnnxError(f"the attribute {name!r} cannot be a keyword argument")
+        if isinstance(attribute, list):
+            return [self._literal(name, item) for item in attribute]
+        if isinstance(attribute, ir.serde.TensorProtoTensor):
+            return self.stored(attribute)
+        if not isinstance(attribute, (int, float, str, bytes)):
+            raise OnnxError(f"the attribute {name!r} is a {type(attribute).__name__}, which a handler cannot take")
+        return attribute
+
+
+def _several(schema: onnx.defs.OpSchema | None) -> bool:
+    return schema is not None and schema.max_output > 1
+
+
+def _attributes(node: ir.Node, schema: onnx.defs.OpSchema | None) -> dict[str, Any]:
+    formal: Any = None if schema is None or not node.attributes else schema.attributes
+    values = {}
+    for name, attribute in node.attributes.items():
+        if formal is not None and name not in formal:
+            raise OnnxError(f"the operator has no attribute {name!r} in this opset")
+        if attribute.value is None or (formal is not None and int(formal[name].type) != attribute.type):
+            raise OnnxError(f"the attribute {name!r} has no value, or one of the wrong type")
+        values[name] = list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
+    return values
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """fx can only call what has a plain name, which lambdas and partial functions lack."""
+    if getattr(function, "__name__", "").isidentifier():
+        return function
+
+    def registered(*inputs: Any, **attributes: Any) -> Any:
+        return function(*inputs, **attributes)
+
+    return registered

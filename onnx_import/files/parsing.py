@@ -1,0 +1,188 @@
+"""From a skeleton to a checked onnx-ir graph: local functions inlined, nodes in order."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass
+
+from tritonops.onnx_import import registry
+from tritonops.onnx_import.errors import OnnxError, first_line
+from tritonops.onnx_import.files.reading import subgraphs
+from tritonops.onnx_import.files.storage import Body, bodies, stored_tensors
+from tritonops.onnx_import.limits import MAX_NESTING, MAX_NODES
+from tritonops.onnx_import.tensors import decode, from_numpy
+
+
+class ParsedModel:
+    """A model's graph, and the way from the tensors in it to their ordinals and values."""
+
+    def __init__(self, skeleton: bytes, large: Mapping[int, torch.Tensor]) -> None:
+        proto = onnx.ModelProto.FromString(skeleton)
+        self.protos = stored_tensors(proto)
+        self._ordinals = {id(tensor): ordinal for ordinal, tensor in enumerate(self.protos)}
+        self._large = large
+        _check_names(proto)
+        _spell_default_domain(proto)
+        _check_size(proto)
+        self.opsets = {entry.domain: entry.version for entry in proto.opset_import}
+        self.graph = _inlined_graph(proto, self.opsets)
+        _check_sources(self.graph)
+        try:
+            self.graph.sort()
+        except ValueError as error:
+            raise OnnxError("the graph has a cycle: a node depends on its own output") from error
+        self.inputs = [value for value in self.graph.inputs if not value.is_initializer()]
+
+    def ordinal(self, tensor: ir.TensorProtocol) -> int | None:
+        """None for a tensor that is not the file's own, but comes from an operator's definition."""
+        return self._ordinals.get(id(tensor.raw))
+
+    def values(self, tensor: ir.TensorProtocol) -> torch.Tensor:
+        if not isinstance(tensor.raw, onnx.TensorProto):
+            raise OnnxError(f"tensor {tensor.name!r} holds strings, which torch does not have")
+        ordinal = self.ordinal(tensor)
+        if ordinal is not None and ordinal in self._large:
+            return self._large[ordinal]
+        return from_numpy(decode(tensor.raw))
+
+
+def node_label(node: ir.Node) -> str:
+    """The node's name, or for a node without one, that of its first output."""
+    return node.name or next((output.name for output in node.outputs if output.name), "")
+
+
+def graphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
+            yield attribute.value
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.value or ()
+
+
+def _check_names(model: onnx.ModelProto) -> None:
+    """Protobuf hands out a string that is not UTF-8 as bytes."""
+    names = [entry.domain for entry in model.opset_import]
+    for body in bodies(model.graph, *model.functions):
+        if isinstance(body, onnx.GraphProto):
+            names += [item.name for item in (*body.input, *body.output, *body.initializer)]
+        for node in body.node:
+            names += (node.name, node.op_type, node.domain, *node.output, *(a.name for a in node.attribute))
+    for name in names:
+        if not isinstance(name, str):
+            raise OnnxError(f"the model is damaged: the name {name!r} is not UTF-8")
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """onnx-ir logs the flaws that are reported here as errors, with the file's names unescaped."""
+
+    def is_severe(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING
+
+    logger = logging.getLogger(ir.serde.__name__)
+    logger.addFilter(is_severe)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_severe)
+
+
+def _spell_default_domain(model: onnx.ModelProto) -> None:
+    nodes = [node for body in bodies(model.graph, *model.functions) for node in body.node]
+    imports = [entry for function in model.functions for entry in function.opset_import]
+    for item in (*model.opset_import, *imports, *nodes):
+        if item.domain == "ai.onnx":
+            item.domain = ""
+
+
+def _check_size(model: onnx.ModelProto) -> None:
+    """Count what inlining would make, without making it."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    measured: dict[int, tuple[int, int]] = {}
+
+    def measure(body: Body, depth: int) -> tuple[int, int]:
+        if id(body) not in measured and depth <= MAX_NESTING:
+            count, height = len(body.node), 0
+            for node in body.node:
+                called = functions.get((node.domain, node.op_type, node.overload))
+                for inner in (*subgraphs(node), *([called] if called else [])):
+                    inner_count, inner_height = measure(inner, depth + 1)
+                    count, height = count + inner_count, max(height, inner_height + 1)
+            if isinstance(body, onnx.GraphProto):
+                return count, height
+            measured[id(body)] = count, height
+        if depth > MAX_NESTING or depth + measured[id(body)][1] > MAX_NESTING:
+            raise OnnxError(f"a function calls itself, or functions and subgraphs nest more than {MAX_NESTING} deep")
+        return measured[id(body)]
+
+    count, _ = measure(model.graph, 0)
+    if count > MAX_NODES:
+        raise OnnxError(f"with its functions expanded the model has {count:,} nodes; the limit is {MAX_NODES:,}")
+
+
+def _inlined_graph(proto: onnx.ModelProto, opsets: dict[str, int]) -> ir.Graph:
+    if any(body.sparse_initializer for body in bodies(proto.graph) if isinstance(body, onnx.GraphProto)):
+        raise OnnxError("sparse initializers are not supported")
+    for function in proto.functions:
+        for entry in function.opset_import:
+            _adopt_opset(function, entry, opsets.setdefault(entry.domain, entry.version))
+    try:
+        with _without_warnings():
+            model = ir.serde.deserialize_model(proto)
+        called = _called_functions(model, opsets)
+        for identifier in set(model.functions) - called:
+            del model.functions[identifier]
+        for identifier in called:
+            model.functions[identifier].sort()
+        if called:
+            InlinePass()(model)
+    except Exception as error:  # onnx-ir reports a malformed proto with many types, nested in each other
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise OnnxError(f"the model is malformed: {first_line(cause)}") from error
+    return model.graph
+
+
+def _adopt_opset(function: onnx.FunctionProto, entry: onnx.OperatorSetIdProto, version: int) -> None:
+    """A function may declare another opset than the model, as long as its operators are the same in both."""
+    nodes = (node for body in bodies(function) for node in body.node if node.domain == entry.domain)
+    for node in nodes if entry.version != version else ():
+        own, models = (registry.find_schema(node.domain, node.op_type, opset) for opset in (entry.version, version))
+        if getattr(own, "since_version", None) != getattr(models, "since_version", None):
+            raise OnnxError(
+                f"function {function.name!r} uses {node.op_type!r} of opset {entry.version}, "
+                f"which is not that of the model's opset {version}"
+            )
+    entry.version = version
+
+
+def _called_functions(model: ir.Model, opsets: dict[str, int]) -> set[ir.OperatorIdentifier]:
+    """The local functions that the graph reaches. A registered handler takes the place of one."""
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph]
+    while pending and model.functions:
+        for node in pending.pop().all_nodes():
+            identifier = node.op_identifier()
+            new = identifier in model.functions and identifier not in called
+            if new and not registry.find_handler(node.domain, node.op_type, opsets.get(node.domain, 0)):
+                called.add(identifier)
+                pending.append(model.functions[identifier].graph)
+    return called
+
+
+def _check_sources(graph: ir.Graph) -> None:
+    for node in graph:
+        for value in node.inputs:
+            if value is not None and not (
+                value.producer() is not None or value.is_graph_input() or value.is_initializer()
+            ):
+                raise OnnxError(f"node {node_label(node)!r} reads {value.name!r}, which nothing produces")
+        for inner in graphs_of(node):
+            _check_sources(inner)

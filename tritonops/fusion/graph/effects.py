@@ -1,0 +1,175 @@
+"""Which values may share memory, and which calls write to it. This alone decides whether a call may move."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import fx
+
+from tritonops.autograd.blocks import Branch, Norm
+from tritonops.fusion.graph.nodes import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    SIZE_READS,
+    arguments,
+    example,
+    first_argument,
+    is_augmented,
+    is_ours,
+    is_tensor,
+    name_of,
+    nodes_in,
+    spelling,
+    steps,
+)
+
+_CALLS = ("call_function", "call_method", "call_module")
+_NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
+_WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
+
+
+def _schema(node: fx.Node) -> torch.FunctionSchema | None:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverloadPacket) and len(target.overloads()) == 1:
+        target = getattr(target, target.overloads()[0])
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_unknown(node: fx.Node) -> bool:
+    """A call that may do anything: write to its arguments, or switch autocast or gradients on or off."""
+    if node.op not in _CALLS or node.meta.get("pure") or _schema(node):
+        return False
+    if node.op == "call_method":  # it may be that of a stream, say
+        return "example_value" in node.args[0].meta and not is_tensor(node.args[0])  # type: ignore[union-attr]
+    return not spelling(node) or spelling(node).startswith("set_")
+
+
+def eras(graph: fx.Graph) -> dict[fx.Node, int]:
+    """Nodes of one era have no unknown call between them, so they run under the same modes."""
+    return dict(zip(graph.nodes, itertools.accumulate(map(int, map(is_unknown, graph.nodes))), strict=True))
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether it writes to its first argument, and returns that."""
+    name = spelling(node)
+    flagged = (name.endswith("_") and not name.endswith("__")) or is_augmented(node) or arguments(node).get("inplace")
+    return bool(name and flagged and is_tensor(first_argument(node)))
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    if is_unknown(node) or ((schema := _schema(node)) is not None and schema.is_mutable):
+        return node.all_input_nodes
+    name, named = name_of(node), arguments(node)
+    if is_in_place(node) or name == "setitem" or name.startswith("_foreach"):
+        return nodes_in(first_argument(node))
+    if name in _WITH_STATISTICS and "running_mean" not in named:  # a built-in, whose arguments have no names
+        return node.all_input_nodes[1:]
+    if name in _WITH_STATISTICS and (named.get("training") or named.get("use_input_stats")):
+        return nodes_in((named["running_mean"], named["running_var"]))
+    if name == "block" and (norm := named["norm"]) and (isinstance(norm, fx.Node) or norm.training):
+        return nodes_in(norm if isinstance(norm, fx.Node) else (norm.running_mean, norm.running_var, norm.batches))
+    if name == "joined":
+        norms = [part.norm for part in named["branches"] if isinstance(part, Branch) and isinstance(part.norm, Norm)]
+        return nodes_in([(norm.running_mean, norm.running_var, norm.batches) for norm in norms if norm.training])
+    if name in ("embedding", "embedding_bag") and named.get("max_norm") is not None:
+        return nodes_in(named["weight"])
+    return nodes_in(named.get("out"))
+
+
+def is_fresh(node: fx.Node) -> bool:
+    """Whether its result shares memory with none of its arguments."""
+    if is_in_place(node) or node.kwargs.get("out") is not None:
+        return False
+    if is_ours(node):
+        return name_of(node) not in ("reshape", "dropout", "restore_layout") and not node.kwargs.get("pass_on")
+    if (schema := _schema(node)) is not None:
+        return schema.name.startswith("tritonops::") and not schema.is_mutable
+    return name_of(node) in _NEW_TENSOR or name_of(node) in SIZE_READS
+
+
+class Effects:
+    """It stays true while nodes are merged into the last of them by `absorb`.
+
+    With `partial`, Python code that the pass cannot see goes on with the graph's results.
+    """
+
+    def __init__(self, graph: fx.Graph, partial: bool = False) -> None:
+        self.partial = partial
+        self._parents: dict[fx.Node, fx.Node] = {}
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        inputs = [node for node in graph.nodes if node.op == "placeholder" and not _has_own_memory(node)]
+        self._join([node for node in inputs if is_tensor(node)])
+        for node in graph.nodes:
+            if node.op in _CALLS and not is_fresh(node) and not _has_own_memory(node):
+                shared = nodes_in(first_argument(node)) if is_in_place(node) else node.all_input_nodes
+                self._join([node, *(source for source in shared if not _is_size(source))])
+        self._writes = {node: {self.memory(target) for target in written_by(node)} for node in graph.nodes}
+        self._last_write = {memory: self._places[node] for node, some in self._writes.items() for memory in some}
+
+    def _join(self, nodes: Sequence[fx.Node]) -> None:
+        roots = dict.fromkeys(map(self.memory, nodes))
+        if roots:
+            oldest = min(roots, key=self._places.__getitem__)
+            self._parents.update({root: oldest for root in roots if root is not oldest})
+
+    def memory(self, node: fx.Node) -> fx.Node:
+        """One node that stands for all that may share memory with `node`."""
+        root = node
+        while root in self._parents:
+            root = self._parents[root]
+        if root is not node:
+            self._parents[node] = root
+        return root
+
+    def is_written(self, value: fx.Node, after: fx.Node | None = None) -> bool:
+        """Any write to memory that outlives the call counts, as the model may be called again before backward."""
+        memory = self.memory(value)
+        since = -1 if after is None or memory.op == "placeholder" else self._places[after]
+        return self._last_write.get(memory, -1) > since
+
+    def may_keep(self, node: fx.Node) -> bool:
+        """Whether a kernel in its place may keep its operands or its result for backward, as PyTorch's might not."""
+        if any(self.is_written(value, after=node) for value in (node, *node.all_input_nodes)):
+            return False
+        # Our kernels take the derivative of these from the result, and PyTorch's from the input.
+        keeps_result = steps(node)[-1] in ("leaky_relu", "relu6", "hardtanh") and not node.meta.get("was_in_place")
+        return not (self.partial and keeps_result and any(user.op == "output" for user in node.users))
+
+    def obstacle(self, node: fx.Node, anchor: fx.Node, among: Collection[fx.Node] = ()) -> str:
+        """Why `node` cannot run where the later `anchor` does, or nothing. Those `among` move too."""
+        reads, writes = {self.memory(value) for value in node.all_input_nodes}, self._writes.get(node, set())
+        between = node.next
+        while between is not anchor:
+            if between not in among:
+                if is_unknown(between):
+                    return f"{steps(between)[0]}, which the pass does not know, comes in between"
+                if reads & self._writes.get(between, set()):
+                    return f"{steps(between)[0]} writes to one of its inputs in between"
+                if writes and any(self.memory(value) in writes for value in between.all_input_nodes):
+                    return f"{steps(between)[0]} reads its statistics in between"
+            between = between.next
+        return ""
+
+    def absorb(self, anchor: fx.Node, nodes: Sequence[fx.Node]) -> None:
+        """Erase `nodes`, which are in order, now that `anchor` does their work."""
+        anchor.meta["steps"] = [step for node in (*nodes, anchor) for step in steps(node)]
+        anchor.meta.pop("reason", None)
+        if nodes and "module" in nodes[0].meta:
+            anchor.meta["module"] = nodes[0].meta["module"]
+        if "onnx_node" in anchor.meta:  # an error may be that of any of them
+            anchor.meta["onnx_node"] = " + ".join(dict.fromkeys(node.meta["onnx_node"] for node in (*nodes, anchor)))
+        for node in reversed(nodes):
+            self._writes[anchor] |= self._writes.pop(node, set())
+            anchor.graph.erase_node(node)
+
+
+def _has_own_memory(node: fx.Node) -> bool:
+    return bool(node.meta.get("own_memory")) or isinstance(example(node), torch.nn.Parameter)
+
+
+def _is_size(node: fx.Node) -> bool:
+    if "example_value" in node.meta:
+        return isinstance(node.meta["example_value"], (int, float, torch.SymInt, torch.SymFloat, torch.Size))
+    return not is_tensor(node)

@@ -1,0 +1,1 @@
+"""The steps of the fusion pass. `pipeline` runs them in order."""

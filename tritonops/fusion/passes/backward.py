@@ -1,0 +1,119 @@
+"""Lets each product's dgrad do the work that would follow it in backward; and joins branches in place."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from torch import fx
+
+from tritonops.autograd.blocks import Branch, Linear, joined
+from tritonops.fusion.graph.effects import Effects, eras, is_fresh
+from tritonops.fusion.graph.nodes import (
+    arguments,
+    become,
+    call_after,
+    example,
+    is_ours,
+    name_of,
+    nodes_in,
+    only_user,
+    steps,
+)
+from tritonops.fusion.passes.blocks import block_of, conv_block_of
+
+
+def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
+    found = block_of(user)
+    takes_it = found is not None and found.product is not None and found.input is value
+    return takes_it and nodes_in(user.args).count(value) == 1
+
+
+def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
+    """Only values that stay in the graph take part, since their own gradients are never whole."""
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
+    results = _results_reached(graph)
+
+    def may_pass_on(value: fx.Node, users: list[fx.Node]) -> bool:
+        # Or the backward of another head would run through this convolution, which may be spent or updated by then.
+        same_heads = all(results[user] <= results[users[0]] for user in users)
+        return same_heads and conv_block_of(users[0]) is not None and _takes_as_input(users[0], value)
+
+    for value in reversed(list(graph.nodes)):
+        if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
+            continue
+        users = sorted(value.users, key=places.__getitem__)
+        if not _takes_as_input(users[0], value) or era[value] != era[users[-1]]:
+            continue
+        if (len(users) == 1 or may_pass_on(value, users)) and _has_work_to_hand_over(value, users[0]):
+            value.update_kwarg("hand_over", True)
+        while len(users) > 1 and may_pass_on(value, users):
+            value = _pass_on(users.pop(0), value, users)
+
+
+def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """For each node, the results of the graph whose backward gets to it."""
+    reached: dict[fx.Node, set[fx.Node]] = {}
+    for node in reversed(graph.nodes):
+        users = [user for user in node.users if name_of(user) not in ("detach", "data")]
+        reached[node] = set().union(*({node} if user.op == "output" else reached[user] for user in users))
+    return reached
+
+
+def _has_work_to_hand_over(node: fx.Node, taker: fx.Node) -> bool:
+    found = block_of(node)
+    if found is None or not (found.norm or found.activation):
+        return False
+    if conv_block_of(taker):
+        return not isinstance(found.product, Linear)
+    return isinstance(found.product, Linear) and not found.norm
+
+
+def _pass_on(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
+    conv.update_kwarg("pass_on", True)
+    again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
+    conv.replace_all_uses_with(result, lambda user: user not in (again, result))
+    for other in others:
+        other.replace_input_with(value, again)
+    return again
+
+
+def join_branches(graph: fx.Graph, effects: Effects) -> None:
+    """`cat` along channels of convolutions that nothing else reads."""
+    for node in graph.nodes:
+        if not (is_ours(node) and name_of(node) == "cat"):
+            continue
+        named = arguments(node)
+        parts, like = named["tensors"], example(node)
+        along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
+        if not along_channels or named["out"] is not None or not isinstance(parts, (tuple, list)):
+            continue
+        members = [part for part in parts if _is_branch(part, parts)]
+        members = [part for part in members if not effects.obstacle(part, node)]
+        # A part that is no branch costs a launch of its own, where one cat copies them all.
+        if len(parts) - len(members) > 1 or not members:
+            continue
+        branches = [_branch(part) if part in members else part for part in parts]
+        names = " | ".join(" + ".join(steps(part)) for part in members)
+        become(node, joined, branches, channels_last=all(part.kwargs.get("channels_last") for part in members))
+        effects.absorb(node, sorted(members))
+        node.meta["steps"] = [f"cat({names})"]
+
+
+def _is_branch(part: fx.Node, parts: Sequence[fx.Node]) -> bool:
+    found = conv_block_of(part)
+    return found is not None and found.residual is None and bool(only_user(part)) and parts.count(part) == 1
+
+
+def _branch(node: fx.Node) -> Branch:
+    input, product, norm, _, activation, slope = node.args
+    return Branch(input, product, norm, activation, slope)  # type: ignore[arg-type]
+
+
+def spell_out_branches(graph: fx.Graph) -> None:
+    """fx cannot write a named tuple inside another, so each branch becomes a call. This must be the last step."""
+    for node in graph.find_nodes(op="call_function", target=joined):
+        with graph.inserting_before(node):
+            parts = [graph.call_function(Branch, tuple(p)) if isinstance(p, Branch) else p for p in node.args[0]]
+        node.update_arg(0, parts)

@@ -1,0 +1,200 @@
+"""Grows each convolution, linear layer and batch norm into the longest `block` that keeps the graph's meaning."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from tritonops.autograd.blocks import Conv, Linear, Norm, block
+from tritonops.fusion.graph.effects import Effects, is_in_place
+from tritonops.fusion.graph.nodes import (
+    arguments,
+    become,
+    example,
+    is_ours,
+    is_tensor,
+    name_of,
+    nodes_in,
+    only_user,
+    steps,
+)
+from tritonops.fusion.passes.normal_form import activation_of, addends_of
+
+
+class Block(NamedTuple):
+    """The positional arguments of a node that calls `block`. `norm` may be a node that gives a `Norm`."""
+
+    input: Any
+    product: Conv | Linear | None = None
+    norm: Any = None
+    residual: Any = None
+    activation: str | None = None
+    slope: float = 0.01
+
+
+def block_of(node: Any) -> Block | None:
+    is_block = isinstance(node, fx.Node) and node.target is block and len(node.args) == len(Block._fields)
+    return Block(*node.args) if is_block else None
+
+
+def conv_block_of(node: Any) -> Block | None:
+    found = block_of(node)
+    return found if found and isinstance(found.product, Conv) else None
+
+
+def start_blocks(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if is_ours(node) and (seed := _seed(node)):
+            is_forced = arguments(node).get("channels_last") or node.meta.get("channels_last")
+            flags = {"channels_last": True} if is_forced else {}
+            if node.target is block:
+                parts = [type(part).__name__.lower() for part in seed[1:3] if isinstance(part, tuple)]
+                extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
+                node.meta.setdefault("steps", parts + extras)
+            become(node, block, *seed, **flags)
+            if isinstance(norm := seed.norm, Norm):  # to Dynamo, buffers are inputs like any other
+                for buffer in nodes_in((norm.running_mean, norm.running_var, norm.batches)):
+                    buffer.meta["own_memory"] = buffer.op == "placeholder"
+
+
+def _seed(node: fx.Node) -> Block | None:
+    """The block that means what one of our functions does with these arguments, if there is one."""
+    name, named = name_of(node), arguments(node)
+    if name == "block":
+        is_chained = named["hand_over"] or named["pass_on"]
+        is_empty = all(named[part] is None for part in Block._fields[1:5])
+        return None if is_chained or is_empty else Block(*(named[part] for part in Block._fields))
+    if not name.startswith("conv") and name not in ("linear", "matmul", "batch_norm"):
+        return None
+    if (named.get("alpha", 1), named.get("beta", 1)) != (1, 1):
+        return None
+    if any(named.get(option) for option in ("return_stats", "stats", "fix_gamma", "out")):
+        return None
+    # Under autocast these functions cast their residual, where an addition would promote.
+    residual, result = example(named.get("residual")), example(node)
+    if named.get("residual") is not None and (residual is None or result is None or residual.dtype != result.dtype):
+        return None
+    rest = named.get("residual"), named.get("activation"), named.get("negative_slope", 0.01)
+    if name == "batch_norm":
+        fields = [named[field] for field in Norm._fields[:7]]
+        norm = Norm(*fields, named["unbiased_running_var"], _take_counter(node) if named["training"] else None)  # type: ignore[call-arg]
+        return Block(named["input"], None, norm, *rest)
+    if name.startswith("conv"):
+        options = {field: named[field] for field in Conv._fields if field in named}
+        return Block(named["input"], Conv(**options, transposed="transpose" in name), None, *rest)
+    if name == "linear":
+        return Block(named["input"], Linear(named["weight"], named["bias"]), None, *rest)
+    matrix = example(named["other"])
+    if matrix is None or matrix.ndim != 2 or not matrix.is_floating_point():
+        return None
+    with node.graph.inserting_before(node):
+        weight: Any = node.graph.call_method("t", (named["other"],))
+    weight.meta["example_value"] = matrix.t()
+    return Block(named["input"], Linear(weight), None, *rest)
+
+
+def _take_counter(norm: fx.Node) -> fx.Node | None:
+    """Erase the `num_batches_tracked.add_(1)` that a module does just before its batch norm, and give that tensor."""
+    step = norm.prev
+    while step.op in ("placeholder", "get_attr"):
+        step = step.prev
+    if not (is_in_place(step) and name_of(step) == "add" and step.args[1:] == (1,) and not step.kwargs):
+        return None
+    counter: Any = step.args[0]
+    like = example(counter)
+    if like is None or like.dtype != torch.int64 or like.ndim or counter in norm.all_input_nodes:
+        return None
+    if like.device != getattr(example(norm), "device", None):
+        return None
+    step.replace_all_uses_with(counter)
+    norm.graph.erase_node(step)
+    return counter
+
+
+def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
+    """A block moves into its user's place, and so is met again and may grow further."""
+    for node in graph.nodes:
+        start = block_of(node)
+        if start is None or start.activation:
+            continue
+        options = [(user, grown) for user in node.users if (grown := _grown(node, start, user))]
+        if not options:
+            continue
+        user, grown = options[0]
+        if not only_user(node) and (addends := addends_of(user)) and max(addends) is not node:
+            continue  # it is a skip connection, which the other addend's block may take in
+        if not only_user(node):
+            reason = "its result has another user"
+        elif not _may_end_a_block(user, grown, effects):
+            reason = "a tensor that the kernel would keep for backward may be written to later"
+        else:
+            reason = effects.obstacle(node, user)
+        if reason:
+            node.meta["reason"] = f"not fused with {steps(user)[0]}: {reason}"
+        else:
+            become(user, block, *grown, **node.kwargs)
+            effects.absorb(user, [node])
+
+
+def activate_norms(graph: fx.Graph, effects: Effects) -> None:
+    """Group and instance norms are no blocks, but can take in their activation. That keeps nothing new for backward."""
+    for node in graph.nodes:
+        if not (is_ours(node) and name_of(node) in ("group_norm", "instance_norm")):
+            continue
+        user, named = only_user(node), arguments(node)
+        activation = None if user is None or named["activation"] else activation_of(user)
+        if user and activation and not effects.obstacle(node, user):
+            fused = {"activation": activation[0], "negative_slope": activation[1]}
+            become(user, node.target, *node.args, **(node.kwargs | fused))
+            effects.absorb(user, [node])
+
+
+def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
+    if not grown.activation or block_of(user):  # a sum keeps nothing, and a norm nothing new
+        return True
+    # A norm makes its activation's argument anew in backward, where a product keeps that.
+    keeps_residual = grown.norm and grown.activation != "relu" and isinstance(grown.residual, fx.Node)
+    return effects.may_keep(user) and not (keeps_residual and effects.is_written(grown.residual, after=user))
+
+
+def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
+    if activation := activation_of(user):
+        return start._replace(activation=activation[0], slope=activation[1])
+    if start.residual is not None:
+        return None
+    if (after := block_of(user)) and after.input is node and after.residual is not node:
+        return after._replace(input=start.input, product=start.product) if not (start.norm or after.product) else None
+    addends = addends_of(user)
+    if addends is None or addends.count(node) != 1:
+        return None
+    other = addends[addends[0] is node]
+    if not is_tensor(other) or not _adds_in_epilogue(node, other, user):
+        return None
+    if isinstance(start.product, Linear) and not start.norm and _is_bias(other, start.product):
+        return start._replace(product=start.product._replace(bias=other))
+    return start._replace(residual=other)
+
+
+def _adds_in_epilogue(node: fx.Node, other: fx.Node, total: fx.Node) -> bool:
+    """Where the examples show that `block` would add it apart, a chain does better."""
+    own, addend, result = example(node), example(other), example(total)
+    if own is None or addend is None or result is None:
+        return True
+    grows = own.ndim != result.ndim or any(
+        _is_one(a) != _is_one(b) for a, b in zip(own.shape, result.shape, strict=True)
+    )
+    return not grows and (own.dtype, own.device) == (addend.dtype, addend.device)
+
+
+def _is_one(size: Any) -> bool:
+    """Comparing a symbolic size would make Dynamo guard on it, and it is never 1."""
+    return isinstance(size, int) and size == 1
+
+
+def _is_bias(value: fx.Node, product: Linear) -> bool:
+    vector, weight = example(value), example(product.weight)
+    if product.bias is not None or vector is None or weight is None or (vector.ndim, weight.ndim) != (1, 2):
+        return False
+    return _is_one(vector.shape[0]) == _is_one(weight.shape[0]) and vector.dtype == weight.dtype

@@ -1,0 +1,111 @@
+"""Keeps activations channels-last between convolutions, and gives PyTorch's layout to whatever could tell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tritonops.autograd.blocks import joined
+from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
+from tritonops.fusion.graph.effects import Effects, is_fresh
+from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of, steps
+from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.chains import is_chain
+from tritonops.geometry import Ints, prefers_channels_last
+
+# These take any strides, and return views or copies that are as good as each other to a reader.
+_VIEWS = frozenset({
+    "permute", "transpose", "movedim", "t", "T", "mT", "squeeze", "unsqueeze", "expand", "expand_as", "getitem",
+    "chunk", "split", "unbind", "narrow", "select", "flatten", "unflatten", "reshape", "reshape_as", "detach",
+    "to", "type_as", "float", "half", "bfloat16", "double",
+})  # fmt: skip
+_COPIES = frozenset({"dropout", "dropout2d", "dropout3d", "pixel_shuffle", "pixel_unshuffle", "roll", "flip"})
+# The layout of their results does not depend on that of their inputs.
+_FIXED = frozenset({"linear", "matmul", "layer_norm", "contiguous"}) | SIZE_READS
+
+
+def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
+    """`tensor`, dense, with its axes in this order from the outermost."""
+    if len(order) != tensor.ndim or order == tuple(range(tensor.ndim)):
+        return tensor.contiguous()
+    permuted = tensor.permute(order)
+    if permuted.is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _hinted(sizes: tuple[int, ...]) -> Ints:
+    """Without making Dynamo guard on them."""
+    return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
+
+
+def _is_channels_last(like: Tensor) -> bool:
+    return prefers_channels_last(_hinted(like.shape), _hinted(like.stride()))
+
+
+def _order(like: Tensor) -> Ints:
+    strides = _hinted(like.stride())
+    if _is_channels_last(like):
+        return (0, *range(2, like.ndim), 1)
+    return tuple(sorted(range(like.ndim), key=lambda axis: -strides[axis]))
+
+
+def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
+    """A value whose layout is no longer PyTorch's gets that back at once if any of its users is particular."""
+    tolerant: dict[fx.Node, bool] = {}
+    for node in reversed(graph.nodes):
+        tolerant[node] = _is_tolerant(node, all(tolerant[user] for user in node.users), effects)
+
+    changed: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        like = example(node)
+        stays = all(tolerant[user] for user in node.users) and not effects.is_written(node)
+        if like is not None and (conv_block_of(node) or node.target is joined):
+            if stays or _is_channels_last(like):
+                node.update_kwarg("channels_last", True)
+            if _is_channels_last(like):
+                continue
+        elif stays and (operands := _instance_norm_operands(node)):
+            become(node, instance_norm_in_layout, *operands)  # PyTorch's always gives channels-first
+        elif not _picks_own_layout(node) and (changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node)):
+            continue
+        if like is None or stays:
+            changed.add(node)
+        elif like.ndim > 1:
+            restored = call_after(node, restore_layout, node, _order(like))
+            node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
+            restored.meta["example_value"] = like
+
+
+def _instance_norm_operands(node: fx.Node) -> list[Any]:
+    """Of an instance norm without running statistics; none for any other call."""
+    named = arguments(node) if node.target is instance_norm else {}
+    if named.get("use_input_stats") is not True or named["running_mean"] or named["running_var"]:
+        return []
+    return [named[name] for name in ("input", "weight", "bias", "eps", "activation", "negative_slope")]
+
+
+def _picks_own_layout(node: fx.Node) -> bool:
+    """Whether it may differ from PyTorch's even where its operands have PyTorch's layout."""
+    if node.target is group_norm:  # on a GPU, PyTorch's may turn channels-last into channels-first
+        return getattr(example(node), "is_cuda", False)
+    found = block_of(node)  # of several operands, another may decide now than did step by step
+    return found.residual is not None if found else is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1
+
+
+def _has_fixed_layout(node: fx.Node) -> bool:
+    found = block_of(node)
+    return bool(found.product) if found else name_of(node) in _FIXED
+
+
+def _is_tolerant(node: fx.Node, users_are: bool, effects: Effects) -> bool:
+    """Whether nobody could tell by this call that its inputs have another layout."""
+    name = name_of(node)
+    if name in _VIEWS:  # restoring a view would part it from its base
+        return users_are and not effects.is_written(node)
+    if name in _COPIES or name in _FIXED:
+        return not effects.is_written(node) or is_fresh(node)
+    is_single = example(node) is not None or "example_value" not in node.meta
+    return (is_fresh(node) and (is_single or users_are)) or (is_ours(node) and name == "dropout")

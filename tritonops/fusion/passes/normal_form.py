@@ -1,0 +1,155 @@
+"""Brings graphs from every source to one form: no needless writes, our functions, and activations by name."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from tritonops.fusion.graph.effects import eras, is_fresh, is_in_place, is_unknown
+from tritonops.fusion.graph.nodes import (
+    NEVER_AUTOCAST,
+    SIZE_READS,
+    arguments,
+    become,
+    bound,
+    example,
+    first_argument,
+    is_augmented,
+    is_ours,
+    name_of,
+    nodes_in,
+    spelling,
+)
+from tritonops.fusion.passes.replacements import twin_of
+
+_CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def drop_idle_calls(graph: fx.Graph) -> None:
+    """Those that return their input itself, and reads of sizes that nothing uses."""
+    for node in reversed(graph.nodes):
+        if name_of(node) in SIZE_READS and not node.users:
+            graph.erase_node(node)
+        elif _is_idle(node):
+            node.replace_all_uses_with(first_argument(node))
+            graph.erase_node(node)
+
+
+def _is_idle(node: fx.Node) -> bool:
+    if name_of(node) in _DROPOUTS:
+        named = arguments(node)
+        return "training" in named and (named["training"] is False or named["p"] == 0)
+    if node.op != "call_method" or node.target not in _CASTS or {"copy", "memory_format"} & set(node.kwargs):
+        return False
+    before, after = example(node.args[0]), example(node)
+    if before is None or after is None or any(arg is True for arg in node.args):
+        return False
+    return (before.dtype, before.device) == (after.dtype, after.device)
+
+
+def swap_twins(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_method":
+            function = getattr(torch.Tensor, node.target, None)
+        elif node.op == "call_function":
+            function = node.target
+        else:
+            continue
+        if all("example_value" in source.meta for source in node.all_input_nodes):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["example_value"])
+            if twin := twin_of(function, args, kwargs):
+                become(node, twin, *node.args, **node.kwargs)
+
+
+def remove_writes(graph: fx.Graph) -> None:
+    """`y.relu_()` becomes `y = y.relu()` where nothing else can see y's memory."""
+    places, era = {node: place for place, node in enumerate(graph.nodes)}, eras(graph)
+    for node in graph.nodes:
+        if not is_in_place(node):
+            continue
+        target = first_argument(node)
+        target.replace_all_uses_with(node, lambda user, node=node: places[user] > places[node])
+        is_private = is_fresh(target) and all(user is node or is_fresh(user) for user in target.users)
+        if is_private and era[target] == era[node] and _keeps_its_type(node, target):
+            _make_pure(node)
+        else:
+            node.meta["reason"] = "it writes in place to memory that other values can see"
+
+
+def _keeps_its_type(node: fx.Node, target: fx.Node) -> bool:
+    """Whether it would give the same dtype if it were not in place."""
+    name, like = name_of(node), example(target)
+    if like is None or not like.is_floating_point() or name in _COMPARISONS:
+        return False
+    operands = [example(source) for source in nodes_in((node.args, node.kwargs))]
+    dtypes = [operand.dtype for operand in operands if operand is not None]
+    widens = any(torch.promote_types(like.dtype, dtype) != like.dtype for dtype in dtypes)
+    return (name in NEVER_AUTOCAST or name == "dropout") and not widens
+
+
+def _make_pure(node: fx.Node) -> None:
+    name, named = spelling(node), arguments(node)
+    node.meta["was_in_place"] = True
+    if named.get("inplace"):
+        named["inplace"] = False
+        node.args, node.kwargs = (named.pop("input"),), named
+    elif is_augmented(node):
+        become(node, getattr(operator, {"div": "truediv"}.get(name[3:-2], name[3:-2])), *node.args)
+    elif node.op == "call_method":
+        node.target = name.removesuffix("_")
+    else:
+        node.target = getattr(F, name_of(node), None) or getattr(torch, name_of(node))
+
+
+def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> None: ...
+def _gelu(input: Any, approximate: str = "none") -> None: ...
+def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> None: ...
+def _plain(input: Any, inplace: bool = False) -> None: ...
+def _add(input: Any, other: Any, alpha: Any = 1) -> None: ...
+
+
+def activation_of(node: fx.Node) -> tuple[str, float] | None:
+    """The name and slope under which an epilogue has this call."""
+    name = name_of(node)
+    signature: Any = {"leaky_relu": _leaky_relu, "gelu": _gelu, "hardtanh": _hardtanh}.get(name, _plain)
+    named = None if is_in_place(node) else bound(signature, node)
+    if named is None:
+        return None
+    if name == "leaky_relu" and isinstance(named["negative_slope"], (int, float)):
+        return name, named["negative_slope"]
+    if name == "hardtanh" and (named["min_val"], named["max_val"]) == (0, 6):
+        return "relu6", 0.01
+    if name in ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish") or named.get("approximate") == "none":
+        return name, 0.01
+    return None
+
+
+def addends_of(node: fx.Node) -> tuple[Any, Any] | None:
+    named = bound(_add, node) if name_of(node) == "add" and not is_in_place(node) else None
+    return (named["input"], named["other"]) if named and named["alpha"] == 1 else None
+
+
+def note_what_is_left(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if is_unknown(node):
+            node.meta.setdefault("reason", "the pass does not know this call")
+        elif node.op.startswith("call") and not is_ours(node) and _launches(node):
+            node.meta.setdefault("reason", "tritonops has no kernel for this call")
+
+
+def _launches(node: fx.Node) -> bool:
+    """As far as the examples tell."""
+    result, sources = example(node), [example(source) for source in node.all_input_nodes]
+    if isinstance(several := node.meta.get("example_value"), (tuple, list)) and several:
+        result = several[0] if isinstance(several[0], torch.Tensor) else None
+    if result is None or getattr(node.target, "namespace", "") == "tritonops":
+        return False
+    if node.target is operator.getitem and sources[0] is None:  # one of several results
+        return False
+    return not any(source is not None and torch._C._is_alias_of(source, result) for source in sources)  # type: ignore[attr-defined]

@@ -1,0 +1,39 @@
+"""The fusion pass. Graphs from `optimize`, from torch.compile and from ONNX all come through here."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from tritonops.fusion.graph.effects import Effects
+from tritonops.fusion.passes.backward import chain_gradients, join_branches, spell_out_branches
+from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, start_blocks
+from tritonops.fusion.passes.chains import fuse_chains
+from tritonops.fusion.passes.layout import keep_channels_last
+from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_twins
+from tritonops.fusion.passes.padding import fold_pads
+from tritonops.fusion.passes.spelled_out import name_activations
+
+
+def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
+    """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour.
+
+    With `partial`, it is a part of a model whose other code may write to its results.
+    """
+    drop_idle_calls(graph)
+    swap_twins(graph)
+    remove_writes(graph)
+    start_blocks(graph)
+
+    effects = Effects(graph, partial and not inference)
+    name_activations(graph, effects)
+    fold_pads(graph, effects)
+    grow_blocks(graph, effects)
+    activate_norms(graph, effects)
+    if inference:
+        join_branches(graph, effects)
+    fuse_chains(graph, effects)
+    note_what_is_left(graph)
+
+    keep_channels_last(graph, effects)
+    chain_gradients(graph, Effects(graph))
+    spell_out_branches(graph)

@@ -1,0 +1,66 @@
+"""PyTorch's functions that have a twin on our kernels, and when the twin may stand in."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensor
+
+from tritonops.autograd import activations, batch_normalization, convolution, matmuls, normalization, pooling, shapes
+from tritonops.autograd.common.arguments import FLOAT_DTYPES
+from tritonops.autograd.randomness import dropout
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+_BY_NAME = {
+    convolution: [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)],
+    pooling: [
+        f"{kind}_pool{rank}d" for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg") for rank in (1, 2, 3)
+    ],
+    normalization: ["layer_norm", "group_norm", "instance_norm", "local_response_norm", "softmax", "log_softmax"],
+    batch_normalization: ["batch_norm"],
+    matmuls: ["linear"],
+    activations: ["prelu"],
+}
+_TWINS: dict[Any, Callable[..., Any]] = {
+    **{getattr(F, name): getattr(module, name) for module, names in _BY_NAME.items() for name in names},
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, operator.matmul), matmuls.matmul),
+    **{getattr(torch.Tensor, name): matmuls.matmul for name in ("matmul", "__matmul__", "mm", "bmm")},
+    **dict.fromkeys((torch.softmax, torch.Tensor.softmax), normalization.softmax),
+    **dict.fromkeys((torch.log_softmax, torch.Tensor.log_softmax), normalization.log_softmax),
+    **dict.fromkeys((torch.cat, torch.concat), shapes.cat),
+    F.dropout: dropout,
+}
+_WITH_INDICES = {
+    getattr(F, f"{name}_with_indices"): getattr(pooling, name) for name in _BY_NAME[pooling] if "max" in name
+}
+_KEYWORDS = {twin: frozenset(inspect.signature(twin).parameters) - {"out"} for twin in _TWINS.values()}
+
+
+def twin_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """Our function that takes the same call, if there is one. The tensors may be fakes."""
+    twin = _TWINS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
+    if twin is None or not all(key in _KEYWORDS[twin] for key in kwargs):
+        return None
+    operands = (*args, *kwargs.values())
+    if twin is shapes.cat and isinstance(operands[0], (tuple, list)):
+        operands = tuple(operands[0])
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if twin is matmuls.matmul and not len(operands) == len(tensors) == 2:
+        return None
+    return twin if tensors and all(suits_kernels(tensor) for tensor in tensors) else None
+
+
+def suits_kernels(tensor: torch.Tensor, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.dtype in dtypes
+        and tensor.device.type in ("cuda", "cpu")
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )

@@ -1,0 +1,119 @@
+"""The [lanes, channels] tile of kernels that slide a window over an (N, C, ...) tensor.
+
+Channels-last, a lane is a position and the tile's columns are neighbouring channels. Channels-first, each channel has
+lanes of its own and the tile has one column. Along the last axis a lane may cover a run of several positions.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div, next_power_of_2, prefers_channels_last
+from tritonops.kernels.common.indexing import (
+    decode_strides,
+    divide,
+    encode_divisors,
+    encode_sizes,
+    encode_strides,
+    index_type,
+    unravel,
+    vector_width,
+)
+from tritonops.kernels.common.matrix_view import INTERPRETER_TILE
+from tritonops.runtime import Spec, Target
+
+_WARPS = 4
+
+
+def is_across_channels(spec: Spec) -> bool:
+    return spec.shape[1] > 1 and prefers_channels_last(spec.shape, spec.strides)
+
+
+def run_width(spec: Spec | None) -> int:
+    """How many elements one thread can move at once along the last axis."""
+    return vector_width(spec, spec.shape[-1]) if spec and spec.strides[-1] == 1 else 1
+
+
+def tiling(
+    target: Target, across_channels: bool, run: int, widths: dict[str, int], reach: int, **tensors: Spec | None
+) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid over the first of `tensors`, and the arguments that `locate` and `pointers_to` need.
+
+    `widths` gives the vectors of the tensors that move in runs; `reach` bounds any index besides their offsets.
+    """
+    specs = {name: spec for name, spec in tensors.items() if spec is not None}
+    result = next(iter(specs.values()))
+    batch, channels, *sizes = result.shape
+    columns = channels if across_channels else 1
+    axes = (channels // columns, *sizes[:-1], ceil_div(sizes[-1], run))
+    count = batch * math.prod(axes)
+    vector = math.gcd(columns, 16 // result.dtype.itemsize)
+    if target.is_interpreter:
+        block_channels = min(next_power_of_2(columns), 4096)
+        block_lanes = min(next_power_of_2(count), INTERPRETER_TILE // block_channels)
+    else:
+        block_channels = 32 if columns % 64 == 32 else min(next_power_of_2(columns), 64)
+        per_thread = 1 if max(widths.values(), default=1) > 1 else max(vector, 4 if run < 4 else 1)
+        block_lanes = _WARPS * target.warp_size * per_thread // block_channels
+    blocks = ceil_div(columns, block_channels)
+
+    def layout(name: str) -> tuple[Any, ...]:
+        spec, width = specs[name], widths.get(name, 1)
+        strides = [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides, strict=True)]
+        return encode_strides(strides, vector_width(spec, vector) if across_channels else width), tl.constexpr(width)
+
+    overhangs = (spec.span + block_channels * spec.strides[1] * across_channels for spec in specs.values())
+    arguments = {
+        "lanes": (
+            encode_sizes((count, columns // vector)),
+            tl.constexpr(vector),
+            encode_divisors(axes),
+            encode_divisors([blocks])[0],
+        ),
+        **{f"{name}_layout": layout(name) if name in specs else None for name in tensors},
+        "INDEX": index_type(reach, count * blocks, *overhangs),
+        "BLOCK_LANES": block_lanes,
+        "BLOCK_CHANNELS": block_channels,
+        "num_warps": _WARPS,
+    }
+    return (ceil_div(count, block_lanes) * blocks,), arguments
+
+
+@triton.jit
+def locate(lanes: tl.tuple, INDEX: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_CHANNELS: tl.constexpr) -> tl.tuple:
+    """This program's (sample, channel) of each plane, its spatial coordinates, and which of its lanes exist.
+
+    The last coordinate counts runs. Lanes beyond the end repeat the last one, so that their offsets stay small.
+    """
+    count = (lanes[0][0] >> 2).to(INDEX)
+    lane_block, channel_block = divide(tl.program_id(0), lanes[3])
+    lane = lane_block.to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
+    coordinates = unravel(tl.minimum(lane, count - 1), lanes[2])
+    channel, live = coordinates[1], lane < count
+    if BLOCK_CHANNELS > 1:
+        channel = channel_block.to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+        live &= channel < (lanes[0][1] >> 2).to(INDEX) * lanes[1]
+    return (coordinates[0], channel), coordinates[2:], live
+
+
+@triton.jit
+def pointers_to(tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple) -> tl.tensor:
+    """`position` may leave out the last spatial axes."""
+    strides = decode_strides(layout[0], plane[0].dtype)
+    offset = plane[0] * strides[0]
+    for axis in tl.static_range(len(position)):
+        offset += position[axis] * strides[2 + axis]
+    return tensor + (offset + plane[1] * strides[1])
+
+
+@triton.jit
+def line_of(
+    tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple, live: tl.tensor, size: tl.tensor
+) -> tl.tuple:
+    """The line along the last axis at `position` on the others, as `load_run` and `store_run` take it."""
+    stride = decode_strides(layout[0], plane[0].dtype)[len(position) + 2]
+    return pointers_to(tensor, layout, plane, position), live, size, stride

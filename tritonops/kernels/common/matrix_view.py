@@ -1,0 +1,236 @@
+"""Tensors of one shape and any strides, seen as one matrix: the axes that a kernel reduces are its rows.
+
+Batch norm's columns are channels, instance norm's are (sample, channel) pairs, and softmax's are all axes but one.
+A kernel walks [rows, columns] tiles, and the compiler lays its threads along whichever side is contiguous.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, next_power_of_2
+from tritonops.kernels.common.indexing import (
+    decode_strides,
+    encode_divisors,
+    encode_sizes,
+    encode_strides,
+    index_type,
+    offset_of,
+    unravel,
+    vector_width,
+    widen,
+)
+from tritonops.runtime import Spec, Target
+
+TILE = 4096  # elements: 16 for each thread of 8 warps
+INTERPRETER_TILE = 1 << 17
+_PROGRAMS_PER_MULTIPROCESSOR = 4  # all resident at once, so a reduction runs as one wave
+_LEAST_TILES_PER_PROGRAM = 4  # keeps partial results and per-column operands to a few percent of the traffic
+_TILES_PER_PROGRAM = 8
+
+
+@dataclass(frozen=True)
+class Side:
+    """The axes that make up the rows, or the columns, merged as far as all the tensors allow."""
+
+    sizes: Ints
+    strides: dict[str, Ints]
+
+    @classmethod
+    def of(cls, specs: dict[str, Spec], axes: Sequence[int]) -> Side:
+        shape = next(iter(specs.values())).shape
+        sizes, strides = merge_axes([shape[a] for a in axes], *([s.strides[a] for a in axes] for s in specs.values()))
+        return cls(sizes or (1,), {name: steps or (0,) for name, steps in zip(specs, strides, strict=True)})
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.sizes)
+
+    def is_contiguous_in(self, name: str) -> bool:
+        return self.strides[name][-1] == 1
+
+    def reach(self, name: str, block: int) -> int:
+        """A bound on the offset of any lane, those that hang over the end included."""
+        outer = ceil_div(self.count + block, max(math.prod(self.sizes[1:]), 1))
+        return sum(size * stride for size, stride in zip((outer, *self.sizes[1:]), self.strides[name], strict=True))
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.rows * self.columns <= TILE else 16
+
+
+def split_count(target: Target, blocks: int, tiles: int) -> int:
+    """Over how many programs to split each of `blocks` sums of `tiles` tiles."""
+    wanted = 1 if target.is_interpreter else _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // max(blocks, 1)
+    return max(min(wanted, ceil_div(tiles, _LEAST_TILES_PER_PROGRAM)), 1)
+
+
+def broadcast_spec(spec: Spec | None, shape: Ints) -> Spec | None:
+    """A smaller operand, as a member of the view of tensors of this `shape`."""
+    return spec and spec._replace(shape=shape, strides=broadcast_strides(spec.shape, spec.strides, len(shape)))
+
+
+class MatrixView:
+    """The view of `tensors`, each given under the name of its kernel argument. None stands for an absent one."""
+
+    def __init__(self, row_axes: Sequence[int], **tensors: Spec | None) -> None:
+        self.names = tuple(tensors)
+        self.specs = {name: spec for name, spec in tensors.items() if spec is not None}
+        rank = len(next(iter(self.specs.values())).shape)
+        self.rows = Side.of(self.specs, row_axes)
+        self.columns = Side.of(self.specs, [axis for axis in range(rank) if axis not in row_axes])
+        # An expanded tensor is small, so it has no say in the shape of the tile.
+        large = [name for name, spec in self.specs.items() if spec.span >= spec.numel]
+        self.along_rows = any(map(self.rows.is_contiguous_in, large))
+        self.along_columns = any(map(self.columns.is_contiguous_in, large))
+
+    @property
+    def bytes(self) -> int:
+        return sum(spec.bytes for spec in self.specs.values())
+
+    @property
+    def numel(self) -> int:
+        return self.rows.count * self.columns.count
+
+    @property
+    def variant(self) -> str:
+        """Which tensors are present, and whether an index needs dividing."""
+        return "+".join(self.specs) + " unravelled" * (len(self.rows.sizes) + len(self.columns.sizes) > 2)
+
+    @property
+    def tile_elements(self) -> int:
+        return TILE // 2 if any(spec.dtype.itemsize == 8 for spec in self.specs.values()) else TILE
+
+    def streaming_tile(self, target: Target) -> Tile:
+        """The tile of a kernel that loops over the rows, from a small set, so that new sizes rarely compile."""
+        rows, columns = self.rows.count, self.columns.count
+        if target.is_interpreter:
+            width = min(next_power_of_2(columns), 4096)
+            return Tile(min(next_power_of_2(rows), INTERPRETER_TILE // width), width)
+        elements = self.tile_elements
+        if self.along_rows and not self.along_columns:
+            # Over several axes the compiler cannot see that odd-sized rows are contiguous; one column tells it.
+            height = elements if len(self.rows.sizes) > 1 or rows > 2048 else 256 if rows > 64 else 64
+            return Tile(height, elements // height)
+        inner = self.columns.sizes[-1]
+        width = 32 if inner % 64 == 32 else max(min(next_power_of_2(inner), 64), min(next_power_of_2(columns), 8))
+        return Tile(elements // width, width)
+
+    def resident_tile(self, target: Target, most: int) -> Tile | None:
+        """A tile that holds whole columns, if one of at most `most` float32 elements does."""
+        height = next_power_of_2(self.rows.count)
+        if target.is_interpreter:
+            width = min(next_power_of_2(self.columns.count), INTERPRETER_TILE // height)
+            return Tile(height, width) if width else None
+        width = max(self.tile_elements // height, 16 if self.along_columns else 1)  # 16 fill a 32-byte sector
+        return Tile(height, width) if height * width <= most * self.tile_elements // TILE else None
+
+    def splits(self, target: Target, tile: Tile) -> int:
+        """Over how many programs to split the rows of one block of columns."""
+        return split_count(target, ceil_div(self.columns.count, tile.columns), ceil_div(self.rows.count, tile.rows))
+
+    def elementwise_splits(self, target: Target, tile: Tile) -> int:
+        """The same for a pass that sums nothing. Short programs balance better than the long ones that a sum needs."""
+        return max(self.splits(target, tile), min(ceil_div(self.rows.count, tile.rows * _TILES_PER_PROGRAM), 65535))
+
+    def arguments(self, tile: Tile) -> dict[str, Any]:
+        """`rows`, `columns`, `<name>_layout` for each tensor, `INDEX`, the two block sizes and the warps."""
+        reaches = [self.rows.reach(name, tile.rows) + self.columns.reach(name, tile.columns) for name in self.specs]
+        return {
+            "rows": self._encode_side(self.rows),
+            "columns": self._encode_side(self.columns),
+            **{f"{name}_layout": self._encode_layout(name) if name in self.specs else None for name in self.names},
+            "INDEX": index_type(self.rows.count, self.columns.count, *reaches),
+            "BLOCK_ROWS": tile.rows,
+            "BLOCK_COLUMNS": tile.columns,
+            "num_warps": tile.warps,
+        }
+
+    def _width(self, name: str, side: Side) -> int:
+        """How many elements of a tensor one thread can move at once along `side`."""
+        if not side.is_contiguous_in(name):
+            return 1
+        merged = self.specs[name]._replace(
+            shape=self.rows.sizes + self.columns.sizes, strides=self.rows.strides[name] + self.columns.strides[name]
+        )
+        return vector_width(merged, side.sizes[-1]) if merged.strides.count(1) == 1 else 1
+
+    def _encode_side(self, side: Side) -> tuple[Any, ...]:
+        width = max(self._width(name, side) for name in self.specs)
+        return *encode_sizes([side.count // width]), tl.constexpr(width), encode_divisors(side.sizes[1:])
+
+    def _encode_layout(self, name: str) -> tuple[Any, ...]:
+        sides = [(side.strides[name], self._width(name, side)) for side in (self.rows, self.columns)]
+        multiple = max(width for _, width in sides)
+        return tuple((encode_strides(strides, multiple), tl.constexpr(width)) for strides, width in sides)
+
+
+@triton.jit
+def length(side: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    """The number of rows or columns, as a product that shows the compiler what divides it."""
+    return (side[0] >> 2).to(INDEX) * side[1]
+
+
+@triton.jit
+def block_of(side: tl.tuple, number: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
+    """One block of rows or columns: their indices, which of them exist, and their coordinates."""
+    index = number.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    return index, index < length(side, INDEX), unravel(index, side[2])
+
+
+@triton.jit
+def _offsets(block: tl.tuple, layout: tl.tuple) -> tl.tensor:
+    coordinates, strides = block[2], decode_strides(layout[0], block[0].dtype)
+    if len(coordinates) > 1 and layout[1] > 1 and block[0].shape[0] >= layout[1]:  # a shorter block starts anywhere
+        # Division hides that runs of lanes are contiguous and aligned. The hints go on a sum that is made here,
+        # since those on the result of a call are lost when it is inlined.
+        offsets = offset_of(coordinates[: len(coordinates) - 1], strides) + coordinates[len(coordinates) - 1]
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, layout[1]), layout[1])
+    else:
+        offsets = offset_of(coordinates, strides)
+    return offsets
+
+
+@triton.jit
+def live_lanes(row: tl.tuple, column: tl.tuple) -> tl.tensor:
+    return row[1][:, None] & column[1][None, :]
+
+
+@triton.jit
+def tile_pointers(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
+    return tensor + (_offsets(row, layout[0])[:, None] + _offsets(column, layout[1])[None, :])
+
+
+@triton.jit
+def load_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
+    """The tile where two results of `block_of` cross, in float32 or wider, and zero outside the tensor."""
+    return widen(tl.load(tile_pointers(tensor, layout, row, column), live_lanes(row, column), 0))
+
+
+@triton.jit
+def load_rows(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple) -> tl.tensor:
+    """One column of a tensor that is the same in all of them."""
+    return tl.load(tensor + _offsets(row, layout[0]), row[1], 0)
+
+
+@triton.jit
+def load_columns(tensor: tl.tensor, layout: tl.tuple, column: tl.tuple) -> tl.tensor:
+    """One row of a tensor that is the same in all of them."""
+    return tl.load(tensor + _offsets(column, layout[1]), column[1], 0)
+
+
+@triton.jit
+def store_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple, values: tl.tensor) -> None:
+    tl.store(tile_pointers(tensor, layout, row, column), values, live_lanes(row, column))

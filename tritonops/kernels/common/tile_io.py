@@ -1,0 +1,125 @@
+"""Loading and storing a [rows, columns] tile of a tensor with any strides.
+
+A row is a tuple of coordinates, such as (image, height, width), and so is a column, most often (channel,).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, encode_strides, offset_of
+from tritonops.runtime import Spec
+
+
+class Layout(NamedTuple):
+    """How a tensor lies under a tile."""
+
+    strides: tuple[Any, ...]  # encoded; those of a row's coordinates, then those of a column's
+    RUN: Any  # 0 where memory runs along the columns; else it runs along the rows, in aligned runs of this many
+
+
+def runs_along_rows(strides: Sequence[int], row_axes: int) -> bool:
+    return strides[-1] > 1 and 0 < strides[row_axes - 1] < strides[-1]
+
+
+def layout_of(spec: Spec, row_axes: int, run: int = 1) -> Layout:
+    """The layout of a tensor whose first `row_axes` axes number the rows.
+
+    The caller promises that the rows of its tiles come in aligned groups of `run` neighbours along the last of them.
+    """
+    widest = 16 // spec.dtype.itemsize
+    if not runs_along_rows(spec.strides, row_axes):
+        width = _common_width(widest, [stride for stride in spec.strides if stride != 1])
+        return Layout(encode_strides(spec.strides, width), tl.constexpr(0))
+    last = row_axes - 1
+    others = [*spec.strides[:last], *spec.strides[row_axes:], spec.shape[last], run]
+    # Each width is another kernel to compile, so a run is 16 bytes or one element.
+    whole = spec.strides[last] == 1 and spec.aligned and _common_width(widest, others) == widest
+    width = widest if whole else 1
+    return Layout(encode_strides(spec.strides, width), tl.constexpr(width))
+
+
+def _common_width(width: int, values: Sequence[int]) -> int:
+    while any(value % width for value in values):
+        width //= 2
+    return width
+
+
+@triton.jit
+def _lanes(
+    layout: Layout,
+    rows: tl.tuple,
+    live_rows: tl.tensor,
+    columns: tl.tuple,
+    live_columns: tl.tensor,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """Offsets and mask. Triton lays threads along the last axis, so that is the one along which memory runs."""
+    strides = decode_strides(layout.strides, INDEX)
+    row = offset_of(rows, strides)
+    column = offset_of(columns, strides[len(rows) :])
+    if layout.RUN == 0:
+        offsets, live = row[:, None] + column[None, :], live_rows[:, None] & live_columns[None, :]
+    else:
+        offsets, live = column[:, None] + row[None, :], live_columns[:, None] & live_rows[None, :]
+        if layout.RUN > 1:
+            offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, layout.RUN)), (1, layout.RUN))
+            live = tl.max_constancy(live, (1, layout.RUN))
+    return offsets, live
+
+
+@triton.jit
+def load_tile(
+    tensor: tl.tensor,
+    layout: Layout,
+    rows: tl.tuple,
+    live_rows: tl.tensor,
+    columns: tl.tuple,
+    live_columns: tl.tensor,
+    INDEX: tl.constexpr,
+) -> tl.tensor:
+    offsets, live = _lanes(layout, rows, live_rows, columns, live_columns, INDEX)
+    values = tl.load(tensor + offsets, live, other=0)
+    return values if layout.RUN == 0 else values.T
+
+
+@triton.jit
+def store_tile(
+    tensor: tl.tensor,
+    layout: Layout,
+    values: tl.tensor,
+    rows: tl.tuple,
+    live_rows: tl.tensor,
+    columns: tl.tuple,
+    live_columns: tl.tensor,
+    INDEX: tl.constexpr,
+) -> None:
+    offsets, live = _lanes(layout, rows, live_rows, columns, live_columns, INDEX)
+    values = values.to(tensor.dtype.element_ty)
+    tl.store(tensor + offsets, values if layout.RUN == 0 else values.T, live)
+
+
+@triton.jit
+def load_shifted(
+    tensor: tl.tensor,
+    layout: Layout,
+    rows: tl.tuple,
+    live_rows: tl.tensor,
+    column: tl.tensor,
+    shifts: tl.tuple,
+    width: tl.tensor,
+    INDEX: tl.constexpr,
+) -> tl.tensor:
+    """A tile whose rows each start at a column of their own, with zeros outside the tensor's `width` columns.
+
+    `shifts` encodes a coefficient for each coordinate of a row, then a constant. The row starts at their sum.
+    """
+    strides, steps = decode_strides(layout.strides, INDEX), decode_sizes(shifts, INDEX)
+    shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
+    live = live_rows[:, None] & (shifted >= 0) & (shifted < width)
+    offsets = offset_of(rows, strides)[:, None] + tl.maximum(shifted, 0) * strides[len(rows)]
+    return tl.load(tensor + offsets, live, other=0)

@@ -1,0 +1,159 @@
+"""Mean and variance, as (count, mean, M2) of parts that are merged in a fixed order.
+
+M2 is the sum of squared distances from a part's own mean, so nothing cancels however large the mean is
+(Chan, Golub and LeVeque, 1979). Parts lie in a contiguous scratch tensor of shape (tiles, 3, channels).
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div, next_power_of_2
+from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type
+from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
+
+# One program merges this many parts in a few microseconds. More are worth a second launch.
+PARTS_PER_PROGRAM = 4096
+
+
+@triton.jit
+def tile_moments(values: tl.tensor, live_rows: tl.tensor) -> tl.tuple:
+    """The count, and each column's mean and M2, over the live rows of a tile. All are zero if no row is live."""
+    count = tl.sum(live_rows.to(values.dtype), 0)
+    mean = tl.sum(tl.where(live_rows[:, None], values, 0), 0) / tl.maximum(count, 1)
+    distance = tl.where(live_rows[:, None], values - mean[None, :], 0)
+    return count, mean, tl.sum(distance * distance, 0)
+
+
+@triton.jit
+def merge_two(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    count, distance = left[0] + right[0], right[1] - left[1]
+    step = distance * (right[0] / tl.maximum(count, 1))
+    return count, left[1] + step, left[2] + right[2] + step * (distance * left[0])
+
+
+@triton.jit
+def merge_rows(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tl.tuple:
+    """Merge the parts in each column of a tile."""
+    total = tl.sum(count, 0)
+    share = count / tl.maximum(total, 1)[None, :]
+    rough = tl.sum(share * mean, 0)
+    # A second round removes the rounding of the first, which is large beside the spread if the mean is.
+    distance = mean - rough[None, :]
+    error = tl.sum(share * distance, 0)
+    distance -= error[None, :]
+    return total, rough + error, tl.sum(m2 + count * distance * distance, 0)
+
+
+@triton.jit
+def store_moments(
+    partials: tl.tensor,
+    tile: tl.tensor,
+    moments: tl.tuple,
+    channel: tl.tensor,
+    live_channels: tl.tensor,
+    channels: tl.tensor,
+) -> None:
+    first = partials + tl.cast(tile, tl.int64) * 3 * channels + channel
+    for field in tl.static_range(3):
+        tl.store(first + field * channels, moments[field], live_channels)
+
+
+@triton.jit
+def store_tile_moments(
+    partials: tl.tensor,
+    tile: tl.tensor,
+    values: tl.tensor,
+    live_rows: tl.tensor,
+    channel: tl.tensor,
+    live_channels: tl.tensor,
+    channels: tl.tensor,
+) -> None:
+    """Write the moments of a [rows, channels] tile of float32 or float64 values as part number `tile`."""
+    store_moments(partials, tile, tile_moments(values, live_rows), channel, live_channels, channels)
+
+
+@triton.jit
+def merge_moments_kernel(
+    merged: tl.tensor,
+    partials: tl.tensor,
+    sizes: tl.tuple,
+    channels: tl.tensor,
+    GROUP: tl.constexpr,
+    FINAL: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`."""
+    parts, parts_per_program = decode_sizes(sizes, INDEX)
+    channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    live_channels = channel < channels
+    width = tl.cast(channels, INDEX) * GROUP
+    count = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), partials.dtype.element_ty)
+    mean, m2 = count, count
+    begin = tl.program_id(1) * parts_per_program
+    for start in range(begin, tl.minimum(begin + parts_per_program, parts), BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)
+        live = (part < parts)[:, None] & live_channels[None, :]
+        first = partials + (part // GROUP * 3 * width + part % GROUP)[:, None] + channel[None, :] * GROUP
+        added = (tl.load(first, live, 0), tl.load(first + width, live, 0), tl.load(first + 2 * width, live, 0))
+        count, mean, m2 = merge_two((count, mean, m2), added)
+    moments = merge_rows(count, mean, m2)
+    if FINAL:
+        tl.store(merged + channel, moments[1], live_channels)
+        tl.store(merged + channels + channel, moments[2] / tl.maximum(moments[0], 1), live_channels)
+    else:
+        store_moments(merged, tl.program_id(1), moments, channel, live_channels, channels)
+
+
+def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:
+    """The [parts, channels] tile of a kernel that merges parts. Narrow tiles spread few channels over the chip."""
+    if target.is_interpreter:
+        rows = min(next_power_of_2(parts), 1024)
+        return rows, min(next_power_of_2(channels), 1024)
+    return (256, 8) if parts > 32 else (16, 64)
+
+
+@cached_plan
+def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> Plan:
+    parts, channels = tiles * group, width // group
+    block_parts, block_channels = merge_tile(target, parts, channels)
+    final = parts <= PARTS_PER_PROGRAM
+    parts_per_program = PARTS_PER_PROGRAM if final else max(1024, next_power_of_2(ceil_div(parts, 1024)))
+    splits = max(ceil_div(parts, parts_per_program), 1)
+    arguments = {
+        "sizes": encode_sizes((parts, parts_per_program)),
+        "channels": channels,
+        "GROUP": group,
+        "FINAL": final,
+        "INDEX": index_type(3 * (tiles + block_parts) * (width + block_channels * group)),
+        "BLOCK_PARTS": block_parts,
+        "BLOCK_CHANNELS": block_channels,
+        "num_warps": 8,
+    }
+    return Plan(
+        merge_moments_kernel,
+        (ceil_div(channels, block_channels), splits),
+        arguments,
+        bytes=(3 * tiles * width + (2 if final else 3 * splits) * channels) * itemsize,
+        flops=8 * tiles * width,
+        variant="final" if final else "partial",
+    )
+
+
+def merge_moments(target: Target, partials: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:
+    """Merge `partials` into `stats`, a contiguous (2, C) tensor: the mean and the biased variance.
+
+    Each run of `group` neighbouring channels of `partials` becomes one channel of `stats`.
+    """
+    tiles, _, width = partials.shape
+    plan = _plan(target, tiles, width, group, partials.itemsize)
+    if plan.arguments["FINAL"]:
+        launch(plan, stats, partials)
+        return
+    fewer = scratch(partials, (plan.grid[1], 3, width // group), partials.dtype)
+    launch(plan, fewer, partials)
+    merge_moments(target, fewer, stats)

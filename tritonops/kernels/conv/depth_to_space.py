@@ -1,0 +1,165 @@
+"""A result with few channels, computed a block of neighbouring pixels at a time.
+
+Three channels fill little of a tile, and each pixel reads the source again for each of its taps. But neighbours read
+mostly the same source. So a block's pixels become the channels of one fprop with a longer stride, whose filter holds a
+shifted copy of the real one for each of them. That serves dgrad too, where a block spans all phases of the stride.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints, ceil_div, dense_strides, round_up
+from tritonops.kernels.common.indexing import (
+    constants,
+    decode_sizes,
+    decode_strides,
+    encode_sizes,
+    encode_strides,
+    index_type,
+    offset_of,
+    unravel_static,
+)
+from tritonops.kernels.conv.implicit_gemm import Gather
+from tritonops.kernels.conv.packing import Packing, Rewritten
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.tma import MOST_DESCRIPTORS
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Output
+from tritonops.kernels.gemm.launches import Repack
+from tritonops.kernels.gemm.split_k import Terms
+from tritonops.runtime import Plan, Spec
+
+_MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest tile of boxes
+_LEAST_GAIN = 1.5  # by the model, to be worth two more launches
+
+
+class Spread(NamedTuple):
+    """Along one axis, pixel j of a block takes at dense tap u the real tap j × per_pixel + u × per_tap + first."""
+
+    pixels: int
+    per_pixel: int
+    per_tap: int
+    first: int
+    kernel: int  # these three are the dense convolution's
+    stride: int
+    before: int
+
+    @classmethod
+    def of(cls, kernel: int, stride: int, before: int, count: int, dgrad: bool) -> Spread:
+        """For a block of `count` pixels in fprop, or of `count` strides in dgrad."""
+        if not dgrad:
+            return cls(count, -stride, 1, 0, kernel + (count - 1) * stride, count * stride, before)
+        pixels = count * stride
+        behind, ahead = max((kernel - 1 - before) // stride, 0), (pixels - 1 + before) // stride
+        return cls(pixels, 1, -stride, before + behind * stride, behind + 1 + ahead, count, behind)
+
+
+@triton.jit
+def spread_filter_kernel(
+    packed: tl.tensor,
+    weight: tl.tensor,
+    strides: tl.tuple,
+    firsts: tl.tuple,
+    steps: tl.tuple,
+    BLOCK: tl.constexpr,
+    PACKED_SHAPE: tl.constexpr,
+    WEIGHT_SHAPE: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """ELEMENTS of the dense filter. Both filters are (channels given, taps..., channels summed)."""
+    RANK: tl.constexpr = len(steps)
+    index = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
+    element = unravel_static(index, PACKED_SHAPE)  # (overhang, dense channel, dense taps..., channel summed)
+    place = unravel_static(element[1], BLOCK)  # (padding, pixel of the block..., channel given)
+    first = decode_sizes(firsts, tl.int32)
+    source, live = (place[RANK + 1],), (place[0] == 0) & (element[RANK + 2] < WEIGHT_SHAPE[RANK + 1])
+    for a in tl.static_range(RANK):
+        tap = place[a + 1] * steps[a][0] + element[a + 2] * steps[a][1] + first[a]
+        live &= (tap >= 0) & (tap < WEIGHT_SHAPE[a + 1])
+        source += (tap,)
+    offsets = offset_of(source + (element[RANK + 2],), decode_strides(strides, INDEX))
+    values = tl.load(weight + tl.where(live, offsets, 0), live, other=0)
+    tl.store(packed + index, values, element[0] == 0)
+
+
+@dataclass(frozen=True)
+class Neighbours(Packing):
+    """For one of fprop and dgrad. The dense convolution is an fprop either way."""
+
+    real: Gather
+    spreads: tuple[Spread, ...]
+
+    @classmethod
+    def of(cls, conv: Conv, dgrad: bool) -> Packing | None:
+        real = Gather.of(conv, dgrad)
+        plain = conv.groups == max(conv.dilation) == 1 and not conv.arithmetic.target.is_interpreter
+        if not plain or real.width > 16 or not conv.is_large:
+            return None
+        candidates = []
+        for counts in itertools.product((1, 2, 4, 8), repeat=conv.rank):
+            axes = zip(conv.kernel, conv.stride, conv.before, counts, strict=True)
+            block = cls._of_spreads(real, tuple(Spread.of(*axis, dgrad) for axis in axes))
+            dense = block.dense
+            fits = dense.filters <= _MOST_CHANNELS and 2 * dense.weight_bytes <= tiling.PARTIAL_SUM_BYTES
+            if fits and math.prod(dense.stride) <= MOST_DESCRIPTORS:
+                candidates.append(block)
+        best = min(candidates, key=lambda block: block.cycles, default=None)
+        as_it_is = tiling.row_cycles(conv.arithmetic, real.width, conv.taps * real.pitch / math.prod(real.phases))
+        return best if best and _LEAST_GAIN * best.cycles < as_it_is else None
+
+    @classmethod
+    def _of_spreads(cls, real: Gather, spreads: tuple[Spread, ...]) -> Neighbours:
+        conv = real.conv
+        pixels, _, _, _, kernel, stride, before = zip(*spreads, strict=True)
+        filters = round_up(math.prod(pixels) * real.width, 8)  # so that stores are wide
+        blocks = tuple(map(ceil_div, real.sizes, pixels))
+        window = kernel, stride, conv.dilation, before
+        dense = Conv(conv.arithmetic, conv.batch, 1, real.depth, filters, real.source_sizes, blocks, *window)
+        return cls(conv, dense, real, spreads)
+
+    @property
+    def block(self) -> Ints:
+        return tuple(spread.pixels for spread in self.spreads)
+
+    @property
+    def cycles(self) -> float:
+        """For one real pixel, with the pass that puts it in its place. All image sizes share a block."""
+        dense = self.dense
+        product = tiling.row_cycles(dense.arithmetic, dense.filters, dense.taps * self.real.pitch)
+        return (product + 2 * dense.filters * dense.arithmetic.itemsize / tiling.DRAM_BYTES) / math.prod(self.block)
+
+    def gather(self, dgrad: bool) -> Gather:
+        return Gather.of(self.dense, dgrad=False)
+
+    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+        real, shape = self.real, (self.dense.filters, *self.dense.kernel, gather.pitch)
+        strides = (spec.strides[-1], *spec.strides[1:-1], spec.strides[0]) if real.dgrad else spec.strides
+        size, elements = math.prod(shape), 1024
+        arguments = {
+            "strides": encode_strides(strides),
+            "firsts": encode_sizes(spread.first for spread in self.spreads),
+            "steps": constants(tuple((spread.per_pixel, spread.per_tap) for spread in self.spreads)),
+            "BLOCK": (*self.block, real.width),
+            "PACKED_SHAPE": shape,
+            "WEIGHT_SHAPE": (real.width, *self.asked.kernel, real.depth),
+            "ELEMENTS": elements,
+            "INDEX": index_type(spec.span * _MOST_CHANNELS),  # a masked lane's tap is up to a block away
+        }
+        traffic = spec.bytes + self.dense.weight_bytes
+        return Repack(Plan(spread_filter_kernel, (ceil_div(size, elements),), arguments, traffic), size, spec.dtype)
+
+    def result(self, output: Output, gather: Gather) -> Rewritten:
+        def pixels_back(partials: Spec) -> Terms:
+            inner = (*self.block, self.real.width)
+            shape, strides = (*partials.shape[:-1], *inner), (*partials.strides[:-1], *dense_strides(inner))
+            return Terms(partials._replace(shape=shape, strides=strides), block=self.block)
+
+        return gather.result_shape, pixels_back

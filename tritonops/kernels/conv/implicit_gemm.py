@@ -1,0 +1,174 @@
+"""What the two forms of fprop and dgrad share: the problem on packed operands, and the loop over its taps."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.indexing import constants, encode_sizes
+from tritonops.kernels.conv.problem import Axis, Conv
+from tritonops.kernels.gemm.epilogue import Output
+from tritonops.kernels.gemm.tiling import Choice
+from tritonops.runtime import Plan
+
+
+class Gather(NamedTuple):
+    """fprop or dgrad on packed operands.
+
+    The source is (batch, sizes..., groups × pitch). The weight is (groups × width, taps, pitch), or, if
+    `depth_major`, (groups × depth, taps, pitch of width): the same memory serves fprop and dgrad.
+    """
+
+    conv: Conv
+    axes: tuple[Axis, ...]
+    source_sizes: Ints
+    sizes: Ints
+    depth: int  # channels that each group sums over
+    width: int  # channels that each group gives
+    depth_major: bool
+
+    @classmethod
+    def of(cls, conv: Conv, dgrad: bool) -> Gather:
+        if not dgrad:
+            return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False)
+        # Tensor cores read a transposed block of 16-bit weights for free, but not one of TF32.
+        depth_major = conv.arithmetic.precision != "tf32"
+        return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, depth_major)
+
+    @property
+    def dgrad(self) -> bool:
+        return self.axes[0].step < 0
+
+    @property
+    def transposes_weight(self) -> bool:
+        return self.dgrad and not self.depth_major
+
+    @property
+    def result_shape(self) -> Ints:
+        return (self.conv.batch, *self.sizes, self.conv.groups * self.width)
+
+    @property
+    def pitch(self) -> int:
+        return self.conv.pitch(self.depth)
+
+    @property
+    def weight_shape(self) -> Ints:
+        """For one group."""
+        major, minor = (self.depth, self.width) if self.depth_major else (self.width, self.depth)
+        return major, self.conv.taps, self.conv.pitch(minor)
+
+    @property
+    def phases(self) -> Ints:
+        return tuple(axis.phases for axis in self.axes)
+
+    @property
+    def positions(self) -> Ints:
+        """The sizes of the largest phase."""
+        return tuple(ceil_div(size, phases) for size, phases in zip(self.sizes, self.phases, strict=True))
+
+    @property
+    def reach(self) -> int:
+        """A bound on offsets into either operand, padding included."""
+        conv = self.conv
+        padded = (
+            size + abs(axis.step) * axis.kernel + before + axis.jump * positions
+            for size, axis, before, positions in zip(
+                self.source_sizes, self.axes, conv.before, self.positions, strict=True
+            )
+        )
+        image = conv.groups * self.pitch * math.prod(self.source_sizes)
+        overhang = conv.groups * self.pitch * math.prod(padded)
+        return max(conv.batch * image, overhang, conv.groups * math.prod(self.weight_shape))
+
+    def store_run(self, neighbours: int) -> int:
+        """How many neighbouring pixels a channels-first store may join. A small problem shares the kernel for one."""
+        return neighbours if self.phases[-1] == 1 and self.conv.is_huge else 1
+
+    def launch_plan(self, kernel: Any, choice: Choice, output: Output, arguments: dict[str, Any]) -> Plan:
+        """Add what both forms take to the `arguments` of one."""
+        conv = self.conv
+        shared = {
+            "source_sizes": encode_sizes(self.source_sizes),
+            "result_sizes": encode_sizes((conv.batch, *self.sizes)),
+            "before": encode_sizes(conv.before),
+            "axes": constants(self.axes),
+            "PITCH": self.pitch,
+            "WIDTH": self.width,
+            "WEIGHT_SHAPE": self.weight_shape,
+            "DEPTH_MAJOR": self.depth_major,
+            "SPLIT": choice.splits > 1,
+            **choice.arguments(conv.arithmetic),
+        }
+        traffic = (conv.y_bytes if self.dgrad else conv.x_bytes) + conv.weight_bytes + output.bytes
+        variant = "dgrad" if self.dgrad else "fprop"
+        variant += ", strided" * (max(conv.stride) > 1) + ", split" * (choice.splits > 1)
+        grid = (choice.tiles, choice.splits)
+        return Plan(kernel, grid, shared | arguments, traffic, conv.flops, choice.issued_flops, variant)
+
+
+class Taps(NamedTuple):
+    """The taps that one program loops over, with an entry for each axis."""
+
+    first: tl.tuple
+    count: tl.tuple
+    origin: tl.tuple
+
+
+@triton.jit
+def phase_taps(phases: tl.tuple, before: tl.tuple, axes: tl.tuple) -> Taps:
+    firsts, counts, origins = (), (), ()
+    for a in tl.static_range(len(axes)):
+        first, count, shifted = 0, axes[a].kernel, phases[a] + before[a]
+        if axes[a].step > 0:
+            origin = -before[a]
+        elif axes[a].phases == 1:
+            origin = before[a]
+        else:
+            # Solve first × dilation ≡ shifted (mod stride). No tap does, unless their common factor divides shifted.
+            common = axes[a].phases // axes[a].tap_step
+            first = shifted // common % axes[a].tap_step * axes[a].inverse % axes[a].tap_step
+            count = tl.where(shifted % common == 0, tl.cdiv(count - first, axes[a].tap_step), 0)
+            origin = (shifted - first * axes[a].dilation) // axes[a].phases
+        firsts, counts, origins = firsts + (first,), counts + (count,), origins + (origin,)
+    return Taps(firsts, counts, origins)
+
+
+@triton.jit
+def tap_number(first: tl.tuple, counters: tl.tuple, axes: tl.tuple) -> tl.tensor:
+    """The flat index in the filter of the tap that these counters stand for."""
+    tap = 0
+    for a in tl.static_range(len(axes)):
+        tap = tap * axes[a].kernel + first[a] + counters[a] * axes[a].tap_step
+    return tap
+
+
+@triton.jit
+def share_of_steps(limits: tl.tuple, SPLIT: tl.constexpr) -> tl.tuple:
+    """This program's part of a loop nest with these limits: how many steps, and the counters at the first."""
+    steps, start, counters = 1, 0, ()
+    for level in tl.static_range(len(limits)):
+        steps *= limits[level]
+    if SPLIT:
+        share = tl.cdiv(steps, tl.num_programs(1))
+        start = tl.program_id(1) * share
+        steps = tl.minimum(share, steps - start)
+    for level in tl.static_range(len(limits) - 1, -1, -1):
+        limit = tl.maximum(limits[level], 1)
+        counters = (start % limit,) + counters
+        start //= limit
+    return steps, counters
+
+
+@triton.jit
+def place_in_result(position: tl.tuple, phases: tl.tuple, sizes: tl.tuple, axes: tl.tuple) -> tl.tuple:
+    """Where a phase's (image, position...) lies in the result, and whether that is inside it."""
+    pixel, live = (position[0],), position[0] < sizes[0]
+    for a in tl.static_range(len(axes)):
+        coordinate = position[a + 1] * axes[a].phases + phases[a]
+        pixel += (coordinate,)
+        live &= coordinate < sizes[a + 1]
+    return pixel, live

@@ -1,0 +1,192 @@
+"""fprop and dgrad by descriptors, on sm_90 and later. The main loop is that of a plain matmul."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.indexing import (
+    advance,
+    decode_sizes,
+    encode_divisors,
+    index_type,
+    unravel,
+    unravel_static,
+)
+from tritonops.kernels.common.tile_io import runs_along_rows
+from tritonops.kernels.conv import tma as boxes
+from tritonops.kernels.conv.implicit_gemm import Gather, Taps, phase_taps, place_in_result, share_of_steps, tap_number
+from tritonops.kernels.conv.problem import Axis
+from tritonops.kernels.conv.tma import floor_divide, select_descriptor
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish, turned_slices
+from tritonops.kernels.gemm.launches import Box, Main
+from tritonops.kernels.gemm.tiling import Choice, Tile, zero_product
+
+
+@triton.jit
+def _taps_that_touch(taps: Taps, corner: tl.tuple, sizes: tl.tuple, axes: tl.tuple, BOX: tl.constexpr) -> Taps:
+    """Leave out the taps whose box is all padding. The origins returned are those of the box's corner."""
+    firsts, counts, origins = (), (), ()
+    for a in tl.static_range(len(axes)):
+        low = corner[a + 1] * axes[a].jump + taps.origin[a]
+        high = low + (BOX[a + 1] - 1) * axes[a].jump
+        if axes[a].step > 0:
+            to_enter, to_leave, speed = -high, sizes[a] - low, axes[a].step
+        else:
+            to_enter, to_leave, speed = low - sizes[a] + 1, high + 1, -axes[a].step
+        skipped = tl.cdiv(tl.maximum(to_enter, 0), speed)
+        end = tl.minimum(tl.cdiv(tl.maximum(to_leave, 0), speed), taps.count[a])
+        firsts += (taps.first[a] + skipped * axes[a].tap_step,)
+        counts += (tl.maximum(end - skipped, 0),)
+        origins += (low + skipped * axes[a].step,)
+    return Taps(firsts, counts, origins)
+
+
+@triton.jit
+def conv_gather_by_boxes(
+    y: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    source_0: tl.tensor,
+    source_1: tl.tensor,
+    source_2: tl.tensor,
+    source_3: tl.tensor,
+    source_4: tl.tensor,
+    source_5: tl.tensor,
+    source_6: tl.tensor,
+    source_7: tl.tensor,
+    weight: tl.tensor,
+    epilogue: Epilogue,
+    source_sizes: tl.tuple,
+    result_sizes: tl.tuple,
+    box_counts: tl.tuple,
+    before: tl.tuple,
+    axes: tl.tuple,
+    SOURCES: tl.constexpr,
+    BOX: tl.constexpr,
+    SLICES: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WEIGHT_SHAPE: tl.constexpr,
+    DEPTH_MAJOR: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """ROWS channels of one group by a box of COLUMNS pixels of one phase.
+
+    The box is the dot's right operand, which the tensor cores read straight from shared memory. As the left one it
+    would pass through registers. So the product comes out transposed, and the epilogue turns it.
+    """
+    RANK: tl.constexpr = len(axes)
+    sources = (source_0, source_1, source_2, source_3, source_4, source_5, source_6, source_7)
+    place = unravel_static(tl.program_id(0), PROGRAMS)  # (box, phases..., group, tile of channels)
+    phases, group, first_channel = place[1 : RANK + 1], place[RANK + 1], place[RANK + 2] * ROWS
+    box, corner = unravel(place[0], box_counts), ()
+    for a in tl.static_range(RANK + 1):
+        corner += (box[a] * BOX[a],)
+    taps = phase_taps(phases, decode_sizes(before, tl.int32), axes)
+    taps = _taps_that_touch(taps, corner, decode_sizes(source_sizes, tl.int32), axes, BOX)
+
+    limits = taps.count + (tl.cdiv(PITCH, DEPTH),)
+    steps, counters = share_of_steps(limits, SPLIT)
+    product = zero_product(ROWS, COLUMNS, weight.dtype)
+    if steps > 0:  # a phase may have no tap; and a loop that might not run makes ptxas serialise the matmuls
+        for _ in range(steps):
+            inner = counters[RANK] * DEPTH
+            tap, start = (), (corner[0],)
+            for a in tl.static_range(RANK):
+                tap += (taps.first[a] + counters[a],)
+                start += (floor_divide(taps.origin[a] + counters[a] * axes[a].step, axes[a].jump),)
+            pixels = select_descriptor(sources, tap, axes, SOURCES).load(start + (group * PITCH + inner,))
+
+            top, left = group * WEIGHT_SHAPE[0], tap_number(taps.first, counters, axes) * WEIGHT_SHAPE[2]
+            if DEPTH_MAJOR:
+                filters = weight.load([top + inner, left + first_channel]).T
+            else:
+                filters = weight.load([top + first_channel, left + inner])
+
+            product = tl.dot(filters, pixels.reshape(COLUMNS, DEPTH).T, product, input_precision=PRECISION)
+            counters = advance(counters, limits)
+
+    tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * SLICES
+    column = first_channel + tl.arange(0, ROWS)
+    channels, scalars, slices = (group * WIDTH + column,), (alpha, beta, slope), turned_slices(product, y, SLICES)
+    for s in tl.static_range(SLICES):
+        within, position = unravel_static(s * (COLUMNS // SLICES) + tl.arange(0, COLUMNS // SLICES), BOX)[1:], ()
+        for a in tl.static_range(RANK + 1):
+            position += (corner[a] + within[a],)
+        pixel, live = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
+        finish(slices[s], tile + s, pixel, live, channels, column < WIDTH, y, extras, scalars, epilogue, INDEX)
+
+
+def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:
+    """What `_taps_that_touch` leaves along one axis, summed over its phases and boxes."""
+    total, pace = 0, edge * axis.jump
+    for phase in range(axis.phases):
+        count, origin = axis.taps(phase, before)
+        for low in range(origin, origin + count * axis.step, axis.step):
+            first = max(ceil_div(-low - (edge - 1) * axis.jump, pace), 0)
+            total += max(min(ceil_div(source_size - low, pace), ceil_div(positions, edge)) - first, 0)
+    return total
+
+
+def choices(gather: Gather, output: Output) -> list[Choice]:
+    conv, arithmetic = gather.conv, gather.conv.arithmetic
+    depth = tiling.step_depth(arithmetic, gather.pitch)
+    while conv.groups > 1 and gather.depth % depth and depth > 16:
+        depth //= 2
+    if (
+        not boxes.is_describable(conv, gather.source_sizes, gather.pitch, gather.axes)
+        or gather.weight_shape[2] * arithmetic.itemsize % 16
+        or (conv.groups > 1 and gather.depth % depth)  # the last step would read the next group's channels
+    ):
+        return []
+    shapes = [(64, 256, 4)] if gather.width <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
+    shapes += [(64, 256, 4)] * (gather.width > 64 and 0 < gather.width % 128 <= 64)
+    sizes, phases = (conv.batch, *gather.positions), math.prod(gather.phases)
+    channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
+    found = []
+    tiles = tiling.fitting(arithmetic, (Tile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    for tile in tiles:
+        # Each box is a kernel, and channels-first it may be two, for the width of its stores.
+        snug = tile.columns == max(other.columns for other in tiles) and not channels_first
+        for box in boxes.snug_shapes(conv, sizes, tile.columns) if snug else boxes.box_shapes(sizes, tile.columns):
+            counts = boxes.box_counts(sizes, box)
+            taps = math.prod(map(_taps_met, gather.axes, conv.before, gather.source_sizes, sizes[1:], box[1:]))
+            steps = taps / math.prod(counts[1:]) / phases * ceil_div(gather.pitch, depth)
+            count = math.prod(counts) * phases * conv.groups * ceil_div(gather.width, tile.rows)
+            scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
+            # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
+            found.append(Choice(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
+    return found
+
+
+def plan(gather: Gather, choice: Choice, output: Output) -> Main:
+    conv, tile, box = gather.conv, choice.tile, choice.box or ()
+    channel_tiles = ceil_div(gather.width, tile.rows)
+    major, taps, minor = gather.weight_shape
+    block: Ints = (tile.depth, tile.rows) if gather.depth_major else (tile.rows, tile.depth)
+    weight = Box([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
+    sources = boxes.source_boxes(conv, gather.source_sizes, conv.groups * gather.pitch, gather.axes, (*box, tile.depth))
+    arguments = {
+        "epilogue": output.epilogue(1 + conv.rank, gather.store_run(min(box[-1], tile.columns // 2))),
+        "box_counts": encode_divisors(boxes.box_counts(gather.positions, box[1:])),
+        "SOURCES": boxes.descriptor_count(gather.axes),
+        "BOX": box,
+        "SLICES": output.slices(tile.per_thread),
+        "PROGRAMS": (*gather.phases, conv.groups, channel_tiles),
+        "INDEX": index_type(output.reach + box[0] * max(output.y.strides[0], (output.residual or output.y).strides[0])),
+    }
+    main = gather.launch_plan(conv_gather_by_boxes, choice, output, arguments)
+    return Main(main, choice.tiles // (conv.groups * channel_tiles) * arguments["SLICES"], (sources, (weight,)))

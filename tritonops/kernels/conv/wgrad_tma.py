@@ -1,0 +1,171 @@
+"""wgrad by descriptors, on sm_90 and later."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div, dense_strides, next_power_of_2
+from tritonops.kernels.common.indexing import (
+    advance,
+    constants,
+    decode_sizes,
+    encode_divisors,
+    encode_sizes,
+    index_type,
+    unravel,
+    unravel_static,
+)
+from tritonops.kernels.conv import tma as boxes
+from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.tma import floor_divide, select_descriptor
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.gemm.launches import Box, Main
+from tritonops.kernels.gemm.tiling import Choice, Tile, zero_product
+from tritonops.runtime import Plan
+
+
+@triton.jit
+def conv_wgrad_by_boxes(
+    dw: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    x_0: tl.tensor,
+    x_1: tl.tensor,
+    x_2: tl.tensor,
+    x_3: tl.tensor,
+    x_4: tl.tensor,
+    x_5: tl.tensor,
+    x_6: tl.tensor,
+    x_7: tl.tensor,
+    dy: tl.tensor,
+    epilogue: Epilogue,
+    box_counts: tl.tuple,
+    before: tl.tuple,
+    counts: tl.tuple,
+    axes: tl.tuple,
+    SOURCES: tl.constexpr,
+    BOX: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    PITCHES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    FILTERS: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """ROWS filters by COLUMNS channels of one group, for TAPS taps, summed over one split of the boxes of pixels.
+
+    The taps share each box of dy, which keeps a layer with few channels from waiting on loads.
+    """
+    RANK: tl.constexpr = len(axes)
+    _, group, row_tile, column_tile, tap_tile = unravel_static(tl.program_id(0), PROGRAMS)
+    first_filter, first_channel = row_tile * ROWS, column_tile * COLUMNS
+    padding = decode_sizes(before, tl.int32)
+    taps, sources, shifts, products = (), (), (), ()
+    for t in tl.static_range(TAPS):
+        tap, shift = unravel_static(tap_tile * TAPS + t, KERNEL)[1:], (0,)
+        for a in tl.static_range(RANK):
+            shift += (floor_divide(tap[a] * axes[a].step - padding[a], axes[a].jump),)
+        sources += (select_descriptor((x_0, x_1, x_2, x_3, x_4, x_5, x_6, x_7), tap, axes, SOURCES),)
+        taps, shifts, products = taps + (tap,), shifts + (shift,), products + (zero_product(ROWS, COLUMNS, dy.dtype),)
+
+    # The last split may run past the last image, where boxes are all zeros.
+    limits = decode_sizes(counts, tl.int32)  # (steps, boxes along each spatial axis...)
+    box = unravel(tl.program_id(1) * limits[0], box_counts)
+    tl.assume(limits[0] > 0)  # a loop that might not run makes ptxas serialise the matmuls
+    for _ in range(limits[0]):
+        corner = ()
+        for a in tl.static_range(RANK + 1):
+            corner += (box[a] * BOX[a],)
+        grads = dy.load(corner + (group * PITCHES[1] + first_filter,)).reshape(DEPTH, ROWS).T
+        summed = ()
+        for t in tl.static_range(TAPS):
+            start = ()
+            for a in tl.static_range(RANK + 1):
+                start += (corner[a] + shifts[t][a],)
+            pixels = sources[t].load(start + (group * PITCHES[0] + first_channel,)).reshape(DEPTH, COLUMNS)
+            summed += (tl.dot(grads, pixels, products[t], input_precision=PRECISION),)
+        products, box = summed, advance(box, limits)
+
+    row, column = first_filter + tl.arange(0, ROWS), first_channel + tl.arange(0, COLUMNS)
+    filters, scalars = (group * FILTERS + row,), (alpha, beta, slope)
+    for t in tl.static_range(TAPS):
+        elements = taps[t] + (column,)
+        finish(
+            products[t], 0, filters, row < FILTERS, elements, column < CHANNELS, dw, extras, scalars, epilogue, INDEX
+        )
+
+
+def _tiles(conv: Conv) -> list[Tile]:
+    columns = min(max(next_power_of_2(conv.channels), 32), 256)
+    tiles = []
+    for rows, warps in [(64, 4)] + [(128, 8), (128, 4), (256, 8)] * (conv.filters > 64):
+        for width in (columns, columns // 2, columns // 4):
+            # As many taps as a thread's accumulators hold, and as divide the filter. The box of dy passes through
+            # registers, which leaves room for several taps only where each four warps have 64 rows of it.
+            held = 192 if (rows, width, warps) == (128, 128, 8) else 128
+            most = min(held * 32 * warps // (rows * width), 5 if rows == 16 * warps else 1)
+            most = most if width >= min(columns, 64) else 0
+            # With just two, ptxas serialises the matmuls.
+            taps = max((count for count in (1, 3, 4, 5) if count <= most and conv.taps % count == 0), default=0)
+            tiles += [Tile(rows, width, 64, warps, taps)] * (taps > 0)
+    return tiling.fitting(conv.arithmetic, tiles)
+
+
+def choices(conv: Conv) -> list[Choice]:
+    # Both operands are transposed blocks, which tensor cores read only of 16-bit types.
+    if conv.arithmetic.itemsize != 2 or not (
+        boxes.is_describable(conv, conv.x_sizes, conv.pitch(conv.channels), conv.axes())
+        and conv.pitch(conv.filters) % 8 == 0
+        and conv.batch
+    ):
+        return []
+    sizes = (conv.batch, *conv.y_sizes)
+    box = min(boxes.snug_shapes(conv, sizes, 64), key=lambda shape: math.prod(boxes.box_counts(sizes, shape)))
+    steps = math.prod(boxes.box_counts(sizes, box))
+    return [Choice(tile, math.prod(_programs(conv, tile)), steps, box) for tile in _tiles(conv)]
+
+
+def _programs(conv: Conv, tile: Tile) -> tuple[int, ...]:
+    return conv.groups, ceil_div(conv.filters, tile.rows), ceil_div(conv.channels, tile.columns), conv.taps // tile.dots
+
+
+def plan(conv: Conv, choice: Choice, output: Output) -> Main:
+    tile, box, axes = choice.tile, choice.box or (), conv.axes()
+    pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
+    steps, counts = ceil_div(int(choice.steps), choice.splits), boxes.box_counts(conv.y_sizes, box[1:])
+    y_shape = (conv.batch, *conv.y_sizes, conv.groups * pitches[1])
+    dy = Box(list(y_shape), list(dense_strides(y_shape)), [*box, tile.rows])
+    x = boxes.source_boxes(conv, conv.x_sizes, conv.groups * pitches[0], axes, (*box, tile.columns))
+    arguments = {
+        "epilogue": output.epilogue(1),
+        "box_counts": encode_divisors(counts),
+        "before": encode_sizes(conv.before),
+        "counts": encode_sizes((steps, *counts)),
+        "axes": constants(axes),
+        "SOURCES": boxes.descriptor_count(axes),
+        "BOX": box,
+        "PROGRAMS": _programs(conv, tile),
+        "KERNEL": conv.kernel,
+        "PITCHES": pitches,
+        "CHANNELS": conv.channels,
+        "FILTERS": conv.filters,
+        "TAPS": tile.dots,
+        "INDEX": index_type(output.reach),
+        **choice.arguments(conv.arithmetic),
+    }
+    issued = choice._replace(steps=steps * choice.splits).issued_flops
+    variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1)
+    grid, traffic = (choice.tiles, choice.splits), conv.x_bytes + conv.y_bytes + output.bytes
+    main = Plan(conv_wgrad_by_boxes, grid, arguments, traffic, conv.flops, issued, variant)
+    return Main(main, boxes=(x, (dy,)))

@@ -1,0 +1,233 @@
+"""The one epilogue of every convolution and matmul: y = activation(norm(alpha × product + bias) + beta × residual).
+
+In a dgrad it can instead begin the backward of the layer upstream, while the gradient is still in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.common.activations import activate, times_derivative
+from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile, store_tile
+from tritonops.kernels.common.views import broadcast, tile_reach
+from tritonops.kernels.common.welford import store_tile_moments
+from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_moments
+from tritonops.runtime import Spec
+
+
+class Upstream(NamedTuple):
+    """The tensors of the layer that made a convolution's input. The first two have the strides of y."""
+
+    gate: Any = None  # where its activation's derivative is taken; None to normalize `unnormalized` again for that
+    unnormalized: Any = None  # the input of its batch norm
+    bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
+    scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
+
+
+class Extras(NamedTuple):
+    """The tensors of an epilogue, each None where it is not wanted."""
+
+    bias: Any = None
+    residual: Any = None
+    preactivation: Any = None  # written, with the strides of y, for a backward that cannot work from y
+    moments: Any = None  # written: the count, mean and M2 of each tile's channels
+    norm: Any = None  # a batch norm's `Parameters`: applied, or with `upstream` differentiated
+    upstream: Any = None
+
+
+NO_EXTRAS = Extras()
+
+
+class Epilogue(NamedTuple):
+    """The part of an epilogue that a plan fixes."""
+
+    y: Layout
+    residual: Layout
+    bias_stride: int
+    norm_steps: Any
+    # These two say whether `Extras` has a norm and an upstream: Triton 3.6 cannot compare a tuple that holds a None.
+    EPS: Any
+    UPSTREAM: Any
+    CHANNELS: Any  # read only for moments and sums
+    ACTIVATION: Any
+
+
+class Output(NamedTuple):
+    """The result of a product as its plan sees it, with the channels as the last axis."""
+
+    y: Spec
+    residual: Spec | None = None  # of y's shape, with zero strides where it is broadcast
+    bias: Spec | None = None
+    activation: str | None = None
+    keeps_preactivation: bool = False
+    reduces: bool = False  # over the rows of each tile, for moments or sums
+    norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
+    upstream_reads: int = 0  # tensors like y
+    split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
+    splits: int = 1
+
+    @property
+    def reach(self) -> int:
+        return max(tile_reach(self.y) + self.split_stride * (self.splits - 1), tile_reach(self.residual or self.y))
+
+    @property
+    def bytes(self) -> int:
+        written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
+        return (
+            written
+            + self.y.bytes * self.upstream_reads
+            + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
+        )
+
+    @property
+    def only_stores(self) -> bool:
+        """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
+        is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh")
+        return not (is_long or self.residual or self.reduces or self.upstream_reads)
+
+    def slices(self, per_thread: int) -> int:
+        """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
+        return 2 if self.upstream_reads and per_thread > 64 else 1
+
+    def broadcast(self) -> Output:
+        return self._replace(residual=self.residual and broadcast(self.residual, self.y.shape))
+
+    def viewed(self, view: Callable[[Spec], Spec]) -> Output:
+        return self._replace(y=view(self.y), residual=self.residual and view(self.residual))
+
+    def epilogue(self, row_axes: int, run: int = 1) -> Epilogue:
+        """For a kernel that numbers its rows by the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
+
+        def layout(spec: Spec) -> Layout:
+            split = spec._replace(shape=(self.splits, *spec.shape), strides=(self.split_stride, *spec.strides))
+            return layout_of(split, 1 + row_axes, run)
+
+        bias_stride = self.bias.strides[0] if self.bias else 0
+        eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
+        layouts = layout(self.y), layout(self.residual or self.y)
+        fixed = eps, self.upstream_reads > 0, self.y.shape[-1] if self.reduces else 0, self.activation
+        return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
+
+
+@triton.jit
+def turned_slices(product: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
+    """The transpose of a dot's result. For `_go_upstream` it may come in two halves, which wait already rounded."""
+    if SLICES == 1:
+        slices = (product.T,)
+    else:
+        halves = product.to(y.dtype.element_ty).reshape(product.shape[0], 2, product.shape[1] // 2)
+        first, second = halves.permute(0, 2, 1).split()
+        slices = (first.T, second.T)
+    return slices
+
+
+@triton.jit
+def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
+    mean, var = load_moments(norm, epilogue.norm_steps, column, 1, DTYPE)
+    eps = tl.full((), epilogue.EPS, DTYPE)
+    gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
+    return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
+
+
+@triton.jit
+def _go_forward(
+    z: tl.tensor,
+    tile: tl.tensor,
+    lanes: tl.tuple,
+    y: tl.tensor,
+    extras: Extras,
+    scalars: tl.tuple,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    alpha, beta, slope = scalars
+    rows, live_rows, columns, live_columns = lanes
+    channel = columns[len(columns) - 1]
+    if z.dtype.is_floating():
+        z *= alpha.to(z.dtype)
+    if extras.bias is not None:
+        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, live_columns, other=0).to(z.dtype)[None, :]
+    if epilogue.EPS is not None:
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, live_columns), z.dtype)
+        z = z * factor + (shift - mean * factor)
+    if extras.residual is not None:
+        residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
+        z += beta.to(z.dtype) * residual.to(z.dtype)
+    # Both are rounded before either is stored, which halves the registers that wait.
+    argument, result = z.to(y.dtype.element_ty), activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
+    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+    if extras.preactivation is not None:
+        store_tile(extras.preactivation, epilogue.y, argument, rows, live_rows, columns, live_columns, INDEX)
+    if extras.moments is not None:  # of y as it is stored, after rounding
+        stored = result.to(z.dtype)
+        store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
+
+
+@triton.jit
+def _go_upstream(
+    grad: tl.tensor,
+    tile: tl.tensor,
+    lanes: tl.tuple,
+    y: tl.tensor,
+    extras: Extras,
+    slope: tl.tensor,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    """Store the gradient behind the upstream activation, and this tile's part of the sums that its layer needs.
+
+    It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
+    """
+    STORED: tl.constexpr = y.dtype.element_ty
+    WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
+    rows, live_rows, columns, live_columns = lanes
+    upstream, channel = extras.upstream, columns[len(columns) - 1]
+    grad = grad.to(STORED)
+    if extras.residual is not None:
+        grad += load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
+    if upstream.gate is not None:
+        at = load_tile(upstream.gate, epilogue.y, rows, live_rows, columns, live_columns, INDEX)
+        grad = times_derivative(grad.to(WIDE), at.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
+    if upstream.unnormalized is not None:
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, live_columns), WIDE)
+        centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
+        if upstream.gate is None:
+            grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
+    store_tile(y, epilogue.y, grad, rows, live_rows, columns, live_columns, INDEX)
+    if upstream.bias_sums is not None:
+        terms = tl.where(live_rows[:, None], grad, 0).to(WIDE)
+        part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
+        if upstream.scale_sums is not None:
+            tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, live_columns)
+        tl.store(upstream.bias_sums + part, tl.sum(terms, 0), live_columns)
+
+
+@triton.jit
+def finish(
+    product: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tuple,
+    live_rows: tl.tensor,
+    columns: tl.tuple,
+    live_columns: tl.tensor,
+    y: tl.tensor,
+    extras: Extras,
+    scalars: tl.tuple,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    """Apply the epilogue to a [rows, columns] tile of the product and store it.
+
+    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for moments and sums. Axis 1 of
+    every product's grid is the split of its reduction, which `rows` leaves out.
+    """
+    lanes = ((tl.program_id(1),) + rows, live_rows, columns, live_columns)
+    if epilogue.UPSTREAM:
+        _go_upstream(product, tile, lanes, y, extras, scalars[2], epilogue, INDEX)
+    else:
+        _go_forward(product, tile, lanes, y, extras, scalars, epilogue, INDEX)

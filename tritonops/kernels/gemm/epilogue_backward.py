@@ -1,0 +1,133 @@
+"""The backward of the epilogue in one pass over the gradient: the activation's derivative and the bias's sum."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div, merge_axes
+from tritonops.kernels.common.activations import second_derivative, times_derivative
+from tritonops.kernels.common.indexing import (
+    accumulator_dtype,
+    decode_sizes,
+    encode_divisors,
+    encode_sizes,
+    index_type,
+    unravel,
+    widen,
+)
+from tritonops.kernels.common.tile_io import layout_of, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.common.views import contiguous, moved, tile_reach
+from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
+from tritonops.kernels.gemm.repack import memory_tile
+from tritonops.kernels.gemm.split_k import Terms, plan_split_sum
+from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
+
+Tensor = torch.Tensor
+
+
+@triton.jit
+def epilogue_backward_kernel(
+    dy: tl.tensor,
+    z: tl.tensor,
+    dz: tl.tensor,
+    partials: tl.tensor,
+    slope: tl.float64,
+    layouts: tl.tuple,
+    row_sizes: tl.tuple,
+    counts: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    ORDER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """COLUMNS channels over one split of the rows. `z`, `dz` and `partials` are each None if not wanted."""
+    COLUMN_TILES: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+    split = (tl.program_id(0) // COLUMN_TILES).to(INDEX)
+    channel = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
+    columns, live_columns = (channel,), channel < CHANNELS
+    row_count, steps = decode_sizes(counts, INDEX)
+    total = widen(tl.zeros((ROWS, COLUMNS), dy.dtype.element_ty))
+    for step in range(steps):
+        row = (split * steps + step) * ROWS + tl.arange(0, ROWS)
+        live = row < row_count
+        rows = unravel(row, row_sizes)
+        grad = widen(load_tile(dy, layouts[0], rows, live, columns, live_columns, INDEX))
+        if z is not None:
+            at = widen(load_tile(z, layouts[1], rows, live, columns, live_columns, INDEX))
+            grad = (
+                times_derivative(grad, at, slope, ACTIVATION)
+                if ORDER == 1
+                else grad * second_derivative(at, ACTIVATION)
+            )
+        if dz is not None:
+            store_tile(dz, layouts[2], grad, rows, live, columns, live_columns, INDEX)
+        total += grad
+    if partials is not None:
+        tl.store(partials + split * CHANNELS + channel, tl.sum(total, 0), live_columns)
+
+
+@cached_plan
+def _plan(
+    target: Target, tensors: tuple[Spec, ...], channel_axis: int, activation: str | None, order: int, sums: bool
+) -> tuple[Plan, Spec, Plan]:
+    specs = [moved(spec, channel_axis, -1) for spec in tensors]
+    *shape, channels = specs[0].shape
+    sizes, steps = merge_axes([max(size, 1) for size in shape], *(spec.strides for spec in specs))
+    missing = max(2 - len(sizes), 0)
+    sizes = (1,) * missing + sizes
+    specs = [
+        spec._replace(shape=(*sizes, channels), strides=(*[0] * missing, *step, spec.strides[-1]))
+        for spec, step in zip(specs, steps, strict=True)
+    ]
+    count = math.prod(shape)
+    rows, columns = memory_tile(
+        target, count, channels, any(runs_along_rows(s.strides, len(sizes)) for s in specs), 2048
+    )
+    row_tiles, column_tiles = max(ceil_div(count, rows), 1), ceil_div(channels, columns)
+    per_split = ceil_div(row_tiles, ceil_div(8 * target.multiprocessors, column_tiles)) if sums else 1
+    splits = ceil_div(row_tiles, per_split)
+    arguments = {
+        "layouts": tuple(layout_of(spec, len(sizes), rows) for spec in specs),
+        "row_sizes": encode_divisors(sizes[1:]),
+        "counts": encode_sizes((count, per_split)),
+        "ACTIVATION": activation,
+        "ORDER": order,
+        "CHANNELS": channels,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "INDEX": index_type(count, splits * channels, *(spec.span + tile_reach(spec) for spec in specs)),
+    }
+    moved_bytes = tensors[0].bytes + sum(spec.bytes for spec in tensors[1:] if spec is not tensors[0])
+    variant = f"{activation}, order {order}" + ", sums" * sums
+    main = Plan(epilogue_backward_kernel, (splits * column_tiles,), arguments, moved_bytes, variant=variant)
+    partials = contiguous((splits, 1, channels), accumulator_dtype(specs[0].dtype))
+    return main, partials, plan_split_sum(target, Output(contiguous((1, channels), specs[0].dtype)), Terms(partials))[0]
+
+
+def epilogue_backward(
+    target: Target,
+    results: tuple[Tensor | None, Tensor | None],
+    dy: Tensor,
+    z: Tensor | None,
+    activation: str | None,
+    slope: float,
+    order: int,
+    channel_axis: int,
+    *_: bool,
+) -> None:
+    dz, dbias = results
+    if not dy.shape[channel_axis]:
+        return
+    first = spec_of(dy)
+    specs = first, spec_of(z) or first, spec_of(dz) or first
+    main, partial_sums, split_sum = _plan(target, specs, channel_axis, activation, order, dbias is not None)
+    partials = None if dbias is None else scratch(dy, partial_sums.shape, partial_sums.dtype)
+    launch(main, dy, z, dz, partials, slope)
+    if dbias is not None:
+        launch(split_sum, dbias, NO_EXTRAS, 1.0, 1.0, 0.0, partials)

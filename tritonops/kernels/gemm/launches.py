@@ -1,0 +1,136 @@
+"""All the launches of one convolution or matmul: repacks, the product itself, the split sum, the statistics."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritonops.geometry import Ints
+from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.common.views import contiguous, with_axis
+from tritonops.kernels.common.welford import merge_moments
+from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Extras, Output
+from tritonops.kernels.gemm.repack import plan_repack
+from tritonops.kernels.gemm.split_k import Terms, plan_split_sum
+from tritonops.runtime import Plan, Spec, Target, launch, scratch
+
+Tensor = torch.Tensor
+
+_UNUSED = 1  # Triton makes a constant of it, and, unlike None, lets a kernel put it in a tuple
+
+
+@dataclasses.dataclass
+class Box:
+    """A tensor descriptor, but for its address. Loads through it give zeros outside `shape`."""
+
+    shape: list[int]
+    strides: list[int]
+    block: list[int]
+    offset: int = 0
+    _checked: dict[str, Any] | None = None  # the fields of its first descriptor
+
+    def over(self, tensor: Tensor) -> TensorDescriptor:
+        if self.offset:
+            tensor = tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
+        if self._checked is None:
+            self._checked = vars(TensorDescriptor(tensor, self.shape, self.strides, self.block)) | {"base": None}
+        # The constructor's checks cost more than encoding does, and the plan has fixed all that they look at.
+        descriptor = object.__new__(TensorDescriptor)
+        descriptor.__dict__ = {**self._checked, "base": tensor}
+        return descriptor
+
+
+class Repack(NamedTuple):
+    plan: Plan
+    size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, target: Target, packed: Spec, source: Spec, shifts: Ints | None = None) -> Repack:
+        return cls(plan_repack(target, packed, source, shifts), packed.numel, packed.dtype)
+
+
+class Main(NamedTuple):
+    """The launch that multiplies. Its kernel takes (y, extras, alpha, beta, slope), then the two operands."""
+
+    plan: Plan
+    row_tiles: int = 0  # how many tiles of rows each channel's moments come in
+    # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
+    boxes: tuple[tuple[Box | None, ...], tuple[Box | None, ...]] = ((), ())
+
+    def doing(self, flops: int) -> Main:
+        """For a launch on a rewritten problem, of whose work only the caller's is useful."""
+        return self._replace(plan=dataclasses.replace(self.plan, flops=flops))
+
+
+class Product(NamedTuple):
+    main: Main
+    repacks: tuple[Repack | None, Repack | None] = (None, None)
+    staging: Spec | None = None  # scratch that `main` writes, if not the result itself
+    split_sum: Plan | None = None
+
+    def run(
+        self,
+        target: Target,
+        y: Tensor,
+        left: Tensor,
+        right: Tensor,
+        extras: Extras = NO_EXTRAS,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        slope: float = 0.0,
+        stats: Tensor | None = None,
+    ) -> None:
+        operands: list[Any] = []
+        for tensor, repack, boxes in zip((left, right), self.repacks, self.main.boxes, strict=True):
+            if repack:
+                packed = scratch(tensor, (repack.size,), repack.dtype)
+                launch(repack.plan, packed, tensor)
+                tensor = packed
+            operands += [box.over(tensor) if box else _UNUSED for box in boxes] or [tensor]
+        if stats is not None:
+            extras = extras._replace(moments=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
+        if self.staging and self.split_sum:
+            partials = scratch(y, self.staging.shape, self.staging.dtype)
+            # alpha comes first, because float16 scratch might not hold the product without it.
+            launch(self.main.plan, partials, NO_EXTRAS, alpha, 1.0, 0.0, *operands)
+            launch(self.split_sum, y, extras, 1.0, beta, slope, partials)
+        else:
+            launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
+        if stats is not None:
+            merge_moments(target, extras.moments, stats)
+
+
+# Reads the terms of the result from the partial sums, which are (splits, ...).
+Unpacking = Callable[[Spec], Terms]
+
+
+def plan_product(
+    target: Target,
+    plan_main: Callable[[Output], Main],
+    output: Output,
+    splits: int = 1,
+    repacks: tuple[Repack | None, Repack | None] = (None, None),
+    rewritten: tuple[Ints, Unpacking] | None = None,
+) -> Product:
+    """Let the main launch write `output` itself if it can, and scratch for a split sum if not.
+
+    `rewritten` is for a main launch that solves another problem than the caller's: the shape of its result, and how
+    to read the caller's result from that.
+    """
+    if splits == 1 and not rewritten:
+        return Product(plan_main(output), repacks)
+    shape, unpack = rewritten or (output.y.shape, Terms)
+    one = contiguous(shape, accumulator_dtype(output.y.dtype))
+    terms = unpack(with_axis(one, 0, splits, one.numel))
+    if math.prod(terms.summed_sizes(output.y)) == 1:  # nothing is left to add, so round now
+        one = one._replace(dtype=output.y.dtype)
+        terms = terms._replace(spec=terms.spec._replace(dtype=one.dtype))
+    main = plan_main(Output(one, split_stride=one.numel, splits=splits))
+    split_sum, row_tiles = plan_split_sum(target, output, terms)
+    return Product(main._replace(row_tiles=row_tiles), repacks, contiguous((splits, *shape), one.dtype), split_sum)

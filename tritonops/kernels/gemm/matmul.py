@@ -1,0 +1,100 @@
+"""Batched matmul, which also serves linear layers and 1×1 convolutions."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, unravel
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, finish, turned_slices
+from tritonops.kernels.gemm.tiling import zero_product
+
+
+@triton.jit
+def _load_block(
+    matrix: tl.tensor,
+    strides: tl.tuple,
+    batch: tl.tuple,
+    corner: tl.tuple,
+    sizes: tl.tuple,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """The [HEIGHT, WIDTH] block at `corner` of one matrix of a batch, with zeros beyond its `sizes`."""
+    if FORM == "pointer":
+        row, column = corner[0] + tl.arange(0, HEIGHT)[:, None], corner[1] + tl.arange(0, WIDTH)[None, :]
+        offsets = offset_of(batch + (row, column), strides)
+        block = tl.load(matrix + offsets, (row < sizes[0]) & (column < sizes[1]), other=0)
+    else:
+        index = tl.where(strides[0] == 0, 0, batch[0]).to(tl.int32)
+        row, column = corner[0].to(tl.int32), corner[1].to(tl.int32)
+        if FORM == "descriptor":
+            block = matrix.load([index, row, column]).reshape(HEIGHT, WIDTH)
+        else:
+            block = matrix.load([index, column, row]).reshape(WIDTH, HEIGHT).T
+    return block
+
+
+@triton.jit
+def matmul_kernel(
+    y: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    a: tl.tensor,
+    b: tl.tensor,
+    epilogue: Epilogue,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    sizes: tl.tuple,
+    counts: tl.tuple,
+    band_sizes: tl.tuple,
+    batch_sizes: tl.tuple,
+    A_FORM: tl.constexpr,
+    B_FORM: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    TURNED: tl.constexpr,
+    SLICES: tl.constexpr,
+    OPERAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One [ROWS, COLUMNS] tile of a @ b, over one split of the reduction.
+
+    A persistent program goes on to further tiles, and loads for the next while it stores the last. A TURNED one
+    computes the transpose, which leaves a column in four threads, not in every warp, for an epilogue that sums it.
+    """
+    m, n, k = decode_strides(sizes, INDEX)
+    tiles, steps = decode_sizes(counts, tl.int32)
+    tl.assume(steps > 0)  # a loop that might not run makes ptxas serialise the matmuls
+    a_steps, b_steps = decode_strides(a_strides, INDEX), decode_strides(b_strides, INDEX)
+    first = tl.program_id(0)
+    end, stride = (tiles, tl.num_programs(0)) if PERSISTENT else (first + 1, 1)
+    for tile in tl.range(first, end, stride, flatten=PERSISTENT):
+        # Neighbouring programs work down a band of row tiles, so that they share blocks of b in L2.
+        band, column_tile, member = unravel(tile, band_sizes)
+        row_tile = band * (band_sizes[1][0] >> 2) + member
+        place = unravel(row_tile, batch_sizes)
+        batch, top, left = place[:-1], place[len(place) - 1].to(INDEX) * ROWS, column_tile.to(INDEX) * COLUMNS
+
+        product = zero_product(COLUMNS if TURNED else ROWS, ROWS if TURNED else COLUMNS, OPERAND)
+        for step in range(steps):
+            inner = (tl.program_id(1) * steps + step).to(INDEX) * DEPTH
+            a_block = _load_block(a, a_steps, batch, (top, inner), (m, k), ROWS, DEPTH, A_FORM)
+            b_block = _load_block(b, b_steps, batch, (inner, left), (k, n), DEPTH, COLUMNS, B_FORM)
+            if OPERAND.is_int():  # tensor cores have no wide integers
+                product += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
+            else:
+                first_block, second_block = (b_block.T, a_block.T) if TURNED else (a_block, b_block)
+                product = tl.dot(first_block, second_block, product, input_precision=PRECISION, out_dtype=product.dtype)
+
+        column, scalars = left + tl.arange(0, COLUMNS), (alpha, beta, slope)
+        slices = turned_slices(product, y, SLICES) if TURNED else (product,)
+        for s in tl.static_range(SLICES):
+            row, part = top + s * (ROWS // SLICES) + tl.arange(0, ROWS // SLICES), row_tile * SLICES + s
+            finish(slices[s], part, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX)

@@ -1,0 +1,274 @@
+"""Choosing a product's tile by timing, where `tiling` chooses by a model.
+
+Tuning happens while a plan is made, on random tensors of the plan's own. So it cannot touch a caller's tensors or
+repeat a side effect, and a call that finds its plan in the cache pays nothing for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from triton.errors import TritonError
+
+from tritonops.geometry import round_up
+from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm.epilogue import Extras, Output
+from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.tiling import Arithmetic, Choice
+from tritonops.runtime import Spec, Target, cached_plan, tuning_cache
+from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name, relative_error
+from tritonops.runtime.timing import Run, Stopwatch
+from tritonops.runtime.tuning_cache import Winner
+
+_FEW = 4  # the candidates that the model ranks best are timed, and the best of as many tiles
+_MARGIN = 0.98  # a smaller gain over the model's choice may be noise
+
+
+class Problem(NamedTuple):
+    """A call of one of the functions that plan a product."""
+
+    planner: Callable[..., Product]
+    arithmetic: Arithmetic
+    left: Spec
+    right: Spec
+    output: Output
+    rest: tuple[Any, ...]
+
+    def plan(self, pick: Callable[[list[Choice]], Choice] = lambda ranked: ranked[0]) -> Product:
+        token = tiling.picker.set(pick)
+        try:
+            return self.planner(self.arithmetic, self.left, self.right, self.output, *self.rest)
+        finally:
+            tiling.picker.reset(token)
+
+    def candidates(self) -> list[Choice]:
+        """Best first by the model; none for a kernel without tiles, such as the depthwise one."""
+        found: list[Choice] = []
+
+        def note(ranked: list[Choice]) -> Choice:
+            found.extend(ranked)
+            return ranked[0]
+
+        self.plan(note)
+        return found
+
+    def plan_for(self, winner: Winner | None) -> Product:
+        if winner is None:
+            return self.plan()
+        return (self.portable if winner.portable else self).plan(functools.partial(_nearest, winner))
+
+    @property
+    def portable(self) -> Problem:
+        return self._replace(arithmetic=self.arithmetic._replace(descriptors=False))
+
+    @property
+    def simplified(self) -> Problem:
+        """With only those parts of the epilogue that bear on the tile: a tensor to read, and a reduction to make."""
+        output = self.output
+        residual = output.residual or (output.y if output.upstream_reads else None)
+        return self._replace(output=Output(output.y, residual, reduces=output.reduces))
+
+    @property
+    def size_class(self) -> str:
+        arithmetic, output = self.arithmetic, self.simplified.output
+        name = arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")
+        tensors = f"{_class_of(self.left)} by {_class_of(self.right)} to {_class_of(output.y)}"
+        flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.descriptors}
+        words = [self.planner.__name__, name, tensors, *map(str, self.rest)]
+        return " ".join(words + [flag for flag, value in flags.items() if value])
+
+
+def _class_of(spec: Spec) -> str:
+    """Each size rounded up to 1, 2, 3, 4, 6, 8, 12, 16 and so on, with a star on the contiguous axis."""
+    sizes = [
+        f"{round_up(size, 1 << max(size.bit_length() - 2, 0))}{'*' * (stride == 1 and size > 1)}"
+        for size, stride in zip(spec.shape, spec.strides, strict=True)
+    ]
+    return "x".join(sizes)
+
+
+def _nearest(winner: Winner, ranked: list[Choice]) -> Choice:
+    """Another problem of the size class may offer other boxes and splits, or lack the tile altogether."""
+    alike = [each for each in ranked if each.tile == winner.tile and (each.box is None) == (winner.box is None)]
+    return min(alike, key=lambda each: (each.box != winner.box, abs(each.splits - winner.splits)), default=ranked[0])
+
+
+_cached_planners: list[Any] = []
+_overrides: list[Callable[[Problem], Product]] = []  # process-wide, as the modes are; the innermost is last
+
+
+def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`cached_plan` for a function whose result holds a product's plan, which tuning may change."""
+    _cached_planners.append(cached_plan(function))
+    return _cached_planners[-1]
+
+
+def tunable_plan(planner: Callable[..., Product]) -> Callable[..., Product]:
+    """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
+
+    @follows_tuning
+    @functools.wraps(planner)
+    def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> Product:
+        problem = Problem(planner, arithmetic, left, right, output, rest)
+        return _overrides[-1](problem) if _overrides else _plan_as_tuned(problem)
+
+    return plan
+
+
+def _plan_as_tuned(problem: Problem) -> Product:
+    winners = tuning_cache.winners(problem.arithmetic.target)
+    return problem.plan_for(winners.get(problem.size_class) if winners else None)
+
+
+def forget_plans() -> None:
+    for plan in _cached_planners:
+        plan.cache_clear()
+
+
+@contextlib.contextmanager
+def planning_by(override: Callable[[Problem], Product]) -> Iterator[None]:
+    """Let `override` plan every product."""
+    _overrides.append(override)
+    forget_plans()
+    try:
+        yield
+    finally:
+        _overrides.remove(override)
+        forget_plans()
+
+
+class Contest(NamedTuple):
+    """The tuning of one size class."""
+
+    size_class: str
+    modelled: Winner  # the choice without tuning
+    winner: Winner
+    times: dict[Winner, float]  # in microseconds
+    rejected: dict[Winner, str]
+
+
+def entrants(problem: Problem) -> list[Winner]:
+    """The few best candidates, and the portable plan."""
+
+    def entry(choice: Choice, portable: bool = False) -> Winner:
+        return Winner(tuple(choice.tile), choice.box, choice.splits, portable)
+
+    ranked = problem.candidates()
+    best_of_tile: dict[Any, Choice] = {}
+    for choice in ranked:
+        best_of_tile.setdefault(choice.tile, choice)
+    found = list(dict.fromkeys(map(entry, ranked[:_FEW] + list(best_of_tile.values())[:_FEW])))
+    if any(winner.box is not None for winner in found):
+        found += [entry(choice, portable=True) for choice in problem.portable.candidates()[:1]]
+    return found
+
+
+class Trial:
+    """Random operands for a problem, drawn without touching PyTorch's own generators."""
+
+    def __init__(self, problem: Problem, values: bool = True) -> None:
+        self._problem, self._target, self._values = problem, problem.arithmetic.target, values
+        self._generator = torch.Generator(self._target.device).manual_seed(0)
+        self._left, self._right, self._y = map(self._tensor, (problem.left, problem.right, problem.output.y))
+        self._extras = Extras(residual=problem.output.residual and self._tensor(problem.output.residual))
+        # The channels are axis 1 of a convolution's result, and the last of a matmul's.
+        channels = problem.output.y.shape[1 if problem.rest else -1]
+        wide = accumulator_dtype(self._y.dtype)
+        self._stats = self._y.new_empty(2, channels, dtype=wide) if problem.output.reduces else None
+
+    def _tensor(self, spec: Spec) -> torch.Tensor:
+        start = 0 if spec.aligned else 1
+        memory = torch.empty(start + spec.span, dtype=spec.dtype, device=self._target.device)
+        if self._values:
+            memory.normal_(std=0.25, generator=self._generator)  # small, so that a long sum fits float16
+        return memory.as_strided(spec.shape, spec.strides, start)
+
+    def runner(self, product: Product) -> Run:
+        return lambda: product.run(self._target, self._y, self._left, self._right, self._extras, stats=self._stats)
+
+    def results(self, product: Product) -> list[torch.Tensor]:
+        written = [self._y] if self._stats is None else [self._y, self._stats]
+        for tensor in written:
+            tensor.fill_(torch.nan)
+        self.runner(product)()
+        return [tensor.clone() for tensor in written]
+
+
+def _hold_contest(problem: Problem, entries: list[Winner], timer: Callable[[Run], float]) -> Contest:
+    arithmetic, trial = problem.arithmetic, Trial(problem)
+    allowed = TOLERANCE[arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")]
+    expected, times, rejected = trial.results(problem.portable.plan()), {}, {}
+    for entry in entries:
+        product = problem.plan_for(entry)
+        try:
+            error = max(map(relative_error, trial.results(product), expected))
+        except TritonError as failure:
+            rejected[entry] = f"does not build: {type(failure).__name__}"
+            continue
+        if error <= allowed:
+            times[entry] = timer(trial.runner(product))
+        else:
+            rejected[entry] = f"differs from the portable plan by {error:.1e}"
+    if not times:
+        raise ArithmeticError("no candidate agrees with the portable plan")
+    winner = min(times, key=lambda entry: times[entry] * (_MARGIN if entry == entries[0] else 1))
+    return Contest(problem.size_class, entries[0], winner, times, rejected)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Tuner:
+    """For `planning_by`. A `timer` replaces the GPU's, and lets it tune in the interpreter."""
+
+    def __init__(self, timer: Callable[[Run], float] | None = None) -> None:
+        self.contests: list[Contest] = []
+        self._timer, self._lock = timer, threading.Lock()
+
+    def __call__(self, problem: Problem) -> Product:
+        target = problem.arithmetic.target
+        if (self._timer or target.card) and not _is_capturing():
+            with self._lock:  # two threads would disturb each other's times
+                self.settle(problem.simplified, target)
+        return _plan_as_tuned(problem)
+
+    def settle(self, problem: Problem, target: Target) -> None:
+        entries = open_entrants(problem)
+        if not entries:
+            return
+        try:
+            with torch.cuda.device(target.device) if target.card else contextlib.nullcontext():
+                contest = _hold_contest(problem, entries, self._timer or Stopwatch(target.device).device_time)
+        except (torch.OutOfMemoryError, ArithmeticError) as error:
+            warnings.warn(f"tritonops.tune: left {problem.size_class} untuned: {error}", stacklevel=2)
+            return
+        for entry, reason in contest.rejected.items():
+            warnings.warn(f"tritonops.tune: for {problem.size_class}, {entry} {reason}", stacklevel=2)
+        self.contests.append(contest)
+        tuning_cache.keep(target, contest.size_class, contest.winner)
+
+
+def open_entrants(problem: Problem) -> list[Winner]:
+    """None for a problem that is tuned already, or that leaves nothing to choose."""
+    known = problem.size_class in tuning_cache.winners(problem.arithmetic.target)
+    if known or not problem.arithmetic.dtype.is_floating_point or not problem.left.numel * problem.right.numel:
+        return []
+    entries = entrants(problem)
+    return entries if len(entries) > 1 else []
+
+
+def tune() -> contextlib.AbstractContextManager[None]:
+    """Time the few best plans of each convolution and matmul that meets a GPU inside the block, and keep the fastest.
+
+    The winners go to a cache on disk, and serve later calls and processes, inside `tune()` or not. A plan whose values
+    differ from the portable plan's is rejected. Nothing is timed during graph capture, or for CPU tensors.
+    """
+    return planning_by(Tuner())

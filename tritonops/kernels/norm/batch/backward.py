@@ -1,0 +1,295 @@
+"""The gradients of a normalization, with those of its activation and residual.
+
+With g the gradient behind the activation, c = x − mean, and means taken over the elements that share statistics,
+
+    dbeta = Σ g        dgamma = Σ g c rstd        dx = rstd × (gamma g − mean(gamma g) − c rstd mean(gamma g c rstd))
+
+So one pass makes the two sums, a small launch adds their parts, and a second pass makes dx. With frozen statistics dx
+needs no sum, and one pass does it all. Where one program has all the rows of its columns, it makes both passes itself.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div
+from tritonops.kernels.common.activations import times_derivative
+from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
+from tritonops.kernels.common.matrix_view import MatrixView, Tile, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
+from tritonops.kernels.norm.batch.columns import (
+    Form,
+    Parameters,
+    column_terms,
+    encode_steps,
+    load_moments,
+    nearest_power_of_2,
+    strides_of,
+)
+from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
+
+
+@triton.jit
+def _sweep(
+    tensors: tl.tuple,
+    layouts: tl.tuple,
+    rows: tl.tuple,
+    column: tl.tuple,
+    terms: tl.tuple,
+    pull: tl.tuple,
+    slope: tl.tensor,
+    SUM: tl.constexpr,
+    GATE_IS_OUTPUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHIFT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """One pass over this program's rows. Of the `tensors`, those that are None are skipped.
+
+    `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, and for SHIFT the
+    sum of the powers of two that stood for c.
+    """
+    INDEX: tl.constexpr = column[0].dtype
+    grad, x, gate, dx, dresidual = tensors
+    mean, scale, beta = terms[0][None, :], terms[1][None, :], terms[2][None, :]
+    sum_g = tl.zeros((BLOCK_ROWS, column[0].shape[0]), mean.dtype)
+    sum_gc, sum_power = sum_g, sum_g
+    tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        # The second pass runs backwards, since the end of the first is still in cache.
+        row = block_of(rows, tile if SUM else tiles - 1 - tile, BLOCK_ROWS, INDEX)
+        g = load_tile(grad, layouts[0], row, column).to(mean.dtype)
+        if x is not None:
+            centered = load_tile(x, layouts[1], row, column) - mean
+        if ACTIVATION is not None:
+            if GATE_IS_OUTPUT:
+                z = load_tile(gate, layouts[2], row, column)
+            else:
+                z = centered * scale + beta
+                if gate is not None:
+                    z += load_tile(gate, layouts[2], row, column).to(z.dtype)
+            g = times_derivative(g, z, slope, ACTIVATION)
+        if dresidual is not None:
+            store_tile(dresidual, layouts[4], row, column, g)
+        if SUM:
+            sum_g += g
+            sum_gc += g * centered
+            if SHIFT:
+                sum_power += tl.where(row[1][:, None], nearest_power_of_2(centered), 0)
+        if dx is not None:
+            result = g * scale
+            if pull is not None:
+                if SHIFT:
+                    centered += nearest_power_of_2(centered)
+                result -= pull[0][None, :] + pull[1][None, :] * centered
+            store_tile(dx, layouts[3], row, column, result)
+    return tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0)
+
+
+@triton.jit
+def _fields(swept: tl.tuple, gamma: tl.tensor, rstd: tl.tensor, GROUP: tl.constexpr, SHIFT: tl.constexpr) -> tl.tuple:
+    """A column's dbeta and dgamma, and what else dx needs. Within a group gamma varies, so it cannot wait."""
+    fields = (swept[0], swept[1] * rstd)
+    if GROUP > 1:
+        fields += (fields[0] * gamma, fields[1] * gamma)
+    if SHIFT:
+        fields += (swept[2],)
+    return fields
+
+
+@triton.jit
+def normalize_backward_kernel(
+    grad: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    dx: tl.tensor,
+    dresidual: tl.tensor,
+    parameters: tl.tuple,
+    sums: tl.tensor,
+    dparameters: tl.tuple,
+    zeros: tl.tensor,
+    eps: tl.float64,
+    slope: tl.float64,
+    count: tl.float64,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    grad_layout: tl.tuple,
+    x_layout: tl.tuple,
+    gate_layout: tl.tuple,
+    dx_layout: tl.tuple,
+    dresidual_layout: tl.tuple,
+    steps: tl.tuple,
+    splits: tl.tuple,
+    SUM: tl.constexpr,
+    PULL: tl.constexpr,
+    GATE_IS_OUTPUT: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """One program takes its share of the rows, for one block of columns.
+
+    With SUM it writes its part of the sums. With PULL, dx includes the terms that come through the statistics, from
+    the finished `sums`; or from its own if it has SUM too, and so all the rows.
+    """
+    DTYPE: tl.constexpr = tl.float64 if grad.dtype.element_ty == tl.float64 else tl.float32
+    column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
+    width = length(columns, INDEX)
+    mean, var = load_moments(parameters, steps, column, GROUP, DTYPE)
+    gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
+    terms = (mean, gamma * rstd, beta)
+    if SUM or not PULL:
+        swept = _sweep(
+            (grad, x, gate, None if PULL else dx, None if PULL else dresidual),
+            (grad_layout, x_layout, gate_layout, dx_layout, dresidual_layout),
+            rows, column, terms, None, slope, SUM, GATE_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+        )  # fmt: skip
+    if SUM:
+        fields = _fields(swept, gamma, rstd, GROUP, SHIFT)
+        part = tl.program_id(1) * width + column[0]
+        store_sums(sums, dparameters, fields, part, column[1], tl.num_programs(1) * width)
+        store_zeros(zeros, column[0], column[1])
+    elif PULL:
+        fields = ()
+        for field in tl.static_range(2 + SHIFT):
+            fields += (
+                tl.load(
+                    sums + field * decode_sizes(splits, INDEX)[0] * width + column[0] // GROUP * GROUP, column[1], 0
+                ),
+            )
+    if PULL:
+        share = 1 / count.to(DTYPE)
+        if GROUP == 1:
+            share *= gamma
+        constant = fields[0] * share * rstd
+        if SHIFT:  # rounding to a power of two counts as the identity, so d(c × power(c)) = c + power(c)
+            variance = var + eps.to(DTYPE)
+            factor = fields[1] * share / (2 * rstd * variance * tl.sqrt(variance))
+            constant -= factor * fields[2] / count.to(DTYPE)
+        else:
+            factor = fields[1] * share * rstd * rstd
+        _sweep(
+            (grad, x, gate, dx, dresidual),
+            (grad_layout, x_layout, gate_layout, dx_layout, dresidual_layout),
+            rows, column, terms, (constant, factor), slope, False, GATE_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+        )  # fmt: skip
+
+
+def sweep_plan(
+    target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: Tile
+) -> Plan:
+    """One launch of the kernel, where the sums that it writes or reads have `splits` parts."""
+    sums, pulls = flags["SUM"], flags["PULL"]
+    reread = sum(view.specs[name].bytes for name in ("grad", "x", "gate") if sums and pulls and name in view.specs)
+    return Plan(
+        normalize_backward_kernel,
+        (ceil_div(view.columns.count, tile.columns), splits if sums else view.elementwise_splits(target, tile)),
+        view.arguments(tile)
+        | form.arguments(view.specs["grad"])
+        | flags
+        | {"steps": encode_steps(strides), "splits": encode_sizes([splits])},
+        bytes=view.bytes + reread,
+        flops=(4 * sums + 5) * view.numel,
+        variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",
+    )
+
+
+class _Plans(NamedTuple):
+    first: Plan
+    partials: tuple[int, ...] | None  # the shape of the first launch's sums, unless they are final
+    merge: Plan | None  # into the sums that dx needs, and for batch norm into dbeta and dgamma too
+    merge_samples: Plan | None  # into dbeta and dgamma, where each sample has columns of its own
+    second: Plan | None
+    values: float  # that share statistics
+
+
+@cached_plan
+def _plans(
+    target: Target,
+    form: Form,
+    tensors: tuple[Any, ...],
+    strides: tuple[Any, ...],
+    gate_is_output: bool,
+    frozen: bool,
+    for_parameters: bool,
+) -> _Plans:
+    grad, x, gate, dx, dresidual = tensors
+    row_axes = form.row_axes(len(x.shape))
+    whole = MatrixView(row_axes, grad=grad, x=x, gate=gate, dx=dx, dresidual=dresidual)
+    tile = whole.streaming_tile(target)
+    splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
+
+    def plan(sums: bool, pulls: bool, form: Form = form, **specs: Spec | None) -> Plan:
+        view = MatrixView(row_axes, **(dict.fromkeys(whole.names) | specs))
+        flags = {"SUM": sums, "PULL": pulls, "GATE_IS_OUTPUT": gate_is_output}
+        return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
+
+    pulls = dx is not None and not frozen
+    sums = pulls or for_parameters
+    second = None
+    if not pulls or (splits == 1 and group == 1):
+        reads_x = sums or (form.activation is not None and not gate_is_output)
+        first = plan(sums, pulls, grad=grad, x=x if reads_x else None, gate=gate, dx=dx, dresidual=dresidual)
+    else:
+        first = plan(True, False, grad=grad, x=x, gate=gate, dresidual=dresidual)
+        if dresidual:  # it is g, which saves reading both the gradient and the gate again
+            second = plan(False, True, form._replace(activation=None), grad=dresidual, x=x, dx=dx)
+        else:
+            second = plan(False, True, grad=grad, x=x, gate=gate, dx=dx)
+    itemsize, fields = accumulator_dtype(x.dtype).itemsize, 2 + form.shift
+    merge = merge_samples = None
+    if second or (for_parameters and splits > 1 and not form.group):
+        merge = partial_sums_plan(target, fields, splits, columns // group, itemsize, second is not None, group)
+    if for_parameters and form.group:
+        merge_samples = partial_sums_plan(target, 2, splits * x.shape[0], x.shape[1], itemsize, False)
+    partials = (4 if group > 1 else fields, splits, columns) if merge or merge_samples else None
+    return _Plans(first, partials, merge, merge_samples, second, float(whole.rows.count * group))
+
+
+def normalize_backward(
+    target: Target,
+    form: Form,
+    results: tuple[torch.Tensor | None, ...],
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    parameters: Parameters,
+    eps: float,
+    slope: float = 0.0,
+    gate: torch.Tensor | None = None,
+    gate_is_output: bool = False,
+    frozen: bool = False,
+) -> None:
+    """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
+
+    If there was a residual, the activation's derivative needs a `gate`: that residual, or the output.
+    """
+    dx, dresidual, dbeta, dgamma, zeros = results
+    for_parameters = dbeta is not None or dgamma is not None or zeros is not None
+    specs = (spec_of(grad), spec_of(x), spec_of(gate), spec_of(dx), spec_of(dresidual))
+    plans = _plans(target, form, specs, strides_of(parameters), gate_is_output, frozen, for_parameters)
+    scalars = (eps, slope, plans.values)
+    if plans.partials is None:
+        read_x = None if plans.first.arguments["x_layout"] is None else x
+        launch(plans.first, grad, read_x, gate, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)
+        return
+    sums = scratch(x, plans.partials, accumulator_dtype(x.dtype))
+    launch(plans.first, grad, x, gate, None if plans.second else dx, dresidual, parameters, sums, (), None, *scalars)
+    if plans.merge_samples:
+        launch(plans.merge_samples, sums, (dbeta, dgamma), zeros)
+        dbeta = dgamma = zeros = None
+    if form.group > 1:
+        sums = sums[2:]  # those that include gamma
+    if plans.merge:
+        launch(plans.merge, sums, (dbeta, dgamma), zeros)
+    if plans.second:
+        if dresidual is not None:
+            grad, gate = dresidual, None
+        launch(plans.second, grad, x, gate, dx, None, parameters, sums, (), None, *scalars)

@@ -1,0 +1,107 @@
+"""What forward and backward share: the form of a normalization, and the numbers that each column needs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import Ints
+from tritonops.kernels.common.indexing import encode_sizes
+from tritonops.runtime import Spec
+
+_SQRT_2 = tl.constexpr(1.4142135623730951)
+
+
+class Form(NamedTuple):
+    group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
+    activation: str | None = None
+    shift: bool = False  # multiply only by powers of two
+
+    def row_axes(self, rank: int) -> Ints:
+        return tuple(range(2, rank)) if self.group else (0, *range(2, rank))
+
+    def arguments(self, x: Spec) -> dict[str, Any]:
+        return {
+            "CHANNELS": x.shape[1] if self.group else None,
+            "GROUP": max(self.group, 1),
+            "ACTIVATION": self.activation,
+            "SHIFT": self.shift,
+        }
+
+    @property
+    def variant(self) -> str:
+        kind = ("batch", "instance", "group")[min(self.group, 2)]
+        return f"{kind} {self.activation}{' shift' * self.shift}"
+
+
+# Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two.
+Parameters = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor, torch.Tensor]
+
+
+def strides_of(parameters: Parameters) -> tuple[Any, ...]:
+    weight, bias, mean, var = parameters
+    return (
+        None if weight is None else weight.stride(),
+        None if bias is None else bias.stride(),
+        mean.stride(),
+        var.stride(),
+    )
+
+
+def encode_steps(strides: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The step along each of the four vectors, and the offset of the first variance."""
+    offset = strides[3][0] if len(strides[3]) == 2 else 0
+    return *(vector and vector[-1] for vector in strides), *encode_sizes([offset])
+
+
+@triton.jit
+def nearest_power_of_2(value: tl.tensor) -> tl.tensor:
+    """sign(v) × 2^round(log2 |v|): the exponent of v × √2, with its fraction cleared."""
+    raised = value * _SQRT_2
+    if value.dtype == tl.float64:
+        power = (raised.to(tl.int64, bitcast=True) >> 52 << 52).to(tl.float64, bitcast=True)
+    else:
+        power = (raised.to(tl.int32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
+    return tl.where(value != value, value, power)
+
+
+@triton.jit
+def moment_pointers(parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    index = (column[0] // GROUP).to(tl.int64)
+    return parameters[2] + index * steps[2], parameters[3] + (steps[4] >> 2) + index * steps[3]
+
+
+@triton.jit
+def load_moments(
+    parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    mean, var = moment_pointers(parameters, steps, column, GROUP)
+    return tl.load(mean, column[1], 0).to(DTYPE), tl.load(var, column[1], 1).to(DTYPE)
+
+
+@triton.jit
+def column_terms(
+    parameters: tl.tuple,
+    steps: tl.tuple,
+    column: tl.tuple,
+    var: tl.tensor,
+    eps: tl.tensor,
+    CHANNELS: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tuple:
+    """Gamma, beta and 1 / sqrt(var + eps) for a block of columns, as the normalization multiplies by them."""
+    channel = column[0]
+    if CHANNELS is not None:
+        channel %= CHANNELS
+    gamma, beta = tl.full(var.shape, 1, var.dtype), tl.zeros_like(var)
+    if parameters[0] is not None:
+        gamma = tl.load(parameters[0] + channel.to(tl.int64) * steps[0], column[1], 0).to(var.dtype)
+    if parameters[1] is not None:
+        beta = tl.load(parameters[1] + channel.to(tl.int64) * steps[1], column[1], 0).to(var.dtype)
+    rstd = 1 / tl.sqrt(var + eps.to(var.dtype))
+    if SHIFT:
+        gamma, rstd = nearest_power_of_2(gamma), nearest_power_of_2(rstd)
+    return gamma, beta, rstd

@@ -1,0 +1,162 @@
+"""y = activation((x − mean) × rstd × gamma + beta + residual).
+
+A pass for the statistics, their merge, and a pass for y: three launches, or the last alone if the statistics are given.
+Where one program has all the rows of its columns, it makes both passes itself, the second from cache.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div
+from tritonops.kernels.common.activations import activate
+from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.welford import merge_moments, store_moments
+from tritonops.kernels.norm.batch.columns import (
+    Form,
+    Parameters,
+    column_terms,
+    encode_steps,
+    load_moments,
+    moment_pointers,
+    nearest_power_of_2,
+    strides_of,
+)
+from tritonops.kernels.norm.batch.running import Running, update_running
+from tritonops.kernels.norm.statistics import column_statistics, statistics_plan, sweep_moments
+from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
+
+
+@triton.jit
+def normalize_kernel(
+    y: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    parameters: tl.tuple,
+    running: tl.tuple,
+    eps: tl.float64,
+    slope: tl.float64,
+    momentum: tl.float64,
+    correction: tl.float64,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    y_layout: tl.tuple,
+    x_layout: tl.tuple,
+    residual_layout: tl.tuple,
+    steps: tl.tuple,
+    MEASURE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all."""
+    DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
+    if MEASURE:
+        count, mean, m2 = sweep_moments(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
+        var = m2 / tl.maximum(count, 1)
+        mean_pointers, var_pointers = moment_pointers(parameters, steps, column, GROUP)
+        tl.store(mean_pointers, mean, column[1])
+        tl.store(var_pointers, var, column[1])
+    else:
+        mean, var = load_moments(parameters, steps, column, GROUP, DTYPE)
+    if running is not None:
+        update_running(running, column[0], column[1] & (tl.program_id(1) == 0), mean, var, momentum, correction)
+    gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
+    scale = gamma * rstd
+    tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end of x is still in cache
+        z = (load_tile(x, x_layout, row, column) - mean[None, :]) * scale[None, :] + beta[None, :]
+        if residual is not None:
+            z += load_tile(residual, residual_layout, row, column).to(DTYPE)
+        store_tile(y, y_layout, row, column, activate(z, slope, ACTIVATION))
+
+
+@triton.jit
+def shift_variance_kernel(
+    partials: tl.tensor,
+    x: tl.tensor,
+    stats: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    x_layout: tl.tuple,
+    INDEX: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """Like `column_moments_kernel`, around a known mean, with each square taken as c × nearest_power_of_2(c)."""
+    column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
+    mean = tl.load(stats + column[0], column[1], 0)
+    m2, count = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), mean.dtype), tl.zeros((), mean.dtype)
+    for tile in range(tl.program_id(1), tl.cdiv(length(rows, INDEX), BLOCK_ROWS), tl.num_programs(1)):
+        row = block_of(rows, tile, BLOCK_ROWS, INDEX)
+        centered = tl.where(row[1][:, None], load_tile(x, x_layout, row, column) - mean[None, :], 0)
+        m2 += centered * nearest_power_of_2(centered)
+        count += tl.minimum(length(rows, INDEX) - tl.cast(tile, INDEX) * BLOCK_ROWS, BLOCK_ROWS).to(mean.dtype)
+    moments = (count, mean, tl.sum(m2, 0))
+    store_moments(partials, tl.program_id(1), moments, column[0], column[1], length(columns, INDEX))
+
+
+class _Plans(NamedTuple):
+    statistics: Plan | None
+    shift_variance: Plan | None
+    normalize: Plan
+
+
+@cached_plan
+def _plans(
+    target: Target, form: Form, y: Spec, x: Spec, residual: Spec | None, strides: tuple[Any, ...], measure: bool
+) -> _Plans:
+    row_axes = form.row_axes(len(x.shape))
+    view = MatrixView(row_axes, y=y, x=x, residual=residual)
+    tile = view.streaming_tile(target)
+    splits = view.splits(target, tile)
+    in_one = measure and splits == 1 and form.group <= 1 and not form.shift
+    statistics = statistics_plan(target, x, row_axes) if measure and not in_one else None
+    shift_variance = (
+        dataclasses.replace(statistics, kernel=shift_variance_kernel) if statistics and form.shift else None
+    )
+    normalize = Plan(
+        normalize_kernel,
+        (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
+        view.arguments(tile) | form.arguments(x) | {"steps": encode_steps(strides), "MEASURE": in_one},
+        bytes=view.bytes + x.bytes * in_one,
+        flops=(4 + 4 * in_one) * view.numel,
+        variant=f"{form.variant} {view.variant}{' measuring' * in_one}",
+    )
+    return _Plans(statistics, shift_variance, normalize)
+
+
+def normalize(
+    target: Target,
+    form: Form,
+    y: torch.Tensor,
+    x: torch.Tensor,
+    residual: torch.Tensor | None,
+    parameters: Parameters,
+    eps: float,
+    slope: float = 0.0,
+    measure: bool = True,
+    running: Running | None = None,
+) -> None:
+    """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
+    plans = _plans(target, form, spec_of(y), spec_of(x), spec_of(residual), strides_of(parameters), measure)
+    stats = parameters[2]
+    if plans.statistics:
+        column_statistics(target, plans.statistics, x, stats, form.group or 1)
+    if plans.shift_variance:
+        partials = scratch(x, (plans.shift_variance.grid[1], 3, stats.shape[1]), stats.dtype)
+        launch(plans.shift_variance, partials, x, stats)
+        merge_moments(target, partials, stats)
+    vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
+    launch(plans.normalize, y, x, residual, parameters, vectors, eps, slope, momentum, correction)

@@ -1,0 +1,89 @@
+"""The update of running statistics."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonops.geometry import ceil_div
+from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
+from tritonops.runtime import Plan, cached_plan, launch
+
+_BLOCK = 128
+
+
+class Running(NamedTuple):
+    """Two vectors that move by `momentum` towards a batch's mean, and its biased variance times `correction`."""
+
+    mean: torch.Tensor
+    var: torch.Tensor
+    momentum: float
+    correction: float
+    batches: torch.Tensor | None = None  # a count, which grows by one
+
+    def operands(self) -> tuple[Any, float, float]:
+        """What `update_running` takes. The caller is about to write to the vectors, which autograd must know."""
+        mean, var, momentum, correction, batches = self
+        counter = () if batches is None else (batches,)
+        torch._C._increment_version((mean, var, *counter))
+        return (mean, var, *mean.stride(), *var.stride(), *counter), momentum, correction
+
+
+@triton.jit
+def _move(pointers: tl.tensor, live: tl.tensor, goal: tl.tensor, momentum: tl.tensor) -> None:
+    old = tl.load(pointers, live, 0).to(goal.dtype)
+    tl.store(pointers, (1 - momentum).to(goal.dtype) * old + momentum.to(goal.dtype) * goal, live)
+
+
+@triton.jit
+def update_running(
+    running: tl.tuple,
+    channel: tl.tensor,
+    live: tl.tensor,
+    mean: tl.tensor,
+    var: tl.tensor,
+    momentum: tl.tensor,
+    correction: tl.tensor,
+) -> None:
+    _move(running[0] + channel.to(tl.int64) * running[2], live, mean, momentum)
+    _move(running[1] + channel.to(tl.int64) * running[3], live, var * correction.to(var.dtype), momentum)
+    if len(running) > 4:
+        count, first = running[4] + tl.zeros_like(channel), live & (channel == 0)
+        tl.store(count, tl.load(count, first, 0) + 1, first)
+
+
+@triton.jit
+def update_running_kernel(
+    stats: tl.tensor,
+    running: tl.tuple,
+    momentum: tl.float64,
+    correction: tl.float64,
+    sizes: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program updates a block of channels, from the average over samples of (2, samples × channels) `stats`."""
+    samples, channels, field_stride, stride = decode_sizes(sizes, tl.int64)
+    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = channel < channels
+    mean = tl.zeros((BLOCK,), stats.dtype.element_ty)
+    var = mean
+    for sample in range(samples):
+        pointers = stats + (sample * channels + channel) * stride
+        mean += tl.load(pointers, live, 0)
+        var += tl.load(pointers + field_stride, live, 0)
+    count = samples.to(mean.dtype)
+    update_running(running, channel, live, mean / count, var / count, momentum, correction)
+
+
+@cached_plan
+def _plan(sets: int, channels: int, strides: tuple[int, ...], itemsize: int) -> Plan:
+    arguments = {"sizes": encode_sizes((sets // channels, channels, *strides)), "BLOCK": _BLOCK}
+    return Plan(update_running_kernel, (ceil_div(channels, _BLOCK),), arguments, (2 * sets + 4 * channels) * itemsize)
+
+
+def move_running(running: Running, stats: torch.Tensor) -> None:
+    if stats.numel():
+        launch(_plan(stats.shape[1], len(running.mean), stats.stride(), stats.itemsize), stats, *running.operands())
