@@ -8,6 +8,7 @@ import torch
 import tritonops
 from tritonops.offline import gates
 from tritonops.offline.compiler import compile_for
+from tritonops.offline.modes import interpreter_mode
 from tritonops.runtime import Launch, modes
 from tritonops.runtime.targets import INTERPRETER, TARGETS
 
@@ -39,7 +40,7 @@ def on_kernels(target="sm_90", sanitize=True, must_launch=True):
     if DEVICE == "cuda":
         context = tritonops.record()
     else:
-        mode = modes.interpreter_mode(TARGETS[target] if target else INTERPRETER, sanitize)
+        mode = interpreter_mode(TARGETS[target] if target else INTERPRETER, sanitize)
         context = modes.entered(_compiling_new_variants(mode))
     with context as launches:
         yield launches

@@ -13,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     {"errors"},
     {"geometry"},
-    {"runtime", "offline"},
-    {"kernels", "codegen", "reference"},
+    {"runtime"},
+    {"offline", "kernels", "codegen", "reference"},
     {"autograd"},
     {"nn"},
     {"fusion"},

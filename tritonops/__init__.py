@@ -83,7 +83,8 @@ from tritonops.autograd.shapes import cat, reshape
 from tritonops.codegen.builder import FusionError
 from tritonops.errors import ArgumentError, SanitizerError
 from tritonops.kernels.gemm.tuner import tune
-from tritonops.runtime import Launch, dry_run, interpret, record
+from tritonops.offline.modes import dry_run, interpret
+from tritonops.runtime import Launch, record
 
 if TYPE_CHECKING:
     from tritonops import onnx_import as onnx_import

@@ -38,7 +38,7 @@ def test_the_checks_reach_every_kernel_and_every_variant_and_tile_of_the_benchma
         if case.dtype == "bf16" and case.suite != "broadcast":  # whose kernels are generated
             work = case.workload("cpu", values=False)
             needed = needed.union(
-                *(checkup.forms(each.plan) for each in measuring.planned(case, work, work.ours, target).ours)
+                *(checkup.forms(each._plan) for each in measuring.planned(case, work, work.ours, target).ours)
             )
     assert not needed - reached
 

@@ -14,7 +14,6 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
 from tritonops.kernels.gemm import launches as product
 from tritonops.kernels.gemm import matmul_plan, tiling
-from tritonops.runtime import Launch, modes
 from tritonops.runtime.targets import TARGETS
 
 
@@ -53,7 +52,7 @@ def planned(row, target):
     forget_plans()
     with (
         mock.patch.object(tiling, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1]),
-        modes.entered(modes.Mode(TARGETS[target], lambda plan, operands: Launch._of(plan))) as launches,
+        tritonops.dry_run(target, compile=False) as launches,
     ):
         row.convolve(tritonops, x, weight).backward(tensors[2])
     return forms(launches), chosen
@@ -174,7 +173,7 @@ def test_scratch_is_one_copy_of_each_operand_and_64_mib_of_partial_sums():
     for row in load_rows():
         for which in PASSES:
             with (
-                modes.entered(modes.Mode(TARGETS["sm_90"], lambda plan, operands: Launch._of(plan))),
+                tritonops.dry_run("sm_90", compile=False),
                 mock.patch.object(product, "scratch", wraps=product.scratch) as scratch,
             ):
                 run = row.prepare(tritonops, which, row.tensors(torch.bfloat16, channels_last=False))

@@ -13,8 +13,7 @@ from benchmarks.shapes import load_rows
 from tests.harness import assert_close, on_kernels
 from tests.kernels.conv_cases import Case, planned_as_large, random_case
 from tritonops.kernels.conv import depth_to_space as neighbours
-from tritonops.offline.ahead import planning
-from tritonops.runtime.targets import TARGETS
+from tritonops.offline.modes import dry_run
 
 
 def is_spread(launches):
@@ -45,9 +44,9 @@ def test_the_whole_epilogue_follows_the_blocks():
 
 def test_the_dgrad_of_a_stem_loads_its_gradient_a_few_times():
     (row,) = load_rows("resnet50.conv1")
-    with planning(TARGETS["sm_90"]) as pending:
+    with dry_run("sm_90", compile=False) as pending:
         row.prepare(tritonops, "dgrad", row.tensors(torch.bfloat16, channels_last=True))()
-    (main,) = [each.plan for each in pending if each.plan.issued_flops][1:]
+    (main,) = [each._plan for each in pending if each._plan.issued_flops][1:]
     channels = main.arguments["ROWS" if "BOX" in main.arguments else "COLUMNS"]
     loaded = main.issued_flops / 2 / channels
     assert loaded < 7 * torch.Size(row.shapes[2]).numel()  # one pixel at a time, it is once for each of 49 taps

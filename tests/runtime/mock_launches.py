@@ -24,7 +24,7 @@ from tritonops.runtime import Launch, launching, modes
 from tritonops.runtime.targets import TARGETS
 
 FORMATS = {"i32": "i", "i64": "q", "u64": "Q", "u1": "?", "fp32": "f", "fp64": "d"}
-INTERNALS = {f"tritonops.runtime.{name}" for name in ("compiler", "interpreter", "corrections", "sanitizer")}
+INTERNALS = {f"tritonops.offline.{name}" for name in ("compiler", "interpreter", "corrections", "sanitizer")}
 
 
 def install_mock(folder):

@@ -85,3 +85,20 @@ def test_an_untested_triton_is_named_only_if_its_internals_fail(mode, monkeypatc
         monkeypatch.setattr(triton, "__version__", "3.7.1")
         with pytest.raises(AttributeError):
             tritonops.relu(x)
+
+
+def test_planning_lists_the_launches_of_a_dry_run_and_compiles_nothing():
+    x, weight = torch.empty(2, 8, 9, 9, requires_grad=True), torch.empty(16, 8, 3, 3, requires_grad=True)
+    with mock.patch.object(compiler, "compile_for") as compile_for:
+        with tritonops.dry_run("sm_90", compile=False) as planned:
+            tritonops.conv2d(x, weight).backward(torch.empty(2, 16, 7, 7))
+        assert not compile_for.called
+        with tritonops.dry_run("sm_90") as compiled:
+            tritonops.conv2d(x, weight).backward(torch.empty(2, 16, 7, 7))
+    assert planned and all(launch.kernel is None for launch in planned)
+    assert [(a.name, a.grid, a.bytes) for a in planned] == [(b.name, b.grid, b.bytes) for b in compiled]
+
+
+def test_cards_before_sm_80_are_not_supported():
+    assert all(target.is_supported for target in targets.TARGETS.values())
+    assert not targets.Target("sm_75", "cuda", 75, 40, 64 * 1024).is_supported

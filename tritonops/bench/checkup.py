@@ -18,7 +18,7 @@ from tritonops.bench.measuring import plan_text
 from tritonops.kernels.gemm.launches import Product
 from tritonops.kernels.gemm.tiling import Choice
 from tritonops.kernels.gemm.tuner import Problem, planning_by
-from tritonops.offline.ahead import planning
+from tritonops.offline.modes import dry_run, interpreter_mode
 from tritonops.runtime import Plan, Target, modes
 from tritonops.runtime.accuracy import DTYPES, TOLERANCE, relative_error
 
@@ -100,9 +100,9 @@ def forms(plan: Plan) -> set[tuple[Any, ...]]:
 def planned(check: Check, target: Target) -> tuple[list[Plan], int]:
     """Its launches, and how many tiles its products offer."""
     work, forced = _workload(check, values=False), _Forced(check)
-    with planning(target) as pending, planning_by(forced), switches(check.dtype == "tf32"):
+    with dry_run(target, compile=False) as pending, planning_by(forced), switches(check.dtype == "tf32"):
         work.step(work.ours, values=False)()
-    return [each.plan for each in pending], forced.tiles
+    return [each._plan for each in pending], forced.tiles
 
 
 def checks_for(target: Target, match: str = "") -> list[Check]:
@@ -143,7 +143,7 @@ def examine(check: Check, target: Target) -> Iterator[Finding]:
         return moved.step(work.ours)()
 
     expected = on("cpu", torch.float64)
-    place = contextlib.nullcontext() if target.card else modes.entered(modes.interpreter_mode(target, sanitize=False))
+    place = contextlib.nullcontext() if target.card else modes.entered(interpreter_mode(target, sanitize=False))
     with place, tritonops.record() as launches, planning_by(_Forced(check)), switches(check.dtype == "tf32"):
         actual = on(target.device, None)
     if not launches:

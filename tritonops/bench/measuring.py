@@ -21,7 +21,8 @@ from tritonops.fusion.counting import Kernel, counted
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.launches import Product
 from tritonops.offline import gates, sass
-from tritonops.offline.ahead import Pending, compile_ahead, planning
+from tritonops.offline.ahead import compile_ahead
+from tritonops.offline.modes import compiled, dry_run
 from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
@@ -121,18 +122,18 @@ def _compiled(function: Callable[..., Any], machine: Machine) -> Callable[..., A
 
 
 class Planned(NamedTuple):
-    before: list[Pending]  # the timed call, as a backward's forward is
-    ours: list[Pending]
+    before: list[Launch]  # the timed call, as a backward's forward is
+    ours: list[Launch]
     pytorch: list[Kernel]
 
     @property
     def cost(self) -> dict[str, int]:
-        kernels: list[Plan | Kernel] = [*(each.plan for each in self.ours), *self.pytorch]
+        kernels: list[Plan | Kernel] = [*(each._plan for each in self.ours), *self.pytorch]
         return {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}
 
 
 def planned(case: Case, work: Workload, function: Callable[..., Any], target: Target) -> Planned:
-    with switches(case.dtype == "tf32"), counted() as others, planning(target) as pending:
+    with switches(case.dtype == "tf32"), counted() as others, dry_run(target, compile=False) as pending:
         run = work.step(function, values=False)
         before, others[:] = len(pending), []
         run()
@@ -143,13 +144,13 @@ def count(case: Case, machine: Machine, with_gates: bool) -> Iterator[Row]:
     work = case.workload("cpu", values=False)
     found = planned(case, work, work.ours, machine.target)
     pending = found.ours
-    row = _counts(case, work, [each.plan for each in pending], machine) | found.cost
+    row = _counts(case, work, [each._plan for each in pending], machine) | found.cost
     if work.theirs:
         row["counted"] = {EAGER: planned(case, work, work.theirs, machine.target).cost}
     yield row
     if with_gates and pending and not work.is_deep:
-        main = max(pending, key=lambda each: (each.plan.issued_flops, each.plan.flops, each.plan.bytes))
-        yield row | {"gates": _gate_figures(main.compiled(machine.target), machine.target)}
+        main = max(pending, key=lambda each: (each._plan.issued_flops, each._plan.flops, each._plan.bytes))
+        yield row | {"gates": _gate_figures(compiled(main, machine.target), machine.target)}
 
 
 def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
@@ -166,7 +167,7 @@ def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
 
 
 def launch_entrants(problem: tuner.Problem) -> Product:
-    """For `planning_by`, while `planning`: adds the launches that the tuner will make."""
+    """For `planning_by`, in a dry run: adds the launches that the tuner will make."""
     simple = problem.simplified
     if entries := tuner.open_entrants(simple):
         trial = tuner.Trial(simple, values=False)
@@ -177,7 +178,7 @@ def launch_entrants(problem: tuner.Problem) -> Product:
 
 def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool = False) -> Iterator[int]:
     """A task that yields how many launches it has compiled. A case that fails here will fail again, and say why."""
-    pending: list[Pending] = []
+    pending: list[Launch] = []
     for case in cases:
         with contextlib.suppress(Exception), tuner.planning_by(launch_entrants) if tune else contextlib.nullcontext():
             work = case.workload("cpu", values=False)

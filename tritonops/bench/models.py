@@ -16,10 +16,10 @@ from tritonops import onnx_import
 from tritonops.bench import twins
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted
-from tritonops.offline.ahead import Pending, planning
+from tritonops.offline.modes import dry_run
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.module import held_tensors
-from tritonops.runtime import Target
+from tritonops.runtime import Launch, Target
 
 Tensor = torch.Tensor
 
@@ -45,7 +45,7 @@ class Call(NamedTuple):
     layer: str  # the ONNX node that it comes from
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    launches: list[Pending]
+    launches: list[Launch]
 
 
 def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: Target) -> list[Call]:
@@ -62,7 +62,7 @@ def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: T
             if node.op in ("call_function", "call_module"):
                 function: Any = self.fetch_attr(str(node.target)) if node.op == "call_module" else node.target
                 args, kwargs = self.fetch_args_kwargs_from_env(node)
-                with counted(), planning(target) as launches:
+                with counted(), dry_run(target, compile=False) as launches:
                     function(*args, **kwargs)
                 calls.extend(
                     [Call(layer, function, pytree.tree_map(_slimmed, (args, kwargs)), launches)] * bool(launches)

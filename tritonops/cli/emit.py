@@ -20,6 +20,7 @@ from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, 
 from tritonops.errors import ArgumentError
 from tritonops.offline import listing
 from tritonops.offline.ahead import compile_ahead
+from tritonops.offline.modes import compiled
 from tritonops.runtime import Launch
 from tritonops.runtime.targets import named_target
 
@@ -50,7 +51,7 @@ def emit(
     stems: dict[str, str] = {}  # by the hash of a compiled kernel
     files: dict[str, bytes] = {}
     entries = []
-    for layer, launch in ((call.layer, each.compiled(chip)) for call in calls for each in call.launches):
+    for layer, launch in ((call.layer, compiled(each, chip)) for call in calls for each in call.launches):
         if launch.kernel.hash not in stems:
             stem = stems[launch.kernel.hash] = f"{len(stems):03}_{launch.name}"
             files |= {f"{stem}.{suffix}": content for suffix, content in listing.forms(launch).items()}

@@ -18,7 +18,8 @@ from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, 
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm.tuner import Contest, Tuner, planning_by
-from tritonops.offline.ahead import compile_ahead, planning
+from tritonops.offline.ahead import compile_ahead
+from tritonops.offline.modes import dry_run
 from tritonops.runtime import Target, tuning_cache
 from tritonops.runtime.targets import device_target
 
@@ -48,7 +49,7 @@ def tune_model(model: Model, dtype: torch.dtype | None, train: bool, target: Tar
         work = Workload(module.to(device), None, model.inputs_as(dtype, device), [] if train else None)
         work.step(work.ours, values=values)()
 
-    with planning_by(launch_entrants), counted(), planning(target) as pending:
+    with planning_by(launch_entrants), counted(), dry_run(target, compile=False) as pending:
         step("cpu", values=False)
     progress(f"Compiling the candidates in {cores()} processes.")
     for done, _ in enumerate(compile_ahead(target, pending, cores()), 1):

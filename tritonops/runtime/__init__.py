@@ -1,7 +1,7 @@
-"""The one launch path, its modes, and the tools that stand in for a GPU. Internal."""
+"""What a launch on a GPU needs: plans, targets, the one launch path and the tuning cache. Internal."""
 
 from tritonops.runtime.launching import launch, poisoned, scratch
-from tritonops.runtime.modes import dry_run, interpret, record, target_for
+from tritonops.runtime.modes import record, target_for
 from tritonops.runtime.plans import Launch, Plan, Spec, cached_plan, spec_of
 from tritonops.runtime.targets import Target, register_limit
 
@@ -11,8 +11,6 @@ __all__ = [
     "Spec",
     "Target",
     "cached_plan",
-    "dry_run",
-    "interpret",
     "launch",
     "poisoned",
     "record",

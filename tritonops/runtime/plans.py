@@ -94,9 +94,10 @@ class Launch:
     grid: Ints
     flops: int  # the useful work
     bytes: int  # the least traffic
-    kernel: Any = field(repr=False)  # Triton's CompiledKernel; None in the interpreter
+    kernel: Any = field(repr=False)  # Triton's CompiledKernel; None where nothing was compiled
     _plan: Plan = field(repr=False)
     _traffic: Traffic | None = field(repr=False)
+    _operands: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # stand-ins, to compile it later
 
     @classmethod
     def _of(cls, plan: Plan, kernel: Any = None, traffic: Traffic | None = None) -> Launch:

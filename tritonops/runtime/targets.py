@@ -30,6 +30,11 @@ class Target:
         return self.arch if isinstance(self.arch, int) else 0
 
     @property
+    def is_supported(self) -> bool:
+        """False for NVIDIA cards before sm_80. Results are right there, but Triton uses no tensor cores on them."""
+        return self.backend != "cuda" or self.capability >= 80
+
+    @property
     def has_descriptors(self) -> bool:
         """Whether a copy engine (TMA) serves tensor descriptors."""
         return self.capability >= 90
