@@ -30,7 +30,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritonops.kernels import activations, arithmetic, folding, randomness
+from tritonops.kernels.common import activations, arithmetic, folding, randomness
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, unravel
 """
 
