@@ -1,9 +1,11 @@
 """Triton kernels for convolutional networks, as PyTorch ops with autograd."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tritonops import autograd, nn
+from tritonops._moved import forward_former_homes as _forward_former_homes
 from tritonops.autograd.activations import gelu, hardswish, leaky_relu, prelu, relu, relu6, sigmoid, silu, tanh
 from tritonops.autograd.batch_normalization import batch_norm, shift_batch_norm
 from tritonops.autograd.convolution import (
@@ -192,6 +194,8 @@ __all__ = [
     "where",
 ]
 __version__ = "0.1.0"
+
+_forward_former_homes(sys.modules[__name__], autograd)
 
 _ON_FIRST_USE = {"compile_backend": "fusion.backend", "explain": "fusion.explaining", "optimize": "fusion.optimized"}
 
