@@ -64,9 +64,9 @@ class OnnxModule(nn.Module):
 
     def _with_fusion(self, fuse: bool) -> OnnxModule:
         """The same weights and modes, fused or not. `tritonops.explain` compares the two."""
-        twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__() | {"_onnx_origin": self._onnx_origin._replace(fuse=fuse)})
-        return twin
+        other = object.__new__(type(self))
+        other.__setstate__(self.__getstate__() | {"_onnx_origin": self._onnx_origin._replace(fuse=fuse)})
+        return other
 
     @property
     def input_names(self) -> tuple[str, ...]:

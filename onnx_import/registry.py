@@ -24,7 +24,7 @@ Form = Literal["tensor", "scalar", "list"]
 class Handler:
     """`function` takes a node's inputs by position and its attributes by keyword.
 
-    If it `lowers`, it runs once, at load, and adds calls to the graph through the `Site` that it gets first.
+    If it `lowers`, it runs once, at load, and adds calls to the graph through the `NodeContext` that it gets first.
     Otherwise it is itself the call, and gets tensors.
     """
 

@@ -11,16 +11,16 @@ from tritonops.onnx_import.building.builder import Build, Step
 from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, Problem
-from tritonops.onnx_import.files.parsing import ParsedModel, node_label
+from tritonops.onnx_import.files.parsing import ParsedModel, node_label, operator_name
 from tritonops.onnx_import.files.reading import Source
 from tritonops.onnx_import.files.storage import split_model
-from tritonops.onnx_import.handlers._windows import window
+from tritonops.onnx_import.handlers.windows import window
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.module import is_reserved
 from tritonops.onnx_import.registry import Place
 from tritonops.onnx_import.weights import Weight, choose_weights
 
-# For each product, the input that holds its weights.
+# For each convolution and GEMM, the input that holds its weights.
 _WEIGHT_INPUTS = {
     **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "MatMulInteger"), 1),
     **dict.fromkeys(("RNN", "GRU", "LSTM"), 1),
@@ -62,10 +62,9 @@ def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) ->
         read = [
             value.weight for part in _all(step) if part.node.op_type != "Identity" for value in part.inputs if value
         ]
-        parameters = sum(uncounted.pop(index, 0) for index in read if index is not None)
-        operator = f"{step.node.domain}::{step.node.op_type}" if step.node.domain else step.node.op_type
+        count = sum(uncounted.pop(index, 0) for index in read if index is not None)
         shape = step.outputs[0].sizes if step.outputs else None
-        layers.append(Layer(node_label(step.node), operator, step.place, shape, parameters, _flops(step)))
+        layers.append(Layer(node_label(step.node), operator_name(step.node), step.place, shape, count, _flops(step)))
     outputs = [Port.of(value) for value in model.graph.outputs]
     return Summary(model.opsets, inputs, outputs, assumed, choice.weights, layers, build.problems)
 
@@ -80,11 +79,10 @@ def _check_window(step: Step) -> None:
         kernel = _known(step.inputs[1])[2:] if node.op_type == "Conv" else attributes["kernel_shape"].as_ints()
     except LookupError:
         return
-    lists = (list(attributes.get_ints(name) or ()) for name in ("pads", "strides", "dilations"))
-    named = {"stride": 1, "padding": 0, "dilation": 1}
-    named |= window(attributes.get_string("auto_pad", "NOTSET"), *lists)  # type: ignore[arg-type]
+    given = {name: a.value for name, a in attributes.items() if name in ("auto_pad", "pads", "strides", "dilations")}
+    named = {"stride": 1, "padding": 0, "dilation": 1} | window(len(sizes), **given)
     label = f"node {node_label(node)!r}"
-    found = make_window(label, sizes, kernel, **named)  # type: ignore[arg-type]
+    found = make_window(label, sizes, kernel, **named)
     if min(found.output_sizes(sizes, bool(attributes.get_int("ceil_mode"))), default=1) < 1:
         raise OnnxError(f"{label} ({node.op_type}): its window spans {found.extent}, and does not fit {tuple(sizes)}")
 

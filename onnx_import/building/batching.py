@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.emitter import Emitter
 from tritonops.onnx_import.building.values import Value, expected, host_value
 from tritonops.onnx_import.errors import OnnxError
@@ -99,40 +99,40 @@ class Batch:
 
         return tuple(map(freed, inputs, self._inputs)), tuple(map(freed, outputs, results))
 
-    def follow(self, site: Site, inputs: list[Value | None], attributes: Mapping[str, Any]) -> int | None:
+    def follow(self, ctx: NodeContext, inputs: list[Value | None], attributes: Mapping[str, Any]) -> int | None:
         """The batch axis of the node's outputs. Replaces those of `inputs` that have the batch size in them."""
-        op_type = site.node.op_type
+        op_type = ctx.node.op_type
         batched = [value for value in inputs if value is not None and value.batch_axis is not None]
         if not batched:
             _require(not op_type.startswith(("Random", "Bernoulli")), "all samples would share its random numbers")
             return None
-        _require(not site.node.domain, "nothing is known of the operator")
+        _require(not ctx.node.domain, "nothing is known of the operator")
         if op_type == "CastLike" and batched == inputs[1:]:
             return None
         if op_type in _ELEMENTWISE:
-            axis = _broadcast(site, inputs)
+            axis = _broadcast(ctx, inputs)
         elif op_type in ("MatMul", "MatMulInteger", "Gemm"):
-            axis = _product(site, inputs, attributes)
+            axis = _matmul(ctx, inputs, attributes)
         elif op_type == "Concat":
-            axis = self._concat(site, inputs, attributes["axis"])
+            axis = self._concat(ctx, inputs, attributes["axis"])
         elif op_type == "Gather" and batched == inputs[1:] and batched != inputs:
             axis = attributes.get("axis", 0) % len(_sizes(inputs[0])) + (batched[0].batch_axis or 0)
         else:
             _require(batched == inputs[:1] or op_type == "CastLike", "an input but the first depends on the sample")
             if op_type == "Reshape":
-                return self._reshape(site, inputs, batched[0])
-            axis = self._single(site, inputs, batched[0], attributes)
-        _keep_size(site, axis, None if op_type == "Flatten" else _sizes(batched[0])[batched[0].batch_axis or 0])
+                return self._reshape(ctx, inputs, batched[0])
+            axis = self._single(ctx, inputs, batched[0], attributes)
+        _keep_size(ctx, axis, None if op_type == "Flatten" else _sizes(batched[0])[batched[0].batch_axis or 0])
         return axis
 
-    def _single(self, site: Site, inputs: list[Value | None], data: Value, attributes: Mapping[str, Any]) -> int:
+    def _single(self, ctx: NodeContext, inputs: list[Value | None], data: Value, attributes: Mapping[str, Any]) -> int:
         """For an operator of one tensor."""
-        op_type, axis, rank = site.node.op_type, data.batch_axis or 0, len(_sizes(data))
-        grown = len(_sizes(Value(site.types[0]))) - rank
+        op_type, axis, rank = ctx.node.op_type, data.batch_axis or 0, len(_sizes(data))
+        grown = len(_sizes(Value(ctx.types[0]))) - rank
         if op_type in _IMAGES:
             _require(axis == 0, "the batch is not its input's first axis")
             _require(not attributes.get("training_mode"), "it takes statistics over the batch")
-            _require(sum(bool(output.name) for output in site.node.outputs) == 1, "it has further outputs")
+            _require(sum(bool(output.name) for output in ctx.node.outputs) == 1, "it has further outputs")
             return 0
         if op_type in _FIRST_INPUT_ONLY:
             _require(op_type != "Expand" or _sizes(data)[axis] == 1, "the batch is merged with another axis")
@@ -148,24 +148,24 @@ class Batch:
             added = _axes(_numbers(inputs, 1, attributes.get("axes")), rank + grown)
             return [position for position in range(rank + grown) if position not in added][axis]
         if op_type == "Resize" and len(inputs) == 4:
-            return self._resize(site, inputs, axis, attributes)
-        touched = _axes(_touched_axes(site, inputs, rank, attributes), rank)
+            return self._resize(ctx, inputs, axis, attributes)
+        touched = _axes(_touched_axes(ctx, inputs, rank, attributes), rank)
         _require(axis not in touched, "it works along the batch axis")
         if op_type == "Gather":
             return axis + grown if touched[0] < axis else axis
         return axis - sum(position < axis for position in touched) if grown else axis
 
-    def _times_batch(self, site: Site, sizes: Value | None, index: int) -> Value:
+    def _times_batch(self, ctx: NodeContext, sizes: Value | None, index: int) -> Value:
         assert sizes is not None
         elements = _numbers([sizes], 0)
         _require((expected(elements[index]) or 0) > 0, "the size of the batch axis is not known at load")
-        elements[index] = self.size if elements[index] == 1 else site.call(operator.mul, self.size, elements[index])
+        elements[index] = self.size if elements[index] == 1 else ctx.call(operator.mul, self.size, elements[index])
         return host_value(elements, sizes.element_type)
 
-    def _reshape(self, site: Site, inputs: list[Value | None], data: Value) -> int:
+    def _reshape(self, ctx: NodeContext, inputs: list[Value | None], data: Value) -> int:
         """The samples stay apart on the first axis of the result that has as many elements before it."""
         target, old = list(map(expected, _numbers(inputs, 1))), data.batch_axis or 0
-        before, result = _sizes(data)[:old], _sizes(Value(site.types[0]))
+        before, result = _sizes(data)[:old], _sizes(Value(ctx.types[0]))
         for axis in range(len(result)):
             if None not in (*before, *result[:axis]) and math.prod(result[:axis]) == math.prod(before):  # type: ignore[arg-type]
                 break
@@ -174,11 +174,11 @@ class Batch:
         copies = [position for position, size in enumerate(target) if size == 0]
         _require(axis == old or not {axis, old} & set(copies), "it copies a size to or from the batch axis")
         if target[axis] not in (0, -1):
-            inputs[1] = self._times_batch(site, inputs[1], axis)
-        _keep_size(site, axis, None)
+            inputs[1] = self._times_batch(ctx, inputs[1], axis)
+        _keep_size(ctx, axis, None)
         return axis
 
-    def _resize(self, site: Site, inputs: list[Value | None], axis: int, attributes: Mapping[str, Any]) -> int:
+    def _resize(self, ctx: NodeContext, inputs: list[Value | None], axis: int, attributes: Mapping[str, Any]) -> int:
         _require(attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it ties its axes together")
         _require(attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize", "it may crop the batch")
         rank = len(_sizes(inputs[0]))
@@ -186,18 +186,18 @@ class Batch:
         if axis in axes:
             kept = expected(_numbers(inputs, 3)[axes.index(axis)]) == _sizes(inputs[0])[axis]
             _require(kept, "it resizes the batch axis")
-            inputs[3] = self._times_batch(site, inputs[3], axes.index(axis))
+            inputs[3] = self._times_batch(ctx, inputs[3], axes.index(axis))
         return axis
 
-    def _concat(self, site: Site, inputs: list[Value | None], along: int) -> int:
+    def _concat(self, ctx: NodeContext, inputs: list[Value | None], along: int) -> int:
         """A part that is the same for all samples, such as a class token, is repeated."""
         axes = {value.batch_axis for value in inputs if value is not None and value.batch_axis is not None}
-        axis, rank = min(axes), len(_sizes(Value(site.types[0])))
+        axis, rank = min(axes), len(_sizes(Value(ctx.types[0])))
         _require(len(axes) == 1 and axis != along % rank, "it joins along the batch axis")
         for index, value in enumerate(inputs):
             if value is not None and value.batch_axis is None:
                 repeats = [self.size if position == axis else 1 for position in range(rank)]
-                inputs[index] = Value(value.type, site.call(torch.tile, value, repeats))
+                inputs[index] = Value(value.type, ctx.call(torch.tile, value, repeats))
         return axis
 
 
@@ -206,11 +206,11 @@ def _axes(axes: Any, rank: int) -> list[int]:
     return [axis % rank for axis in axes]
 
 
-def _touched_axes(site: Site, inputs: Sequence[Value | None], rank: int, attributes: Mapping[str, Any]) -> Any:
-    op_type = site.node.op_type
+def _touched_axes(ctx: NodeContext, inputs: Sequence[Value | None], rank: int, attributes: Mapping[str, Any]) -> Any:
+    op_type = ctx.node.op_type
     if op_type in _DEFAULT_AXES:
         return [attributes.get("axis", _DEFAULT_AXES[op_type])]
-    if op_type in ("Softmax", "LogSoftmax", "Hardmax") and site.opset >= 13:
+    if op_type in ("Softmax", "LogSoftmax", "Hardmax") and ctx.opset >= 13:
         return [attributes.get("axis", -1)]
     if op_type in ("Softmax", "LogSoftmax", "Hardmax", "LayerNormalization"):
         return range(attributes.get("axis", -1 if op_type == "LayerNormalization" else 1) % rank, rank)
@@ -233,8 +233,8 @@ def _aligned(value: Value, rank: int) -> int | None:
     return None if value.batch_axis is None else value.batch_axis + rank - len(_sizes(value))
 
 
-def _broadcast(site: Site, inputs: Sequence[Value | None]) -> int:
-    rank, given = len(_sizes(Value(site.types[0]))), [value for value in inputs if value is not None]
+def _broadcast(ctx: NodeContext, inputs: Sequence[Value | None]) -> int:
+    rank, given = len(_sizes(Value(ctx.types[0]))), [value for value in inputs if value is not None]
     axes = {axis for value in given if (axis := _aligned(value, rank)) is not None}
     _require(len(axes) == 1, "its inputs have the batch on different axes")
     _check_broadcast(given, min(axes) - rank)
@@ -249,9 +249,9 @@ def _check_broadcast(values: Sequence[Value], from_end: int) -> None:
     _require(all(len(shape) < -from_end or shape[from_end] == 1 for shape in shared), "it broadcasts the batch axis")
 
 
-def _product(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> int:
+def _matmul(ctx: NodeContext, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> int:
     left, right, *rest = [value for value in inputs if value is not None]
-    rank = len(_sizes(Value(site.types[0])))
+    rank = len(_sizes(Value(ctx.types[0])))
     _require(min(len(_sizes(left)), len(_sizes(right))) >= 2, "it multiplies by a vector")
     _require(not attributes.get("transA"), "it transposes its first input")
     axes = {axis for value in (left, right, *rest) if (axis := _aligned(value, rank)) is not None}
@@ -262,9 +262,9 @@ def _product(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str
     return axis
 
 
-def _keep_size(site: Site, axis: int, size: int | None) -> None:
+def _keep_size(ctx: NodeContext, axis: int, size: int | None) -> None:
     """Later rules need each output's size along the batch axis. If `size` is given, it must be that."""
-    for kind in site.types:
+    for kind in ctx.types:
         if kind is not None and Value(kind).rank is not None:
             known = _sizes(Value(kind))[axis]
             _require(known or size, "the size of the batch axis is unknown")

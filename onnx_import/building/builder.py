@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import keyword
-import operator
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +15,13 @@ from torch import fx
 from tritonops.onnx_import import registry
 from tritonops.onnx_import.building import host
 from tritonops.onnx_import.building.batching import Batch
-from tritonops.onnx_import.building.context import Site, Subgraph
+from tritonops.onnx_import.building.context import NodeContext, Subgraph
 from tritonops.onnx_import.building.definitions import definition
 from tritonops.onnx_import.building.emitter import Emitter
 from tritonops.onnx_import.building.inference import infer_types
 from tritonops.onnx_import.building.values import Value, fits_host, literal_value, tensor_type
 from tritonops.onnx_import.errors import OnnxError, Problem, first_line
-from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_label
+from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_label, operator_name
 from tritonops.onnx_import.registry import Handler, Place
 from tritonops.onnx_import.weights import Held
 
@@ -137,8 +136,8 @@ class Builder:
     def _report(self, node: ir.Node, reason: str) -> None:
         if self.defines is not None:
             node, reason = self.defines, f"{node.op_type} in its definition: {reason}"
-        name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-        self.build.problems.append(Problem(node_label(node), name, self.build.model.opsets.get(node.domain), reason))
+        opset = self.build.model.opsets.get(node.domain)
+        self.build.problems.append(Problem(node_label(node), operator_name(node), opset, reason))
 
     def _survey(self, node: ir.Node) -> None:
         """Find the problems inside a node that is not built, so that one message can list them all."""
@@ -158,30 +157,30 @@ class Builder:
             return [Value() for _ in node.outputs], None
         if not node.outputs:
             raise OnnxError("it has no outputs")
-        site = Site(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
+        ctx = NodeContext(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
         owner = self.defines or node
         self.emit.origin = f"{node_label(owner)!r} ({owner.op_type})"
         if handler is None:
             assert schema is not None
-            outputs = self._expand(site, schema, inputs)
+            outputs = self._expand(ctx, schema, inputs)
             return outputs, "kernels" if any(step.place == "kernels" for step in self.steps) else "torch"
-        if (folded := host.evaluate(site, inputs, attributes)) is not None:
+        if (folded := host.evaluate(ctx, inputs, attributes)) is not None:
             return folded, "host"
-        axis = self.build.batch.follow(site, inputs, attributes) if self.build.batch else None
-        site.place = handler.place
-        outputs = self._apply(handler, site, inputs, attributes, len(node.outputs) > 1 or _several(schema))
-        return [value if axis is None else replace(value, batch_axis=axis) for value in outputs], site.place
+        axis = self.build.batch.follow(ctx, inputs, attributes) if self.build.batch else None
+        ctx.place = handler.place
+        outputs = self._apply(handler, ctx, inputs, attributes, len(node.outputs) > 1 or _several(schema))
+        return [value if axis is None else replace(value, batch_axis=axis) for value in outputs], ctx.place
 
-    def _expand(self, site: Site, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
-        graph, opsets = definition(site.node, schema, inputs, site.opset)
-        inner = replace(self, opsets={**self.opsets, **opsets}, names=ChainMap(), defines=self.defines or site.node)
+    def _expand(self, ctx: NodeContext, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
+        graph, opsets = definition(ctx.node, schema, inputs, ctx.opset)
+        inner = replace(self, opsets={**self.opsets, **opsets}, names=ChainMap(), defines=self.defines or ctx.node)
         outputs = inner.inline(graph, (inputs + [None] * len(graph.inputs))[: len(graph.inputs)])
         # The operator's own inference knows sizes that get lost in the many steps of its definition.
-        typed = zip(outputs, site.types, strict=False)
+        typed = zip(outputs, ctx.types, strict=False)
         return [value if Value(kind).rank is None else replace(value, type=kind) for value, kind in typed]
 
     def _apply(
-        self, handler: Handler, site: Site, inputs: list[Value | None], attributes: dict[str, Any], several: bool
+        self, handler: Handler, ctx: NodeContext, inputs: list[Value | None], attributes: dict[str, Any], several: bool
     ) -> list[Value]:
         convert: dict[str, Callable[[Value], Any]] = {"list": self.emit.as_list, "scalar": self.emit.as_scalar}
         arguments = [
@@ -189,16 +188,15 @@ class Builder:
             for form, value in zip(handler.forms(len(inputs)), inputs, strict=True)
         ]
         if handler.lowers:
-            result = handler.function(site, *arguments, **attributes)
+            result = handler.function(ctx, *arguments, **attributes)
         else:
             literals = {name: self._literal(name, value) for name, value in attributes.items()}
             result = self.emit.call(_named(handler.function), *arguments, **literals)
         if not isinstance(result, (list, tuple)):
-            indices = range(len(site.types))
-            result = [self.emit.call(operator.getitem, result, index) for index in indices] if several else [result]
+            result = ctx.unpack(result) if several else [result]
         return [
             Value(kind, item) if isinstance(item, fx.Node) else item or Value()
-            for item, kind in zip([*result, *[None] * len(site.types)], site.types, strict=False)
+            for item, kind in zip([*result, *[None] * len(ctx.types)], ctx.types, strict=False)
         ]
 
     def _literal(self, name: str, attribute: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -38,7 +39,7 @@ class Scope(Protocol):
 
 
 @dataclass
-class Site:
+class NodeContext:
     node: ir.Node
     opset: int
     types: list[onnx.TypeProto | None]  # of the outputs
@@ -56,6 +57,10 @@ class Site:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         return self.emit.call(function, *args, **kwargs)
+
+    def unpack(self, results: fx.Node, count: int | None = None) -> list[fx.Node]:
+        """The items of a call's tuple: `count` of them, or one for each of the node's outputs."""
+        return [self.call(operator.getitem, results, index) for index in range(count or len(self.types))]
 
     def uses(self, index: int) -> bool:
         """Whether anything reads the node's output `index`."""

@@ -12,8 +12,8 @@ from tritonops.fusion.graph.nodes import arguments, become, name_of, nodes_in, o
 from tritonops.fusion.passes.pipeline import fuse_graph
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers import activations, reduction, shapes
-from tritonops.onnx_import.handlers._windows import pairs
 from tritonops.onnx_import.handlers.modes import BatchNorm
+from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.tensors import DTYPES, FLOATS
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}

@@ -20,7 +20,7 @@ import torch
 from onnx import TensorProto
 from torch import fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value, expected, host_value
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
 from tritonops.onnx_import.tensors import INTEGERS
@@ -35,51 +35,51 @@ class _NotOnHost(Exception):
     """The node is left to its ordinary handler."""
 
 
-def evaluate(site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value] | None:
+def evaluate(ctx: NodeContext, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value] | None:
     """The node's outputs, if they can be had on the host."""
-    op_type, given = site.node.op_type, [value for value in inputs if value is not None]
-    if site.node.domain or not given:
+    op_type, given = ctx.node.op_type, [value for value in inputs if value is not None]
+    if ctx.node.domain or not given:
         return None
     if op_type == "CastLike":
         op_type, inputs, given = "Cast", given[:1], given[:1]
     try:
         if op_type in ("Shape", "Size"):
-            sizes = np.array(_sizes(site, given[0]), dtype=object)
+            sizes = np.array(_sizes(ctx, given[0]), dtype=object)
             elements = sizes[attributes.get("start") : attributes.get("end")]
-            return [host_value(elements if op_type == "Shape" else _product(site, elements), TensorProto.INT64)]
-        if not site.element_type or any(value.host is None for value in given):
+            return [host_value(elements if op_type == "Shape" else _product(ctx, elements), TensorProto.INT64)]
+        if not ctx.element_type or any(value.host is None for value in given):
             return None
         arrays: list[Any] = [None if value is None else value.host for value in inputs]
         if op_type == "Split":
-            return [host_value(part, site.element_type) for part in _split(len(site.types), *arrays, **attributes)]
+            return [host_value(part, ctx.element_type) for part in _split(len(ctx.types), *arrays, **attributes)]
         if op_type in _LAYOUTS:
             elements = _LAYOUTS[op_type](*arrays, **attributes)
         elif op_type == "ConstantOfShape":
-            fill = site.scope.stored(attributes["value"]).host if attributes else np.array(0.0, dtype=object)
+            fill = ctx.scope.stored(attributes["value"]).host if attributes else np.array(0.0, dtype=object)
             elements = _expand(np.reshape(fill, ()), arrays[0])  # type: ignore[arg-type]
-        elif site.element_type not in _NUMBERS or any(value.element_type not in _NUMBERS for value in given):
+        elif ctx.element_type not in _NUMBERS or any(value.element_type not in _NUMBERS for value in given):
             return None
         elif op_type == "Range":
             elements = _range(*arrays)
         elif op_type == "Clip":
-            elements = _clip(site, *arrays, **attributes)
+            elements = _clip(ctx, *arrays, **attributes)
         elif op_type in _REDUCTIONS:
-            elements = _reduce(site, _REDUCTIONS[op_type], *arrays, **attributes)
+            elements = _reduce(ctx, _REDUCTIONS[op_type], *arrays, **attributes)
         else:
-            elements = _compute(site, op_type, given, attributes)
+            elements = _compute(ctx, op_type, given, attributes)
     except (_NotOnHost, ArithmeticError, ValueError, IndexError, TypeError):
         return None  # the handler computes it, or says what is wrong with it
-    return [host_value(elements, site.element_type)] if np.size(elements) <= MAX_FOLDED_ELEMENTS else None
+    return [host_value(elements, ctx.element_type)] if np.size(elements) <= MAX_FOLDED_ELEMENTS else None
 
 
-def _sizes(site: Site, value: Value) -> list[Any]:
+def _sizes(ctx: NodeContext, value: Value) -> list[Any]:
     if value.sizes is None:
         raise _NotOnHost
     sizes: list[Any] = list(value.sizes)
     for axis, size in enumerate(sizes):
         # Under dynamic_batch the graph describes one sample, so it sees the size that the file gave the batch axis.
         if value.host is None and value.weight is None and axis != value.batch_axis:
-            sizes[axis] = site.emit.size(value, axis)
+            sizes[axis] = ctx.emit.size(value, axis)
             sizes[axis].meta["expected"] = size
     return sizes
 
@@ -200,47 +200,47 @@ _REDUCTIONS: dict[str, Any] = {
 }
 
 
-def _scalar(site: Site, function: Callable[..., Any], *operands: Any) -> Any:
+def _scalar(ctx: NodeContext, function: Callable[..., Any], *operands: Any) -> Any:
     if function is select and not isinstance(operands[0], fx.Node):
         return select(*operands)
     if function in (torch.sym_min, torch.sym_max):
         if any(isinstance(operand, float) and math.isnan(operand) for operand in operands):
             raise _NotOnHost  # Python's min and max may drop it
         if len(operands) != 2:
-            return functools.reduce(functools.partial(_scalar, site, function), operands)
+            return functools.reduce(functools.partial(_scalar, ctx, function), operands)
     if not any(isinstance(operand, fx.Node) for operand in operands):
         return function(*operands)
-    node, guesses = site.emit.once(function, *operands), list(map(expected, operands))
+    node, guesses = ctx.emit.once(function, *operands), list(map(expected, operands))
     if None not in guesses:
         with contextlib.suppress(ArithmeticError, ValueError):
             node.meta["expected"] = function(*guesses)
     return node
 
 
-def _product(site: Site, elements: Array) -> Any:
-    return functools.reduce(functools.partial(_scalar, site, operator.mul), elements.flat) if elements.size else 1
+def _product(ctx: NodeContext, elements: Array) -> Any:
+    return functools.reduce(functools.partial(_scalar, ctx, operator.mul), elements.flat) if elements.size else 1
 
 
 def _reduce(
-    site: Site, function: Any, data: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ctx: NodeContext, function: Any, data: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
     """Only of a list of ints."""
     whole = not noop_with_empty_axes if axes is None else _ints(axes) in ([0], [-1])
-    if not whole or site.element_type not in _INTS or data.ndim != 1 or not (data.size or function is operator.mul):
+    if not whole or ctx.element_type not in _INTS or data.ndim != 1 or not (data.size or function is operator.mul):
         raise _NotOnHost
-    result = _fit(site, functools.reduce(functools.partial(_scalar, site, function), data) if data.size else 1)
+    result = _fit(ctx, functools.reduce(functools.partial(_scalar, ctx, function), data) if data.size else 1)
     return [result] if keepdims else result
 
 
-def _clip(site: Site, data: Any, min: Any = None, max: Any = None) -> Any:
+def _clip(ctx: NodeContext, data: Any, min: Any = None, max: Any = None) -> Any:
     for function, bound in ((torch.sym_max, min), (torch.sym_min, max)):
         if bound is not None:
             limit = np.array(bound, dtype=object).reshape(())
-            data = np.frompyfunc(functools.partial(_scalar, site, function), 2, 1)(np.array(data, dtype=object), limit)
+            data = np.frompyfunc(functools.partial(_scalar, ctx, function), 2, 1)(np.array(data, dtype=object), limit)
     return data
 
 
-def _compute(site: Site, op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+def _compute(ctx: NodeContext, op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
     arrays = [np.asarray(value.host) for value in inputs]
     source = inputs[0].element_type
     function = (_ON_INTS if source in _INTS else _ON_FLOATS).get(op_type)
@@ -248,32 +248,32 @@ def _compute(site: Site, op_type: str, inputs: Sequence[Value], attributes: Mapp
         raise _NotOnHost
 
     def compute(*operands: Any) -> Any:
-        result = _cast(site, operands[0], source) if function is None else _scalar(site, function, *operands)
-        return _fit(site, result)
+        result = _cast(ctx, operands[0], source) if function is None else _scalar(ctx, function, *operands)
+        return _fit(ctx, result)
 
     return np.frompyfunc(compute, len(arrays), 1)(*arrays)
 
 
-def _cast(site: Site, element: Any, source: int) -> Any:
-    if site.element_type == TensorProto.BOOL:
-        return _scalar(site, operator.ne, element, 0)
+def _cast(ctx: NodeContext, element: Any, source: int) -> Any:
+    if ctx.element_type == TensorProto.BOOL:
+        return _scalar(ctx, operator.ne, element, 0)
     if source == TensorProto.BOOL:
-        return _scalar(site, select, element, 1, 0)
-    return _scalar(site, torch.sym_int, element) if site.element_type in _INTS and source not in _INTS else element
+        return _scalar(ctx, select, element, 1, 0)
+    return _scalar(ctx, torch.sym_int, element) if ctx.element_type in _INTS and source not in _INTS else element
 
 
-def _fit(site: Site, element: Any) -> Any:
+def _fit(ctx: NodeContext, element: Any) -> Any:
     """Python's ints and floats are wider than the output's type."""
-    kind = site.element_type
+    kind = ctx.element_type
     if kind == TensorProto.BOOL:
         return element
     if kind in _INTS:
         half = 1 << torch.iinfo(INTEGERS[kind]).bits - 1
         return element if isinstance(element, fx.Node) else (element + half) % (2 * half) - half
-    element = _scalar(site, torch.sym_float, element)
+    element = _scalar(ctx, torch.sym_float, element)
     if kind == TensorProto.DOUBLE:
         return element
     if isinstance(element, fx.Node):
-        return _scalar(site, round_to_float32, element) if site.node.op_type in _INEXACT else element
+        return _scalar(ctx, round_to_float32, element) if ctx.node.op_type in _INEXACT else element
     with np.errstate(over="ignore"):
         return float(np.float32(element))

@@ -57,6 +57,10 @@ def node_label(node: ir.Node) -> str:
     return node.name or next((output.name for output in node.outputs if output.name), "")
 
 
+def operator_name(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
 def graphs_of(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:

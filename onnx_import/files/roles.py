@@ -40,7 +40,7 @@ _HANDED_ON = frozenset({
 })  # fmt: skip
 # So do these, but their first input is more often zeros or ones to be filled in than a weight.
 _EDITS = frozenset({"Scatter", "ScatterElements", "ScatterND", "Trilu"})
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_GEMMS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # Only its name tells a single learned number from an epsilon. PaddlePaddle's end in `.w_0`, `.b_0` and so on.
 _LEARNED_NAME = re.compile(r"(weight|bias|gamma|beta|logit_scale|\.[wb]_\d+)$")
 # How the TorchScript exporter names what was no parameter in PyTorch: anchors, an image's mean, a table of positions.
@@ -109,7 +109,7 @@ def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor
     ]
     if not operands or any(_is_beside(use, "Mul", ("DynamicQuantizeLinear",)) for use in operands):
         return "setting"
-    bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _PRODUCTS) for use in operands)
+    bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _GEMMS) for use in operands)
     if tensor.numel() <= 1:
         # GPT-2 and its kin call the fill of their attention mask `masked_bias`.
         learned = _LEARNED_NAME.search(name) and not (tensor <= -100).all()

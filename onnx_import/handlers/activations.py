@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.registry import lower, register
 
@@ -17,35 +17,35 @@ from tritonops.onnx_import.registry import lower, register
 @lower("Sigmoid", place="kernels")
 @lower("Tanh", place="kernels")
 @lower("HardSwish", place="kernels")
-def activation(site: Site, x: Value) -> fx.Node:
-    return site.call(getattr(tritonops, site.node.op_type.lower()), x)
+def activation(ctx: NodeContext, x: Value) -> fx.Node:
+    return ctx.call(getattr(tritonops, ctx.node.op_type.lower()), x)
 
 
 @lower("LeakyRelu", place="kernels")
-def leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> fx.Node:
-    return site.call(tritonops.leaky_relu, x, alpha)
+def leaky_relu(ctx: NodeContext, x: Value, *, alpha: float = 0.01) -> fx.Node:
+    return ctx.call(tritonops.leaky_relu, x, alpha)
 
 
 @lower("PRelu", place="kernels")
-def prelu(site: Site, x: Value, slope: Value) -> fx.Node:
-    return site.call(tritonops.prelu, x, slope, broadcast=True)
+def prelu(ctx: NodeContext, x: Value, slope: Value) -> fx.Node:
+    return ctx.call(tritonops.prelu, x, slope, broadcast=True)
 
 
 @lower("Gelu", place="kernels")
-def gelu(site: Site, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> fx.Node:
-    return site.call(tritonops.gelu, x, approximate=approximate)
+def gelu(ctx: NodeContext, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> fx.Node:
+    return ctx.call(tritonops.gelu, x, approximate=approximate)
 
 
 @lower("Swish", place="kernels")
-def swish(site: Site, x: Value, *, alpha: float = 1.0) -> fx.Node:
+def swish(ctx: NodeContext, x: Value, *, alpha: float = 1.0) -> fx.Node:
     if alpha == 1:
-        return site.call(tritonops.silu, x)
-    return site.call(tritonops.mul, x, site.call(tritonops.sigmoid, site.call(tritonops.mul, x, alpha)))
+        return ctx.call(tritonops.silu, x)
+    return ctx.call(tritonops.mul, x, ctx.call(tritonops.sigmoid, ctx.call(tritonops.mul, x, alpha)))
 
 
 @lower("HardSigmoid", place="kernels")
-def hard_sigmoid(site: Site, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> fx.Node:
-    return site.call(tritonops.clamp, site.call(tritonops.add, site.call(tritonops.mul, x, alpha), beta), 0.0, 1.0)
+def hard_sigmoid(ctx: NodeContext, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> fx.Node:
+    return ctx.call(tritonops.clamp, ctx.call(tritonops.add, ctx.call(tritonops.mul, x, alpha), beta), 0.0, 1.0)
 
 
 # The definitions of those below overflow in the branch that is not taken, which would make the gradient NaN.

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.reduction import log_softmax_axis
 from tritonops.onnx_import.registry import lower, register
@@ -49,19 +49,19 @@ def _operands(a: Value, b: Value) -> tuple[Any, Any]:
     return operand(a, b) if second is b else a, second
 
 
-def _with_numbers(site: Site, a: Value, b: Value) -> fx.Node:
-    name = _WITH_NUMBERS[site.node.op_type]
-    return site.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "mul") else (a, operand(b, a))))
+def _with_numbers(ctx: NodeContext, a: Value, b: Value) -> fx.Node:
+    name = _WITH_NUMBERS[ctx.node.op_type]
+    return ctx.call(getattr(tritonops, name), *(_operands(a, b) if name in ("add", "mul") else (a, operand(b, a))))
 
 
-def _on_kernels(site: Site, *inputs: Value) -> fx.Node | Value:
-    if len(inputs) == 1 and site.node.op_type in ("Min", "Max"):
+def _on_kernels(ctx: NodeContext, *inputs: Value) -> fx.Node | Value:
+    if len(inputs) == 1 and ctx.node.op_type in ("Min", "Max"):
         return inputs[0]
-    return site.call(getattr(tritonops, _ON_KERNELS[site.node.op_type]), *inputs)
+    return ctx.call(getattr(tritonops, _ON_KERNELS[ctx.node.op_type]), *inputs)
 
 
-def _on_torch(site: Site, x: Value) -> fx.Node:
-    return site.call(getattr(torch, site.node.op_type.lower()), x)
+def _on_torch(ctx: NodeContext, x: Value) -> fx.Node:
+    return ctx.call(getattr(torch, ctx.node.op_type.lower()), x)
 
 
 for _op_type in _WITH_NUMBERS:
@@ -73,20 +73,18 @@ for _op_type in _ON_TORCH:
 
 
 @lower("Sub", place="kernels")
-def sub(site: Site, a: Value, b: Value) -> fx.Node:
+def sub(ctx: NodeContext, a: Value, b: Value) -> fx.Node:
     if (axis := log_softmax_axis(a.node, b.node)) is not None:
-        return site.call(tritonops.log_softmax, a, axis)
-    return site.call(tritonops.sub, *_operands(a, b))
+        return ctx.call(tritonops.log_softmax, a, axis)
+    return ctx.call(tritonops.sub, *_operands(a, b))
 
 
 @lower("Div", place="kernels")
-def div(site: Site, a: Value, b: Value) -> fx.Node:
+def div(ctx: NodeContext, a: Value, b: Value) -> fx.Node:
     element_type = a.element_type or b.element_type
     if not element_type:
-        return site.call(div_by_dtype, a, b)
-    return site.call(
-        tritonops.div, *_operands(a, b), **({"rounding_mode": "trunc"} if element_type in INTEGERS else {})
-    )
+        return ctx.call(div_by_dtype, a, b)
+    return ctx.call(tritonops.div, *_operands(a, b), **({"rounding_mode": "trunc"} if element_type in INTEGERS else {}))
 
 
 def div_by_dtype(a: Tensor, b: Tensor) -> Tensor:
@@ -94,17 +92,17 @@ def div_by_dtype(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lower("Mod", place="kernels")
-def mod(site: Site, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.Node:
-    return site.call(tritonops.fmod if fmod else tritonops.remainder, a, operand(b, a))
+def mod(ctx: NodeContext, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.Node:
+    return ctx.call(tritonops.fmod if fmod else tritonops.remainder, a, operand(b, a))
 
 
 @lower("Pow", place="kernels")
-def pow_(site: Site, base: Value, exponent: Value) -> fx.Node:
+def pow_(ctx: NodeContext, base: Value, exponent: Value) -> fx.Node:
     """The result has the base's type, whatever the exponent's."""
     number = operand(exponent, base)
     if base.element_type in FLOATS and (number is not exponent or exponent.element_type == base.element_type):
-        return site.call(tritonops.pow, base, number)
-    return site.call(mixed_pow, base, exponent)
+        return ctx.call(tritonops.pow, base, number)
+    return ctx.call(mixed_pow, base, exponent)
 
 
 def mixed_pow(base: Tensor, exponent: Tensor) -> Tensor:
@@ -115,24 +113,24 @@ def mixed_pow(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @lower("Sum", place="kernels")
-def sum_(site: Site, *inputs: Value) -> Any:
-    return functools.reduce(functools.partial(site.call, tritonops.add), inputs)  # type: ignore[arg-type]
+def sum_(ctx: NodeContext, *inputs: Value) -> Any:
+    return functools.reduce(functools.partial(ctx.call, tritonops.add), inputs)  # type: ignore[arg-type]
 
 
 @lower("Mean", place="kernels")
-def mean(site: Site, *inputs: Value) -> fx.Node:
-    return site.call(tritonops.div, sum_(site, *inputs), len(inputs))
+def mean(ctx: NodeContext, *inputs: Value) -> fx.Node:
+    return ctx.call(tritonops.div, sum_(ctx, *inputs), len(inputs))
 
 
 @lower("Clip", place="kernels")
-def clip(site: Site, x: Value, min: Any = None, max: Any = None) -> fx.Node | Value:
+def clip(ctx: NodeContext, x: Value, min: Any = None, max: Any = None) -> fx.Node | Value:
     """The bounds are attributes before opset 11, and inputs since."""
     numbers = [operand(bound, x) if isinstance(bound, Value) else bound for bound in (min, max)]
     if numbers == [None, None]:
         return x
     if numbers == [0, 6] and x.element_type in FLOATS:
-        return site.call(tritonops.relu6, x)
-    return site.call(tritonops.clamp, x, *((min, max) if any(isinstance(n, Value) for n in numbers) else numbers))
+        return ctx.call(tritonops.relu6, x)
+    return ctx.call(tritonops.clamp, x, *((min, max) if any(isinstance(n, Value) for n in numbers) else numbers))
 
 
 @register("Sign")

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
@@ -15,20 +15,20 @@ from tritonops.onnx_import.tensors import FLOAT8S, torch_dtype
 
 
 @lower("Cast")
-def cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> fx.Node | Value:
+def cast(ctx: NodeContext, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> fx.Node | Value:
     """`round_mode` is only for a type that torch lacks."""
     if to == x.element_type:
         return x
     if to in FLOAT8S:
-        return site.call(to_float8, x, FLOAT8S[to], bool(saturate))
-    return site.emit.method("to", x, site.emit.dtype(to))
+        return ctx.call(to_float8, x, FLOAT8S[to], bool(saturate))
+    return ctx.emit.method("to", x, ctx.emit.dtype(to))
 
 
 @lower("CastLike")
-def cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> fx.Node | Value:
+def cast_like(ctx: NodeContext, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> fx.Node | Value:
     if not like.element_type:
-        return site.emit.method("to", x, site.call(getattr, like, "dtype"))
-    return cast(site, x, to=like.element_type, saturate=saturate)
+        return ctx.emit.method("to", x, ctx.call(getattr, like, "dtype"))
+    return cast(ctx, x, to=like.element_type, saturate=saturate)
 
 
 def to_float8(x: Tensor, dtype: torch.dtype, saturate: bool) -> Tensor:
@@ -41,7 +41,7 @@ def to_float8(x: Tensor, dtype: torch.dtype, saturate: bool) -> Tensor:
 
 
 @lower("BitCast")
-def bit_cast(site: Site, x: Value, *, to: int) -> fx.Node:
+def bit_cast(ctx: NodeContext, x: Value, *, to: int) -> fx.Node:
     if torch_dtype(to).itemsize != torch_dtype(x.element_type).itemsize:
         raise OnnxError("the two types differ in width")
-    return site.emit.method("view", x, torch_dtype(to))
+    return ctx.emit.method("view", x, torch_dtype(to))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,21 +12,20 @@ import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.inference import declared_type
 from tritonops.onnx_import.building.values import Value, loosened, tensor_type
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower
 
-# The shape and dtype of one step's result, for a loop that takes no step.
-Blank = tuple[list[int], torch.dtype | None]
+Blank = tuple[list[int], torch.dtype | None]  # the shape and dtype of one step's result, for a loop that takes no step
 
 
-def _results(site: Site, call: fx.Node, types: Sequence[onnx.TypeProto | None]) -> list[Value]:
-    if len(types) < len(site.types):
-        raise OnnxError(f"it has {len(site.types)} outputs, but its graph gives {len(types)}")
-    return [Value(kind, site.call(operator.getitem, call, index)) for index, kind in enumerate(types)]
+def _results(ctx: NodeContext, call: fx.Node, types: Sequence[onnx.TypeProto | None]) -> list[Value]:
+    if len(types) < len(ctx.types):
+        raise OnnxError(f"it has {len(ctx.types)} outputs, but its graph gives {len(types)}")
+    return list(map(Value, types, ctx.unpack(call, len(types))))
 
 
 def _common_type(first: Value, second: Value) -> onnx.TypeProto | None:
@@ -47,7 +45,7 @@ def _declared(formals: Sequence[ir.Value]) -> list[Value]:
     return [Value(declared_type(formal)) for formal in formals]
 
 
-def _blanks(site: Site, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
+def _blanks(ctx: NodeContext, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
     """`steps` are the last outputs of `body`, which may declare sizes that cannot be inferred."""
     blanks = []
     for step, declared in zip(steps, _declared(body.outputs[len(body.outputs) - len(steps) :]), strict=True):
@@ -55,12 +53,12 @@ def _blanks(site: Site, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
         spare = declared.sizes if declared.sizes and declared.rank == len(sizes) else sizes
         shape = [size or other or 0 for size, other in zip(sizes, spare, strict=True)]
         element_type = step.element_type or declared.element_type
-        blanks.append((shape, site.emit.dtype(element_type) if element_type else None))
+        blanks.append((shape, ctx.emit.dtype(element_type) if element_type else None))
     return blanks
 
 
-def _stack(steps: list[Tensor], blank: Blank, device: torch.device) -> Tensor:
-    return torch.stack(steps) if steps else torch.empty([0, *blank[0]], dtype=blank[1], device=device)
+def _stack(steps: list[Tensor], shape: list[int], dtype: torch.dtype | None, device: torch.device) -> Tensor:
+    return torch.stack(steps) if steps else torch.empty([0, *shape], dtype=dtype, device=device)
 
 
 class If(nn.Module):
@@ -73,12 +71,12 @@ class If(nn.Module):
 
 
 @lower("If")
-def if_(site: Site, condition: bool, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Value]:
+def if_(ctx: NodeContext, condition: bool, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Value]:
     if not isinstance(condition, fx.Node):
-        return site.scope.inline(then_branch if condition else else_branch, [])
-    then, otherwise = site.scope.subgraph(then_branch, []), site.scope.subgraph(else_branch, [])
-    call = site.emit.layer("branch", If(then.module, otherwise.module), condition, then.captures, otherwise.captures)
-    return _results(site, call, [_common_type(*pair) for pair in zip(then.outputs, otherwise.outputs, strict=True)])
+        return ctx.scope.inline(then_branch if condition else else_branch, [])
+    then, otherwise = ctx.scope.subgraph(then_branch, []), ctx.scope.subgraph(else_branch, [])
+    call = ctx.emit.layer("branch", If(then.module, otherwise.module), condition, then.captures, otherwise.captures)
+    return _results(ctx, call, [_common_type(*pair) for pair in zip(then.outputs, otherwise.outputs, strict=True)])
 
 
 class Loop(nn.Module):
@@ -102,11 +100,13 @@ class Loop(nn.Module):
             state, count = results[: len(state)], count + 1
             history.append(results[len(state) :])
             go = not self.conditional or bool(condition)
-        return *state, *(_stack([step[i] for step in history], blank, device) for i, blank in enumerate(blanks))
+        return *state, *(_stack([step[i] for step in history], *blank, device) for i, blank in enumerate(blanks))
 
 
 @lower("Loop")
-def loop(site: Site, limit: int | None = None, go: bool | None = None, *state: Value, body: ir.Graph) -> list[Value]:
+def loop(
+    ctx: NodeContext, limit: int | None = None, go: bool | None = None, *state: Value, body: ir.Graph
+) -> list[Value]:
     """The body's condition counts even without `go`, as in onnxruntime: that is how ONNX Script writes `break`."""
     takes, gives = _declared([formal for formal in body.inputs if not formal.is_initializer()]), _declared(body.outputs)
     if len(takes) != 2 + len(state) or len(gives) < 1 + len(state):
@@ -117,16 +117,16 @@ def loop(site: Site, limit: int | None = None, go: bool | None = None, *state: V
         loosened(first.type, keep_rank=first.rank == before.rank == after.rank)
         for first, before, after in zip(state, takes[2:], gives[1:], strict=False)
     ]
-    inner = site.scope.subgraph(body, [*map(tensor_type, (TensorProto.INT64, TensorProto.BOOL), shapes), *carried])
+    inner = ctx.scope.subgraph(body, [*map(tensor_type, (TensorProto.INT64, TensorProto.BOOL), shapes), *carried])
     condition, *results = inner.outputs
-    unchanged = condition is inner.inputs[1] or (condition.literal and site.emit.as_list(condition) == [True])
+    unchanged = condition is inner.inputs[1] or (condition.literal and ctx.emit.as_list(condition) == [True])
     if unchanged and limit is None and go is None:
         raise OnnxError("it has neither a trip count nor a condition, so it never ends")
     finals, steps = results[: len(state)], results[len(state) :]
-    arguments = (limit, True if go is None else go, list(state), inner.captures, _blanks(site, steps, body))
-    call = site.emit.layer("loop", Loop(inner.module, not unchanged, shapes), *arguments, site.emit.device())
+    arguments = (limit, True if go is None else go, list(state), inner.captures, _blanks(ctx, steps, body))
+    call = ctx.emit.layer("loop", Loop(inner.module, not unchanged, shapes), *arguments, ctx.emit.device())
     types = [_common_type(*pair) for pair in zip(state, finals, strict=True)]
-    return _results(site, call, [*types, *map(_stacked_type, steps)])
+    return _results(ctx, call, [*types, *map(_stacked_type, steps)])
 
 
 class Scan(nn.Module):
@@ -146,7 +146,7 @@ class Scan(nn.Module):
             state = results[: len(state)]
             history.append(results[len(state) :])
         stacks = [
-            _stack([step[i] for step in history][:: -1 if back else 1], blanks[i], scanned[0].device).movedim(0, axis)
+            _stack([step[i] for step in history][:: -1 if back else 1], *blanks[i], scanned[0].device).movedim(0, axis)
             for i, (axis, back) in enumerate(self.outputs)
         ]
         return *state, *stacks
@@ -193,7 +193,7 @@ def _state_and_scanned(inputs: Sequence[Value], num_scan_inputs: int) -> tuple[l
 
 @lower("Scan", since=8)
 def batched_scan(
-    site: Site,
+    ctx: NodeContext,
     lengths: list[int] | None,
     *inputs: Value,
     body: ir.Graph,
@@ -202,17 +202,17 @@ def batched_scan(
 ) -> list[Value]:
     state, scanned = _state_and_scanned(inputs, num_scan_inputs)
     elements = [_element_type(Value(_element_type(value, 0)), 0) for value in scanned]
-    inner = site.scope.subgraph(body, [*(_element_type(value, 0) for value in state), *elements])
+    inner = ctx.scope.subgraph(body, [*(_element_type(value, 0) for value in state), *elements])
     steps = inner.outputs[len(state) :]
     layer = BatchedScan(inner.module, _walks(len(scanned), None, directions), _walks(len(steps), None, None))
-    call = site.emit.layer("scan", layer, lengths, state, scanned, inner.captures, _blanks(site, steps, body))
+    call = ctx.emit.layer("scan", layer, lengths, state, scanned, inner.captures, _blanks(ctx, steps, body))
     stacks = [_stacked_type(Value(_stacked_type(step))) for step in steps]
-    return _results(site, call, [*(value.type for value in state), *stacks])
+    return _results(ctx, call, [*(value.type for value in state), *stacks])
 
 
 @lower("Scan", since=9)
 def scan(
-    site: Site,
+    ctx: NodeContext,
     *inputs: Value,
     body: ir.Graph,
     num_scan_inputs: int,
@@ -224,11 +224,11 @@ def scan(
     state, scanned = _state_and_scanned(inputs, num_scan_inputs)
     walks = _walks(len(scanned), scan_input_axes, scan_input_directions)
     elements = [_element_type(value, axis) for value, (axis, _) in zip(scanned, walks, strict=True)]
-    inner = site.scope.subgraph(body, [*(value.type for value in state), *elements])
+    inner = ctx.scope.subgraph(body, [*(value.type for value in state), *elements])
     steps = inner.outputs[len(state) :]
     layer = Scan(inner.module, walks, _walks(len(steps), scan_output_axes, scan_output_directions))
-    call = site.emit.layer("scan", layer, state, scanned, inner.captures, _blanks(site, steps, body))
-    return _results(site, call, [*(value.type for value in state), *map(_stacked_type, steps)])
+    call = ctx.emit.layer("scan", layer, state, scanned, inner.captures, _blanks(ctx, steps, body))
+    return _results(ctx, call, [*(value.type for value in state), *map(_stacked_type, steps)])
 
 
 class SequenceMap(nn.Module):
@@ -247,11 +247,11 @@ class SequenceMap(nn.Module):
 
 
 @lower("SequenceMap")
-def sequence_map(site: Site, *inputs: Value, body: ir.Graph) -> list[Value]:
+def sequence_map(ctx: NodeContext, *inputs: Value, body: ir.Graph) -> list[Value]:
     """ONNX's definition holds a copy of the body, which would lose its outer values and its weights."""
     kinds = [value.type for value in inputs]
-    inner = site.scope.subgraph(
+    inner = ctx.scope.subgraph(
         body, [kind.sequence_type.elem_type if kind and kind.HasField("sequence_type") else kind for kind in kinds]
     )
-    call = site.emit.layer("sequence_map", SequenceMap(inner.module, len(inner.outputs)), list(inputs), inner.captures)
-    return _results(site, call, [y.type and onnx.helper.make_sequence_type_proto(y.type) for y in inner.outputs])
+    call = ctx.emit.layer("sequence_map", SequenceMap(inner.module, len(inner.outputs)), list(inputs), inner.captures)
+    return _results(ctx, call, [y.type and onnx.helper.make_sequence_type_proto(y.type) for y in inner.outputs])

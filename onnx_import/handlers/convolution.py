@@ -8,43 +8,31 @@ from torch import Tensor, fx
 
 import tritonops
 from tritonops import geometry
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.handlers._windows import AutoPad, window
+from tritonops.onnx_import.handlers.windows import window
 from tritonops.onnx_import.registry import lower
 
 
 def conv_arguments(
-    weight: Value,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    weight: Value, *, group: int = 1, kernel_shape: list[int] | None = None, **sliding: Any
 ) -> dict[str, Any]:
     """The attributes that every kind of convolution has."""
     sizes = weight.sizes
     if kernel_shape and sizes and None not in sizes and list(sizes[2:]) != kernel_shape:
         raise OnnxError(f"kernel_shape is {kernel_shape}, but the weight has shape {sizes}")
-    for name, given, each in (("dilations", dilations, 1), ("strides", strides, 1), ("pads", pads, 2)):
-        if given and sizes and len(given) != each * (len(sizes) - 2):
-            raise OnnxError(f"{name}={given} does not fit a weight of shape {sizes}")
-    if auto_pad not in AutoPad.__args__:  # type: ignore[attr-defined]
-        raise OnnxError(f"the attribute auto_pad={auto_pad!r} is not supported")
-    return window(auto_pad, pads, strides, dilations) | ({} if group == 1 else {"groups": group})
+    return window(len(sizes) - 2 if sizes else None, **sliding) | ({} if group == 1 else {"groups": group})
 
 
 @lower("Conv", place="kernels")
-def conv(site: Site, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> fx.Node:
-    return site.call(tritonops.conv, x, weight, bias, **conv_arguments(weight, **attributes))
+def conv(ctx: NodeContext, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> fx.Node:
+    return ctx.call(tritonops.conv, x, weight, bias, **conv_arguments(weight, **attributes))
 
 
 @lower("ConvTranspose", place="kernels")
 def conv_transpose(
-    site: Site,
+    ctx: NodeContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -59,8 +47,8 @@ def conv_transpose(
     same = arguments.get("padding") in ("same_upper", "same_lower")
     if output_shape or (same and "output_padding" in arguments):
         upper = arguments.pop("padding", None) == "same_upper"
-        return site.call(conv_transpose_to_size, x, weight, bias, output_shape, upper, **arguments)
-    return site.call(tritonops.conv_transpose, x, weight, bias, **arguments)
+        return ctx.call(conv_transpose_to_size, x, weight, bias, output_shape, upper, **arguments)
+    return ctx.call(tritonops.conv_transpose, x, weight, bias, **arguments)
 
 
 def conv_transpose_to_size(

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value, fits_host, literal_value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
@@ -19,7 +19,7 @@ from tritonops.onnx_import.registry import lower
 
 @lower("Constant", place="host")
 def constant(
-    site: Site,
+    ctx: NodeContext,
     *,
     value: ir.TensorProtocol | None = None,
     value_float: float | None = None,
@@ -28,19 +28,19 @@ def constant(
     value_ints: list[int] | None = None,
 ) -> Value | fx.Node:
     if value is not None:
-        return site.scope.stored(value)
+        return ctx.scope.stored(value)
     numbers = next(given for given in (value_float, value_floats, value_int, value_ints) if given is not None)
     dtype = torch.int64 if value_float is None and value_floats is None else torch.float32
     tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
-    return literal_value(tensor) if fits_host(tensor) else site.emit.buffer("constant", tensor)
+    return literal_value(tensor) if fits_host(tensor) else ctx.emit.buffer("constant", tensor)
 
 
 @lower("ConstantOfShape")
-def constant_of_shape(site: Site, shape: list[int], *, value: ir.TensorProtocol | None = None) -> fx.Node:
-    fill = literal_value(torch.zeros(())) if value is None else site.scope.stored(value)
+def constant_of_shape(ctx: NodeContext, shape: list[int], *, value: ir.TensorProtocol | None = None) -> fx.Node:
+    fill = literal_value(torch.zeros(())) if value is None else ctx.scope.stored(value)
     if fill.rank and fill.sizes != (1,) * fill.rank:
         raise OnnxError(f"value must have one element, but has shape {fill.sizes}")
-    return site.call(full, shape, site.emit.as_scalar(fill), **site.options(fill.element_type))
+    return ctx.call(full, shape, ctx.emit.as_scalar(fill), **ctx.options(fill.element_type))
 
 
 def full(shape: list[int], value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -50,8 +50,8 @@ def full(shape: list[int], value: float, dtype: torch.dtype, device: torch.devic
 
 
 @lower("Range")
-def range_(site: Site, start: float, limit: float, delta: float, *, stash_type: int = 1) -> fx.Node:
-    return site.call(arange, start, limit, delta, **site.options(site.element_type))
+def range_(ctx: NodeContext, start: float, limit: float, delta: float, *, stash_type: int = 1) -> fx.Node:
+    return ctx.call(arange, start, limit, delta, **ctx.options(ctx.element_type))
 
 
 def arange(start: Any, limit: Any, delta: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -63,8 +63,8 @@ def arange(start: Any, limit: Any, delta: Any, dtype: torch.dtype, device: torch
 
 
 @lower("EyeLike")
-def eye_like(site: Site, x: Value, *, dtype: int = 0, k: int = 0) -> fx.Node:
-    return site.call(eye, site.emit.size(x, 0), site.emit.size(x, 1), k, **site.options(dtype or x.element_type))
+def eye_like(ctx: NodeContext, x: Value, *, dtype: int = 0, k: int = 0) -> fx.Node:
+    return ctx.call(eye, ctx.emit.size(x, 0), ctx.emit.size(x, 1), k, **ctx.options(dtype or x.element_type))
 
 
 def eye(rows: int, columns: int, k: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -74,53 +74,34 @@ def eye(rows: int, columns: int, k: int, dtype: torch.dtype, device: torch.devic
 # Noise follows `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for.
 
 
-def _noise_arguments(site: Site, like: Value | None, shape: list[int] | None, dtype: int) -> tuple[Any, dict[str, Any]]:
-    if like is None:
-        return shape, site.options(dtype or TensorProto.FLOAT)
-    return site.call(getattr, like, "shape"), site.options(dtype or like.element_type)
+def _noise(
+    ctx: NodeContext, draw: Any, like: Value | None, *numbers: float, shape: Any = None, dtype: int = 0, seed: float = 0
+) -> fx.Node:
+    sizes = shape if like is None else ctx.call(getattr, like, "shape")
+    return ctx.call(draw, *numbers, sizes, **ctx.options(dtype or (like.element_type if like else TensorProto.FLOAT)))
 
 
 @lower("RandomNormal", place="kernels")
 @lower("RandomNormalLike", place="kernels")
-def random_normal(
-    site: Site,
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float = 0.0,
-) -> fx.Node:
-    sizes, options = _noise_arguments(site, like, shape, dtype)
-    return site.call(tritonops.normal, mean, scale, sizes, **options)
+def normal(ctx: NodeContext, like: Value | None = None, *, mean: float = 0.0, scale: float = 1.0, **rest: Any) -> Any:
+    return _noise(ctx, tritonops.normal, like, mean, scale, **rest)
 
 
 @lower("RandomUniform", place="kernels")
 @lower("RandomUniformLike", place="kernels")
-def random_uniform(
-    site: Site,
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float = 0.0,
-) -> fx.Node:
-    sizes, options = _noise_arguments(site, like, shape, dtype)
-    return site.call(tritonops.uniform, low, high, sizes, **options)
+def uniform(ctx: NodeContext, like: Value | None = None, *, low: float = 0.0, high: float = 1.0, **rest: Any) -> Any:
+    return _noise(ctx, tritonops.uniform, like, low, high, **rest)
 
 
 @lower("Bernoulli")
-def bernoulli(site: Site, p: Value, *, dtype: int = 0, seed: float = 0.0) -> fx.Node:
-    drawn = site.call(torch.bernoulli, p)
-    return site.emit.method("to", drawn, site.emit.dtype(dtype)) if dtype else drawn
+def bernoulli(ctx: NodeContext, p: Value, *, dtype: int = 0, seed: float = 0.0) -> fx.Node:
+    drawn = ctx.call(torch.bernoulli, p)
+    return ctx.emit.method("to", drawn, ctx.emit.dtype(dtype)) if dtype else drawn
 
 
 @lower("Multinomial")
 def multinomial(
-    site: Site, logits: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float = 0.0
+    ctx: NodeContext, logits: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float = 0.0
 ) -> fx.Node:
-    drawn = site.call(torch.multinomial, site.call(tritonops.softmax, logits, -1), sample_size, True)
-    return site.emit.method("to", drawn, site.emit.dtype(dtype))
+    drawn = ctx.call(torch.multinomial, ctx.call(tritonops.softmax, logits, -1), sample_size, True)
+    return ctx.emit.method("to", drawn, ctx.emit.dtype(dtype))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
@@ -44,10 +44,10 @@ def _bounded(bound: Any) -> Any:
 
 
 @lower("Gather")
-def gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> fx.Node:
+def gather(ctx: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> fx.Node:
     if indices.host is not None and indices.host.ndim == 0:
-        return site.call(torch.select, x, axis, indices.host.item())
-    return site.call(take, x, indices, axis)
+        return ctx.call(torch.select, x, axis, indices.host.item())
+    return ctx.call(take, x, indices, axis)
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:

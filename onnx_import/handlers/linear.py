@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""GEMMs, Einsum and Det."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.registry import lower, register
 from tritonops.onnx_import.tensors import INTEGERS
 
 
 @lower("MatMul", place="kernels")
-def matmul(site: Site, a: Value, b: Value) -> fx.Node:
-    return site.call(tritonops.matmul, a, b)
+def matmul(ctx: NodeContext, a: Value, b: Value) -> fx.Node:
+    return ctx.call(tritonops.matmul, a, b)
 
 
 @lower("Gemm", place="kernels")
 def gemm(
-    site: Site,
+    ctx: NodeContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -29,17 +29,17 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> fx.Node:
-    left = site.call(torch.transpose, a, -1, -2) if transA and a.rank != 1 else a
-    weight = b if transB else site.call(torch.transpose, b, -1, -2)
+    left = ctx.call(torch.transpose, a, -1, -2) if transA and a.rank != 1 else a
+    weight = b if transB else ctx.call(torch.transpose, b, -1, -2)
     c = c if beta else None
     if a.element_type in INTEGERS and (alpha, beta) != (1, 1):
-        return site.call(scaled_integers, site.call(tritonops.linear, left, weight), c, alpha, beta)
+        return ctx.call(scaled_integers, ctx.call(tritonops.linear, left, weight), c, alpha, beta)
     scale = {} if alpha == 1 else {"alpha": alpha}
     columns = b.sizes[0 if transB else 1] if b.sizes and b.rank == 2 else None
     if c is None or (beta == 1 and columns and c.sizes == (columns,)):
-        return site.call(tritonops.linear, left, weight, c, **scale)
-    product = site.call(tritonops.linear, left, weight, **scale)
-    return site.call(tritonops.add, product, c, **({} if beta == 1 else {"alpha": beta}))
+        return ctx.call(tritonops.linear, left, weight, c, **scale)
+    product = ctx.call(tritonops.linear, left, weight, **scale)
+    return ctx.call(tritonops.add, product, c, **({} if beta == 1 else {"alpha": beta}))
 
 
 def scaled_integers(product: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Self
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, fx, nn
 
 import tritonops
 from tritonops.autograd.blocks import Norm
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
@@ -86,9 +85,9 @@ class StatelessBatchNorm(BatchNorm):
         return super().train(True)
 
 
-def _measures_mean(site: Site) -> bool:
+def _measures_mean(ctx: NodeContext) -> bool:
     """Exporters give such a norm a mean and a variance that they compute, at times from a copy of its input."""
-    mean = site.node.inputs[3]
+    mean = ctx.node.inputs[3]
     source = None if mean is None else mean.producer()
     if source is not None and source.op_type == "Squeeze" and source.inputs and source.inputs[0] is not None:
         source = source.inputs[0].producer()
@@ -97,7 +96,7 @@ def _measures_mean(site: Site) -> bool:
 
 @lower("BatchNormalization", place="kernels")
 def batch_normalization(
-    site: Site,
+    ctx: NodeContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -109,21 +108,21 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[fx.Node]:
-    if site.uses(3) or site.uses(4):
+    if ctx.uses(3) or ctx.uses(4):
         raise OnnxError("the outputs saved_mean and saved_var, whose meaning ONNX leaves open, are not supported")
-    training = bool(training_mode) if site.opset >= 14 else any(output.name for output in site.node.outputs[1:])
+    training = bool(training_mode) if ctx.opset >= 14 else any(output.name for output in ctx.node.outputs[1:])
     tracks = mean.weight is not None and var.weight is not None
-    kind = StatelessBatchNorm if training and _measures_mean(site) else BatchNorm
-    layer = kind(epsilon, 1 - momentum, training, tracks, site.uses(1) or site.uses(2))
+    kind = StatelessBatchNorm if training and _measures_mean(ctx) else BatchNorm
+    layer = kind(epsilon, 1 - momentum, training, tracks, ctx.uses(1) or ctx.uses(2))
     flat = not spatial or x.rank == 1  # then every element of a sample is a channel
     arguments: list[Value | fx.Node] = [x, scale, bias, mean, var]
     if flat:
-        rows = site.emit.method("reshape", x, site.emit.size(x, 0), -1)
-        arguments = [rows, *(site.emit.method("view", value, -1) for value in arguments[1:])]
-    result = site.emit.layer("batch_norm", layer, *arguments)
-    outputs = [site.call(operator.getitem, result, i) for i in range(3)] if layer.returns_statistics else [result]
+        rows = ctx.emit.method("reshape", x, ctx.emit.size(x, 0), -1)
+        arguments = [rows, *(ctx.emit.method("view", value, -1) for value in arguments[1:])]
+    result = ctx.emit.layer("batch_norm", layer, *arguments)
+    outputs = ctx.unpack(result, 3) if layer.returns_statistics else [result]
     if flat:
-        return [site.emit.method("reshape_as", y, like) for y, like in zip(outputs, (x, mean, var), strict=False)]
+        return [ctx.emit.method("reshape_as", y, like) for y, like in zip(outputs, (x, mean, var), strict=False)]
     return outputs
 
 
@@ -147,12 +146,12 @@ class Dropout(Switchable):
 
 @lower("Dropout", place="kernels")
 def dropout(
-    site: Site, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
+    ctx: NodeContext, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
 ) -> list[fx.Node]:
     """The masks follow `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for."""
-    layer = Dropout(site.uses(1))
-    result = site.emit.layer("dropout", layer, x, 0.5 if ratio is None else ratio, training_mode or False)
+    layer = Dropout(ctx.uses(1))
+    result = ctx.emit.layer("dropout", layer, x, 0.5 if ratio is None else ratio, training_mode or False)
     if not layer.returns_mask:
         return [result]
-    y, mask = (site.call(operator.getitem, result, index) for index in range(2))
-    return [y, mask if site.opset >= 10 else site.emit.method("to", mask, y)]
+    y, mask = ctx.unpack(result)
+    return [y, mask if ctx.opset >= 10 else ctx.emit.method("to", mask, y)]

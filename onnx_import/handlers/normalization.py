@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import flatten
 from tritonops.onnx_import.registry import lower, register
@@ -17,7 +16,7 @@ from tritonops.onnx_import.registry import lower, register
 
 @lower("LayerNormalization", place="kernels")
 def layer_normalization(
-    site: Site,
+    ctx: NodeContext,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -29,11 +28,10 @@ def layer_normalization(
     sizes = scale.sizes or (None,)
     count = -axis if axis < 0 else x.rank and x.rank - axis
     if len(sizes) == count and not {None, 1} & set(sizes) and (bias is None or bias.sizes == sizes):
-        y = site.call(tritonops.layer_norm, x, sizes, scale, bias, epsilon)
+        y = ctx.call(tritonops.layer_norm, x, sizes, scale, bias, epsilon)
     else:
-        y = site.call(broadcast_layer_norm, x, scale, bias, axis, epsilon)
-    statistics = site.call(layer_statistics, x, axis, epsilon)
-    return [y, *(site.call(operator.getitem, statistics, index) for index in range(2))]
+        y = ctx.call(broadcast_layer_norm, x, scale, bias, axis, epsilon)
+    return [y, *ctx.unpack(ctx.call(layer_statistics, x, axis, epsilon), 2)]
 
 
 def broadcast_layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, epsilon: float) -> Tensor:
@@ -47,22 +45,31 @@ def layer_statistics(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tens
 
 
 @lower("InstanceNormalization", place="kernels")
-def instance_normalization(site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> fx.Node:
+def instance_normalization(ctx: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> fx.Node:
     """As one group for each channel, which unlike `instance_norm` keeps the channels-last layout."""
-    channels = (scale.sizes and scale.sizes[0]) or site.emit.size(x, 1)
-    return site.call(tritonops.group_norm, x, channels, scale, bias, epsilon)
+    channels = (scale.sizes and scale.sizes[0]) or ctx.emit.size(x, 1)
+    return ctx.call(tritonops.group_norm, x, channels, scale, bias, epsilon)
 
 
 @lower("GroupNormalization", since=21, place="kernels")
 def group_normalization(
-    site: Site, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: NodeContext,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> fx.Node:
-    return site.call(tritonops.group_norm, x, num_groups, scale, bias, epsilon)
+    return ctx.call(tritonops.group_norm, x, num_groups, scale, bias, epsilon)
 
 
 @lower("LRN", place="kernels")
-def lrn(site: Site, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> fx.Node:
-    return site.call(tritonops.local_response_norm, x, size, alpha, beta, bias, window="onnx")
+def lrn(
+    ctx: NodeContext, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> fx.Node:
+    return ctx.call(tritonops.local_response_norm, x, size, alpha, beta, bias, window="onnx")
 
 
 @register("LpNormalization")
@@ -74,14 +81,14 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tens
 @lower("Softmax", place="kernels")
 @lower("LogSoftmax", place="kernels")
 @lower("Hardmax")
-def softmax(site: Site, x: Value, *, axis: int | None = None) -> fx.Node:
-    function: Any = {"Softmax": tritonops.softmax, "LogSoftmax": tritonops.log_softmax}.get(site.node.op_type, hardmax)
-    axis = axis if axis is not None else -1 if site.opset >= 13 else 1
-    if site.opset >= 13 or axis == -1 or axis + 1 == x.rank:
-        return site.call(function, x, axis)
+def softmax(ctx: NodeContext, x: Value, *, axis: int | None = None) -> fx.Node:
+    function: Any = {"Softmax": tritonops.softmax, "LogSoftmax": tritonops.log_softmax}.get(ctx.node.op_type, hardmax)
+    axis = axis if axis is not None else -1 if ctx.opset >= 13 else 1
+    if ctx.opset >= 13 or axis == -1 or axis + 1 == x.rank:
+        return ctx.call(function, x, axis)
     # Before opset 13, `axis` and all the axes after it count as one.
-    rows = site.call(function, site.call(flatten, x, axis=axis), -1)
-    return site.emit.method("reshape_as", rows, x)
+    rows = ctx.call(function, ctx.call(flatten, x, axis=axis), -1)
+    return ctx.emit.method("reshape_as", rows, x)
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:

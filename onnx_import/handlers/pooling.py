@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any, Literal
 
 import torch
@@ -11,44 +10,28 @@ from torch import Tensor, fx
 
 import tritonops
 from tritonops import geometry
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.handlers._windows import AutoPad, pairs, window
+from tritonops.onnx_import.handlers.windows import pairs, window
 from tritonops.onnx_import.registry import lower, register
 
 
-def _pool_arguments(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> dict[str, Any]:
-    rank = len(kernel_shape)
-    if x.rank not in (None, rank + 2):
+def _pool_arguments(x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, **sliding: Any) -> dict[str, Any]:
+    if x.rank not in (None, len(kernel_shape) + 2):
         raise OnnxError(f"kernel_shape={kernel_shape} does not fit an input with {x.rank} axes")
-    for name, given, each in (("dilations", dilations, 1), ("strides", strides, 1), ("pads", pads, 2)):
-        if given and len(given) != each * rank:
-            raise OnnxError(f"{name}={given} does not fit kernel_shape={kernel_shape}")
-    if auto_pad not in AutoPad.__args__:  # type: ignore[attr-defined]
-        raise OnnxError(f"the attribute auto_pad={auto_pad!r} is not supported")
-    arguments = {"kernel_size": tuple(kernel_shape), "stride": 1} | window(auto_pad, pads, strides, dilations)
+    arguments = {"kernel_size": tuple(kernel_shape), "stride": 1} | window(len(kernel_shape), **sliding)
     # With auto_pad, the specification's sizes are the same with and without ceil_mode.
-    return arguments | ({"ceil_mode": True} if ceil_mode and auto_pad in ("NOTSET", "") else {})
+    return arguments | ({"ceil_mode": True} if ceil_mode and not isinstance(arguments.get("padding"), str) else {})
 
 
 @lower("MaxPool", place="kernels")
-def max_pool(site: Site, x: Value, *, storage_order: Literal[0, 1] = 0, **attributes: Any) -> list[fx.Node]:
+def max_pool(ctx: NodeContext, x: Value, *, storage_order: Literal[0, 1] = 0, **attributes: Any) -> list[fx.Node]:
     arguments = _pool_arguments(x, **attributes)
-    if not site.uses(1):
-        return [site.call(tritonops.max_pool, x, **arguments)]
-    both = site.call(tritonops.max_pool, x, **arguments, return_indices=True)
-    values, indices = (site.call(operator.getitem, both, index) for index in range(2))
-    return [values, site.call(tensor_indices, indices, x, bool(storage_order))]
+    if not ctx.uses(1):
+        return [ctx.call(tritonops.max_pool, x, **arguments)]
+    values, indices = ctx.unpack(ctx.call(tritonops.max_pool, x, **arguments, return_indices=True))
+    return [values, ctx.call(tensor_indices, indices, x, bool(storage_order))]
 
 
 def tensor_indices(indices: Tensor, x: Tensor, column_major: bool) -> Tensor:
@@ -63,29 +46,29 @@ def tensor_indices(indices: Tensor, x: Tensor, column_major: bool) -> Tensor:
 
 
 @lower("AveragePool", place="kernels")
-def average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> fx.Node:
+def average_pool(ctx: NodeContext, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> fx.Node:
     arguments = _pool_arguments(x, **attributes)
-    return site.call(tritonops.avg_pool, x, **arguments, count_include_pad=bool(count_include_pad))
+    return ctx.call(tritonops.avg_pool, x, **arguments, count_include_pad=bool(count_include_pad))
 
 
 @lower("LpPool", place="kernels")
-def lp_pool(site: Site, x: Value, *, p: int = 2, **attributes: Any) -> fx.Node:
-    return site.call(tritonops.lp_pool, x, p, **_pool_arguments(x, **attributes), convention="onnx")
+def lp_pool(ctx: NodeContext, x: Value, *, p: int = 2, **attributes: Any) -> fx.Node:
+    return ctx.call(tritonops.lp_pool, x, p, **_pool_arguments(x, **attributes), convention="onnx")
 
 
 @lower("GlobalAveragePool", place="kernels")
-def global_average_pool(site: Site, x: Value) -> fx.Node:
-    return site.call(tritonops.global_avg_pool, x)
+def global_average_pool(ctx: NodeContext, x: Value) -> fx.Node:
+    return ctx.call(tritonops.global_avg_pool, x)
 
 
 @lower("GlobalMaxPool", place="kernels")
-def global_max_pool(site: Site, x: Value) -> fx.Node:
-    return site.call(tritonops.global_max_pool, x)
+def global_max_pool(ctx: NodeContext, x: Value) -> fx.Node:
+    return ctx.call(tritonops.global_max_pool, x)
 
 
 @lower("GlobalLpPool", place="kernels")
-def global_lp_pool(site: Site, x: Value, *, p: int = 2) -> fx.Node:
-    return site.call(tritonops.global_lp_pool, x, p)
+def global_lp_pool(ctx: NodeContext, x: Value, *, p: int = 2) -> fx.Node:
+    return ctx.call(tritonops.global_lp_pool, x, p)
 
 
 @register("MaxUnpool")

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.casts import to_float8
@@ -35,7 +35,7 @@ def _saturate(rounded: Tensor, dtype: torch.dtype) -> Tensor:
 
 @lower("QuantizeLinear")
 def quantize_linear(
-    site: Site,
+    ctx: NodeContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -49,8 +49,8 @@ def quantize_linear(
     target = output_dtype or (TensorProto.UINT8 if zero is None else zero.element_type)
     if target not in (*INTEGERS, *NARROW_RANGES, *FLOAT8S):
         raise OnnxError(f"quantizing to {type_name(target)} is not supported")
-    divisor = site.emit.method("to", scale, site.emit.dtype(precision)) if precision else scale
-    return site.call(quantize, x, divisor, zero, axis, block_size, int(target), bool(saturate))
+    divisor = ctx.emit.method("to", scale, ctx.emit.dtype(precision)) if precision else scale
+    return ctx.call(quantize, x, divisor, zero, axis, block_size, target=int(target), saturate=bool(saturate))
 
 
 def _in_steps(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int) -> tuple[Tensor, Tensor | int]:
@@ -60,7 +60,7 @@ def _in_steps(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_si
 
 
 def quantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int, target: int, saturate: bool
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int, *, target: int, saturate: bool
 ) -> Tensor:
     scaled, offset = _in_steps(x, scale, zero, axis, block_size)
     if target in FLOAT8S:
@@ -73,7 +73,7 @@ def quantize(
 
 @lower("DequantizeLinear")
 def dequantize_linear(
-    site: Site,
+    ctx: NodeContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -83,10 +83,10 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> fx.Node:
     levels: Value | fx.Node = x
-    if x.node is not None and x.node.target is quantize and x.node.args[5] not in FLOAT8S:
-        levels = site.call(straight_through, x, *x.node.args[:5])
-    dtype = site.emit.dtype(output_dtype) if output_dtype else None
-    return site.call(dequantize, levels, scale, zero, axis, block_size, dtype)
+    if x.node is not None and x.node.target is quantize and x.node.kwargs["target"] not in FLOAT8S:
+        levels = ctx.call(straight_through, x, *x.node.args)
+    dtype = ctx.emit.dtype(output_dtype) if output_dtype else None
+    return ctx.call(dequantize, levels, scale, zero, axis, block_size, dtype)
 
 
 def straight_through(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> Tensor:
@@ -132,41 +132,49 @@ def requantize(sums: Tensor, scales: list[tuple[Tensor, int]], scale: Tensor, ze
     return _saturate(scaled.round() + zero, zero.dtype)
 
 
-def _matmul(site: Site, a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> fx.Node:
-    return site.call(tritonops.matmul, site.call(centred, a, a_zero, -2), site.call(centred, b, b_zero, -1))
+def _matmul(ctx: NodeContext, a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> fx.Node:
+    return ctx.call(tritonops.matmul, ctx.call(centred, a, a_zero, -2), ctx.call(centred, b, b_zero, -1))
 
 
 def _conv(
-    site: Site, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, bias: Value | None, **attributes: Any
+    ctx: NodeContext,
+    x: Value,
+    x_zero: Value | None,
+    w: Value,
+    w_zero: Value | None,
+    bias: Value | None,
+    **attributes: Any,
 ) -> fx.Node:
     operands = (
-        site.call(centred, x, x_zero, 1),
-        site.call(centred, w, w_zero, 0),
-        bias and site.emit.method("double", bias),
+        ctx.call(centred, x, x_zero, 1),
+        ctx.call(centred, w, w_zero, 0),
+        bias and ctx.emit.method("double", bias),
     )
-    return site.call(tritonops.conv, *operands, **conv_arguments(w, **attributes))
+    return ctx.call(tritonops.conv, *operands, **conv_arguments(w, **attributes))
 
 
 @lower("MatMulInteger", place="kernels")
-def matmul_integer(site: Site, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> fx.Node:
-    return site.call(to_int32, _matmul(site, a, a_zero, b, b_zero))
+def matmul_integer(
+    ctx: NodeContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> fx.Node:
+    return ctx.call(to_int32, _matmul(ctx, a, a_zero, b, b_zero))
 
 
 @lower("ConvInteger", place="kernels")
 def conv_integer(
-    site: Site, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
+    ctx: NodeContext, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> fx.Node:
-    return site.call(to_int32, _conv(site, x, x_zero, w, w_zero, None, **attributes))
+    return ctx.call(to_int32, _conv(ctx, x, x_zero, w, w_zero, None, **attributes))
 
 
 @lower("QLinearMatMul", place="kernels")
-def qlinear_matmul(site: Site, *inputs: Value) -> fx.Node:
+def qlinear_matmul(ctx: NodeContext, *inputs: Value) -> fx.Node:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    return site.call(requantize, _matmul(site, a, a_zero, b, b_zero), [(a_scale, -2), (b_scale, -1)], scale, zero)
+    return ctx.call(requantize, _matmul(ctx, a, a_zero, b, b_zero), [(a_scale, -2), (b_scale, -1)], scale, zero)
 
 
 @lower("QLinearConv", place="kernels")
-def qlinear_conv(site: Site, *inputs: Value, **attributes: Any) -> fx.Node:
+def qlinear_conv(ctx: NodeContext, *inputs: Value, **attributes: Any) -> fx.Node:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    sums = _conv(site, x, x_zero, w, w_zero, bias[0] if bias else None, **attributes)
-    return site.call(requantize, sums, [(x_scale, 1), (w_scale, 1)], scale, zero)
+    sums = _conv(ctx, x, x_zero, w, w_zero, bias[0] if bias else None, **attributes)
+    return ctx.call(requantize, sums, [(x_scale, 1), (w_scale, 1)], scale, zero)

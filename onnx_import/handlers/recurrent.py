@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.indexing import reverse_sequence
@@ -53,7 +52,7 @@ def _with_parameters(names: list[str], alphas: list[float], betas: list[float]) 
 @lower("GRU")
 @lower("LSTM")
 def recurrent(
-    site: Site,
+    ctx: NodeContext,
     *inputs: Value | None,
     activations: list[str] | None = None,
     activation_alpha: list[float] | None = None,
@@ -65,15 +64,14 @@ def recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> list[fx.Node]:
-    kind = site.node.op_type
+    kind = ctx.node.op_type
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     defaults = _DEFAULT_ACTIVATIONS[kind]
     functions = _with_parameters(activations or defaults * len(backward), activation_alpha or [], activation_beta or [])
     if len(functions) < len(defaults) * len(backward):
         raise OnnxError(f"it needs {len(defaults)} activations for each direction, got {activations}")
     options = {"kind": kind, "backward": backward, "activations": functions, "batch_first": bool(layout), "clip": clip}
-    results = site.call(recur, *inputs, **options, variant=bool(input_forget or linear_before_reset))
-    return [site.call(operator.getitem, results, index) for index in range(len(site.types))]
+    return ctx.unpack(ctx.call(recur, *inputs, **options, variant=bool(input_forget or linear_before_reset)))
 
 
 def _activation(name: str, parameters: list[float], clip: float | None) -> Activation:

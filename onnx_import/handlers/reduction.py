@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 import tritonops
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
@@ -70,16 +70,16 @@ _mean = _reduction("Mean", lambda x, axes: _real(x).mean(axes, keepdim=True))
 
 @lower("ReduceMean")
 def reduce_mean(
-    site: Site, x: Value, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ctx: NodeContext, x: Value, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> fx.Node:
     """Over the axes of an image or a volume, this is how exporters write a global average pool."""
     if x.element_type not in FLOATS or not isinstance(axes, list) or not axes or not all(type(a) is int for a in axes):
-        return site.call(_mean, x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        return ctx.call(_mean, x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
     if x.rank and x.rank > 3 and sorted(positive_axes(axes, x.rank)) == list(range(2, x.rank)):
-        site.place = "kernels"
-        pooled = site.call(tritonops.global_avg_pool, x)
-        return pooled if keepdims else site.call(torch.flatten, pooled, 1)
-    return site.call(torch.mean, x, axes, bool(keepdims))
+        ctx.place = "kernels"
+        pooled = ctx.call(tritonops.global_avg_pool, x)
+        return pooled if keepdims else ctx.call(torch.flatten, pooled, 1)
+    return ctx.call(torch.mean, x, axes, bool(keepdims))
 
 
 def log_softmax_axis(shifted: fx.Node | None, log: fx.Node | None) -> int | None:

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value, host_value, tensor_type
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower, register
@@ -28,8 +28,8 @@ def sequence_construct(*tensors: Tensor) -> Tensors:
 
 
 @lower("SequenceLength")
-def sequence_length(site: Site, sequence: Value) -> Value:
-    return host_value(site.call(len, sequence), TensorProto.INT64)
+def sequence_length(ctx: NodeContext, sequence: Value) -> Value:
+    return host_value(ctx.call(len, sequence), TensorProto.INT64)
 
 
 @register("SequenceAt")
@@ -58,14 +58,16 @@ def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> 
 
 
 @lower("SplitToSequence")
-def split_to_sequence(site: Site, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
+def split_to_sequence(
+    ctx: NodeContext, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Any:
     """A constant `split` of 1 counts as none, as in onnxruntime: ONNX Script has written `unbind` that way."""
-    sizes = 1 if split is None else site.emit.method("tolist", split) if split.host is None else split.host.tolist()
+    sizes = 1 if split is None else ctx.emit.method("tolist", split) if split.host is None else split.host.tolist()
     if keepdims or sizes != 1:
-        return site.call(split_pieces, x, sizes, axis)
+        return ctx.call(split_pieces, x, sizes, axis)
     piece = tensor_type(x.element_type, [None] * (x.rank - 1) if x.rank else None)
     kind = onnx.helper.make_sequence_type_proto(piece) if x.element_type else None
-    return Value(kind, site.call(list, site.call(torch.unbind, x, axis)))
+    return Value(kind, ctx.call(list, ctx.call(torch.unbind, x, axis)))
 
 
 def split_pieces(x: Tensor, sizes: int | list[int], axis: int) -> Tensors:
@@ -85,8 +87,8 @@ def optional(value: Any) -> Any:
 
 
 @lower("Optional")
-def optional_(site: Site, value: Value | None = None, *, type: Any = None) -> fx.Node:
-    return site.call(optional, value)
+def optional_(ctx: NodeContext, value: Value | None = None, *, type: Any = None) -> fx.Node:
+    return ctx.call(optional, value)
 
 
 def is_present(value: Any) -> bool:
@@ -94,5 +96,5 @@ def is_present(value: Any) -> bool:
 
 
 @lower("OptionalHasElement")
-def optional_has_element(site: Site, value: Value | None = None) -> Value:
-    return host_value(value is not None and site.call(is_present, value), TensorProto.BOOL)
+def optional_has_element(ctx: NodeContext, value: Value | None = None) -> Value:
+    return host_value(value is not None and ctx.call(is_present, value), TensorProto.BOOL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Literal
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor, fx
 
 import tritonops
 from tritonops import geometry
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.handlers._windows import pairs
+from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.registry import lower, register
 
 
@@ -27,7 +26,7 @@ def positive_axes(axes: list[int], rank: int) -> list[int]:
 
 
 @lower("Identity")
-def identity(site: Site, x: Value) -> Value:
+def identity(ctx: NodeContext, x: Value) -> Value:
     return x
 
 
@@ -43,8 +42,8 @@ def size_of(x: Tensor) -> Tensor:
 
 
 @lower("Reshape", place="kernels")
-def reshape(site: Site, x: Value, shape: list[int], *, allowzero: int = 0) -> fx.Node:
-    return site.call(tritonops.reshape, x, shape, **({"allowzero": True} if allowzero else {}))
+def reshape(ctx: NodeContext, x: Value, shape: list[int], *, allowzero: int = 0) -> fx.Node:
+    return ctx.call(tritonops.reshape, x, shape, **({"allowzero": True} if allowzero else {}))
 
 
 @register("Flatten")
@@ -76,19 +75,18 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 
 @lower("Concat", place="kernels")
-def concat(site: Site, *inputs: Value, axis: int) -> fx.Node:
-    return site.call(tritonops.cat, list(inputs), axis)
+def concat(ctx: NodeContext, *inputs: Value, axis: int) -> fx.Node:
+    return ctx.call(tritonops.cat, list(inputs), axis)
 
 
 @lower("Split")
 def split_(
-    site: Site, x: Value, split: list[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
+    ctx: NodeContext, x: Value, split: list[int] | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[fx.Node]:
-    count = len(site.types)
+    count = len(ctx.types)
     if num_outputs not in (None, count):
         raise OnnxError(f"num_outputs is {num_outputs}, but the node has {count} outputs")
-    parts = site.call(split_into, x, count, split, axis, uneven=num_outputs is not None)
-    return [site.call(operator.getitem, parts, index) for index in range(count)]
+    return ctx.unpack(ctx.call(split_into, x, count, split, axis, uneven=num_outputs is not None))
 
 
 def split_into(x: Tensor, count: int, sizes: list[int] | None, axis: int, uneven: bool) -> tuple[Tensor, ...]:

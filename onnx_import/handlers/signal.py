@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from tritonops.onnx_import.building.context import Site
+from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
@@ -21,10 +21,16 @@ def _numbers(x: Tensor) -> Tensor:
 
 @lower("DFT")
 def dft_(
-    site: Site, x: Value, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int = 0
+    ctx: NodeContext,
+    x: Value,
+    length: int | None = None,
+    axis: int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> fx.Node:
-    axis = axis if axis is not None else -2 if site.opset >= 20 else 1
-    return site.call(dft, x, length, axis, bool(inverse), bool(onesided))
+    axis = axis if axis is not None else -2 if ctx.opset >= 20 else 1
+    return ctx.call(dft, x, length, axis, bool(inverse), bool(onesided))
 
 
 def dft(x: Tensor, length: int | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
@@ -47,9 +53,9 @@ def stft(x: Tensor, step: int, window: Tensor | None = None, length: int | None 
 
 @lower("MelWeightMatrix")
 def mel_weight_matrix_(
-    site: Site, bins: int, length: int, rate: int, low: float, high: float, *, output_datatype: int = 1
+    ctx: NodeContext, bins: int, length: int, rate: int, low: float, high: float, *, output_datatype: int = 1
 ) -> fx.Node:
-    return site.call(mel_weight_matrix, bins, length, rate, low, high, **site.options(output_datatype))
+    return ctx.call(mel_weight_matrix, bins, length, rate, low, high, **ctx.options(output_datatype))
 
 
 def mel_weight_matrix(

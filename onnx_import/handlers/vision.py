@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.handlers._windows import pairs
+from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.registry import register
 
 _ROI_ELEMENTS = 1 << 22  # gathered at once: enough to keep a GPU busy, and little beside a detector's feature maps

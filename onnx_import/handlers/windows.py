@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from tritonops.onnx_import.errors import OnnxError
-
-AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 def pairs(pads: list[int]) -> tuple[tuple[int, int], ...]:
@@ -17,9 +15,19 @@ def pairs(pads: list[int]) -> tuple[tuple[int, int], ...]:
 
 
 def window(
-    auto_pad: AutoPad, pads: list[int] | None, strides: list[int] | None, dilations: list[int] | None
+    rank: int | None,
+    *,
+    auto_pad: str = "NOTSET",
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
 ) -> dict[str, Any]:
-    """`stride`, `padding` and `dilation`, less those that change nothing."""
+    """`stride`, `padding` and `dilation` of a window over `rank` axes, less those that change nothing."""
+    for name, given, each in (("dilations", dilations, 1), ("strides", strides, 1), ("pads", pads, 2)):
+        if given and rank is not None and len(given) != each * rank:
+            raise OnnxError(f"{name}={given} does not fit a window over {rank} axes")
+    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise OnnxError(f"the attribute auto_pad={auto_pad!r} is not supported")
     arguments: dict[str, Any] = {}
     for name, steps in (("stride", strides), ("dilation", dilations)):
         if steps and min(steps) < 1:
