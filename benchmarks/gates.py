@@ -94,10 +94,8 @@ def _describe(row: Row, launches: list[Launch]) -> str:
     """Form, tile and split; then registers, instructions per cycle or the share of multiply-adds, waste and bytes."""
     main = max(launches, key=lambda launch: launch.flops)
     arguments = main._plan.arguments
-    form = (
-        main.name.rpartition("_by_")[2] if "_by_" in main.name else "strips" if "depthwise" in main.name else "matmul"
-    )
-    tile = "×".join(str(arguments[name]) for name in ("ROWS", "COLUMNS", "DEPTH", "TAPS") if name in arguments)
+    form = "direct" if "depthwise" in main.name else main.name.removesuffix("_kernel").rpartition("_")[2]
+    tile = "×".join(str(arguments[name]) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "TAPS") if name in arguments)
     split = f" /{main.grid[1]}" if main.grid[1:] > (1,) else " P" * arguments.get("PERSISTENT", False)
     if main._plan.issued_flops:
         loop = f"{gates.issue_load(main).figure:.2f}, {gates.little_waste(main).figure:.2f}"

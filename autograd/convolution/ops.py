@@ -11,7 +11,7 @@ from tritonops.autograd.common.operator import Operator, plain_target, register
 from tritonops.autograd.epilogue import SCHEMA, epilogue_outputs, remember_epilogue, through_epilogue
 from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
-from tritonops.kernels.conv import pad as border_kernels
+from tritonops.kernels.conv import pad as pad_kernels
 from tritonops.kernels.conv.gradients import both_gradients
 from tritonops.reference import convolution as reference
 from tritonops.runtime import target_for
@@ -145,7 +145,7 @@ class Border(Operator):
     """Pad the spatial axes in a `mode` other than zeros or, if `fold`, add such a border back onto its originals."""
 
     schema = "border(Tensor input, int[] before, int[] after, str mode, bool fold, bool channels_last) -> Tensor"
-    kernels = staticmethod(border_kernels.border)
+    kernels = staticmethod(pad_kernels.pad)
     reference = staticmethod(reference.border)
 
     @staticmethod

@@ -113,9 +113,9 @@ class _AtWinners(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> None:
-        from tritonops.kernels.pooling.at_argmax import at_winners
+        from tritonops.kernels.pooling.at_argmax import at_argmax
 
-        at_winners(target, _window(window), y, input, winners)
+        at_argmax(target, _window(window), y, input, winners)
 
     @staticmethod
     def reference(input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> Tensor:

@@ -154,7 +154,7 @@ def test_statistics_from_a_convolution_or_a_linear_layer(name, x, weight):
         return F.batch_norm(getattr(F, name)(x, weight), None, None, training=True).relu()
 
     launches = check(fused, plain, randn(*x), randn(*weight), target=None)
-    assert "column_moments_kernel" not in [entry.name for entry in launches]
+    assert "welford_kernel" not in [entry.name for entry in launches]
 
 
 @LAYOUTS

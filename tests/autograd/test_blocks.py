@@ -123,7 +123,7 @@ def test_dgrad_does_the_start_of_batch_norms_backward(second):
     model = Chain(SECONDS[second](), residual=second != "depthwise", skip=second != "depthwise")
     model = model.to(memory_format=torch.channels_last)
     names = names_of(compare(model, randn(3, 8, 9, 9, channels_last=True)))
-    assert names.count("normalize_backward_kernel") == names.count("partial_sums_kernel") == 1
+    assert names.count("batch_norm_backward_kernel") == names.count("partial_sums_kernel") == 1
     assert names.count("epilogue_backward_kernel") == (model.second.bias is not None)
 
 
@@ -143,7 +143,7 @@ def test_boxes_go_upstream_too(split):
     with planned_as_large(pick):
         x = randn(2, 32, 7, 7, dtype=torch.bfloat16, channels_last=True)
         names = names_of(compare(model.to(memory_format=torch.channels_last), x))
-    assert "conv_gather_by_boxes" in names or DEVICE == "cuda"
+    assert "conv_implicit_gemm_tma" in names or DEVICE == "cuda"
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -152,7 +152,7 @@ def test_a_turned_matmul_makes_statistics_and_goes_upstream_in_halves(training):
         return next(choice for choice in choices if choice.tile[:2] == (128, 128))
 
     model = Chain(nn.Conv2d(32, 32, 1, bias=False), activation="silu", skip=True, channels=32).train(training)
-    with planned_as_large(pick), mock.patch.object(matmul_plan, "_WORTH_DESCRIPTORS", 0):
+    with planned_as_large(pick), mock.patch.object(matmul_plan, "_WORTH_TMA", 0):
         x = randn(3, 32, 8, 8, dtype=torch.bfloat16, channels_last=True)
         launches = compare(model.to(memory_format=torch.channels_last), x)
     assert any(launch._plan.arguments.get("SLICES") == 2 for launch in launches) or DEVICE == "cuda"

@@ -230,7 +230,7 @@ def test_backward_skips_what_nobody_needs():
         y = tritonops.conv(x, w)
     with on_kernels() as launches:
         y.backward(torch.ones_like(y))
-    assert [launch.name for launch in launches] == ["conv_wgrad_by_pointers"]
+    assert [launch.name for launch in launches] == ["conv_wgrad_pointers"]
 
 
 @pytest.mark.parametrize(

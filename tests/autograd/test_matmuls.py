@@ -97,7 +97,7 @@ def test_descriptor_forms(shapes, variant):
     tiny = Target("sm_90", "cuda", 90, 1, TARGETS["sm_90"].shared_memory)
     with (
         planned_as_large(lambda choices: choices[0]),
-        mock.patch.multiple(matmul_plan, _WORTH_DESCRIPTORS=1, _WORTH_A_REPACK=1),
+        mock.patch.multiple(matmul_plan, _WORTH_TMA=1, _WORTH_A_REPACK=1),
         mock.patch.dict(TARGETS, sm_90=tiny),
     ):
         launches = check(tritonops.matmul, torch.matmul, *(randn(*shape, dtype=torch.float16) for shape in shapes))
@@ -116,7 +116,7 @@ def test_new_lengths_share_the_kernels_of_repacks_and_split_sums():
         for n in (1025, 1027, 1029):
             tritonops.matmul(*(torch.empty(shape, dtype=torch.float16) for shape in [(4, n, n), (4, n, 256)]))
             tritonops.matmul(torch.empty(1, 4096), torch.empty(4096, n))
-    for name in ("repack_kernel", "split_sum_kernel"):
+    for name in ("repack_kernel", "split_k_reduce_kernel"):
         assert len({launch.kernel.hash for launch in launches if launch.name == name}) == 1
 
 

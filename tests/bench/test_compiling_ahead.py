@@ -31,7 +31,7 @@ def main(folder):
     ahead, work = set((folder / "cache").rglob("*")), case.workload("cpu", values=False)
     with modes.entered(checked_launcher(cuda)) as launches:
         work.step(work.ours)()
-    assert {launch.name for launch in launches} == {"repack_kernel", "conv_gather_by_boxes"}
+    assert {launch.name for launch in launches} == {"repack_kernel", "conv_implicit_gemm_tma"}
     assert not set((folder / "cache").rglob("*")) - ahead
 
 

@@ -42,7 +42,7 @@ def test_a_model_is_checked_and_timed_by_layer_and_whole(tritonops_command, opti
 @without_a_gpu
 def test_without_a_gpu_one_convolution_gets_its_plans_and_floor(tritonops_command):
     done = tritonops_command("bench --conv 128,64,56,56 --filters 32 --padding 1 --no-gates --jobs 0 -o out.json")
-    assert done.code == 0 and "NOT TIMED" in done.out and "conv_wgrad_by_boxes" in done.out
+    assert done.code == 0 and "NOT TIMED" in done.out and "conv_wgrad_tma" in done.out
     assert [row["flops"] for row in rows()] == [2 * 128 * 56 * 56 * 64 * 32 * 9] * 6
     assert [row["moved"] > 1.5 * row["bytes"] for row in rows()] == [False] * 3 + [True] * 3  # channels-first repacks
 

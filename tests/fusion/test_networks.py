@@ -42,7 +42,7 @@ def test_it_gives_the_outputs_gradients_and_statistics_of_the_untouched_model(na
         report = tritonops.explain(pair.model, x)
     assert not aten_layers(report) and not any("Python" in entry.reason for entry in report.not_fused)
     norms_alone = sum(entry.steps[0] == "batch_norm" for entry in report.fused)
-    assert sum(launch.name == "normalize_kernel" for launch in launches) == norms_alone
+    assert sum(launch.name == "batch_norm_kernel" for launch in launches) == norms_alone
 
 
 @pytest.fixture(scope="module")

@@ -196,7 +196,7 @@ def test_backward_needs_no_kernel_for_activations_or_skip_connections():
     )
     pair = Pair(model.to(memory_format=torch.channels_last))
     names = [launch.name for launch in pair.check(kernels=True)]
-    assert names.count("normalize_backward_kernel") == 2  # one pass for each norm, where alone it takes two
+    assert names.count("batch_norm_backward_kernel") == 2  # one pass for each norm, where alone it takes two
     assert names.count("epilogue_backward_kernel") == 1  # which repacks the gradient that comes in
     assert not tritonops.explain(pair.model, image()).left_to_pytorch
 

@@ -11,7 +11,7 @@ import torch
 import tritonops
 from tests.harness import check, randn
 from tritonops.kernels.conv.packing import Banded
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.tuner import forget_plans
 
@@ -142,7 +142,7 @@ def planned_as_large(pick=None):
 
     forget_plans()
     with (
-        mock.patch.multiple(Conv, is_large=True, is_huge=True),
+        mock.patch.multiple(ConvProblem, is_large=True, is_huge=True),
         mock.patch.object(Banded, "pays", True),
         mock.patch.object(tiling, "choose", choose if pick else tiling.choose),
     ):

@@ -12,7 +12,7 @@ import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
-from tritonops.kernels.gemm import launches as product
+from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import matmul_plan, tiling
 from tritonops.runtime.targets import TARGETS
 
@@ -41,7 +41,7 @@ def test_random_convolutions(seed):
 
 def forms(launches):
     """The variant and tile of each launch that multiplies."""
-    sizes = ("ROWS", "COLUMNS", "DEPTH", "TAPS", "num_warps")
+    sizes = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "TAPS", "num_warps")
     return {(run.name, run._plan.variant, *map(run._plan.arguments.get, sizes)) for run in launches if run.flops}
 
 
@@ -73,7 +73,7 @@ def check_with_the_plans_of(row, case):
     with (
         planned_as_large(pick),
         mock.patch.dict(TARGETS, {case.target: few}),
-        mock.patch.object(matmul_plan, "_WORTH_DESCRIPTORS", 1 if descriptors else 2**62),
+        mock.patch.object(matmul_plan, "_WORTH_TMA", 1 if descriptors else 2**62),
     ):
         reached = forms(case.check())
     if DEVICE == "cpu":
@@ -147,11 +147,11 @@ def test_tf32_follows_pytorchs_switch_and_portable_keeps_to_pointers(monkeypatch
             tritonops.conv(x, torch.empty(128, 3, 3, 128).movedim(-1, 1), padding=1)
         return [(launch.name, launch._plan.arguments["PRECISION"]) for launch in launches if launch.flops]
 
-    assert precisions_and_names() == [("conv_gather_by_pointers", "ieee")]
+    assert precisions_and_names() == [("conv_implicit_gemm_pointers", "ieee")]
     with torch.backends.cudnn.flags(allow_tf32=True):
-        assert precisions_and_names() == [("conv_gather_by_boxes", "tf32")]
+        assert precisions_and_names() == [("conv_implicit_gemm_tma", "tf32")]
         monkeypatch.setenv("TRITONOPS_PORTABLE", "1")
-        assert precisions_and_names() == [("conv_gather_by_pointers", "tf32")]
+        assert precisions_and_names() == [("conv_implicit_gemm_pointers", "tf32")]
 
 
 @pytest.mark.parametrize("groups", [1, 4])
@@ -174,7 +174,7 @@ def test_scratch_is_one_copy_of_each_operand_and_64_mib_of_partial_sums():
         for which in PASSES:
             with (
                 tritonops.dry_run("sm_90", compile=False),
-                mock.patch.object(product, "scratch", wraps=product.scratch) as scratch,
+                mock.patch.object(gemm_launches, "scratch", wraps=gemm_launches.scratch) as scratch,
             ):
                 run = row.prepare(tritonops, which, row.tensors(torch.bfloat16, channels_last=False))
                 scratch.reset_mock()

@@ -85,7 +85,7 @@ def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activa
 
 
 @pytest.mark.slow
-def test_small_stems_and_float16_strips_use_no_stack():
+def test_small_stems_and_float16_depthwise_use_no_stack():
     assert_passes(*load_rows("r3d_18.stem"), "fprop", HEADLINE._replace(target="sm_80"))
     assert_passes(Row("unseen", "", 32, 3, 32, (112, 112), (3, 3), (2, 2), (1, 1), (1, 1)), "fprop", HEADLINE)
     assert_passes(*load_rows("efficientnet_b0"), "fprop", HEADLINE._replace(dtype=torch.float16))

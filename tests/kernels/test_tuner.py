@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonops
-from tritonops.kernels.gemm import launches as product
+from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.tuner import Tuner, planning_by
 from tritonops.runtime import Launch, modes, tuning_cache
@@ -35,7 +35,7 @@ def as_a_new_process():
 
 def tile_of(launches):
     (main,) = (launch for launch in launches if launch._plan.issued_flops)
-    return main._plan.arguments["ROWS"], main._plan.arguments["COLUMNS"]
+    return main._plan.arguments["BLOCK_M"], main._plan.arguments["BLOCK_N"]
 
 
 def favouring(tile, time=1.0):
@@ -85,14 +85,14 @@ def test_winners_belong_to_one_card_and_one_triton(monkeypatch):
 
 
 def test_a_fast_plan_with_wrong_values_is_rejected(monkeypatch):
-    launch = product.launch
+    launch = gemm_launches.launch
 
     def spoiling(plan, y, *operands):
         launch(plan, y, *operands)
-        if plan.arguments.get("COLUMNS") == 128:
+        if plan.arguments.get("BLOCK_N") == 128:
             y[-1, -1] += 1
 
-    monkeypatch.setattr(product, "launch", spoiling)
+    monkeypatch.setattr(gemm_launches, "launch", spoiling)
     tuning = favouring((128, 128))
     with pytest.warns(UserWarning, match="128×128.* differs from the portable plan"):
         assert matmul(tuning=tuning) == (64, 64)
@@ -100,8 +100,10 @@ def test_a_fast_plan_with_wrong_values_is_rejected(monkeypatch):
 
 
 def test_the_portable_plan_takes_over_where_descriptors_are_wrong(monkeypatch):
-    launch, tuning = product.launch, Tuner(lambda run: 1.0)
-    monkeypatch.setattr(product, "launch", lambda plan, *rest: "boxes" in plan.kernel.__name__ or launch(plan, *rest))
+    launch, tuning = gemm_launches.launch, Tuner(lambda run: 1.0)
+    monkeypatch.setattr(
+        gemm_launches, "launch", lambda plan, *rest: "tma" in plan.kernel.__name__ or launch(plan, *rest)
+    )
     x, weight = (torch.randn(shape, dtype=torch.float16).movedim(-1, 1) for shape in ((1, 6, 6, 16), (16, 2, 2, 16)))
 
     def as_large(problem):
@@ -113,7 +115,7 @@ def test_the_portable_plan_takes_over_where_descriptors_are_wrong(monkeypatch):
         pytest.warns(UserWarning, match="descriptors"),
     ):
         y = tritonops.conv(x, weight)
-    assert launches[-1].name == "conv_gather_by_pointers"
+    assert launches[-1].name == "conv_implicit_gemm_pointers"
     torch.testing.assert_close(y.double(), F.conv2d(x.double(), weight.double()), atol=2e-2, rtol=1e-3)
 
 

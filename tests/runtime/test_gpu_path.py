@@ -27,7 +27,7 @@ def test_tritons_launchers_hand_the_driver_what_each_kernel_declares(rows, tmp_p
     command = [sys.executable, "-m", "tests.runtime.mock_launches", tmp_path, *rows]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "conv_gather_by_boxes" in done.stdout and "conv_wgrad_by_boxes" in done.stdout
+    assert "conv_implicit_gemm_tma" in done.stdout and "conv_wgrad_tma" in done.stdout
 
 
 def test_a_launch_moves_to_its_tensors_device_and_back(monkeypatch):

@@ -15,9 +15,9 @@ import tritonops
 from tritonops.bench.cases import CHANNELS_FIRST, CHANNELS_LAST, Maker, Workload, switches
 from tritonops.bench.examples import EXAMPLES, Weight
 from tritonops.bench.measuring import plan_text
-from tritonops.kernels.gemm.launches import Product
-from tritonops.kernels.gemm.tiling import Choice
-from tritonops.kernels.gemm.tuner import Problem, planning_by
+from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.tiling import GemmConfig
+from tritonops.kernels.gemm.tuner import GemmProblem, planning_by
 from tritonops.offline.modes import dry_run, interpreter_mode
 from tritonops.runtime import Plan, Target, modes
 from tritonops.runtime.accuracy import DTYPES, TOLERANCE, relative_error
@@ -66,12 +66,12 @@ class _Forced:
     def __init__(self, check: Check) -> None:
         self.check, self.tiles = check, 0
 
-    def __call__(self, problem: Problem) -> Product:
+    def __call__(self, problem: GemmProblem) -> GemmPlan:
         target = problem.arithmetic.target
         arithmetic = problem.arithmetic._replace(as_large=True, target=_with_one_multiprocessor(target))
         large = problem._replace(arithmetic=arithmetic)
-        ways: dict[Any, tuple[Problem, Choice]] = {}
-        for each in (large, large.portable) if arithmetic.descriptors else (large,):
+        ways: dict[Any, tuple[GemmProblem, GemmConfig]] = {}
+        for each in (large, large.portable) if arithmetic.tma else (large,):
             for choice in each.candidates():
                 ways.setdefault((choice.tile, choice.box is None), (each, choice))
         self.tiles = max(self.tiles, len(ways))
@@ -93,7 +93,7 @@ def _workload(check: Check, values: bool) -> Workload:
 def forms(plan: Plan) -> set[tuple[Any, ...]]:
     """What a launch covers: its code path and, for a product, its tile."""
     name = plan.kernel.__name__
-    tile = tuple(plan.arguments.get(size) for size in ("ROWS", "COLUMNS", "TAPS", "num_warps"))
+    tile = tuple(plan.arguments.get(size) for size in ("BLOCK_M", "BLOCK_N", "TAPS", "num_warps"))
     return {(name, plan.variant), *[(name, plan.variant.startswith("dgrad"), tile)] * bool(plan.issued_flops)}
 
 

@@ -19,7 +19,7 @@ from tritonops.bench.machine import REHEARSAL, Machine
 from tritonops.bench.results import Row
 from tritonops.fusion.counting import Kernel, counted
 from tritonops.kernels.gemm import tuner
-from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_ahead
 from tritonops.offline.modes import compiled, dry_run
@@ -34,7 +34,7 @@ _stopwatch = functools.cache(Stopwatch)
 
 
 def plan_text(plan: Plan) -> str:
-    tile = "×".join(str(plan.arguments[name]) for name in ("ROWS", "COLUMNS", "DEPTH") if name in plan.arguments)
+    tile = "×".join(str(plan.arguments[name]) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K") if name in plan.arguments)
     split = f"/{plan.grid[1]}" if plan.issued_flops and plan.grid[1:] > (1,) else ""
     return " ".join(filter(None, (plan.kernel.__name__.removesuffix("_kernel"), tile, split)))
 
@@ -166,7 +166,7 @@ def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
     return figures
 
 
-def launch_entrants(problem: tuner.Problem) -> Product:
+def launch_entrants(problem: tuner.GemmProblem) -> GemmPlan:
     """For `planning_by`, in a dry run: adds the launches that the tuner will make."""
     simple = problem.simplified
     if entries := tuner.open_entrants(simple):

@@ -135,13 +135,13 @@ class Sanitizer:
         method(*index)
 
     def _accesses(self, verb: str, pointers: TensorHandle, mask: Any) -> Iterator[tuple[_View, np.ndarray]]:
-        """The views that the live lanes touch, each with its elements."""
+        """The views that the unmasked lanes touch, each with its elements."""
         from_descriptor = pointers is self.box  # the copy engine forms no address for a masked lane
-        live = np.broadcast_to(mask if isinstance(mask, np.ndarray) else mask.data, pointers.data.shape)
+        active = np.broadcast_to(mask if isinstance(mask, np.ndarray) else mask.data, pointers.data.shape)
         tags = pointers.data >> np.uint64(_TAG_SHIFT)
         lowest, highest = int(tags.min()), int(tags.max())
         for tag in (lowest,) if lowest == highest else np.unique(tags).tolist():
-            lanes = live if lowest == highest else live & (tags == tag)
+            lanes = active if lowest == highest else active & (tags == tag)
             if not 1 <= tag <= len(self.views):
                 if lanes.any():
                     self._fail(f"{verb} outside every tensor")

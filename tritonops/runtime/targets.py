@@ -35,7 +35,7 @@ class Target:
         return self.backend != "cuda" or self.capability >= 80
 
     @property
-    def has_descriptors(self) -> bool:
+    def has_tma(self) -> bool:
         """Whether a copy engine (TMA) serves tensor descriptors."""
         return self.capability >= 90
 

@@ -23,6 +23,7 @@ from tritonops.runtime.targets import Target
 FORMAT = 1  # part of each file's name too, so that releases with different formats never overwrite each other
 TRITON_VERSION: str = triton.__version__
 SHIPPED = Path(__file__).with_name("tuned")
+_RENAMED_PLANNERS = {"gather_product": "plan_conv", "wgrad_product": "plan_conv_wgrad"}  # as release 0.1 wrote them
 
 
 class Winner(NamedTuple):
@@ -75,12 +76,17 @@ def _read(path: Path) -> dict[str, Winner]:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:
             raise ValueError(f"its format is {content['format']!r}")
-        return {key: _winner(**entry) for key, entry in content["winners"].items()}
+        return {_current_name(key): _winner(**entry) for key, entry in content["winners"].items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         warnings.warn(f"tritonops: ignoring the damaged tuning cache {str(path)!r}: {error!r}", stacklevel=2)
         return {}
+
+
+def _current_name(size_class: str) -> str:
+    planner, space, rest = size_class.partition(" ")
+    return _RENAMED_PLANNERS.get(planner, planner) + space + rest
 
 
 def _winner(tile: Any, box: Any, splits: Any, portable: Any) -> Winner:

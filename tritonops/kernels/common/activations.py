@@ -42,14 +42,14 @@ def sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _silu_gate(z: tl.tensor) -> tl.tensor:
+def _silu_sigmoid(z: tl.tensor) -> tl.tensor:
     """`sigmoid` without the range checks of a division. It may miss 0.5 at zero, where SiLU is zero anyway."""
     if z.dtype.is_fp64():
-        gate = sigmoid(z)
+        s = sigmoid(z)
     else:
         root = tl.rsqrt(1 + _exp(z, -1.0))
-        gate = root * root
-    return gate
+        s = root * root
+    return s
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def activate(z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "relu6":
         z = _clamp_0_6(z)
     elif NAME == "silu":
-        z = z * _silu_gate(z)
+        z = z * _silu_sigmoid(z)
     elif NAME == "gelu":
         z = z * _normal_cdf(z)
     elif NAME == "sigmoid":
@@ -102,7 +102,7 @@ def times_derivative(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, NAME: tl.c
     elif NAME == "relu6":
         grad = tl.where((z <= 0) | (z >= 6), 0, grad)
     elif NAME == "silu":
-        s = _silu_gate(z)
+        s = _silu_sigmoid(z)
         grad *= s * (1 + z * (1 - s))
     elif NAME == "gelu":
         grad *= _normal_cdf(z) + z * _NORMAL_PEAK * _exp(z * z, -0.5)

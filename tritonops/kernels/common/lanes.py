@@ -93,11 +93,11 @@ def locate(lanes: tl.tuple, INDEX: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOC
     lane_block, channel_block = divide(tl.program_id(0), lanes[3])
     lane = lane_block.to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
     coordinates = unravel(tl.minimum(lane, count - 1), lanes[2])
-    channel, live = coordinates[1], lane < count
+    channel, mask = coordinates[1], lane < count
     if BLOCK_CHANNELS > 1:
         channel = channel_block.to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
-        live &= channel < (lanes[0][1] >> 2).to(INDEX) * lanes[1]
-    return (coordinates[0], channel), coordinates[2:], live
+        mask &= channel < (lanes[0][1] >> 2).to(INDEX) * lanes[1]
+    return (coordinates[0], channel), coordinates[2:], mask
 
 
 @triton.jit
@@ -112,8 +112,8 @@ def pointers_to(tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: 
 
 @triton.jit
 def line_of(
-    tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple, live: tl.tensor, size: tl.tensor
+    tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple, mask: tl.tensor, size: tl.tensor
 ) -> tl.tuple:
     """The line along the last axis at `position` on the others, as `load_run` and `store_run` take it."""
     stride = decode_strides(layout[0], plane[0].dtype)[len(position) + 2]
-    return pointers_to(tensor, layout, plane, position), live, size, stride
+    return pointers_to(tensor, layout, plane, position), mask, size, stride

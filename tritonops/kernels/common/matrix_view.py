@@ -62,7 +62,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Tile:
+class NormTile:
     rows: int
     columns: int
 
@@ -113,39 +113,39 @@ class MatrixView:
     def tile_elements(self) -> int:
         return TILE // 2 if any(spec.dtype.itemsize == 8 for spec in self.specs.values()) else TILE
 
-    def streaming_tile(self, target: Target) -> Tile:
+    def streaming_tile(self, target: Target) -> NormTile:
         """The tile of a kernel that loops over the rows, from a small set, so that new sizes rarely compile."""
         rows, columns = self.rows.count, self.columns.count
         if target.is_interpreter:
             width = min(next_power_of_2(columns), 4096)
-            return Tile(min(next_power_of_2(rows), INTERPRETER_TILE // width), width)
+            return NormTile(min(next_power_of_2(rows), INTERPRETER_TILE // width), width)
         elements = self.tile_elements
         if self.along_rows and not self.along_columns:
             # Over several axes the compiler cannot see that odd-sized rows are contiguous; one column tells it.
             height = elements if len(self.rows.sizes) > 1 or rows > 2048 else 256 if rows > 64 else 64
-            return Tile(height, elements // height)
+            return NormTile(height, elements // height)
         inner = self.columns.sizes[-1]
         width = 32 if inner % 64 == 32 else max(min(next_power_of_2(inner), 64), min(next_power_of_2(columns), 8))
-        return Tile(elements // width, width)
+        return NormTile(elements // width, width)
 
-    def resident_tile(self, target: Target, most: int) -> Tile | None:
+    def resident_tile(self, target: Target, most: int) -> NormTile | None:
         """A tile that holds whole columns, if one of at most `most` float32 elements does."""
         height = next_power_of_2(self.rows.count)
         if target.is_interpreter:
             width = min(next_power_of_2(self.columns.count), INTERPRETER_TILE // height)
-            return Tile(height, width) if width else None
+            return NormTile(height, width) if width else None
         width = max(self.tile_elements // height, 16 if self.along_columns else 1)  # 16 fill a 32-byte sector
-        return Tile(height, width) if height * width <= most * self.tile_elements // TILE else None
+        return NormTile(height, width) if height * width <= most * self.tile_elements // TILE else None
 
-    def splits(self, target: Target, tile: Tile) -> int:
+    def splits(self, target: Target, tile: NormTile) -> int:
         """Over how many programs to split the rows of one block of columns."""
         return split_count(target, ceil_div(self.columns.count, tile.columns), ceil_div(self.rows.count, tile.rows))
 
-    def elementwise_splits(self, target: Target, tile: Tile) -> int:
+    def elementwise_splits(self, target: Target, tile: NormTile) -> int:
         """The same for a pass that sums nothing. Short programs balance better than the long ones that a sum needs."""
         return max(self.splits(target, tile), min(ceil_div(self.rows.count, tile.rows * _TILES_PER_PROGRAM), 65535))
 
-    def arguments(self, tile: Tile) -> dict[str, Any]:
+    def arguments(self, tile: NormTile) -> dict[str, Any]:
         """`rows`, `columns`, `<name>_layout` for each tensor, `INDEX`, the two block sizes and the warps."""
         reaches = [self.rows.reach(name, tile.rows) + self.columns.reach(name, tile.columns) for name in self.specs]
         return {
@@ -204,7 +204,7 @@ def _offsets(block: tl.tuple, layout: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def live_lanes(row: tl.tuple, column: tl.tuple) -> tl.tensor:
+def tile_mask(row: tl.tuple, column: tl.tuple) -> tl.tensor:
     return row[1][:, None] & column[1][None, :]
 
 
@@ -216,7 +216,7 @@ def tile_pointers(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl
 @triton.jit
 def load_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
     """The tile where two results of `block_of` cross, in float32 or wider, and zero outside the tensor."""
-    return widen(tl.load(tile_pointers(tensor, layout, row, column), live_lanes(row, column), 0))
+    return widen(tl.load(tile_pointers(tensor, layout, row, column), tile_mask(row, column), 0))
 
 
 @triton.jit
@@ -233,4 +233,4 @@ def load_columns(tensor: tl.tensor, layout: tl.tuple, column: tl.tuple) -> tl.te
 
 @triton.jit
 def store_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple, values: tl.tensor) -> None:
-    tl.store(tile_pointers(tensor, layout, row, column), values, live_lanes(row, column))
+    tl.store(tile_pointers(tensor, layout, row, column), values, tile_mask(row, column))

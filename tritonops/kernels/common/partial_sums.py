@@ -20,23 +20,23 @@ def store_sums(
     apart: tl.tuple,
     sums: tl.tuple,
     index: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     field_stride: tl.tensor,
 ) -> None:
     """Store each of `sums` as a row of `together`, and in turn in the tensors of `apart`. Any of these may be None."""
     for field in tl.static_range(len(sums)):
         if together is not None:
-            tl.store(together + field * field_stride + index, sums[field], live)
+            tl.store(together + field * field_stride + index, sums[field], mask)
     COUNT: tl.constexpr = apart.__len__()  # Triton 3.6 cannot compile `len` of a tuple that holds None
     for field in tl.static_range(COUNT):
         if apart[field] is not None:
-            tl.store(apart[field] + index, sums[field % len(sums)], live)
+            tl.store(apart[field] + index, sums[field % len(sums)], mask)
 
 
 @triton.jit
-def store_zeros(zeros: tl.tensor, index: tl.tensor, live: tl.tensor) -> None:
+def store_zeros(zeros: tl.tensor, index: tl.tensor, mask: tl.tensor) -> None:
     if zeros is not None:
-        tl.store(zeros + index, tl.zeros(index.shape, zeros.dtype.element_ty), live)
+        tl.store(zeros + index, tl.zeros(index.shape, zeros.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -61,23 +61,23 @@ def partial_sums_kernel(
     """
     parts = decode_sizes(sizes, INDEX)[0]
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    live_channels = channel < channels
+    channel_mask = channel < channels
     totals = (tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), partials.dtype.element_ty),) * FIELDS
     for start in range(tl.program_id(1) * BLOCK_PARTS, parts, tl.num_programs(1) * BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)
-        live = (part < parts)[:, None] & live_channels[None, :]
+        mask = (part < parts)[:, None] & channel_mask[None, :]
         first = partials + (part // GROUP * channels * GROUP + part % GROUP)[:, None] + channel[None, :] * GROUP
         added = ()
         for field in tl.static_range(FIELDS):
-            added += (totals[field] + tl.load(first + field * parts * channels, live, 0),)
+            added += (totals[field] + tl.load(first + field * parts * channels, mask, 0),)
         totals = added
     sums = ()
     for field in tl.static_range(FIELDS):
         sums += (tl.sum(totals[field], 0),)
     if IN_PLACE:
-        store_sums(partials, (), sums, channel * GROUP, live_channels, parts * channels)
-    store_sums(None, apart, sums, tl.program_id(1) * channels + channel, live_channels, 0)
-    store_zeros(zeros, channel, live_channels)
+        store_sums(partials, (), sums, channel * GROUP, channel_mask, parts * channels)
+    store_sums(None, apart, sums, tl.program_id(1) * channels + channel, channel_mask, 0)
+    store_zeros(zeros, channel, channel_mask)
 
 
 def partial_sums_plan(

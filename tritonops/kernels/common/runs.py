@@ -43,12 +43,12 @@ def _stack(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.
 
 @triton.jit
 def _vector(line: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    pointers, live, size, stride = line
+    pointers, mask, size, stride = line
     inside = (start >= 0) & (start < size)
     position = tl.where(inside, start, 0)
     if WIDTH > 1:
         position = position // WIDTH * WIDTH + tl.arange(0, WIDTH)[None, :]  # shows the compiler the alignment
-    return pointers + position * stride, live & inside
+    return pointers + position * stride, mask & inside
 
 
 @triton.jit
@@ -63,13 +63,13 @@ def load_run(
     values = ()
     for position in tl.static_range(FIRST, STOP):
         if _vector_at(position, FIRST, STOP, WIDTH) > 0:
-            pointers, live = _vector(line, origin + position, _vector_at(position, FIRST, STOP, WIDTH))
-            values += _unstack(tl.load(pointers, live, other), _vector_at(position, FIRST, STOP, WIDTH))
+            pointers, mask = _vector(line, origin + position, _vector_at(position, FIRST, STOP, WIDTH))
+            values += _unstack(tl.load(pointers, mask, other), _vector_at(position, FIRST, STOP, WIDTH))
     return values
 
 
 @triton.jit
 def store_run(line: tl.tuple, origin: tl.tensor, values: tl.tuple, WIDTH: tl.constexpr) -> None:
     for position in tl.static_range(0, len(values), WIDTH):
-        pointers, live = _vector(line, origin + position, WIDTH)
-        tl.store(pointers, _stack(values, position, 1, WIDTH), live)
+        pointers, mask = _vector(line, origin + position, WIDTH)
+        tl.store(pointers, _stack(values, position, 1, WIDTH), mask)

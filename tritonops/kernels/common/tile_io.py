@@ -53,9 +53,9 @@ def _common_width(width: int, values: Sequence[int]) -> int:
 def _lanes(
     layout: Layout,
     rows: tl.tuple,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     columns: tl.tuple,
-    live_columns: tl.tensor,
+    column_mask: tl.tensor,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
     """Offsets and mask. Triton lays threads along the last axis, so that is the one along which memory runs."""
@@ -63,13 +63,13 @@ def _lanes(
     row = offset_of(rows, strides)
     column = offset_of(columns, strides[len(rows) :])
     if layout.RUN == 0:
-        offsets, live = row[:, None] + column[None, :], live_rows[:, None] & live_columns[None, :]
+        offsets, mask = row[:, None] + column[None, :], row_mask[:, None] & column_mask[None, :]
     else:
-        offsets, live = column[:, None] + row[None, :], live_columns[:, None] & live_rows[None, :]
+        offsets, mask = column[:, None] + row[None, :], column_mask[:, None] & row_mask[None, :]
         if layout.RUN > 1:
             offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, layout.RUN)), (1, layout.RUN))
-            live = tl.max_constancy(live, (1, layout.RUN))
-    return offsets, live
+            mask = tl.max_constancy(mask, (1, layout.RUN))
+    return offsets, mask
 
 
 @triton.jit
@@ -77,13 +77,13 @@ def load_tile(
     tensor: tl.tensor,
     layout: Layout,
     rows: tl.tuple,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     columns: tl.tuple,
-    live_columns: tl.tensor,
+    column_mask: tl.tensor,
     INDEX: tl.constexpr,
 ) -> tl.tensor:
-    offsets, live = _lanes(layout, rows, live_rows, columns, live_columns, INDEX)
-    values = tl.load(tensor + offsets, live, other=0)
+    offsets, mask = _lanes(layout, rows, row_mask, columns, column_mask, INDEX)
+    values = tl.load(tensor + offsets, mask, other=0)
     return values if layout.RUN == 0 else values.T
 
 
@@ -93,14 +93,14 @@ def store_tile(
     layout: Layout,
     values: tl.tensor,
     rows: tl.tuple,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     columns: tl.tuple,
-    live_columns: tl.tensor,
+    column_mask: tl.tensor,
     INDEX: tl.constexpr,
 ) -> None:
-    offsets, live = _lanes(layout, rows, live_rows, columns, live_columns, INDEX)
+    offsets, mask = _lanes(layout, rows, row_mask, columns, column_mask, INDEX)
     values = values.to(tensor.dtype.element_ty)
-    tl.store(tensor + offsets, values if layout.RUN == 0 else values.T, live)
+    tl.store(tensor + offsets, values if layout.RUN == 0 else values.T, mask)
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def load_shifted(
     tensor: tl.tensor,
     layout: Layout,
     rows: tl.tuple,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     column: tl.tensor,
     shifts: tl.tuple,
     width: tl.tensor,
@@ -120,6 +120,6 @@ def load_shifted(
     """
     strides, steps = decode_strides(layout.strides, INDEX), decode_sizes(shifts, INDEX)
     shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
-    live = live_rows[:, None] & (shifted >= 0) & (shifted < width)
+    mask = row_mask[:, None] & (shifted >= 0) & (shifted < width)
     offsets = offset_of(rows, strides)[:, None] + tl.maximum(shifted, 0) * strides[len(rows)]
-    return tl.load(tensor + offsets, live, other=0)
+    return tl.load(tensor + offsets, mask, other=0)

@@ -19,11 +19,11 @@ PARTS_PER_PROGRAM = 4096
 
 
 @triton.jit
-def tile_moments(values: tl.tensor, live_rows: tl.tensor) -> tl.tuple:
+def tile_welford(values: tl.tensor, row_mask: tl.tensor) -> tl.tuple:
     """The count, and each column's mean and M2, over the live rows of a tile. All are zero if no row is live."""
-    count = tl.sum(live_rows.to(values.dtype), 0)
-    mean = tl.sum(tl.where(live_rows[:, None], values, 0), 0) / tl.maximum(count, 1)
-    distance = tl.where(live_rows[:, None], values - mean[None, :], 0)
+    count = tl.sum(row_mask.to(values.dtype), 0)
+    mean = tl.sum(tl.where(row_mask[:, None], values, 0), 0) / tl.maximum(count, 1)
+    distance = tl.where(row_mask[:, None], values - mean[None, :], 0)
     return count, mean, tl.sum(distance * distance, 0)
 
 
@@ -48,35 +48,35 @@ def merge_rows(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_moments(
+def store_welford(
     partials: tl.tensor,
     tile: tl.tensor,
-    moments: tl.tuple,
+    welford: tl.tuple,
     channel: tl.tensor,
-    live_channels: tl.tensor,
+    channel_mask: tl.tensor,
     channels: tl.tensor,
 ) -> None:
     first = partials + tl.cast(tile, tl.int64) * 3 * channels + channel
     for field in tl.static_range(3):
-        tl.store(first + field * channels, moments[field], live_channels)
+        tl.store(first + field * channels, welford[field], channel_mask)
 
 
 @triton.jit
-def store_tile_moments(
+def store_tile_welford(
     partials: tl.tensor,
     tile: tl.tensor,
     values: tl.tensor,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     channel: tl.tensor,
-    live_channels: tl.tensor,
+    channel_mask: tl.tensor,
     channels: tl.tensor,
 ) -> None:
     """Write the moments of a [rows, channels] tile of float32 or float64 values as part number `tile`."""
-    store_moments(partials, tile, tile_moments(values, live_rows), channel, live_channels, channels)
+    store_welford(partials, tile, tile_welford(values, row_mask), channel, channel_mask, channels)
 
 
 @triton.jit
-def merge_moments_kernel(
+def welford_merge_kernel(
     merged: tl.tensor,
     partials: tl.tensor,
     sizes: tl.tuple,
@@ -90,23 +90,23 @@ def merge_moments_kernel(
     """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`."""
     parts, parts_per_program = decode_sizes(sizes, INDEX)
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    live_channels = channel < channels
+    channel_mask = channel < channels
     width = tl.cast(channels, INDEX) * GROUP
     count = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), partials.dtype.element_ty)
     mean, m2 = count, count
     begin = tl.program_id(1) * parts_per_program
     for start in range(begin, tl.minimum(begin + parts_per_program, parts), BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)
-        live = (part < parts)[:, None] & live_channels[None, :]
+        mask = (part < parts)[:, None] & channel_mask[None, :]
         first = partials + (part // GROUP * 3 * width + part % GROUP)[:, None] + channel[None, :] * GROUP
-        added = (tl.load(first, live, 0), tl.load(first + width, live, 0), tl.load(first + 2 * width, live, 0))
+        added = (tl.load(first, mask, 0), tl.load(first + width, mask, 0), tl.load(first + 2 * width, mask, 0))
         count, mean, m2 = merge_two((count, mean, m2), added)
-    moments = merge_rows(count, mean, m2)
+    welford = merge_rows(count, mean, m2)
     if FINAL:
-        tl.store(merged + channel, moments[1], live_channels)
-        tl.store(merged + channels + channel, moments[2] / tl.maximum(moments[0], 1), live_channels)
+        tl.store(merged + channel, welford[1], channel_mask)
+        tl.store(merged + channels + channel, welford[2] / tl.maximum(welford[0], 1), channel_mask)
     else:
-        store_moments(merged, tl.program_id(1), moments, channel, live_channels, channels)
+        store_welford(merged, tl.program_id(1), welford, channel, channel_mask, channels)
 
 
 def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:
@@ -135,7 +135,7 @@ def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> 
         "num_warps": 8,
     }
     return Plan(
-        merge_moments_kernel,
+        welford_merge_kernel,
         (ceil_div(channels, block_channels), splits),
         arguments,
         bytes=(3 * tiles * width + (2 if final else 3 * splits) * channels) * itemsize,
@@ -144,7 +144,7 @@ def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> 
     )
 
 
-def merge_moments(target: Target, partials: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:
+def merge_welford(target: Target, partials: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:
     """Merge `partials` into `stats`, a contiguous (2, C) tensor: the mean and the biased variance.
 
     Each run of `group` neighbouring channels of `partials` becomes one channel of `stats`.
@@ -156,4 +156,4 @@ def merge_moments(target: Target, partials: torch.Tensor, stats: torch.Tensor, g
         return
     fewer = scratch(partials, (plan.grid[1], 3, width // group), partials.dtype)
     launch(plan, fewer, partials)
-    merge_moments(target, fewer, stats)
+    merge_welford(target, fewer, stats)

@@ -9,9 +9,9 @@ import torch
 from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import moved
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.epilogue import Extras, Output, Upstream
-from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.kernels.norm.batch.columns import Parameters, strides_of
@@ -26,26 +26,26 @@ def _channels_last(spec: Spec) -> Spec:
     return moved(spec, 1, -1)
 
 
-def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> Conv:
+def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
     (batch, total, *x_sizes), (filters, channels, *kernel) = x.shape, weight.shape
     groups = total // channels
     sizes = tuple(x_sizes), tuple(y.shape[2:]), tuple(kernel)
-    return Conv(arithmetic, batch, groups, channels, filters // groups, *sizes, *window)
+    return ConvProblem(arithmetic, batch, groups, channels, filters // groups, *sizes, *window)
 
 
 @tunable_plan
-def gather_product(
+def plan_conv(
     arithmetic: Arithmetic, source: Spec, weight: Spec, output: Output, window: tuple[Ints, ...], dgrad: bool
-) -> Product:
-    from tritonops.kernels.conv.plans import plan_gather  # on first use, as for every large family of kernels
+) -> GemmPlan:
+    from tritonops.kernels.conv.plans import plan_implicit_gemm  # on first use, as for every large family of kernels
 
     conv = _conv(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
     output = output.broadcast().viewed(_channels_last)
-    return plan_gather(conv, _channels_last(source), _channels_last(weight), output, dgrad)
+    return plan_implicit_gemm(conv, _channels_last(source), _channels_last(weight), output, dgrad)
 
 
 @tunable_plan
-def wgrad_product(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> Product:
+def plan_conv_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> GemmPlan:
     from tritonops.kernels.conv.plans import plan_wgrad
 
     conv = _conv(arithmetic, x, dy, dw.y, window)
@@ -60,10 +60,10 @@ class Operands(NamedTuple):
     window: tuple[Ints, ...]  # stride, dilation, and the padding before
     transposed: bool
 
-    def plan(self, target: Target, output: Output) -> Product:
+    def plan(self, target: Target, output: Output) -> GemmPlan:
         source, weight, window, transposed = self
         arithmetic = Arithmetic.of(target, source.dtype, SWITCHES)
-        return gather_product(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
+        return plan_conv(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
 
 
 class Layer(NamedTuple):
@@ -106,8 +106,8 @@ def convolve(
         return
     output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
     arithmetic, window = Arithmetic.of(target, source.dtype, SWITCHES), (stride, dilation, before)
-    product = gather_product(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
-    product.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+    gemm = plan_conv(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
+    gemm.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
 
 
 def convolve_normalized(
@@ -125,12 +125,12 @@ def dgrad_upstream(
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
     reads = (upstream.gate is not None) + (upstream.unnormalized is not None)
     output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
-    product, parts = operands.plan(target, output), None
+    gemm, parts = operands.plan(target, output), None
     if sums:
-        parts = scratch(dz, (sums, product.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
+        parts = scratch(dz, (sums, gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
         upstream = Upstream(*upstream[:2], *parts.unbind())
     extras = Extras(residual=skip, norm=layer.norm, upstream=upstream)
-    product.run(target, dz, *operands[:2], extras, slope=layer.slope)
+    gemm.run(target, dz, *operands[:2], extras, slope=layer.slope)
     return parts
 
 
@@ -148,5 +148,5 @@ def wgrad(
     channels_last: bool,
 ) -> None:
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
-    product = wgrad_product(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
-    product.run(target, dw, x, dy, alpha=alpha)
+    gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
+    gemm.run(target, dw, x, dy, alpha=alpha)

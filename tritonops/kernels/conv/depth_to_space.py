@@ -26,9 +26,9 @@ from tritonops.kernels.common.indexing import (
     offset_of,
     unravel_static,
 )
-from tritonops.kernels.conv.implicit_gemm import Gather
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.packing import Packing, Rewritten
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import MOST_DESCRIPTORS
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Output
@@ -40,7 +40,7 @@ _MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest tile of 
 _LEAST_GAIN = 1.5  # by the model, to be worth two more launches
 
 
-class Spread(NamedTuple):
+class BlockAxis(NamedTuple):
     """Along one axis, pixel j of a block takes at dense tap u the real tap j × per_pixel + u × per_tap + first."""
 
     pixels: int
@@ -52,7 +52,7 @@ class Spread(NamedTuple):
     before: int
 
     @classmethod
-    def of(cls, kernel: int, stride: int, before: int, count: int, dgrad: bool) -> Spread:
+    def of(cls, kernel: int, stride: int, before: int, count: int, dgrad: bool) -> BlockAxis:
         """For a block of `count` pixels in fprop, or of `count` strides in dgrad."""
         if not dgrad:
             return cls(count, -stride, 1, 0, kernel + (count - 1) * stride, count * stride, before)
@@ -62,7 +62,7 @@ class Spread(NamedTuple):
 
 
 @triton.jit
-def spread_filter_kernel(
+def depth_to_space_filter_kernel(
     packed: tl.tensor,
     weight: tl.tensor,
     strides: tl.tuple,
@@ -80,86 +80,92 @@ def spread_filter_kernel(
     element = unravel_static(index, PACKED_SHAPE)  # (overhang, dense channel, dense taps..., channel summed)
     place = unravel_static(element[1], BLOCK)  # (padding, pixel of the block..., channel given)
     first = decode_sizes(firsts, tl.int32)
-    source, live = (place[RANK + 1],), (place[0] == 0) & (element[RANK + 2] < WEIGHT_SHAPE[RANK + 1])
+    source, mask = (place[RANK + 1],), (place[0] == 0) & (element[RANK + 2] < WEIGHT_SHAPE[RANK + 1])
     for a in tl.static_range(RANK):
         tap = place[a + 1] * steps[a][0] + element[a + 2] * steps[a][1] + first[a]
-        live &= (tap >= 0) & (tap < WEIGHT_SHAPE[a + 1])
+        mask &= (tap >= 0) & (tap < WEIGHT_SHAPE[a + 1])
         source += (tap,)
     offsets = offset_of(source + (element[RANK + 2],), decode_strides(strides, INDEX))
-    values = tl.load(weight + tl.where(live, offsets, 0), live, other=0)
+    values = tl.load(weight + tl.where(mask, offsets, 0), mask, other=0)
     tl.store(packed + index, values, element[0] == 0)
 
 
 @dataclass(frozen=True)
-class Neighbours(Packing):
+class DepthToSpace(Packing):
     """For one of fprop and dgrad. The dense convolution is an fprop either way."""
 
-    real: Gather
-    spreads: tuple[Spread, ...]
+    real: ImplicitGemm
+    block_axes: tuple[BlockAxis, ...]
 
     @classmethod
-    def of(cls, conv: Conv, dgrad: bool) -> Packing | None:
-        real = Gather.of(conv, dgrad)
+    def of(cls, conv: ConvProblem, dgrad: bool) -> Packing | None:
+        real = ImplicitGemm.of(conv, dgrad)
         plain = conv.groups == max(conv.dilation) == 1 and not conv.arithmetic.target.is_interpreter
-        if not plain or real.width > 16 or not conv.is_large:
+        if not plain or real.out_channels > 16 or not conv.is_large:
             return None
         candidates = []
         for counts in itertools.product((1, 2, 4, 8), repeat=conv.rank):
             axes = zip(conv.kernel, conv.stride, conv.before, counts, strict=True)
-            block = cls._of_spreads(real, tuple(Spread.of(*axis, dgrad) for axis in axes))
+            block = cls._of_axes(real, tuple(BlockAxis.of(*axis, dgrad) for axis in axes))
             dense = block.dense
             fits = dense.filters <= _MOST_CHANNELS and 2 * dense.weight_bytes <= tiling.PARTIAL_SUM_BYTES
             if fits and math.prod(dense.stride) <= MOST_DESCRIPTORS:
                 candidates.append(block)
         best = min(candidates, key=lambda block: block.cycles, default=None)
-        as_it_is = tiling.row_cycles(conv.arithmetic, real.width, conv.taps * real.pitch / math.prod(real.phases))
+        as_it_is = tiling.row_cycles(
+            conv.arithmetic, real.out_channels, conv.taps * real.pitch / math.prod(real.phases)
+        )
         return best if best and _LEAST_GAIN * best.cycles < as_it_is else None
 
     @classmethod
-    def _of_spreads(cls, real: Gather, spreads: tuple[Spread, ...]) -> Neighbours:
+    def _of_axes(cls, real: ImplicitGemm, block_axes: tuple[BlockAxis, ...]) -> DepthToSpace:
         conv = real.conv
-        pixels, _, _, _, kernel, stride, before = zip(*spreads, strict=True)
-        filters = round_up(math.prod(pixels) * real.width, 8)  # so that stores are wide
+        pixels, _, _, _, kernel, stride, before = zip(*block_axes, strict=True)
+        filters = round_up(math.prod(pixels) * real.out_channels, 8)  # so that stores are wide
         blocks = tuple(map(ceil_div, real.sizes, pixels))
         window = kernel, stride, conv.dilation, before
-        dense = Conv(conv.arithmetic, conv.batch, 1, real.depth, filters, real.source_sizes, blocks, *window)
-        return cls(conv, dense, real, spreads)
+        dense = ConvProblem(
+            conv.arithmetic, conv.batch, 1, real.in_channels, filters, real.source_sizes, blocks, *window
+        )
+        return cls(conv, dense, real, block_axes)
 
     @property
     def block(self) -> Ints:
-        return tuple(spread.pixels for spread in self.spreads)
+        return tuple(block_axis.pixels for block_axis in self.block_axes)
 
     @property
     def cycles(self) -> float:
         """For one real pixel, with the pass that puts it in its place. All image sizes share a block."""
         dense = self.dense
-        product = tiling.row_cycles(dense.arithmetic, dense.filters, dense.taps * self.real.pitch)
-        return (product + 2 * dense.filters * dense.arithmetic.itemsize / tiling.DRAM_BYTES) / math.prod(self.block)
+        multiplying = tiling.row_cycles(dense.arithmetic, dense.filters, dense.taps * self.real.pitch)
+        return (multiplying + 2 * dense.filters * dense.arithmetic.itemsize / tiling.DRAM_BYTES) / math.prod(self.block)
 
-    def gather(self, dgrad: bool) -> Gather:
-        return Gather.of(self.dense, dgrad=False)
+    def gemm(self, dgrad: bool) -> ImplicitGemm:
+        return ImplicitGemm.of(self.dense, dgrad=False)
 
-    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
-        real, shape = self.real, (self.dense.filters, *self.dense.kernel, gather.pitch)
+    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+        real, shape = self.real, (self.dense.filters, *self.dense.kernel, gemm.pitch)
         strides = (spec.strides[-1], *spec.strides[1:-1], spec.strides[0]) if real.dgrad else spec.strides
         size, elements = math.prod(shape), 1024
         arguments = {
             "strides": encode_strides(strides),
-            "firsts": encode_sizes(spread.first for spread in self.spreads),
-            "steps": constants(tuple((spread.per_pixel, spread.per_tap) for spread in self.spreads)),
-            "BLOCK": (*self.block, real.width),
+            "firsts": encode_sizes(block_axis.first for block_axis in self.block_axes),
+            "steps": constants(tuple((block_axis.per_pixel, block_axis.per_tap) for block_axis in self.block_axes)),
+            "BLOCK": (*self.block, real.out_channels),
             "PACKED_SHAPE": shape,
-            "WEIGHT_SHAPE": (real.width, *self.asked.kernel, real.depth),
+            "WEIGHT_SHAPE": (real.out_channels, *self.asked.kernel, real.in_channels),
             "ELEMENTS": elements,
             "INDEX": index_type(spec.span * _MOST_CHANNELS),  # a masked lane's tap is up to a block away
         }
         traffic = spec.bytes + self.dense.weight_bytes
-        return Repack(Plan(spread_filter_kernel, (ceil_div(size, elements),), arguments, traffic), size, spec.dtype)
+        return Repack(
+            Plan(depth_to_space_filter_kernel, (ceil_div(size, elements),), arguments, traffic), size, spec.dtype
+        )
 
-    def result(self, output: Output, gather: Gather) -> Rewritten:
+    def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         def pixels_back(partials: Spec) -> Terms:
-            inner = (*self.block, self.real.width)
+            inner = (*self.block, self.real.out_channels)
             shape, strides = (*partials.shape[:-1], *inner), (*partials.strides[:-1], *dense_strides(inner))
             return Terms(partials._replace(shape=shape, strides=strides), block=self.block)
 
-        return gather.result_shape, pixels_back
+        return gemm.result_shape, pixels_back

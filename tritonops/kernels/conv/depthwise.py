@@ -17,10 +17,10 @@ from tritonops.kernels.common.indexing import (
 )
 from tritonops.kernels.common.tile_io import Layout, layout_of
 from tritonops.kernels.common.views import contiguous, moved, without_axis
-from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.conv.register_blocking import Strips, Table, load_columns, replaced, strip_pixel
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.gemm.launches import Main, Product, Repack
+from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.register_blocking import RegisterBlocking, TapTable, block_pixel, load_columns, replaced
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack
 from tritonops.runtime import Plan, Spec, register_limit
 
 
@@ -29,9 +29,9 @@ def _accumulate(
     sums: tl.tuple,
     columns: tl.tuple,
     weights: tl.tensor,
-    live_channels: tl.tensor,
+    channel_mask: tl.tensor,
     tap: tl.tuple,
-    table: Table,
+    table: TapTable,
     AXIS: tl.constexpr,
     KERNEL: tl.constexpr,
     FILTERS: tl.constexpr,
@@ -41,7 +41,7 @@ def _accumulate(
         number = 0
         for a in tl.static_range(len(KERNEL)):
             number = number * KERNEL[a] + tap[a] + (t if a == AXIS else 0)
-        weight = tl.load(weights + number * FILTERS, live_channels, other=0)[None, :]
+        weight = tl.load(weights + number * FILTERS, channel_mask, other=0)[None, :]
         for r in tl.static_range(len(sums)):
             if table.uses[r][t] >= 0:
                 sums = replaced(sums, r, sums[r] + columns[table.uses[r][t]] * weight)
@@ -75,8 +75,8 @@ def conv_depthwise(
     positions: tl.tuple,
     offsets: tl.tuple,
     walks: tl.tuple,
-    table: Table,
-    tail: Table,
+    table: TapTable,
+    tail: TapTable,
     AXIS: tl.constexpr,
     KERNEL: tl.constexpr,
     MULTIPLIER: tl.constexpr,
@@ -84,28 +84,28 @@ def conv_depthwise(
     LINE_COUNT: tl.constexpr,
     DGRAD: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ROWS strips by COLUMNS channels. The loop runs over the lines of the filter that lie along the strip."""
-    STRIP: tl.constexpr = len(table.uses)
+    """BLOCK_M strips by BLOCK_N channels. The loop runs over the lines of the filter that lie along the strip."""
+    RESULTS: tl.constexpr = len(table.uses)
     CHUNK: tl.constexpr = len(table.uses[0])
     FILTERS: tl.constexpr = CHANNELS * MULTIPLIER if DGRAD else CHANNELS
-    tile, channel_tile = unravel_static(tl.program_id(0), ((CHANNELS + COLUMNS - 1) // COLUMNS,))
-    channel = channel_tile * COLUMNS + tl.arange(0, COLUMNS)
-    live_channels = (channel < CHANNELS) | (CHANNELS % COLUMNS == 0)
-    position = unravel(tile.to(INDEX) * ROWS + tl.arange(0, ROWS), positions)
+    tile, channel_tile = unravel_static(tl.program_id(0), ((CHANNELS + BLOCK_N - 1) // BLOCK_N,))
+    channel = channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    channel_mask = (channel < CHANNELS) | (CHANNELS % BLOCK_N == 0)
+    position = unravel(tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
     sizes, origin, limits = (
         decode_sizes(source_sizes, INDEX),
         decode_sizes(offsets, INDEX),
         decode_sizes(result_sizes, INDEX),
     )
-    live = position[0] < limits[0]
+    mask = position[0] < limits[0]
 
     sums = ()
-    for _ in tl.static_range(STRIP):
-        sums += (tl.zeros((ROWS, COLUMNS), weight.dtype.element_ty),)
+    for _ in tl.static_range(RESULTS):
+        sums += (tl.zeros((BLOCK_M, BLOCK_N), weight.dtype.element_ty),)
     for line in range(LINE_COUNT):
         place = unravel_static(line, LINES)  # (which of a channel's filters, taps...)
         filters = channel * MULTIPLIER + place[0] if DGRAD and MULTIPLIER > 1 else channel
@@ -113,60 +113,60 @@ def conv_depthwise(
         for first in range(0, KERNEL[AXIS] - CHUNK + 1, CHUNK):
             tap = replaced(place[1:], AXIS, first)
             columns = load_columns(
-                source, layout, position, live, read, live_channels, tap, sizes, origin, walks, table, AXIS, INDEX
+                source, layout, position, mask, read, channel_mask, tap, sizes, origin, walks, table, AXIS, INDEX
             )
-            sums = _accumulate(sums, columns, weight + filters, live_channels, tap, table, AXIS, KERNEL, FILTERS)
+            sums = _accumulate(sums, columns, weight + filters, channel_mask, tap, table, AXIS, KERNEL, FILTERS)
         if tail is not None:
             last = replaced(place[1:], AXIS, tl.cast(KERNEL[AXIS] // CHUNK * CHUNK, tl.int32))
             rest = load_columns(
-                source, layout, position, live, read, live_channels, last, sizes, origin, walks, tail, AXIS, INDEX
+                source, layout, position, mask, read, channel_mask, last, sizes, origin, walks, tail, AXIS, INDEX
             )
-            sums = _accumulate(sums, rest, weight + filters, live_channels, last, tail, AXIS, KERNEL, FILTERS)
+            sums = _accumulate(sums, rest, weight + filters, channel_mask, last, tail, AXIS, KERNEL, FILTERS)
 
-    lane = tl.arange(0, STRIP * ROWS)
-    pixel, inside = strip_pixel(
-        unravel(tile.to(INDEX) * ROWS + lane % ROWS, positions), lane // ROWS, limits, walks, AXIS
+    lane = tl.arange(0, RESULTS * BLOCK_M)
+    pixel, inside = block_pixel(
+        unravel(tile.to(INDEX) * BLOCK_M + lane % BLOCK_M, positions), lane // BLOCK_M, limits, walks, AXIS
     )
-    finish(
-        _stacked(sums), tile, pixel, inside, (channel,), live_channels, y, extras, (alpha, beta, slope), epilogue, INDEX
+    apply_epilogue(
+        _stacked(sums), tile, pixel, inside, (channel,), channel_mask, y, extras, (alpha, beta, slope), epilogue, INDEX
     )
 
 
-def _just_fits_three_programs(strips: Strips, output: Output, index: tl.dtype) -> bool:
+def _just_fits_three_programs(blocking: RegisterBlocking, output: Output, index: tl.dtype) -> bool:
     """On sm_90 a plain float16 5×5 needs 168 registers, give or take one. Unless told, ptxas spills to reach that."""
-    conv = strips.conv
+    conv = blocking.conv
     if conv.arithmetic.target.capability != 90 or index != tl.int32:
         return False
-    is_plain = output.only_stores and not (output.norm or strips.dgrad or strips.channels_first)
+    is_plain = output.only_stores and not (output.norm or blocking.dgrad or blocking.channels_first)
     is_dense = max(*conv.stride, *conv.dilation, conv.filters) == 1
     return conv.arithmetic.dtype == torch.float16 and conv.kernel == (5, 5) and is_plain and is_dense
 
 
-def plan(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) -> Product:
-    strips, channels = Strips.of(conv, source, dgrad), output.y.shape[-1]
-    rows, columns = strips.tile(channels)
-    along = conv.kernel[strips.axis]
+def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: bool) -> GemmPlan:
+    blocking, channels = RegisterBlocking.of(conv, source, dgrad), output.y.shape[-1]
+    rows, columns = blocking.tile(channels)
+    along = conv.kernel[blocking.axis]
     # With the channels last and already widened, a thread gets its weights in one or two loads and converts none.
     filters = moved(without_axis(weight, -1), 0, -1)
     packed = contiguous(filters.shape, accumulator_dtype(weight.dtype))
-    index = index_type(strips.reach(source), output.reach + 8 * max(output.y.strides), packed.numel)
+    index = index_type(blocking.reach(source), output.reach + 8 * max(output.y.strides), packed.numel)
     arguments = {
-        **strips.arguments(),
+        **blocking.arguments(),
         "epilogue": output.epilogue(1 + conv.rank),
         "layout": layout_of(source, 1 + conv.rank),
-        "tail": constants(strips.table(along % strips.chunk)) if along % strips.chunk else None,
-        "LINES": tuple(1 if a == strips.axis else size for a, size in enumerate(conv.kernel)),
+        "tail": constants(blocking.table(along % blocking.chunk)) if along % blocking.chunk else None,
+        "LINES": tuple(1 if a == blocking.axis else size for a, size in enumerate(conv.kernel)),
         "LINE_COUNT": conv.taps // along * (conv.filters if dgrad else 1),
         "DGRAD": dgrad,
         "CHANNELS": channels,
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
         "INDEX": index,
         "num_stages": 1,
-        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(strips, output, index) else {}),
+        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(blocking, output, index) else {}),
     }
-    row_tiles = ceil_div(strips.rows, rows)
-    variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * strips.channels_first + ", chunks" * (along > 8)
+    row_tiles = ceil_div(blocking.rows, rows)
+    variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * blocking.channels_first + ", chunks" * (along > 8)
     grid, traffic = (row_tiles * ceil_div(channels, columns),), source.bytes + packed.bytes + output.bytes
-    main = Main(Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant), row_tiles)
-    return Product(main, (None, Repack.of(conv.arithmetic.target, packed, filters)))
+    main = MainLaunch(Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant), row_tiles)
+    return GemmPlan(main, (None, Repack.of(conv.arithmetic.target, packed, filters)))

@@ -11,11 +11,18 @@ from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static
 from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile
 from tritonops.kernels.common.views import moved, without_axis
-from tritonops.kernels.conv.problem import Conv
-from tritonops.kernels.conv.register_blocking import Strips, Table, load_columns, replaced, strip_pixel, unpacked
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.gemm.launches import Main, Product, plan_product
-from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES, zero_product
+from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.register_blocking import (
+    RegisterBlocking,
+    TapTable,
+    block_pixel,
+    load_columns,
+    replaced,
+    unpacked,
+)
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, plan_gemm
+from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES, zero_accumulator
 from tritonops.runtime import Plan, Spec
 
 _MOST_SUMS = 9  # a program takes every tap of a filter this small, and so reads x and dy once
@@ -45,7 +52,7 @@ def conv_depthwise_wgrad(
     offsets: tl.tuple,
     steps: tl.tuple,
     walks: tl.tuple,
-    table: Table,
+    table: TapTable,
     AXIS: tl.constexpr,
     KERNEL: tl.constexpr,
     MULTIPLIER: tl.constexpr,
@@ -53,18 +60,18 @@ def conv_depthwise_wgrad(
     PROGRAMS: tl.constexpr,
     TOGETHER: tl.constexpr,
     FILTERS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """TOGETHER lines of taps by COLUMNS filters, summed over one split of the strips.
+    """TOGETHER lines of taps by BLOCK_N filters, summed over one split of the strips.
 
     Each thread keeps sums of its own through the loop. Threads add theirs together once, at the end.
     """
     CHUNK: tl.constexpr = len(table.uses[0])
     filter_tile, line_tile = unravel_static(tl.program_id(0), PROGRAMS)
-    filters = filter_tile * COLUMNS + tl.arange(0, COLUMNS)
-    channel, live_filters = filters // MULTIPLIER, (filters < FILTERS) | (FILTERS % COLUMNS == 0)
+    filters = filter_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    channel, filter_mask = filters // MULTIPLIER, (filters < FILTERS) | (FILTERS % BLOCK_N == 0)
     sizes, origin, limits = (
         decode_sizes(source_sizes, INDEX),
         decode_sizes(offsets, INDEX),
@@ -74,18 +81,18 @@ def conv_depthwise_wgrad(
 
     sums = ()
     for _ in tl.static_range(TOGETHER * CHUNK):
-        sums += (zero_product(ROWS, COLUMNS, x.dtype.element_ty),)
+        sums += (zero_accumulator(BLOCK_M, BLOCK_N, x.dtype.element_ty),)
     for step in range(step_count):
-        position = unravel((tl.program_id(1) * step_count + step) * ROWS + tl.arange(0, ROWS), positions)
-        live, grads = position[0] < limits[0], ()
-        position = replaced(position, 0, tl.where(live, position[0], 0))
+        position = unravel((tl.program_id(1) * step_count + step) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
+        mask, grads = position[0] < limits[0], ()
+        position = replaced(position, 0, tl.where(mask, position[0], 0))
         for r in tl.static_range(len(table.uses)):
-            pixel, inside = strip_pixel(position, r, limits, walks, AXIS)
-            grads += (unpacked(load_tile(dy, dy_layout, pixel, live & inside, (filters,), live_filters, INDEX)),)
+            pixel, inside = block_pixel(position, r, limits, walks, AXIS)
+            grads += (unpacked(load_tile(dy, dy_layout, pixel, mask & inside, (filters,), filter_mask, INDEX)),)
         for line in tl.static_range(TOGETHER):
             tap = _first_tap(line_tile * TOGETHER + line, LINES, AXIS, CHUNK)
             columns = load_columns(
-                x, x_layout, position, live, channel, live_filters, tap, sizes, origin, walks, table, AXIS, INDEX
+                x, x_layout, position, mask, channel, filter_mask, tap, sizes, origin, walks, table, AXIS, INDEX
             )
             for t in tl.static_range(CHUNK):
                 total = sums[line * CHUNK + t]
@@ -98,10 +105,12 @@ def conv_depthwise_wgrad(
         along = first[AXIS] + index % CHUNK + tl.arange(0, 1)
         rows, real = replaced(first, AXIS, along), along < KERNEL[AXIS]  # the last chunk may run past the filter
         summed = tl.sum(sums[index], 0, keep_dims=True)
-        finish(summed, 0, rows, real, (filters,), live_filters, dw, extras, (alpha, beta, slope), epilogue, INDEX)
+        apply_epilogue(
+            summed, 0, rows, real, (filters,), filter_mask, dw, extras, (alpha, beta, slope), epilogue, INDEX
+        )
 
 
-def plan(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
+def plan(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     target, filters = conv.arithmetic.target, conv.groups * conv.filters
     # A strip costs no accumulators here, so it may be longer, and 14 divides the usual image sizes.
     # The sums of a whole small filter leave fewer registers for the loads, of which a stride needs more.
@@ -109,19 +118,19 @@ def plan(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
         lengths: Ints = (8, 4, 2) if max(conv.stride) == max(conv.dilation) == 1 else (4, 2)
     else:
         lengths = (14, 8, 4, 2) if conv.is_large else (8, 4, 2)
-    strips = Strips.of(conv, x, False, lengths)
-    rows, columns = strips.tile(filters)
-    lines = tuple(ceil_div(size, strips.chunk if a == strips.axis else 1) for a, size in enumerate(conv.kernel))
-    together = math.prod(lines) if conv.taps <= _MOST_SUMS and strips.chunk == conv.kernel[strips.axis] else 1
+    blocking = RegisterBlocking.of(conv, x, False, lengths)
+    rows, columns = blocking.tile(filters)
+    lines = tuple(ceil_div(size, blocking.chunk if a == blocking.axis else 1) for a, size in enumerate(conv.kernel))
+    together = math.prod(lines) if conv.taps <= _MOST_SUMS and blocking.chunk == conv.kernel[blocking.axis] else 1
     programs = ceil_div(filters, columns) * math.prod(lines) // together
-    row_tiles = max(ceil_div(strips.rows, rows), 1)
+    row_tiles = max(ceil_div(blocking.rows, rows), 1)
     most = min(row_tiles // 4, PARTIAL_SUM_BYTES // (8 * output.y.numel), 4 * target.multiprocessors // programs)
     steps = ceil_div(row_tiles, 1 if target.is_interpreter else max(most, 1))
     splits = ceil_div(row_tiles, steps)
 
-    def plan_main(into: Output) -> Main:
+    def plan_main(into: Output) -> MainLaunch:
         arguments = {
-            **strips.arguments(),
+            **blocking.arguments(),
             "epilogue": into.epilogue(conv.rank),
             "x_layout": layout_of(x, 1 + conv.rank),
             "dy_layout": layout_of(dy, 1 + conv.rank),
@@ -130,13 +139,15 @@ def plan(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
             "PROGRAMS": (math.prod(lines) // together,),
             "TOGETHER": together,
             "FILTERS": filters,
-            "ROWS": rows,
-            "COLUMNS": columns,
-            "INDEX": index_type(strips.reach(x), strips.reach(dy), into.reach),
+            "BLOCK_M": rows,
+            "BLOCK_N": columns,
+            "INDEX": index_type(blocking.reach(x), blocking.reach(dy), into.reach),
             "num_stages": 1,
         }
-        variant = "whole filter" * (together > 1) + ", channels-first" * strips.channels_first
+        variant = "whole filter" * (together > 1) + ", channels-first" * blocking.channels_first
         traffic = x.bytes + dy.bytes + into.bytes
-        return Main(Plan(conv_depthwise_wgrad, (programs, splits), arguments, traffic, conv.flops, variant=variant))
+        return MainLaunch(
+            Plan(conv_depthwise_wgrad, (programs, splits), arguments, traffic, conv.flops, variant=variant)
+        )
 
-    return plan_product(target, plan_main, output.viewed(lambda spec: moved(without_axis(spec, -1), 0, -1)), splits)
+    return plan_gemm(target, plan_main, output.viewed(lambda spec: moved(without_axis(spec, -1), 0, -1)), splits)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tritonops.geometry import dense_strides, prefers_channels_last
-from tritonops.kernels.conv import SWITCHES, gather_product, wgrad_product
+from tritonops.kernels.conv import SWITCHES, plan_conv, plan_conv_wgrad
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
-from tritonops.kernels.gemm.launches import Product
+from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import follows_tuning
 from tritonops.runtime import Spec, Target, poisoned, spec_of
@@ -20,13 +20,13 @@ Tensor = torch.Tensor
 @follows_tuning
 def _plan(
     arithmetic: Arithmetic, dy: Spec, x: Spec, weight: Spec, geometry: tuple[Any, ...]
-) -> tuple[Spec, Product, Spec, Product, bool]:
+) -> tuple[Spec, GemmPlan, Spec, GemmPlan, bool]:
     _, stride, dilation, before, _, transposed, channels_last = geometry
     dx = Spec(x.shape, dense_strides(x.shape, channels_last), x.dtype)
     dw = Spec(weight.shape, dense_strides(weight.shape, prefers_channels_last(*weight[:2])), weight.dtype)
     window, operands = (stride, dilation, before), (dy, x) if transposed else (x, dy)
-    for_input = gather_product(arithmetic, dy, weight, Output(dx), window, not transposed)
-    return dx, for_input, dw, wgrad_product(arithmetic, *operands, Output(dw), window), transposed
+    for_input = plan_conv(arithmetic, dy, weight, Output(dx), window, not transposed)
+    return dx, for_input, dw, plan_conv_wgrad(arithmetic, *operands, Output(dw), window), transposed
 
 
 def both_gradients(

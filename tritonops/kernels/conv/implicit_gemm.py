@@ -10,34 +10,34 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.common.indexing import constants, encode_sizes
-from tritonops.kernels.conv.problem import Axis, Conv
+from tritonops.kernels.conv.problem import Axis, ConvProblem
 from tritonops.kernels.gemm.epilogue import Output
-from tritonops.kernels.gemm.tiling import Choice
+from tritonops.kernels.gemm.tiling import GemmConfig
 from tritonops.runtime import Plan
 
 
-class Gather(NamedTuple):
+class ImplicitGemm(NamedTuple):
     """fprop or dgrad on packed operands.
 
     The source is (batch, sizes..., groups × pitch). The weight is (groups × width, taps, pitch), or, if
-    `depth_major`, (groups × depth, taps, pitch of width): the same memory serves fprop and dgrad.
+    `k_outer`, (groups × depth, taps, pitch of width): the same memory serves fprop and dgrad.
     """
 
-    conv: Conv
+    conv: ConvProblem
     axes: tuple[Axis, ...]
     source_sizes: Ints
     sizes: Ints
-    depth: int  # channels that each group sums over
-    width: int  # channels that each group gives
-    depth_major: bool
+    in_channels: int  # channels that each group sums over
+    out_channels: int  # channels that each group gives
+    k_outer: bool
 
     @classmethod
-    def of(cls, conv: Conv, dgrad: bool) -> Gather:
+    def of(cls, conv: ConvProblem, dgrad: bool) -> ImplicitGemm:
         if not dgrad:
             return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False)
         # Tensor cores read a transposed block of 16-bit weights for free, but not one of TF32.
-        depth_major = conv.arithmetic.precision != "tf32"
-        return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, depth_major)
+        k_outer = conv.arithmetic.precision != "tf32"
+        return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, k_outer)
 
     @property
     def dgrad(self) -> bool:
@@ -45,20 +45,20 @@ class Gather(NamedTuple):
 
     @property
     def transposes_weight(self) -> bool:
-        return self.dgrad and not self.depth_major
+        return self.dgrad and not self.k_outer
 
     @property
     def result_shape(self) -> Ints:
-        return (self.conv.batch, *self.sizes, self.conv.groups * self.width)
+        return (self.conv.batch, *self.sizes, self.conv.groups * self.out_channels)
 
     @property
     def pitch(self) -> int:
-        return self.conv.pitch(self.depth)
+        return self.conv.pitch(self.in_channels)
 
     @property
     def weight_shape(self) -> Ints:
         """For one group."""
-        major, minor = (self.depth, self.width) if self.depth_major else (self.width, self.depth)
+        major, minor = (self.in_channels, self.out_channels) if self.k_outer else (self.out_channels, self.in_channels)
         return major, self.conv.taps, self.conv.pitch(minor)
 
     @property
@@ -88,7 +88,7 @@ class Gather(NamedTuple):
         """How many neighbouring pixels a channels-first store may join. A small problem shares the kernel for one."""
         return neighbours if self.phases[-1] == 1 and self.conv.is_huge else 1
 
-    def launch_plan(self, kernel: Any, choice: Choice, output: Output, arguments: dict[str, Any]) -> Plan:
+    def launch_plan(self, kernel: Any, config: GemmConfig, output: Output, arguments: dict[str, Any]) -> Plan:
         """Add what both forms take to the `arguments` of one."""
         conv = self.conv
         shared = {
@@ -97,17 +97,17 @@ class Gather(NamedTuple):
             "before": encode_sizes(conv.before),
             "axes": constants(self.axes),
             "PITCH": self.pitch,
-            "WIDTH": self.width,
+            "OUT_CHANNELS": self.out_channels,
             "WEIGHT_SHAPE": self.weight_shape,
-            "DEPTH_MAJOR": self.depth_major,
-            "SPLIT": choice.splits > 1,
-            **choice.arguments(conv.arithmetic),
+            "K_OUTER": self.k_outer,
+            "SPLIT": config.splits > 1,
+            **config.arguments(conv.arithmetic),
         }
         traffic = (conv.y_bytes if self.dgrad else conv.x_bytes) + conv.weight_bytes + output.bytes
         variant = "dgrad" if self.dgrad else "fprop"
-        variant += ", strided" * (max(conv.stride) > 1) + ", split" * (choice.splits > 1)
-        grid = (choice.tiles, choice.splits)
-        return Plan(kernel, grid, shared | arguments, traffic, conv.flops, choice.issued_flops, variant)
+        variant += ", strided" * (max(conv.stride) > 1) + ", split" * (config.splits > 1)
+        grid = (config.tiles, config.splits)
+        return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)
 
 
 class Taps(NamedTuple):
@@ -166,9 +166,9 @@ def share_of_steps(limits: tl.tuple, SPLIT: tl.constexpr) -> tl.tuple:
 @triton.jit
 def place_in_result(position: tl.tuple, phases: tl.tuple, sizes: tl.tuple, axes: tl.tuple) -> tl.tuple:
     """Where a phase's (image, position...) lies in the result, and whether that is inside it."""
-    pixel, live = (position[0],), position[0] < sizes[0]
+    pixel, mask = (position[0],), position[0] < sizes[0]
     for a in tl.static_range(len(axes)):
         coordinate = position[a + 1] * axes[a].phases + phases[a]
         pixel += (coordinate,)
-        live &= coordinate < sizes[a + 1]
-    return pixel, live
+        mask &= coordinate < sizes[a + 1]
+    return pixel, mask

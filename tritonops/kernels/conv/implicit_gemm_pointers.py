@@ -17,16 +17,16 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.conv.implicit_gemm import Gather, phase_taps, place_in_result, share_of_steps, tap_number
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.gemm.launches import Main
-from tritonops.kernels.gemm.tiling import Choice, Tile, zero_product
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 from tritonops.runtime import register_limit
 
 
 @triton.jit
-def conv_gather_by_pointers(
+def conv_implicit_gemm_pointers(
     y: tl.tensor,
     extras: Extras,
     alpha: tl.float64,
@@ -45,17 +45,17 @@ def conv_gather_by_pointers(
     RUN_PITCH: tl.constexpr,
     VECTOR: tl.constexpr,
     PITCH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
-    DEPTH_MAJOR: tl.constexpr,
+    K_OUTER: tl.constexpr,
     SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ROWS pixels of one phase by COLUMNS channels of one group, as an implicit matmul.
+    """BLOCK_M pixels of one phase by BLOCK_N channels of one group, as an implicit matmul.
 
     The reduction loops over the taps of the leading axes. Within each, the other axes' taps and the channels are one
     flat run, of shape (taps, RUN_SHAPE...), so a step is full even where a tap has only three channels.
@@ -63,32 +63,32 @@ def conv_gather_by_pointers(
     RANK: tl.constexpr = len(axes)
     place = unravel_static(tl.program_id(0), PROGRAMS)  # (tile of pixels, phases..., group, tile of channels)
     phases, group = place[1 : RANK + 1], place[RANK + 1].to(INDEX)
-    column = place[RANK + 2] * COLUMNS + tl.arange(0, COLUMNS)
-    position = unravel(place[0].to(INDEX) * ROWS + tl.arange(0, ROWS), positions)
-    pixel, live = place_in_result(position, phases, decode_sizes(result_sizes, INDEX), axes)
+    column = place[RANK + 2] * BLOCK_N + tl.arange(0, BLOCK_N)
+    position = unravel(place[0].to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
+    pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, INDEX), axes)
     taps, sizes = phase_taps(phases, decode_sizes(before, tl.int32), axes), decode_sizes(source_sizes, INDEX)
 
     # Where each row's first tap lies. A row beyond the result is moved off the source, which spares the loop a mask.
-    corner, base = (), tl.where(live, position[0], 0)
+    corner, base = (), tl.where(mask, position[0], 0)
     for a in tl.static_range(RANK):
-        coordinate = tl.where(live, position[a + 1] * axes[a].jump + taps.origin[a], 0)
+        coordinate = tl.where(mask, position[a + 1] * axes[a].jump + taps.origin[a], 0)
         base = base * sizes[a] + coordinate
-        corner += (tl.where(live, coordinate, -(2**30)) if a == 0 else coordinate,)
+        corner += (tl.where(mask, coordinate, -(2**30)) if a == 0 else coordinate,)
     PIXEL: tl.constexpr = PROGRAMS[RANK] * PITCH
     base = base * PIXEL + group * PITCH
     weight += group * (WEIGHT_SHAPE[0] * WEIGHT_SHAPE[1] * WEIGHT_SHAPE[2])
 
     LEADING: tl.constexpr = RANK - len(RUN_SHAPE)
     run_length = taps.count[LEADING] * RUN_PITCH
-    limits = taps.count[:LEADING] + (tl.cdiv(run_length, DEPTH),)
+    limits = taps.count[:LEADING] + (tl.cdiv(run_length, BLOCK_K),)
     steps, counters = share_of_steps(limits, SPLIT)
-    product = zero_product(ROWS, COLUMNS, source.dtype.element_ty)
+    acc = zero_accumulator(BLOCK_M, BLOCK_N, source.dtype.element_ty)
     if steps > 0:  # a phase may have no tap; and a loop that might not run makes ptxas serialise the matmuls
         for _ in range(steps):
-            run = counters[LEADING] * DEPTH + tl.arange(0, DEPTH)
+            run = counters[LEADING] * BLOCK_K + tl.arange(0, BLOCK_K)
             tap = counters[:LEADING] + unravel_static(run, RUN_SHAPE)
             channel = tap[RANK]
-            in_run = (run < run_length) | (PITCH % DEPTH == 0)
+            in_run = (run < run_length) | (PITCH % BLOCK_K == 0)
             inside, shift = in_run[None, :], 0
             for a in tl.static_range(RANK):
                 step = (tap[a] * axes[a].step + tl.zeros_like(run))[None, :]
@@ -100,64 +100,64 @@ def conv_gather_by_pointers(
             offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, VECTOR)), (1, VECTOR))
             pixels = tl.load(source + offsets, tl.max_constancy(inside, (1, VECTOR)), other=0)
 
-            major, minor = (channel[:, None], column[None, :]) if DEPTH_MAJOR else (column[None, :], channel[:, None])
+            major, minor = (channel[:, None], column[None, :]) if K_OUTER else (column[None, :], channel[:, None])
             offsets = (major.to(INDEX) * WEIGHT_SHAPE[1] + tap_number(taps.first, tap, axes)[:, None]) * WEIGHT_SHAPE[2]
             present = in_run[:, None] & (major < WEIGHT_SHAPE[0]) & (minor < WEIGHT_SHAPE[2])
             filters = tl.load(weight + (offsets + minor), present, other=0)
 
-            product = tl.dot(pixels, filters, product, input_precision=PRECISION, out_dtype=product.dtype)
+            acc = tl.dot(pixels, filters, acc, input_precision=PRECISION, out_dtype=acc.dtype)
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])
-    channels, scalars = (group * WIDTH + column,), (alpha, beta, slope)
-    finish(product, tile, pixel, live, channels, column < WIDTH, y, extras, scalars, epilogue, INDEX)
+    channels, scalars = (group * OUT_CHANNELS + column,), (alpha, beta, slope)
+    apply_epilogue(acc, tile, pixel, mask, channels, column < OUT_CHANNELS, y, extras, scalars, epilogue, INDEX)
 
 
-def _run_shape(gather: Gather) -> Ints:
+def _run_shape(gemm: ImplicitGemm) -> Ints:
     """The run takes in the whole filter if channels are few, and if its counts of taps are the same in every phase."""
-    whole = gather.pitch < 64 and max(gather.phases) == 1
-    return (*gather.conv.kernel[1:], gather.pitch) if whole else (gather.pitch,)
+    whole = gemm.pitch < 64 and max(gemm.phases) == 1
+    return (*gemm.conv.kernel[1:], gemm.pitch) if whole else (gemm.pitch,)
 
 
-def choices(gather: Gather, output: Output) -> list[Choice]:
-    conv, run_shape = gather.conv, _run_shape(gather)
+def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
+    conv, run_shape = gemm.conv, _run_shape(gemm)
     *leading, last = [
         [axis.taps(phase, before)[0] for phase in range(axis.phases)]
-        for axis, before in zip(gather.axes, conv.before, strict=True)
+        for axis, before in zip(gemm.axes, conv.before, strict=True)
     ][: conv.rank + 1 - len(run_shape)]
     runs = [taps * math.prod(run_shape) for taps in last]
-    pixels, phases = conv.batch * math.prod(gather.positions), math.prod(gather.phases)
+    pixels, phases = conv.batch * math.prod(gemm.positions), math.prod(gemm.phases)
     found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
-    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gather.width, max(runs), roomy):
+    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gemm.out_channels, max(runs), roomy):
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
-        if not leading and tile.depth >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:
-            tile = tile._replace(depth=tile.depth // 2)  # one step is no loop, and only a loop loads asynchronously
-        steps = math.prod(map(sum, leading)) * sum(ceil_div(run, tile.depth) for run in runs)
-        tiles = ceil_div(pixels, tile.rows) * phases * conv.groups * ceil_div(gather.width, tile.columns)
-        found.append(Choice(tile, tiles, steps / phases))
+        if not leading and tile.k >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:
+            tile = tile._replace(k=tile.k // 2)  # one step is no loop, and only a loop loads asynchronously
+        steps = math.prod(map(sum, leading)) * sum(ceil_div(run, tile.k) for run in runs)
+        tiles = ceil_div(pixels, tile.m) * phases * conv.groups * ceil_div(gemm.out_channels, tile.n)
+        found.append(GemmConfig(tile, tiles, steps / phases))
     return found
 
 
-def _just_fits_two_programs(gather: Gather, tile: Tile, output: Output, index: tl.dtype) -> bool:
+def _just_fits_two_programs(gemm: ImplicitGemm, tile: GemmTile, output: Output, index: tl.dtype) -> bool:
     """This tile needs about 128 registers, unless its offsets are 64-bit, its stores narrow or its epilogue long."""
-    stores_wide = gather.conv.arithmetic.itemsize == 2 and output.y.strides[-1] == 1 and gather.width % 16 == 0
+    stores_wide = gemm.conv.arithmetic.itemsize == 2 and output.y.strides[-1] == 1 and gemm.out_channels % 16 == 0
     is_plain = output.only_stores and not output.norm and index == tl.int32
     return tile.warps == 8 and tile.area == 128 * 64 and stores_wide and is_plain
 
 
-def plan(gather: Gather, choice: Choice, output: Output) -> Main:
-    conv, column_tiles = gather.conv, ceil_div(gather.width, choice.tile.columns)
+def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
+    conv, column_tiles = gemm.conv, ceil_div(gemm.out_channels, config.tile.n)
     arguments = {
-        "epilogue": output.epilogue(1 + conv.rank, gather.store_run(choice.tile.rows)),
-        "positions": encode_divisors(gather.positions),
-        "PROGRAMS": (*gather.phases, conv.groups, column_tiles),
-        "RUN_SHAPE": _run_shape(gather),
-        "RUN_PITCH": math.prod(_run_shape(gather)),
-        "VECTOR": math.gcd(gather.pitch, choice.tile.depth, 8),  # channels that lie together, aligned
-        "INDEX": index_type(gather.reach, output.reach),
+        "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(config.tile.m)),
+        "positions": encode_divisors(gemm.positions),
+        "PROGRAMS": (*gemm.phases, conv.groups, column_tiles),
+        "RUN_SHAPE": _run_shape(gemm),
+        "RUN_PITCH": math.prod(_run_shape(gemm)),
+        "VECTOR": math.gcd(gemm.pitch, config.tile.k, 8),  # channels that lie together, aligned
+        "INDEX": index_type(gemm.reach, output.reach),
     }
-    if _just_fits_two_programs(gather, choice.tile, output, arguments["INDEX"]):
+    if _just_fits_two_programs(gemm, config.tile, output, arguments["INDEX"]):
         arguments |= register_limit(conv.arithmetic.target, 128)
-    main = gather.launch_plan(conv_gather_by_pointers, choice, output, arguments)
-    return Main(main, choice.tiles // (conv.groups * column_tiles))
+    main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)
+    return MainLaunch(main, config.tiles // (conv.groups * column_tiles))

@@ -17,14 +17,21 @@ from tritonops.kernels.common.indexing import (
     unravel_static,
 )
 from tritonops.kernels.common.tile_io import runs_along_rows
-from tritonops.kernels.conv import tma as boxes
-from tritonops.kernels.conv.implicit_gemm import Gather, Taps, phase_taps, place_in_result, share_of_steps, tap_number
+from tritonops.kernels.conv import tma
+from tritonops.kernels.conv.implicit_gemm import (
+    ImplicitGemm,
+    Taps,
+    phase_taps,
+    place_in_result,
+    share_of_steps,
+    tap_number,
+)
 from tritonops.kernels.conv.problem import Axis
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish, turned_slices
-from tritonops.kernels.gemm.launches import Box, Main
-from tritonops.kernels.gemm.tiling import Choice, Tile, zero_product
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.launches import MainLaunch, TmaDescriptor
+from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 
 
 @triton.jit
@@ -47,7 +54,7 @@ def _taps_that_touch(taps: Taps, corner: tl.tuple, sizes: tl.tuple, axes: tl.tup
 
 
 @triton.jit
-def conv_gather_by_boxes(
+def conv_implicit_gemm_tma(
     y: tl.tensor,
     extras: Extras,
     alpha: tl.float64,
@@ -73,17 +80,17 @@ def conv_gather_by_boxes(
     SLICES: tl.constexpr,
     PROGRAMS: tl.constexpr,
     PITCH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
-    DEPTH_MAJOR: tl.constexpr,
+    K_OUTER: tl.constexpr,
     SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ROWS channels of one group by a box of COLUMNS pixels of one phase.
+    """BLOCK_M channels of one group by a box of BLOCK_N pixels of one phase.
 
     The box is the dot's right operand, which the tensor cores read straight from shared memory. As the left one it
     would pass through registers. So the product comes out transposed, and the epilogue turns it.
@@ -91,19 +98,19 @@ def conv_gather_by_boxes(
     RANK: tl.constexpr = len(axes)
     sources = (source_0, source_1, source_2, source_3, source_4, source_5, source_6, source_7)
     place = unravel_static(tl.program_id(0), PROGRAMS)  # (box, phases..., group, tile of channels)
-    phases, group, first_channel = place[1 : RANK + 1], place[RANK + 1], place[RANK + 2] * ROWS
+    phases, group, first_channel = place[1 : RANK + 1], place[RANK + 1], place[RANK + 2] * BLOCK_M
     box, corner = unravel(place[0], box_counts), ()
     for a in tl.static_range(RANK + 1):
         corner += (box[a] * BOX[a],)
     taps = phase_taps(phases, decode_sizes(before, tl.int32), axes)
     taps = _taps_that_touch(taps, corner, decode_sizes(source_sizes, tl.int32), axes, BOX)
 
-    limits = taps.count + (tl.cdiv(PITCH, DEPTH),)
+    limits = taps.count + (tl.cdiv(PITCH, BLOCK_K),)
     steps, counters = share_of_steps(limits, SPLIT)
-    product = zero_product(ROWS, COLUMNS, weight.dtype)
+    acc = zero_accumulator(BLOCK_M, BLOCK_N, weight.dtype)
     if steps > 0:  # a phase may have no tap; and a loop that might not run makes ptxas serialise the matmuls
         for _ in range(steps):
-            inner = counters[RANK] * DEPTH
+            inner = counters[RANK] * BLOCK_K
             tap, start = (), (corner[0],)
             for a in tl.static_range(RANK):
                 tap += (taps.first[a] + counters[a],)
@@ -111,23 +118,29 @@ def conv_gather_by_boxes(
             pixels = select_descriptor(sources, tap, axes, SOURCES).load(start + (group * PITCH + inner,))
 
             top, left = group * WEIGHT_SHAPE[0], tap_number(taps.first, counters, axes) * WEIGHT_SHAPE[2]
-            if DEPTH_MAJOR:
+            if K_OUTER:
                 filters = weight.load([top + inner, left + first_channel]).T
             else:
                 filters = weight.load([top + first_channel, left + inner])
 
-            product = tl.dot(filters, pixels.reshape(COLUMNS, DEPTH).T, product, input_precision=PRECISION)
+            acc = tl.dot(filters, pixels.reshape(BLOCK_N, BLOCK_K).T, acc, input_precision=PRECISION)
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * SLICES
-    column = first_channel + tl.arange(0, ROWS)
-    channels, scalars, slices = (group * WIDTH + column,), (alpha, beta, slope), turned_slices(product, y, SLICES)
+    column = first_channel + tl.arange(0, BLOCK_M)
+    channels, scalars, slices = (
+        (group * OUT_CHANNELS + column,),
+        (alpha, beta, slope),
+        transposed_slices(acc, y, SLICES),
+    )
     for s in tl.static_range(SLICES):
-        within, position = unravel_static(s * (COLUMNS // SLICES) + tl.arange(0, COLUMNS // SLICES), BOX)[1:], ()
+        within, position = unravel_static(s * (BLOCK_N // SLICES) + tl.arange(0, BLOCK_N // SLICES), BOX)[1:], ()
         for a in tl.static_range(RANK + 1):
             position += (corner[a] + within[a],)
-        pixel, live = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
-        finish(slices[s], tile + s, pixel, live, channels, column < WIDTH, y, extras, scalars, epilogue, INDEX)
+        pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
+        apply_epilogue(
+            slices[s], tile + s, pixel, mask, channels, column < OUT_CHANNELS, y, extras, scalars, epilogue, INDEX
+        )
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:
@@ -141,52 +154,52 @@ def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: i
     return total
 
 
-def choices(gather: Gather, output: Output) -> list[Choice]:
-    conv, arithmetic = gather.conv, gather.conv.arithmetic
-    depth = tiling.step_depth(arithmetic, gather.pitch)
-    while conv.groups > 1 and gather.depth % depth and depth > 16:
+def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
+    conv, arithmetic = gemm.conv, gemm.conv.arithmetic
+    depth = tiling.block_k_for(arithmetic, gemm.pitch)
+    while conv.groups > 1 and gemm.in_channels % depth and depth > 16:
         depth //= 2
     if (
-        not boxes.is_describable(conv, gather.source_sizes, gather.pitch, gather.axes)
-        or gather.weight_shape[2] * arithmetic.itemsize % 16
-        or (conv.groups > 1 and gather.depth % depth)  # the last step would read the next group's channels
+        not tma.is_describable(conv, gemm.source_sizes, gemm.pitch, gemm.axes)
+        or gemm.weight_shape[2] * arithmetic.itemsize % 16
+        or (conv.groups > 1 and gemm.in_channels % depth)  # the last step would read the next group's channels
     ):
         return []
-    shapes = [(64, 256, 4)] if gather.width <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
-    shapes += [(64, 256, 4)] * (gather.width > 64 and 0 < gather.width % 128 <= 64)
-    sizes, phases = (conv.batch, *gather.positions), math.prod(gather.phases)
+    shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
+    shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
+    sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
-    tiles = tiling.fitting(arithmetic, (Tile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    tiles = tiling.fitting(arithmetic, (GemmTile(rows, columns, depth, warps) for rows, columns, warps in shapes))
     for tile in tiles:
         # Each box is a kernel, and channels-first it may be two, for the width of its stores.
-        snug = tile.columns == max(other.columns for other in tiles) and not channels_first
-        for box in boxes.snug_shapes(conv, sizes, tile.columns) if snug else boxes.box_shapes(sizes, tile.columns):
-            counts = boxes.box_counts(sizes, box)
-            taps = math.prod(map(_taps_met, gather.axes, conv.before, gather.source_sizes, sizes[1:], box[1:]))
-            steps = taps / math.prod(counts[1:]) / phases * ceil_div(gather.pitch, depth)
-            count = math.prod(counts) * phases * conv.groups * ceil_div(gather.width, tile.rows)
+        snug = tile.n == max(other.n for other in tiles) and not channels_first
+        for box in tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n):
+            counts = tma.box_counts(sizes, box)
+            taps = math.prod(map(_taps_met, gemm.axes, conv.before, gemm.source_sizes, sizes[1:], box[1:]))
+            steps = taps / math.prod(counts[1:]) / phases * ceil_div(gemm.pitch, depth)
+            count = math.prod(counts) * phases * conv.groups * ceil_div(gemm.out_channels, tile.m)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
-            found.append(Choice(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
+            found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
     return found
 
 
-def plan(gather: Gather, choice: Choice, output: Output) -> Main:
-    conv, tile, box = gather.conv, choice.tile, choice.box or ()
-    channel_tiles = ceil_div(gather.width, tile.rows)
-    major, taps, minor = gather.weight_shape
-    block: Ints = (tile.depth, tile.rows) if gather.depth_major else (tile.rows, tile.depth)
-    weight = Box([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
-    sources = boxes.source_boxes(conv, gather.source_sizes, conv.groups * gather.pitch, gather.axes, (*box, tile.depth))
+def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
+    conv, tile, box = gemm.conv, config.tile, config.box or ()
+    channel_tiles = ceil_div(gemm.out_channels, tile.m)
+    major, taps, minor = gemm.weight_shape
+    block: Ints = (tile.k, tile.m) if gemm.k_outer else (tile.m, tile.k)
+    weight = TmaDescriptor([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
+    sources = tma.source_descriptors(conv, gemm.source_sizes, conv.groups * gemm.pitch, gemm.axes, (*box, tile.k))
     arguments = {
-        "epilogue": output.epilogue(1 + conv.rank, gather.store_run(min(box[-1], tile.columns // 2))),
-        "box_counts": encode_divisors(boxes.box_counts(gather.positions, box[1:])),
-        "SOURCES": boxes.descriptor_count(gather.axes),
+        "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(min(box[-1], tile.n // 2))),
+        "box_counts": encode_divisors(tma.box_counts(gemm.positions, box[1:])),
+        "SOURCES": tma.descriptor_count(gemm.axes),
         "BOX": box,
         "SLICES": output.slices(tile.per_thread),
-        "PROGRAMS": (*gather.phases, conv.groups, channel_tiles),
+        "PROGRAMS": (*gemm.phases, conv.groups, channel_tiles),
         "INDEX": index_type(output.reach + box[0] * max(output.y.strides[0], (output.residual or output.y).strides[0])),
     }
-    main = gather.launch_plan(conv_gather_by_boxes, choice, output, arguments)
-    return Main(main, choice.tiles // (conv.groups * channel_tiles) * arguments["SLICES"], (sources, (weight,)))
+    main = gemm.launch_plan(conv_implicit_gemm_tma, config, output, arguments)
+    return MainLaunch(main, config.tiles // (conv.groups * channel_tiles) * arguments["SLICES"], (sources, (weight,)))

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
-from tritonops.kernels.conv.implicit_gemm import Gather
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack, Unpacking
 from tritonops.kernels.gemm.split_k import Terms
@@ -26,11 +26,11 @@ Rewritten = tuple[Ints, Unpacking] | None
 class Packing:
     """The plain case: the dense convolution is the one asked for, with few channels padded to a loadable count."""
 
-    asked: Conv
-    dense: Conv
+    asked: ConvProblem
+    dense: ConvProblem
 
-    def gather(self, dgrad: bool) -> Gather:
-        return Gather.of(self.dense, dgrad)
+    def gemm(self, dgrad: bool) -> ImplicitGemm:
+        return ImplicitGemm.of(self.dense, dgrad)
 
     def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None) -> Repack | None:
         if pitch == source.shape[-1] and not shifts and source.aligned and is_dense(source.shape, source.strides):
@@ -45,16 +45,16 @@ class Packing:
             return self._repack(spec, spec.shape[-1])
         return self._repack(split_axis(spec, -1, (groups, channels)) if groups > 1 else spec, pitch)
 
-    def _grouped_weight(self, spec: Spec, gather: Gather) -> Spec:
-        """(groups, major, taps..., minor), as `Gather.weight_shape` orders them."""
+    def _grouped_weight(self, spec: Spec, gemm: ImplicitGemm) -> Spec:
+        """(groups, major, taps..., minor), as `ImplicitGemm.weight_shape` orders them."""
         grouped = split_axis(spec, 0, (self.asked.groups, self.asked.filters))
         last = len(grouped.shape) - 1
-        return permuted(grouped, (0, last, *range(2, last), 1)) if gather.transposes_weight else grouped
+        return permuted(grouped, (0, last, *range(2, last), 1)) if gemm.transposes_weight else grouped
 
-    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
-        return self._repack(self._grouped_weight(spec, gather), gather.weight_shape[2])
+    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+        return self._repack(self._grouped_weight(spec, gemm), gemm.weight_shape[2])
 
-    def result(self, output: Output, gather: Gather) -> Rewritten:
+    def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         """None if the dense convolution's y or dx is the one asked for."""
         return None
 
@@ -66,11 +66,11 @@ class Packing:
         return (self.dense.groups * self.dense.filters, *self.dense.kernel, self.dense.channels)
 
 
-class Patches(Packing):
+class Patchify(Packing):
     """Windows that tile the last axis are one tap on a view in which each holds all its channels: 16 × 3 become 48."""
 
     @classmethod
-    def of(cls, conv: Conv) -> Packing | None:
+    def of(cls, conv: ConvProblem) -> Packing | None:
         width = conv.kernel[-1]
         tiled = conv.stride[-1] == width > 1 and conv.x_sizes[-1] == conv.y_sizes[-1] * width
         simple = conv.groups == conv.dilation[-1] == 1 and not conv.before[-1] and conv.arithmetic.precision != "tf32"
@@ -80,11 +80,11 @@ class Patches(Packing):
         x_sizes, kernel, stride = (*conv.x_sizes[:-1], conv.y_sizes[-1]), (*conv.kernel[:-1], 1), (*conv.stride[:-1], 1)
         return cls(conv, conv._replace(channels=channels, x_sizes=x_sizes, kernel=kernel, stride=stride))
 
-    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
         return self._repack(spec, spec.shape[-1])
 
-    def result(self, output: Output, gather: Gather) -> Rewritten:
-        return (gather.result_shape, _same_memory(output)) if gather.dgrad else None
+    def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
+        return (gemm.result_shape, _same_memory(output)) if gemm.dgrad else None
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
         return output, (self.dense_weight_shape, _same_memory(output))
@@ -98,7 +98,7 @@ class BlockDiagonal(Packing):
     """Small groups fill a tile only together, as one group whose filter is zero off its diagonal blocks."""
 
     @classmethod
-    def of(cls, conv: Conv) -> Packing | None:
+    def of(cls, conv: ConvProblem) -> Packing | None:
         width, widest = max(conv.channels, conv.filters), 64 if conv.arithmetic.on_tensor_cores else 16
         count = max((count for count in range(1, widest // width + 1) if conv.groups % count == 0), default=1)
         if count == 1 or width > 16 or not conv.is_large:
@@ -112,10 +112,10 @@ class BlockDiagonal(Packing):
     def _packs(self) -> Ints:
         return self.dense.groups, self.asked.groups // self.dense.groups
 
-    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
-        source = split_axis(self._grouped_weight(spec, gather), 0, self._packs)
+    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+        source = split_axis(self._grouped_weight(spec, gemm), 0, self._packs)
         shifts = (0, -source.shape[-1], *[0] * (len(source.shape) - 2))
-        return self._repack(source, gather.weight_shape[2], shifts)
+        return self._repack(source, gemm.weight_shape[2], shifts)
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
         blocks = (*self._packs, self.asked.filters)
@@ -137,14 +137,14 @@ class Banded(Packing):
     """
 
     @classmethod
-    def of(cls, conv: Conv) -> Packing | None:
+    def of(cls, conv: ConvProblem) -> Packing | None:
         if conv.rank < 2 or conv.kernel[-1] <= 7 or conv.filters > 1 or conv.dilation[-1] > 1 or not conv.is_large:
             return None
         channels, filters = round_up(conv.x_sizes[-1], 16), round_up(conv.y_sizes[-1], 16)
         others = (
             values[:-1] for values in (conv.x_sizes, conv.y_sizes, conv.kernel, conv.stride, conv.dilation, conv.before)
         )
-        dense = Conv(conv.arithmetic, conv.batch, conv.groups, channels, filters, *others)
+        dense = ConvProblem(conv.arithmetic, conv.batch, conv.groups, channels, filters, *others)
         banded = cls(conv, dense)
         suits = conv.arithmetic.itemsize == 2 and not conv.arithmetic.target.is_interpreter
         return banded if suits and 2 * dense.weight_bytes <= PARTIAL_SUM_BYTES and banded.pays else None
@@ -162,18 +162,18 @@ class Banded(Packing):
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return self._repack(moved(spec, -2, -1), channels)
 
-    def weight(self, spec: Spec, gather: Gather) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
         # Row o of the band holds tap t in column o × stride + t - before.
         source = with_axis(without_axis(spec, -1), 1, self.dense.filters)
         shifts = (0, -self.asked.stride[-1], *[0] * self.dense.rank, self.asked.before[-1])
         return self._repack(source, self.dense.channels, shifts)
 
-    def result(self, output: Output, gather: Gather) -> Rewritten:
+    def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         def columns_back(partials: Spec) -> Terms:
-            view = split_axis(partials, -1, (self.dense.groups, gather.width))
+            view = split_axis(partials, -1, (self.dense.groups, gemm.out_channels))
             return Terms(moved(narrowed(view, -1, output.y.shape[-2]), -2, -1))
 
-        return gather.result_shape, columns_back
+        return gemm.result_shape, columns_back
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
         def diagonals(partials: Spec) -> Terms:
@@ -184,8 +184,8 @@ class Banded(Packing):
         return output.viewed(lambda spec: without_axis(spec, -1)), (self.dense_weight_shape, diagonals)
 
 
-def packing_for(conv: Conv) -> Packing | None:
+def packing_for(conv: ConvProblem) -> Packing | None:
     """None for a convolution that the depthwise kernels serve."""
     if conv.channels == 1 and conv.filters < 16 and conv.groups >= conv.filters:
         return Banded.of(conv)
-    return Patches.of(conv) or BlockDiagonal.of(conv) or Packing(conv, conv)
+    return Patchify.of(conv) or BlockDiagonal.of(conv) or Packing(conv, conv)

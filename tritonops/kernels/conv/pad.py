@@ -47,13 +47,13 @@ def _copy_of(
         position = tl.where(copy == 1, original - size, original + size)
     else:
         position = tl.where(copy <= BEFORE, -copy, size - 1 + copy - BEFORE) + tl.zeros_like(original)
-    in_border = ((position < 0) & (position >= -BEFORE)) | ((position >= size) & (position < size + AFTER))
-    exists = (copy == 0) | (in_border & (_original(position, size, MODE) == original))
+    in_padding = ((position < 0) & (position >= -BEFORE)) | ((position >= size) & (position < size + AFTER))
+    exists = (copy == 0) | (in_padding & (_original(position, size, MODE) == original))
     return tl.where(exists & (copy != 0), position, original), exists
 
 
 @triton.jit
-def border_kernel(
+def pad_kernel(
     result: tl.tensor,
     source: tl.tensor,
     layouts: tl.tuple,
@@ -65,19 +65,19 @@ def border_kernel(
     COPIES: tl.constexpr,
     COPY_COUNT: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """A tile of the padded tensor or, given COPIES, of the unpadded one, each element the sum of its copies."""
-    row_tile, column_tile = unravel_static(tl.program_id(0), ((CHANNELS + COLUMNS - 1) // COLUMNS,))
-    channel = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    row_tile, column_tile = unravel_static(tl.program_id(0), ((CHANNELS + BLOCK_N - 1) // BLOCK_N,))
+    channel = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     sizes = decode_sizes(inner_sizes, INDEX)
-    pixel = unravel(row_tile.to(INDEX) * ROWS + tl.arange(0, ROWS), row_sizes)
-    live = pixel[0] < sizes[0]
-    total = widen(tl.zeros((ROWS, COLUMNS), source.dtype.element_ty))
+    pixel = unravel(row_tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), row_sizes)
+    mask = pixel[0] < sizes[0]
+    total = widen(tl.zeros((BLOCK_M, BLOCK_N), source.dtype.element_ty))
     for number in range(COPY_COUNT):
-        read, exists = (pixel[0],), live
+        read, exists = (pixel[0],), mask
         for a in tl.static_range(len(BEFORE)):
             if COPIES is None:
                 read += (_original(pixel[a + 1] - BEFORE[a], sizes[a + 1], MODE),)
@@ -86,7 +86,7 @@ def border_kernel(
                 position, found = _copy_of(pixel[a + 1], copy, sizes[a + 1], BEFORE[a], AFTER[a], MODE)
                 read, exists = read + (position + BEFORE[a],), exists & found
         total += load_tile(source, layouts[1], read, exists, (channel,), channel < CHANNELS, INDEX)
-    store_tile(result, layouts[0], total, pixel, live, (channel,), channel < CHANNELS, INDEX)
+    store_tile(result, layouts[0], total, pixel, mask, (channel,), channel < CHANNELS, INDEX)
 
 
 @cached_plan
@@ -105,15 +105,15 @@ def _plan(target: Target, result: Spec, source: Spec, before: Ints, after: Ints,
         "COPIES": copies if fold else None,
         "COPY_COUNT": math.prod(copies) if fold else 1,
         "CHANNELS": channels,
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
         "INDEX": index_type(*map(tile_reach, specs)),
     }
     grid = (ceil_div(math.prod(shape), rows) * ceil_div(channels, columns),)
-    return Plan(border_kernel, grid, arguments, result.bytes + source.bytes, variant=mode + ", fold" * fold)
+    return Plan(pad_kernel, grid, arguments, result.bytes + source.bytes, variant=mode + ", fold" * fold)
 
 
-def border(
+def pad(
     target: Target,
     result: torch.Tensor,
     source: torch.Tensor,

@@ -6,22 +6,26 @@ import math
 
 from tritonops.geometry import merge_axes, round_up
 from tritonops.kernels.common.views import contiguous, moved, permuted
-from tritonops.kernels.conv import depthwise, depthwise_wgrad, wgrad_pointers
-from tritonops.kernels.conv import implicit_gemm_pointers as gather_pointers
-from tritonops.kernels.conv import implicit_gemm_tma as gather_boxes
-from tritonops.kernels.conv import wgrad_tma as wgrad_boxes
-from tritonops.kernels.conv.depth_to_space import Neighbours
+from tritonops.kernels.conv import (
+    depthwise,
+    depthwise_wgrad,
+    implicit_gemm_pointers,
+    implicit_gemm_tma,
+    wgrad_pointers,
+    wgrad_tma,
+)
+from tritonops.kernels.conv.depth_to_space import DepthToSpace
 from tritonops.kernels.conv.packing import packing_for
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Output
-from tritonops.kernels.gemm.launches import Product, plan_product
-from tritonops.kernels.gemm.matmul_plan import Matmul, is_wide, plan_merged
-from tritonops.kernels.gemm.tiling import Choice, Work
+from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
+from tritonops.kernels.gemm.matmul_plan import MatmulProblem, is_wide, plan_merged
+from tritonops.kernels.gemm.tiling import GemmConfig, Work
 from tritonops.runtime import Spec
 
 
-def _is_pointwise(conv: Conv) -> bool:
+def _is_pointwise(conv: ConvProblem) -> bool:
     """Whether it is a matmul of pixels by a filter, with channel counts that load 16 bytes at a time."""
     wide = all(count * conv.arithmetic.itemsize % 16 == 0 for count in (conv.channels, conv.filters))
     same_pixels = conv.x_sizes == conv.y_sizes and max(conv.stride) == 1 and not any(conv.before)
@@ -33,19 +37,19 @@ def _matrix(weight: Spec) -> Spec:
     return permuted(weight, (0, len(weight.shape) - 1))
 
 
-def _choose(conv: Conv, pointers: list[Choice], boxes: list[Choice], result_size: int) -> Choice:
+def _choose(conv: ConvProblem, pointers: list[GemmConfig], tma: list[GemmConfig], result_size: int) -> GemmConfig:
     # Each box is a kernel to compile and each descriptor costs the host time, which a small problem cannot repay.
-    choices = pointers[:1]
+    configs = pointers[:1]
     if conv.is_large:
-        choices = boxes + choices if boxes else pointers
+        configs = tma + configs if tma else pointers
     work = Work(conv.flops, conv.bytes, result_size, (conv.channels, conv.filters))
-    return tiling.choose(conv.arithmetic, choices, work)
+    return tiling.choose(conv.arithmetic, configs, work)
 
 
-def plan_gather(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: bool) -> Product:
+def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: bool) -> GemmPlan:
     """fprop of x, or dgrad of dy."""
     if _is_pointwise(conv):
-        matmul = Matmul.merged(source, _matrix(weight) if dgrad else moved(_matrix(weight), 0, 1), output)
+        matmul = MatmulProblem.merged(source, _matrix(weight) if dgrad else moved(_matrix(weight), 0, 1), output)
         *images, pixels, _ = matmul.a.shape
         # Channels-first, each image is a matmul of its own, which pays unless its last tile is mostly empty.
         snug = images == [1] or (len(images) == 1 and round_up(pixels, 128) <= 1.15 * pixels)
@@ -55,28 +59,31 @@ def plan_gather(conv: Conv, source: Spec, weight: Spec, output: Output, dgrad: b
     if packing is None:
         return depthwise.plan(conv, source, weight, output, dgrad)
     if packing.dense is conv:
-        packing = Neighbours.of(conv, dgrad) or packing
+        packing = DepthToSpace.of(conv, dgrad) or packing
 
-    gather = packing.gather(dgrad)
-    rewritten = packing.result(output, gather)
-    written = Output(contiguous(gather.result_shape, source.dtype)) if rewritten else output
-    choice = _choose(
-        packing.dense, gather_pointers.choices(gather, written), gather_boxes.choices(gather, written), written.y.numel
+    gemm = packing.gemm(dgrad)
+    rewritten = packing.result(output, gemm)
+    written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
+    config = _choose(
+        packing.dense,
+        implicit_gemm_pointers.configs(gemm, written),
+        implicit_gemm_tma.configs(gemm, written),
+        written.y.numel,
     )
-    form = gather_pointers if choice.box is None else gather_boxes
-    repacks = packing.activation(source, gather.depth), packing.weight(weight, gather)
+    form = implicit_gemm_pointers if config.box is None else implicit_gemm_tma
+    repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm)
     target = conv.arithmetic.target
-    return plan_product(
+    return plan_gemm(
         target,
-        lambda into: form.plan(gather, choice, into).doing(conv.flops),
+        lambda into: form.plan(gemm, config, into).doing(conv.flops),
         output,
-        choice.splits,
+        config.splits,
         repacks,
         rewritten,
     )
 
 
-def plan_wgrad(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
+def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     """The operands of the product are x, then dy."""
     if _is_pointwise(conv):
         pixels, strides = merge_axes(x.shape[:-1], x.strides, dy.strides)
@@ -87,19 +94,19 @@ def plan_wgrad(conv: Conv, x: Spec, dy: Spec, output: Output) -> Product:
             )
             if is_wide(a) and is_wide(b):
                 transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
-                return plan_merged(conv.arithmetic, Matmul.merged(moved(a, 0, 1), b, transposed))
+                return plan_merged(conv.arithmetic, MatmulProblem.merged(moved(a, 0, 1), b, transposed))
     packing = packing_for(conv)
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)
 
     dense = packing.dense
-    choice = _choose(
-        dense, wgrad_pointers.choices(dense), wgrad_boxes.choices(dense), math.prod(packing.dense_weight_shape)
+    config = _choose(
+        dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), math.prod(packing.dense_weight_shape)
     )
-    form = wgrad_pointers if choice.box is None else wgrad_boxes
+    form = wgrad_pointers if config.box is None else wgrad_tma
     repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
     output, rewritten = packing.weight_gradient(output)
     target = conv.arithmetic.target
-    return plan_product(
-        target, lambda into: form.plan(dense, choice, into).doing(conv.flops), output, choice.splits, repacks, rewritten
+    return plan_gemm(
+        target, lambda into: form.plan(dense, config, into).doing(conv.flops), output, config.splits, repacks, rewritten
     )

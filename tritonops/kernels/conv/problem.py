@@ -10,7 +10,7 @@ from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.offline import gates
 
 
-class Conv(NamedTuple):
+class ConvProblem(NamedTuple):
     """Always in the terms of fprop, whichever pass is wanted: x has `channels`, y has `filters`, in each group."""
 
     arithmetic: Arithmetic

@@ -12,31 +12,31 @@ from tritonops.geometry import Ints, ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes, is_inside, widen
 from tritonops.kernels.common.tile_io import Layout, load_tile, runs_along_rows
 from tritonops.kernels.common.views import tile_reach
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.runtime import Spec
 
 _MOST_TAPS = 8  # held in registers at once; a longer filter goes by chunks
 _MOST_LOADS = 21
 
 
-class Walk(NamedTuple):
+class SourceWalk(NamedTuple):
     """Along one axis, position p and tap t read the source at (p × pace + t × step + offset) / divisor, if exact."""
 
     pace: int
     step: int
     divisor: int
-    strip: int  # results for each position: 1 but on the strip's axis
+    results: int  # results for each position: 1 but on the strip's axis
 
 
-class Table(NamedTuple):
+class TapTable(NamedTuple):
     """What one strip reads for one chunk of taps."""
 
     offsets: Ints  # of the distinct source columns
     uses: tuple[Ints, ...]  # for each result and tap, which of those; -1 where the stride leaves none
 
 
-class Strips(NamedTuple):
-    conv: Conv
+class RegisterBlocking(NamedTuple):
+    conv: ConvProblem
     dgrad: bool
     axis: int
     length: int
@@ -44,18 +44,18 @@ class Strips(NamedTuple):
     channels_first: bool
 
     @classmethod
-    def of(cls, conv: Conv, source: Spec, dgrad: bool, lengths: Ints = (8, 4, 2)) -> Strips:
+    def of(cls, conv: ConvProblem, source: Spec, dgrad: bool, lengths: Ints = (8, 4, 2)) -> RegisterBlocking:
         """Threads lie along memory, so where that is the width, strips go down the height."""
         channels_first = runs_along_rows(source.strides, 1 + conv.rank)
         axis = conv.rank - 1 - (channels_first and conv.rank > 1)
         size, stride = (conv.x_sizes if dgrad else conv.y_sizes)[axis], conv.stride[axis]
         lengths = (2,) if channels_first and conv.rank == 1 and conv.kernel[axis] <= 4 else lengths
         for length in lengths:
-            strips = cls(conv, dgrad, axis, length, min(conv.kernel[axis], _MOST_TAPS), channels_first)
+            blocking = cls(conv, dgrad, axis, length, min(conv.kernel[axis], _MOST_TAPS), channels_first)
             regular = not dgrad or length % stride == 0  # every strip then meets the same taps
             snug = length <= 4 or not conv.is_large or ceil_div(size, length) * length <= 1.15 * size
-            if regular and snug and len(strips.table(strips.chunk).offsets) <= _MOST_LOADS:
-                return strips
+            if regular and snug and len(blocking.table(blocking.chunk).offsets) <= _MOST_LOADS:
+                return blocking
         return cls(conv, dgrad, axis, 1, 1, channels_first)
 
     @property
@@ -74,7 +74,7 @@ class Strips(NamedTuple):
     def rows(self) -> int:
         return self.conv.batch * math.prod(self.positions)
 
-    def table(self, taps: int) -> Table:
+    def table(self, taps: int) -> TapTable:
         stride, dilation = self.conv.stride[self.axis], self.conv.dilation[self.axis]
 
         def offset(result: int, tap: int) -> int | None:
@@ -85,7 +85,7 @@ class Strips(NamedTuple):
 
         reads = [[offset(result, tap) for tap in range(taps)] for result in range(self.length)]
         offsets = tuple(sorted({read for row in reads for read in row if read is not None}))
-        return Table(offsets, tuple(tuple(-1 if r is None else offsets.index(r) for r in row) for row in reads))
+        return TapTable(offsets, tuple(tuple(-1 if r is None else offsets.index(r) for r in row) for row in reads))
 
     def tile(self, channels: int) -> tuple[int, int]:
         """Strips by channels: 16 bytes of channels for each of 128 threads, or two strips of one channel."""
@@ -112,9 +112,11 @@ class Strips(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         conv, walks, offsets = self.conv, [], []
         for a, (stride, dilation, before) in enumerate(zip(conv.stride, conv.dilation, conv.before, strict=True)):
-            strip, residue = (self.length, self.residue) if a == self.axis else (1, 0)
+            results, residue = (self.length, self.residue) if a == self.axis else (1, 0)
             walks.append(
-                Walk(strip, -dilation, stride, strip) if self.dgrad else Walk(strip * stride, dilation, 1, strip)
+                SourceWalk(results, -dilation, stride, results)
+                if self.dgrad
+                else SourceWalk(results * stride, dilation, 1, results)
             )
             offsets.append(before - residue if self.dgrad else -before)
         return {
@@ -146,13 +148,13 @@ def replaced(values: tl.tuple, AXIS: tl.constexpr, value: tl.tensor) -> tl.tuple
 
 
 @triton.jit
-def strip_pixel(
+def block_pixel(
     position: tl.tuple, member: tl.tensor, sizes: tl.tuple, walks: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
     """Where this member of each strip lies in the result, and whether that is inside it."""
-    coordinate = position[AXIS + 1] * walks[AXIS].strip + member
-    live = (position[0] < sizes[0]) & (coordinate < sizes[AXIS + 1])
-    return replaced(position, AXIS + 1, coordinate), live
+    coordinate = position[AXIS + 1] * walks[AXIS].results + member
+    mask = (position[0] < sizes[0]) & (coordinate < sizes[AXIS + 1])
+    return replaced(position, AXIS + 1, coordinate), mask
 
 
 @triton.jit
@@ -160,31 +162,31 @@ def load_columns(
     source: tl.tensor,
     layout: Layout,
     position: tl.tuple,
-    live: tl.tensor,
+    mask: tl.tensor,
     channel: tl.tensor,
-    live_channels: tl.tensor,
+    channel_mask: tl.tensor,
     tap: tl.tuple,
     sizes: tl.tuple,
     offsets: tl.tuple,
     walks: tl.tuple,
-    table: Table,
+    table: TapTable,
     AXIS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
     """The source columns that each strip reads for the chunk of taps that starts at `tap`, each loaded once."""
-    pixel = (tl.where(live, position[0], 0),)
+    pixel = (tl.where(mask, position[0], 0),)
     for a in tl.static_range(len(walks)):
         coordinate = position[a + 1] * walks[a].pace + tap[a] * walks[a].step + offsets[a]
-        live &= coordinate % walks[a].divisor == 0
+        mask &= coordinate % walks[a].divisor == 0
         coordinate //= walks[a].divisor
         if a != AXIS:
-            live &= is_inside(coordinate, sizes[a])
-            coordinate = tl.where(live, coordinate, 0)  # a masked load at a negative offset can fault
+            mask &= is_inside(coordinate, sizes[a])
+            coordinate = tl.where(mask, coordinate, 0)  # a masked load at a negative offset can fault
         pixel += (coordinate,)
     columns = ()
     for c in tl.static_range(len(table.offsets)):
         coordinate = pixel[AXIS + 1] + table.offsets[c]
-        inside = live & is_inside(coordinate, sizes[AXIS])
+        inside = mask & is_inside(coordinate, sizes[AXIS])
         rows = replaced(pixel, AXIS + 1, tl.where(inside, coordinate, 0))
-        columns += (unpacked(load_tile(source, layout, rows, inside, (channel,), live_channels, INDEX)),)
+        columns += (unpacked(load_tile(source, layout, rows, inside, (channel,), channel_mask, INDEX)),)
     return columns

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, dense_strides
-from tritonops.kernels.conv.problem import Axis, Conv
-from tritonops.kernels.gemm.launches import Box
+from tritonops.kernels.conv.problem import Axis, ConvProblem
+from tritonops.kernels.gemm.launches import TmaDescriptor
 from tritonops.offline import gates
 
 # Triton 3.6 cannot launch a descriptor inside a tuple, so a kernel has an argument for each that it may need.
@@ -25,10 +25,10 @@ def descriptor_count(axes: tuple[Axis, ...]) -> int:
     return math.prod(axis.period for axis in axes)
 
 
-def is_describable(conv: Conv, sizes: Ints, pitch: int, axes: tuple[Axis, ...]) -> bool:
+def is_describable(conv: ConvProblem, sizes: Ints, pitch: int, axes: tuple[Axis, ...]) -> bool:
     """Descriptors have five axes at most, strides of whole 16 bytes, and are never empty."""
     return (
-        conv.arithmetic.descriptors
+        conv.arithmetic.tma
         and conv.rank <= 3
         and pitch * conv.arithmetic.itemsize % 16 == 0
         and descriptor_count(axes) <= MOST_DESCRIPTORS
@@ -59,7 +59,7 @@ def box_shapes(sizes: Ints, pixels: int) -> list[Ints]:
     return shapes[::-1]
 
 
-def snug_shapes(conv: Conv, sizes: Ints, pixels: int) -> list[Ints]:
+def snug_shapes(conv: ConvProblem, sizes: Ints, pixels: int) -> list[Ints]:
     """`box_shapes`; and, if all of those hang far over the edges of a problem that is worth it, one more.
 
     A batch that is a power of two gets the best box of any, since it seldom changes. Other batches tend to come in
@@ -79,10 +79,12 @@ def snug_shapes(conv: Conv, sizes: Ints, pixels: int) -> list[Ints]:
     return shapes
 
 
-def source_boxes(conv: Conv, sizes: Ints, channels: int, axes: tuple[Axis, ...], block: Ints) -> tuple[Box | None, ...]:
+def source_descriptors(
+    conv: ConvProblem, sizes: Ints, channels: int, axes: tuple[Axis, ...], block: Ints
+) -> tuple[TmaDescriptor | None, ...]:
     """The descriptors of a packed source, in the order that `select_descriptor` counts them."""
     batch_stride, *strides, _ = dense_strides((conv.batch, *sizes, channels))
-    boxes = []
+    descriptors = []
     for taps in itertools.product(*(range(axis.period) for axis in axes)):
         shape, steps, offset = [conv.batch], [batch_stride], 0
         for tap, axis, before, size, stride in zip(taps, axes, conv.before, sizes, strides, strict=True):
@@ -90,8 +92,8 @@ def source_boxes(conv: Conv, sizes: Ints, channels: int, axes: tuple[Axis, ...],
             shape.append(ceil_div(size - remainder, axis.jump))
             steps.append(stride * axis.jump)
             offset += remainder * stride
-        boxes.append(Box([*shape, channels], [*steps, 1], list(block), offset))
-    return (*boxes, *[None] * (MOST_DESCRIPTORS - len(boxes)))
+        descriptors.append(TmaDescriptor([*shape, channels], [*steps, 1], list(block), offset))
+    return (*descriptors, *[None] * (MOST_DESCRIPTORS - len(descriptors)))
 
 
 @triton.jit

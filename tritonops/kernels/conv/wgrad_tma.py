@@ -18,18 +18,18 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.conv import tma as boxes
-from tritonops.kernels.conv.problem import Conv
+from tritonops.kernels.conv import tma
+from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
-from tritonops.kernels.gemm.launches import Box, Main
-from tritonops.kernels.gemm.tiling import Choice, Tile, zero_product
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.launches import MainLaunch, TmaDescriptor
+from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 from tritonops.runtime import Plan
 
 
 @triton.jit
-def conv_wgrad_by_boxes(
+def conv_wgrad_tma(
     dw: tl.tensor,
     extras: Extras,
     alpha: tl.float64,
@@ -57,27 +57,27 @@ def conv_wgrad_by_boxes(
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     TAPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ROWS filters by COLUMNS channels of one group, for TAPS taps, summed over one split of the boxes of pixels.
+    """BLOCK_M filters by BLOCK_N channels of one group, for TAPS taps, summed over one split of the boxes of pixels.
 
     The taps share each box of dy, which keeps a layer with few channels from waiting on loads.
     """
     RANK: tl.constexpr = len(axes)
     _, group, row_tile, column_tile, tap_tile = unravel_static(tl.program_id(0), PROGRAMS)
-    first_filter, first_channel = row_tile * ROWS, column_tile * COLUMNS
+    first_filter, first_channel = row_tile * BLOCK_M, column_tile * BLOCK_N
     padding = decode_sizes(before, tl.int32)
-    taps, sources, shifts, products = (), (), (), ()
+    taps, sources, shifts, accs = (), (), (), ()
     for t in tl.static_range(TAPS):
         tap, shift = unravel_static(tap_tile * TAPS + t, KERNEL)[1:], (0,)
         for a in tl.static_range(RANK):
             shift += (floor_divide(tap[a] * axes[a].step - padding[a], axes[a].jump),)
         sources += (select_descriptor((x_0, x_1, x_2, x_3, x_4, x_5, x_6, x_7), tap, axes, SOURCES),)
-        taps, shifts, products = taps + (tap,), shifts + (shift,), products + (zero_product(ROWS, COLUMNS, dy.dtype),)
+        taps, shifts, accs = taps + (tap,), shifts + (shift,), accs + (zero_accumulator(BLOCK_M, BLOCK_N, dy.dtype),)
 
     # The last split may run past the last image, where boxes are all zeros.
     limits = decode_sizes(counts, tl.int32)  # (steps, boxes along each spatial axis...)
@@ -87,26 +87,26 @@ def conv_wgrad_by_boxes(
         corner = ()
         for a in tl.static_range(RANK + 1):
             corner += (box[a] * BOX[a],)
-        grads = dy.load(corner + (group * PITCHES[1] + first_filter,)).reshape(DEPTH, ROWS).T
+        grads = dy.load(corner + (group * PITCHES[1] + first_filter,)).reshape(BLOCK_K, BLOCK_M).T
         summed = ()
         for t in tl.static_range(TAPS):
             start = ()
             for a in tl.static_range(RANK + 1):
                 start += (corner[a] + shifts[t][a],)
-            pixels = sources[t].load(start + (group * PITCHES[0] + first_channel,)).reshape(DEPTH, COLUMNS)
-            summed += (tl.dot(grads, pixels, products[t], input_precision=PRECISION),)
-        products, box = summed, advance(box, limits)
+            pixels = sources[t].load(start + (group * PITCHES[0] + first_channel,)).reshape(BLOCK_K, BLOCK_N)
+            summed += (tl.dot(grads, pixels, accs[t], input_precision=PRECISION),)
+        accs, box = summed, advance(box, limits)
 
-    row, column = first_filter + tl.arange(0, ROWS), first_channel + tl.arange(0, COLUMNS)
+    row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
     filters, scalars = (group * FILTERS + row,), (alpha, beta, slope)
     for t in tl.static_range(TAPS):
         elements = taps[t] + (column,)
-        finish(
-            products[t], 0, filters, row < FILTERS, elements, column < CHANNELS, dw, extras, scalars, epilogue, INDEX
+        apply_epilogue(
+            accs[t], 0, filters, row < FILTERS, elements, column < CHANNELS, dw, extras, scalars, epilogue, INDEX
         )
 
 
-def _tiles(conv: Conv) -> list[Tile]:
+def _tiles(conv: ConvProblem) -> list[GemmTile]:
     columns = min(max(next_power_of_2(conv.channels), 32), 256)
     tiles = []
     for rows, warps in [(64, 4)] + [(128, 8), (128, 4), (256, 8)] * (conv.filters > 64):
@@ -118,42 +118,42 @@ def _tiles(conv: Conv) -> list[Tile]:
             most = most if width >= min(columns, 64) else 0
             # With just two, ptxas serialises the matmuls.
             taps = max((count for count in (1, 3, 4, 5) if count <= most and conv.taps % count == 0), default=0)
-            tiles += [Tile(rows, width, 64, warps, taps)] * (taps > 0)
+            tiles += [GemmTile(rows, width, 64, warps, taps)] * (taps > 0)
     return tiling.fitting(conv.arithmetic, tiles)
 
 
-def choices(conv: Conv) -> list[Choice]:
+def configs(conv: ConvProblem) -> list[GemmConfig]:
     # Both operands are transposed blocks, which tensor cores read only of 16-bit types.
     if conv.arithmetic.itemsize != 2 or not (
-        boxes.is_describable(conv, conv.x_sizes, conv.pitch(conv.channels), conv.axes())
+        tma.is_describable(conv, conv.x_sizes, conv.pitch(conv.channels), conv.axes())
         and conv.pitch(conv.filters) % 8 == 0
         and conv.batch
     ):
         return []
     sizes = (conv.batch, *conv.y_sizes)
-    box = min(boxes.snug_shapes(conv, sizes, 64), key=lambda shape: math.prod(boxes.box_counts(sizes, shape)))
-    steps = math.prod(boxes.box_counts(sizes, box))
-    return [Choice(tile, math.prod(_programs(conv, tile)), steps, box) for tile in _tiles(conv)]
+    box = min(tma.snug_shapes(conv, sizes, 64), key=lambda shape: math.prod(tma.box_counts(sizes, shape)))
+    steps = math.prod(tma.box_counts(sizes, box))
+    return [GemmConfig(tile, math.prod(_programs(conv, tile)), steps, box) for tile in _tiles(conv)]
 
 
-def _programs(conv: Conv, tile: Tile) -> tuple[int, ...]:
-    return conv.groups, ceil_div(conv.filters, tile.rows), ceil_div(conv.channels, tile.columns), conv.taps // tile.dots
+def _programs(conv: ConvProblem, tile: GemmTile) -> tuple[int, ...]:
+    return conv.groups, ceil_div(conv.filters, tile.m), ceil_div(conv.channels, tile.n), conv.taps // tile.dots
 
 
-def plan(conv: Conv, choice: Choice, output: Output) -> Main:
-    tile, box, axes = choice.tile, choice.box or (), conv.axes()
+def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
+    tile, box, axes = config.tile, config.box or (), conv.axes()
     pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
-    steps, counts = ceil_div(int(choice.steps), choice.splits), boxes.box_counts(conv.y_sizes, box[1:])
+    steps, counts = ceil_div(int(config.steps), config.splits), tma.box_counts(conv.y_sizes, box[1:])
     y_shape = (conv.batch, *conv.y_sizes, conv.groups * pitches[1])
-    dy = Box(list(y_shape), list(dense_strides(y_shape)), [*box, tile.rows])
-    x = boxes.source_boxes(conv, conv.x_sizes, conv.groups * pitches[0], axes, (*box, tile.columns))
+    dy = TmaDescriptor(list(y_shape), list(dense_strides(y_shape)), [*box, tile.m])
+    x = tma.source_descriptors(conv, conv.x_sizes, conv.groups * pitches[0], axes, (*box, tile.n))
     arguments = {
         "epilogue": output.epilogue(1),
         "box_counts": encode_divisors(counts),
         "before": encode_sizes(conv.before),
         "counts": encode_sizes((steps, *counts)),
         "axes": constants(axes),
-        "SOURCES": boxes.descriptor_count(axes),
+        "SOURCES": tma.descriptor_count(axes),
         "BOX": box,
         "PROGRAMS": _programs(conv, tile),
         "KERNEL": conv.kernel,
@@ -162,10 +162,10 @@ def plan(conv: Conv, choice: Choice, output: Output) -> Main:
         "FILTERS": conv.filters,
         "TAPS": tile.dots,
         "INDEX": index_type(output.reach),
-        **choice.arguments(conv.arithmetic),
+        **config.arguments(conv.arithmetic),
     }
-    issued = choice._replace(steps=steps * choice.splits).issued_flops
+    issued = config._replace(steps=steps * config.splits).issued_flops
     variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1)
-    grid, traffic = (choice.tiles, choice.splits), conv.x_bytes + conv.y_bytes + output.bytes
-    main = Plan(conv_wgrad_by_boxes, grid, arguments, traffic, conv.flops, issued, variant)
-    return Main(main, boxes=(x, (dy,)))
+    grid, traffic = (config.tiles, config.splits), conv.x_bytes + conv.y_bytes + output.bytes
+    main = Plan(conv_wgrad_tma, grid, arguments, traffic, conv.flops, issued, variant)
+    return MainLaunch(main, descriptors=(x, (dy,)))

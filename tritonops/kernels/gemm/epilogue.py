@@ -14,8 +14,8 @@ import triton.language as tl
 from tritonops.kernels.common.activations import activate, times_derivative
 from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import broadcast, tile_reach
-from tritonops.kernels.common.welford import store_tile_moments
-from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_moments
+from tritonops.kernels.common.welford import store_tile_welford
+from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_stats
 from tritonops.runtime import Spec
 
 
@@ -34,7 +34,7 @@ class Extras(NamedTuple):
     bias: Any = None
     residual: Any = None
     preactivation: Any = None  # written, with the strides of y, for a backward that cannot work from y
-    moments: Any = None  # written: the count, mean and M2 of each tile's channels
+    welford: Any = None  # written: the count, mean and M2 of each tile's channels
     norm: Any = None  # a batch norm's `Parameters`: applied, or with `upstream` differentiated
     upstream: Any = None
 
@@ -114,12 +114,12 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def turned_slices(product: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
+def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
     """The transpose of a dot's result. For `_go_upstream` it may come in two halves, which wait already rounded."""
     if SLICES == 1:
-        slices = (product.T,)
+        slices = (acc.T,)
     else:
-        halves = product.to(y.dtype.element_ty).reshape(product.shape[0], 2, product.shape[1] // 2)
+        halves = acc.to(y.dtype.element_ty).reshape(acc.shape[0], 2, acc.shape[1] // 2)
         first, second = halves.permute(0, 2, 1).split()
         slices = (first.T, second.T)
     return slices
@@ -128,7 +128,7 @@ def turned_slices(product: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.
 @triton.jit
 def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
     """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
-    mean, var = load_moments(norm, epilogue.norm_steps, column, 1, DTYPE)
+    mean, var = load_stats(norm, epilogue.norm_steps, column, 1, DTYPE)
     eps = tl.full((), epilogue.EPS, DTYPE)
     gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
     return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
@@ -146,26 +146,26 @@ def _go_forward(
     INDEX: tl.constexpr,
 ) -> None:
     alpha, beta, slope = scalars
-    rows, live_rows, columns, live_columns = lanes
+    rows, row_mask, columns, column_mask = lanes
     channel = columns[len(columns) - 1]
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
     if extras.bias is not None:
-        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, live_columns, other=0).to(z.dtype)[None, :]
+        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, column_mask, other=0).to(z.dtype)[None, :]
     if epilogue.EPS is not None:
-        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, live_columns), z.dtype)
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, column_mask), z.dtype)
         z = z * factor + (shift - mean * factor)
     if extras.residual is not None:
-        residual = load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
+        residual = load_tile(extras.residual, epilogue.residual, rows, row_mask, columns, column_mask, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
     # Both are rounded before either is stored, which halves the registers that wait.
     argument, result = z.to(y.dtype.element_ty), activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
-    store_tile(y, epilogue.y, result, rows, live_rows, columns, live_columns, INDEX)
+    store_tile(y, epilogue.y, result, rows, row_mask, columns, column_mask, INDEX)
     if extras.preactivation is not None:
-        store_tile(extras.preactivation, epilogue.y, argument, rows, live_rows, columns, live_columns, INDEX)
-    if extras.moments is not None:  # of y as it is stored, after rounding
+        store_tile(extras.preactivation, epilogue.y, argument, rows, row_mask, columns, column_mask, INDEX)
+    if extras.welford is not None:  # of y as it is stored, after rounding
         stored = result.to(z.dtype)
-        store_tile_moments(extras.moments, tile, stored, live_rows, channel, live_columns, epilogue.CHANNELS)
+        store_tile_welford(extras.welford, tile, stored, row_mask, channel, column_mask, epilogue.CHANNELS)
 
 
 @triton.jit
@@ -185,36 +185,36 @@ def _go_upstream(
     """
     STORED: tl.constexpr = y.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
-    rows, live_rows, columns, live_columns = lanes
+    rows, row_mask, columns, column_mask = lanes
     upstream, channel = extras.upstream, columns[len(columns) - 1]
     grad = grad.to(STORED)
     if extras.residual is not None:
-        grad += load_tile(extras.residual, epilogue.residual, rows, live_rows, columns, live_columns, INDEX)
+        grad += load_tile(extras.residual, epilogue.residual, rows, row_mask, columns, column_mask, INDEX)
     if upstream.gate is not None:
-        at = load_tile(upstream.gate, epilogue.y, rows, live_rows, columns, live_columns, INDEX)
+        at = load_tile(upstream.gate, epilogue.y, rows, row_mask, columns, column_mask, INDEX)
         grad = times_derivative(grad.to(WIDE), at.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
     if upstream.unnormalized is not None:
-        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, live_columns), WIDE)
-        centered = load_tile(upstream.unnormalized, epilogue.y, rows, live_rows, columns, live_columns, INDEX) - mean
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, column_mask), WIDE)
+        centered = load_tile(upstream.unnormalized, epilogue.y, rows, row_mask, columns, column_mask, INDEX) - mean
         if upstream.gate is None:
             grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
-    store_tile(y, epilogue.y, grad, rows, live_rows, columns, live_columns, INDEX)
+    store_tile(y, epilogue.y, grad, rows, row_mask, columns, column_mask, INDEX)
     if upstream.bias_sums is not None:
-        terms = tl.where(live_rows[:, None], grad, 0).to(WIDE)
+        terms = tl.where(row_mask[:, None], grad, 0).to(WIDE)
         part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
         if upstream.scale_sums is not None:
-            tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, live_columns)
-        tl.store(upstream.bias_sums + part, tl.sum(terms, 0), live_columns)
+            tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, column_mask)
+        tl.store(upstream.bias_sums + part, tl.sum(terms, 0), column_mask)
 
 
 @triton.jit
-def finish(
-    product: tl.tensor,
+def apply_epilogue(
+    acc: tl.tensor,
     tile: tl.tensor,
     rows: tl.tuple,
-    live_rows: tl.tensor,
+    row_mask: tl.tensor,
     columns: tl.tuple,
-    live_columns: tl.tensor,
+    column_mask: tl.tensor,
     y: tl.tensor,
     extras: Extras,
     scalars: tl.tuple,
@@ -226,8 +226,8 @@ def finish(
     The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for moments and sums. Axis 1 of
     every product's grid is the split of its reduction, which `rows` leaves out.
     """
-    lanes = ((tl.program_id(1),) + rows, live_rows, columns, live_columns)
+    lanes = ((tl.program_id(1),) + rows, row_mask, columns, column_mask)
     if epilogue.UPSTREAM:
-        _go_upstream(product, tile, lanes, y, extras, scalars[2], epilogue, INDEX)
+        _go_upstream(acc, tile, lanes, y, extras, scalars[2], epilogue, INDEX)
     else:
-        _go_forward(product, tile, lanes, y, extras, scalars, epilogue, INDEX)
+        _go_forward(acc, tile, lanes, y, extras, scalars, epilogue, INDEX)

@@ -23,7 +23,7 @@ from tritonops.kernels.common.tile_io import layout_of, load_tile, runs_along_ro
 from tritonops.kernels.common.views import contiguous, moved, tile_reach
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
 from tritonops.kernels.gemm.repack import memory_tile
-from tritonops.kernels.gemm.split_k import Terms, plan_split_sum
+from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 Tensor = torch.Tensor
@@ -42,34 +42,34 @@ def epilogue_backward_kernel(
     ACTIVATION: tl.constexpr,
     ORDER: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """COLUMNS channels over one split of the rows. `z`, `dz` and `partials` are each None if not wanted."""
-    COLUMN_TILES: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+    """BLOCK_N channels over one split of the rows. `z`, `dz` and `partials` are each None if not wanted."""
+    COLUMN_TILES: tl.constexpr = (CHANNELS + BLOCK_N - 1) // BLOCK_N
     split = (tl.program_id(0) // COLUMN_TILES).to(INDEX)
-    channel = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
-    columns, live_columns = (channel,), channel < CHANNELS
+    channel = tl.program_id(0) % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+    columns, column_mask = (channel,), channel < CHANNELS
     row_count, steps = decode_sizes(counts, INDEX)
-    total = widen(tl.zeros((ROWS, COLUMNS), dy.dtype.element_ty))
+    total = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.dtype.element_ty))
     for step in range(steps):
-        row = (split * steps + step) * ROWS + tl.arange(0, ROWS)
-        live = row < row_count
+        row = (split * steps + step) * BLOCK_M + tl.arange(0, BLOCK_M)
+        mask = row < row_count
         rows = unravel(row, row_sizes)
-        grad = widen(load_tile(dy, layouts[0], rows, live, columns, live_columns, INDEX))
+        grad = widen(load_tile(dy, layouts[0], rows, mask, columns, column_mask, INDEX))
         if z is not None:
-            at = widen(load_tile(z, layouts[1], rows, live, columns, live_columns, INDEX))
+            at = widen(load_tile(z, layouts[1], rows, mask, columns, column_mask, INDEX))
             grad = (
                 times_derivative(grad, at, slope, ACTIVATION)
                 if ORDER == 1
                 else grad * second_derivative(at, ACTIVATION)
             )
         if dz is not None:
-            store_tile(dz, layouts[2], grad, rows, live, columns, live_columns, INDEX)
+            store_tile(dz, layouts[2], grad, rows, mask, columns, column_mask, INDEX)
         total += grad
     if partials is not None:
-        tl.store(partials + split * CHANNELS + channel, tl.sum(total, 0), live_columns)
+        tl.store(partials + split * CHANNELS + channel, tl.sum(total, 0), column_mask)
 
 
 @cached_plan
@@ -99,15 +99,19 @@ def _plan(
         "ACTIVATION": activation,
         "ORDER": order,
         "CHANNELS": channels,
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
         "INDEX": index_type(count, splits * channels, *(spec.span + tile_reach(spec) for spec in specs)),
     }
     moved_bytes = tensors[0].bytes + sum(spec.bytes for spec in tensors[1:] if spec is not tensors[0])
     variant = f"{activation}, order {order}" + ", sums" * sums
     main = Plan(epilogue_backward_kernel, (splits * column_tiles,), arguments, moved_bytes, variant=variant)
     partials = contiguous((splits, 1, channels), accumulator_dtype(specs[0].dtype))
-    return main, partials, plan_split_sum(target, Output(contiguous((1, channels), specs[0].dtype)), Terms(partials))[0]
+    return (
+        main,
+        partials,
+        plan_split_k_reduction(target, Output(contiguous((1, channels), specs[0].dtype)), Terms(partials))[0],
+    )
 
 
 def epilogue_backward(
@@ -126,8 +130,8 @@ def epilogue_backward(
         return
     first = spec_of(dy)
     specs = first, spec_of(z) or first, spec_of(dz) or first
-    main, partial_sums, split_sum = _plan(target, specs, channel_axis, activation, order, dbias is not None)
+    main, partial_sums, reduction = _plan(target, specs, channel_axis, activation, order, dbias is not None)
     partials = None if dbias is None else scratch(dy, partial_sums.shape, partial_sums.dtype)
     launch(main, dy, z, dz, partials, slope)
     if dbias is not None:
-        launch(split_sum, dbias, NO_EXTRAS, 1.0, 1.0, 0.0, partials)
+        launch(reduction, dbias, NO_EXTRAS, 1.0, 1.0, 0.0, partials)

@@ -13,10 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import contiguous, with_axis
-from tritonops.kernels.common.welford import merge_moments
+from tritonops.kernels.common.welford import merge_welford
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Extras, Output
 from tritonops.kernels.gemm.repack import plan_repack
-from tritonops.kernels.gemm.split_k import Terms, plan_split_sum
+from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.runtime import Plan, Spec, Target, launch, scratch
 
 Tensor = torch.Tensor
@@ -25,7 +25,7 @@ _UNUSED = 1  # Triton makes a constant of it, and, unlike None, lets a kernel pu
 
 
 @dataclasses.dataclass
-class Box:
+class TmaDescriptor:
     """A tensor descriptor, but for its address. Loads through it give zeros outside `shape`."""
 
     shape: list[int]
@@ -55,24 +55,24 @@ class Repack(NamedTuple):
         return cls(plan_repack(target, packed, source, shifts), packed.numel, packed.dtype)
 
 
-class Main(NamedTuple):
+class MainLaunch(NamedTuple):
     """The launch that multiplies. Its kernel takes (y, extras, alpha, beta, slope), then the two operands."""
 
     plan: Plan
     row_tiles: int = 0  # how many tiles of rows each channel's moments come in
     # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
-    boxes: tuple[tuple[Box | None, ...], tuple[Box | None, ...]] = ((), ())
+    descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
 
-    def doing(self, flops: int) -> Main:
+    def doing(self, flops: int) -> MainLaunch:
         """For a launch on a rewritten problem, of whose work only the caller's is useful."""
         return self._replace(plan=dataclasses.replace(self.plan, flops=flops))
 
 
-class Product(NamedTuple):
-    main: Main
+class GemmPlan(NamedTuple):
+    main: MainLaunch
     repacks: tuple[Repack | None, Repack | None] = (None, None)
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
-    split_sum: Plan | None = None
+    reduction: Plan | None = None
 
     def run(
         self,
@@ -87,44 +87,44 @@ class Product(NamedTuple):
         stats: Tensor | None = None,
     ) -> None:
         operands: list[Any] = []
-        for tensor, repack, boxes in zip((left, right), self.repacks, self.main.boxes, strict=True):
+        for tensor, repack, descriptors in zip((left, right), self.repacks, self.main.descriptors, strict=True):
             if repack:
                 packed = scratch(tensor, (repack.size,), repack.dtype)
                 launch(repack.plan, packed, tensor)
                 tensor = packed
-            operands += [box.over(tensor) if box else _UNUSED for box in boxes] or [tensor]
+            operands += [each.over(tensor) if each else _UNUSED for each in descriptors] or [tensor]
         if stats is not None:
-            extras = extras._replace(moments=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
-        if self.staging and self.split_sum:
+            extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
+        if self.staging and self.reduction:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
             # alpha comes first, because float16 scratch might not hold the product without it.
             launch(self.main.plan, partials, NO_EXTRAS, alpha, 1.0, 0.0, *operands)
-            launch(self.split_sum, y, extras, 1.0, beta, slope, partials)
+            launch(self.reduction, y, extras, 1.0, beta, slope, partials)
         else:
             launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
         if stats is not None:
-            merge_moments(target, extras.moments, stats)
+            merge_welford(target, extras.welford, stats)
 
 
 # Reads the terms of the result from the partial sums, which are (splits, ...).
 Unpacking = Callable[[Spec], Terms]
 
 
-def plan_product(
+def plan_gemm(
     target: Target,
-    plan_main: Callable[[Output], Main],
+    plan_main: Callable[[Output], MainLaunch],
     output: Output,
     splits: int = 1,
     repacks: tuple[Repack | None, Repack | None] = (None, None),
     rewritten: tuple[Ints, Unpacking] | None = None,
-) -> Product:
+) -> GemmPlan:
     """Let the main launch write `output` itself if it can, and scratch for a split sum if not.
 
     `rewritten` is for a main launch that solves another problem than the caller's: the shape of its result, and how
     to read the caller's result from that.
     """
     if splits == 1 and not rewritten:
-        return Product(plan_main(output), repacks)
+        return GemmPlan(plan_main(output), repacks)
     shape, unpack = rewritten or (output.y.shape, Terms)
     one = contiguous(shape, accumulator_dtype(output.y.dtype))
     terms = unpack(with_axis(one, 0, splits, one.numel))
@@ -132,5 +132,5 @@ def plan_product(
         one = one._replace(dtype=output.y.dtype)
         terms = terms._replace(spec=terms.spec._replace(dtype=one.dtype))
     main = plan_main(Output(one, split_stride=one.numel, splits=splits))
-    split_sum, row_tiles = plan_split_sum(target, output, terms)
-    return Product(main._replace(row_tiles=row_tiles), repacks, contiguous((splits, *shape), one.dtype), split_sum)
+    reduction, row_tiles = plan_split_k_reduction(target, output, terms)
+    return GemmPlan(main._replace(row_tiles=row_tiles), repacks, contiguous((splits, *shape), one.dtype), reduction)

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, unravel
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, finish, turned_slices
-from tritonops.kernels.gemm.tiling import zero_product
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.tiling import zero_accumulator
 
 
 @triton.jit
@@ -55,18 +55,18 @@ def matmul_kernel(
     A_FORM: tl.constexpr,
     B_FORM: tl.constexpr,
     PERSISTENT: tl.constexpr,
-    TURNED: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     SLICES: tl.constexpr,
     OPERAND: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One [ROWS, COLUMNS] tile of a @ b, over one split of the reduction.
+    """One [BLOCK_M, BLOCK_N] tile of a @ b, over one split of the reduction.
 
-    A persistent program goes on to further tiles, and loads for the next while it stores the last. A TURNED one
+    A persistent program goes on to further tiles, and loads for the next while it stores the last. A SWAP_AB one
     computes the transpose, which leaves a column in four threads, not in every warp, for an epilogue that sums it.
     """
     m, n, k = decode_strides(sizes, INDEX)
@@ -80,21 +80,23 @@ def matmul_kernel(
         band, column_tile, member = unravel(tile, band_sizes)
         row_tile = band * (band_sizes[1][0] >> 2) + member
         place = unravel(row_tile, batch_sizes)
-        batch, top, left = place[:-1], place[len(place) - 1].to(INDEX) * ROWS, column_tile.to(INDEX) * COLUMNS
+        batch, top, left = place[:-1], place[len(place) - 1].to(INDEX) * BLOCK_M, column_tile.to(INDEX) * BLOCK_N
 
-        product = zero_product(COLUMNS if TURNED else ROWS, ROWS if TURNED else COLUMNS, OPERAND)
+        acc = zero_accumulator(BLOCK_N if SWAP_AB else BLOCK_M, BLOCK_M if SWAP_AB else BLOCK_N, OPERAND)
         for step in range(steps):
-            inner = (tl.program_id(1) * steps + step).to(INDEX) * DEPTH
-            a_block = _load_block(a, a_steps, batch, (top, inner), (m, k), ROWS, DEPTH, A_FORM)
-            b_block = _load_block(b, b_steps, batch, (inner, left), (k, n), DEPTH, COLUMNS, B_FORM)
+            inner = (tl.program_id(1) * steps + step).to(INDEX) * BLOCK_K
+            a_block = _load_block(a, a_steps, batch, (top, inner), (m, k), BLOCK_M, BLOCK_K, A_FORM)
+            b_block = _load_block(b, b_steps, batch, (inner, left), (k, n), BLOCK_K, BLOCK_N, B_FORM)
             if OPERAND.is_int():  # tensor cores have no wide integers
-                product += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
+                acc += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
             else:
-                first_block, second_block = (b_block.T, a_block.T) if TURNED else (a_block, b_block)
-                product = tl.dot(first_block, second_block, product, input_precision=PRECISION, out_dtype=product.dtype)
+                first_block, second_block = (b_block.T, a_block.T) if SWAP_AB else (a_block, b_block)
+                acc = tl.dot(first_block, second_block, acc, input_precision=PRECISION, out_dtype=acc.dtype)
 
-        column, scalars = left + tl.arange(0, COLUMNS), (alpha, beta, slope)
-        slices = turned_slices(product, y, SLICES) if TURNED else (product,)
+        column, scalars = left + tl.arange(0, BLOCK_N), (alpha, beta, slope)
+        slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)
         for s in tl.static_range(SLICES):
-            row, part = top + s * (ROWS // SLICES) + tl.arange(0, ROWS // SLICES), row_tile * SLICES + s
-            finish(slices[s], part, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX)
+            row, part = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES), row_tile * SLICES + s
+            apply_epilogue(
+                slices[s], part, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX
+            )

@@ -13,9 +13,9 @@ from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, enc
 from tritonops.kernels.common.views import contiguous, moved, narrowed, tile_reach
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Extras, Output
-from tritonops.kernels.gemm.launches import Box, Main, Product, Repack, plan_product
+from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack, TmaDescriptor, plan_gemm
 from tritonops.kernels.gemm.matmul import matmul_kernel
-from tritonops.kernels.gemm.tiling import Arithmetic, Choice, Tile, Work
+from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile, Work
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.runtime import Plan, Spec, Target, spec_of
 
@@ -23,11 +23,11 @@ Tensor = torch.Tensor
 
 _SHORT_REDUCTION = 16  # steps; up to here a tile's first loads and its stores are worth overlapping
 # In multiply-adds. Below the first, encoding descriptors would cost the host more than they save the GPU.
-_WORTH_DESCRIPTORS = 2**27
+_WORTH_TMA = 2**27
 _WORTH_A_REPACK = 2**30
 
 
-class Matmul(NamedTuple):
+class MatmulProblem(NamedTuple):
     """(batch..., m, k) @ (batch..., k, n), with as few batch axes as the strides allow, and at least one."""
 
     a: Spec
@@ -35,7 +35,7 @@ class Matmul(NamedTuple):
     output: Output
 
     @classmethod
-    def merged(cls, a: Spec, b: Spec, output: Output) -> Matmul:
+    def merged(cls, a: Spec, b: Spec, output: Output) -> MatmulProblem:
         """Batch axes that `b` is broadcast along join the rows where they can, which makes a linear layer 2-D."""
         *leading, n = output.y.shape
         k, rank = a.shape[-1], len(output.y.shape)
@@ -83,119 +83,122 @@ def _repacked(target: Target, matrix: Spec, inner: int) -> tuple[Spec, Repack]:
     return view, Repack.of(target, packed, source)
 
 
-def _box(matrix: Spec, block: Ints) -> tuple[str, Box]:
+def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
     (batch, *shape), (batch_stride, *strides), form = matrix.shape, matrix.strides, "descriptor"
     if strides[1] != 1:
         shape, strides, block, form = shape[::-1], strides[::-1], block[::-1], "transposed descriptor"
-    return form, Box([batch if batch_stride else 1, *shape], [batch_stride or strides[0], *strides], [1, *block])
+    return form, TmaDescriptor(
+        [batch if batch_stride else 1, *shape], [batch_stride or strides[0], *strides], [1, *block]
+    )
 
 
-def descriptor_tiles(arithmetic: Arithmetic, depth: int) -> list[Tile]:
+def tma_tiles(arithmetic: Arithmetic, depth: int) -> list[GemmTile]:
     shapes = [(64, 64, 4), (128, 64, 4), (64, 128, 4), (128, 128, 4), (64, 256, 4), (128, 256, 8), (256, 128, 8)]
-    return tiling.fitting(arithmetic, (Tile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    return tiling.fitting(arithmetic, (GemmTile(rows, columns, depth, warps) for rows, columns, warps in shapes))
 
 
-def plan_merged(arithmetic: Arithmetic, problem: Matmul) -> Product:
+def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem) -> GemmPlan:
     target, (a, b, output) = arithmetic.target, problem
     (*batch, m, n), k = output.y.shape, a.shape[-1]
     work = output.y.numel * k
     described = [_is_describable(arithmetic, a, -1), _is_describable(arithmetic, b, -2)]
-    worthwhile = work >= _WORTH_DESCRIPTORS or arithmetic.as_large
-    descriptors = arithmetic.descriptors and len(batch) == 1 and worthwhile and max(*batch, m, n, k) < 2**31
+    worthwhile = work >= _WORTH_TMA or arithmetic.as_large
+    tma = arithmetic.tma and len(batch) == 1 and worthwhile and max(*batch, m, n, k) < 2**31
     repacks: list[Repack | None] = [None, None]
-    if descriptors and not all(described) and work >= _WORTH_A_REPACK and min(m, n) >= 256:
+    if tma and not all(described) and work >= _WORTH_A_REPACK and min(m, n) >= 256:
         if not described[0]:
             a, repacks[0] = _repacked(target, a, -1)
         if not described[1]:
             b, repacks[1] = _repacked(target, b, -2)
     else:
-        descriptors = descriptors and all(described)
+        tma = tma and all(described)
 
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
-        tiles = [Tile(32, 32, 8)]
+        tiles = [GemmTile(32, 32, 8)]
     elif not (_loads_wide(a) and _loads_wide(b)):
-        tiles = [tiles[0]._replace(depth=min(tiles[0].depth, 32))]  # narrow loads take many registers
-    ways: list[tuple[Tile, Ints | None]] = [(tile, None) for tile in tiles]
-    if descriptors:
-        ways = [(tile, ()) for tile in descriptor_tiles(arithmetic, tiling.step_depth(arithmetic, k))]
-        if not output.only_stores and k <= _SHORT_REDUCTION * ways[0][0].depth:
+        tiles = [tiles[0]._replace(k=min(tiles[0].k, 32))]  # narrow loads take many registers
+    ways: list[tuple[GemmTile, Ints | None]] = [(tile, None) for tile in tiles]
+    if tma:
+        ways = [(tile, ()) for tile in tma_tiles(arithmetic, tiling.block_k_for(arithmetic, k))]
+        if not output.only_stores and k <= _SHORT_REDUCTION * ways[0][0].k:
             # Such an epilogue is most of the work and cannot be persistent, so a second program must hide it.
             ways = [(tile, box) for tile, box in ways if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
-            ways = [(tile, box) for tile, box in ways if tile.rows <= 128]
-    choices = [
-        Choice(
-            tile, math.prod(batch) * ceil_div(m, tile.rows) * ceil_div(n, tile.columns), ceil_div(k, tile.depth), box
-        )
+            ways = [(tile, box) for tile, box in ways if tile.m <= 128]
+    configs = [
+        GemmConfig(tile, math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n), ceil_div(k, tile.k), box)
         for tile, box in ways
     ]
-    choice = tiling.choose(
-        arithmetic, choices, Work(2 * work, a.bytes + b.bytes + output.bytes, output.y.numel, (k, n))
+    config = tiling.choose(
+        arithmetic, configs, Work(2 * work, a.bytes + b.bytes + output.bytes, output.y.numel, (k, n))
     )
-    return plan_product(
-        target, lambda into: _plan_main(arithmetic, a, b, into, choice), output, choice.splits, (repacks[0], repacks[1])
+    return plan_gemm(
+        target, lambda into: _plan_main(arithmetic, a, b, into, config), output, config.splits, (repacks[0], repacks[1])
     )
 
 
-def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, choice: Choice) -> Main:
-    (*batch, m, n), k, tile = output.y.shape, a.shape[-1], choice.tile
-    steps = max(ceil_div(int(choice.steps), choice.splits), 1)
-    row_tiles, column_tiles = ceil_div(m, tile.rows), ceil_div(n, tile.columns)
+def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config: GemmConfig) -> MainLaunch:
+    (*batch, m, n), k, tile = output.y.shape, a.shape[-1], config.tile
+    steps = max(ceil_div(int(config.steps), config.splits), 1)
+    row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
     band = math.gcd(row_tiles, 8) if column_tiles > 8 else 1
-    forms, programs, stages = ("pointer", "pointer"), choice.tiles, None
-    boxes: tuple[tuple[Box, ...], tuple[Box, ...]] = ((), ())
-    if choice.box is not None:
-        (a_form, a_box), (b_form, b_box) = _box(a, (tile.rows, tile.depth)), _box(b, (tile.depth, tile.columns))
-        forms, boxes = (a_form, b_form), ((a_box,), (b_box,))
+    forms, programs, stages = ("pointer", "pointer"), config.tiles, None
+    descriptors: tuple[tuple[TmaDescriptor, ...], tuple[TmaDescriptor, ...]] = ((), ())
+    if config.box is not None:
+        (a_form, a_descriptor), (b_form, b_descriptor) = (
+            _descriptor(a, (tile.m, tile.k)),
+            _descriptor(b, (tile.k, tile.n)),
+        )
+        forms, descriptors = (a_form, b_form), ((a_descriptor,), (b_descriptor,))
         # A persistent program stores its result through shared memory while the pipeline still holds its own.
         pipeline, room = 3 * tile.loaded * arithmetic.itemsize, arithmetic.target.shared_memory - 2048
         fits = pipeline + tile.area * output.y.dtype.itemsize <= room and output.only_stores
-        together = min(tiling.occupancy(arithmetic, choice)[1], room // (pipeline + tile.area))
+        together = min(tiling.occupancy(arithmetic, config)[1], room // (pipeline + tile.area))
         slots = arithmetic.target.multiprocessors * together
-        if fits and steps <= _SHORT_REDUCTION and choice.splits == 1 and choice.tiles > slots:
+        if fits and steps <= _SHORT_REDUCTION and config.splits == 1 and config.tiles > slots:
             programs, stages = slots, 3
-    persistent, turned = (
-        programs < choice.tiles,
-        choice.box is not None and bool(output.reduces or output.upstream_reads),
+    persistent, swap_ab = (
+        programs < config.tiles,
+        config.box is not None and bool(output.reduces or output.upstream_reads),
     )
-    slices = output.slices(tile.per_thread) if turned else 1
+    slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize
     arguments = {
-        "epilogue": output.epilogue(len(batch) + 1, tile.rows // slices),
+        "epilogue": output.epilogue(len(batch) + 1, tile.m // slices),
         "a_strides": encode_strides(a.strides, width),
         "b_strides": encode_strides(b.strides, width),
         "sizes": encode_strides((m, n, k), width),
-        "counts": encode_sizes((choice.tiles, steps)),
+        "counts": encode_sizes((config.tiles, steps)),
         "band_sizes": encode_divisors((column_tiles, band)),
         "batch_sizes": encode_divisors((*batch[1:], row_tiles)),
         "A_FORM": forms[0],
         "B_FORM": forms[1],
         "PERSISTENT": persistent,
-        "TURNED": turned,
+        "SWAP_AB": swap_ab,
         "SLICES": slices,
         "OPERAND": getattr(tl, str(arithmetic.dtype).removeprefix("torch.")),
         "INDEX": index_type(tile_reach(a), tile_reach(b), output.reach, m, k),
-        **choice.arguments(arithmetic, stages),
+        **config.arguments(arithmetic, stages),
     }
     plan = Plan(
         matmul_kernel,
-        (programs, choice.splits),
+        (programs, config.splits),
         arguments,
         bytes=a.bytes + b.bytes + output.bytes,
         flops=2 * output.y.numel * k,
-        issued_flops=choice._replace(steps=steps * choice.splits).issued_flops,
+        issued_flops=config._replace(steps=steps * config.splits).issued_flops,
         variant=" @ ".join(forms)
         + ", persistent" * persistent
-        + ", turned" * turned
+        + ", swap AB" * swap_ab
         + ", integer" * (not a.dtype.is_floating_point),
     )
-    return Main(plan, math.prod(batch) * row_tiles * slices, boxes)
+    return MainLaunch(plan, math.prod(batch) * row_tiles * slices, descriptors)
 
 
 @tunable_plan
-def plan_matmul(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> Product:
-    return plan_merged(arithmetic, Matmul.merged(a, b, output.broadcast()))
+def plan_matmul(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> GemmPlan:
+    return plan_merged(arithmetic, MatmulProblem.merged(a, b, output.broadcast()))
 
 
 def matmul(
@@ -217,5 +220,5 @@ def matmul(
         output = Output(
             spec_of(y), spec_of(residual), spec_of(bias), activation, preactivation is not None, stats is not None
         )
-        product = plan_matmul(arithmetic, spec_of(a), spec_of(b), output)
-        product.run(target, y, a, b, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+        gemm = plan_matmul(arithmetic, spec_of(a), spec_of(b), output)
+        gemm.run(target, y, a, b, Extras(bias, residual, preactivation), alpha, beta, slope, stats)

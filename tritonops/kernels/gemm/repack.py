@@ -34,8 +34,8 @@ def repack_kernel(
     shifts: tl.tuple,
     widths: tl.tuple,
     column_tiles: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """Copy one tile, with zeros in the columns that the source does not have.
@@ -45,14 +45,14 @@ def repack_kernel(
     """
     source_width, width = decode_strides(widths, INDEX)
     row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
-    row = row_tile.to(INDEX) * ROWS + tl.arange(0, ROWS)
-    column = column_tile.to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)
-    rows, live_rows = unravel(row, row_sizes), row < decode_sizes(row_count, INDEX)[0]
+    row = row_tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = column_tile.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows, row_mask = unravel(row, row_sizes), row < decode_sizes(row_count, INDEX)[0]
     if shifts is None:
-        values = load_tile(source, source_layout, rows, live_rows, (column,), column < source_width, INDEX)
+        values = load_tile(source, source_layout, rows, row_mask, (column,), column < source_width, INDEX)
     else:
-        values = load_shifted(source, source_layout, rows, live_rows, column, shifts, source_width, INDEX)
-    store_tile(packed, packed_layout, values, rows, live_rows, (column,), column < width, INDEX)
+        values = load_shifted(source, source_layout, rows, row_mask, column, shifts, source_width, INDEX)
+    store_tile(packed, packed_layout, values, rows, row_mask, (column,), column < width, INDEX)
 
 
 def encode_widths(*widths: int) -> tuple[Any, ...]:
@@ -99,8 +99,8 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None 
         "shifts": shifts and encode_sizes((*shift_steps, shifts[-1])),
         "widths": encode_widths(source.shape[-1], width),
         "column_tiles": encode_divisors([ceil_div(width, columns)]),
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
         "INDEX": index_type(tile_reach(packed_view), tile_reach(source_view)),
         **register_limit(target, 128),
     }

@@ -19,7 +19,7 @@ from tritonops.kernels.common.indexing import (
     widen,
 )
 from tritonops.kernels.common.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, finish
+from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
 from tritonops.kernels.gemm.repack import encode_widths, memory_tile
 from tritonops.runtime import Plan, Spec, Target
 
@@ -45,7 +45,7 @@ def _in_blocks(pixel: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def split_sum_kernel(
+def split_k_reduce_kernel(
     y: tl.tensor,
     extras: Extras,
     alpha: tl.float64,
@@ -62,36 +62,38 @@ def split_sum_kernel(
     column_tiles: tl.tuple,
     BLOCK: tl.constexpr,
     TERMS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One [ROWS, COLUMNS] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
+    """One [BLOCK_M, BLOCK_N] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
     partial_width, width = decode_strides(widths, INDEX)
     term_count, row_count = decode_sizes(counts, INDEX)
     row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
-    row_tile, column = row_tile.to(INDEX), column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    lane = tl.arange(0, TERMS * ROWS)
-    row = row_tile * ROWS + lane % ROWS
-    total = widen(tl.zeros((TERMS * ROWS, COLUMNS), partials.dtype.element_ty))
+    row_tile, column = row_tile.to(INDEX), column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    lane = tl.arange(0, TERMS * BLOCK_M)
+    row = row_tile * BLOCK_M + lane % BLOCK_M
+    total = widen(tl.zeros((TERMS * BLOCK_M, BLOCK_N), partials.dtype.element_ty))
     for first in range(0, term_count, TERMS):
-        term = first + lane // ROWS
+        term = first + lane // BLOCK_M
         place = unravel(row, row_sizes)
         if BLOCK is not None:
             place = _in_blocks(place, BLOCK)
         rows = unravel(term, term_sizes)[1:] + place
-        live = (term < term_count) & (row < row_count)
+        mask = (term < term_count) & (row < row_count)
         if shifts is None:
-            total += load_tile(partials, layout, rows, live, (column,), column < width, INDEX)
+            total += load_tile(partials, layout, rows, mask, (column,), column < width, INDEX)
         else:
-            total += load_shifted(partials, layout, rows, live, column, shifts, partial_width, INDEX)
-    total = tl.sum(total.reshape(TERMS, ROWS, COLUMNS), 0)
-    row = row_tile * ROWS + tl.arange(0, ROWS)
+            total += load_shifted(partials, layout, rows, mask, column, shifts, partial_width, INDEX)
+    total = tl.sum(total.reshape(TERMS, BLOCK_M, BLOCK_N), 0)
+    row = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
     rows, scalars = unravel(row, row_sizes), (alpha, beta, slope)
-    finish(total, row_tile, rows, row < row_count, (column,), column < width, y, extras, scalars, epilogue, INDEX)
+    apply_epilogue(
+        total, row_tile, rows, row < row_count, (column,), column < width, y, extras, scalars, epilogue, INDEX
+    )
 
 
-def plan_split_sum(target: Target, output: Output, summed: Terms) -> tuple[Plan, int]:
+def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tuple[Plan, int]:
     """Also returns the number of row tiles."""
     partials, shifts, block = summed
     *row_sizes, width = output.y.shape
@@ -112,11 +114,11 @@ def plan_split_sum(target: Target, output: Output, summed: Terms) -> tuple[Plan,
         "column_tiles": encode_divisors([ceil_div(width, columns)]),
         "BLOCK": block or None,
         "TERMS": terms,
-        "ROWS": rows,
-        "COLUMNS": columns,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
         "INDEX": index_type(output.reach, partials.span + terms * partials.strides[0]),
     }
     row_tiles = ceil_div(row_count, rows)
     grid = (row_tiles * ceil_div(width, columns),)
     variant = "shifted" if shifts else f"{terms} at a time" + ", from blocks" * bool(block)
-    return Plan(split_sum_kernel, grid, arguments, partials.bytes + output.bytes, variant=variant), row_tiles
+    return Plan(split_k_reduce_kernel, grid, arguments, partials.bytes + output.bytes, variant=variant), row_tiles

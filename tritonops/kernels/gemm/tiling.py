@@ -41,7 +41,7 @@ class Arithmetic(NamedTuple):
     target: Target
     dtype: torch.dtype
     precision: str  # tl.dot's input_precision
-    descriptors: bool
+    tma: bool
     as_large: bool = False  # plan as for a large problem, so that a check reaches every kernel on small tensors
 
     @classmethod
@@ -62,8 +62,8 @@ class Arithmetic(NamedTuple):
 @functools.cache
 def _arithmetic(target: Target, dtype: torch.dtype, tf32: bool, portable: bytes | None) -> Arithmetic:
     tf32 = tf32 and (target.capability >= 80 or target.arch == "gfx942")
-    descriptors = target.has_descriptors and (dtype in (torch.float16, torch.bfloat16) or tf32)
-    return Arithmetic(target, dtype, "tf32" if tf32 else "ieee", descriptors and portable in (None, b"", b"0"))
+    tma = target.has_tma and (dtype in (torch.float16, torch.bfloat16) or tf32)
+    return Arithmetic(target, dtype, "tf32" if tf32 else "ieee", tma and portable in (None, b"", b"0"))
 
 
 class Work(NamedTuple):
@@ -73,32 +73,32 @@ class Work(NamedTuple):
     channels: tuple[int, int]  # that it sums over, and that it gives
 
 
-class Tile(NamedTuple):
+class GemmTile(NamedTuple):
     """One step of a program multiplies [rows, depth] by [depth, columns], for each of `dots` right operands."""
 
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
     warps: int = 4
     dots: int = 1
 
     @property
     def loaded(self) -> int:
-        return (self.rows + self.columns * self.dots) * self.depth
+        return (self.m + self.n * self.dots) * self.k
 
     @property
     def area(self) -> int:
-        return self.rows * self.columns * self.dots
+        return self.m * self.n * self.dots
 
     @property
     def per_thread(self) -> int:
         return self.area // (32 * self.warps)
 
 
-class Choice(NamedTuple):
+class GemmConfig(NamedTuple):
     """One way to run a product."""
 
-    tile: Tile
+    tile: GemmTile
     tiles: int  # how many cover the result
     steps: float  # of one tile's reduction, on average
     box: Ints | None = None  # None for pointers; else descriptors, whose boxes span these many pixels on each axis
@@ -108,16 +108,16 @@ class Choice(NamedTuple):
 
     @property
     def issued_flops(self) -> int:
-        return round(2 * self.tile.area * self.tile.depth * self.tiles * self.steps)
+        return round(2 * self.tile.area * self.tile.k * self.tiles * self.steps)
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every product's kernel takes."""
         small = self.box is None and self.tile.warps == 4
         return {
             **(register_limit(arithmetic.target, 255) if small else {}),
-            "ROWS": self.tile.rows,
-            "COLUMNS": self.tile.columns,
-            "DEPTH": self.tile.depth,
+            "BLOCK_M": self.tile.m,
+            "BLOCK_N": self.tile.n,
+            "BLOCK_K": self.tile.k,
             "PRECISION": arithmetic.precision,
             "num_warps": self.tile.warps,
             "num_stages": stages or occupancy(arithmetic, self)[0],
@@ -125,41 +125,43 @@ class Choice(NamedTuple):
 
 
 @triton.jit
-def zero_product(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
+def zero_accumulator(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     """An accumulator for operands of this type."""
-    return tl.zeros((ROWS, COLUMNS), tl.int64 if OPERAND.is_int() else tl.float64 if OPERAND.is_fp64() else tl.float32)
+    return tl.zeros(
+        (BLOCK_M, BLOCK_N), tl.int64 if OPERAND.is_int() else tl.float64 if OPERAND.is_fp64() else tl.float32
+    )
 
 
-def occupancy(arithmetic: Arithmetic, choice: Choice) -> tuple[int, int]:
+def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
     """The stages of the pipeline, and how many programs then share a multiprocessor.
 
     Where there is more than one wave, a second program is worth stages: it hides the first one's epilogue.
     """
-    target, tile = arithmetic.target, choice.tile
+    target, tile = arithmetic.target, config.tile
     room = (target.shared_memory - 2048) // (tile.loaded * arithmetic.itemsize)
-    waves = ceil_div(choice.tiles * choice.splits, target.multiprocessors)
+    waves = ceil_div(config.tiles * config.splits, target.multiprocessors)
     by_registers = 65536 // (tile.area + 64 * 32 * tile.warps)
     wanted = max(min(by_registers, waves), 1)
-    shares = wanted > 1 or (bool(choice.box) and by_registers > 1)  # boxes have too many shapes to compile each twice
+    shares = wanted > 1 or (bool(config.box) and by_registers > 1)  # boxes have too many shapes to compile each twice
     buffers = stages = min(room // 2 if shares and room >= 4 else room, 4)
     if target.backend != "cuda" or not arithmetic.on_tensor_cores:
         buffers = stages = 2
-    elif target.capability not in (90, 100) and choice.box is None:
+    elif target.capability not in (90, 100) and config.box is None:
         stages = max(buffers, 3)  # these tensor cores read registers, which hold one of the stages
     return stages, max(min(room // buffers, wanted), 1)
 
 
-def fitting(arithmetic: Arithmetic, tiles: Iterable[Tile]) -> list[Tile]:
+def fitting(arithmetic: Arithmetic, tiles: Iterable[GemmTile]) -> list[GemmTile]:
     """The tiles whose pipeline, and whose result on its way out, fit the target's shared memory."""
     room, stages = arithmetic.target.shared_memory, 2 if arithmetic.target.backend == "hip" else 3
     return [
         tile
         for tile in tiles
-        if tile.loaded * arithmetic.itemsize * stages + 2048 <= room and tile.rows * tile.columns * 4 <= room
+        if tile.loaded * arithmetic.itemsize * stages + 2048 <= room and tile.m * tile.n * 4 <= room
     ]
 
 
-def step_depth(arithmetic: Arithmetic, length: int) -> int:
+def block_k_for(arithmetic: Arithmetic, length: int) -> int:
     """The deepest step, up to 128 bytes, that covers a run of `length` elements with little padding."""
     depth = max(128 // arithmetic.itemsize if arithmetic.on_tensor_cores else 0, 16)
     while depth > 16 and ceil_div(length, depth) * depth > 1.2 * ceil_div(length, 16) * 16:
@@ -167,7 +169,7 @@ def step_depth(arithmetic: Arithmetic, length: int) -> int:
     return depth
 
 
-def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False) -> list[Tile]:
+def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False) -> list[GemmTile]:
     """Candidates for a [rows, columns] result whose reduction comes in runs of `length`.
 
     `roomy` leaves registers for an epilogue that does more than store.
@@ -175,92 +177,92 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, 
     if arithmetic.target.is_interpreter:
         width, depth = (min(next_power_of_2(size), 256) for size in (columns, length))
         depth = depth if arithmetic.dtype.is_floating_point else min(depth, 16)
-        return [Tile(min(next_power_of_2(rows), 2048 if arithmetic.dtype.is_floating_point else 256), width, depth)]
-    depth = step_depth(arithmetic, length)
+        return [GemmTile(min(next_power_of_2(rows), 2048 if arithmetic.dtype.is_floating_point else 256), width, depth)]
+    depth = block_k_for(arithmetic, length)
     if not arithmetic.on_tensor_cores:
         width = 16 if columns <= 16 else 32 if arithmetic.itemsize == 8 or columns <= 32 else 64
-        return [Tile(64, width, depth, 4 if width == 16 else 8)]
+        return [GemmTile(64, width, depth, 4 if width == 16 else 8)]
     if columns <= 32:
-        return [Tile(128, max(next_power_of_2(columns), 16), depth)]
-    tiles = [Tile(64, 64, depth), Tile(128, 64, depth)]
+        return [GemmTile(128, max(next_power_of_2(columns), 16), depth)]
+    tiles = [GemmTile(64, 64, depth), GemmTile(128, 64, depth)]
     if columns > 64:
-        tiles.append(Tile(128, 128, depth, 8))
+        tiles.append(GemmTile(128, 128, depth, 8))
         # Otherwise the operands may take registers too, and this tile spills.
         if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2 and not roomy:
-            tiles.append(Tile(128, 256, depth, 8))
+            tiles.append(GemmTile(128, 256, depth, 8))
     return fitting(arithmetic, tiles)
 
 
-def _step_cycles(arithmetic: Arithmetic, choice: Choice) -> float:
-    tile = choice.tile
+def _step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
+    tile = config.tile
     rate = 64.0
     if arithmetic.on_tensor_cores:
         rate = _MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
-    multiply = tile.area * tile.depth / rate * max(1, 0.5 + 32 / tile.columns)  # a narrow dot waits for its operands
+    multiply = tile.area * tile.k / rate * max(1, 0.5 + 32 / tile.n)  # a narrow dot waits for its operands
     load = tile.loaded * arithmetic.itemsize / _L2_BYTES
     # Pointers cost about 13 instructions for each 16 bytes, on four schedulers.
-    issue = 0 if choice.box is not None else (50 * tile.warps + 13 * tile.loaded * arithmetic.itemsize / 512) / 4
+    issue = 0 if config.box is not None else (50 * tile.warps + 13 * tile.loaded * arithmetic.itemsize / 512) / 4
     return max(multiply, load, issue) + 0.25 * (min(multiply, load) + issue)
 
 
 def row_cycles(arithmetic: Arithmetic, columns: int, length: float) -> float:
     """What one row of a large result costs by pointers, if its reduction has this length."""
     return min(
-        _step_cycles(arithmetic, Choice(tile, 1, 1))
-        * (ceil_div(columns, tile.columns) * math.ceil(length / tile.depth) / tile.rows)
+        _step_cycles(arithmetic, GemmConfig(tile, 1, 1))
+        * (ceil_div(columns, tile.n) * math.ceil(length / tile.k) / tile.m)
         for tile in pointer_tiles(arithmetic, 2**20, columns, math.ceil(length))
     )
 
 
-def cycles(arithmetic: Arithmetic, choice: Choice, work: Work) -> float:
+def cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
     """Waves of programs against the traffic to memory, plus the price of a split."""
-    target, tile = arithmetic.target, choice.tile
-    waves = ceil_div(choice.tiles * choice.splits, target.multiprocessors)
-    together = occupancy(arithmetic, choice)[1]
-    stored = tile.area * (4 if choice.splits > 1 else arithmetic.itemsize * choice.scatter)
-    step = max(_step_cycles(arithmetic, choice), _STEP_LATENCY / together)
-    chip = waves * (-(-choice.steps // choice.splits) * step + stored / _L2_BYTES + _PROGRAM_LATENCY / together)
+    target, tile = arithmetic.target, config.tile
+    waves = ceil_div(config.tiles * config.splits, target.multiprocessors)
+    together = occupancy(arithmetic, config)[1]
+    stored = tile.area * (4 if config.splits > 1 else arithmetic.itemsize * config.scatter)
+    step = max(_step_cycles(arithmetic, config), _STEP_LATENCY / together)
+    chip = waves * (-(-config.steps // config.splits) * step + stored / _L2_BYTES + _PROGRAM_LATENCY / together)
     memory = work.bytes / (DRAM_BYTES * target.multiprocessors)
     total = max(chip, memory) + 0.25 * min(chip, memory)
-    if choice.splits > 1:
-        total += _LAUNCH_LATENCY + 4 * choice.splits * work.results / (2 * DRAM_BYTES * target.multiprocessors)
+    if config.splits > 1:
+        total += _LAUNCH_LATENCY + 4 * config.splits * work.results / (2 * DRAM_BYTES * target.multiprocessors)
     return total
 
 
-def with_splits(arithmetic: Arithmetic, choice: Choice, result_size: int) -> Iterator[Choice]:
+def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) -> Iterator[GemmConfig]:
     """The choice itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
-    yield choice
+    yield config
     slots = arithmetic.target.multiprocessors
-    if choice.tiles >= 2 * slots or not choice.may_split:
+    if config.tiles >= 2 * slots or not config.may_split:
         return
     if arithmetic.target.is_interpreter or not arithmetic.dtype.is_floating_point:
         return
-    steps = int(choice.steps)
+    steps = int(config.steps)
     most = min(steps // 4, PARTIAL_SUM_BYTES // (max(arithmetic.itemsize, 4) * result_size))
-    for splits in sorted({min(waves * slots // choice.tiles, most) for waves in (1, 2, 3, 4)}):
+    for splits in sorted({min(waves * slots // config.tiles, most) for waves in (1, 2, 3, 4)}):
         if splits > 1:
-            yield choice._replace(splits=ceil_div(steps, ceil_div(steps, splits)))  # so that none is empty
+            yield config._replace(splits=ceil_div(steps, ceil_div(steps, splits)))  # so that none is empty
 
 
-def _faults(arithmetic: Arithmetic, choice: Choice, work: Work) -> int:
+def _faults(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> int:
     """How many gates the choice would fail. These outrank the model, which no timing has checked."""
     regular = not any(count % 64 for count in work.channels)
-    wasteful = regular and choice.issued_flops > gates.MOST_WASTE * work.flops
+    wasteful = regular and config.issued_flops > gates.MOST_WASTE * work.flops
     if gates.floor_seconds(work.flops, work.bytes) <= gates.LARGE_SECONDS:
         return wasteful
-    idle = choice.tiles * choice.splits < gates.LEAST_FILL * arithmetic.target.multiprocessors
+    idle = config.tiles * config.splits < gates.LEAST_FILL * arithmetic.target.multiprocessors
     # Only descriptors and 128 accumulators in each thread leave a loop few instructions for its multiply-adds.
-    tile = choice.tile
-    busy = choice.box is None or tile.per_thread < 128 or (tile.dots > 1 and tile.columns < 128)
+    tile = config.tile
+    busy = config.box is None or tile.per_thread < 128 or (tile.dots > 1 and tile.n < 128)
     bound = min(work.channels) >= 128 and gates.floor_seconds(work.flops, 0) > gates.floor_seconds(0, work.bytes)
-    return wasteful + idle + (busy and bound and arithmetic.descriptors)
+    return wasteful + idle + (busy and bound and arithmetic.tma)
 
 
 # Takes one of the candidates, which come best first by the model. `tuner` sets another for the length of a plan.
-picker: ContextVar[Callable[[list[Choice]], Choice]] = ContextVar("picker", default=lambda ranked: ranked[0])
+picker: ContextVar[Callable[[list[GemmConfig]], GemmConfig]] = ContextVar("picker", default=lambda ranked: ranked[0])
 
 
-def choose(arithmetic: Arithmetic, choices: Iterable[Choice], work: Work) -> Choice:
-    candidates = [split for choice in choices for split in with_splits(arithmetic, choice, work.results)]
-    candidates.sort(key=lambda choice: (_faults(arithmetic, choice, work), cycles(arithmetic, choice, work)))
+def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> GemmConfig:
+    candidates = [split for config in configs for split in with_splits(arithmetic, config, work.results)]
+    candidates.sort(key=lambda config: (_faults(arithmetic, config, work), cycles(arithmetic, config, work)))
     return picker.get()(candidates)

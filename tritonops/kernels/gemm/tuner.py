@@ -20,8 +20,8 @@ from tritonops.geometry import round_up
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Extras, Output
-from tritonops.kernels.gemm.launches import Product
-from tritonops.kernels.gemm.tiling import Arithmetic, Choice
+from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
 from tritonops.runtime import Spec, Target, cached_plan, tuning_cache
 from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
@@ -31,45 +31,45 @@ _FEW = 4  # the candidates that the model ranks best are timed, and the best of 
 _MARGIN = 0.98  # a smaller gain over the model's choice may be noise
 
 
-class Problem(NamedTuple):
+class GemmProblem(NamedTuple):
     """A call of one of the functions that plan a product."""
 
-    planner: Callable[..., Product]
+    planner: Callable[..., GemmPlan]
     arithmetic: Arithmetic
     left: Spec
     right: Spec
     output: Output
     rest: tuple[Any, ...]
 
-    def plan(self, pick: Callable[[list[Choice]], Choice] = lambda ranked: ranked[0]) -> Product:
+    def plan(self, pick: Callable[[list[GemmConfig]], GemmConfig] = lambda ranked: ranked[0]) -> GemmPlan:
         token = tiling.picker.set(pick)
         try:
             return self.planner(self.arithmetic, self.left, self.right, self.output, *self.rest)
         finally:
             tiling.picker.reset(token)
 
-    def candidates(self) -> list[Choice]:
+    def candidates(self) -> list[GemmConfig]:
         """Best first by the model; none for a kernel without tiles, such as the depthwise one."""
-        found: list[Choice] = []
+        found: list[GemmConfig] = []
 
-        def note(ranked: list[Choice]) -> Choice:
+        def note(ranked: list[GemmConfig]) -> GemmConfig:
             found.extend(ranked)
             return ranked[0]
 
         self.plan(note)
         return found
 
-    def plan_for(self, winner: Winner | None) -> Product:
+    def plan_for(self, winner: Winner | None) -> GemmPlan:
         if winner is None:
             return self.plan()
         return (self.portable if winner.portable else self).plan(functools.partial(_nearest, winner))
 
     @property
-    def portable(self) -> Problem:
-        return self._replace(arithmetic=self.arithmetic._replace(descriptors=False))
+    def portable(self) -> GemmProblem:
+        return self._replace(arithmetic=self.arithmetic._replace(tma=False))
 
     @property
-    def simplified(self) -> Problem:
+    def simplified(self) -> GemmProblem:
         """With only those parts of the epilogue that bear on the tile: a tensor to read, and a reduction to make."""
         output = self.output
         residual = output.residual or (output.y if output.upstream_reads else None)
@@ -80,7 +80,7 @@ class Problem(NamedTuple):
         arithmetic, output = self.arithmetic, self.simplified.output
         name = arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")
         tensors = f"{_class_of(self.left)} by {_class_of(self.right)} to {_class_of(output.y)}"
-        flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.descriptors}
+        flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.tma}
         words = [self.planner.__name__, name, tensors, *map(str, self.rest)]
         return " ".join(words + [flag for flag, value in flags.items() if value])
 
@@ -94,14 +94,14 @@ def _class_of(spec: Spec) -> str:
     return "x".join(sizes)
 
 
-def _nearest(winner: Winner, ranked: list[Choice]) -> Choice:
+def _nearest(winner: Winner, ranked: list[GemmConfig]) -> GemmConfig:
     """Another problem of the size class may offer other boxes and splits, or lack the tile altogether."""
     alike = [each for each in ranked if each.tile == winner.tile and (each.box is None) == (winner.box is None)]
     return min(alike, key=lambda each: (each.box != winner.box, abs(each.splits - winner.splits)), default=ranked[0])
 
 
 _cached_planners: list[Any] = []
-_overrides: list[Callable[[Problem], Product]] = []  # process-wide, as the modes are; the innermost is last
+_overrides: list[Callable[[GemmProblem], GemmPlan]] = []  # process-wide, as the modes are; the innermost is last
 
 
 def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,19 +110,19 @@ def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
     return _cached_planners[-1]
 
 
-def tunable_plan(planner: Callable[..., Product]) -> Callable[..., Product]:
+def tunable_plan(planner: Callable[..., GemmPlan]) -> Callable[..., GemmPlan]:
     """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
 
     @follows_tuning
     @functools.wraps(planner)
-    def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> Product:
-        problem = Problem(planner, arithmetic, left, right, output, rest)
+    def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> GemmPlan:
+        problem = GemmProblem(planner, arithmetic, left, right, output, rest)
         return _overrides[-1](problem) if _overrides else _plan_as_tuned(problem)
 
     return plan
 
 
-def _plan_as_tuned(problem: Problem) -> Product:
+def _plan_as_tuned(problem: GemmProblem) -> GemmPlan:
     winners = tuning_cache.winners(problem.arithmetic.target)
     return problem.plan_for(winners.get(problem.size_class) if winners else None)
 
@@ -133,7 +133,7 @@ def forget_plans() -> None:
 
 
 @contextlib.contextmanager
-def planning_by(override: Callable[[Problem], Product]) -> Iterator[None]:
+def planning_by(override: Callable[[GemmProblem], GemmPlan]) -> Iterator[None]:
     """Let `override` plan every product."""
     _overrides.append(override)
     forget_plans()
@@ -154,26 +154,26 @@ class Contest(NamedTuple):
     rejected: dict[Winner, str]
 
 
-def entrants(problem: Problem) -> list[Winner]:
+def entrants(problem: GemmProblem) -> list[Winner]:
     """The few best candidates, and the portable plan."""
 
-    def entry(choice: Choice, portable: bool = False) -> Winner:
-        return Winner(tuple(choice.tile), choice.box, choice.splits, portable)
+    def entry(config: GemmConfig, portable: bool = False) -> Winner:
+        return Winner(tuple(config.tile), config.box, config.splits, portable)
 
     ranked = problem.candidates()
-    best_of_tile: dict[Any, Choice] = {}
-    for choice in ranked:
-        best_of_tile.setdefault(choice.tile, choice)
+    best_of_tile: dict[Any, GemmConfig] = {}
+    for config in ranked:
+        best_of_tile.setdefault(config.tile, config)
     found = list(dict.fromkeys(map(entry, ranked[:_FEW] + list(best_of_tile.values())[:_FEW])))
     if any(winner.box is not None for winner in found):
-        found += [entry(choice, portable=True) for choice in problem.portable.candidates()[:1]]
+        found += [entry(config, portable=True) for config in problem.portable.candidates()[:1]]
     return found
 
 
 class Trial:
     """Random operands for a problem, drawn without touching PyTorch's own generators."""
 
-    def __init__(self, problem: Problem, values: bool = True) -> None:
+    def __init__(self, problem: GemmProblem, values: bool = True) -> None:
         self._problem, self._target, self._values = problem, problem.arithmetic.target, values
         self._generator = torch.Generator(self._target.device).manual_seed(0)
         self._left, self._right, self._y = map(self._tensor, (problem.left, problem.right, problem.output.y))
@@ -190,30 +190,30 @@ class Trial:
             memory.normal_(std=0.25, generator=self._generator)  # small, so that a long sum fits float16
         return memory.as_strided(spec.shape, spec.strides, start)
 
-    def runner(self, product: Product) -> Run:
-        return lambda: product.run(self._target, self._y, self._left, self._right, self._extras, stats=self._stats)
+    def runner(self, gemm: GemmPlan) -> Run:
+        return lambda: gemm.run(self._target, self._y, self._left, self._right, self._extras, stats=self._stats)
 
-    def results(self, product: Product) -> list[torch.Tensor]:
+    def results(self, gemm: GemmPlan) -> list[torch.Tensor]:
         written = [self._y] if self._stats is None else [self._y, self._stats]
         for tensor in written:
             tensor.fill_(torch.nan)
-        self.runner(product)()
+        self.runner(gemm)()
         return [tensor.clone() for tensor in written]
 
 
-def _hold_contest(problem: Problem, entries: list[Winner], timer: Callable[[Run], float]) -> Contest:
+def _hold_contest(problem: GemmProblem, entries: list[Winner], timer: Callable[[Run], float]) -> Contest:
     arithmetic, trial = problem.arithmetic, Trial(problem)
     allowed = TOLERANCE[arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")]
     expected, times, rejected = trial.results(problem.portable.plan()), {}, {}
     for entry in entries:
-        product = problem.plan_for(entry)
+        gemm = problem.plan_for(entry)
         try:
-            error = max(map(relative_error, trial.results(product), expected))
+            error = max(map(relative_error, trial.results(gemm), expected))
         except TritonError as failure:
             rejected[entry] = f"does not build: {type(failure).__name__}"
             continue
         if error <= allowed:
-            times[entry] = timer(trial.runner(product))
+            times[entry] = timer(trial.runner(gemm))
         else:
             rejected[entry] = f"differs from the portable plan by {error:.1e}"
     if not times:
@@ -233,14 +233,14 @@ class Tuner:
         self.contests: list[Contest] = []
         self._timer, self._lock = timer, threading.Lock()
 
-    def __call__(self, problem: Problem) -> Product:
+    def __call__(self, problem: GemmProblem) -> GemmPlan:
         target = problem.arithmetic.target
         if (self._timer or target.card) and not _is_capturing():
             with self._lock:  # two threads would disturb each other's times
                 self.settle(problem.simplified, target)
         return _plan_as_tuned(problem)
 
-    def settle(self, problem: Problem, target: Target) -> None:
+    def settle(self, problem: GemmProblem, target: Target) -> None:
         entries = open_entrants(problem)
         if not entries:
             return
@@ -256,7 +256,7 @@ class Tuner:
         tuning_cache.keep(target, contest.size_class, contest.winner)
 
 
-def open_entrants(problem: Problem) -> list[Winner]:
+def open_entrants(problem: GemmProblem) -> list[Winner]:
     """None for a problem that is tuned already, or that leaves nothing to choose."""
     known = problem.size_class in tuning_cache.winners(problem.arithmetic.target)
     if known or not problem.arithmetic.dtype.is_floating_point or not problem.left.numel * problem.right.numel:

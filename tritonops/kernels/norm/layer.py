@@ -25,7 +25,7 @@ from tritonops.kernels.common.matrix_view import (
     store_tile,
 )
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums
-from tritonops.kernels.common.welford import tile_moments
+from tritonops.kernels.common.welford import tile_welford
 from tritonops.kernels.norm.statistics import column_statistics, statistics_plan
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
@@ -75,7 +75,7 @@ def layer_norm_kernel(
     column = block_of(columns, tl.program_id(0) // tiles, BLOCK_COLUMNS, INDEX)
     values = load_tile(x, x_layout, row, column)
     if RESIDENT:
-        count, mean, m2 = tile_moments(values, row[1])
+        count, mean, m2 = tile_welford(values, row[1])
         var = m2 / tl.maximum(count, 1)
         store_sums(stats, (), (mean, var), column[0], column[1], width)
     else:

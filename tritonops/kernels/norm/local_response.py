@@ -91,9 +91,9 @@ def lrn_kernel(
     """One lane makes y for RUN channels; or dx, if there is a `grad`."""
     SIZE: tl.constexpr = BEFORE + 1 + AFTER
     channels = decode_sizes(sizes, INDEX)[0]
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     outer, origin = position[: len(position) - 1], position[len(position) - 1] * RUN
-    x_line = line_of(x, x_layout, plane, outer, live, channels)
+    x_line = line_of(x, x_layout, plane, outer, mask, channels)
     results = ()
     if grad is None:
         values = load_run(x_line, origin, 0, -BEFORE, RUN + AFTER, x_layout[1])
@@ -101,7 +101,7 @@ def lrn_kernel(
             results += (widen(values[BEFORE + channel]) * _decay(_base(values, alpha, k, channel, SIZE), beta, POWER),)
     else:
         values = load_run(x_line, origin, 0, 1 - SIZE, RUN + SIZE - 1, x_layout[1])
-        grad_line = line_of(grad, grad_layout, plane, outer, live, channels)
+        grad_line = line_of(grad, grad_layout, plane, outer, mask, channels)
         grads = load_run(grad_line, origin, 0, -AFTER, RUN + BEFORE, grad_layout[1])
         decays, pulls = (), ()
         for window in tl.static_range(RUN + SIZE - 1):
@@ -114,7 +114,7 @@ def lrn_kernel(
                 pull += pulls[channel + tap]
             pull *= (2 * alpha * beta).to(pull.dtype) * widen(values[SIZE - 1 + channel])
             results += (widen(grads[AFTER + channel]) * decays[AFTER + channel] - pull,)
-    store_run(line_of(result, result_layout, plane, outer, live, channels), origin, results, result_layout[1])
+    store_run(line_of(result, result_layout, plane, outer, mask, channels), origin, results, result_layout[1])
 
 
 @triton.jit
@@ -153,15 +153,15 @@ def looped_lrn_kernel(
 ) -> None:
     """`lrn_kernel` for a window of any size. One lane makes one element."""
     channels, before, after = decode_sizes(sizes, INDEX)
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     outer, channel = position[: len(position) - 1], position[len(position) - 1]
-    x_line = line_of(x, x_layout, plane, outer, live, channels)
+    x_line = line_of(x, x_layout, plane, outer, mask, channels)
     own = _element(x_line, channel)
     value = _decay(_looped_base(x_line, channel, before, after, alpha, k), beta, POWER)
     if grad is None:
         value *= own
     else:
-        grad_line, pull = line_of(grad, grad_layout, plane, outer, live, channels), tl.zeros_like(own)
+        grad_line, pull = line_of(grad, grad_layout, plane, outer, mask, channels), tl.zeros_like(own)
         for shift in range(-after, before + 1):
             s = _looped_base(x_line, channel + shift, before, after, alpha, k)
             pull += _pull(
@@ -172,7 +172,7 @@ def looped_lrn_kernel(
                 POWER,
             )
         value = _element(grad_line, channel) * value - (2 * alpha * beta).to(own.dtype) * own * pull
-    store_run(line_of(result, result_layout, plane, outer, live, channels), channel, (value,), 1)
+    store_run(line_of(result, result_layout, plane, outer, mask, channels), channel, (value,), 1)
 
 
 def _channels_as_last_axis(specs: dict[str, Spec]) -> dict[str, Spec]:

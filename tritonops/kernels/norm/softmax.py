@@ -20,9 +20,9 @@ from tritonops.kernels.common.matrix_view import (
     MatrixView,
     block_of,
     length,
-    live_lanes,
     load_tile,
     store_tile,
+    tile_mask,
     tile_pointers,
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
@@ -33,7 +33,7 @@ _LEAST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 @triton.jit
 def _logits(x: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
-    return widen(tl.load(tile_pointers(x, layout, row, column), live_lanes(row, column), float("-inf")))
+    return widen(tl.load(tile_pointers(x, layout, row, column), tile_mask(row, column), float("-inf")))
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def _load_parts(
     parts: tl.tensor, column: tl.tuple, width: tl.tensor, other: tl.tensor, BLOCK_PARTS: tl.constexpr
 ) -> tl.tensor:
     part = tl.arange(0, BLOCK_PARTS)[:, None]
-    live = (part < tl.num_programs(1)) & column[1][None, :]
-    return tl.load(parts + part * width + column[0][None, :], live, other)
+    mask = (part < tl.num_programs(1)) & column[1][None, :]
+    return tl.load(parts + part * width + column[0][None, :], mask, other)
 
 
 @triton.jit
@@ -165,13 +165,13 @@ def softmax_backward_kernel(
                 store_tile(dx, dx_layout, row, column, _gradient(g, result, total, LOG))
 
 
-class _Plans(NamedTuple):
+class _SoftmaxPlans(NamedTuple):
     stages: tuple[Plan, ...]
     parts: tuple[int, ...] | None
 
 
 @cached_plan
-def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _Plans:
+def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _SoftmaxPlans:
     backward = len(specs) == 3
     names = ("dx", "grad", "y") if backward else ("y", "x")
     view = MatrixView([axis] if specs[0].shape else [], **dict(zip(names, specs, strict=True)))
@@ -192,8 +192,8 @@ def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _Plans:
         )
 
     if splits == 1:
-        return _Plans((plan("resident" if resident else "both"),), None)
-    return _Plans((plan("reduce"), plan("apply")), (1 if backward else 2, splits, view.columns.count))
+        return _SoftmaxPlans((plan("resident" if resident else "both"),), None)
+    return _SoftmaxPlans((plan("reduce"), plan("apply")), (1 if backward else 2, splits, view.columns.count))
 
 
 def softmax(target: Target, axis: int, log: bool, *tensors: torch.Tensor) -> None:

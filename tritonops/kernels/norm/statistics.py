@@ -8,12 +8,12 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile
-from tritonops.kernels.common.welford import merge_moments, merge_rows, store_moments
+from tritonops.kernels.common.welford import merge_rows, merge_welford, store_welford
 from tritonops.runtime import Plan, Spec, Target, launch, scratch
 
 
 @triton.jit
-def sweep_moments(
+def welford_over_rows(
     x: tl.tensor,
     x_layout: tl.tuple,
     rows: tl.tuple,
@@ -43,7 +43,7 @@ def sweep_moments(
 
 
 @triton.jit
-def column_moments_kernel(
+def welford_kernel(
     partials: tl.tensor,
     x: tl.tensor,
     rows: tl.tuple,
@@ -55,19 +55,19 @@ def column_moments_kernel(
 ) -> None:
     """One program writes the moments of its share of the rows, for one block of columns."""
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
-    moments = sweep_moments(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
-    store_moments(partials, tl.program_id(1), moments, column[0], column[1], length(columns, INDEX))
+    welford = welford_over_rows(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
+    store_welford(partials, tl.program_id(1), welford, column[0], column[1], length(columns, INDEX))
 
 
 def statistics_plan(target: Target, x: Spec, row_axes: tuple[int, ...]) -> Plan:
     view = MatrixView(row_axes, x=x)
     tile = view.streaming_tile(target)
     grid = (ceil_div(view.columns.count, tile.columns), view.splits(target, tile))
-    return Plan(column_moments_kernel, grid, view.arguments(tile), view.bytes, 4 * view.numel, variant=view.variant)
+    return Plan(welford_kernel, grid, view.arguments(tile), view.bytes, 4 * view.numel, variant=view.variant)
 
 
 def column_statistics(target: Target, plan: Plan, x: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:
     """Run a `statistics_plan`, and fill `stats` with the mean and biased variance of each `group` of columns."""
     partials = scratch(x, (plan.grid[1], 3, stats.shape[1] * group), stats.dtype)
     launch(plan, partials, x)
-    merge_moments(target, partials, stats, group)
+    merge_welford(target, partials, stats, group)

@@ -50,10 +50,10 @@ def _choose(
 
 @cached_plan
 def _forward_plan(
-    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, winners: Spec | None
+    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, argmax: Spec | None
 ) -> Plan:
     family, reduction, window = _choose(reduction, window, x.shape[2:], y.shape[2:])
-    return family.forward_plan(target, reduction, window, y, x, winners)
+    return family.forward_plan(target, reduction, window, y, x, argmax)
 
 
 @cached_plan
@@ -65,21 +65,21 @@ def _backward_plan(
 
 
 def pool(
-    target: Target, reduction: Reduction, window: Window | None, y: torch.Tensor, x: torch.Tensor, winners: Maybe = None
+    target: Target, reduction: Reduction, window: Window | None, y: torch.Tensor, x: torch.Tensor, argmax: Maybe = None
 ) -> None:
     """Fill y. Without a `window` the pool is adaptive.
 
-    `winners` gets where each maximum came from: as uint8 its tap, or as int64 its index in the plane.
+    `argmax` gets where each maximum came from: as uint8 its tap, or as int64 its index in the plane.
     """
     if not y.numel():
         return
-    plan = _forward_plan(target, reduction, window, spec_of(y), spec_of(x), spec_of(winners))
+    plan = _forward_plan(target, reduction, window, spec_of(y), spec_of(x), spec_of(argmax))
     if len(plan.grid) > 1 and plan.grid[1] > 1:
         from tritonops.kernels.pooling.whole_plane import pool_in_parts
 
-        pool_in_parts(plan, y, x, winners)
+        pool_in_parts(plan, y, x, argmax)
     else:
-        launch(plan, y, x, winners)
+        launch(plan, y, x, argmax)
 
 
 def pool_backward(

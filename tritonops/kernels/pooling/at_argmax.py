@@ -22,13 +22,13 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 
 @triton.jit
-def at_winners_kernel(
+def at_argmax_kernel(
     y: tl.tensor,
     x: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     strides: tl.tuple,
     y_shape: tl.tuple,
-    winner_shape: tl.tuple,
+    tap_shape: tl.tuple,
     geometry: tl.tuple,
     count: tl.tuple,
     ELEMENTS: tl.constexpr,
@@ -36,40 +36,40 @@ def at_winners_kernel(
 ) -> None:
     """ELEMENTS results. A winner is a tap of its window. An index is a tap of a window that covers the plane."""
     index = tl.program_id(0).to(INDEX) * ELEMENTS + tl.arange(0, ELEMENTS)
-    live = index < decode_sizes(count, INDEX)[0]
-    place = unravel(tl.where(live, index, 0), y_shape)
-    winner = tl.load(winners + offset_of(place, decode_strides(strides[2], INDEX)), live, other=0).to(INDEX)
-    taps = unravel(tl.maximum(winner, 0), winner_shape)
-    source, inside = (place[0], place[1]), live & (winner >= 0)
+    mask = index < decode_sizes(count, INDEX)[0]
+    place = unravel(tl.where(mask, index, 0), y_shape)
+    best_at = tl.load(argmax + offset_of(place, decode_strides(strides[2], INDEX)), mask, other=0).to(INDEX)
+    taps = unravel(tl.maximum(best_at, 0), tap_shape)
+    source, inside = (place[0], place[1]), mask & (best_at >= 0)
     for axis in tl.static_range(len(geometry)):
         size, stride, dilation, before = decode_sizes(geometry[axis], INDEX)
         coordinate = place[axis + 2] * stride + taps[axis + 1] * dilation - before
         inside &= is_inside(coordinate, size)
         source += (tl.where(inside, coordinate, 0),)
     values = tl.load(x + offset_of(source, decode_strides(strides[1], INDEX)), inside, other=0)
-    tl.store(y + offset_of(place, decode_strides(strides[0], INDEX)), values, live)
+    tl.store(y + offset_of(place, decode_strides(strides[0], INDEX)), values, mask)
 
 
 @cached_plan
-def _plan(target: Target, window: Window | None, y: Spec, x: Spec, winners: Spec) -> Plan:
+def _plan(target: Target, window: Window | None, y: Spec, x: Spec, argmax: Spec) -> Plan:
     sizes, elements = x.shape[2:], 2**14 if target.is_interpreter else 512
-    if window is not None and winners.dtype == torch.uint8:
+    if window is not None and argmax.dtype == torch.uint8:
         taps, geometry = window.kernel, list(zip(sizes, window.stride, window.dilation, window.before, strict=True))
     else:
         taps, geometry = sizes, [(size, 0, 1, 0) for size in sizes]
     arguments = {
-        "strides": tuple(encode_strides(spec.strides) for spec in (y, x, winners)),
+        "strides": tuple(encode_strides(spec.strides) for spec in (y, x, argmax)),
         "y_shape": encode_divisors(y.shape[1:]),
-        "winner_shape": encode_divisors(taps),
+        "tap_shape": encode_divisors(taps),
         "geometry": tuple(map(encode_sizes, geometry)),
         "count": encode_sizes([y.numel]),
         "ELEMENTS": elements,
-        "INDEX": index_type(y.span, x.span, x.numel, winners.span),
+        "INDEX": index_type(y.span, x.span, x.numel, argmax.span),
     }
-    return Plan(at_winners_kernel, (ceil_div(y.numel, elements),), arguments, 2 * y.bytes + winners.bytes)
+    return Plan(at_argmax_kernel, (ceil_div(y.numel, elements),), arguments, 2 * y.bytes + argmax.bytes)
 
 
-def at_winners(target: Target, window: Window | None, y: torch.Tensor, x: torch.Tensor, winners: torch.Tensor) -> None:
+def at_argmax(target: Target, window: Window | None, y: torch.Tensor, x: torch.Tensor, argmax: torch.Tensor) -> None:
     """Fill y, with zero for a window that has no tap in the input."""
     if y.numel():
-        launch(_plan(target, window, spec_of(y), spec_of(x), spec_of(winners)), y, x, winners)
+        launch(_plan(target, window, spec_of(y), spec_of(x), spec_of(argmax)), y, x, argmax)

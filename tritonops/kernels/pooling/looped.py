@@ -66,12 +66,12 @@ def _windows(outputs: tl.tuple, geometry: tl.tuple, scale_divisors: tl.tuple) ->
 def looped_pool_kernel(
     y: tl.tensor,
     x: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     number: tl.float64,
     lanes: tl.tuple,
     y_layout: tl.tuple,
     x_layout: tl.tuple,
-    winners_layout: tl.tuple,
+    argmax_layout: tl.tuple,
     geometry: tl.tuple,
     scale_divisors: tl.tuple,
     steps: tl.tuple,
@@ -85,18 +85,18 @@ def looped_pool_kernel(
     """One lane makes one output, walking the part of its window that lies in the input."""
     fields = _decoded(geometry, INDEX)
     sizes, dilation, after = fields[0], fields[5], fields[7]
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     starts, kernel = _windows(position, fields, scale_divisors)
-    corner, counts, winner, exists = (), (), tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), INDEX), live
+    corner, counts, best_at, exists = (), (), tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), INDEX), mask
     for axis in tl.static_range(len(sizes)):
         first, stop = taps_within(starts[axis], kernel[axis], dilation[axis], sizes[axis])
         corner, counts = corner + (starts[axis] + first * dilation[axis],), counts + (stop - first,)
-        winner, exists = winner * sizes[axis] + corner[axis], exists & (first < stop)
-    winner = tl.where(exists, winner, -1)
+        best_at, exists = best_at * sizes[axis] + corner[axis], exists & (first < stop)
+    best_at = tl.where(exists, best_at, -1)
     total = comparable(tl.full((BLOCK_LANES, BLOCK_CHANNELS), NEUTRAL, x.dtype.element_ty))
 
     for step in range(decode_sizes(steps[0], INDEX)[0]):
-        taps, source, inside, index = unravel(step, steps[1]), (), live, tl.zeros_like(position[0])
+        taps, source, inside, index = unravel(step, steps[1]), (), mask, tl.zeros_like(position[0])
         for axis in tl.static_range(len(sizes)):
             within = taps[axis] < counts[axis]
             source, inside = (
@@ -107,12 +107,12 @@ def looped_pool_kernel(
         value = term(tl.load(pointers_to(x, x_layout, plane, source), inside, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
             value = tl.where(inside, value, 0)
-        total, winner = combine(total, winner, value, index, KIND, winners is not None)
+        total, best_at = combine(total, best_at, value, index, KIND, argmax is not None)
 
     divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
-    tl.store(pointers_to(y, y_layout, plane, position), finish(total, divisor, number, KIND, POWER), live)
-    if winners is not None:
-        tl.store(pointers_to(winners, winners_layout, plane, position), winner, live)
+    tl.store(pointers_to(y, y_layout, plane, position), finish(total, divisor, number, KIND, POWER), mask)
+    if argmax is not None:
+        tl.store(pointers_to(argmax, argmax_layout, plane, position), best_at, mask)
 
 
 @triton.jit
@@ -139,7 +139,7 @@ def looped_pool_backward_kernel(
     """One lane gathers the gradient of one input, from the outputs whose windows reach over it."""
     fields = _decoded(geometry, INDEX)
     sizes, pooled, stride, span, scale, dilation, before, after = fields
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     firsts, stops, index = (), (), tl.zeros_like(position[0])
     for axis in tl.static_range(len(sizes)):
         scaled = (position[axis] + before[axis]) * scale[axis]
@@ -149,7 +149,7 @@ def looped_pool_backward_kernel(
     total = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
 
     for step in range(decode_sizes(steps[0], INDEX)[0]):
-        choice, source, covers = unravel(step, steps[1]), (), live
+        choice, source, covers = unravel(step, steps[1]), (), mask
         for axis in tl.static_range(len(sizes)):
             within = firsts[axis] + choice[axis] < stops[axis]
             source, covers = source + (tl.where(within, firsts[axis] + choice[axis], 0),), covers & within
@@ -166,9 +166,9 @@ def looped_pool_backward_kernel(
         total += tl.where(kept == index, part, 0) if KIND == "max" else part
 
     if x is not None:
-        element = tl.load(pointers_to(x, x_layout, plane, position), live, 0)
+        element = tl.load(pointers_to(x, x_layout, plane, position), mask, 0)
         total = times_term_derivative(total, element, number, KIND, POWER)
-    tl.store(pointers_to(dx, dx_layout, plane, position), total, live)
+    tl.store(pointers_to(dx, dx_layout, plane, position), total, mask)
 
 
 def _plan(
@@ -220,9 +220,9 @@ def _longest_adaptive(size: int, parts: int) -> int:
 
 
 def forward_plan(
-    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, winners: Spec | None
+    target: Target, reduction: Reduction, window: Window | None, y: Spec, x: Spec, argmax: Spec | None
 ) -> Plan:
-    return _plan(looped_pool_kernel, target, reduction, window, x, y, y=y, x=x, winners=winners)
+    return _plan(looped_pool_kernel, target, reduction, window, x, y, y=y, x=x, argmax=argmax)
 
 
 def backward_plan(

@@ -76,16 +76,16 @@ def term(value: tl.tensor, number: tl.tensor, KIND: tl.constexpr, POWER: tl.cons
 
 @triton.jit
 def combine(
-    total: tl.tensor, winner: tl.tensor, value: tl.tensor, label: tl.tensor, KIND: tl.constexpr, TRACK: tl.constexpr
+    total: tl.tensor, best_at: tl.tensor, value: tl.tensor, label: tl.tensor, KIND: tl.constexpr, TRACK: tl.constexpr
 ) -> tl.tuple:
     """Take in the next term. As in PyTorch, the first of equal values wins, and the last NaN."""
     if KIND != "max":
         total += value
     else:
         if TRACK:
-            winner = tl.where((value > total) | (value != value), label, winner)
+            best_at = tl.where((value > total) | (value != value), label, best_at)
         total = tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL)
-    return total, winner
+    return total, best_at
 
 
 @triton.jit

@@ -65,12 +65,12 @@ def _index_of(
 def pool_kernel(
     y: tl.tensor,
     x: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     number: tl.float64,
     lanes: tl.tuple,
     y_layout: tl.tuple,
     x_layout: tl.tuple,
-    winners_layout: tl.tuple,
+    argmax_layout: tl.tuple,
     input_sizes: tl.tuple,
     output_sizes: tl.tuple,
     KERNEL: tl.tuple,
@@ -94,7 +94,7 @@ def pool_kernel(
     """One lane makes RUN outputs, from inputs FIRST up to STOP of each row, counted from its first output's place."""
     LAST: tl.constexpr = len(input_sizes) - 1
     sizes, width = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)[LAST]
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     outer, origin = position[:LAST], position[LAST] * RUN
     nothing = term(tl.full((BLOCK_LANES, BLOCK_CHANNELS), NEUTRAL, x.dtype.element_ty), number, KIND, POWER)
     starts, totals, taps = (), (), ()
@@ -104,7 +104,7 @@ def pool_kernel(
         taps += (tl.broadcast_to(_first_tap(starts[output], sizes, KERNEL, DILATION), nothing.shape),)
 
     for row in tl.range(ROW_COUNT, loop_unroll_factor=UNROLL):
-        source, inside, row_taps = (), live, unravel_static(row, ROWS)
+        source, inside, row_taps = (), mask, unravel_static(row, ROWS)
         for axis in tl.static_range(LAST):
             coordinate = starts[0][axis] + row_taps[axis + 1] * DILATION[axis]
             exists = (coordinate >= 0) & (coordinate < sizes[axis])
@@ -113,25 +113,25 @@ def pool_kernel(
         values = load_run(line, origin * STRIDE[LAST], NEUTRAL, FIRST, STOP, x_layout[1])
         new_totals, new_taps = (), ()
         for output in tl.static_range(RUN):
-            total, winner = totals[output], taps[output]
+            total, best_at = totals[output], taps[output]
             for tap in tl.static_range(KERNEL[LAST]):
                 value = term(values[output * STRIDE[LAST] + tap * DILATION[LAST]], number, KIND, POWER)
-                total, winner = combine(total, winner, value, row * KERNEL[LAST] + tap, KIND, winners is not None)
-            new_totals, new_taps = new_totals + (total,), new_taps + (winner,)
+                total, best_at = combine(total, best_at, value, row * KERNEL[LAST] + tap, KIND, argmax is not None)
+            new_totals, new_taps = new_totals + (total,), new_taps + (best_at,)
         totals, taps = new_totals, new_taps
 
     results, labels = (), ()
     for output in tl.static_range(RUN):
         divisor = divisor_of(starts[output], KERNEL, DILATION, sizes, AFTER, number, KIND, nothing.dtype)
         results += (finish(totals[output], divisor, number, KIND, POWER),)
-    store_run(line_of(y, y_layout, plane, outer, live, width), origin, results, y_layout[1])
-    if winners is not None:
+    store_run(line_of(y, y_layout, plane, outer, mask, width), origin, results, y_layout[1])
+    if argmax is not None:
         for output in tl.static_range(RUN):
-            if winners.dtype.element_ty == tl.uint8:
+            if argmax.dtype.element_ty == tl.uint8:
                 labels += (taps[output],)
             else:
                 labels += (_index_of(taps[output], starts[output], sizes, KERNEL, DILATION),)
-        store_run(line_of(winners, winners_layout, plane, outer, live, width), origin, labels, winners_layout[1])
+        store_run(line_of(argmax, argmax_layout, plane, outer, mask, width), origin, labels, argmax_layout[1])
 
 
 @triton.jit
@@ -139,7 +139,7 @@ def _covering_row(
     position: tl.tuple,
     choice: tl.tuple,
     output_sizes: tl.tuple,
-    live: tl.tensor,
+    mask: tl.tensor,
     KERNEL: tl.constexpr,
     STRIDE: tl.constexpr,
     DILATION: tl.constexpr,
@@ -154,15 +154,15 @@ def _covering_row(
         start = padded - tap * DILATION[axis]
         output = start // STRIDE[axis]
         covers = (tap < KERNEL[axis]) & (start >= 0) & (start % STRIDE[axis] == 0) & (output < output_sizes[axis])
-        outputs, live, row = outputs + (tl.where(covers, output, 0),), live & covers, row * KERNEL[axis] + tap
-    return outputs, live, row
+        outputs, mask, row = outputs + (tl.where(covers, output, 0),), mask & covers, row * KERNEL[axis] + tap
+    return outputs, mask, row
 
 
 @triton.jit
 def _gather(
     total: tl.tensor,
     shares: tl.tuple,
-    winners: tl.tuple,
+    argmax: tl.tuple,
     label: tl.tensor,
     START: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -172,7 +172,7 @@ def _gather(
     """Add the share of the window that starts at START, if one does. A maximum sends it to its winner alone."""
     if START % STRIDE == 0:
         OUTPUT: tl.constexpr = START // STRIDE - FIRST
-        total += tl.where(winners[OUTPUT] == label, shares[OUTPUT], 0) if KIND == "max" else shares[OUTPUT]
+        total += tl.where(argmax[OUTPUT] == label, shares[OUTPUT], 0) if KIND == "max" else shares[OUTPUT]
     return total
 
 
@@ -213,7 +213,7 @@ def pool_backward_kernel(
     """
     LAST: tl.constexpr = len(input_sizes) - 1
     sizes, pooled = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)
-    plane, position, live = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
+    plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     outer, origin, first_output = position[:LAST], position[LAST] * RUN, position[LAST] * (RUN // STRIDE[LAST])
     zero = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
     index = tl.zeros_like(origin)
@@ -225,7 +225,7 @@ def pool_backward_kernel(
 
     for choice in tl.range(ROW_COUNT, loop_unroll_factor=UNROLL):
         choices = unravel_static(choice, ROWS)
-        source, covers, row = _covering_row(outer, choices, pooled, live, KERNEL, STRIDE, DILATION, BEFORE)
+        source, covers, row = _covering_row(outer, choices, pooled, mask, KERNEL, STRIDE, DILATION, BEFORE)
         line = line_of(grad, grad_layout, plane, source, covers, pooled[LAST])
         grads = load_run(line, first_output, 0, FIRST, STOP, grad_layout[1])
         kept = grads
@@ -252,12 +252,12 @@ def pool_backward_kernel(
         totals = new_totals
 
     if x is not None:
-        values = load_run(line_of(x, x_layout, plane, outer, live, sizes[LAST]), origin, 0, 0, RUN, x_layout[1])
+        values = load_run(line_of(x, x_layout, plane, outer, mask, sizes[LAST]), origin, 0, 0, RUN, x_layout[1])
         new_totals = ()
         for element in tl.static_range(RUN):
             new_totals += (times_term_derivative(totals[element], values[element], number, KIND, POWER),)
         totals = new_totals
-    store_run(line_of(dx, dx_layout, plane, outer, live, sizes[LAST]), origin, totals, dx_layout[1])
+    store_run(line_of(dx, dx_layout, plane, outer, mask, sizes[LAST]), origin, totals, dx_layout[1])
 
 
 def _plan(
@@ -323,8 +323,8 @@ def _plan(
     )
 
 
-def forward_plan(target: Target, reduction: Reduction, window: Window, y: Spec, x: Spec, winners: Spec | None) -> Plan:
-    return _plan(pool_kernel, target, reduction, window, {"x": x}, {"y": y, "winners": winners})
+def forward_plan(target: Target, reduction: Reduction, window: Window, y: Spec, x: Spec, argmax: Spec | None) -> Plan:
+    return _plan(pool_kernel, target, reduction, window, {"x": x}, {"y": y, "argmax": argmax})
 
 
 def backward_plan(

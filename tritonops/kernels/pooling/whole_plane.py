@@ -13,10 +13,10 @@ from tritonops.kernels.common.matrix_view import (
     block_of,
     broadcast_spec,
     length,
-    live_lanes,
     load_columns,
     load_tile,
     store_tile,
+    tile_mask,
     tile_pointers,
 )
 from tritonops.kernels.pooling.reductions import (
@@ -34,12 +34,12 @@ _MOST_PARTS = 512  # they are merged as one tile
 
 
 @triton.jit
-def _reduce_rows(total: tl.tensor, winner: tl.tensor, beyond: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+def _reduce_rows(total: tl.tensor, best_at: tl.tensor, beyond: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """Join a tile of partial results, by the rules of `combine`. No winner's index reaches `beyond`."""
     if KIND == "max":
-        last_nan = tl.max(tl.where(total != total, winner, -1), 0)
+        last_nan = tl.max(tl.where(total != total, best_at, -1), 0)
         result = tl.max(total, 0).to(total.dtype)
-        index = tl.min(tl.where(total == result[None, :], winner, beyond), 0)
+        index = tl.min(tl.where(total == result[None, :], best_at, beyond), 0)
         if total.dtype.is_floating():
             result, index = tl.where(last_nan >= 0, float("nan"), result), tl.where(last_nan >= 0, last_nan, index)
     else:
@@ -60,7 +60,7 @@ def _plane_divisor(count: tl.tensor, number: tl.tensor, KIND: tl.constexpr) -> t
 def global_pool_kernel(
     y: tl.tensor,
     x: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     number: tl.float64,
     rows: tl.tuple,
     columns: tl.tuple,
@@ -77,29 +77,29 @@ def global_pool_kernel(
     count = length(rows, INDEX)
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     total = comparable(tl.full((BLOCK_ROWS, BLOCK_COLUMNS), NEUTRAL, x.dtype.element_ty))
-    winner = tl.broadcast_to(block_of(rows, tl.program_id(1), BLOCK_ROWS, INDEX)[0][:, None], total.shape)
+    best_at = tl.broadcast_to(block_of(rows, tl.program_id(1), BLOCK_ROWS, INDEX)[0][:, None], total.shape)
     for tile in range(tl.program_id(1), tl.cdiv(count, BLOCK_ROWS), tl.num_programs(1)):
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
-        live = live_lanes(row, column)
-        value = term(tl.load(tile_pointers(x, x_layout, row, column), live, NEUTRAL), number, KIND, POWER)
+        mask = tile_mask(row, column)
+        value = term(tl.load(tile_pointers(x, x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
-            value = tl.where(live, value, 0)
-        total, winner = combine(total, winner, value, row[0][:, None], KIND, winners is not None)
-    result, index = _reduce_rows(total, winner, count, KIND)
+            value = tl.where(mask, value, 0)
+        total, best_at = combine(total, best_at, value, row[0][:, None], KIND, argmax is not None)
+    result, index = _reduce_rows(total, best_at, count, KIND)
     if FINAL:
         result = finish(result, _plane_divisor(count, number, KIND), number, KIND, POWER)
     place = tl.program_id(1) * length(columns, INDEX) + column[0]
     tl.store(y + place, result, column[1])
-    if winners is not None:
-        tl.store(winners + place, index, column[1])
+    if argmax is not None:
+        tl.store(argmax + place, index, column[1])
 
 
 @triton.jit
 def global_pool_merge_kernel(
     y: tl.tensor,
     parts: tl.tensor,
-    winners: tl.tensor,
-    part_winners: tl.tensor,
+    argmax: tl.tensor,
+    part_argmax: tl.tensor,
     number: tl.float64,
     sizes: tl.tuple,
     NEUTRAL: tl.constexpr,
@@ -111,14 +111,14 @@ def global_pool_merge_kernel(
     """One program joins all the parts of a block of planes."""
     splits, columns, count = decode_sizes(sizes, tl.int64)
     part, column = tl.arange(0, BLOCK_PARTS)[:, None], tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    place, live = part * columns + column[None, :], (part < splits) & (column < columns)[None, :]
-    winner = place
-    if winners is not None:
-        winner = tl.load(part_winners + place, live, count)
-    result, index = _reduce_rows(tl.load(parts + place, live, NEUTRAL), winner, count, KIND)
+    place, mask = part * columns + column[None, :], (part < splits) & (column < columns)[None, :]
+    best_at = place
+    if argmax is not None:
+        best_at = tl.load(part_argmax + place, mask, count)
+    result, index = _reduce_rows(tl.load(parts + place, mask, NEUTRAL), best_at, count, KIND)
     tl.store(y + column, finish(result, _plane_divisor(count, number, KIND), number, KIND, POWER), column < columns)
-    if winners is not None:
-        tl.store(winners + column, index, column < columns)
+    if argmax is not None:
+        tl.store(argmax + column, index, column < columns)
 
 
 @triton.jit
@@ -158,7 +158,7 @@ def global_pool_backward_kernel(
         store_tile(dx, dx_layout, row, column, total)
 
 
-def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x: Spec, winners: Spec | None) -> Plan:
+def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x: Spec, argmax: Spec | None) -> Plan:
     view = MatrixView(range(2, len(x.shape)), x=x)
     tile = view.streaming_tile(target)
     splits = min(view.splits(target, tile), _MOST_PARTS)
@@ -167,9 +167,9 @@ def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x:
         global_pool_kernel,
         (ceil_div(view.columns.count, tile.columns), splits),
         view.arguments(tile) | reduction.arguments() | arguments,
-        bytes=x.bytes + y.bytes + (winners.bytes if winners else 0),
+        bytes=x.bytes + y.bytes + (argmax.bytes if argmax else 0),
         flops=x.numel,
-        variant=f"{reduction.variant} {splits == 1} {winners is None} {x.dtype.is_floating_point}",
+        variant=f"{reduction.variant} {splits == 1} {argmax is None} {x.dtype.is_floating_point}",
     )
 
 
@@ -189,14 +189,14 @@ def _merge_plan(first: Plan, count: int, columns: int, tracks: bool) -> Plan:
     )
 
 
-def pool_in_parts(plan: Plan, y: torch.Tensor, x: torch.Tensor, winners: torch.Tensor | None) -> None:
+def pool_in_parts(plan: Plan, y: torch.Tensor, x: torch.Tensor, argmax: torch.Tensor | None) -> None:
     """Run a `forward_plan` that splits each plane over programs."""
     shape = (plan.grid[1], y.numel())
     parts = scratch(x, shape, accumulator_dtype(x.dtype) if x.is_floating_point() else x.dtype)
-    part_winners = None if winners is None else scratch(x, shape, torch.int64)
-    launch(plan, parts, x, part_winners)
-    merge = _merge_plan(plan, x.numel() // y.numel(), y.numel(), winners is not None)
-    launch(merge, y, parts, winners, part_winners)
+    part_argmax = None if argmax is None else scratch(x, shape, torch.int64)
+    launch(plan, parts, x, part_argmax)
+    merge = _merge_plan(plan, x.numel() // y.numel(), y.numel(), argmax is not None)
+    launch(merge, y, parts, argmax, part_argmax)
 
 
 def backward_plan(

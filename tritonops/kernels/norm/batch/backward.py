@@ -19,14 +19,14 @@ import triton.language as tl
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import times_derivative
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
-from tritonops.kernels.common.matrix_view import MatrixView, Tile, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.matrix_view import MatrixView, NormTile, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
 from tritonops.kernels.norm.batch.columns import (
     Form,
     Parameters,
     column_terms,
     encode_steps,
-    load_moments,
+    load_stats,
     nearest_power_of_2,
     strides_of,
 )
@@ -43,7 +43,7 @@ def _sweep(
     pull: tl.tuple,
     slope: tl.tensor,
     SUM: tl.constexpr,
-    GATE_IS_OUTPUT: tl.constexpr,
+    SAVED_IS_OUTPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -54,7 +54,7 @@ def _sweep(
     sum of the powers of two that stood for c.
     """
     INDEX: tl.constexpr = column[0].dtype
-    grad, x, gate, dx, dresidual = tensors
+    grad, x, saved, dx, dresidual = tensors
     mean, scale, beta = terms[0][None, :], terms[1][None, :], terms[2][None, :]
     sum_g = tl.zeros((BLOCK_ROWS, column[0].shape[0]), mean.dtype)
     sum_gc, sum_power = sum_g, sum_g
@@ -66,12 +66,12 @@ def _sweep(
         if x is not None:
             centered = load_tile(x, layouts[1], row, column) - mean
         if ACTIVATION is not None:
-            if GATE_IS_OUTPUT:
-                z = load_tile(gate, layouts[2], row, column)
+            if SAVED_IS_OUTPUT:
+                z = load_tile(saved, layouts[2], row, column)
             else:
                 z = centered * scale + beta
-                if gate is not None:
-                    z += load_tile(gate, layouts[2], row, column).to(z.dtype)
+                if saved is not None:
+                    z += load_tile(saved, layouts[2], row, column).to(z.dtype)
             g = times_derivative(g, z, slope, ACTIVATION)
         if dresidual is not None:
             store_tile(dresidual, layouts[4], row, column, g)
@@ -102,10 +102,10 @@ def _fields(swept: tl.tuple, gamma: tl.tensor, rstd: tl.tensor, GROUP: tl.conste
 
 
 @triton.jit
-def normalize_backward_kernel(
+def batch_norm_backward_kernel(
     grad: tl.tensor,
     x: tl.tensor,
-    gate: tl.tensor,
+    saved: tl.tensor,
     dx: tl.tensor,
     dresidual: tl.tensor,
     parameters: tl.tuple,
@@ -119,14 +119,14 @@ def normalize_backward_kernel(
     columns: tl.tuple,
     grad_layout: tl.tuple,
     x_layout: tl.tuple,
-    gate_layout: tl.tuple,
+    saved_layout: tl.tuple,
     dx_layout: tl.tuple,
     dresidual_layout: tl.tuple,
     steps: tl.tuple,
     splits: tl.tuple,
     SUM: tl.constexpr,
     PULL: tl.constexpr,
-    GATE_IS_OUTPUT: tl.constexpr,
+    SAVED_IS_OUTPUT: tl.constexpr,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -143,14 +143,14 @@ def normalize_backward_kernel(
     DTYPE: tl.constexpr = tl.float64 if grad.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     width = length(columns, INDEX)
-    mean, var = load_moments(parameters, steps, column, GROUP, DTYPE)
+    mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     terms = (mean, gamma * rstd, beta)
     if SUM or not PULL:
         swept = _sweep(
-            (grad, x, gate, None if PULL else dx, None if PULL else dresidual),
-            (grad_layout, x_layout, gate_layout, dx_layout, dresidual_layout),
-            rows, column, terms, None, slope, SUM, GATE_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+            (grad, x, saved, None if PULL else dx, None if PULL else dresidual),
+            (grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
+            rows, column, terms, None, slope, SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
     if SUM:
         fields = _fields(swept, gamma, rstd, GROUP, SHIFT)
@@ -177,20 +177,20 @@ def normalize_backward_kernel(
         else:
             factor = fields[1] * share * rstd * rstd
         _sweep(
-            (grad, x, gate, dx, dresidual),
-            (grad_layout, x_layout, gate_layout, dx_layout, dresidual_layout),
-            rows, column, terms, (constant, factor), slope, False, GATE_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+            (grad, x, saved, dx, dresidual),
+            (grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
+            rows, column, terms, (constant, factor), slope, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
 
 
 def sweep_plan(
-    target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: Tile
+    target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: NormTile
 ) -> Plan:
     """One launch of the kernel, where the sums that it writes or reads have `splits` parts."""
     sums, pulls = flags["SUM"], flags["PULL"]
-    reread = sum(view.specs[name].bytes for name in ("grad", "x", "gate") if sums and pulls and name in view.specs)
+    reread = sum(view.specs[name].bytes for name in ("grad", "x", "saved") if sums and pulls and name in view.specs)
     return Plan(
-        normalize_backward_kernel,
+        batch_norm_backward_kernel,
         (ceil_div(view.columns.count, tile.columns), splits if sums else view.elementwise_splits(target, tile)),
         view.arguments(tile)
         | form.arguments(view.specs["grad"])
@@ -202,7 +202,7 @@ def sweep_plan(
     )
 
 
-class _Plans(NamedTuple):
+class _BatchNormBackwardPlans(NamedTuple):
     first: Plan
     partials: tuple[int, ...] | None  # the shape of the first launch's sums, unless they are final
     merge: Plan | None  # into the sums that dx needs, and for batch norm into dbeta and dgamma too
@@ -217,33 +217,33 @@ def _plans(
     form: Form,
     tensors: tuple[Any, ...],
     strides: tuple[Any, ...],
-    gate_is_output: bool,
+    saved_is_output: bool,
     frozen: bool,
     for_parameters: bool,
-) -> _Plans:
-    grad, x, gate, dx, dresidual = tensors
+) -> _BatchNormBackwardPlans:
+    grad, x, saved, dx, dresidual = tensors
     row_axes = form.row_axes(len(x.shape))
-    whole = MatrixView(row_axes, grad=grad, x=x, gate=gate, dx=dx, dresidual=dresidual)
+    whole = MatrixView(row_axes, grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual)
     tile = whole.streaming_tile(target)
     splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
 
     def plan(sums: bool, pulls: bool, form: Form = form, **specs: Spec | None) -> Plan:
         view = MatrixView(row_axes, **(dict.fromkeys(whole.names) | specs))
-        flags = {"SUM": sums, "PULL": pulls, "GATE_IS_OUTPUT": gate_is_output}
+        flags = {"SUM": sums, "PULL": pulls, "SAVED_IS_OUTPUT": saved_is_output}
         return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
 
     pulls = dx is not None and not frozen
     sums = pulls or for_parameters
     second = None
     if not pulls or (splits == 1 and group == 1):
-        reads_x = sums or (form.activation is not None and not gate_is_output)
-        first = plan(sums, pulls, grad=grad, x=x if reads_x else None, gate=gate, dx=dx, dresidual=dresidual)
+        reads_x = sums or (form.activation is not None and not saved_is_output)
+        first = plan(sums, pulls, grad=grad, x=x if reads_x else None, saved=saved, dx=dx, dresidual=dresidual)
     else:
-        first = plan(True, False, grad=grad, x=x, gate=gate, dresidual=dresidual)
+        first = plan(True, False, grad=grad, x=x, saved=saved, dresidual=dresidual)
         if dresidual:  # it is g, which saves reading both the gradient and the gate again
             second = plan(False, True, form._replace(activation=None), grad=dresidual, x=x, dx=dx)
         else:
-            second = plan(False, True, grad=grad, x=x, gate=gate, dx=dx)
+            second = plan(False, True, grad=grad, x=x, saved=saved, dx=dx)
     itemsize, fields = accumulator_dtype(x.dtype).itemsize, 2 + form.shift
     merge = merge_samples = None
     if second or (for_parameters and splits > 1 and not form.group):
@@ -251,7 +251,7 @@ def _plans(
     if for_parameters and form.group:
         merge_samples = partial_sums_plan(target, 2, splits * x.shape[0], x.shape[1], itemsize, False)
     partials = (4 if group > 1 else fields, splits, columns) if merge or merge_samples else None
-    return _Plans(first, partials, merge, merge_samples, second, float(whole.rows.count * group))
+    return _BatchNormBackwardPlans(first, partials, merge, merge_samples, second, float(whole.rows.count * group))
 
 
 def normalize_backward(
@@ -263,25 +263,25 @@ def normalize_backward(
     parameters: Parameters,
     eps: float,
     slope: float = 0.0,
-    gate: torch.Tensor | None = None,
-    gate_is_output: bool = False,
+    saved: torch.Tensor | None = None,
+    saved_is_output: bool = False,
     frozen: bool = False,
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
-    If there was a residual, the activation's derivative needs a `gate`: that residual, or the output.
+    If there was a residual, the activation's derivative needs a `saved`: that residual, or the output.
     """
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
-    specs = (spec_of(grad), spec_of(x), spec_of(gate), spec_of(dx), spec_of(dresidual))
-    plans = _plans(target, form, specs, strides_of(parameters), gate_is_output, frozen, for_parameters)
+    specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
+    plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, frozen, for_parameters)
     scalars = (eps, slope, plans.values)
     if plans.partials is None:
         read_x = None if plans.first.arguments["x_layout"] is None else x
-        launch(plans.first, grad, read_x, gate, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)
+        launch(plans.first, grad, read_x, saved, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)
         return
     sums = scratch(x, plans.partials, accumulator_dtype(x.dtype))
-    launch(plans.first, grad, x, gate, None if plans.second else dx, dresidual, parameters, sums, (), None, *scalars)
+    launch(plans.first, grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None, *scalars)
     if plans.merge_samples:
         launch(plans.merge_samples, sums, (dbeta, dgamma), zeros)
         dbeta = dgamma = zeros = None
@@ -291,5 +291,5 @@ def normalize_backward(
         launch(plans.merge, sums, (dbeta, dgamma), zeros)
     if plans.second:
         if dresidual is not None:
-            grad, gate = dresidual, None
-        launch(plans.second, grad, x, gate, dx, None, parameters, sums, (), None, *scalars)
+            grad, saved = dresidual, None
+        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, *scalars)

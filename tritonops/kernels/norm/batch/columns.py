@@ -69,16 +69,16 @@ def nearest_power_of_2(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def moment_pointers(parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+def stats_pointers(parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
     index = (column[0] // GROUP).to(tl.int64)
     return parameters[2] + index * steps[2], parameters[3] + (steps[4] >> 2) + index * steps[3]
 
 
 @triton.jit
-def load_moments(
+def load_stats(
     parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
-    mean, var = moment_pointers(parameters, steps, column, GROUP)
+    mean, var = stats_pointers(parameters, steps, column, GROUP)
     return tl.load(mean, column[1], 0).to(DTYPE), tl.load(var, column[1], 1).to(DTYPE)
 
 

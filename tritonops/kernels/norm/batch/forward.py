@@ -16,24 +16,24 @@ import triton.language as tl
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import activate
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
-from tritonops.kernels.common.welford import merge_moments, store_moments
+from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
     Form,
     Parameters,
     column_terms,
     encode_steps,
-    load_moments,
-    moment_pointers,
+    load_stats,
     nearest_power_of_2,
+    stats_pointers,
     strides_of,
 )
 from tritonops.kernels.norm.batch.running import Running, update_running
-from tritonops.kernels.norm.statistics import column_statistics, statistics_plan, sweep_moments
+from tritonops.kernels.norm.statistics import column_statistics, statistics_plan, welford_over_rows
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 
 @triton.jit
-def normalize_kernel(
+def batch_norm_kernel(
     y: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
@@ -62,13 +62,13 @@ def normalize_kernel(
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     if MEASURE:
-        count, mean, m2 = sweep_moments(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
+        count, mean, m2 = welford_over_rows(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
         var = m2 / tl.maximum(count, 1)
-        mean_pointers, var_pointers = moment_pointers(parameters, steps, column, GROUP)
+        mean_pointers, var_pointers = stats_pointers(parameters, steps, column, GROUP)
         tl.store(mean_pointers, mean, column[1])
         tl.store(var_pointers, var, column[1])
     else:
-        mean, var = load_moments(parameters, steps, column, GROUP, DTYPE)
+        mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     if running is not None:
         update_running(running, column[0], column[1] & (tl.program_id(1) == 0), mean, var, momentum, correction)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
@@ -94,7 +94,7 @@ def shift_variance_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """Like `column_moments_kernel`, around a known mean, with each square taken as c × nearest_power_of_2(c)."""
+    """Like `welford_kernel`, around a known mean, with each square taken as c × nearest_power_of_2(c)."""
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     mean = tl.load(stats + column[0], column[1], 0)
     m2, count = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), mean.dtype), tl.zeros((), mean.dtype)
@@ -103,11 +103,11 @@ def shift_variance_kernel(
         centered = tl.where(row[1][:, None], load_tile(x, x_layout, row, column) - mean[None, :], 0)
         m2 += centered * nearest_power_of_2(centered)
         count += tl.minimum(length(rows, INDEX) - tl.cast(tile, INDEX) * BLOCK_ROWS, BLOCK_ROWS).to(mean.dtype)
-    moments = (count, mean, tl.sum(m2, 0))
-    store_moments(partials, tl.program_id(1), moments, column[0], column[1], length(columns, INDEX))
+    welford = (count, mean, tl.sum(m2, 0))
+    store_welford(partials, tl.program_id(1), welford, column[0], column[1], length(columns, INDEX))
 
 
-class _Plans(NamedTuple):
+class _BatchNormPlans(NamedTuple):
     statistics: Plan | None
     shift_variance: Plan | None
     normalize: Plan
@@ -116,7 +116,7 @@ class _Plans(NamedTuple):
 @cached_plan
 def _plans(
     target: Target, form: Form, y: Spec, x: Spec, residual: Spec | None, strides: tuple[Any, ...], measure: bool
-) -> _Plans:
+) -> _BatchNormPlans:
     row_axes = form.row_axes(len(x.shape))
     view = MatrixView(row_axes, y=y, x=x, residual=residual)
     tile = view.streaming_tile(target)
@@ -127,14 +127,14 @@ def _plans(
         dataclasses.replace(statistics, kernel=shift_variance_kernel) if statistics and form.shift else None
     )
     normalize = Plan(
-        normalize_kernel,
+        batch_norm_kernel,
         (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
         view.arguments(tile) | form.arguments(x) | {"steps": encode_steps(strides), "MEASURE": in_one},
         bytes=view.bytes + x.bytes * in_one,
         flops=(4 + 4 * in_one) * view.numel,
         variant=f"{form.variant} {view.variant}{' measuring' * in_one}",
     )
-    return _Plans(statistics, shift_variance, normalize)
+    return _BatchNormPlans(statistics, shift_variance, normalize)
 
 
 def normalize(
@@ -157,6 +157,6 @@ def normalize(
     if plans.shift_variance:
         partials = scratch(x, (plans.shift_variance.grid[1], 3, stats.shape[1]), stats.dtype)
         launch(plans.shift_variance, partials, x, stats)
-        merge_moments(target, partials, stats)
+        merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
     launch(plans.normalize, y, x, residual, parameters, vectors, eps, slope, momentum, correction)

@@ -16,8 +16,8 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 @cached_plan
 def _plan(target: Target, activation: str | None, grad: Spec, x: Spec, dx: Spec, strides: tuple[Any, ...]) -> Plan:
     form = Form(activation=activation)
-    view = MatrixView(form.row_axes(len(x.shape)), grad=grad, x=x, gate=None, dx=dx, dresidual=None)
-    flags = {"SUM": False, "PULL": True, "GATE_IS_OUTPUT": False}
+    view = MatrixView(form.row_axes(len(x.shape)), grad=grad, x=x, saved=None, dx=dx, dresidual=None)
+    flags = {"SUM": False, "PULL": True, "SAVED_IS_OUTPUT": False}
     return sweep_plan(target, form, view, flags, strides, 1, view.streaming_tile(target))
 
 

@@ -43,14 +43,14 @@ def message_kernel(
 ) -> None:
     """One program writes a block of channels of the message of process `rank`."""
     DTYPE: tl.constexpr = message.dtype.element_ty
-    channel, process, counts, live = _tile(message, channels, PROCESSES, BLOCK)
+    channel, process, counts, mask = _tile(message, channels, PROCESSES, BLOCK)
     means = stats + channel.to(tl.int64) * stats_strides[1]
     mean = tl.load(means, channel < channels, 0).to(DTYPE)
     m2 = tl.load(means + stats_strides[0], channel < channels, 0).to(DTYPE) * count.to(DTYPE)
     own = (process == rank) & (count > 0)
-    tl.store(counts, tl.where(own, count.to(DTYPE), 0), live)
-    tl.store(counts + channels, tl.where(own, mean[None, :], 0), live)
-    tl.store(counts + 2 * channels, tl.where(own, m2[None, :], 0), live)
+    tl.store(counts, tl.where(own, count.to(DTYPE), 0), mask)
+    tl.store(counts + channels, tl.where(own, mean[None, :], 0), mask)
+    tl.store(counts + 2 * channels, tl.where(own, m2[None, :], 0), mask)
 
 
 @triton.jit
@@ -65,9 +65,9 @@ def join_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program merges a block of channels of the summed messages, and moves their running statistics."""
-    channel, _, counts, live = _tile(messages, channels, PROCESSES, BLOCK)
+    channel, _, counts, mask = _tile(messages, channels, PROCESSES, BLOCK)
     count, mean, m2 = merge_rows(
-        tl.load(counts, live, 0), tl.load(counts + channels, live, 0), tl.load(counts + 2 * channels, live, 0)
+        tl.load(counts, mask, 0), tl.load(counts + channels, mask, 0), tl.load(counts + 2 * channels, mask, 0)
     )
     var = m2 / tl.maximum(count, 1)
     tl.store(stats + channel, mean, channel < channels)

@@ -33,25 +33,25 @@ class Running(NamedTuple):
 
 
 @triton.jit
-def _move(pointers: tl.tensor, live: tl.tensor, goal: tl.tensor, momentum: tl.tensor) -> None:
-    old = tl.load(pointers, live, 0).to(goal.dtype)
-    tl.store(pointers, (1 - momentum).to(goal.dtype) * old + momentum.to(goal.dtype) * goal, live)
+def _move(pointers: tl.tensor, mask: tl.tensor, goal: tl.tensor, momentum: tl.tensor) -> None:
+    old = tl.load(pointers, mask, 0).to(goal.dtype)
+    tl.store(pointers, (1 - momentum).to(goal.dtype) * old + momentum.to(goal.dtype) * goal, mask)
 
 
 @triton.jit
 def update_running(
     running: tl.tuple,
     channel: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     mean: tl.tensor,
     var: tl.tensor,
     momentum: tl.tensor,
     correction: tl.tensor,
 ) -> None:
-    _move(running[0] + channel.to(tl.int64) * running[2], live, mean, momentum)
-    _move(running[1] + channel.to(tl.int64) * running[3], live, var * correction.to(var.dtype), momentum)
+    _move(running[0] + channel.to(tl.int64) * running[2], mask, mean, momentum)
+    _move(running[1] + channel.to(tl.int64) * running[3], mask, var * correction.to(var.dtype), momentum)
     if len(running) > 4:
-        count, first = running[4] + tl.zeros_like(channel), live & (channel == 0)
+        count, first = running[4] + tl.zeros_like(channel), mask & (channel == 0)
         tl.store(count, tl.load(count, first, 0) + 1, first)
 
 
@@ -67,15 +67,15 @@ def update_running_kernel(
     """One program updates a block of channels, from the average over samples of (2, samples × channels) `stats`."""
     samples, channels, field_stride, stride = decode_sizes(sizes, tl.int64)
     channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = channel < channels
+    mask = channel < channels
     mean = tl.zeros((BLOCK,), stats.dtype.element_ty)
     var = mean
     for sample in range(samples):
         pointers = stats + (sample * channels + channel) * stride
-        mean += tl.load(pointers, live, 0)
-        var += tl.load(pointers + field_stride, live, 0)
+        mean += tl.load(pointers, mask, 0)
+        var += tl.load(pointers + field_stride, mask, 0)
     count = samples.to(mean.dtype)
-    update_running(running, channel, live, mean / count, var / count, momentum, correction)
+    update_running(running, channel, mask, mean / count, var / count, momentum, correction)
 
 
 @cached_plan
