@@ -60,7 +60,7 @@ def _add(*other: int) -> Step:
 # To measure another op, add a row.
 ROWS: dict[str, Callable[[], Step]] = {
     "conv 3×3, (2, 64, 8, 8)": lambda: _conv(False, 2, 64, 8, 8),
-    "conv 3×3 by descriptors, (32, 64, 32, 32)": lambda: _conv(False, 32, 64, 32, 32),
+    "conv 3×3 by TMA, (32, 64, 32, 32)": lambda: _conv(False, 32, 64, 32, 32),
     "conv 3×3 + bias, (8, 64, 16, 16)": lambda: _conv(True, 8, 64, 16, 16),
     "add, (8, 64, 16, 16)": lambda: _add(8, 64, 16, 16),
     "add of a bias, (8, 64, 16, 16)": lambda: _add(64, 1, 1),

@@ -35,7 +35,7 @@ class Winner(NamedTuple):
     portable: bool = False  # it is a candidate of the portable plan
 
     def __str__(self) -> str:
-        form = "pointers" if self.box is None else f"descriptors {'×'.join(map(str, self.box))}".strip()
+        form = "pointers" if self.box is None else f"TMA {'×'.join(map(str, self.box))}".strip()
         return f"{'×'.join(map(str, self.tile[:3]))} by {form}" + f" in {self.splits} splits" * (self.splits > 1)
 
 

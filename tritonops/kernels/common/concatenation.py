@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,24 +26,25 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan
 _TILE = 2048
 # A launch's arguments must fit in 4 KiB: 64 inputs with the usual two merged axes, fewer with more.
 _ARGUMENT_BUDGET = 192
+_Piece = collections.namedtuple("_Piece", "counts sizes x_strides y_strides")
 
 
 @triton.jit
 def _copy_tile(
-    y: tl.tensor, x: tl.tensor, piece: tl.tuple, WIDTH: tl.constexpr, TILE: tl.constexpr, INDEX: tl.constexpr
+    y: tl.tensor, x: tl.tensor, piece: _Piece, WIDTH: tl.constexpr, TILE: tl.constexpr, INDEX: tl.constexpr
 ) -> None:
     """If this program is one of the input's, copy its tile. It divides once for each vector of WIDTH elements."""
-    first_program, last_program, vectors, start = decode_sizes(piece[0], INDEX)
+    first_program, last_program, vectors, start = decode_sizes(piece.counts, INDEX)
     program = tl.program_id(0).to(INDEX)
     if (program >= first_program) & (program < last_program):
         vector = (program - first_program) * (TILE // WIDTH) + tl.arange(0, TILE // WIDTH)[:, None]
         mask = vector < vectors
-        at = unravel(tl.minimum(vector, vectors - 1), piece[1])
+        at = unravel(tl.minimum(vector, vectors - 1), piece.sizes)
         lane = tl.arange(0, WIDTH)[None, :]
-        value = tl.load(x + offset_of(at, decode_strides(piece[2], INDEX)) + lane, mask)
+        value = tl.load(x + offset_of(at, decode_strides(piece.x_strides, INDEX)) + lane, mask)
         if value.dtype != y.dtype.element_ty and y.dtype.element_ty.is_bf16():
             value = value.to(tl.float32)
-        tl.store(y + start * WIDTH + offset_of(at, decode_strides(piece[3], INDEX)) + lane, value, mask)
+        tl.store(y + start * WIDTH + offset_of(at, decode_strides(piece.y_strides, INDEX)) + lane, value, mask)
 
 
 @triton.jit
@@ -81,9 +83,8 @@ def _plan_batch(y: Spec, layouts: Sequence[Any], target: Target) -> Plan:
         first, programs = programs, programs + ceil_div(x.numel, tile)
         counts = encode_sizes((first, programs, x.numel // width, start // width))
         divisors = encode_divisors((*sizes[:-1], sizes[-1] // width)[1:])
-        pieces.append(
-            (counts, divisors, *(encode_strides((*steps[:-1], steps[-1] * width), width) for steps in strides))
-        )
+        encoded = (encode_strides((*steps[:-1], steps[-1] * width), width) for steps in strides)
+        pieces.append(_Piece(counts, divisors, *encoded))
         widths.append(width)
     index = index_type(y.span, *(x.span for x, *_ in layouts))
     return Plan(

@@ -86,13 +86,19 @@ def decode_strides(codes: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def size_of(divisor: tl.tuple) -> tl.tensor:
+    size, _ = divisor
+    return size >> 2
+
+
+@triton.jit
 def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
     """Quotient and remainder of a non-negative index by one entry of `encode_divisors`."""
-    size = (divisor[0] >> 2).to(index.dtype)
+    size, magic = size_of(divisor).to(index.dtype), divisor[1]
     if index.dtype == tl.int64:
         quotient = index // size
     else:
-        multiplier, shift = (divisor[1] >> 8).to(tl.uint32), (divisor[1] >> 2).to(tl.uint32) & 31
+        multiplier, shift = (magic >> 8).to(tl.uint32), (magic >> 2).to(tl.uint32) & 31
         unsigned = index.to(tl.uint32)
         quotient = ((tl.umulhi(unsigned, multiplier) + unsigned) >> shift).to(tl.int32)
     return quotient, index - quotient * size

@@ -7,13 +7,14 @@ lanes of its own and the tile has one column. Along the last axis a lane may cov
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div, next_power_of_2, prefers_channels_last
 from tritonops.kernels.common.indexing import (
+    decode_sizes,
     decode_strides,
     divide,
     encode_divisors,
@@ -23,10 +24,17 @@ from tritonops.kernels.common.indexing import (
     unravel,
     vector_width,
 )
-from tritonops.kernels.common.matrix_view import INTERPRETER_TILE
+from tritonops.kernels.common.matrix_view import INTERPRETER_TILE, Strides
 from tritonops.runtime import Spec, Target
 
 _WARPS = 4
+
+
+class Lanes(NamedTuple):
+    sizes: tuple[int, ...]  # encoded: the number of lanes, and of vectors of VECTOR channels in each
+    VECTOR: Any
+    axes: tuple[Any, ...]  # the divisors that split a lane's number into its coordinates
+    channel_blocks: tuple[int, int]  # a divisor
 
 
 def is_across_channels(spec: Spec) -> bool:
@@ -64,11 +72,12 @@ def tiling(
     def layout(name: str) -> tuple[Any, ...]:
         spec, width = specs[name], widths.get(name, 1)
         strides = [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides, strict=True)]
-        return encode_strides(strides, vector_width(spec, vector) if across_channels else width), tl.constexpr(width)
+        multiple = vector_width(spec, vector) if across_channels else width
+        return Strides(encode_strides(strides, multiple), tl.constexpr(width))
 
     overhangs = (spec.span + block_channels * spec.strides[1] * across_channels for spec in specs.values())
     arguments = {
-        "lanes": (
+        "lanes": Lanes(
             encode_sizes((count, columns // vector)),
             tl.constexpr(vector),
             encode_divisors(axes),
@@ -84,26 +93,26 @@ def tiling(
 
 
 @triton.jit
-def locate(lanes: tl.tuple, INDEX: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_CHANNELS: tl.constexpr) -> tl.tuple:
+def locate(lanes: Lanes, INDEX: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_CHANNELS: tl.constexpr) -> tl.tuple:
     """This program's (sample, channel) of each plane, its spatial coordinates, and which of its lanes exist.
 
     The last coordinate counts runs. Lanes beyond the end repeat the last one, so that their offsets stay small.
     """
-    count = (lanes[0][0] >> 2).to(INDEX)
-    lane_block, channel_block = divide(tl.program_id(0), lanes[3])
+    count, vectors = decode_sizes(lanes.sizes, INDEX)
+    lane_block, channel_block = divide(tl.program_id(0), lanes.channel_blocks)
     lane = lane_block.to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
-    coordinates = unravel(tl.minimum(lane, count - 1), lanes[2])
+    coordinates = unravel(tl.minimum(lane, count - 1), lanes.axes)
     channel, mask = coordinates[1], lane < count
     if BLOCK_CHANNELS > 1:
         channel = channel_block.to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
-        mask &= channel < (lanes[0][1] >> 2).to(INDEX) * lanes[1]
+        mask &= channel < vectors * lanes.VECTOR
     return (coordinates[0], channel), coordinates[2:], mask
 
 
 @triton.jit
-def pointers_to(tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple) -> tl.tensor:
+def pointers_to(tensor: tl.tensor, layout: Strides, plane: tl.tuple, position: tl.tuple) -> tl.tensor:
     """`position` may leave out the last spatial axes."""
-    strides = decode_strides(layout[0], plane[0].dtype)
+    strides = decode_strides(layout.strides, plane[0].dtype)
     offset = plane[0] * strides[0]
     for axis in tl.static_range(len(position)):
         offset += position[axis] * strides[2 + axis]
@@ -112,8 +121,8 @@ def pointers_to(tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: 
 
 @triton.jit
 def line_of(
-    tensor: tl.tensor, layout: tl.tuple, plane: tl.tuple, position: tl.tuple, mask: tl.tensor, size: tl.tensor
+    tensor: tl.tensor, layout: Strides, plane: tl.tuple, position: tl.tuple, mask: tl.tensor, size: tl.tensor
 ) -> tl.tuple:
     """The line along the last axis at `position` on the others, as `load_run` and `store_run` take it."""
-    stride = decode_strides(layout[0], plane[0].dtype)[len(position) + 2]
+    stride = decode_strides(layout.strides, plane[0].dtype)[len(position) + 2]
     return pointers_to(tensor, layout, plane, position), mask, size, stride

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -69,6 +69,34 @@ class NormTile:
     @property
     def warps(self) -> int:
         return 8 if self.rows * self.columns <= TILE else 16
+
+
+class EncodedSide(NamedTuple):
+    """A `Side` as a kernel takes it. It has `vectors` × WIDTH entries."""
+
+    vectors: int
+    WIDTH: Any
+    divisors: tuple[Any, ...]
+
+
+class Strides(NamedTuple):
+    """Encoded strides, and how many elements a thread can move at once along the last of them."""
+
+    strides: tuple[Any, ...]
+    WIDTH: Any
+
+
+class MatrixLayout(NamedTuple):
+    rows: Strides
+    columns: Strides
+
+
+class Block(NamedTuple):
+    """One block of rows or of columns."""
+
+    ids: tl.tensor
+    mask: tl.tensor
+    coordinates: tl.tuple
 
 
 def split_count(target: Target, blocks: int, tiles: int) -> int:
@@ -169,68 +197,67 @@ class MatrixView:
 
     def _encode_side(self, side: Side) -> tuple[Any, ...]:
         width = max(self._width(name, side) for name in self.specs)
-        return *encode_sizes([side.count // width]), tl.constexpr(width), encode_divisors(side.sizes[1:])
+        return EncodedSide(encode_sizes([side.count // width])[0], tl.constexpr(width), encode_divisors(side.sizes[1:]))
 
     def _encode_layout(self, name: str) -> tuple[Any, ...]:
         sides = [(side.strides[name], self._width(name, side)) for side in (self.rows, self.columns)]
         multiple = max(width for _, width in sides)
-        return tuple((encode_strides(strides, multiple), tl.constexpr(width)) for strides, width in sides)
+        return MatrixLayout(*(Strides(encode_strides(steps, multiple), tl.constexpr(width)) for steps, width in sides))
 
 
 @triton.jit
-def length(side: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+def length(side: EncodedSide, INDEX: tl.constexpr) -> tl.tensor:
     """The number of rows or columns, as a product that shows the compiler what divides it."""
-    return (side[0] >> 2).to(INDEX) * side[1]
+    return (side.vectors >> 2).to(INDEX) * side.WIDTH
 
 
 @triton.jit
-def block_of(side: tl.tuple, number: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """One block of rows or columns: their indices, which of them exist, and their coordinates."""
+def block_of(side: EncodedSide, number: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr) -> Block:
     index = number.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    return index, index < length(side, INDEX), unravel(index, side[2])
+    return Block(index, index < length(side, INDEX), unravel(index, side.divisors))
 
 
 @triton.jit
-def _offsets(block: tl.tuple, layout: tl.tuple) -> tl.tensor:
-    coordinates, strides = block[2], decode_strides(layout[0], block[0].dtype)
-    if len(coordinates) > 1 and layout[1] > 1 and block[0].shape[0] >= layout[1]:  # a shorter block starts anywhere
+def _offsets(block: Block, layout: Strides) -> tl.tensor:
+    coordinates, strides = block.coordinates, decode_strides(layout.strides, block.ids.dtype)
+    if len(coordinates) > 1 and layout.WIDTH > 1 and block.ids.shape[0] >= layout.WIDTH:
         # Division hides that runs of lanes are contiguous and aligned. The hints go on a sum that is made here,
-        # since those on the result of a call are lost when it is inlined.
+        # since those on the result of a call are lost when it is inlined. A shorter block may start anywhere.
         offsets = offset_of(coordinates[: len(coordinates) - 1], strides) + coordinates[len(coordinates) - 1]
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, layout[1]), layout[1])
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, layout.WIDTH), layout.WIDTH)
     else:
         offsets = offset_of(coordinates, strides)
     return offsets
 
 
 @triton.jit
-def tile_mask(row: tl.tuple, column: tl.tuple) -> tl.tensor:
-    return row[1][:, None] & column[1][None, :]
+def tile_mask(row: Block, column: Block) -> tl.tensor:
+    return row.mask[:, None] & column.mask[None, :]
 
 
 @triton.jit
-def tile_pointers(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
-    return tensor + (_offsets(row, layout[0])[:, None] + _offsets(column, layout[1])[None, :])
+def tile_pointers(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
+    return tensor + (_offsets(row, layout.rows)[:, None] + _offsets(column, layout.columns)[None, :])
 
 
 @triton.jit
-def load_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
+def load_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
     """The tile where two results of `block_of` cross, in float32 or wider, and zero outside the tensor."""
     return widen(tl.load(tile_pointers(tensor, layout, row, column), tile_mask(row, column), 0))
 
 
 @triton.jit
-def load_rows(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple) -> tl.tensor:
+def load_rows(tensor: tl.tensor, layout: MatrixLayout, row: Block) -> tl.tensor:
     """One column of a tensor that is the same in all of them."""
-    return tl.load(tensor + _offsets(row, layout[0]), row[1], 0)
+    return tl.load(tensor + _offsets(row, layout.rows), row.mask, 0)
 
 
 @triton.jit
-def load_columns(tensor: tl.tensor, layout: tl.tuple, column: tl.tuple) -> tl.tensor:
+def load_columns(tensor: tl.tensor, layout: MatrixLayout, column: Block) -> tl.tensor:
     """One row of a tensor that is the same in all of them."""
-    return tl.load(tensor + _offsets(column, layout[1]), column[1], 0)
+    return tl.load(tensor + _offsets(column, layout.columns), column.mask, 0)
 
 
 @triton.jit
-def store_tile(tensor: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple, values: tl.tensor) -> None:
+def store_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, values: tl.tensor) -> None:
     tl.store(tile_pointers(tensor, layout, row, column), values, tile_mask(row, column))

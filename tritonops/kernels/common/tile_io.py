@@ -22,6 +22,15 @@ class Layout(NamedTuple):
     RUN: Any  # 0 where memory runs along the columns; else it runs along the rows, in aligned runs of this many
 
 
+class TileIndex(NamedTuple):
+    """Where a tile lies: a vector for each coordinate of its rows and of its columns, and which of them exist."""
+
+    rows: tl.tuple
+    row_mask: tl.tensor
+    columns: tl.tuple
+    column_mask: tl.tensor
+
+
 def runs_along_rows(strides: Sequence[int], row_axes: int) -> bool:
     return strides[-1] > 1 and 0 < strides[row_axes - 1] < strides[-1]
 
@@ -50,15 +59,9 @@ def _common_width(width: int, values: Sequence[int]) -> int:
 
 
 @triton.jit
-def _lanes(
-    layout: Layout,
-    rows: tl.tuple,
-    row_mask: tl.tensor,
-    columns: tl.tuple,
-    column_mask: tl.tensor,
-    INDEX: tl.constexpr,
-) -> tl.tuple:
-    """Offsets and mask. Triton lays threads along the last axis, so that is the one along which memory runs."""
+def _offsets_and_mask(layout: Layout, at: TileIndex, INDEX: tl.constexpr) -> tl.tuple:
+    """Triton lays threads along the last axis, so that is the one along which memory runs."""
+    rows, row_mask, columns, column_mask = at
     strides = decode_strides(layout.strides, INDEX)
     row = offset_of(rows, strides)
     column = offset_of(columns, strides[len(rows) :])
@@ -73,51 +76,28 @@ def _lanes(
 
 
 @triton.jit
-def load_tile(
-    tensor: tl.tensor,
-    layout: Layout,
-    rows: tl.tuple,
-    row_mask: tl.tensor,
-    columns: tl.tuple,
-    column_mask: tl.tensor,
-    INDEX: tl.constexpr,
-) -> tl.tensor:
-    offsets, mask = _lanes(layout, rows, row_mask, columns, column_mask, INDEX)
+def load_tile(tensor: tl.tensor, layout: Layout, at: TileIndex, INDEX: tl.constexpr) -> tl.tensor:
+    offsets, mask = _offsets_and_mask(layout, at, INDEX)
     values = tl.load(tensor + offsets, mask, other=0)
     return values if layout.RUN == 0 else values.T
 
 
 @triton.jit
-def store_tile(
-    tensor: tl.tensor,
-    layout: Layout,
-    values: tl.tensor,
-    rows: tl.tuple,
-    row_mask: tl.tensor,
-    columns: tl.tuple,
-    column_mask: tl.tensor,
-    INDEX: tl.constexpr,
-) -> None:
-    offsets, mask = _lanes(layout, rows, row_mask, columns, column_mask, INDEX)
+def store_tile(tensor: tl.tensor, layout: Layout, values: tl.tensor, at: TileIndex, INDEX: tl.constexpr) -> None:
+    offsets, mask = _offsets_and_mask(layout, at, INDEX)
     values = values.to(tensor.dtype.element_ty)
     tl.store(tensor + offsets, values if layout.RUN == 0 else values.T, mask)
 
 
 @triton.jit
 def load_shifted(
-    tensor: tl.tensor,
-    layout: Layout,
-    rows: tl.tuple,
-    row_mask: tl.tensor,
-    column: tl.tensor,
-    shifts: tl.tuple,
-    width: tl.tensor,
-    INDEX: tl.constexpr,
+    tensor: tl.tensor, layout: Layout, at: TileIndex, shifts: tl.tuple, width: tl.tensor, INDEX: tl.constexpr
 ) -> tl.tensor:
     """A tile whose rows each start at a column of their own, with zeros outside the tensor's `width` columns.
 
     `shifts` encodes a coefficient for each coordinate of a row, then a constant. The row starts at their sum.
     """
+    rows, row_mask, column = at.rows, at.row_mask, at.columns[0]
     strides, steps = decode_strides(layout.strides, INDEX), decode_sizes(shifts, INDEX)
     shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
     mask = row_mask[:, None] & (shifted >= 0) & (shifted < width)

@@ -1,4 +1,4 @@
-"""Mean and variance, as (count, mean, M2) of parts that are merged in a fixed order.
+"""Welford statistics: the mean and variance, kept as (count, mean, M2) of parts that merge in a fixed order.
 
 M2 is the sum of squared distances from a part's own mean, so nothing cancels however large the mean is
 (Chan, Golub and LeVeque, 1979). Parts lie in a contiguous scratch tensor of shape (tiles, 3, channels).
@@ -20,7 +20,7 @@ PARTS_PER_PROGRAM = 4096
 
 @triton.jit
 def tile_welford(values: tl.tensor, row_mask: tl.tensor) -> tl.tuple:
-    """The count, and each column's mean and M2, over the live rows of a tile. All are zero if no row is live."""
+    """The count, and each column's mean and M2, over the unmasked rows of a tile. All are zero if there are none."""
     count = tl.sum(row_mask.to(values.dtype), 0)
     mean = tl.sum(tl.where(row_mask[:, None], values, 0), 0) / tl.maximum(count, 1)
     distance = tl.where(row_mask[:, None], values - mean[None, :], 0)
@@ -29,9 +29,11 @@ def tile_welford(values: tl.tensor, row_mask: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def merge_two(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    count, distance = left[0] + right[0], right[1] - left[1]
-    step = distance * (right[0] / tl.maximum(count, 1))
-    return count, left[1] + step, left[2] + right[2] + step * (distance * left[0])
+    left_count, left_mean, left_m2 = left
+    right_count, right_mean, right_m2 = right
+    count, distance = left_count + right_count, right_mean - left_mean
+    step = distance * (right_count / tl.maximum(count, 1))
+    return count, left_mean + step, left_m2 + right_m2 + step * (distance * left_count)
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def store_tile_welford(
     channel_mask: tl.tensor,
     channels: tl.tensor,
 ) -> None:
-    """Write the moments of a [rows, channels] tile of float32 or float64 values as part number `tile`."""
+    """Write the statistics of a [rows, channels] tile of float32 or float64 values as part number `tile`."""
     store_welford(partials, tile, tile_welford(values, row_mask), channel, channel_mask, channels)
 
 
@@ -101,12 +103,12 @@ def welford_merge_kernel(
         first = partials + (part // GROUP * 3 * width + part % GROUP)[:, None] + channel[None, :] * GROUP
         added = (tl.load(first, mask, 0), tl.load(first + width, mask, 0), tl.load(first + 2 * width, mask, 0))
         count, mean, m2 = merge_two((count, mean, m2), added)
-    welford = merge_rows(count, mean, m2)
+    total, average, squares = merge_rows(count, mean, m2)
     if FINAL:
-        tl.store(merged + channel, welford[1], channel_mask)
-        tl.store(merged + channels + channel, welford[2] / tl.maximum(welford[0], 1), channel_mask)
+        tl.store(merged + channel, average, channel_mask)
+        tl.store(merged + channels + channel, squares / tl.maximum(total, 1), channel_mask)
     else:
-        store_welford(merged, tl.program_id(1), welford, channel, channel_mask, channels)
+        store_welford(merged, tl.program_id(1), (total, average, squares), channel, channel_mask, channels)
 
 
 def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:

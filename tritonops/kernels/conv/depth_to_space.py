@@ -1,4 +1,4 @@
-"""A result with few channels, computed a block of neighbouring pixels at a time.
+"""Depth-to-space: a result with few channels is computed with a block of pixels as the channels of one pixel.
 
 Three channels fill little of a tile, and each pixel reads the source again for each of its taps. But neighbours read
 mostly the same source. So a block's pixels become the channels of one fprop with a longer stride, whose filter holds a
@@ -36,7 +36,7 @@ from tritonops.kernels.gemm.launches import Repack
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.runtime import Plan, Spec
 
-_MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest tile of boxes
+_MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest TMA tile
 _LEAST_GAIN = 1.5  # by the model, to be worth two more launches
 
 
@@ -82,7 +82,8 @@ def depth_to_space_filter_kernel(
     first = decode_sizes(firsts, tl.int32)
     source, mask = (place[RANK + 1],), (place[0] == 0) & (element[RANK + 2] < WEIGHT_SHAPE[RANK + 1])
     for a in tl.static_range(RANK):
-        tap = place[a + 1] * steps[a][0] + element[a + 2] * steps[a][1] + first[a]
+        per_pixel, per_tap = steps[a]
+        tap = place[a + 1] * per_pixel + element[a + 2] * per_tap + first[a]
         mask &= (tap >= 0) & (tap < WEIGHT_SHAPE[a + 1])
         source += (tap,)
     offsets = offset_of(source + (element[RANK + 2],), decode_strides(strides, INDEX))

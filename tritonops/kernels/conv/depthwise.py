@@ -1,4 +1,4 @@
-"""Depthwise fprop and dgrad. With one channel in a group there is no matmul, so the work is to spare loads."""
+"""Direct depthwise fprop and dgrad. With one channel in a group there is no GEMM, so the aim is to reuse loads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.common.tile_io import Layout, layout_of
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of
 from tritonops.kernels.common.views import contiguous, moved, without_axis
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.register_blocking import RegisterBlocking, TapTable, block_pixel, load_columns, replaced
@@ -36,7 +36,7 @@ def _accumulate(
     KERNEL: tl.constexpr,
     FILTERS: tl.constexpr,
 ) -> tl.tuple:
-    """Add one chunk of taps to each result of the strip. `weights` points into (taps..., FILTERS)."""
+    """Add one chunk of taps to each result of the run. `weights` points into (taps..., FILTERS)."""
     for t in tl.static_range(len(table.uses[0])):
         number = 0
         for a in tl.static_range(len(KERNEL)):
@@ -88,7 +88,7 @@ def conv_depthwise(
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """BLOCK_M strips by BLOCK_N channels. The loop runs over the lines of the filter that lie along the strip."""
+    """BLOCK_M runs by BLOCK_N channels. The loop runs over the lines of the filter that lie along the run."""
     RESULTS: tl.constexpr = len(table.uses)
     CHUNK: tl.constexpr = len(table.uses[0])
     FILTERS: tl.constexpr = CHANNELS * MULTIPLIER if DGRAD else CHANNELS
@@ -127,9 +127,8 @@ def conv_depthwise(
     pixel, inside = block_pixel(
         unravel(tile.to(INDEX) * BLOCK_M + lane % BLOCK_M, positions), lane // BLOCK_M, limits, walks, AXIS
     )
-    apply_epilogue(
-        _stacked(sums), tile, pixel, inside, (channel,), channel_mask, y, extras, (alpha, beta, slope), epilogue, INDEX
-    )
+    at = TileIndex(pixel, inside, (channel,), channel_mask)
+    apply_epilogue(_stacked(sums), tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def _just_fits_three_programs(blocking: RegisterBlocking, output: Output, index: tl.dtype) -> bool:

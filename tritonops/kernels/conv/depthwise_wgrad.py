@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type, unravel, unravel_static
-from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile
 from tritonops.kernels.common.views import moved, without_axis
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.register_blocking import (
@@ -64,7 +64,7 @@ def conv_depthwise_wgrad(
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """TOGETHER lines of taps by BLOCK_N filters, summed over one split of the strips.
+    """TOGETHER lines of taps by BLOCK_N filters, summed over one split of the runs.
 
     Each thread keeps sums of its own through the loop. Threads add theirs together once, at the end.
     """
@@ -88,7 +88,9 @@ def conv_depthwise_wgrad(
         position = replaced(position, 0, tl.where(mask, position[0], 0))
         for r in tl.static_range(len(table.uses)):
             pixel, inside = block_pixel(position, r, limits, walks, AXIS)
-            grads += (unpacked(load_tile(dy, dy_layout, pixel, mask & inside, (filters,), filter_mask, INDEX)),)
+            grads += (
+                unpacked(load_tile(dy, dy_layout, TileIndex(pixel, mask & inside, (filters,), filter_mask), INDEX)),
+            )
         for line in tl.static_range(TOGETHER):
             tap = _first_tap(line_tile * TOGETHER + line, LINES, AXIS, CHUNK)
             columns = load_columns(
@@ -105,14 +107,13 @@ def conv_depthwise_wgrad(
         along = first[AXIS] + index % CHUNK + tl.arange(0, 1)
         rows, real = replaced(first, AXIS, along), along < KERNEL[AXIS]  # the last chunk may run past the filter
         summed = tl.sum(sums[index], 0, keep_dims=True)
-        apply_epilogue(
-            summed, 0, rows, real, (filters,), filter_mask, dw, extras, (alpha, beta, slope), epilogue, INDEX
-        )
+        at = TileIndex(rows, real, (filters,), filter_mask)
+        apply_epilogue(summed, 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def plan(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     target, filters = conv.arithmetic.target, conv.groups * conv.filters
-    # A strip costs no accumulators here, so it may be longer, and 14 divides the usual image sizes.
+    # A run costs no accumulators here, so it may be longer, and 14 divides the usual image sizes.
     # The sums of a whole small filter leave fewer registers for the loads, of which a stride needs more.
     if conv.taps <= _MOST_SUMS:
         lengths: Ints = (8, 4, 2) if max(conv.stride) == max(conv.dilation) == 1 else (4, 2)

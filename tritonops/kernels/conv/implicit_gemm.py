@@ -1,4 +1,7 @@
-"""What the two forms of fprop and dgrad share: the problem on packed operands, and the loop over its taps."""
+"""fprop and dgrad as an implicit GEMM: M is pixels, N is output channels, and K is taps × input channels.
+
+This file has what the pointer and TMA kernels share: the problem on packed operands, and the loop over its taps.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +22,8 @@ from tritonops.runtime import Plan
 class ImplicitGemm(NamedTuple):
     """fprop or dgrad on packed operands.
 
-    The source is (batch, sizes..., groups × pitch). The weight is (groups × width, taps, pitch), or, if
-    `k_outer`, (groups × depth, taps, pitch of width): the same memory serves fprop and dgrad.
+    The source is (batch, sizes..., groups × pitch). The weight is (groups × out_channels, taps, pitch) or, if
+    `k_outer`, (groups × in_channels, taps, pitch of out_channels), so that the same memory serves fprop and dgrad.
     """
 
     conv: ConvProblem

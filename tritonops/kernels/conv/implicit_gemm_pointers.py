@@ -1,4 +1,4 @@
-"""fprop and dgrad by pointers: the form for every GPU and shape."""
+"""fprop and dgrad as an implicit GEMM that loads through pointers. It serves every GPU and shape."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
+from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
@@ -55,7 +56,7 @@ def conv_implicit_gemm_pointers(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """BLOCK_M pixels of one phase by BLOCK_N channels of one group, as an implicit matmul.
+    """BLOCK_M pixels of one phase by BLOCK_N channels of one group, with no im2col buffer.
 
     The reduction loops over the taps of the leading axes. Within each, the other axes' taps and the channels are one
     flat run, of shape (taps, RUN_SHAPE...), so a step is full even where a tap has only three channels.
@@ -109,8 +110,8 @@ def conv_implicit_gemm_pointers(
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])
-    channels, scalars = (group * OUT_CHANNELS + column,), (alpha, beta, slope)
-    apply_epilogue(acc, tile, pixel, mask, channels, column < OUT_CHANNELS, y, extras, scalars, epilogue, INDEX)
+    at = TileIndex(pixel, mask, (group * OUT_CHANNELS + column,), column < OUT_CHANNELS)
+    apply_epilogue(acc, tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def _run_shape(gemm: ImplicitGemm) -> Ints:

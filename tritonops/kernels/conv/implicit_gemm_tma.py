@@ -1,4 +1,4 @@
-"""fprop and dgrad by descriptors, on sm_90 and later. The main loop is that of a plain matmul."""
+"""fprop and dgrad as an implicit GEMM that loads by TMA, on sm_90 and later. The main loop is a plain matmul's."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.common.tile_io import runs_along_rows
+from tritonops.kernels.common.tile_io import TileIndex, runs_along_rows
 from tritonops.kernels.conv import tma
 from tritonops.kernels.conv.implicit_gemm import (
     ImplicitGemm,
@@ -93,7 +93,7 @@ def conv_implicit_gemm_tma(
     """BLOCK_M channels of one group by a box of BLOCK_N pixels of one phase.
 
     The box is the dot's right operand, which the tensor cores read straight from shared memory. As the left one it
-    would pass through registers. So the product comes out transposed, and the epilogue turns it.
+    would pass through registers. So the accumulator is the result's transpose.
     """
     RANK: tl.constexpr = len(axes)
     sources = (source_0, source_1, source_2, source_3, source_4, source_5, source_6, source_7)
@@ -138,9 +138,8 @@ def conv_implicit_gemm_tma(
         for a in tl.static_range(RANK + 1):
             position += (corner[a] + within[a],)
         pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
-        apply_epilogue(
-            slices[s], tile + s, pixel, mask, channels, column < OUT_CHANNELS, y, extras, scalars, epilogue, INDEX
-        )
+        at = TileIndex(pixel, mask, channels, column < OUT_CHANNELS)
+        apply_epilogue(slices[s], tile + s, at, y, extras, scalars, epilogue, INDEX)
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:
@@ -156,13 +155,13 @@ def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: i
 
 def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     conv, arithmetic = gemm.conv, gemm.conv.arithmetic
-    depth = tiling.block_k_for(arithmetic, gemm.pitch)
-    while conv.groups > 1 and gemm.in_channels % depth and depth > 16:
-        depth //= 2
+    block_k = tiling.block_k_for(arithmetic, gemm.pitch)
+    while conv.groups > 1 and gemm.in_channels % block_k and block_k > 16:
+        block_k //= 2
     if (
         not tma.is_describable(conv, gemm.source_sizes, gemm.pitch, gemm.axes)
         or gemm.weight_shape[2] * arithmetic.itemsize % 16
-        or (conv.groups > 1 and gemm.in_channels % depth)  # the last step would read the next group's channels
+        or (conv.groups > 1 and gemm.in_channels % block_k)  # the last step would read the next group's channels
     ):
         return []
     shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
@@ -170,14 +169,14 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
-    tiles = tiling.fitting(arithmetic, (GemmTile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    tiles = tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
     for tile in tiles:
         # Each box is a kernel, and channels-first it may be two, for the width of its stores.
         snug = tile.n == max(other.n for other in tiles) and not channels_first
         for box in tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n):
             counts = tma.box_counts(sizes, box)
             taps = math.prod(map(_taps_met, gemm.axes, conv.before, gemm.source_sizes, sizes[1:], box[1:]))
-            steps = taps / math.prod(counts[1:]) / phases * ceil_div(gemm.pitch, depth)
+            steps = taps / math.prod(counts[1:]) / phases * ceil_div(gemm.pitch, block_k)
             count = math.prod(counts) * phases * conv.groups * ceil_div(gemm.out_channels, tile.m)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.

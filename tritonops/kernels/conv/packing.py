@@ -1,6 +1,6 @@
-"""How the operands of a convolution become those of a dense one, whose channels lie last with no gaps.
+"""How the operands of a convolution become those of a dense one, in channels-last (NHWC) order with no gaps.
 
-Most need at most a transposing copy. Three kinds here, and a fourth in `neighbours`, are better solved as another
+Most need at most a transposing copy. Three kinds here, and a fourth in `depth_to_space`, are better solved as another
 convolution than the one asked for.
 Specs here have their channels last: (batch, sizes..., channels) and (filters, taps..., channels).
 """
@@ -153,8 +153,8 @@ class Banded(Packing):
     def pays(self) -> bool:
         """By a count of one multiprocessor's cycles.
 
-        Strips spend 60% of 128 lanes on multiply-adds. Narrow tiles keep a third of the tensor cores busy, and x, y
-        and the band each cross memory twice more, at 13 bytes a cycle.
+        The direct kernel spends 60% of 128 lanes on multiply-adds. Narrow tiles keep a third of the tensor cores
+        busy, and x, y and the band each cross memory twice more, at 13 bytes a cycle.
         """
         copies = 2 * (self.asked.bytes + self.dense.weight_bytes)
         return self.dense.flops / 2 / 700 + copies / 13 < self.asked.flops / 2 / 77 or self.asked.arithmetic.as_large

@@ -1,4 +1,4 @@
-"""Padding by reflection, replication or wrapping, and its gradient, which gathers and so needs no atomics."""
+"""Padding by reflection, replication or wrapping, and its gradient, which needs no atomics."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tritonops.kernels.common.indexing import (
     unravel_static,
     widen,
 )
-from tritonops.kernels.common.tile_io import layout_of, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.common.views import moved, tile_reach
 from tritonops.kernels.gemm.repack import memory_tile
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
@@ -26,7 +26,7 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 @triton.jit
 def _original(position: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    """Which element stands at `position`, which is negative or beyond `size` in the border."""
+    """Which element stands at `position`, which is negative or beyond `size` in the padding."""
     if MODE == "reflect":
         original = size - 1 - tl.abs(size - 1 - tl.abs(position))
     elif MODE == "circular":
@@ -56,7 +56,8 @@ def _copy_of(
 def pad_kernel(
     result: tl.tensor,
     source: tl.tensor,
-    layouts: tl.tuple,
+    result_layout: Layout,
+    source_layout: Layout,
     row_sizes: tl.tuple,
     inner_sizes: tl.tuple,
     BEFORE: tl.constexpr,
@@ -85,8 +86,8 @@ def pad_kernel(
                 copy = unravel_static(number, COPIES)[a + 1]
                 position, found = _copy_of(pixel[a + 1], copy, sizes[a + 1], BEFORE[a], AFTER[a], MODE)
                 read, exists = read + (position + BEFORE[a],), exists & found
-        total += load_tile(source, layouts[1], read, exists, (channel,), channel < CHANNELS, INDEX)
-    store_tile(result, layouts[0], total, pixel, mask, (channel,), channel < CHANNELS, INDEX)
+        total += load_tile(source, source_layout, TileIndex(read, exists, (channel,), channel < CHANNELS), INDEX)
+    store_tile(result, result_layout, total, TileIndex(pixel, mask, (channel,), channel < CHANNELS), INDEX)
 
 
 @cached_plan
@@ -96,7 +97,8 @@ def _plan(target: Target, result: Spec, source: Spec, before: Ints, after: Ints,
     rows, columns = memory_tile(target, math.prod(shape), channels, runs_along_rows(specs[1].strides, len(shape)), 1024)
     copies = tuple(1 + a + b if mode == "replicate" or not a + b else 3 for a, b in zip(before, after, strict=True))
     arguments = {
-        "layouts": tuple(layout_of(spec, len(shape)) for spec in specs),
+        "result_layout": layout_of(specs[0], len(shape)),
+        "source_layout": layout_of(specs[1], len(shape)),
         "row_sizes": encode_divisors(shape[1:]),
         "inner_sizes": encode_sizes(specs[not fold].shape[:-1]),
         "BEFORE": before,

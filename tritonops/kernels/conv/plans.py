@@ -84,7 +84,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
 
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
-    """The operands of the product are x, then dy."""
+    """The operands of the GEMM are x, then dy."""
     if _is_pointwise(conv):
         pixels, strides = merge_axes(x.shape[:-1], x.strides, dy.strides)
         if len(pixels) == 1:

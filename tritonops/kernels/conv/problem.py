@@ -75,7 +75,7 @@ class ConvProblem(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """One spatial axis of fprop or dgrad, both of which gather from a source.
+    """One spatial axis of fprop or dgrad, both of which read a source through a window.
 
     Result `position × phases + phase` sums, for j below a count, the source at `position × jump + origin + j × step`
     times tap `first + j × tap_step`. fprop has one phase. dgrad has one for each remainder of the stride, with the

@@ -1,4 +1,7 @@
-"""Strips: the runs of neighbouring results that one thread of a depthwise kernel holds, so that it reuses each load."""
+"""Register blocking for the direct depthwise kernels.
+
+Each thread holds a run of neighbouring results, so that one load of the source serves all the taps that read it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes, is_inside, widen
-from tritonops.kernels.common.tile_io import Layout, load_tile, runs_along_rows
+from tritonops.kernels.common.tile_io import Layout, TileIndex, load_tile, runs_along_rows
 from tritonops.kernels.common.views import tile_reach
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.runtime import Spec
@@ -25,11 +28,11 @@ class SourceWalk(NamedTuple):
     pace: int
     step: int
     divisor: int
-    results: int  # results for each position: 1 but on the strip's axis
+    results: int  # results for each position: 1 but on the run's axis
 
 
 class TapTable(NamedTuple):
-    """What one strip reads for one chunk of taps."""
+    """What one run reads for one chunk of taps."""
 
     offsets: Ints  # of the distinct source columns
     uses: tuple[Ints, ...]  # for each result and tap, which of those; -1 where the stride leaves none
@@ -45,14 +48,14 @@ class RegisterBlocking(NamedTuple):
 
     @classmethod
     def of(cls, conv: ConvProblem, source: Spec, dgrad: bool, lengths: Ints = (8, 4, 2)) -> RegisterBlocking:
-        """Threads lie along memory, so where that is the width, strips go down the height."""
+        """Threads lie along memory, so where that is the width, runs go down the height."""
         channels_first = runs_along_rows(source.strides, 1 + conv.rank)
         axis = conv.rank - 1 - (channels_first and conv.rank > 1)
         size, stride = (conv.x_sizes if dgrad else conv.y_sizes)[axis], conv.stride[axis]
         lengths = (2,) if channels_first and conv.rank == 1 and conv.kernel[axis] <= 4 else lengths
         for length in lengths:
             blocking = cls(conv, dgrad, axis, length, min(conv.kernel[axis], _MOST_TAPS), channels_first)
-            regular = not dgrad or length % stride == 0  # every strip then meets the same taps
+            regular = not dgrad or length % stride == 0  # every run then meets the same taps
             snug = length <= 4 or not conv.is_large or ceil_div(size, length) * length <= 1.15 * size
             if regular and snug and len(blocking.table(blocking.chunk).offsets) <= _MOST_LOADS:
                 return blocking
@@ -88,7 +91,7 @@ class RegisterBlocking(NamedTuple):
         return TapTable(offsets, tuple(tuple(-1 if r is None else offsets.index(r) for r in row) for row in reads))
 
     def tile(self, channels: int) -> tuple[int, int]:
-        """Strips by channels: 16 bytes of channels for each of 128 threads, or two strips of one channel."""
+        """Runs by channels: 16 bytes of channels for each of 128 threads, or two runs of one channel."""
         arithmetic = self.conv.arithmetic
         if arithmetic.target.is_interpreter:
             columns = min(next_power_of_2(channels), 1024)
@@ -151,7 +154,7 @@ def replaced(values: tl.tuple, AXIS: tl.constexpr, value: tl.tensor) -> tl.tuple
 def block_pixel(
     position: tl.tuple, member: tl.tensor, sizes: tl.tuple, walks: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
-    """Where this member of each strip lies in the result, and whether that is inside it."""
+    """Where this member of each run lies in the result, and whether that is inside it."""
     coordinate = position[AXIS + 1] * walks[AXIS].results + member
     mask = (position[0] < sizes[0]) & (coordinate < sizes[AXIS + 1])
     return replaced(position, AXIS + 1, coordinate), mask
@@ -173,7 +176,7 @@ def load_columns(
     AXIS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """The source columns that each strip reads for the chunk of taps that starts at `tap`, each loaded once."""
+    """The source columns that each run reads for the chunk of taps that starts at `tap`, each loaded once."""
     pixel = (tl.where(mask, position[0], 0),)
     for a in tl.static_range(len(walks)):
         coordinate = position[a + 1] * walks[a].pace + tap[a] * walks[a].step + offsets[a]
@@ -188,5 +191,5 @@ def load_columns(
         coordinate = pixel[AXIS + 1] + table.offsets[c]
         inside = mask & is_inside(coordinate, sizes[AXIS])
         rows = replaced(pixel, AXIS + 1, tl.where(inside, coordinate, 0))
-        columns += (unpacked(load_tile(source, layout, rows, inside, (channel,), channel_mask, INDEX)),)
+        columns += (unpacked(load_tile(source, layout, TileIndex(rows, inside, (channel,), channel_mask), INDEX)),)
     return columns

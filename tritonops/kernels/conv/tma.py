@@ -1,4 +1,4 @@
-"""Boxes: blocks of [images, positions..., channels] that the copy engine (TMA) loads through a descriptor.
+"""Loading pixels by TMA. One load copies a box of [images, positions..., channels] through a tensor descriptor.
 
 What lies outside the tensor arrives as zeros, at negative coordinates too, so padding and dilation cost no masks.
 A stride needs one descriptor for each of its remainders that a tap reads, as x[:, a::2, b::2].

@@ -1,4 +1,4 @@
-"""wgrad by pointers: the form for every GPU and shape."""
+"""wgrad as a split-K implicit GEMM that loads through pointers. It serves every GPU and shape."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
+from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import ConvProblem
@@ -83,8 +84,8 @@ def conv_wgrad_pointers(
         acc = tl.dot(patches, grads, acc, input_precision=PRECISION, out_dtype=acc.dtype)
 
     row_mask = (element[0] == 0) & (element[RANK + 1] < CHANNELS)
-    filters, scalars = (group * FILTERS + column,), (alpha, beta, slope)
-    apply_epilogue(acc, 0, element[1:], row_mask, filters, column < FILTERS, dw, extras, scalars, epilogue, INDEX)
+    at = TileIndex(element[1:], row_mask, (group * FILTERS + column,), column < FILTERS)
+    apply_epilogue(acc, 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def configs(conv: ConvProblem) -> list[GemmConfig]:

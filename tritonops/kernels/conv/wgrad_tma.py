@@ -1,4 +1,4 @@
-"""wgrad by descriptors, on sm_90 and later."""
+"""wgrad as a split-K implicit GEMM that loads by TMA, on sm_90 and later."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
+from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv import tma
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
@@ -98,12 +99,9 @@ def conv_wgrad_tma(
         accs, box = summed, advance(box, limits)
 
     row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
-    filters, scalars = (group * FILTERS + row,), (alpha, beta, slope)
     for t in tl.static_range(TAPS):
-        elements = taps[t] + (column,)
-        apply_epilogue(
-            accs[t], 0, filters, row < FILTERS, elements, column < CHANNELS, dw, extras, scalars, epilogue, INDEX
-        )
+        at = TileIndex((group * FILTERS + row,), row < FILTERS, taps[t] + (column,), column < CHANNELS)
+        apply_epilogue(accs[t], 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def _tiles(conv: ConvProblem) -> list[GemmTile]:

@@ -1,4 +1,4 @@
-"""The one epilogue of every convolution and matmul: y = activation(norm(alpha × product + bias) + beta × residual).
+"""The one epilogue of every convolution and matmul: y = activation(norm(alpha × acc + bias) + beta × residual).
 
 In a dgrad it can instead begin the backward of the layer upstream, while the gradient is still in registers.
 """
@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.common.activations import activate, times_derivative
-from tritonops.kernels.common.tile_io import Layout, layout_of, load_tile, store_tile
+from tritonops.kernels.common.matrix_view import Block
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import broadcast, tile_reach
 from tritonops.kernels.common.welford import store_tile_welford
 from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_stats
@@ -52,19 +53,19 @@ class Epilogue(NamedTuple):
     # These two say whether `Extras` has a norm and an upstream: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
     UPSTREAM: Any
-    CHANNELS: Any  # read only for moments and sums
+    CHANNELS: Any  # read only for statistics and sums
     ACTIVATION: Any
 
 
 class Output(NamedTuple):
-    """The result of a product as its plan sees it, with the channels as the last axis."""
+    """The result of a GEMM as its plan sees it. The channels are the last axis."""
 
     y: Spec
     residual: Spec | None = None  # of y's shape, with zero strides where it is broadcast
     bias: Spec | None = None
     activation: str | None = None
     keeps_preactivation: bool = False
-    reduces: bool = False  # over the rows of each tile, for moments or sums
+    reduces: bool = False  # over the rows of each tile, for statistics or sums
     norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
     upstream_reads: int = 0  # tensors like y
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
@@ -126,8 +127,9 @@ def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+def _norm_terms(norm: tl.tuple, epilogue: Epilogue, at: TileIndex, DTYPE: tl.constexpr) -> tl.tuple:
     """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
+    column = Block(at.columns[len(at.columns) - 1], at.column_mask, at.columns)
     mean, var = load_stats(norm, epilogue.norm_steps, column, 1, DTYPE)
     eps = tl.full((), epilogue.EPS, DTYPE)
     gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
@@ -135,10 +137,10 @@ def _norm_terms(norm: tl.tuple, epilogue: Epilogue, column: tl.tuple, DTYPE: tl.
 
 
 @triton.jit
-def _go_forward(
+def _forward_epilogue(
     z: tl.tensor,
     tile: tl.tensor,
-    lanes: tl.tuple,
+    at: TileIndex,
     y: tl.tensor,
     extras: Extras,
     scalars: tl.tuple,
@@ -146,23 +148,23 @@ def _go_forward(
     INDEX: tl.constexpr,
 ) -> None:
     alpha, beta, slope = scalars
-    rows, row_mask, columns, column_mask = lanes
+    _, row_mask, columns, column_mask = at
     channel = columns[len(columns) - 1]
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
     if extras.bias is not None:
         z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, column_mask, other=0).to(z.dtype)[None, :]
     if epilogue.EPS is not None:
-        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, (channel, column_mask), z.dtype)
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, at, z.dtype)
         z = z * factor + (shift - mean * factor)
     if extras.residual is not None:
-        residual = load_tile(extras.residual, epilogue.residual, rows, row_mask, columns, column_mask, INDEX)
+        residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
     # Both are rounded before either is stored, which halves the registers that wait.
     argument, result = z.to(y.dtype.element_ty), activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
-    store_tile(y, epilogue.y, result, rows, row_mask, columns, column_mask, INDEX)
+    store_tile(y, epilogue.y, result, at, INDEX)
     if extras.preactivation is not None:
-        store_tile(extras.preactivation, epilogue.y, argument, rows, row_mask, columns, column_mask, INDEX)
+        store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
     if extras.welford is not None:  # of y as it is stored, after rounding
         stored = result.to(z.dtype)
         store_tile_welford(extras.welford, tile, stored, row_mask, channel, column_mask, epilogue.CHANNELS)
@@ -172,7 +174,7 @@ def _go_forward(
 def _go_upstream(
     grad: tl.tensor,
     tile: tl.tensor,
-    lanes: tl.tuple,
+    at: TileIndex,
     y: tl.tensor,
     extras: Extras,
     slope: tl.tensor,
@@ -185,20 +187,20 @@ def _go_upstream(
     """
     STORED: tl.constexpr = y.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
-    rows, row_mask, columns, column_mask = lanes
+    _, row_mask, columns, column_mask = at
     upstream, channel = extras.upstream, columns[len(columns) - 1]
     grad = grad.to(STORED)
     if extras.residual is not None:
-        grad += load_tile(extras.residual, epilogue.residual, rows, row_mask, columns, column_mask, INDEX)
+        grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
     if upstream.gate is not None:
-        at = load_tile(upstream.gate, epilogue.y, rows, row_mask, columns, column_mask, INDEX)
-        grad = times_derivative(grad.to(WIDE), at.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
+        saved = load_tile(upstream.gate, epilogue.y, at, INDEX)
+        grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
     if upstream.unnormalized is not None:
-        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, (channel, column_mask), WIDE)
-        centered = load_tile(upstream.unnormalized, epilogue.y, rows, row_mask, columns, column_mask, INDEX) - mean
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, at, WIDE)
+        centered = load_tile(upstream.unnormalized, epilogue.y, at, INDEX) - mean
         if upstream.gate is None:
             grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
-    store_tile(y, epilogue.y, grad, rows, row_mask, columns, column_mask, INDEX)
+    store_tile(y, epilogue.y, grad, at, INDEX)
     if upstream.bias_sums is not None:
         terms = tl.where(row_mask[:, None], grad, 0).to(WIDE)
         part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
@@ -211,23 +213,20 @@ def _go_upstream(
 def apply_epilogue(
     acc: tl.tensor,
     tile: tl.tensor,
-    rows: tl.tuple,
-    row_mask: tl.tensor,
-    columns: tl.tuple,
-    column_mask: tl.tensor,
+    at: TileIndex,
     y: tl.tensor,
     extras: Extras,
     scalars: tl.tuple,
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """Apply the epilogue to a [rows, columns] tile of the product and store it.
+    """Apply the epilogue to a [rows, columns] tile of the accumulator and store it.
 
-    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for moments and sums. Axis 1 of
-    every product's grid is the split of its reduction, which `rows` leaves out.
+    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for statistics and sums. Axis 1 of
+    every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
-    lanes = ((tl.program_id(1),) + rows, row_mask, columns, column_mask)
+    at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
     if epilogue.UPSTREAM:
-        _go_upstream(acc, tile, lanes, y, extras, scalars[2], epilogue, INDEX)
+        _go_upstream(acc, tile, at, y, extras, scalars[2], epilogue, INDEX)
     else:
-        _go_forward(acc, tile, lanes, y, extras, scalars, epilogue, INDEX)
+        _forward_epilogue(acc, tile, at, y, extras, scalars, epilogue, INDEX)

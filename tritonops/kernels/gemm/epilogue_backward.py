@@ -19,7 +19,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     widen,
 )
-from tritonops.kernels.common.tile_io import layout_of, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.common.views import contiguous, moved, tile_reach
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
 from tritonops.kernels.gemm.repack import memory_tile
@@ -36,7 +36,9 @@ def epilogue_backward_kernel(
     dz: tl.tensor,
     partials: tl.tensor,
     slope: tl.float64,
-    layouts: tl.tuple,
+    dy_layout: Layout,
+    z_layout: Layout,
+    dz_layout: Layout,
     row_sizes: tl.tuple,
     counts: tl.tuple,
     ACTIVATION: tl.constexpr,
@@ -55,18 +57,17 @@ def epilogue_backward_kernel(
     total = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.dtype.element_ty))
     for step in range(steps):
         row = (split * steps + step) * BLOCK_M + tl.arange(0, BLOCK_M)
-        mask = row < row_count
-        rows = unravel(row, row_sizes)
-        grad = widen(load_tile(dy, layouts[0], rows, mask, columns, column_mask, INDEX))
+        at = TileIndex(unravel(row, row_sizes), row < row_count, columns, column_mask)
+        grad = widen(load_tile(dy, dy_layout, at, INDEX))
         if z is not None:
-            at = widen(load_tile(z, layouts[1], rows, mask, columns, column_mask, INDEX))
+            saved = widen(load_tile(z, z_layout, at, INDEX))
             grad = (
-                times_derivative(grad, at, slope, ACTIVATION)
+                times_derivative(grad, saved, slope, ACTIVATION)
                 if ORDER == 1
-                else grad * second_derivative(at, ACTIVATION)
+                else grad * second_derivative(saved, ACTIVATION)
             )
         if dz is not None:
-            store_tile(dz, layouts[2], grad, rows, mask, columns, column_mask, INDEX)
+            store_tile(dz, dz_layout, grad, at, INDEX)
         total += grad
     if partials is not None:
         tl.store(partials + split * CHANNELS + channel, tl.sum(total, 0), column_mask)
@@ -93,7 +94,7 @@ def _plan(
     per_split = ceil_div(row_tiles, ceil_div(8 * target.multiprocessors, column_tiles)) if sums else 1
     splits = ceil_div(row_tiles, per_split)
     arguments = {
-        "layouts": tuple(layout_of(spec, len(sizes), rows) for spec in specs),
+        **{f"{name}_layout": layout_of(specs[i], len(sizes), rows) for i, name in enumerate(("dy", "z", "dz"))},
         "row_sizes": encode_divisors(sizes[1:]),
         "counts": encode_sizes((count, per_split)),
         "ACTIVATION": activation,

@@ -1,4 +1,4 @@
-"""All the launches of one convolution or matmul: repacks, the product itself, the split sum, the statistics."""
+"""All the launches of one convolution or matmul: repacks, the GEMM, the split-K reduction, the statistics."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class MainLaunch(NamedTuple):
     """The launch that multiplies. Its kernel takes (y, extras, alpha, beta, slope), then the two operands."""
 
     plan: Plan
-    row_tiles: int = 0  # how many tiles of rows each channel's moments come in
+    row_tiles: int = 0  # how many tiles of rows each channel's statistics come in
     # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
     descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
 
@@ -97,7 +97,7 @@ class GemmPlan(NamedTuple):
             extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
         if self.staging and self.reduction:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
-            # alpha comes first, because float16 scratch might not hold the product without it.
+            # alpha comes first, because float16 scratch might not hold the sum without it.
             launch(self.main.plan, partials, NO_EXTRAS, alpha, 1.0, 0.0, *operands)
             launch(self.reduction, y, extras, 1.0, beta, slope, partials)
         else:
@@ -118,7 +118,7 @@ def plan_gemm(
     repacks: tuple[Repack | None, Repack | None] = (None, None),
     rewritten: tuple[Ints, Unpacking] | None = None,
 ) -> GemmPlan:
-    """Let the main launch write `output` itself if it can, and scratch for a split sum if not.
+    """Let the main launch write `output` itself if it can, and scratch for a split-K reduction if not.
 
     `rewritten` is for a main launch that solves another problem than the caller's: the shape of its result, and how
     to read the caller's result from that.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, unravel
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, size_of, unravel
+from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, apply_epilogue, transposed_slices
 from tritonops.kernels.gemm.tiling import zero_accumulator
 
@@ -66,8 +67,8 @@ def matmul_kernel(
 ) -> None:
     """One [BLOCK_M, BLOCK_N] tile of a @ b, over one split of the reduction.
 
-    A persistent program goes on to further tiles, and loads for the next while it stores the last. A SWAP_AB one
-    computes the transpose, which leaves a column in four threads, not in every warp, for an epilogue that sums it.
+    A persistent program goes on to further tiles, and loads for the next while it stores the last. With SWAP_AB it
+    computes the transpose. A column then lies in four threads, not in every warp, so the epilogue sums it cheaply.
     """
     m, n, k = decode_strides(sizes, INDEX)
     tiles, steps = decode_sizes(counts, tl.int32)
@@ -78,7 +79,7 @@ def matmul_kernel(
     for tile in tl.range(first, end, stride, flatten=PERSISTENT):
         # Neighbouring programs work down a band of row tiles, so that they share blocks of b in L2.
         band, column_tile, member = unravel(tile, band_sizes)
-        row_tile = band * (band_sizes[1][0] >> 2) + member
+        row_tile = band * size_of(band_sizes[1]) + member
         place = unravel(row_tile, batch_sizes)
         batch, top, left = place[:-1], place[len(place) - 1].to(INDEX) * BLOCK_M, column_tile.to(INDEX) * BLOCK_N
 
@@ -97,6 +98,5 @@ def matmul_kernel(
         slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)
         for s in tl.static_range(SLICES):
             row, part = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES), row_tile * SLICES + s
-            apply_epilogue(
-                slices[s], part, batch + (row,), row < m, (column,), column < n, y, extras, scalars, epilogue, INDEX
-            )
+            at = TileIndex(batch + (row,), row < m, (column,), column < n)
+            apply_epilogue(slices[s], part, at, y, extras, scalars, epilogue, INDEX)

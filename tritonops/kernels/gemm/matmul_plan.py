@@ -92,9 +92,9 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
     )
 
 
-def tma_tiles(arithmetic: Arithmetic, depth: int) -> list[GemmTile]:
+def tma_tiles(arithmetic: Arithmetic, block_k: int) -> list[GemmTile]:
     shapes = [(64, 64, 4), (128, 64, 4), (64, 128, 4), (128, 128, 4), (64, 256, 4), (128, 256, 8), (256, 128, 8)]
-    return tiling.fitting(arithmetic, (GemmTile(rows, columns, depth, warps) for rows, columns, warps in shapes))
+    return tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
 
 
 def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem) -> GemmPlan:

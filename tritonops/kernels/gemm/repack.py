@@ -1,4 +1,4 @@
-"""A tiled copy that puts an operand into the layout that a product wants."""
+"""A tiled copy that puts an operand into the layout that a GEMM needs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,15 @@ from tritonops.kernels.common.indexing import (
     index_type,
     unravel,
 )
-from tritonops.kernels.common.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.common.tile_io import (
+    Layout,
+    TileIndex,
+    layout_of,
+    load_shifted,
+    load_tile,
+    runs_along_rows,
+    store_tile,
+)
 from tritonops.kernels.common.views import tile_reach
 from tritonops.runtime import Plan, Spec, Target, register_limit
 
@@ -48,11 +56,12 @@ def repack_kernel(
     row = row_tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = column_tile.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows, row_mask = unravel(row, row_sizes), row < decode_sizes(row_count, INDEX)[0]
+    read = TileIndex(rows, row_mask, (column,), column < source_width)
     if shifts is None:
-        values = load_tile(source, source_layout, rows, row_mask, (column,), column < source_width, INDEX)
+        values = load_tile(source, source_layout, read, INDEX)
     else:
-        values = load_shifted(source, source_layout, rows, row_mask, column, shifts, source_width, INDEX)
-    store_tile(packed, packed_layout, values, rows, row_mask, (column,), column < width, INDEX)
+        values = load_shifted(source, source_layout, read, shifts, source_width, INDEX)
+    store_tile(packed, packed_layout, values, TileIndex(rows, row_mask, (column,), column < width), INDEX)
 
 
 def encode_widths(*widths: int) -> tuple[Any, ...]:

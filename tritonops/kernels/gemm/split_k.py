@@ -1,4 +1,4 @@
-"""The second half of a split reduction: add the partial sums in a fixed order, then apply the epilogue."""
+"""The split-K reduction: add the partial sums in a fixed order, then apply the epilogue."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     widen,
 )
-from tritonops.kernels.common.tile_io import Layout, layout_of, load_shifted, load_tile, runs_along_rows
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_shifted, load_tile, runs_along_rows
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
 from tritonops.kernels.gemm.repack import encode_widths, memory_tile
 from tritonops.runtime import Plan, Spec, Target
@@ -80,17 +80,15 @@ def split_k_reduce_kernel(
         if BLOCK is not None:
             place = _in_blocks(place, BLOCK)
         rows = unravel(term, term_sizes)[1:] + place
-        mask = (term < term_count) & (row < row_count)
+        read = TileIndex(rows, (term < term_count) & (row < row_count), (column,), column < width)
         if shifts is None:
-            total += load_tile(partials, layout, rows, mask, (column,), column < width, INDEX)
+            total += load_tile(partials, layout, read, INDEX)
         else:
-            total += load_shifted(partials, layout, rows, mask, column, shifts, partial_width, INDEX)
+            total += load_shifted(partials, layout, read, shifts, partial_width, INDEX)
     total = tl.sum(total.reshape(TERMS, BLOCK_M, BLOCK_N), 0)
     row = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    rows, scalars = unravel(row, row_sizes), (alpha, beta, slope)
-    apply_epilogue(
-        total, row_tile, rows, row < row_count, (column,), column < width, y, extras, scalars, epilogue, INDEX
-    )
+    at = TileIndex(unravel(row, row_sizes), row < row_count, (column,), column < width)
+    apply_epilogue(total, row_tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tuple[Plan, int]:

@@ -1,4 +1,4 @@
-"""Choosing a product's tile by a small model of the chip, with no tuning run.
+"""Choosing a GEMM's tile by a small model of the chip, with no tuning run.
 
 The model only ranks candidates. Its cycle counts are estimates from published rates, and are not timings.
 """
@@ -22,7 +22,7 @@ from tritonops.runtime import Target, register_limit
 
 PARTIAL_SUM_BYTES = 64 * 2**20
 
-# `os.environ.get` raises and catches an exception inside for a name that is not set, on every call of every product.
+# `os.environ.get` raises and catches an exception inside for a name that is not set, on every call of every GEMM.
 _environment = getattr(os.environb, "_data", os.environb).get
 
 # For one multiprocessor and one cycle.
@@ -36,7 +36,7 @@ _LAUNCH_LATENCY = 4000
 
 
 class Arithmetic(NamedTuple):
-    """What a product computes in, and where."""
+    """What a GEMM computes in, and where."""
 
     target: Target
     dtype: torch.dtype
@@ -74,7 +74,7 @@ class Work(NamedTuple):
 
 
 class GemmTile(NamedTuple):
-    """One step of a program multiplies [rows, depth] by [depth, columns], for each of `dots` right operands."""
+    """One step of a program multiplies [m, k] by [k, n], for each of `dots` right operands."""
 
     m: int
     n: int
@@ -96,12 +96,12 @@ class GemmTile(NamedTuple):
 
 
 class GemmConfig(NamedTuple):
-    """One way to run a product."""
+    """One way to run a GEMM."""
 
     tile: GemmTile
     tiles: int  # how many cover the result
     steps: float  # of one tile's reduction, on average
-    box: Ints | None = None  # None for pointers; else descriptors, whose boxes span these many pixels on each axis
+    box: Ints | None = None  # None for pointers; else TMA, with a box of these many pixels on each axis
     splits: int = 1
     scatter: float = 1  # the bytes of the sectors that its stores touch, over the bytes stored
     may_split: bool = True
@@ -111,7 +111,7 @@ class GemmConfig(NamedTuple):
         return round(2 * self.tile.area * self.tile.k * self.tiles * self.steps)
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
-        """The launch arguments that every product's kernel takes."""
+        """The launch arguments that every GEMM's kernel takes."""
         small = self.box is None and self.tile.warps == 4
         return {
             **(register_limit(arithmetic.target, 255) if small else {}),
@@ -163,10 +163,10 @@ def fitting(arithmetic: Arithmetic, tiles: Iterable[GemmTile]) -> list[GemmTile]
 
 def block_k_for(arithmetic: Arithmetic, length: int) -> int:
     """The deepest step, up to 128 bytes, that covers a run of `length` elements with little padding."""
-    depth = max(128 // arithmetic.itemsize if arithmetic.on_tensor_cores else 0, 16)
-    while depth > 16 and ceil_div(length, depth) * depth > 1.2 * ceil_div(length, 16) * 16:
-        depth //= 2
-    return depth
+    block_k = max(128 // arithmetic.itemsize if arithmetic.on_tensor_cores else 0, 16)
+    while block_k > 16 and ceil_div(length, block_k) * block_k > 1.2 * ceil_div(length, 16) * 16:
+        block_k //= 2
+    return block_k
 
 
 def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False) -> list[GemmTile]:
@@ -175,21 +175,23 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, 
     `roomy` leaves registers for an epilogue that does more than store.
     """
     if arithmetic.target.is_interpreter:
-        width, depth = (min(next_power_of_2(size), 256) for size in (columns, length))
-        depth = depth if arithmetic.dtype.is_floating_point else min(depth, 16)
-        return [GemmTile(min(next_power_of_2(rows), 2048 if arithmetic.dtype.is_floating_point else 256), width, depth)]
-    depth = block_k_for(arithmetic, length)
+        width, block_k = (min(next_power_of_2(size), 256) for size in (columns, length))
+        block_k = block_k if arithmetic.dtype.is_floating_point else min(block_k, 16)
+        return [
+            GemmTile(min(next_power_of_2(rows), 2048 if arithmetic.dtype.is_floating_point else 256), width, block_k)
+        ]
+    block_k = block_k_for(arithmetic, length)
     if not arithmetic.on_tensor_cores:
         width = 16 if columns <= 16 else 32 if arithmetic.itemsize == 8 or columns <= 32 else 64
-        return [GemmTile(64, width, depth, 4 if width == 16 else 8)]
+        return [GemmTile(64, width, block_k, 4 if width == 16 else 8)]
     if columns <= 32:
-        return [GemmTile(128, max(next_power_of_2(columns), 16), depth)]
-    tiles = [GemmTile(64, 64, depth), GemmTile(128, 64, depth)]
+        return [GemmTile(128, max(next_power_of_2(columns), 16), block_k)]
+    tiles = [GemmTile(64, 64, block_k), GemmTile(128, 64, block_k)]
     if columns > 64:
-        tiles.append(GemmTile(128, 128, depth, 8))
+        tiles.append(GemmTile(128, 128, block_k, 8))
         # Otherwise the operands may take registers too, and this tile spills.
         if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2 and not roomy:
-            tiles.append(GemmTile(128, 256, depth, 8))
+            tiles.append(GemmTile(128, 256, block_k, 8))
     return fitting(arithmetic, tiles)
 
 
@@ -230,7 +232,7 @@ def cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
 
 
 def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) -> Iterator[GemmConfig]:
-    """The choice itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
+    """The config itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
     yield config
     slots = arithmetic.target.multiprocessors
     if config.tiles >= 2 * slots or not config.may_split:

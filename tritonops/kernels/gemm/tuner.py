@@ -1,4 +1,4 @@
-"""Choosing a product's tile by timing, where `tiling` chooses by a model.
+"""Choosing a GEMM's tile by timing, where `tiling` chooses by a model.
 
 Tuning happens while a plan is made, on random tensors of the plan's own. So it cannot touch a caller's tensors or
 repeat a side effect, and a call that finds its plan in the cache pays nothing for it.
@@ -32,7 +32,7 @@ _MARGIN = 0.98  # a smaller gain over the model's choice may be noise
 
 
 class GemmProblem(NamedTuple):
-    """A call of one of the functions that plan a product."""
+    """A call of one of the functions that plan a GEMM."""
 
     planner: Callable[..., GemmPlan]
     arithmetic: Arithmetic
@@ -105,7 +105,7 @@ _overrides: list[Callable[[GemmProblem], GemmPlan]] = []  # process-wide, as the
 
 
 def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`cached_plan` for a function whose result holds a product's plan, which tuning may change."""
+    """`cached_plan` for a function whose result holds a GEMM's plan, which tuning may change."""
     _cached_planners.append(cached_plan(function))
     return _cached_planners[-1]
 
@@ -134,7 +134,7 @@ def forget_plans() -> None:
 
 @contextlib.contextmanager
 def planning_by(override: Callable[[GemmProblem], GemmPlan]) -> Iterator[None]:
-    """Let `override` plan every product."""
+    """Let `override` plan every GEMM."""
     _overrides.append(override)
     forget_plans()
     try:

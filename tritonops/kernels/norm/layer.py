@@ -15,6 +15,7 @@ from tritonops.geometry import ceil_div
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import (
     TILE,
+    Block,
     MatrixView,
     block_of,
     broadcast_spec,
@@ -33,18 +34,18 @@ Maybe = torch.Tensor | None
 
 
 @triton.jit
-def _load_pair(pair: tl.tensor, column: tl.tuple, stride: tl.tensor) -> tl.tuple:
+def _load_pair(pair: tl.tensor, column: Block, stride: tl.tensor) -> tl.tuple:
     """A block of both rows of a (2, lines) tensor."""
-    return tl.load(pair + column[0], column[1], 0), tl.load(pair + stride + column[0], column[1], 0)
+    return tl.load(pair + column.ids, column.mask, 0), tl.load(pair + stride + column.ids, column.mask, 0)
 
 
 @triton.jit
-def _rstd(var: tl.tensor, column: tl.tuple, eps: tl.tensor) -> tl.tensor:
-    return tl.where(column[1], 1 / tl.sqrt(var + eps.to(var.dtype)), 0)[None, :]
+def _rstd(var: tl.tensor, column: Block, eps: tl.tensor) -> tl.tensor:
+    return tl.where(column.mask, 1 / tl.sqrt(var + eps.to(var.dtype)), 0)[None, :]
 
 
 @triton.jit
-def _times_weight(values: tl.tensor, weight: tl.tensor, layout: tl.tuple, row: tl.tuple) -> tl.tensor:
+def _times_weight(values: tl.tensor, weight: tl.tensor, layout: tl.tuple, row: Block) -> tl.tensor:
     if weight is not None:
         values *= load_rows(weight, layout, row).to(values.dtype)[:, None]
     return values
@@ -75,9 +76,9 @@ def layer_norm_kernel(
     column = block_of(columns, tl.program_id(0) // tiles, BLOCK_COLUMNS, INDEX)
     values = load_tile(x, x_layout, row, column)
     if RESIDENT:
-        count, mean, m2 = tile_welford(values, row[1])
+        count, mean, m2 = tile_welford(values, row.mask)
         var = m2 / tl.maximum(count, 1)
-        store_sums(stats, (), (mean, var), column[0], column[1], width)
+        store_sums(stats, (), (mean, var), column.ids, column.mask, width)
     else:
         mean, var = _load_pair(stats, column, width)
     values = _times_weight((values - mean[None, :]) * _rstd(var, column, eps), weight, weight_layout, row)
@@ -115,7 +116,7 @@ def layer_norm_sums_kernel(
         plain += g
         weighted += g * ((load_tile(x, x_layout, row, column) - mean[None, :]) * rstd)
     sums = (tl.sum(plain, 0), tl.sum(weighted, 0))
-    store_sums(partials, (), sums, tl.program_id(1) * width + column[0], column[1], tl.num_programs(1) * width)
+    store_sums(partials, (), sums, tl.program_id(1) * width + column.ids, column.mask, tl.num_programs(1) * width)
 
 
 @triton.jit
@@ -164,7 +165,7 @@ def layer_norm_backward_kernel(
             pull = (plain / height)[None, :] + (weighted / height)[None, :] * normalized
             store_tile(dx, dx_layout, row, column, (g - pull) * rstd)
     sums = (tl.sum(dbeta, 1), tl.sum(dgamma, 1))
-    store_sums(partials, (), sums, tl.program_id(1) * height + row[0], row[1], tl.num_programs(1) * height)
+    store_sums(partials, (), sums, tl.program_id(1) * height + row.ids, row.mask, tl.num_programs(1) * height)
 
 
 def _row_axes(x: Spec, axes: int) -> tuple[int, ...]:

@@ -96,13 +96,13 @@ def lrn_kernel(
     x_line = line_of(x, x_layout, plane, outer, mask, channels)
     results = ()
     if grad is None:
-        values = load_run(x_line, origin, 0, -BEFORE, RUN + AFTER, x_layout[1])
+        values = load_run(x_line, origin, 0, -BEFORE, RUN + AFTER, x_layout.WIDTH)
         for channel in tl.static_range(RUN):
             results += (widen(values[BEFORE + channel]) * _decay(_base(values, alpha, k, channel, SIZE), beta, POWER),)
     else:
-        values = load_run(x_line, origin, 0, 1 - SIZE, RUN + SIZE - 1, x_layout[1])
+        values = load_run(x_line, origin, 0, 1 - SIZE, RUN + SIZE - 1, x_layout.WIDTH)
         grad_line = line_of(grad, grad_layout, plane, outer, mask, channels)
-        grads = load_run(grad_line, origin, 0, -AFTER, RUN + BEFORE, grad_layout[1])
+        grads = load_run(grad_line, origin, 0, -AFTER, RUN + BEFORE, grad_layout.WIDTH)
         decays, pulls = (), ()
         for window in tl.static_range(RUN + SIZE - 1):
             s = _base(values, alpha, k, window, SIZE)
@@ -114,7 +114,7 @@ def lrn_kernel(
                 pull += pulls[channel + tap]
             pull *= (2 * alpha * beta).to(pull.dtype) * widen(values[SIZE - 1 + channel])
             results += (widen(grads[AFTER + channel]) * decays[AFTER + channel] - pull,)
-    store_run(line_of(result, result_layout, plane, outer, mask, channels), origin, results, result_layout[1])
+    store_run(line_of(result, result_layout, plane, outer, mask, channels), origin, results, result_layout.WIDTH)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from tritonops.geometry import ceil_div
 from tritonops.kernels.common.indexing import accumulator_dtype, widen
 from tritonops.kernels.common.matrix_view import (
     TILE,
+    Block,
     MatrixView,
     block_of,
     length,
@@ -32,7 +33,7 @@ _LEAST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
 @triton.jit
-def _logits(x: tl.tensor, layout: tl.tuple, row: tl.tuple, column: tl.tuple) -> tl.tensor:
+def _logits(x: tl.tensor, layout: tl.tuple, row: Block, column: Block) -> tl.tensor:
     return widen(tl.load(tile_pointers(x, layout, row, column), tile_mask(row, column), float("-inf")))
 
 
@@ -54,11 +55,11 @@ def _join(peak: tl.tensor, rest: tl.tensor, LOG: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_parts(
-    parts: tl.tensor, column: tl.tuple, width: tl.tensor, other: tl.tensor, BLOCK_PARTS: tl.constexpr
+    parts: tl.tensor, column: Block, width: tl.tensor, other: tl.tensor, BLOCK_PARTS: tl.constexpr
 ) -> tl.tensor:
     part = tl.arange(0, BLOCK_PARTS)[:, None]
-    mask = (part < tl.num_programs(1)) & column[1][None, :]
-    return tl.load(parts + part * width + column[0][None, :], mask, other)
+    mask = (part < tl.num_programs(1)) & column.mask[None, :]
+    return tl.load(parts + part * width + column.ids[None, :], mask, other)
 
 
 @triton.jit
@@ -108,8 +109,8 @@ def softmax_kernel(
                 peaks, rests = tl.where(higher, values, peaks), tl.where(higher, (rests + 1) * ratio, rests + ratio)
         peak, rest = _join(peaks, rests, LOG)
         if STAGE == "reduce":
-            tl.store(parts + tl.program_id(1) * width + column[0], peak, column[1])
-            tl.store(parts + (tl.num_programs(1) + tl.program_id(1)) * width + column[0], rest, column[1])
+            tl.store(parts + tl.program_id(1) * width + column.ids, peak, column.mask)
+            tl.store(parts + (tl.num_programs(1) + tl.program_id(1)) * width + column.ids, rest, column.mask)
         else:
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
                 row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end is still in cache
@@ -157,7 +158,7 @@ def softmax_backward_kernel(
                 totals += g if LOG else g * load_tile(y, y_layout, row, column)
         total = tl.sum(totals, 0)
         if STAGE == "reduce":
-            tl.store(parts + tl.program_id(1) * width + column[0], total, column[1])
+            tl.store(parts + tl.program_id(1) * width + column.ids, total, column.mask)
         else:
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
                 row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)

@@ -91,7 +91,7 @@ def pool_backward(
     saved: Maybe = None,
     x: Maybe = None,
 ) -> None:
-    """Fill dx. `saved` is a max pool's winners or an Lp pool's result; only the latter needs x."""
+    """Fill dx. `saved` is a max pool's argmax or an Lp pool's result; only the latter needs x."""
     if dx.numel():
         plan = _backward_plan(target, reduction, window, spec_of(dx), spec_of(grad), spec_of(saved), spec_of(x))
         launch(plan, dx, grad, saved, x)

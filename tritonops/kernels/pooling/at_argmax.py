@@ -34,7 +34,7 @@ def at_argmax_kernel(
     ELEMENTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ELEMENTS results. A winner is a tap of its window. An index is a tap of a window that covers the plane."""
+    """ELEMENTS results. An argmax is a tap of its window; an int64 one, of a window that covers the plane."""
     index = tl.program_id(0).to(INDEX) * ELEMENTS + tl.arange(0, ELEMENTS)
     mask = index < decode_sizes(count, INDEX)[0]
     place = unravel(tl.where(mask, index, 0), y_shape)

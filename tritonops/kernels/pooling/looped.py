@@ -84,7 +84,7 @@ def looped_pool_kernel(
 ) -> None:
     """One lane makes one output, walking the part of its window that lies in the input."""
     fields = _decoded(geometry, INDEX)
-    sizes, dilation, after = fields[0], fields[5], fields[7]
+    sizes, _, _, _, _, dilation, _, after = fields
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
     starts, kernel = _windows(position, fields, scale_divisors)
     corner, counts, best_at, exists = (), (), tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), INDEX), mask
@@ -154,7 +154,7 @@ def looped_pool_backward_kernel(
             within = firsts[axis] + choice[axis] < stops[axis]
             source, covers = source + (tl.where(within, firsts[axis] + choice[axis], 0),), covers & within
         starts, kernel = _windows(source, fields, scale_divisors)
-        if KIND != "max":  # there, the winner's index settles it
+        if KIND != "max":  # there, the argmax settles it
             for axis in tl.static_range(len(sizes)):
                 covers &= (position[axis] - starts[axis]) % dilation[axis] == 0
         value = tl.load(pointers_to(grad, grad_layout, plane, source), covers, 0)

@@ -110,7 +110,7 @@ def pool_kernel(
             exists = (coordinate >= 0) & (coordinate < sizes[axis])
             source, inside = source + (tl.where(exists, coordinate, 0),), inside & exists
         line = line_of(x, x_layout, plane, source, inside, sizes[LAST])
-        values = load_run(line, origin * STRIDE[LAST], NEUTRAL, FIRST, STOP, x_layout[1])
+        values = load_run(line, origin * STRIDE[LAST], NEUTRAL, FIRST, STOP, x_layout.WIDTH)
         new_totals, new_taps = (), ()
         for output in tl.static_range(RUN):
             total, best_at = totals[output], taps[output]
@@ -124,14 +124,14 @@ def pool_kernel(
     for output in tl.static_range(RUN):
         divisor = divisor_of(starts[output], KERNEL, DILATION, sizes, AFTER, number, KIND, nothing.dtype)
         results += (finish(totals[output], divisor, number, KIND, POWER),)
-    store_run(line_of(y, y_layout, plane, outer, mask, width), origin, results, y_layout[1])
+    store_run(line_of(y, y_layout, plane, outer, mask, width), origin, results, y_layout.WIDTH)
     if argmax is not None:
         for output in tl.static_range(RUN):
             if argmax.dtype.element_ty == tl.uint8:
                 labels += (taps[output],)
             else:
                 labels += (_index_of(taps[output], starts[output], sizes, KERNEL, DILATION),)
-        store_run(line_of(argmax, argmax_layout, plane, outer, mask, width), origin, labels, argmax_layout[1])
+        store_run(line_of(argmax, argmax_layout, plane, outer, mask, width), origin, labels, argmax_layout.WIDTH)
 
 
 @triton.jit
@@ -169,7 +169,7 @@ def _gather(
     FIRST: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """Add the share of the window that starts at START, if one does. A maximum sends it to its winner alone."""
+    """Add the share of the window that starts at START, if one does. A maximum sends it to its argmax alone."""
     if START % STRIDE == 0:
         OUTPUT: tl.constexpr = START // STRIDE - FIRST
         total += tl.where(argmax[OUTPUT] == label, shares[OUTPUT], 0) if KIND == "max" else shares[OUTPUT]
@@ -227,11 +227,11 @@ def pool_backward_kernel(
         choices = unravel_static(choice, ROWS)
         source, covers, row = _covering_row(outer, choices, pooled, mask, KERNEL, STRIDE, DILATION, BEFORE)
         line = line_of(grad, grad_layout, plane, source, covers, pooled[LAST])
-        grads = load_run(line, first_output, 0, FIRST, STOP, grad_layout[1])
+        grads = load_run(line, first_output, 0, FIRST, STOP, grad_layout.WIDTH)
         kept = grads
         if saved is not None:
             line = line_of(saved, saved_layout, plane, source, covers, pooled[LAST])
-            kept = load_run(line, first_output, 0, FIRST, STOP, saved_layout[1])
+            kept = load_run(line, first_output, 0, FIRST, STOP, saved_layout.WIDTH)
         shares = ()
         for output in tl.static_range(STOP - FIRST):
             starts = _starts(source + (first_output + FIRST + output,), STRIDE, BEFORE)
@@ -252,12 +252,12 @@ def pool_backward_kernel(
         totals = new_totals
 
     if x is not None:
-        values = load_run(line_of(x, x_layout, plane, outer, mask, sizes[LAST]), origin, 0, 0, RUN, x_layout[1])
+        values = load_run(line_of(x, x_layout, plane, outer, mask, sizes[LAST]), origin, 0, 0, RUN, x_layout.WIDTH)
         new_totals = ()
         for element in tl.static_range(RUN):
             new_totals += (times_term_derivative(totals[element], values[element], number, KIND, POWER),)
         totals = new_totals
-    store_run(line_of(dx, dx_layout, plane, outer, mask, sizes[LAST]), origin, totals, dx_layout[1])
+    store_run(line_of(dx, dx_layout, plane, outer, mask, sizes[LAST]), origin, totals, dx_layout.WIDTH)
 
 
 def _plan(

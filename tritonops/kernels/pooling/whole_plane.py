@@ -35,7 +35,7 @@ _MOST_PARTS = 512  # they are merged as one tile
 
 @triton.jit
 def _reduce_rows(total: tl.tensor, best_at: tl.tensor, beyond: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """Join a tile of partial results, by the rules of `combine`. No winner's index reaches `beyond`."""
+    """Join a tile of partial results, by the rules of `combine`. No argmax reaches `beyond`."""
     if KIND == "max":
         last_nan = tl.max(tl.where(total != total, best_at, -1), 0)
         result = tl.max(total, 0).to(total.dtype)
@@ -77,21 +77,21 @@ def global_pool_kernel(
     count = length(rows, INDEX)
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     total = comparable(tl.full((BLOCK_ROWS, BLOCK_COLUMNS), NEUTRAL, x.dtype.element_ty))
-    best_at = tl.broadcast_to(block_of(rows, tl.program_id(1), BLOCK_ROWS, INDEX)[0][:, None], total.shape)
+    best_at = tl.broadcast_to(block_of(rows, tl.program_id(1), BLOCK_ROWS, INDEX).ids[:, None], total.shape)
     for tile in range(tl.program_id(1), tl.cdiv(count, BLOCK_ROWS), tl.num_programs(1)):
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         mask = tile_mask(row, column)
         value = term(tl.load(tile_pointers(x, x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
             value = tl.where(mask, value, 0)
-        total, best_at = combine(total, best_at, value, row[0][:, None], KIND, argmax is not None)
+        total, best_at = combine(total, best_at, value, row.ids[:, None], KIND, argmax is not None)
     result, index = _reduce_rows(total, best_at, count, KIND)
     if FINAL:
         result = finish(result, _plane_divisor(count, number, KIND), number, KIND, POWER)
-    place = tl.program_id(1) * length(columns, INDEX) + column[0]
-    tl.store(y + place, result, column[1])
+    place = tl.program_id(1) * length(columns, INDEX) + column.ids
+    tl.store(y + place, result, column.mask)
     if argmax is not None:
-        tl.store(argmax + place, index, column[1])
+        tl.store(argmax + place, index, column.mask)
 
 
 @triton.jit
@@ -152,7 +152,7 @@ def global_pool_backward_kernel(
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         total = tl.broadcast_to(part[None, :], (BLOCK_ROWS, BLOCK_COLUMNS))
         if KIND == "max":
-            total = tl.where(row[0][:, None] == kept[None, :], total, 0)
+            total = tl.where(row.ids[:, None] == kept[None, :], total, 0)
         if x is not None:
             total = times_term_derivative(total, load_tile(x, x_layout, row, column), number, KIND, POWER)
         store_tile(dx, dx_layout, row, column, total)

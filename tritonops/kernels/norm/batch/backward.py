@@ -10,6 +10,7 @@ needs no sum, and one pass does it all. Where one program has all the rows of it
 
 from __future__ import annotations
 
+import collections
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ import triton.language as tl
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import times_derivative
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
-from tritonops.kernels.common.matrix_view import MatrixView, NormTile, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
 from tritonops.kernels.norm.batch.columns import (
     Form,
@@ -32,13 +33,15 @@ from tritonops.kernels.norm.batch.columns import (
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
+_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual")
+
 
 @triton.jit
 def _sweep(
     tensors: tl.tuple,
-    layouts: tl.tuple,
+    layouts: _Layouts,
     rows: tl.tuple,
-    column: tl.tuple,
+    column: Block,
     terms: tl.tuple,
     pull: tl.tuple,
     slope: tl.tensor,
@@ -53,51 +56,53 @@ def _sweep(
     `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, and for SHIFT the
     sum of the powers of two that stood for c.
     """
-    INDEX: tl.constexpr = column[0].dtype
+    INDEX: tl.constexpr = column.ids.dtype
     grad, x, saved, dx, dresidual = tensors
-    mean, scale, beta = terms[0][None, :], terms[1][None, :], terms[2][None, :]
-    sum_g = tl.zeros((BLOCK_ROWS, column[0].shape[0]), mean.dtype)
+    mean, scale, beta = terms
+    sum_g = tl.zeros((BLOCK_ROWS, column.ids.shape[0]), mean.dtype)
     sum_gc, sum_power = sum_g, sum_g
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         # The second pass runs backwards, since the end of the first is still in cache.
         row = block_of(rows, tile if SUM else tiles - 1 - tile, BLOCK_ROWS, INDEX)
-        g = load_tile(grad, layouts[0], row, column).to(mean.dtype)
+        g = load_tile(grad, layouts.grad, row, column).to(mean.dtype)
         if x is not None:
-            centered = load_tile(x, layouts[1], row, column) - mean
+            centered = load_tile(x, layouts.x, row, column) - mean
         if ACTIVATION is not None:
             if SAVED_IS_OUTPUT:
-                z = load_tile(saved, layouts[2], row, column)
+                z = load_tile(saved, layouts.saved, row, column)
             else:
                 z = centered * scale + beta
                 if saved is not None:
-                    z += load_tile(saved, layouts[2], row, column).to(z.dtype)
+                    z += load_tile(saved, layouts.saved, row, column).to(z.dtype)
             g = times_derivative(g, z, slope, ACTIVATION)
         if dresidual is not None:
-            store_tile(dresidual, layouts[4], row, column, g)
+            store_tile(dresidual, layouts.dresidual, row, column, g)
         if SUM:
             sum_g += g
             sum_gc += g * centered
             if SHIFT:
-                sum_power += tl.where(row[1][:, None], nearest_power_of_2(centered), 0)
+                sum_power += tl.where(row.mask[:, None], nearest_power_of_2(centered), 0)
         if dx is not None:
             result = g * scale
             if pull is not None:
                 if SHIFT:
                     centered += nearest_power_of_2(centered)
-                result -= pull[0][None, :] + pull[1][None, :] * centered
-            store_tile(dx, layouts[3], row, column, result)
+                constant, factor = pull
+                result -= constant[None, :] + factor[None, :] * centered
+            store_tile(dx, layouts.dx, row, column, result)
     return tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0)
 
 
 @triton.jit
 def _fields(swept: tl.tuple, gamma: tl.tensor, rstd: tl.tensor, GROUP: tl.constexpr, SHIFT: tl.constexpr) -> tl.tuple:
     """A column's dbeta and dgamma, and what else dx needs. Within a group gamma varies, so it cannot wait."""
-    fields = (swept[0], swept[1] * rstd)
+    sum_g, sum_gc, sum_power = swept
+    fields = (sum_g, sum_gc * rstd)
     if GROUP > 1:
         fields += (fields[0] * gamma, fields[1] * gamma)
     if SHIFT:
-        fields += (swept[2],)
+        fields += (sum_power,)
     return fields
 
 
@@ -145,24 +150,24 @@ def batch_norm_backward_kernel(
     width = length(columns, INDEX)
     mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
-    terms = (mean, gamma * rstd, beta)
+    terms = (mean[None, :], (gamma * rstd)[None, :], beta[None, :])
     if SUM or not PULL:
         swept = _sweep(
             (grad, x, saved, None if PULL else dx, None if PULL else dresidual),
-            (grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
             rows, column, terms, None, slope, SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
     if SUM:
         fields = _fields(swept, gamma, rstd, GROUP, SHIFT)
-        part = tl.program_id(1) * width + column[0]
-        store_sums(sums, dparameters, fields, part, column[1], tl.num_programs(1) * width)
-        store_zeros(zeros, column[0], column[1])
+        part = tl.program_id(1) * width + column.ids
+        store_sums(sums, dparameters, fields, part, column.mask, tl.num_programs(1) * width)
+        store_zeros(zeros, column.ids, column.mask)
     elif PULL:
         fields = ()
         for field in tl.static_range(2 + SHIFT):
             fields += (
                 tl.load(
-                    sums + field * decode_sizes(splits, INDEX)[0] * width + column[0] // GROUP * GROUP, column[1], 0
+                    sums + field * decode_sizes(splits, INDEX)[0] * width + column.ids // GROUP * GROUP, column.mask, 0
                 ),
             )
     if PULL:
@@ -178,7 +183,7 @@ def batch_norm_backward_kernel(
             factor = fields[1] * share * rstd * rstd
         _sweep(
             (grad, x, saved, dx, dresidual),
-            (grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
             rows, column, terms, (constant, factor), slope, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
 
@@ -240,7 +245,7 @@ def _plans(
         first = plan(sums, pulls, grad=grad, x=x if reads_x else None, saved=saved, dx=dx, dresidual=dresidual)
     else:
         first = plan(True, False, grad=grad, x=x, saved=saved, dresidual=dresidual)
-        if dresidual:  # it is g, which saves reading both the gradient and the gate again
+        if dresidual:  # it is g, which saves reading both `grad` and `saved` again
             second = plan(False, True, form._replace(activation=None), grad=dresidual, x=x, dx=dx)
         else:
             second = plan(False, True, grad=grad, x=x, saved=saved, dx=dx)
@@ -269,7 +274,7 @@ def normalize_backward(
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
-    If there was a residual, the activation's derivative needs a `saved`: that residual, or the output.
+    If there was a residual, the activation's derivative needs a `saved` tensor: that residual, or the output.
     """
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import encode_sizes
+from tritonops.kernels.common.matrix_view import Block
 from tritonops.runtime import Spec
 
 _SQRT_2 = tl.constexpr(1.4142135623730951)
@@ -69,38 +70,42 @@ def nearest_power_of_2(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stats_pointers(parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
-    index = (column[0] // GROUP).to(tl.int64)
-    return parameters[2] + index * steps[2], parameters[3] + (steps[4] >> 2) + index * steps[3]
+def stats_pointers(parameters: tl.tuple, steps: tl.tuple, column: Block, GROUP: tl.constexpr) -> tl.tuple:
+    index = (column.ids // GROUP).to(tl.int64)
+    _, _, mean, var = parameters
+    _, _, mean_step, var_step, var_offset = steps
+    return mean + index * mean_step, var + (var_offset >> 2) + index * var_step
 
 
 @triton.jit
 def load_stats(
-    parameters: tl.tuple, steps: tl.tuple, column: tl.tuple, GROUP: tl.constexpr, DTYPE: tl.constexpr
+    parameters: tl.tuple, steps: tl.tuple, column: Block, GROUP: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     mean, var = stats_pointers(parameters, steps, column, GROUP)
-    return tl.load(mean, column[1], 0).to(DTYPE), tl.load(var, column[1], 1).to(DTYPE)
+    return tl.load(mean, column.mask, 0).to(DTYPE), tl.load(var, column.mask, 1).to(DTYPE)
 
 
 @triton.jit
 def column_terms(
     parameters: tl.tuple,
     steps: tl.tuple,
-    column: tl.tuple,
+    column: Block,
     var: tl.tensor,
     eps: tl.tensor,
     CHANNELS: tl.constexpr,
     SHIFT: tl.constexpr,
 ) -> tl.tuple:
     """Gamma, beta and 1 / sqrt(var + eps) for a block of columns, as the normalization multiplies by them."""
-    channel = column[0]
+    weight, bias, _, _ = parameters
+    weight_step, bias_step, _, _, _ = steps
+    channel = column.ids
     if CHANNELS is not None:
         channel %= CHANNELS
     gamma, beta = tl.full(var.shape, 1, var.dtype), tl.zeros_like(var)
-    if parameters[0] is not None:
-        gamma = tl.load(parameters[0] + channel.to(tl.int64) * steps[0], column[1], 0).to(var.dtype)
-    if parameters[1] is not None:
-        beta = tl.load(parameters[1] + channel.to(tl.int64) * steps[1], column[1], 0).to(var.dtype)
+    if weight is not None:
+        gamma = tl.load(weight + channel.to(tl.int64) * weight_step, column.mask, 0).to(var.dtype)
+    if bias is not None:
+        beta = tl.load(bias + channel.to(tl.int64) * bias_step, column.mask, 0).to(var.dtype)
     rstd = 1 / tl.sqrt(var + eps.to(var.dtype))
     if SHIFT:
         gamma, rstd = nearest_power_of_2(gamma), nearest_power_of_2(rstd)

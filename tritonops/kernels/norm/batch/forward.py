@@ -65,12 +65,12 @@ def batch_norm_kernel(
         count, mean, m2 = welford_over_rows(x, x_layout, rows, column, INDEX, BLOCK_ROWS)
         var = m2 / tl.maximum(count, 1)
         mean_pointers, var_pointers = stats_pointers(parameters, steps, column, GROUP)
-        tl.store(mean_pointers, mean, column[1])
-        tl.store(var_pointers, var, column[1])
+        tl.store(mean_pointers, mean, column.mask)
+        tl.store(var_pointers, var, column.mask)
     else:
         mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     if running is not None:
-        update_running(running, column[0], column[1] & (tl.program_id(1) == 0), mean, var, momentum, correction)
+        update_running(running, column.ids, column.mask & (tl.program_id(1) == 0), mean, var, momentum, correction)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     scale = gamma * rstd
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
@@ -96,15 +96,15 @@ def shift_variance_kernel(
 ) -> None:
     """Like `welford_kernel`, around a known mean, with each square taken as c × nearest_power_of_2(c)."""
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
-    mean = tl.load(stats + column[0], column[1], 0)
+    mean = tl.load(stats + column.ids, column.mask, 0)
     m2, count = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), mean.dtype), tl.zeros((), mean.dtype)
     for tile in range(tl.program_id(1), tl.cdiv(length(rows, INDEX), BLOCK_ROWS), tl.num_programs(1)):
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
-        centered = tl.where(row[1][:, None], load_tile(x, x_layout, row, column) - mean[None, :], 0)
+        centered = tl.where(row.mask[:, None], load_tile(x, x_layout, row, column) - mean[None, :], 0)
         m2 += centered * nearest_power_of_2(centered)
         count += tl.minimum(length(rows, INDEX) - tl.cast(tile, INDEX) * BLOCK_ROWS, BLOCK_ROWS).to(mean.dtype)
     welford = (count, mean, tl.sum(m2, 0))
-    store_welford(partials, tl.program_id(1), welford, column[0], column[1], length(columns, INDEX))
+    store_welford(partials, tl.program_id(1), welford, column.ids, column.mask, length(columns, INDEX))
 
 
 class _BatchNormPlans(NamedTuple):

@@ -1,7 +1,7 @@
 """The statistics of a batch that is spread over processes: what each one sends, and the merge of all that was sent.
 
 A message is (processes, 3, C), and zero but for the sender's own count, mean and M2. So the sum of all messages is
-exact, and lists every process's moments.
+exact, and lists every process's statistics.
 """
 
 from __future__ import annotations

@@ -48,9 +48,10 @@ def update_running(
     momentum: tl.tensor,
     correction: tl.tensor,
 ) -> None:
-    _move(running[0] + channel.to(tl.int64) * running[2], mask, mean, momentum)
-    _move(running[1] + channel.to(tl.int64) * running[3], mask, var * correction.to(var.dtype), momentum)
-    if len(running) > 4:
+    running_mean, running_var, mean_step, var_step = running[:4]
+    _move(running_mean + channel.to(tl.int64) * mean_step, mask, mean, momentum)
+    _move(running_var + channel.to(tl.int64) * var_step, mask, var * correction.to(var.dtype), momentum)
+    if len(running) > 4:  # then it ends with the count of batches
         count, first = running[4] + tl.zeros_like(channel), mask & (channel == 0)
         tl.store(count, tl.load(count, first, 0) + 1, first)
 
