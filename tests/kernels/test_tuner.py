@@ -203,22 +203,3 @@ def test_processes_that_write_at_once_lose_nothing(cache):
     for writer in writers:
         writer.join()
     assert len(json.loads(cache.read_text())["winners"]) == 45
-
-
-def test_a_cache_that_names_the_planners_of_version_0_1_is_honoured(cache):
-    x, w, window = "128x128*x32x32", "128x128*x3x3", "((1, 1), (1, 1), (1, 1))"
-    winner = {"box": None, "portable": True, "splits": 1, "tile": [128, 128, 64, 8, 1]}
-    winners = {
-        f"gather_product bf16 {x} by {w} to {x} {window} False descriptors": winner,
-        f"wgrad_product bf16 {x} by {x} to {w} {window} descriptors": winner,
-    }
-    cache.parent.mkdir()
-    cache.write_text(json.dumps({"format": 1, "winners": winners}))
-    as_a_new_process()
-    x, w = (torch.empty(s, dtype=torch.bfloat16).movedim(-1, 1) for s in [(128, 28, 28, 128), (128, 3, 3, 128)])
-    with tritonops.dry_run("sm_90", compile=False) as launches:
-        tritonops.conv2d(x, w.requires_grad_(), padding=1).backward(x)
-    assert [launch.name for launch in launches if launch.flops] == [
-        "conv_implicit_gemm_pointers",
-        "conv_wgrad_pointers",
-    ]

@@ -110,7 +110,7 @@ def test_a_tuning_cache_is_honoured(tmp_path, monkeypatch, request):
         with tritonops.dry_run("sm_90", compile=False) as launches:
             programs.tuned_work()
         plans = [launch._plan for launch in launches if launch._plan.issued_flops]
-        return [[plan.arguments["ROWS"], plan.arguments["COLUMNS"]] for plan in plans]
+        return [[plan.arguments["BLOCK_M"], plan.arguments["BLOCK_N"]] for plan in plans]
 
     request.addfinalizer(tuner.forget_plans)
     monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path))
