@@ -65,6 +65,14 @@ def signed_view(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_SAME_WIDTH[tensor.element_size()])
 
 
+def divided(tensor: torch.Tensor, number: float) -> torch.Tensor:
+    """`tensor / number`, correctly rounded on every device, for a quotient that is then rounded or compared.
+
+    Given a Python number, PyTorch's CUDA kernel multiplies by the reciprocal, which can be one bit off.
+    """
+    return tensor / torch.full((), number, dtype=tensor.dtype, device=tensor.device)
+
+
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A tensor of the array's values, also for read-only arrays and the types that numpy gets from ml_dtypes."""
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -109,7 +109,11 @@ def mixed_pow(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype == exponent.dtype:
         return tritonops.pow(base, exponent)
     wide = torch.float64 if base.is_floating_point() or exponent.is_floating_point() else torch.int64
-    return tritonops.pow(base.to(wide), exponent.to(wide)).to(base.dtype)
+    power = tritonops.pow(base.to(wide), exponent.to(wide))
+    if exponent.is_floating_point() and not base.is_floating_point():
+        # A GPU's power may fall one bit short of a whole number, which the cast would then truncate.
+        power = torch.where((exponent >= 0) & (exponent == exponent.round()), power.round(), power)
+    return power.to(base.dtype)
 
 
 @lower("Sum", place="kernels")

@@ -79,6 +79,8 @@ def scatter_elements(
     indices, updates = _from_start(indices, x.shape[axis]), updates.to(x.dtype)
     if reduction == "none":
         return x.scatter(axis, indices, updates)
+    if x.dtype == torch.bool:  # which `scatter_reduce` does not take on a GPU
+        return scatter_elements(x.int(), indices, updates, axis=axis, reduction=reduction).bool()
     if reduction == "mean" and not x.is_floating_point():
         counts = torch.ones_like(x).scatter_add(axis, indices, torch.ones_like(updates))
         return x.scatter_add(axis, indices, updates).div(counts, rounding_mode="floor")

@@ -9,7 +9,7 @@ import tritonops
 from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.tensors import INTEGERS
+from tritonops.onnx_import.tensors import INTEGERS, signed_view
 
 
 @lower("MatMul", place="kernels")
@@ -48,7 +48,18 @@ def scaled_integers(product: Tensor, c: Tensor | None, alpha: float, beta: float
 
 @register("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return torch.einsum(equation, *operands)
+    """PyTorch has no integer GEMM on a GPU. float64 holds the sums of narrow integers; int64 is summed apart."""
+    dtype = operands[0].dtype
+    if dtype.is_floating_point:
+        return torch.einsum(equation, *operands)
+    if dtype.itemsize < 8:
+        return torch.einsum(equation, *[operand.double() for operand in operands]).long().to(dtype)
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    letters = sorted({letter for letter in terms if letter.isalpha()})
+    result = result if arrow else "..." + "".join([letter for letter in letters if terms.count(letter) == 1])
+    summed = "".join([letter for letter in letters if letter not in result])
+    products = torch.einsum(f"{terms}->{result}{summed}", *map(signed_view, operands))
+    return (products.sum(list(range(-len(summed), 0))) if summed else products).view(dtype)
 
 
 @register("Det")

@@ -15,7 +15,7 @@ from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.casts import to_float8
 from tritonops.onnx_import.handlers.convolution import conv_arguments
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.tensors import FLOAT8S, INTEGERS, NARROW_RANGES, STORAGE_DTYPES, type_name
+from tritonops.onnx_import.tensors import FLOAT8S, INTEGERS, NARROW_RANGES, STORAGE_DTYPES, divided, type_name
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -107,7 +107,7 @@ def dequantize(
 @register("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.detach().float().min().clamp(max=0), x.detach().float().max().clamp(min=0)
-    scale = torch.where(high == low, 1.0, (high - low) / 255)
+    scale = torch.where(high == low, 1.0, divided(high - low, 255))
     zero = (-low / scale).clamp(0, 255).round()
     return _saturate((x / scale).round() + zero, torch.uint8), scale.to(x.dtype), zero.to(torch.uint8)
 

@@ -14,7 +14,7 @@ from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.tensors import FLOATS
+from tritonops.onnx_import.tensors import FLOATS, divided
 
 # Each reduces the given axes, of which there is at least one, and keeps them.
 Reducer = Callable[[Tensor, list[int]], Tensor]
@@ -26,6 +26,11 @@ def _real(x: Tensor) -> Tensor:
 
 def _sum(x: Tensor, axes: list[int]) -> Tensor:
     return x.sum(axes, keepdim=True)
+
+
+def _average(x: Tensor, axes: list[int]) -> Tensor:
+    """A mean of integers is truncated, so it may not fall one bit short, as `mean` does on a GPU."""
+    return divided(_sum(_real(x), axes), math.prod([x.shape[axis] for axis in axes]))
 
 
 def _prod(x: Tensor, axes: list[int]) -> Tensor:
@@ -65,7 +70,7 @@ _reduction("L2", lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, kee
 _reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
 _reduction("LogSum", lambda x, axes: _sum(_real(x), axes).log())
 _reduction("LogSumExp", lambda x, axes: _real(x).logsumexp(axes, keepdim=True))
-_mean = _reduction("Mean", lambda x, axes: _real(x).mean(axes, keepdim=True))
+_mean = _reduction("Mean", _average)
 
 
 @lower("ReduceMean")
@@ -128,7 +133,8 @@ def _running(scan: Callable[..., Tensor], neutral: int, x: Tensor, axis: int, ex
     if exclusive and x.shape[axis] > 0:
         first = torch.full_like(x.narrow(axis, 0, 1), neutral)
         x = torch.cat([first, x.narrow(axis, 0, x.shape[axis] - 1)], axis)
-    result = scan(x, axis).to(x.dtype)
+    # On a GPU the running result has the tensor's own type, and in float16 a sum of ones stalls at 2048.
+    result = scan(_real(x) if x.is_floating_point() else x, axis).to(x.dtype)
     return result.flip(axis) if reverse else result
 
 

@@ -13,6 +13,7 @@ from tritonops.onnx_import.building.host import round_to_float32
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import register
+from tritonops.onnx_import.tensors import divided
 
 Coordinates = Literal[
     "half_pixel",
@@ -139,11 +140,11 @@ def _source(part: _Axis, coordinates: str, device: torch.device) -> Tensor:
     if coordinates in ("align_corners", "tf_crop_and_resize"):
         if part.new == 1:
             return position + (0 if coordinates == "align_corners" else (part.start + part.end) / 2 * (part.old - 1))
-        return part.start * (part.old - 1) + position * (part.end - part.start) * (part.old - 1) / (part.new - 1)
+        return part.start * (part.old - 1) + divided(position * (part.end - part.start) * (part.old - 1), part.new - 1)
     if coordinates == "pytorch_half_pixel" and part.new == 1:
         return position
     position = position if coordinates == "asymmetric" else position + 0.5
-    source = position * part.old / part.new if part.scale is None else position / part.scale
+    source = divided(position * part.old, part.new) if part.scale is None else divided(position, part.scale)
     if coordinates == "half_pixel_symmetric" and part.scale is not None:
         source = source + (part.old - part.new / part.scale) / 2
     return source if coordinates in ("asymmetric", "tf_half_pixel_for_nn") else source - 0.5

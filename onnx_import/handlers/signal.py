@@ -61,10 +61,13 @@ def mel_weight_matrix_(
 def mel_weight_matrix(
     bins: int, length: int, rate: int, low: float, high: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Triangles whose corners are evenly spaced in mel, and moved down to whole frequency bins."""
-    low_mel, high_mel = 2595 * torch.log10(1 + torch.tensor([low, high], dtype=torch.float64, device=device) / 700)
-    mels = low_mel + torch.arange(bins + 2, device=device) * (high_mel - low_mel) / (bins + 2)
-    corners = ((length + 1) * 700 * (10 ** (mels / 2595) - 1) / rate).floor()
+    """Triangles whose corners are evenly spaced in mel, and moved down to whole frequency bins.
+
+    A corner's bin can hang on the last bit of a power, so the corners are found on the CPU for every device.
+    """
+    low_mel, high_mel = 2595 * torch.log10(1 + torch.tensor([low, high], dtype=torch.float64, device="cpu") / 700)
+    mels = low_mel + torch.arange(bins + 2, device="cpu") * (high_mel - low_mel) / (bins + 2)
+    corners = ((length + 1) * 700 * (10 ** (mels / 2595) - 1) / rate).floor().to(device)
     left, centre, right = corners[:-2], corners[1:-1], corners[2:]
     frequency = torch.arange(length // 2 + 1, device=device).unsqueeze(1)
     slopes = torch.where(

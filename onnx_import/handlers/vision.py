@@ -14,6 +14,7 @@ from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.registry import register
+from tritonops.onnx_import.tensors import divided
 
 _ROI_ELEMENTS = 1 << 22  # gathered at once: enough to keep a GPU busy, and little beside a detector's feature maps
 
@@ -128,7 +129,7 @@ def roi_align(
     shifted = coordinate_transformation_mode == "half_pixel"
     boxes = rois.to(torch.promote_types(rois.dtype, torch.float32)) * spatial_scale - 0.5 * shifted
     starts, extents = boxes[:, :2], (boxes[:, 2:] - boxes[:, :2]).clamp(min=-math.inf if shifted else 1)
-    steps = torch.stack([extents[:, 0] / output_width, extents[:, 1] / output_height], 1)
+    steps = torch.stack([divided(extents[:, 0], output_width), divided(extents[:, 1], output_height)], 1)
     pixels, regions, order = x.permute(0, 2, 3, 1), [], []
     for (across, down), members in _by_samples(steps, sampling_ratio):
         each = 4 * max(across, 1) * max(down, 1) * output_height * output_width * max(x.shape[1], 1)
@@ -158,8 +159,8 @@ def _by_samples(steps: Tensor, ratio: int) -> list[tuple[tuple[int, int], Tensor
 def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int) -> tuple[Tensor, Tensor]:
     """Along one axis, the two neighbours of each sample, and their weights: both (regions, bins, 2 × samples)."""
     count = max(samples, 1)
-    offsets = (torch.arange(bins * count, dtype=steps.dtype, device=steps.device).reshape(bins, count) + 0.5) / count
-    position = starts[:, None, None] + offsets * steps[:, None, None]
+    centres = torch.arange(bins * count, dtype=steps.dtype, device=steps.device).reshape(bins, count) + 0.5
+    position = starts[:, None, None] + divided(centres, count) * steps[:, None, None]
     inside = (position >= -1) & (position <= size) & (samples > 0)
     position = torch.where(inside, position, 0).clamp(0, size - 1)
     low = position.detach().floor()

@@ -11,6 +11,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from tests.harness import DEVICE, on_kernels
+from tests.onnx_import.like_cuda import LikeCuda
 from tritonops import onnx_import
 from tritonops.onnx_import import backend
 from tritonops.onnx_import.tensors import DTYPES
@@ -50,8 +51,8 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def is_right(case, model, inputs):
-    outputs = backend.prepare(model, DEVICE.upper()).run(inputs)
+def is_right(case, prepared, inputs):
+    outputs = prepared.run(inputs)
     for actual, expected in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             return False
@@ -74,13 +75,19 @@ def is_right(case, model, inputs):
     return True
 
 
-def test_nearly_all_are_right_and_the_others_are_refused():
+def test_nearly_all_are_right_also_with_cudas_arithmetic_and_the_others_are_refused():
     right, wrong, refused = [], [], []
     for case in tensor_cases():
         try:
-            (right if is_right(case, case.model, case.data_sets[0][0]) else wrong).append(case.name)
+            prepared, inputs = backend.prepare(case.model, DEVICE.upper()), case.data_sets[0][0]
         except onnx_import.UnsupportedError:
             refused.append(case.name)
+            continue
+        verdict = is_right(case, prepared, inputs)
+        (right if verdict else wrong).append(case.name)
+        if DEVICE == "cpu":
+            prepared.module = LikeCuda(prepared.module)
+            assert is_right(case, prepared, inputs) == verdict, case.name
     print(f"{len(right)} right, {len(wrong)} wrong and {len(refused)} refused of {len(tensor_cases())}")
     assert set(wrong) <= {DISPUTED, *(OUTDATED if onnx.__version__.startswith("1.23") else ())}
     assert len(right) >= 0.98 * len(tensor_cases()), refused
@@ -106,7 +113,7 @@ def test_kernel_operators_are_right_on_the_kernels(op_type):
     for case in cases:
         for model, inputs in ((case.model, case.data_sets[0][0]), with_initializers(case)):
             with on_kernels(target=None, sanitize=False, must_launch=False) as launches:
-                assert is_right(case, model, inputs), case.name
+                assert is_right(case, backend.prepare(model, DEVICE.upper()), inputs), case.name
             launched += bool(launches)
             computes = op_type not in ("Reshape", "Dropout") and not re.search("one_input|empty|zero_dim", case.name)
             assert launches or not computes or not as_array(case.data_sets[0][1][0]).size, case.name
