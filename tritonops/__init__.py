@@ -93,6 +93,7 @@ if TYPE_CHECKING:
     from tritonops.fusion.backend import compile_backend
     from tritonops.fusion.explaining import explain
     from tritonops.fusion.optimized import optimize
+    from tritonops.fusion.warming import warm_up
 
 __all__ = [
     "ArgumentError",
@@ -191,13 +192,19 @@ __all__ = [
     "tanh",
     "tune",
     "uniform",
+    "warm_up",
     "where",
 ]
 __version__ = "0.1.0"
 
 _forward_former_homes(sys.modules[__name__], autograd)
 
-_ON_FIRST_USE = {"compile_backend": "fusion.backend", "explain": "fusion.explaining", "optimize": "fusion.optimized"}
+_ON_FIRST_USE = {
+    "compile_backend": "fusion.backend",
+    "explain": "fusion.explaining",
+    "optimize": "fusion.optimized",
+    "warm_up": "fusion.warming",
+}
 
 if not TYPE_CHECKING:  # or a type checker would take every misspelt name for Any
 

@@ -27,7 +27,7 @@ def test_it_says_where_it_ran_and_finds_a_kernel_that_writes_nothing(tritonops_c
 @pytest.mark.parametrize("name", ["sm_90", "sm_80"])
 def test_the_checks_reach_every_kernel_and_every_variant_and_tile_of_the_benchmarks(name):
     target = TARGETS[name]
-    plans = [plan for check in checkup.checks_for(target) for plan in checkup.planned(check, target)[0]]
+    plans = [each._plan for check in checkup.checks_for(target) for each in checkup.planned(check, target)[0]]
     sources = "".join(path.read_text() for path in Path(tritonops.kernels.__file__).parent.rglob("*.py"))
     kernels = set(re.findall(r"@triton.jit.*\ndef (\w+_kernel|conv_\w+)\(", sources))
     assert {kernel for kernel in kernels if target.has_tma or "tma" not in kernel} <= {

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ from tritonops.bench.measuring import plan_text
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import GemmConfig
 from tritonops.kernels.gemm.tuner import GemmProblem, planning_by
+from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import dry_run, interpreter_mode
-from tritonops.runtime import Plan, Target, modes
+from tritonops.runtime import Launch, Plan, Target, modes
 from tritonops.runtime.accuracy import DTYPES, TOLERANCE, relative_error
 
 # In order of importance. A later one is checked only where it reaches something new.
@@ -97,12 +98,12 @@ def forms(plan: Plan) -> set[tuple[Any, ...]]:
     return {(name, plan.variant), *[(name, plan.variant.startswith("dgrad"), tile)] * bool(plan.issued_flops)}
 
 
-def planned(check: Check, target: Target) -> tuple[list[Plan], int]:
+def planned(check: Check, target: Target) -> tuple[list[Launch], int]:
     """Its launches, and how many tiles its products offer."""
     work, forced = _workload(check, values=False), _Forced(check)
     with dry_run(target, compile=False) as pending, planning_by(forced), switches(check.dtype == "tf32"):
         work.step(work.ours, values=False)()
-    return [each._plan for each in pending], forced.tiles
+    return pending, forced.tiles
 
 
 def checks_for(target: Target, match: str = "") -> list[Check]:
@@ -115,12 +116,12 @@ def checks_for(target: Target, match: str = "") -> list[Check]:
         is_first = (dtype, layout) == _SETTINGS[0]
         queue = [Check(example, dtype, layout)]
         for check in queue:
-            plans, tiles = planned(check, target)
+            launches, tiles = planned(check, target)
             if len(queue) == 1 and tiles:
                 others = itertools.product(range(tiles), (False, True) if is_first else (False,))
                 queue += [check._replace(tile=tile, split=split) for tile, split in others][1:]
             reached: set[Any] = set()
-            for plan in plans:
+            for plan in (launch._plan for launch in launches):
                 name, is_tf32 = plan.kernel.__name__, plan.arguments.get("PRECISION") == "tf32"
                 is_generated = plan.kernel.fn.__module__.startswith("tritonops.codegen")
                 reached |= {(name, example)} if is_first else set()
@@ -131,6 +132,11 @@ def checks_for(target: Target, match: str = "") -> list[Check]:
                 covered |= reached
                 kept.append(check)
     return kept
+
+
+def compile_checks(checks: Sequence[Check], target: Target, jobs: int) -> Iterator[int]:
+    """A task."""
+    yield compile_planned(target, [launch for check in checks for launch in planned(check, target)[0]], jobs)
 
 
 def examine(check: Check, target: Target) -> Iterator[Finding]:

@@ -34,10 +34,6 @@ class Outcome(NamedTuple):
     failure: str | None = None
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def explain(error: BaseException) -> str:
     """One line. An error that is no fault of the input also leaves its traceback on standard error."""
     text = next((line.strip() for line in str(error).splitlines() if line.strip()), "")[:300]

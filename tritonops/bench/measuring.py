@@ -17,12 +17,12 @@ from tritonops.bench.cases import COMPILED, EAGER, OURS, Case, Workload, switche
 from tritonops.bench.isolation import explain
 from tritonops.bench.machine import REHEARSAL, Machine
 from tritonops.bench.results import Row
-from tritonops.fusion.counting import Kernel, counted
+from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.offline import gates, sass
-from tritonops.offline.ahead import compile_ahead
-from tritonops.offline.modes import compiled, dry_run
+from tritonops.offline.ahead import compile_planned
+from tritonops.offline.modes import compiled
 from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
@@ -124,20 +124,16 @@ def _compiled(function: Callable[..., Any], machine: Machine) -> Callable[..., A
 class Planned(NamedTuple):
     before: list[Launch]  # the timed call, as a backward's forward is
     ours: list[Launch]
-    pytorch: list[Kernel]
-
-    @property
-    def cost(self) -> dict[str, int]:
-        kernels: list[Plan | Kernel] = [*(each._plan for each in self.ours), *self.pytorch]
-        return {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}
+    cost: dict[str, int]  # of the timed call, PyTorch's kernels included
 
 
 def planned(case: Case, work: Workload, function: Callable[..., Any], target: Target) -> Planned:
-    with switches(case.dtype == "tf32"), counted() as others, dry_run(target, compile=False) as pending:
+    with switches(case.dtype == "tf32"), counted(target) as kernels, tritonops.record() as launches:
         run = work.step(function, values=False)
-        before, others[:] = len(pending), []
+        before, kernels[:] = len(launches), []
         run()
-    return Planned(pending[:before], pending[before:], others)
+    cost = {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}
+    return Planned(launches[:before], launches[before:], cost)
 
 
 def count(case: Case, machine: Machine, with_gates: bool) -> Iterator[Row]:
@@ -177,13 +173,11 @@ def launch_entrants(problem: tuner.GemmProblem) -> GemmPlan:
 
 
 def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool = False) -> Iterator[int]:
-    """A task that yields how many launches it has compiled. A case that fails here will fail again, and say why."""
+    """A task that yields how many kernels it has compiled. A case that fails here will fail again, and say why."""
     pending: list[Launch] = []
     for case in cases:
         with contextlib.suppress(Exception), tuner.planning_by(launch_entrants) if tune else contextlib.nullcontext():
             work = case.workload("cpu", values=False)
             found = planned(case, work, work.ours, target)
             pending += found.before + found.ours
-        yield 0
-    for done, _ in enumerate(compile_ahead(target, pending, jobs), 1):
-        yield done
+    yield compile_planned(target, pending, jobs)

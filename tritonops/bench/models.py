@@ -16,10 +16,9 @@ from tritonops import onnx_import
 from tritonops.bench import twins
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted
-from tritonops.offline.modes import dry_run
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.module import held_tensors
-from tritonops.runtime import Launch, Target
+from tritonops.runtime import Launch, Target, record
 
 Tensor = torch.Tensor
 
@@ -62,7 +61,7 @@ def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: T
             if node.op in ("call_function", "call_module"):
                 function: Any = self.fetch_attr(str(node.target)) if node.op == "call_module" else node.target
                 args, kwargs = self.fetch_args_kwargs_from_env(node)
-                with counted(), dry_run(target, compile=False) as launches:
+                with counted(target), record() as launches:
                     function(*args, **kwargs)
                 calls.extend(
                     [Call(layer, function, pytree.tree_map(_slimmed, (args, kwargs)), launches)] * bool(launches)

@@ -14,14 +14,16 @@ import torch
 
 from tritonops.bench import measuring, tables
 from tritonops.bench.cases import OURS, Case
-from tritonops.bench.isolation import OUT_OF_TIME, Outcome, Task, Workers, cores
+from tritonops.bench.isolation import OUT_OF_TIME, Outcome, Task, Workers
 from tritonops.bench.machine import REFERENCE_CEILINGS, REHEARSAL, TIMED, UNTIMED, Machine, measure_machine
 from tritonops.bench.results import Results, Row, key_of, title_of
 from tritonops.errors import ArgumentError
+from tritonops.offline.ahead import cores
 from tritonops.onnx_import.errors import printable
 from tritonops.runtime.targets import named_target
 
 _BATCH = 120  # cases that are compiled together, and then timed
+_COMPILE_SECONDS = 1800  # after which the compiling of a batch is taken to hang
 
 
 class Options(NamedTuple):
@@ -95,7 +97,7 @@ class _Run:
             return
         progress(f"Compiling for the next {len(cases)} rows in {self.jobs} processes{self._elapsed()}.")
         steps = functools.partial(measuring.compile_cases, cases, self.machine.target, self.jobs, self.options.tune)
-        for outcome in self.planner.run([Task(steps, 120)], self.deadline):
+        for outcome in self.planner.run([Task(steps, _COMPILE_SECONDS)], self.deadline):
             if outcome.failure:
                 progress(f"Compiling ahead has stopped: {outcome.failure}")
 

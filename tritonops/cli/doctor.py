@@ -6,21 +6,25 @@ import functools
 import math
 import os
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
 import typer
 
 from tritonops.bench import checkup
-from tritonops.bench.isolation import OUT_OF_TIME, Task, Workers, cores
+from tritonops.bench.checkup import Check
+from tritonops.bench.isolation import OUT_OF_TIME, Outcome, Task, Workers
 from tritonops.bench.machine import versions
 from tritonops.bench.running import progress
 from tritonops.cli.display import say, show_table
 from tritonops.errors import ArgumentError
+from tritonops.offline.ahead import cores
 from tritonops.runtime import Target, tuning_cache
 from tritonops.runtime.targets import INTERPRETER, device_target, named_target
 
 _WORKER_BYTES = 2**31  # on the GPU and on the host, with room to spare
+_BATCH = 64  # checks that are compiled together, and then run
 
 
 def doctor(
@@ -50,8 +54,9 @@ def doctor(
     checks = checkup.checks_for(chip, match)
     if not checks:
         raise ArgumentError(f"no check matches {match!r}")
-    with Workers(max(min(cores(), room // _WORKER_BYTES), 1) if jobs is None else jobs) as workers:
-        _examine(checks, chip, workers, deadline)
+    jobs = cores() if jobs is None else jobs
+    with Workers(min(jobs, max(room // _WORKER_BYTES, 1))) as workers:
+        _sum_up(checks, chip, _outcomes(checks, chip, workers, jobs, deadline))
 
 
 def _card(index: int) -> tuple[object, ...]:
@@ -59,10 +64,18 @@ def _card(index: int) -> tuple[object, ...]:
     return chip.device, chip.card, chip.name, chip.multiprocessors, memory >> 20, len(tuning_cache.winners(chip))
 
 
-def _examine(checks: list[checkup.Check], chip: Target, workers: Workers, deadline: float) -> None:
-    tasks = [Task(functools.partial(checkup.examine, check, chip), 120 if chip.card else math.inf) for check in checks]
+def _outcomes(checks: list[Check], chip: Target, workers: Workers, jobs: int, deadline: float) -> Iterator[Outcome]:
+    for start in range(0, len(checks), _BATCH):
+        batch = checks[start : start + _BATCH]
+        if chip.card:
+            list(workers.run([Task(functools.partial(checkup.compile_checks, batch, chip, max(jobs, 1)))], deadline))
+        tasks = [Task(functools.partial(checkup.examine, each, chip), 120 if chip.card else math.inf) for each in batch]
+        yield from (outcome._replace(number=start + outcome.number) for outcome in workers.run(tasks, deadline))
+
+
+def _sum_up(checks: list[Check], chip: Target, outcomes: Iterator[Outcome]) -> None:
     passed, failures, kernels = 0, [], set()
-    for number, finding, failure in workers.run(tasks, deadline):
+    for number, finding, failure in outcomes:
         if failure == OUT_OF_TIME:
             continue
         if failure is None and not finding.error <= finding.allowed:
@@ -71,7 +84,7 @@ def _examine(checks: list[checkup.Check], chip: Target, workers: Workers, deadli
             passed += 1
             kernels.update(finding.kernels)
         else:
-            launched = dict.fromkeys(map(checkup.plan_text, checkup.planned(checks[number], chip)[0]))
+            launched = dict.fromkeys(checkup.plan_text(each._plan) for each in checkup.planned(checks[number], chip)[0])
             failures.append(f"FAILED {checks[number]}: {failure}. It launches {', '.join(launched)}.")
         verdict = f"FAILED: {failure}" if failure else f"error {finding.error:.1e}"
         progress(f"[{number + 1}/{len(checks)}] {checks[number]}: {verdict}")

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from tritonops.bench.isolation import cores
 from tritonops.bench.machine import versions
 from tritonops.bench.models import calls_of
 from tritonops.bench.running import progress
@@ -19,7 +18,7 @@ from tritonops.cli.display import say
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
 from tritonops.errors import ArgumentError
 from tritonops.offline import listing
-from tritonops.offline.ahead import compile_ahead
+from tritonops.offline.ahead import compile_planned, cores
 from tritonops.offline.modes import compiled
 from tritonops.runtime import Launch
 from tritonops.runtime.targets import named_target
@@ -45,8 +44,7 @@ def emit(
     calls = calls_of(source.load(dtype=cast_to), source.inputs_as(cast_to), chip)
     pending = [each for call in calls for each in call.launches]
     progress(f"Compiling {len(pending)} launches for {target} in {cores()} processes.")
-    for _ in compile_ahead(chip, pending, cores()):
-        pass
+    compile_planned(chip, pending)
 
     stems: dict[str, str] = {}  # by the hash of a compiled kernel
     files: dict[str, bytes] = {}

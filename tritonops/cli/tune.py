@@ -8,7 +8,6 @@ import torch
 import typer
 
 from tritonops.bench.cases import Workload
-from tritonops.bench.isolation import cores
 from tritonops.bench.measuring import launch_entrants
 from tritonops.bench.models import Model
 from tritonops.bench.running import progress
@@ -18,9 +17,8 @@ from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, 
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm.tuner import Contest, Tuner, planning_by
-from tritonops.offline.ahead import compile_ahead
-from tritonops.offline.modes import dry_run
-from tritonops.runtime import Target, tuning_cache
+from tritonops.offline.ahead import compile_planned, cores
+from tritonops.runtime import Target, record, tuning_cache
 from tritonops.runtime.targets import device_target
 
 
@@ -49,12 +47,10 @@ def tune_model(model: Model, dtype: torch.dtype | None, train: bool, target: Tar
         work = Workload(module.to(device), None, model.inputs_as(dtype, device), [] if train else None)
         work.step(work.ours, values=values)()
 
-    with planning_by(launch_entrants), counted(), dry_run(target, compile=False) as pending:
+    with planning_by(launch_entrants), counted(target), record() as pending:
         step("cpu", values=False)
     progress(f"Compiling the candidates in {cores()} processes.")
-    for done, _ in enumerate(compile_ahead(target, pending, cores()), 1):
-        if done % 50 == 0:
-            progress(f"{done} kernels are compiled.")
+    compile_planned(target, pending)
     with planning_by(tuner):
         step(target.device, values=True)
     if tuner.contests:

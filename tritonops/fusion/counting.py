@@ -20,8 +20,8 @@ from torch.utils.flop_counter import flop_registry
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Bystander, Operator
 from tritonops.geometry import span
-from tritonops.runtime import Launch, Plan, modes
-from tritonops.runtime.targets import named_target
+from tritonops.offline.modes import dry_run
+from tritonops.runtime import Launch, Plan, Target, modes
 
 aten = torch.ops.aten
 
@@ -152,16 +152,18 @@ def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) ->
 
 
 @contextlib.contextmanager
-def counted(target: str = "sm_90") -> Iterator[list[Kernel]]:
+def counted(target: str | Target = "sm_90") -> Iterator[list[Kernel]]:
     """Yield a list of the kernels that ops on CPU tensors would launch on `target`. Large results are rubbish."""
     kernels: list[Kernel] = []
 
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
-        launch = Launch._of(plan)
+        launch = planning.execute(plan, operands)
         kernels.append(Kernel(launch.name, launch.flops, launch.bytes))
         return launch
 
-    with modes.entered(modes.Mode(named_target("explain", target), execute, fill_in=_fill_in)), _AtenCounter(kernels):
+    with dry_run(target, compile=False):
+        planning = modes.modes[-1]
+    with modes.entered(modes.Mode(planning.target, execute, fill_in=_fill_in)), _AtenCounter(kernels):
         yield kernels
 
 
@@ -182,7 +184,7 @@ def scratch_copy(model: nn.Module) -> nn.Module:
 
 
 def count_step(
-    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: str = "sm_90"
+    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: str | Target = "sm_90"
 ) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels of the forward and of the backward of `model`, which must be a `scratch_copy`."""
 

@@ -1,43 +1,182 @@
-"""Compiling on every core the launches that `dry_run(target, compile=False)` listed.
+"""Compiling many launches at once, on every core. Triton's cache on disk then hands each kernel to its launch.
 
-Triton's cache on disk then hands them to the process that launches them.
+Triton's front end holds the GIL, so the workers are processes. Forking the caller is unsafe beside CUDA and threads,
+and multiprocessing's spawn would run its script again. So a fresh Python imports the kernels once, and forks.
 """
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+import functools
+import linecache
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from tritonops.offline.modes import compiled
-from tritonops.runtime.plans import Launch
+import triton
+from rich.console import Console
+from rich.progress import track
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import jit
+
+from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import Target
 
-
-def compile_ahead(target: Target, pending: Sequence[Launch], jobs: int) -> Iterator[None]:
-    """Yields as each launch is compiled, in order. A failure is left for the real launch to report."""
-    pending = list({each._plan: each for each in pending}.values())  # plans are cached, so repeats share one
-    # Kernels cannot be pickled, so the workers inherit them. They never touch CUDA, which does not survive a fork.
-    fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(jobs, fork, _inherit, (target, pending)) as pool:
-        yield from pool.map(_compile, range(len(pending)))
+_FEW = 3  # So few kernels compile here in the time that a worker needs to start.
+_FAILED, _WORKED = b"\0", b"\1"  # No import prints these.
 
 
-_inherited: list[Any] = []
+def cores() -> int:
+    """This process's share of the machine, where torchrun has started several."""
+    return max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
 
 
-def _inherit(*work: Any) -> None:
-    _inherited[:] = work
+class _NotCached(Exception):
+    pass
 
 
-def _compile(index: int) -> None:
-    target, pending = _inherited
-    with contextlib.suppress(Exception):
-        kernel = compiled(pending[index], target).kernel
-        if target.card and target.backend == "cuda":
-            from triton.backends.nvidia import driver as nvidia  # private, so only tried
+class _Probe(ASTSource):
+    """Triton asks for a source's IR only after it has looked in its cache."""
 
-            if hasattr(nvidia, "make_launcher"):  # Triton 3.6 has the C compiler build one for each signature
-                nvidia.CudaLauncher(kernel.src, kernel.metadata)
+    def make_ir(self, *_: Any) -> None:
+        raise _NotCached
+
+
+class _Job(NamedTuple):
+    """One specialisation of a kernel."""
+
+    source: tuple[Any, ...]  # the arguments of ASTSource
+    options: dict[str, Any]
+    target: Target
+
+    def is_cached(self) -> bool:
+        try:
+            triton.compile(_Probe(*self.source), _gpu_target(self.target), self.options)
+        except _NotCached:
+            return False
+        return True
+
+    def compile(self) -> bool:
+        """Returns whether it worked."""
+        try:
+            kernel = triton.compile(ASTSource(*self.source), _gpu_target(self.target), self.options)
+            if self.target.card and self.target.backend == "cuda":
+                from triton.backends.nvidia import driver as nvidia
+
+                if hasattr(nvidia, "make_launcher"):  # Triton 3.6 has the C compiler build one for each signature.
+                    nvidia.CudaLauncher(kernel.src, kernel.metadata)
+        except Exception:
+            return False
+        return True
+
+
+def _gpu_target(target: Target) -> GPUTarget:
+    return GPUTarget(target.backend, target.arch, target.warp_size)
+
+
+def _missing(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]) -> list[_Job]:
+    """Specialise as `JITFunction.run` does, but without Triton's driver, which other threads may be using."""
+    backend, jobs = make_backend(_gpu_target(target)), {}
+    binder = functools.cache(
+        lambda kernel: jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+    )
+    knobs = {"debug": triton.knobs.runtime.debug, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
+    for plan, operands in sorted(launches, key=lambda each: not each[0].issued_flops):  # GEMMs take longest.
+        kernel, arguments = plan.kernel, plan.arguments | knobs
+        options, *source = kernel._pack_args(backend, arguments, *binder(kernel)(*operands, **arguments))
+        jobs[ASTSource(kernel, *source).hash(), options.hash()] = _Job((kernel, *source), vars(options), target)
+    return [job for job in jobs.values() if not job.is_cached()]
+
+
+def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]], jobs: int | None = None) -> int:
+    """Compile those of the (plan, operands) whose kernels Triton's cache lacks. Returns how many kernels that was.
+
+    Only the types and alignment of the operands matter, so they may be on any device. A terminal gets a progress bar.
+    A kernel that fails to compile gets a warning, and is left for its launch to report.
+    """
+    try:
+        missing = _missing(target, launches)
+        done = _compile_all(missing, jobs or cores()) if missing else 0
+    except Exception as error:  # A launch must not depend on Triton's private names, or on starting a process.
+        warnings.warn(f"tritonops: cannot compile ahead, so each launch will compile: {error!r}", stacklevel=2)
+        return 0
+    if done < len(missing):
+        warnings.warn(f"tritonops: {len(missing) - done} kernels did not compile ahead of their launch", stacklevel=2)
+    return done
+
+
+def compile_planned(target: Target, launches: Iterable[Launch], jobs: int | None = None) -> int:
+    """`compile_ahead` for the list of `dry_run(target, compile=False)`, less what other threads launched on a GPU."""
+    return compile_ahead(target, [(each._plan, each._operands) for each in launches if each.kernel is None], jobs)
+
+
+def _compile_all(missing: Sequence[_Job], jobs: int) -> int:
+    outcomes = _in_workers(missing, jobs) if jobs > 1 and len(missing) > _FEW else (job.compile() for job in missing)
+    console, title = Console(stderr=True), f"tritonops: compiling {len(missing)} kernels"
+    with contextlib.closing(outcomes):
+        bar = track(outcomes, title, len(missing), console=console, transient=True)
+        return sum(bar if console.is_terminal else outcomes)
+
+
+class _KernelPickler(pickle.Pickler):
+    """Sends a kernel by its name or, if it was generated, as its source."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, jit.JITFunction):
+            return NotImplemented
+        function, file = value.fn, value.fn.__code__.co_filename
+        if file.startswith("<"):
+            return _generated, (function.__module__, function.__name__, file, "".join(linecache.getlines(file)))
+        return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
+
+
+def _generated(module: str, name: str, file: str, source: str) -> Any:
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace: dict[str, Any] = {"__name__": module}
+    exec(compile(source, file, "exec", dont_inherit=True), namespace)
+    return namespace[name]
+
+
+def _in_workers(missing: Sequence[_Job], jobs: int) -> Generator[bool, None, None]:
+    """Yields for each job, as it ends, whether it worked."""
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({jobs})"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
+    # A file, since a pipe would never end if a DataLoader forked meanwhile and its workers kept it open.
+    with tempfile.TemporaryFile() as request:
+        _KernelPickler(request).dump(missing)
+        request.seek(0)
+        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, env=environment) as server:
+            try:
+                while server.stdout and (outcome := server.stdout.read(1)):
+                    if outcome in (_FAILED, _WORKED):
+                        yield outcome == _WORKED
+            finally:
+                server.kill()
+
+
+def _serve(jobs: int) -> None:
+    """Each job gets a process of its own, so a crash of the compiler loses one kernel, and none is left waiting."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    outcomes = os.dup(sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Triton prints what ptxas rejects.
+    waiting, running = pickle.load(sys.stdin.buffer), 0
+    while waiting or running:
+        if running == jobs or not waiting:
+            os.write(outcomes, _FAILED if os.wait()[1] else _WORKED)
+            running -= 1
+        elif (job := waiting.pop(0)).is_cached():  # Asking also hashes Triton and the kernel once for all workers.
+            os.write(outcomes, _WORKED)
+        elif os.fork():
+            running += 1
+        else:
+            os.close(outcomes)
+            os._exit(not job.compile())
+    os._exit(0)  # Unloading PyTorch would only keep the caller waiting.

@@ -1,0 +1,112 @@
+"""`warm_up`, and the workers that compile for it."""
+
+import copy
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+import tritonops
+from tests.harness import DEVICE
+from tritonops.fusion.warming import planned_step
+from tritonops.offline import ahead
+from tritonops.runtime import Plan
+from tritonops.runtime.targets import TARGETS
+
+H100 = TARGETS["sm_90"]
+
+# It has no main guard, and holds threads and a DataLoader's workers.
+SCRIPT = """
+import threading, torch, triton, tritonops
+
+print("started")
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+batches = iter(torch.utils.data.DataLoader(torch.randn(8, 4, 6, 6), batch_size=2, num_workers=1))
+layers = torch.nn.Sigmoid(), torch.nn.MaxPool2d(2), torch.nn.Softmax(1)
+model, x = tritonops.optimize(torch.nn.Sequential(*layers)), next(batches).requires_grad_()
+print(tritonops.warm_up(model, x, target="sm_90"), tritonops.warm_up(model, x, target="sm_90"))
+hits = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+with tritonops.dry_run("sm_90"):
+    y = model(x)
+    y.backward(torch.empty_like(y))
+print(hits.count(True), hits.count(False), len(list(batches)))
+"""
+
+
+def network():
+    layers = nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(), nn.Flatten(), nn.Linear(128, 4)
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ahead.cores() < 2, reason="one core needs no workers")
+def test_a_script_on_a_terminal_gets_a_bar_and_a_step_that_compiles_nothing(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    screen, terminal = pty.openpty()
+    settings = {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2]), "TERM": "xterm"}
+    command = [sys.executable, tmp_path / "script.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | settings) as script:
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError, match="Input/output"):  # once every process has closed the terminal
+            while True:
+                shown += os.read(screen, 4096)
+        assert script.stdout.read().split() == b"started 6 0 6 0 3".split(), shown
+    os.close(screen)
+    assert b"compiling 6 kernels" in shown and b"Warning" not in shown
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_planned_step_is_the_real_one_and_changes_nothing(training, autocast):
+    def described(launches):
+        return [(each.name, each.grid, each._plan.arguments) for each in launches]
+
+    plain, x = network().train(training), torch.randn(2, 8, 6, 6)
+    model = tritonops.optimize(copy.deepcopy(plain).to(DEVICE))
+    given, generator = x.to(DEVICE, copy=True), torch.get_rng_state()
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        planned = planned_step(model, (given,), {}, training, H100)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0, check_device=False)
+    assert all(weight.grad is None for weight in model.parameters()) and torch.equal(generator, torch.get_rng_state())
+    with tritonops.dry_run("sm_90", compile=False) as launches, torch.set_grad_enabled(training):
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            y = tritonops.optimize(plain)(x)
+        if training:
+            y.backward(torch.empty_like(y))
+    assert launches and described(planned) == described(launches)
+
+
+def test_what_it_cannot_serve_is_said():
+    with pytest.warns(UserWarning, match="launches none of our kernels"):
+        assert tritonops.warm_up(network(), torch.randn(2, 8, 6, 6), target="sm_90") == 0
+    with pytest.raises(tritonops.ArgumentError, match="warm_up: target must be one of sm_80"):
+        tritonops.warm_up(network(), target="h100")
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
+        tritonops.warm_up(tritonops.relu)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="there is a GPU to compile for")
+def test_without_a_gpu_or_a_target_there_is_nothing_to_compile():
+    assert tritonops.warm_up(tritonops.optimize(network()), torch.randn(2, 8, 6, 6)) == 0
+
+
+@triton.jit
+def fill_kernel(y, SIZE: tl.constexpr):
+    tl.store(y + tl.arange(0, SIZE), 1.0)
+
+
+def test_a_kernel_that_fails_leaves_the_others(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launches = [(Plan(fill_kernel, (1,), {"SIZE": size}, 0), [torch.empty(8)]) for size in (3, 4, 4)]
+    with pytest.warns(UserWarning, match="1 kernels did not compile ahead"):
+        assert ahead.compile_ahead(H100, launches) == 1
+    assert ahead.compile_ahead(H100, launches[1:]) == 0

@@ -1,0 +1,66 @@
+"""`warm_up`: plan a whole step first, and compile its kernels on every core."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from tritonops.fusion.counting import count_step, scratch_copy
+from tritonops.offline.ahead import compile_planned
+from tritonops.runtime import Launch, Target, modes, record
+from tritonops.runtime.targets import device_target, named_target
+
+
+def planned_step(
+    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: Target
+) -> list[Launch]:
+    """The launches that a call would make on `target`, for `compile_planned`.
+
+    The model and its arguments may be on any device. Nothing is launched: a copy on the CPU runs without arithmetic.
+    """
+    device = "cuda" if _gpu_of(model, args, kwargs) is not None or torch.is_autocast_enabled("cuda") else "cpu"
+    autocast = torch.autocast("cpu", torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    with autocast, record() as launches:
+        count_step(scratch_copy(model), args, kwargs, backward, target)
+    return launches
+
+
+def _gpu_of(model: nn.Module, *arguments: Any) -> int | None:
+    values = (*pytree.tree_leaves(arguments), *model.parameters(), *model.buffers())
+    return next((value.get_device() for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
+
+
+def _default_target(gpu: int | None) -> Target | None:
+    if gpu is None and modes.modes:
+        return modes.modes[-1].target
+    if gpu is None and not torch.cuda.is_available():
+        return None
+    return device_target(torch.cuda.current_device() if gpu is None else gpu)
+
+
+def warm_up(module: nn.Module, /, *inputs: Any, target: str | None = None, **keywords: Any) -> int:
+    """Compile on every core the kernels that `module(*inputs, **keywords)` needs, and return how many were missing.
+
+    That includes the backward if the module is training and gradients are enabled. Otherwise it is a call without
+    gradients. Nothing runs, so the module, its gradients and the random generators stay as they are.
+
+    `target`, such as "sm_90", names the chip to compile for, and needs no GPU. By default it is the GPU that the
+    tensors are on, or else the current one. With neither there is nothing to compile.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"warm_up: module must be a torch.nn.Module, got {type(module).__name__}")
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        module = module.module
+    chip = _default_target(_gpu_of(module, inputs, keywords)) if target is None else named_target("warm_up", target)
+    if chip is None or chip.is_interpreter:
+        return 0
+    launches = planned_step(module, inputs, keywords, module.training and torch.is_grad_enabled(), chip)
+    if not launches:
+        name = type(module).__name__
+        warnings.warn(f"warm_up: this {name} launches none of our kernels; pass what `optimize` returns", stacklevel=2)
+    return compile_planned(chip, launches)
