@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.arguments import check_activation, empty, is_channels_last
-from tritonops.autograd.common.operator import Operator, register, run
+from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.errors import ArgumentError
@@ -75,49 +75,43 @@ def epilogue_outputs(y: Tensor, channel_axis: int, keep_preactivation: bool, ret
     )
 
 
-def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Returns the tensors to save: left, right, and where the activation's derivative is taken, each if needed."""
-    left, right, _, residual, ctx.alpha, ctx.beta, ctx.activation, ctx.slope = inputs[:8]
+def needed_operands(inputs: tuple[Any, ...]) -> tuple[Tensor | None, Tensor | None]:
+    """Left and right, each only if the other's gradient is needed."""
+    left, right = inputs[:2]
+    return left if right.requires_grad else None, right if left.requires_grad else None
+
+
+def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Tensor | None:
+    """Returns the tensor to save: the one from which the activation's derivative is taken."""
+    residual, ctx.alpha, ctx.beta, ctx.activation, ctx.slope = inputs[3:8]
     y, preactivation, stats = output
-    at = y if ctx.activation and derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
     ctx.residual_shape = None if residual is None else residual.shape
     ctx.set_materialize_grads(False)
     if stats is not None:
         ctx.mark_non_differentiable(stats)
-    return left if right.requires_grad else None, right if left.requires_grad else None, at
+    return y if ctx.activation and derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
 
 
 def through_epilogue(
-    ctx: Any,
-    at: Tensor | None,
-    grads: tuple[Any, ...],
-    channel_axis: int,
-    repack: bool = False,
-    dbias: Any = None,
-    is_plain: bool = False,
+    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False
 ) -> tuple[Any, Tensor | None, Tensor | None]:
-    """The gradients of the preactivation, the bias and the residual.
-
-    `repack` asks for the first channels-last. `dbias` is given if it is known already. `is_plain` says that
-    nothing records or transforms this backward.
-    """
-    dy, direct, _ = grads  # only a second derivative reaches the preactivation directly
+    """The gradients of the preactivation, the bias and the residual. `repack` asks for the first channels-last."""
+    dy, direct, _ = grads  # a second derivative reaches the preactivation directly, and so does a fused dgrad
     activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
     if dy is None and direct is None:
         return None, None, None
-    if activation and at is None:
+    if activation and at is None and dy is not None:
         raise RuntimeError(f"this {activation} was traced with gradients off, and kept nothing for its derivative")
     if direct is not None:
         if dy is not None:
             direct = add(direct, behind_activation(dy, at, activation, ctx.slope))
         dy, at, activation = direct, None, None
-    dz, wants_bias = dy, wants_bias and dbias is None
+    dz = dbias = None
     if activation or repack or wants_bias:
         channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
         wanted = bool(activation or repack), wants_bias
-        arguments = dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last
-        dz, sums = run(EpilogueBackward, *arguments) if is_plain else _epilogue_backward(*arguments)
-        dz, dbias = dy if dz is None else dz, sums if wants_bias else dbias
+        dz, dbias = epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last)
+    dz = dy if dz is None else dz
     if not wants_residual:
         return dz, dbias, None
     dresidual = sum_to_shape(dz, ctx.residual_shape)
@@ -129,7 +123,7 @@ def behind_activation(grad: Tensor, at: Tensor | None, activation: str | None, s
     if activation is None or at is None:
         return grad
     channels_last = is_channels_last(at)
-    return _epilogue_backward(
+    return epilogue_backward(
         grad, at, activation, slope, order, 1 if channels_last else -1, True, False, channels_last
     )[0]
 
@@ -174,4 +168,4 @@ class EpilogueBackward(Operator):
         return times(grad, 1), times(mul(grad, dy), 2) if curved else None, *[None] * 7
 
 
-_epilogue_backward = register(EpilogueBackward)
+epilogue_backward = register(EpilogueBackward)

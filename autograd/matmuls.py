@@ -13,6 +13,7 @@ from tritonops.autograd.epilogue import (
     SCHEMA,
     epilogue_arguments,
     epilogue_outputs,
+    needed_operands,
     remember_epilogue,
     through_epilogue,
 )
@@ -64,7 +65,7 @@ class Matmul(Operator):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*remember_epilogue(ctx, inputs, output))
+        ctx.save_for_backward(*needed_operands(inputs), remember_epilogue(ctx, inputs, output))
         ctx.forms = [(operand.shape, operand.stride(-2) < operand.stride(-1)) for operand in inputs[:2]]
 
     @staticmethod

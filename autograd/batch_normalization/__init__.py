@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.batch_normalization.ops import BatchNorm, run_batch_norm
+from tritonops.autograd.batch_normalization.ops import BatchNorm, NormArguments, Update, run_batch_norm
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_activation, check_dtype, check_tensors
 from tritonops.autograd.common.reductions import broadcast_to
 from tritonops.errors import ArgumentError
@@ -95,7 +95,7 @@ def checked_operands(
 def _normalize(op: str, input: Tensor, *rest: Any) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), *rest[:-4], None, None, *rest[-2:]).view(0)
-    return run_batch_norm(*batch_norm_arguments(op, input, *rest))
+    return run_batch_norm(*batch_norm_arguments(op, input, *rest))[0]
 
 
 def batch_norm_arguments(
@@ -114,7 +114,7 @@ def batch_norm_arguments(
     stats: Maybe,
     fix_gamma: bool,
     unbiased: bool,
-) -> tuple[Any, Any, Any, Any]:
+) -> tuple[NormArguments, Update | None]:
     """Check a caller's arguments, and give those of `run_batch_norm`."""
     residual = checked_operands(
         op, input, running_mean, running_var, weight, bias, training, eps, activation, residual, stats
@@ -122,7 +122,7 @@ def batch_norm_arguments(
     options = (float(eps), activation, float(negative_slope), bool(fix_gamma), op == "shift_batch_norm")
     tensors = (input, weight, bias, residual)
     if not training:
-        return tensors, (None, running_mean, running_var), options, None
+        return NormArguments(*tensors, None, running_mean, running_var, *options), None
     count = input.numel() // max(input.shape[1], 1)
     if not holds(count != 1):
         raise ArgumentError(
@@ -130,8 +130,8 @@ def batch_norm_arguments(
         )
     update = None
     if running_mean is not None and holds(count > 0):
-        update = (running_mean, running_var, checked_momentum(op, momentum), count, bool(unbiased))
-    return tensors, (stats, None, None), options, update
+        update = Update(running_mean, running_var, checked_momentum(op, momentum), count, bool(unbiased))
+    return NormArguments(*tensors, stats, None, None, *options), update
 
 
 def batch_norm(

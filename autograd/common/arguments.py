@@ -79,3 +79,14 @@ def empty(
     is_concrete = not torch.compiler.is_compiling() and type(like) is torch.Tensor and not like.is_meta
     strides = _cached_strides(tuple(shape), True) if is_concrete else dense_strides(shape, True)
     return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense result in the layout that `tensor` is closest to."""
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return torch.empty_like(tensor)  # a quarter of the host time
+    return empty(tensor, tensor.shape, is_channels_last(tensor))
+
+
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)

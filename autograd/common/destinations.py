@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.operator import is_plain_call, shares_memory
 from tritonops.codegen.expression import category
 from tritonops.errors import ArgumentError
@@ -22,7 +23,7 @@ def into(op: str, definition: Any, call: Call, args: tuple[Any, ...], out: torch
     """The op's result, in `out`. The definition's `kernels_into` takes a result with any strides."""
     if not isinstance(out, torch.Tensor):
         raise TypeError(f"{op}: out must be a tensor, got {type(out).__name__}")
-    if _needs_gradient((out, *args)):
+    if needs_gradient(out, *args):
         raise ArgumentError(f"{op}: out= does not support autograd, but an argument requires a gradient")
     is_plain = is_plain_call((out, *args))
     result = definition.outputs(*args) if is_plain else call(*args)
@@ -45,7 +46,7 @@ def into(op: str, definition: Any, call: Call, args: tuple[Any, ...], out: torch
 
 def in_place(op: str, definition: Any, call: Call, args: tuple[Any, ...], saves_input: bool) -> torch.Tensor:
     """The op's result, written over its first argument. `saves_input`: its backward reads that argument."""
-    input, tracked = args[0], _needs_gradient(args)
+    input, tracked = args[0], needs_gradient(*args)
     _check_distinct(op, input)
     if is_plain_call(args) and _can_overwrite(input, args):
         if not tracked:
@@ -66,10 +67,6 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         return *ctx.definition.backward(ctx, *grads), None
-
-
-def _needs_gradient(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
 
 
 def _check_distinct(op: str, out: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from tritonops.runtime import Target, poisoned, target_for
+from tritonops.runtime import poisoned, target_for
 from tritonops.runtime.modes import modes
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
@@ -67,9 +67,13 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
     return not torch._C._get_tracing_state()
 
 
-def plain_target(grad: torch.Tensor | None, *others: torch.Tensor | None) -> Target | None:
-    """The target, if a backward on these gradients may launch kernels itself: nothing records or transforms it."""
-    return None if grad is None or torch.is_grad_enabled() or not is_plain_call((grad, *others)) else target_for(grad)
+def is_recorded() -> bool:
+    """Whether this call's ops are recorded or transformed one by one, so that each needs a derivative of its own.
+
+    AOTAutograd does not count: it follows a `torch.autograd.Function` through its forward and its backward.
+    """
+    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch._C._get_tracing_state()
+    return bool(is_traced) or is_transformed()
 
 
 def is_transformed() -> bool:

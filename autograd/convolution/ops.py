@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritonops.autograd.batch_normalization.ops import BatchNorm
 from tritonops.autograd.common.arguments import empty, is_channels_last
-from tritonops.autograd.common.operator import Operator, plain_target, register
-from tritonops.autograd.epilogue import SCHEMA, epilogue_outputs, remember_epilogue, through_epilogue
+from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.convolution.producer import Saved, dgrad_with_dact, producer_backward
+from tritonops.autograd.epilogue import SCHEMA, epilogue_outputs, needed_operands, remember_epilogue, through_epilogue
 from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.conv import pad as pad_kernels
-from tritonops.kernels.conv.gradients import both_gradients
 from tritonops.reference import convolution as reference
-from tritonops.runtime import target_for
+from tritonops.runtime import Target, target_for
 
 Tensor = torch.Tensor
+Maybe = torch.Tensor | None
 
 
 class Geometry(NamedTuple):
@@ -31,83 +33,111 @@ class Geometry(NamedTuple):
     channels_last: bool
 
 
-def _plain(source: Tensor, weight: Tensor, alpha: float, sizes: Ints, *rest: Any) -> Tensor:
-    return convolution(source, weight, None, None, alpha, 1.0, None, 0.0, False, False, tuple(sizes), *rest)[0]
+_GEOMETRY = (
+    "SymInt[] sizes, int[] stride, int[] dilation, SymInt[] before, int groups, bool transposed, bool channels_last"
+)
+
+
+def _empty_result(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    channels = geometry.groups * weight.shape[1] if geometry.transposed else weight.shape[0]
+    return empty(input, (input.shape[0], channels, *geometry.sizes), geometry.channels_last)
+
+
+def _plain(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry, residual: Maybe = None) -> Tensor:
+    return convolution(source, weight, None, residual, alpha, 1.0, None, 0.0, False, False, *geometry)[0]
 
 
 class Convolution(Operator):
     """fprop with its epilogue or, if `transposed`, dgrad with it. `sizes` are the result's spatial sizes."""
 
-    schema = (
-        f"convolution(Tensor input, Tensor weight, {SCHEMA}, SymInt[] sizes, int[] stride, int[] dilation, "
-        "SymInt[] before, int groups, bool transposed, bool channels_last) -> (Tensor, Tensor?, Tensor?)"
-    )
+    schema = f"convolution(Tensor input, Tensor weight, {SCHEMA}, {_GEOMETRY}) -> (Tensor, Tensor?, Tensor?)"
     kernels = staticmethod(kernels.convolve)
     reference = staticmethod(reference.convolve)
 
     @staticmethod
     def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
-        keep_preactivation, return_stats, sizes, _, _, _, groups, transposed, channels_last = arguments[6:]
-        channels = groups * weight.shape[1] if transposed else weight.shape[0]
-        y = empty(input, (input.shape[0], channels, *sizes), channels_last)
-        return epilogue_outputs(y, 1, keep_preactivation, return_stats)
+        keep_preactivation, return_stats, *geometry = arguments[6:]
+        return epilogue_outputs(_empty_result(input, weight, Geometry(*geometry)), 1, keep_preactivation, return_stats)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*remember_convolution(ctx, inputs, output))
+        ctx.save_for_backward(*needed_operands(inputs), remember_convolution(ctx, inputs, output))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        input, weight, at = ctx.saved_tensors
-        wants_input, wants_weight = ctx.needs_input_grad[:2]
-        target = plain_target(grads[0], input, weight, at) if grads[1] is None else None
-        dz, dbias, dresidual = _behind_epilogue(ctx, at, grads, None, target is not None)
-        dinput: Tensor | None
-        dweight: Tensor | None
-        if target and wants_input and wants_weight and dz.numel():
-            dinput, dweight = both_gradients(target, dz, input, weight, ctx.alpha, ctx.geometry)
-        else:
-            dweight = _weight_gradient(ctx, input, dz)
-            dinput = _plain(dz, weight, ctx.alpha, *dgrad_geometry(ctx)) if wants_input and dz is not None else None
-        return dinput, dweight, dbias, dresidual, *[None] * 13
+        return *convolution_backward(ctx, grads), *[None] * 10
 
 
-def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> tuple[Any, ...]:
+def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Maybe:
     """Like `remember_epilogue`."""
     input, weight = inputs[:2]
-    ctx.geometry, ctx.input_shape = inputs[10:], input.shape
+    ctx.geometry, ctx.input_shape = Geometry(*inputs[10:]), input.shape
     ctx.weight_shape, ctx.weight_strides = weight.shape, weight.stride()
     return remember_epilogue(ctx, inputs, output)
 
 
-def dgrad_geometry(ctx: Any) -> Geometry:
-    _, stride, dilation, before, groups, transposed, channels_last = ctx.geometry
-    return Geometry(tuple(ctx.input_shape[2:]), stride, dilation, before, groups, not transposed, channels_last)
+def convolution_backward(ctx: Any, grads: tuple[Maybe, ...], skip: Maybe = None) -> tuple[Maybe, ...]:
+    """The backward of every convolution: through its epilogue, then wgrad, then dgrad.
 
+    It returns the gradients of the input, weight, bias and residual, and of the gamma, beta and residual of the input's
+    `Producer`. With a producer, the first is the gradient of its z. `skip` is what the input's other users add to it.
+    """
+    x, weight, at, *of_producer = ctx.saved_tensors
+    needs, dy = ctx.needs_input_grad, grads[0] if grads[1] is None else grads[1]
+    wanted = (needs[0], *needs[4:7])  # without a producer, the last three are numbers or None
+    _, *window, transposed, channels_last = ctx.geometry
 
-def gradients_but_dgrad(
-    ctx: Any, input: Tensor, at: Tensor | None, grads: tuple[Any, ...], dbias: Tensor | None = None
-) -> tuple[Any, ...]:
-    """Of a convolution's preactivation, weight, bias and residual. `dbias` is given if it is known already."""
-    dz, dbias, dresidual = _behind_epilogue(ctx, at, grads, dbias)
-    return dz, _weight_gradient(ctx, input, dz), dbias, dresidual
-
-
-def _behind_epilogue(ctx: Any, at: Tensor | None, grads: tuple[Any, ...], dbias: Any, is_plain: bool = False) -> Any:
-    (wants_input, wants_weight), dy = ctx.needs_input_grad[:2], grads[0]
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
-    repack = wants_input and wants_weight and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
+    repack = any(wanted) and needs[1] and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
     repack = repack and not dy.is_meta and target_for(dy) is not None
-    return through_epilogue(ctx, at, grads, 1, repack, dbias, is_plain)
+    dz, dbias, dresidual = through_epilogue(ctx, at, grads, 1, repack)
+
+    dweight = None
+    if needs[1] and dz is not None:
+        operands, kernel = (dz, x) if transposed else (x, dz), tuple(ctx.weight_shape[2:])
+        layout = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
+        dweight = convolution_wgrad(*operands, ctx.alpha, kernel, *window, layout)
+
+    dx, others = skip, (None, None, None)
+    saved = Saved(*ctx.producer, *of_producer) if of_producer else None
+    if saved and dz is not None and not torch.is_grad_enabled():
+        dx, *others = dgrad_with_dact(dz, weight, skip, *window, not transposed, wanted, *saved)
+    elif any(wanted):  # with gradients on, the same steps run as separate ops, which have derivatives
+        if dz is not None:
+            dgrad = Geometry(tuple(ctx.input_shape[2:]), *window, not transposed, channels_last)
+            dx = _plain(dz, weight, ctx.alpha, dgrad, skip)
+        if saved and dx is not None:
+            dx, *others = producer_backward(dx, saved, wanted)
+    return dx, dweight, dbias, dresidual, *others
 
 
-def _weight_gradient(ctx: Any, input: Tensor, dz: Tensor | None) -> Tensor | None:
-    if dz is None or not ctx.needs_input_grad[1]:
-        return None
-    _, *window, transposed, _ = ctx.geometry
-    x, dy = (dz, input) if transposed else (input, dz)
-    channels_last = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
-    return convolution_wgrad(x, dy, ctx.alpha, tuple(ctx.weight_shape[2:]), *window, channels_last)
+class ConvolutionNorm(Operator):
+    """activation(batch norm with frozen statistics of (convolution + bias) + residual), in one launch. No gradient."""
+
+    schema = (
+        "convolution_norm(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor? gamma, Tensor? beta, "
+        f"Tensor? mean, Tensor? var, float eps, str? activation, float slope, {_GEOMETRY}) -> Tensor"
+    )
+
+    @staticmethod
+    def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+        return _empty_result(input, weight, Geometry(*arguments[9:]))
+
+    @staticmethod
+    def kernels(target: Target, y: Tensor, input: Tensor, weight: Tensor, *arguments: Any) -> None:
+        """y may be a slice of a larger tensor. Without a `mean` there is no norm."""
+        bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
+        geometry = Geometry(*arguments[9:])
+        window = geometry.stride, geometry.dilation, geometry.before
+        layer = kernels.Layer(activation, slope, None if mean is None else (gamma, beta, mean, var), eps)
+        operands = kernels.Operands(input, weight, window, geometry.transposed)
+        kernels.convolve_normalized(target, y, operands, bias, residual, layer)
+
+    @staticmethod
+    def reference(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+        bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
+        z = reference.convolve(input, weight, bias, None, 1.0, 1.0, None, 0.0, False, False, *arguments[9:])[0]
+        return BatchNorm.reference(z, gamma, beta, residual, None, mean, var, eps, activation, slope, False, False)[0]
 
 
 class ConvolutionWgrad(Operator):
@@ -135,9 +165,9 @@ class ConvolutionWgrad(Operator):
         (x, dy), (weight,) = ctx.saved_tensors, grads
         dx = ddy = None
         if ctx.needs_input_grad[0]:
-            dx = _plain(dy, weight, ctx.alpha, x.shape[2:], *ctx.window, True, is_channels_last(x))
+            dx = _plain(dy, weight, ctx.alpha, Geometry(tuple(x.shape[2:]), *ctx.window, True, is_channels_last(x)))
         if ctx.needs_input_grad[1]:
-            ddy = _plain(x, weight, ctx.alpha, dy.shape[2:], *ctx.window, False, is_channels_last(dy))
+            ddy = _plain(x, weight, ctx.alpha, Geometry(tuple(dy.shape[2:]), *ctx.window, False, is_channels_last(dy)))
         return dx, ddy, *[None] * 7
 
 
@@ -163,5 +193,6 @@ class Border(Operator):
 
 
 convolution = register(Convolution)
+convolution_norm = register(ConvolutionNorm)
 convolution_wgrad = register(ConvolutionWgrad)
 border = register(Border)

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import aot_function, nop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
-from tritonops.autograd.blocks import Branch, Conv, Linear, Norm, block, joined
+from tritonops.autograd.blocks import Branch, ConvLayer, LinearLayer, Norm, block, joined
 from tritonops.errors import ArgumentError
 from tritonops.kernels.gemm import matmul_plan
 
@@ -21,7 +22,7 @@ ACTIVATIONS = [None, "relu", "leaky_relu", "relu6", "silu", "gelu", "hardswish",
 
 def conv_of(module):
     window = module.stride, module.padding, module.dilation, module.groups, module.padding_mode
-    return Conv(module.weight, module.bias, *window, module.transposed, module.output_padding)
+    return ConvLayer(module.weight, module.bias, *window, module.transposed, module.output_padding)
 
 
 def norm_of(module):
@@ -61,10 +62,10 @@ class Chain(nn.Module):
 
     def fused(self, x):
         residual = x if self.residual else None
-        y = block(x, conv_of(self.first), norm_of(self.norm), residual, self.activation, hand_over=True)
+        y = block(x, conv_of(self.first), norm_of(self.norm), residual, self.activation, defer_backward=True)
         if not self.skip:
             return block(y, conv_of(self.second)), x.sum()
-        result, y = block(y, conv_of(self.second), pass_on=True)
+        result, y = block(y, conv_of(self.second), return_input=True)
         return result, y * y
 
 
@@ -134,7 +135,7 @@ def test_dgrad_does_the_start_of_a_convolutions_backward():
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_boxes_go_upstream_too(split):
+def test_the_tma_kernel_does_dact_too(split):
     def pick(choices):
         boxes = [choice for choice in choices if choice.box is not None] or choices
         return next((choice for choice in boxes if (choice.splits > 1) == split), boxes[0])
@@ -147,25 +148,30 @@ def test_boxes_go_upstream_too(split):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_turned_matmul_makes_statistics_and_goes_upstream_in_halves(training):
+def test_a_turned_matmul_makes_statistics_and_does_dact_in_halves(training):
     def pick(choices):
         return next(choice for choice in choices if choice.tile[:2] == (128, 128))
 
-    model = Chain(nn.Conv2d(32, 32, 1, bias=False), activation="silu", skip=True, channels=32).train(training)
+    tail = {"activation": "silu"} if training else {"residual": True}  # a frozen norm is fused only with a residual
+    model = Chain(nn.Conv2d(32, 32, 1, bias=False), **tail, skip=True, channels=32).train(training)
     with planned_as_large(pick), mock.patch.object(matmul_plan, "_WORTH_TMA", 0):
         x = randn(3, 32, 8, 8, dtype=torch.bfloat16, channels_last=True)
         launches = compare(model.to(memory_format=torch.channels_last), x)
     assert any(launch._plan.arguments.get("SLICES") == 2 for launch in launches) or DEVICE == "cuda"
 
 
+@pytest.mark.parametrize("second", ["3x3", "reflect"])
+@pytest.mark.parametrize("norm", [False, True])
 @pytest.mark.parametrize("activation", ["leaky_relu", "silu"])
-def test_second_derivatives_through_a_chain(activation):
-    model = Chain(nn.Conv2d(8, 4, 3), norm=False, activation=activation, skip=True).to(DEVICE, torch.float64)
+def test_second_derivatives_through_a_chain(activation, norm, second):
+    model = Chain(SECONDS[second](), norm, activation, residual=activation != "silu", skip=True)
+    model = model.to(DEVICE, torch.float64)
     x = randn(2, 8, 5, 5, dtype=torch.float64).requires_grad_()
 
     def penalty_gradients(function):
-        (grad,) = torch.autograd.grad(sum(result.sin().sum() for result in function(x)), x, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), [x, *model.parameters()])
+        loss, leaves = sum(result.sin().sum() for result in function(x)), [x, *model.parameters()]
+        grads = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
 
     with on_kernels(None):
         actual = penalty_gradients(model.fused)
@@ -224,7 +230,7 @@ def test_a_residual_that_does_not_fit_is_added_apart(product, kind):
     y = norm(module(x)) if norm else module(x)
     residual = {"larger": randn(2, *y.shape), "wider": randn(*y.shape, dtype=torch.float64), "number": 0.5}[kind]
     with on_kernels(None):
-        first = conv_of(module) if "conv" in product else Linear(module.weight, module.bias)
+        first = conv_of(module) if "conv" in product else LinearLayer(module.weight, module.bias)
         actual = block(x, first, norm_of(norm), residual, "relu")
     torch.testing.assert_close(actual, F.relu(y + residual), rtol=1e-5, atol=1e-5)
 
@@ -255,6 +261,41 @@ def test_a_chain_compiles_whole():
     model = Chain(SECONDS["3x3"](), residual=True, skip=True)
     compiled = torch.compile(Chain.fused, backend="aot_eager", fullgraph=True)
     compare(model, randn(2, 8, 5, 5, dtype=torch.float64), compiled, target=None)
+
+
+@pytest.mark.parametrize(
+    "options", [{"residual": True, "skip": True}, {"norm": False}, {"norm": False, "activation": "silu"}], ids=str
+)
+@pytest.mark.parametrize("mode", ["train", "frozen", "infer"])
+def test_a_tracer_keeps_the_fused_launches(options, mode):
+    model = Chain(SECONDS["3x3"](), **options).to(DEVICE, torch.float64).train(mode == "train")
+    model.forward, x = model.fused, randn(2, 8, 5, 5, dtype=torch.float64, channels_last=True).requires_grad_()
+
+    def step(wrap):
+        state = {name: copy.deepcopy(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+        function = wrap(lambda state, x: torch.func.functional_call(model, state, x))
+        with on_kernels(None) as launches, torch.set_grad_enabled(mode != "infer"):
+            loss = sum(result.sin().sum() for result in function(state, x))
+            leaves = [tensor for tensor in (x, *state.values()) if tensor.requires_grad]
+            grads = torch.autograd.grad(loss, leaves) if loss.requires_grad else ()
+        return [(launch.name, launch.bytes) for launch in launches], (loss, grads, state)
+
+    (launches, expected), (traced, actual) = step(lambda f: f), step(lambda f: aot_function(f, nop))
+    assert traced == launches
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("norm", [True, False])
+def test_each_edge_between_two_layers_carries_the_true_gradient(norm):
+    model = Chain(SECONDS["3x3"](), norm=norm).to(DEVICE, torch.float64)
+    x = randn(2, 8, 5, 5, dtype=torch.float64)
+    z = model.first(x)
+    (expected,) = torch.autograd.grad(model.second((model.norm(z) if norm else z).relu()).sin().sum(), z)
+    with on_kernels(None):
+        producer = block(x, conv_of(model.first), norm_of(model.norm), None, "relu", defer_backward=True)
+        (actual,) = torch.autograd.grad(block(producer, conv_of(model.second)).sin().sum(), producer.inputs[0])
+    assert not producer.y.requires_grad
+    assert_close(actual, expected)
 
 
 def test_a_chain_under_autocast():

@@ -10,7 +10,6 @@ from torch import nn
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, fused, image, reasons, step
 from tests.harness import DEVICE, assert_close, on_kernels
-from tritonops.autograd.common.handover import Mailbox
 
 
 def layers(function):
@@ -214,14 +213,6 @@ def test_a_linear_layer_takes_the_derivative_and_the_bias_sums_of_the_one_before
     else:
         launches = pair.check(x, kernels=True)
     assert [launch.name for launch in launches].count("epilogue_backward_kernel") == 1  # for the last bias
-
-
-def test_sums_that_were_left_behind_do_not_go_to_a_later_gradient_at_the_same_address():
-    mailbox, memory, sums = Mailbox(), image(), image(2, 4)
-    mailbox.put(memory[:], sums)
-    assert mailbox.take(memory[:]) is None
-    mailbox.put(memory, sums)
-    assert mailbox.take(memory) is sums and mailbox.take(memory) is None
 
 
 def test_each_head_has_a_backward_of_its_own():

@@ -63,7 +63,7 @@ def check(seed, way):
         pair.check(*inputs, kernels=True)
     calls = [inspect.signature(blocks._conv_block).bind(*call.args).arguments for call in conv_block.call_args_list]
     assert len(calls) >= source.count("convs")
-    assert calls[-1]["residual"] is not None and calls[-1]["activation"] == "relu"
+    assert calls[-1]["tail"].residual is not None and calls[-1]["tail"].activation == "relu"
 
 
 def is_differentiable(pair, inputs):

@@ -4,10 +4,10 @@ import torch
 
 import tritonops
 from tritonops.kernels import conv
-from tritonops.kernels.gemm.epilogue import Upstream
+from tritonops.kernels.gemm.epilogue import Dact
 from tritonops.runtime.targets import TARGETS
 
-FORMS = ["residual", "statistics", "inference", "upstream", "upstream with a skip"]
+FORMS = ["residual", "statistics", "inference", "dact", "dact with a skip"]
 
 
 def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="relu"):
@@ -18,9 +18,9 @@ def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="re
     with tritonops.dry_run(target) as launches:
         if form == "inference":
             conv.convolve_normalized(chip, y, conv.Operands(x, weight, window, False), None, y, layer)
-        elif form.startswith("upstream"):
+        elif form.startswith("dact"):
             skip = x if "skip" in form else None
-            conv.dgrad_upstream(chip, x, conv.Operands(y, weight, window, True), skip, layer, Upstream(skip, x), 2)
+            conv.dgrad_with_dact(chip, x, conv.Operands(y, weight, window, True), skip, layer, Dact(skip, x), 2)
         else:
             options = {"residual": y, "activation": activation} if form == "residual" else {"return_stats": True}
             bias = x.new_empty(row.c_out)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tritonops
-from tritonops.autograd.blocks import Conv, Norm, block
+from tritonops.autograd.blocks import ConvLayer, Norm, block
 from tritonops.geometry import Ints
 
 Tensor = torch.Tensor
@@ -51,9 +51,9 @@ def _moments(like: Tensor) -> tuple[Tensor, Tensor]:
 
 def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor, training: bool = True) -> Tensor:
     """A residual unit, whose second dgrad begins the first norm's backward. The slight kink survives rounding."""
-    convs = [Conv(weight, padding="same", groups=x.shape[1] // weight.shape[1]) for weight in (first, second)]
+    convs = [ConvLayer(weight, padding="same", groups=x.shape[1] // weight.shape[1]) for weight in (first, second)]
     norms = [Norm(*_moments(gamma), gamma, beta, training) for _ in convs]
-    inner, skip = block(x, convs[0], norms[0], None, "leaky_relu", 0.9, hand_over=True, pass_on=True)
+    inner, skip = block(x, convs[0], norms[0], None, "leaky_relu", 0.9, defer_backward=True, return_input=True)
     return block(inner, convs[1], norms[1], skip, "silu")
 
 

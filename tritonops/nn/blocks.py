@@ -36,8 +36,10 @@ def _is_plain(module: torch.nn.Module, *types: type) -> bool:
     return type(module) in types and "forward" not in module.__dict__ and not has_hooks(module)
 
 
-def _conv_of(conv: Any) -> blocks.Conv:
-    return blocks.Conv(conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode)
+def _conv_of(conv: Any) -> blocks.ConvLayer:
+    return blocks.ConvLayer(
+        conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    )
 
 
 def _norm_of(norm: Any) -> blocks.Norm:

@@ -83,7 +83,7 @@ def is_fresh(node: fx.Node) -> bool:
     if is_in_place(node) or node.kwargs.get("out") is not None:
         return False
     if is_ours(node):
-        return name_of(node) not in ("reshape", "dropout", "restore_layout") and not node.kwargs.get("pass_on")
+        return name_of(node) not in ("reshape", "dropout", "restore_layout") and not node.kwargs.get("return_input")
     if (schema := _schema(node)) is not None:
         return schema.name.startswith("tritonops::") and not schema.is_mutable
     return name_of(node) in _NEW_TENSOR or name_of(node) in SIZE_READS

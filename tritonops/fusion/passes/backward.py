@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from tritonops.autograd.blocks import Branch, Linear, joined
+from tritonops.autograd.blocks import Branch, LinearLayer, joined
 from tritonops.fusion.graph.effects import Effects, eras, is_fresh
 from tritonops.fusion.graph.nodes import (
     arguments,
@@ -35,7 +35,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
     results = _results_reached(graph)
 
-    def may_pass_on(value: fx.Node, users: list[fx.Node]) -> bool:
+    def may_return_input(value: fx.Node, users: list[fx.Node]) -> bool:
         # Or the backward of another head would run through this convolution, which may be spent or updated by then.
         same_heads = all(results[user] <= results[users[0]] for user in users)
         return same_heads and conv_block_of(users[0]) is not None and _takes_as_input(users[0], value)
@@ -46,10 +46,10 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         users = sorted(value.users, key=places.__getitem__)
         if not _takes_as_input(users[0], value) or era[value] != era[users[-1]]:
             continue
-        if (len(users) == 1 or may_pass_on(value, users)) and _has_work_to_hand_over(value, users[0]):
-            value.update_kwarg("hand_over", True)
-        while len(users) > 1 and may_pass_on(value, users):
-            value = _pass_on(users.pop(0), value, users)
+        if (len(users) == 1 or may_return_input(value, users)) and _has_work_to_defer(value, users[0]):
+            value.update_kwarg("defer_backward", True)
+        while len(users) > 1 and may_return_input(value, users):
+            value = _return_input(users.pop(0), value, users)
 
 
 def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
@@ -61,17 +61,17 @@ def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
     return reached
 
 
-def _has_work_to_hand_over(node: fx.Node, taker: fx.Node) -> bool:
+def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     found = block_of(node)
     if found is None or not (found.norm or found.activation):
         return False
-    if conv_block_of(taker):
-        return not isinstance(found.product, Linear)
-    return isinstance(found.product, Linear) and not found.norm
+    if conv_block_of(consumer):
+        return not isinstance(found.product, LinearLayer)
+    return isinstance(found.product, LinearLayer) and not found.norm
 
 
-def _pass_on(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
-    conv.update_kwarg("pass_on", True)
+def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
+    conv.update_kwarg("return_input", True)
     again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
     conv.replace_all_uses_with(result, lambda user: user not in (again, result))
     for other in others:

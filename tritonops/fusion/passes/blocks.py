@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from tritonops.autograd.blocks import Conv, Linear, Norm, block
+from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import (
     arguments,
@@ -27,7 +27,7 @@ class Block(NamedTuple):
     """The positional arguments of a node that calls `block`. `norm` may be a node that gives a `Norm`."""
 
     input: Any
-    product: Conv | Linear | None = None
+    product: ConvLayer | LinearLayer | None = None
     norm: Any = None
     residual: Any = None
     activation: str | None = None
@@ -41,7 +41,7 @@ def block_of(node: Any) -> Block | None:
 
 def conv_block_of(node: Any) -> Block | None:
     found = block_of(node)
-    return found if found and isinstance(found.product, Conv) else None
+    return found if found and isinstance(found.product, ConvLayer) else None
 
 
 def start_blocks(graph: fx.Graph) -> None:
@@ -50,7 +50,9 @@ def start_blocks(graph: fx.Graph) -> None:
             is_forced = arguments(node).get("channels_last") or node.meta.get("channels_last")
             flags = {"channels_last": True} if is_forced else {}
             if node.target is block:
-                parts = [type(part).__name__.lower() for part in seed[1:3] if isinstance(part, tuple)]
+                parts = [
+                    type(part).__name__.removesuffix("Layer").lower() for part in seed[1:3] if isinstance(part, tuple)
+                ]
                 extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
                 node.meta.setdefault("steps", parts + extras)
             become(node, block, *seed, **flags)
@@ -63,7 +65,7 @@ def _seed(node: fx.Node) -> Block | None:
     """The block that means what one of our functions does with these arguments, if there is one."""
     name, named = name_of(node), arguments(node)
     if name == "block":
-        is_chained = named["hand_over"] or named["pass_on"]
+        is_chained = named["defer_backward"] or named["return_input"]
         is_empty = all(named[part] is None for part in Block._fields[1:5])
         return None if is_chained or is_empty else Block(*(named[part] for part in Block._fields))
     if not name.startswith("conv") and name not in ("linear", "matmul", "batch_norm"):
@@ -82,17 +84,17 @@ def _seed(node: fx.Node) -> Block | None:
         norm = Norm(*fields, named["unbiased_running_var"], _take_counter(node) if named["training"] else None)  # type: ignore[call-arg]
         return Block(named["input"], None, norm, *rest)
     if name.startswith("conv"):
-        options = {field: named[field] for field in Conv._fields if field in named}
-        return Block(named["input"], Conv(**options, transposed="transpose" in name), None, *rest)
+        options = {field: named[field] for field in ConvLayer._fields if field in named}
+        return Block(named["input"], ConvLayer(**options, transposed="transpose" in name), None, *rest)
     if name == "linear":
-        return Block(named["input"], Linear(named["weight"], named["bias"]), None, *rest)
+        return Block(named["input"], LinearLayer(named["weight"], named["bias"]), None, *rest)
     matrix = example(named["other"])
     if matrix is None or matrix.ndim != 2 or not matrix.is_floating_point():
         return None
     with node.graph.inserting_before(node):
         weight: Any = node.graph.call_method("t", (named["other"],))
     weight.meta["example_value"] = matrix.t()
-    return Block(named["input"], Linear(weight), None, *rest)
+    return Block(named["input"], LinearLayer(weight), None, *rest)
 
 
 def _take_counter(norm: fx.Node) -> fx.Node | None:
@@ -172,7 +174,7 @@ def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
     other = addends[addends[0] is node]
     if not is_tensor(other) or not _adds_in_epilogue(node, other, user):
         return None
-    if isinstance(start.product, Linear) and not start.norm and _is_bias(other, start.product):
+    if isinstance(start.product, LinearLayer) and not start.norm and _is_bias(other, start.product):
         return start._replace(product=start.product._replace(bias=other))
     return start._replace(residual=other)
 
@@ -193,7 +195,7 @@ def _is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1
 
 
-def _is_bias(value: fx.Node, product: Linear) -> bool:
+def _is_bias(value: fx.Node, product: LinearLayer) -> bool:
     vector, weight = example(value), example(product.weight)
     if product.bias is not None or vector is None or weight is None or (vector.ndim, weight.ndim) != (1, 2):
         return False

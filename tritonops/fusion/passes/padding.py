@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from tritonops.autograd import pooling
-from tritonops.autograd.blocks import Conv, block
+from tritonops.autograd.blocks import ConvLayer, block
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import arguments, become, bound, example, is_ours, name_of, nodes_in, only_user
 from tritonops.fusion.passes.blocks import conv_block_of
@@ -53,7 +53,7 @@ def _own_pairs(padding: Any, rank: int) -> Pairs | None:
     return pairs if len(pairs) == rank else None
 
 
-def _padded_conv(conv: Any, sides: list[int], mode: str, value: float) -> Conv | None:
+def _padded_conv(conv: Any, sides: list[int], mode: str, value: float) -> ConvLayer | None:
     weight = example(conv.weight)
     if weight is None or conv.transposed or conv.padding_mode != "zeros" or value != 0:
         return None

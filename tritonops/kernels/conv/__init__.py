@@ -10,7 +10,7 @@ from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import ConvProblem
-from tritonops.kernels.gemm.epilogue import Extras, Output, Upstream
+from tritonops.kernels.gemm.epilogue import Dact, Extras, Output
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import tunable_plan
@@ -119,17 +119,17 @@ def convolve_normalized(
     operands.plan(target, output).run(target, y, *operands[:2], extras, slope=layer.slope)
 
 
-def dgrad_upstream(
-    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: Layer, upstream: Upstream, sums: int
+def dgrad_with_dact(
+    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: Layer, dact: Dact, sums: int
 ) -> Tensor | None:
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
-    reads = (upstream.gate is not None) + (upstream.unnormalized is not None)
+    reads = (dact.saved is not None) + (dact.unnormalized is not None)
     output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
     gemm, parts = operands.plan(target, output), None
     if sums:
         parts = scratch(dz, (sums, gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
-        upstream = Upstream(*upstream[:2], *parts.unbind())
-    extras = Extras(residual=skip, norm=layer.norm, upstream=upstream)
+        dact = Dact(*dact[:2], *parts.unbind())
+    extras = Extras(residual=skip, norm=layer.norm, dact=dact)
     gemm.run(target, dz, *operands[:2], extras, slope=layer.slope)
     return parts
 

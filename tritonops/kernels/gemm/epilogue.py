@@ -1,6 +1,7 @@
 """The one epilogue of every convolution and matmul: y = activation(norm(alpha × acc + bias) + beta × residual).
 
-In a dgrad it can instead begin the backward of the layer upstream, while the gradient is still in registers.
+In a dgrad it can instead begin the backward of the layer that made the convolution's input, while the gradient is still
+in registers: dact (the multiplication by the activation's derivative), and the sums of a fused batch-norm backward.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, loa
 from tritonops.runtime import Spec
 
 
-class Upstream(NamedTuple):
+class Dact(NamedTuple):
     """The tensors of the layer that made a convolution's input. The first two have the strides of y."""
 
-    gate: Any = None  # where its activation's derivative is taken; None to normalize `unnormalized` again for that
+    saved: Any = None  # where its activation's derivative is taken; None to normalize `unnormalized` again for that
     unnormalized: Any = None  # the input of its batch norm
     bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
     scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
@@ -36,8 +37,8 @@ class Extras(NamedTuple):
     residual: Any = None
     preactivation: Any = None  # written, with the strides of y, for a backward that cannot work from y
     welford: Any = None  # written: the count, mean and M2 of each tile's channels
-    norm: Any = None  # a batch norm's `Parameters`: applied, or with `upstream` differentiated
-    upstream: Any = None
+    norm: Any = None  # a batch norm's `Parameters`: applied, or with `dact` differentiated
+    dact: Any = None
 
 
 NO_EXTRAS = Extras()
@@ -50,9 +51,9 @@ class Epilogue(NamedTuple):
     residual: Layout
     bias_stride: int
     norm_steps: Any
-    # These two say whether `Extras` has a norm and an upstream: Triton 3.6 cannot compare a tuple that holds a None.
+    # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
-    UPSTREAM: Any
+    DACT: Any
     CHANNELS: Any  # read only for statistics and sums
     ACTIVATION: Any
 
@@ -67,7 +68,7 @@ class Output(NamedTuple):
     keeps_preactivation: bool = False
     reduces: bool = False  # over the rows of each tile, for statistics or sums
     norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
-    upstream_reads: int = 0  # tensors like y
+    dact_reads: int = 0  # tensors like y
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
 
@@ -78,21 +79,17 @@ class Output(NamedTuple):
     @property
     def bytes(self) -> int:
         written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
-        return (
-            written
-            + self.y.bytes * self.upstream_reads
-            + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
-        )
+        return written + self.y.bytes * self.dact_reads + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
 
     @property
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
         is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh")
-        return not (is_long or self.residual or self.reduces or self.upstream_reads)
+        return not (is_long or self.residual or self.reduces or self.dact_reads)
 
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
-        return 2 if self.upstream_reads and per_thread > 64 else 1
+        return 2 if self.dact_reads and per_thread > 64 else 1
 
     def broadcast(self) -> Output:
         return self._replace(residual=self.residual and broadcast(self.residual, self.y.shape))
@@ -110,13 +107,13 @@ class Output(NamedTuple):
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        fixed = eps, self.upstream_reads > 0, self.y.shape[-1] if self.reduces else 0, self.activation
+        fixed = eps, self.dact_reads > 0, self.y.shape[-1] if self.reduces else 0, self.activation
         return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
 
 
 @triton.jit
 def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
-    """The transpose of a dot's result. For `_go_upstream` it may come in two halves, which wait already rounded."""
+    """The transpose of a dot's result. For `_dact_epilogue` it may come in two halves, which wait already rounded."""
     if SLICES == 1:
         slices = (acc.T,)
     else:
@@ -171,7 +168,7 @@ def _forward_epilogue(
 
 
 @triton.jit
-def _go_upstream(
+def _dact_epilogue(
     grad: tl.tensor,
     tile: tl.tensor,
     at: TileIndex,
@@ -181,32 +178,32 @@ def _go_upstream(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """Store the gradient behind the upstream activation, and this tile's part of the sums that its layer needs.
+    """Store the gradient times the activation's derivative, and this tile's part of the sums that a norm or bias needs.
 
     It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
     """
     STORED: tl.constexpr = y.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
     _, row_mask, columns, column_mask = at
-    upstream, channel = extras.upstream, columns[len(columns) - 1]
+    dact, channel = extras.dact, columns[len(columns) - 1]
     grad = grad.to(STORED)
     if extras.residual is not None:
         grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
-    if upstream.gate is not None:
-        saved = load_tile(upstream.gate, epilogue.y, at, INDEX)
+    if dact.saved is not None:
+        saved = load_tile(dact.saved, epilogue.y, at, INDEX)
         grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
-    if upstream.unnormalized is not None:
+    if dact.unnormalized is not None:
         mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, at, WIDE)
-        centered = load_tile(upstream.unnormalized, epilogue.y, at, INDEX) - mean
-        if upstream.gate is None:
+        centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - mean
+        if dact.saved is None:
             grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
     store_tile(y, epilogue.y, grad, at, INDEX)
-    if upstream.bias_sums is not None:
+    if dact.bias_sums is not None:
         terms = tl.where(row_mask[:, None], grad, 0).to(WIDE)
         part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
-        if upstream.scale_sums is not None:
-            tl.store(upstream.scale_sums + part, tl.sum(terms * centered, 0) * rstd, column_mask)
-        tl.store(upstream.bias_sums + part, tl.sum(terms, 0), column_mask)
+        if dact.scale_sums is not None:
+            tl.store(dact.scale_sums + part, tl.sum(terms * centered, 0) * rstd, column_mask)
+        tl.store(dact.bias_sums + part, tl.sum(terms, 0), column_mask)
 
 
 @triton.jit
@@ -226,7 +223,7 @@ def apply_epilogue(
     every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
-    if epilogue.UPSTREAM:
-        _go_upstream(acc, tile, at, y, extras, scalars[2], epilogue, INDEX)
+    if epilogue.DACT:
+        _dact_epilogue(acc, tile, at, y, extras, scalars[2], epilogue, INDEX)
     else:
         _forward_epilogue(acc, tile, at, y, extras, scalars, epilogue, INDEX)

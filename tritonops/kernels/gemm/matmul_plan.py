@@ -160,7 +160,7 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config:
             programs, stages = slots, 3
     persistent, swap_ab = (
         programs < config.tiles,
-        config.box is not None and bool(output.reduces or output.upstream_reads),
+        config.box is not None and bool(output.reduces or output.dact_reads),
     )
     slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize

@@ -72,7 +72,7 @@ class GemmProblem(NamedTuple):
     def simplified(self) -> GemmProblem:
         """With only those parts of the epilogue that bear on the tile: a tensor to read, and a reduction to make."""
         output = self.output
-        residual = output.residual or (output.y if output.upstream_reads else None)
+        residual = output.residual or (output.y if output.dact_reads else None)
         return self._replace(output=Output(output.y, residual, reduces=output.reduces))
 
     @property
