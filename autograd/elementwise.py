@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -73,6 +74,8 @@ __all__ = [
 ]
 
 Operand = torch.Tensor | float
+
+_MOST_INPUTS = 64
 
 
 class _Power(Named):
@@ -157,13 +160,24 @@ def pow(input: Operand, exponent: Operand, *, out: torch.Tensor | None = None) -
 
 
 def minimum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The least of any number of inputs, in one launch. NaN wins."""
-    return _minimum(*inputs, out=out)
+    """The least of any number of inputs, in one launch for up to 64. NaN wins."""
+    return _in_batches(_minimum, inputs, out)
 
 
 def maximum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The greatest of any number of inputs, in one launch. NaN wins."""
-    return _maximum(*inputs, out=out)
+    """The greatest of any number of inputs, in one launch for up to 64. NaN wins."""
+    return _in_batches(_maximum, inputs, out)
+
+
+def _in_batches(
+    extreme: Callable[..., torch.Tensor], inputs: Sequence[Operand], out: torch.Tensor | None
+) -> torch.Tensor:
+    """Each input is an argument of the kernel, and those have limited room."""
+    if len(inputs) > _MOST_INPUTS:  # numbers last, as the op takes them, so that the first batch has a tensor
+        inputs = sorted(inputs, key=lambda input: isinstance(input, Real))
+    while len(inputs) > _MOST_INPUTS:
+        inputs = [extreme(*inputs[:_MOST_INPUTS]), *inputs[_MOST_INPUTS:]]
+    return extreme(*inputs, out=out)
 
 
 def where(condition: torch.Tensor, input: Operand, other: Operand, *, out: torch.Tensor | None = None) -> torch.Tensor:

@@ -72,7 +72,7 @@ def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, .
     """Like `remember_epilogue`."""
     input, weight = inputs[:2]
     ctx.geometry, ctx.input_shape = Geometry(*inputs[10:]), input.shape
-    ctx.weight_shape, ctx.weight_strides = weight.shape, weight.stride()
+    ctx.weight_shape, ctx.weight_strides, ctx.producer = weight.shape, weight.stride(), None
     return remember_epilogue(ctx, inputs, output)
 
 
@@ -82,8 +82,10 @@ def convolution_backward(ctx: Any, grads: tuple[Maybe, ...], skip: Maybe = None)
     It returns the gradients of the input, weight, bias and residual, and of the gamma, beta and residual of the input's
     `Producer`. With a producer, the first is the gradient of its z. `skip` is what the input's other users add to it.
     """
-    x, weight, at, *of_producer = ctx.saved_tensors
     needs, dy = ctx.needs_input_grad, grads[0] if grads[1] is None else grads[1]
+    if dy is None and ctx.producer is None:  # the saved tensors are not needed, and may be freed or updated by now
+        return skip, *[None] * 6
+    x, weight, at, *of_producer = ctx.saved_tensors
     wanted = (needs[0], *needs[4:7])  # without a producer, the last three are numbers or None
     _, *window, transposed, channels_last = ctx.geometry
 

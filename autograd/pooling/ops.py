@@ -195,12 +195,14 @@ class LpPool(Operator):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.arguments = (inputs[2], *inputs[4:])
-        ctx.save_for_backward(output, inputs[0])
+        ctx.arguments = inputs[1:]
+        ctx.save_for_backward(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _lp_pool_backward(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None, None, None
+        # PyTorch lets a caller write to this result, so it is computed again and not saved.
+        (input,), (_, window, _, *norm) = ctx.saved_tensors, ctx.arguments
+        return _lp_pool_backward(grad, lp_pool(input, *ctx.arguments), input, window, *norm), *[None] * 5
 
 
 class _LpPoolBackward(Operator):

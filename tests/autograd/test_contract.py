@@ -281,3 +281,18 @@ def test_a_wrong_argument_is_named_before_anything_is_launched(name, fault):
     with on_kernels(None, must_launch=False) as launches, pytest.raises((TypeError, RuntimeError)) as error:
         op.call(spoiled, *inputs)
     assert name.split()[0] in str(error.value).split(":")[0] and not launches
+
+
+@rows(names=[name for name, op in OPS.items() if not op.oracle])
+def test_a_result_may_be_written_to_wherever_pytorchs_may(name):
+    op, inputs = OPS[name], OPS[name].inputs(torch.float64)
+
+    def written(function):
+        return lambda *tensors: y.mul_(2) if (y := function(*tensors)).is_floating_point() else y
+
+    try:
+        expected = step(written(op.theirs(name)), inputs)
+    except RuntimeError as error:
+        assert "inplace" in str(error)
+        return
+    assert_all_close(step(written(op.ours(name)), inputs), expected)

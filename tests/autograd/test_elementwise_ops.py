@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests.autograd.ops import OPS
-from tests.harness import DEVICE, check, on_kernels, randn
+from tests.harness import DEVICE, assert_close, check, on_kernels, randn
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, Operand
 from tritonops.codegen.builder import FUNCTIONS
@@ -182,3 +182,15 @@ def test_bad_input_is_named_before_anything_is_launched(call, error, message):
     with on_kernels(None, must_launch=False) as launches, pytest.raises(error, match=message):
         call()
     assert not launches
+
+
+@pytest.mark.parametrize("name", ["minimum", "maximum"])
+def test_the_extreme_of_hundreds_of_inputs(name):
+    inputs = [tensor.requires_grad_() for tensor in randn(500, 8).unbind()]
+    with on_kernels(None, sanitize=False) as launches:
+        actual = getattr(tritonops, name)(*[0.5] * 70, *inputs)
+        assert len(launches) == 10
+    expected = getattr(torch.stack(inputs), f"a{name[:3]}")(0)
+    assert_close(actual, expected)
+    for pair in zip(*(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected)), strict=True):
+        assert torch.equal(*pair)

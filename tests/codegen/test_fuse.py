@@ -308,3 +308,13 @@ def test_a_damaged_expression_is_refused(damage):
     damage(parts)
     with pytest.raises(ValueError, match="not the text of an expression"):
         torch.ops.tritonops.fused(json.dumps(parts), None, [randn(3, 4), randn(4)])
+
+
+@pytest.mark.parametrize("steps", [200, pytest.param(1200, marks=pytest.mark.slow)])
+def test_a_chain_longer_than_the_limit_on_recursion(steps):
+    def long(x):
+        for _ in range(steps):
+            x = x + 0.001 * x.sin()
+        return x - x.mean(-1, keepdim=True)
+
+    check(tritonops.fuse(long), long, randn(2, 8, dtype=torch.float64), target=None, sanitize=False)

@@ -303,3 +303,26 @@ def test_our_functions_of_weights_alone_and_fused_functions_are_traced():
     pair.both(nn.Module.eval)
     with torch.no_grad():
         pair.check(kernels=True)
+
+
+@pytest.mark.parametrize("factor", [True, False, 2j])
+def test_a_factor_that_is_no_real_number(factor):
+    Pair(layers(lambda m, x: (m.a(x) * factor).real + (factor * m.b(x)).real)).check(kernels=True)
+
+
+@pytest.mark.parametrize("returns_it", [False, True])
+@pytest.mark.parametrize("before", [lambda m, x: x, lambda m, x: m.n(m.b(x)).relu()], ids=["input", "block"])
+def test_a_convolution_that_gets_no_gradient_may_be_updated_before_backward(before, returns_it):
+    def forward(m, x):
+        x = before(m, x)
+        y = m.a(x)
+        return x * (y > 0), y if returns_it else None
+
+    pair, x, grads = Pair(layers(forward)), image().requires_grad_(), []
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(target=None, sanitize=False, must_launch=model is pair.ours):
+            masked, _ = model(x)
+            with torch.no_grad():
+                model.a.weight.add_(1)
+            grads.append(torch.autograd.grad(masked.square().sum(), x))
+    torch.testing.assert_close(*grads)

@@ -152,11 +152,10 @@ class Writer:
             return f"(1, {value}, 0)"
         return f"({value}, {self._value(node.args[1])})" if len(node.args) > 1 else f"({value},)"
 
-    def _finish(self, index: int) -> str:
+    def _finish(self, index: int) -> None:
         last = len(self.sweeps.state_dtypes(index)) - 1
         self._lines.append(f"v{index} = folding.collapse({self._kind(index)[0]}, state{index})[{last}]")
         self._names[index] = f"v{index}"
-        return f"v{index}"
 
     def _partials(self, index: int, part: str) -> list[str]:
         """Pointers to the partial states of a reduction, which lie row after row."""
@@ -170,7 +169,7 @@ class Writer:
         for field, pointer in enumerate(self._partials(index, part)):
             self._lines.append(f"tl.store({pointer}, total{index}[{field}]{mask})")
 
-    def _merge_partials(self, index: int) -> str:
+    def _merge_partials(self, index: int) -> None:
         op, neutral = self._kind(index)
         loads = "".join(f"tl.load({pointer}, stored), " for pointer in self._partials(index, "piece"))
         self._lines += [
@@ -181,7 +180,7 @@ class Writer:
             f"    states = folding.masked({op}, ({loads.strip()}), stored, {neutral})",
             f"    state{index} = folding.merge({op}, state{index}, states)",
         ]
-        return self._finish(index)
+        self._finish(index)
 
     def _store(self, position: int, lines: list[str]) -> None:
         index, buffer = self.sweeps.task.stores[position]
@@ -190,18 +189,31 @@ class Writer:
         self.pointers[f"y{position}"] = buffer.slot
         lines.append(f"tl.store(y{position} + {offset}, {value}, {mask})")
 
-    def _value(self, index: int) -> str:
-        """The name of a node's value, which is computed here unless it is known."""
-        varies = self.sweeps.varies(index)
-        if index not in (self._sweep_names if varies else self._names):
-            if self.sweeps.folds(index):
-                return self._merge_partials(index)
-            code = self._code(index, self.nodes[index])
-            if not code.isidentifier():
-                (self._sweep_lines if varies else self._lines).append(f"v{index} = {code}")
-                code = f"v{index}"
-            (self._sweep_names if varies else self._names)[index] = code
-        return (self._sweep_names if varies else self._names)[index]
+    def _value(self, root: int) -> str:
+        """The name of a node's value. What it needs and is not yet known is written first, depth first."""
+        pending = [root]  # a chain can be far longer than Python's limit on recursion
+        while pending:
+            index = pending[-1]
+            is_leaf = index in self.sweeps.task.loads or self.sweeps.folds(index) or index in self._names_of(index)
+            missing = [] if is_leaf else [arg for arg in self.nodes[index].reads if arg not in self._names_of(arg)]
+            if missing:
+                pending += reversed(missing)
+            elif pending.pop() not in self._names_of(index):
+                self._write(index)
+        return self._names_of(root)[root]
+
+    def _names_of(self, index: int) -> dict[int, str]:
+        return self._sweep_names if self.sweeps.varies(index) else self._names
+
+    def _write(self, index: int) -> None:
+        if self.sweeps.folds(index):
+            self._merge_partials(index)
+            return
+        code = self._code(index, self.nodes[index])
+        if not code.isidentifier():
+            (self._sweep_lines if self.sweeps.varies(index) else self._lines).append(f"v{index} = {code}")
+            code = f"v{index}"
+        self._names_of(index)[index] = code
 
     def _code(self, index: int, node: Node) -> str:
         dtype = compute_dtype(node.dtype)

@@ -6,6 +6,7 @@ The pass reads and writes these entries of `node.meta`:
     own_memory      an input that shares its memory with no other, such as a parameter
     pure            a call that the pass does not know, but that writes to nothing
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
+    results         the places of the graph's results whose backward reaches a node
     steps           the names of the operations that a fused node stands for
     reason          why a node was not fused, or fused no further
 """

@@ -10,6 +10,7 @@ from torch import fx
 from tritonops.autograd.blocks import Branch, LinearLayer, joined
 from tritonops.fusion.graph.effects import Effects, eras, is_fresh
 from tritonops.fusion.graph.nodes import (
+    SIZE_READS,
     arguments,
     become,
     call_after,
@@ -21,6 +22,10 @@ from tritonops.fusion.graph.nodes import (
     steps,
 )
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
+
+_WITHOUT_GRADIENT = frozenset({
+    "detach", "data", "eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin", "zeros_like", "ones_like", *SIZE_READS,
+})  # fmt: skip
 
 
 def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
@@ -37,7 +42,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
 
     def may_return_input(value: fx.Node, users: list[fx.Node]) -> bool:
         # Or the backward of another head would run through this convolution, which may be spent or updated by then.
-        same_heads = all(results[user] <= results[users[0]] for user in users)
+        same_heads = all(results[user] <= results[users[0]] for user in users if _has_gradient(user))
         return same_heads and conv_block_of(users[0]) is not None and _takes_as_input(users[0], value)
 
     for value in reversed(list(graph.nodes)):
@@ -52,13 +57,30 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
             value = _return_input(users.pop(0), value, users)
 
 
-def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
-    """For each node, the results of the graph whose backward gets to it."""
-    reached: dict[fx.Node, set[fx.Node]] = {}
+def note_results_reached(graph: fx.Graph) -> None:
+    """Call this before chains are made: a chain such as `x * (y > 0)` hides that y gets no gradient."""
+    for node, results in _results_reached(graph).items():
+        node.meta["results"] = results
+
+
+def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[int]]:
+    """For each node, the places of those results of the graph whose backward gets to it."""
+    reached: dict[fx.Node, set[int]] = {}
     for node in reversed(graph.nodes):
-        users = [user for user in node.users if name_of(user) not in ("detach", "data")]
-        reached[node] = set().union(*({node} if user.op == "output" else reached[user] for user in users))
+        found = reached[node] = set()
+        for user in node.users:
+            if user.op == "output":
+                found.add(nodes_in(user.args).index(node))
+            elif _has_gradient(user):
+                found |= reached[user]
+        found &= node.meta.get("results", found)
     return reached
+
+
+def _has_gradient(node: fx.Node) -> bool:
+    like = example(node)
+    is_discrete = like is not None and not (like.is_floating_point() or like.is_complex())
+    return not is_discrete and name_of(node) not in _WITHOUT_GRADIENT
 
 
 def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:

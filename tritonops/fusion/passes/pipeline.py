@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.passes.backward import chain_gradients, join_branches, spell_out_branches
+from tritonops.fusion.passes.backward import chain_gradients, join_branches, note_results_reached, spell_out_branches
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.layout import keep_channels_last
@@ -31,6 +31,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     activate_norms(graph, effects)
     if inference:
         join_branches(graph, effects)
+    note_results_reached(graph)
     fuse_chains(graph, effects)
     note_what_is_left(graph)
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from tritonops.autograd import activations
 from tritonops.fusion.graph.effects import Effects, is_in_place
-from tritonops.fusion.graph.nodes import become, example, is_number, name_of, only_user
+from tritonops.fusion.graph.nodes import become, example, is_number, name_of, nodes_in, only_user
 from tritonops.fusion.passes.normal_form import activation_of, addends_of
 
 # What is left of a product when its factor x is taken away: (function of x, the number that multiplies it).
@@ -24,7 +24,7 @@ def name_activations(graph: fx.Graph, effects: Effects) -> None:
             continue
         match = _Match()
         factors, scale = match.factors(node, is_root=True)
-        for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+        for x, gate in (factors, factors[::-1]) if len(factors) == 2 == len(nodes_in(factors)) else ():
             attempt = _Match(match.members)
             function, needed = attempt.gate(gate, x) or (None, 0.0)
             is_float = (like := example(x)) is None or like.is_floating_point()
