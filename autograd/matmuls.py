@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from tritonops.autograd.epilogue import (
     through_epilogue,
 )
 from tritonops.errors import ArgumentError
-from tritonops.geometry import broadcast_shapes, holds, surely
+from tritonops.geometry import Ints, broadcast_shapes, holds, surely
 from tritonops.kernels.gemm import matmul_plan as kernels
 from tritonops.reference import matmul as reference
 
@@ -62,6 +63,10 @@ class Matmul(Operator):
     def outputs(a: Tensor, b: Tensor, *epilogue: Any) -> tuple[Any, ...]:
         batch = a.shape[:-2] if b.ndim == 2 else broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
         return epilogue_outputs(a.new_empty((*batch, a.shape[-2], b.shape[-1])), -1, *epilogue[-2:])
+
+    @staticmethod
+    def flops(a: Ints, *_: Any, out_shape: Any) -> int:
+        return 2 * math.prod(out_shape[0]) * a[-1]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import register_flop_formula
 
 from tritonops.runtime import poisoned, target_for
 from tritonops.runtime.modes import modes
@@ -35,6 +36,9 @@ class Operator(torch.autograd.Function):
     outputs: ClassVar[Callable[..., Any]]  # (*arguments) -> empty results; also serves as the fake
     kernels: ClassVar[Callable[..., None]]  # (target, results, *arguments): fills the results
     reference: ClassVar[Callable[..., Any]]  # (*arguments) -> results, in any layout and dtype
+    flops: ClassVar[
+        Callable[..., int]
+    ]  # optional, for FlopCounterMode: (*arguments as shapes, out_shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -138,6 +142,8 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
     if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
+    if hasattr(definition, "flops"):
+        register_flop_formula(op.overloadpacket)(definition.flops)
     REFERENCES[op] = lambda *args: gather(definition.reference(*spread(args)))
     definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
     definition.vmap = staticmethod(functools.partial(_map_over_batch, call))  # type: ignore[method-assign]

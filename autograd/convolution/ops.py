@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import conv_flop_count, flop_registry
 
 from tritonops.autograd.batch_normalization.ops import BatchNorm
 from tritonops.autograd.common.arguments import empty, is_channels_last
@@ -43,6 +44,11 @@ def _empty_result(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return empty(input, (input.shape[0], channels, *geometry.sizes), geometry.channels_last)
 
 
+def _flops(input: Ints, weight: Ints, *arguments: Any, out_shape: Any) -> int:
+    geometry = Geometry(*arguments[-7:])
+    return conv_flop_count(input, weight, (input[0], 0, *geometry.sizes), geometry.transposed)
+
+
 def _plain(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry, residual: Maybe = None) -> Tensor:
     return convolution(source, weight, None, residual, alpha, 1.0, None, 0.0, False, False, *geometry)[0]
 
@@ -53,6 +59,7 @@ class Convolution(Operator):
     schema = f"convolution(Tensor input, Tensor weight, {SCHEMA}, {_GEOMETRY}) -> (Tensor, Tensor?, Tensor?)"
     kernels = staticmethod(kernels.convolve)
     reference = staticmethod(reference.convolve)
+    flops = staticmethod(_flops)
 
     @staticmethod
     def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
@@ -120,6 +127,7 @@ class ConvolutionNorm(Operator):
         "convolution_norm(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor? gamma, Tensor? beta, "
         f"Tensor? mean, Tensor? var, float eps, str? activation, float slope, {_GEOMETRY}) -> Tensor"
     )
+    flops = staticmethod(_flops)
 
     @staticmethod
     def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
@@ -156,6 +164,13 @@ class ConvolutionWgrad(Operator):
     def outputs(x: Tensor, dy: Tensor, alpha: float, kernel: Ints, *rest: Any) -> Tensor:
         groups, channels_last = rest[-2:]
         return empty(x, (dy.shape[1], x.shape[1] // groups, *kernel), channels_last)
+
+    @staticmethod
+    def flops(x: Ints, dy: Ints, alpha: float, kernel: Ints, *window: Any, out_shape: Ints) -> int:
+        """By PyTorch's own formula, so that the two counts agree even where it overlooks groups."""
+        stride, dilation, before, groups, _ = window
+        arguments = dy, x, out_shape, None, stride, before, dilation, False, [0], groups, [False, True, False]
+        return flop_registry[torch.ops.aten.convolution_backward](*arguments, out_val=(None, out_shape, None))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -14,6 +14,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import conv_flop_count
 
 from tritonops.autograd.batch_normalization.ops import BatchNormBackward, batch_norm_backward, norm_parameters
 from tritonops.autograd.common.arguments import empty_like, is_channels_last
@@ -131,6 +132,10 @@ class DgradWithDact(Operator):
             return BatchNormBackward.outputs(dy, *saved.norm_arguments(wanted))
         dbias = dy.new_empty((saved.like.shape[1],)) if wanted[2] else None
         return empty_like(saved.like) if wanted[0] else None, None, dbias, None
+
+    @staticmethod
+    def flops(dy: Ints, weight: Ints, *arguments: Any, out_shape: Any) -> int:
+        return conv_flop_count(dy, weight, Saved(*arguments[7:]).like, transposed=arguments[5])
 
     @staticmethod
     def kernels(target: Target, results: Any, dy: Tensor, weight: Tensor, skip: Maybe, *arguments: Any) -> None:
