@@ -6,8 +6,10 @@ import functools
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.generated import define, require_number
+from tritonops.autograd.exporting import exported_as
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to
@@ -89,6 +91,7 @@ def gelu(input: torch.Tensor, approximate: str = "none") -> torch.Tensor:
     return _gelu(input) if approximate == "none" else _gelu_tanh(input)
 
 
+@exported_as(exporting.prelu)
 def prelu(input: torch.Tensor, weight: torch.Tensor, *, broadcast: bool = False) -> torch.Tensor:
     """input where it is positive, and weight × input elsewhere.
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonops.autograd import activations
+from tritonops.autograd import activations, exporting
 from tritonops.autograd.batch_normalization import batch_norm_arguments
 from tritonops.autograd.batch_normalization.ops import run_batch_norm
 from tritonops.autograd.common.arguments import (
@@ -29,6 +29,7 @@ from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution, con
 from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, as_rows
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import derivative_follows_from_y
+from tritonops.autograd.exporting import is_onnx_export
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.shapes import cat
 from tritonops.geometry import Padding, PerAxis, broadcasts_to
@@ -48,6 +49,15 @@ class ConvLayer(NamedTuple):
     padding_mode: str = "zeros"
     transposed: bool = False
     output_padding: PerAxis = 0
+
+    @property
+    def op(self) -> str:
+        return "conv_transpose" if self.transposed else "conv"
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """In the order in which `checked` takes them."""
+        return *self[:6], self.output_padding, self.padding_mode
 
 
 class LinearLayer(NamedTuple):
@@ -112,7 +122,9 @@ def block(
     check_activation("block", activation)
     tail = _Tail(norm, residual, activation, slope)
     is_chained = (defer_backward or isinstance(input, Producer)) and not return_input
-    if isinstance(product, ConvLayer):
+    if is_onnx_export():
+        result = _exported_block(input, product, tail)
+    elif isinstance(product, ConvLayer):
         result, input = _conv_block(input, product, tail, channels_last, defer_backward, return_input)
     elif product and is_chained and _can_run_as_conv(input, product, tail):
         result = _linear_as_conv(input, product, tail, defer_backward)
@@ -120,6 +132,16 @@ def block(
         input = input.result() if isinstance(input, Producer) else input
         result = _linear_block(input, product, tail) if product else _run_tail(input, None, tail, defer_backward)
     return (result, input) if return_input else result
+
+
+def _exported_block(y: Tensor, product: ConvLayer | LinearLayer | None, tail: _Tail) -> Tensor:
+    if isinstance(product, ConvLayer):
+        y = exporting.convolve(product.op, None, y, *product.arguments)
+    elif product is not None:
+        y = torch.nn.functional.linear(y, *product)
+    if norm := tail.norm:
+        y = torch.nn.functional.batch_norm(y, *norm[:5], norm.momentum or 0.0, norm.eps)
+    return _run_tail(y, None, tail._replace(norm=None))
 
 
 def _conv_block(
@@ -156,9 +178,7 @@ def _conv_block(
 
 
 def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> Checked:
-    weight, bias, *window, mode, transposed, output_padding = conv
-    op = "conv_transpose" if transposed else "conv"
-    return checked(op, None, input, weight, bias, *window, output_padding, mode, channels_last)
+    return checked(conv.op, None, input, *conv.arguments, channels_last)
 
 
 def _reads_as_it_is(conv: ConvLayer, producer: Producer) -> bool:
@@ -209,11 +229,9 @@ def _inference_arguments(call: Checked, tail: _Tail) -> tuple[Any, ...]:
 
 def joined(branches: Sequence[Branch | Tensor], channels_last: bool = False) -> Tensor:
     """`cat` along channels. Where no gradient is needed, each convolution writes straight into the result."""
-    parts = [_checked(*part[:2], channels_last) if isinstance(part, Branch) else part for part in branches]
-    tails = [
-        _Tail(part.norm, None, part.activation, part.slope) if isinstance(part, Branch) else None for part in branches
-    ]
-    if not _can_join(parts, tails):
+    parts = [] if is_recorded() else [_checked(*b[:2], channels_last) if isinstance(b, Branch) else b for b in branches]
+    tails = [_Tail(b.norm, None, b.activation, b.slope) if isinstance(b, Branch) else None for b in branches]
+    if not (parts and _can_join(parts, tails)):
         results = [
             block(*part[:3], None, *part[3:], channels_last=channels_last) if isinstance(part, Branch) else part
             for part in branches

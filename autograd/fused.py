@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.generated import Fused, as_number, constant_under_compile, draw_seed, fused
+from tritonops.autograd.exporting import is_onnx_export
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
@@ -38,7 +39,8 @@ class FusedFunction:
         _BY_TOKEN[self._token] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(value, Value) for value in (*args, *kwargs.values())):  # inside another fused function
+        is_nested = any(isinstance(value, Value) for value in (*args, *kwargs.values()))
+        if is_nested or is_onnx_export():
             return self._function(*args, **kwargs)
         (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.common.reductions import broadcast_to, sum_to_shape
@@ -18,6 +19,7 @@ from tritonops.autograd.epilogue import (
     remember_epilogue,
     through_epilogue,
 )
+from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, broadcast_shapes, holds, surely
 from tritonops.kernels.gemm import matmul_plan as kernels
@@ -143,6 +145,7 @@ def linear(
     return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
 
 
+@exported_as(exporting.multiply)
 def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any) -> Any:
     a, b, bias, residual = autocast(a, b, bias, residual)
     batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd.common.destinations import into
 from tritonops.autograd.common.operator import Operator, is_plain_call, register
+from tritonops.autograd.exporting import exported_as
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
@@ -89,6 +91,7 @@ class Cat(Operator):
 _cat = register(Cat)
 
 
+@exported_as(torch.cat)
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Join tensors along an axis, in one launch for each 64 of them."""
     if not isinstance(tensors, (tuple, list)):
@@ -157,6 +160,7 @@ class Reshape(Operator):
 _reshape = register(Reshape)
 
 
+@exported_as(exporting.reshape)
 def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = False) -> torch.Tensor:
     """`input` in another shape, as a view where it can be.
 

@@ -93,6 +93,16 @@ class Window(NamedTuple):
         )
 
 
+class Sliding(NamedTuple):
+    """A caller's description of a pool's window, not yet checked."""
+
+    kernel_size: PerAxis
+    stride: PerAxis | None
+    padding: Padding
+    dilation: PerAxis
+    ceil_mode: bool
+
+
 def _integer(op: str, name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{op}: {name} must be made of ints, got {value!r}")

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.batch_normalization.ops import BatchNorm, NormArguments, Update, run_batch_norm
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_activation, check_dtype, check_tensors
 from tritonops.autograd.common.reductions import broadcast_to
+from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -92,6 +94,7 @@ def checked_operands(
     return None if residual is None else _checked_residual(op, input, residual)
 
 
+@exported_as(exporting.batch_norm)
 def _normalize(op: str, input: Tensor, *rest: Any) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), *rest[:-4], None, None, *rest[-2:]).view(0)

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.destinations import in_place, into
 from tritonops.autograd.common.operator import Operator, register, shares_memory
+from tritonops.autograd.exporting import is_onnx_export
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
@@ -227,6 +229,9 @@ def define(
             if name not in _OF_NUMBERS_TOO:
                 raise TypeError(f"{name}: at least one operand must be a tensor")
             return apply(torch.tensor(as_number(name, values[0], ())), *values[1:], out=out)
+        if is_onnx_export():
+            count = len(values) if is_variadic else arity
+            return exporting.elementwise(name, values[:count], values[count:], out, inplace)
         passed = tuple([as_number(name, value, values) for value in scalars]) if scalars else None
         if is_variadic:
             args = (passed, *[tensor for tensor in tensors if tensor is not None])

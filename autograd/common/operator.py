@@ -36,9 +36,7 @@ class Operator(torch.autograd.Function):
     outputs: ClassVar[Callable[..., Any]]  # (*arguments) -> empty results; also serves as the fake
     kernels: ClassVar[Callable[..., None]]  # (target, results, *arguments): fills the results
     reference: ClassVar[Callable[..., Any]]  # (*arguments) -> results, in any layout and dtype
-    flops: ClassVar[
-        Callable[..., int]
-    ]  # optional, for FlopCounterMode: (*arguments as shapes, out_shape)
+    flops: ClassVar[Callable[..., int]]  # optional, for FlopCounterMode: (*arguments as shapes, out_shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

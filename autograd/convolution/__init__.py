@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
 from tritonops.autograd.common.operator import PLAIN_TYPES
 from tritonops.autograd.convolution.ops import Border, Convolution, ConvolutionWgrad, Geometry, border, convolution
 from tritonops.autograd.epilogue import EpilogueBackward, epilogue_arguments
+from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
 
@@ -135,6 +137,7 @@ conv1d, conv2d, conv3d = map(_conv_twin, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose_twin, (1, 2, 3))
 
 
+@exported_as(exporting.convolve)
 def _convolve(
     op: str,
     rank: int | None,

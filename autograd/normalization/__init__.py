@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.batch_normalization import (
     batch_norm,
@@ -25,6 +26,7 @@ from tritonops.autograd.common.arguments import (
     is_channels_last,
 )
 from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.exporting import exported_as
 from tritonops.autograd.normalization.local_response_ops import LocalResponseNorm, local_response_norm
 from tritonops.autograd.normalization.softmax_ops import Softmax, log_softmax, softmax
 from tritonops.errors import ArgumentError
@@ -171,6 +173,7 @@ _group_norm = register(GroupNorm)
 _group_norm_backward = register(_GroupNormBackward)
 
 
+@exported_as(torch.nn.functional.layer_norm)
 def layer_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Maybe = None, bias: Maybe = None, eps: float = 1e-5
 ) -> Tensor:
@@ -193,6 +196,7 @@ def layer_norm(
     return _layer_norm(input, weight, bias, len(shape), float(eps))[0]
 
 
+@exported_as(exporting.group_norm)
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -246,6 +250,7 @@ def instance_norm_in_layout(
     return _instance_norm(input, None, None, weight, bias, True, 0.0, eps, activation, slope, is_channels_last(input))
 
 
+@exported_as(exporting.instance_norm)
 def _instance_norm(
     input: Tensor,
     running_mean: Maybe,

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
 from tritonops.reference import normalization as reference
@@ -63,6 +65,7 @@ _forward = register(LocalResponseNorm)
 _backward = register(_LocalResponseNormBackward)
 
 
+@exported_as(exporting.local_response_norm)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, window: str = "torch"
 ) -> Tensor:

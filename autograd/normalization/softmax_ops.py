@@ -10,6 +10,7 @@ import torch
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.common.arguments import check_dtype, check_tensors
 from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.exporting import is_onnx_export
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
@@ -80,6 +81,8 @@ def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: to
     rank = max(input.ndim, 1)
     if not -rank <= dim < rank:
         raise IndexError(f"{op}: dim must lie in [{-rank}, {rank - 1}] for shape {tuple(input.shape)}, got {dim}")
+    if is_onnx_export():
+        return getattr(torch, op)(input, dim, dtype=dtype)
     is_half = input.dtype in (torch.float16, torch.bfloat16)
     if dtype is None and is_half and input.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32

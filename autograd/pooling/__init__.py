@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops.autograd.pooling.arguments import OutputSize, Sliding, average, maximum, norm
+from tritonops.autograd.pooling.arguments import OutputSize, average, maximum, norm
 from tritonops.autograd.pooling.ops import AvgPool, LpPool, MaxPool
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Padding, PerAxis
+from tritonops.geometry import Padding, PerAxis, Sliding
 
 __all__ = [
     "AvgPool",

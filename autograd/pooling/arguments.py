@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from tritonops.autograd import exporting
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, is_channels_last
 from tritonops.autograd.elementwise import mul
+from tritonops.autograd.exporting import exported_as
 from tritonops.autograd.fused import fuse
 from tritonops.autograd.pooling import ops
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Ints, Padding, PerAxis, make_window, per_axis
+from tritonops.geometry import Ints, Sliding, make_window, per_axis
 
 Tensor = torch.Tensor
 OutputSize = int | Sequence[int | None]
@@ -27,16 +29,6 @@ _FLOAT32_ON_CPU = ("avg_pool3d", "lp_pool3d", "adaptive_avg_pool3d", "adaptive_m
 
 _magnitude = fuse(lambda input: input.abs())
 _negative_magnitude = fuse(lambda input: -input.abs())
-
-
-class Sliding(NamedTuple):
-    """A caller's description of a window, not yet checked."""
-
-    kernel_size: PerAxis
-    stride: PerAxis | None
-    padding: Padding
-    dilation: PerAxis
-    ceil_mode: bool
 
 
 def _is_known_equal(kernel: Ints, sizes: Ints) -> bool:
@@ -139,6 +131,7 @@ def _check_input(op: str, input: Tensor, dtypes: Sequence[torch.dtype] = FLOAT_D
     check_dtype(op, "input", input, dtypes)
 
 
+@exported_as(exporting.max_pool)
 def maximum(op: str, rank: int | None, input: Tensor, where: Sliding | OutputSize, return_indices: bool) -> Any:
     _check_input(op, input, _ORDERED_DTYPES)
     keep = "indices" if return_indices else "winners" if input.requires_grad and torch.is_grad_enabled() else None
@@ -153,6 +146,7 @@ def maximum(op: str, rank: int | None, input: Tensor, where: Sliding | OutputSiz
     return _pool(op, rank, input, where, call, any_order=one_axis and not return_indices)
 
 
+@exported_as(exporting.avg_pool)
 def average(
     op: str,
     rank: int | None,
@@ -170,6 +164,7 @@ def average(
     return _pool(op, rank, input, where, lambda *args: ops.avg_pool(*args, bool(count_include_pad), divisor_override))
 
 
+@exported_as(exporting.lp_pool)
 def norm(
     op: str, rank: int | None, input: Tensor, where: Sliding | OutputSize, norm_type: float, absolute: bool
 ) -> Tensor:
