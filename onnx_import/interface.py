@@ -24,8 +24,11 @@ class Port(NamedTuple):
 
     @classmethod
     def of(cls, value: ir.Value) -> Port:
-        declared = declared_type(value) or onnx.helper.make_tensor_type_proto(0, None)
-        name = value.name or ""
+        return cls.of_proto(value.name or "", declared_type(value))
+
+    @classmethod
+    def of_proto(cls, name: str, declared: onnx.TypeProto | None) -> Port:
+        declared = declared or onnx.helper.make_tensor_type_proto(0, None)
         if declared.HasField("sequence_type"):
             return cls(name, "sequence", declared.sequence_type.elem_type.tensor_type.elem_type, None)
         if declared.HasField("optional_type"):

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import fx, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops.onnx_import.building.batching import Batch
+from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
-from tritonops.onnx_import.building.program import build_program, failing_node, readable_code
+from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code
 from tritonops.onnx_import.errors import OnnxError, first_line, printable
 from tritonops.onnx_import.files.parsing import ParsedModel
 from tritonops.onnx_import.files.reading import Source
 from tritonops.onnx_import.files.storage import split_model
-from tritonops.onnx_import.handlers.modes import Switchable
 from tritonops.onnx_import.interface import Port, bind_inputs, check_input
+from tritonops.onnx_import.layers.finding import LayerSpec, find_layers
+from tritonops.onnx_import.layers.modules import make_layer
+from tritonops.onnx_import.layers.tree import Folder, Holder, Survey, Tree, attach, folder_at
 from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Weight, choose_weights
 
 _PROGRAM = "_onnx_program"
-_DERIVED = ("_onnx_inputs", "_onnx_outputs", "_onnx_paths")
+_DERIVED = ("_onnx_inputs", "_onnx_outputs", "_onnx_stems", "_onnx_tree", "_onnx_opened", "_onnx_variants")
 _MARKED = (torch.bool, *FLOATS.values())
+_MAX_VARIANTS = 8
 _BLANK = nn.Module()
 
 
@@ -34,38 +41,62 @@ class Origin(NamedTuple):
     weights: tuple[Weight, ...]
     dynamic_batch: bool
     fuse: bool
+    is_cut: bool = False  # by `outputs`, whose types the skeleton does not declare
+
+    def parse(self) -> tuple[ParsedModel, list[LayerSpec]]:
+        model = ParsedModel(self.skeleton, self.spare)
+        return model, find_layers(model, self.held, is_reserved)
+
+    def build(self, model: ParsedModel, specs: Sequence[LayerSpec], opened: Sequence[int] = ()) -> Program:
+        return build_program(Build(model, self.held, Batch() if self.dynamic_batch else None, specs, opened), self.fuse)
 
 
-class OnnxModule(nn.Module):
+class OnnxModule(Holder):
     """An ONNX model as a torch module; `load` makes one.
 
-    It holds the weights under their ONNX names, and hands them to a torch.fx graph that holds none.
+    It holds the weights under their ONNX names, and hands them to a torch.fx program that holds none. The nodes that
+    own weights are layers among its submodules. Once some of them have to be called, because of a hook or a
+    replacement, a variant of the program is built that calls those and fuses the rest.
     """
 
     _onnx_origin: Origin
+    _onnx_mode: bool | None  # None until `train` or `eval` is called
     _onnx_program: fx.GraphModule
+    _onnx_opened: tuple[int, ...]  # the layers that it calls
+    _onnx_variants: dict[tuple[int, ...], fx.GraphModule]
+    _onnx_tree: Tree
     _onnx_inputs: tuple[Port, ...]
     _onnx_outputs: tuple[Port, ...]
+    _onnx_stems: dict[str, str]  # for an input that a convolution reads, that layer's key
 
     def __init__(self, origin: Origin, tensors: Sequence[torch.Tensor], model: ParsedModel) -> None:
         super().__init__()
-        self._onnx_origin = origin
+        self._onnx_origin, self._onnx_mode, self.training = origin, None, False
         for held, tensor in zip(origin.held, tensors, strict=True):
-            _attach(self, held.key, tensor)
-        self.eval()
-        self._onnx_build(model)
+            attach(self, held.key, tensor)
+        self._onnx_build(model, find_layers(model, origin.held, is_reserved), None)
 
-    def _onnx_build(self, model: ParsedModel) -> None:
-        origin = self._onnx_origin
-        self._onnx_program, self._onnx_inputs, self._onnx_outputs = build_program(
-            model, origin.held, origin.dynamic_batch, origin.fuse
-        )
-        self._onnx_paths = tuple(tuple(held.key.split(".")) for held in origin.held)
+    def _onnx_build(self, model: ParsedModel, specs: Sequence[LayerSpec], keys: Sequence[str | None] | None) -> None:
+        """`keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers."""
+        program = self._onnx_origin.build(model, specs)
+        self._onnx_program, self._onnx_inputs, self._onnx_outputs = program.module, program.inputs, program.outputs
+        self._onnx_opened, self._onnx_variants = (), {}
+        self._onnx_tree = tree = Tree(keys or [held.key for held in self._onnx_origin.held], specs)
+        reads = [(call.first.inputs[0], spec.key) for spec in specs if spec.op_type == "Conv" for call in spec.calls]
+        self._onnx_stems = {str(x.name): key for x, key in reads if x is not None and x in model.inputs}
+        for index, spec in enumerate(specs if keys is None else ()):
+            *parts, name = spec.key.split(".")
+            like, folder = tree.tensor(self, next(iter(spec.tensors.values()))), folder_at(self, [*parts, name])
+            if type(folder) is Folder:  # in a pickle of version 0.1, it may have been replaced
+                layer = make_layer(spec, program.ranks.get(index), like, folder, tree.keys, self)
+                folder_at(self, parts)._modules[name] = layer
 
     def _with_fusion(self, fuse: bool) -> OnnxModule:
-        """The same weights and modes, fused or not. `tritonops.explain` compares the two."""
+        """The same weights, layers and modes, fused or not. `tritonops.explain` compares the two."""
         other = object.__new__(type(self))
-        other.__setstate__(self.__getstate__() | {"_onnx_origin": self._onnx_origin._replace(fuse=fuse)})
+        vars(other).update(vars(self), _modules=dict(self._modules), _onnx_variants={})
+        other._onnx_origin, other._onnx_opened = self._onnx_origin._replace(fuse=fuse), survey(self).opened
+        other._onnx_program = _variant(other, other._onnx_opened)
         return other
 
     @property
@@ -79,23 +110,40 @@ class OnnxModule(nn.Module):
     @property
     def code(self) -> str:
         """What `forward` runs, as Python to be read."""
-        return readable_code(self._onnx_program)
+        return readable_code(program_call(self).program)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by ONNX name. Returns one output as it is, and several as a tuple."""
         inputs = bind_inputs(self._onnx_inputs, args, kwargs)
         device = getattr(self._onnx_program, marker_name(torch.bool)).device
         for port, given in zip(self._onnx_inputs, inputs, strict=True):
-            check_input(port, given, current_dtype(self, port), device)
+            is_new = port.name in self._onnx_stems and isinstance(given, torch.Tensor) and not port.fits(given.shape)
+            check_input(current_port(self, port) if is_new else port, given, current_dtype(self, port), device)
+        program, weights, modes = program_call(self)
         try:
             # Not through __call__, where fx prints a traceback of its own.
-            outputs = self._onnx_program.forward(held_tensors(self), *inputs)
+            outputs = program.forward(weights, modes, *inputs)
         except (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             if torch.compiler.is_compiling() or isinstance(error, torch.OutOfMemoryError):
                 raise
-            node = printable(_culprit(self, inputs, error))
+            node = printable(_culprit(self, program, inputs, error))
             raise OnnxError(f"{f'node {node}' if node else 'the model'} failed: {first_line(error)}") from error
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._onnx_mode = mode
+        if mode and any(p.dtype == torch.float16 and p.requires_grad for p in self.parameters()):
+            warnings.warn(
+                "this model's parameters are float16, in which Adam gives NaN and small updates are lost; "
+                "load it with dtype=torch.float32, and train it under torch.autocast",
+                stacklevel=2,
+            )
+        return self
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._onnx_variants.clear()  # they are no submodules, so their constants would stay behind
+        return super()._apply(fn, recurse)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -108,70 +156,103 @@ class OnnxModule(nn.Module):
         """A copy or a pickle keeps the ONNX graph rather than the generated code, which later versions may change."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         state["_modules"] = {name: child for name, child in self._modules.items() if name != _PROGRAM}
-        markers = {dtype: getattr(self._onnx_program, marker_name(dtype)) for dtype in _MARKED}
-        state[_PROGRAM] = {"markers": markers, "modes": [layer.mode for layer in _switchable(self)]}
+        state[_PROGRAM] = {"markers": _markers(self), "keys": self._onnx_tree.keys}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         settings = state.pop(_PROGRAM)
         super().__setstate__(state)
-        self._onnx_build(ParsedModel(self._onnx_origin.skeleton, self._onnx_origin.spare))
-        markers = settings["markers"]
-        for name, buffer in list(self._onnx_program.named_buffers(recurse=False)):
-            dtype = markers[buffer.dtype].dtype if buffer.dtype in markers else buffer.dtype
-            setattr(self._onnx_program, name, buffer.to(markers[torch.bool].device, dtype))
-        for layer, mode in zip(_switchable(self), settings["modes"], strict=True):
-            if mode is not None:
-                layer.train(mode)
+        if "keys" not in settings:  # version 0.1 had plain modules that only held tensors, and one mode
+            self._onnx_mode = self.training if any(mode is not None for mode in settings["modes"]) else None
+            for module in self.modules():
+                module.__class__ = Folder if type(module) is nn.Module else type(module)
+        self._onnx_build(*self._onnx_origin.parse(), settings.get("keys"))
+        _convert(self._onnx_program, settings["markers"])
 
 
-def _culprit(module: OnnxModule, inputs: Sequence[Any], error: Exception) -> str:
+class ProgramCall(NamedTuple):
+    """`program.forward(weights, modes, *inputs)` is what the module computes now. `modes` is hashable."""
+
+    program: fx.GraphModule
+    weights: list[Any]
+    modes: tuple[bool | None, ...]
+
+
+def survey(module: OnnxModule) -> Survey:
+    return module._onnx_tree.survey(module)
+
+
+def program_call(module: OnnxModule) -> ProgramCall:
+    tree, program = module._onnx_tree, module._onnx_program
+    modules, opened, modes = tree.survey(module)
+    if opened != module._onnx_opened:
+        _add_variant(module, opened)
+        program = module._onnx_variants[opened]
+    weights = tree.tensors(modules, program.reads)  # type: ignore[arg-type]
+    return ProgramCall(program, weights + [modules[number] for number in tree.layers] if opened else weights, modes)
+
+
+def _add_variant(module: OnnxModule, opened: tuple[int, ...]) -> bool:
+    variants = module._onnx_variants
+    if opened not in variants:
+        if len(variants) == _MAX_VARIANTS:
+            del variants[next(iter(variants))]
+        variants[opened] = _variant(module, opened)
+    return True
+
+
+# Dynamo runs it and does not trace it. This is `torch.compiler.assume_constant_result`, which would import Dynamo.
+_add_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _variant(module: OnnxModule, opened: Sequence[int]) -> fx.GraphModule:
+    """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        program = module._onnx_origin.build(*module._onnx_origin.parse(), opened).module
+        _convert(program, _markers(module))
+    return program
+
+
+def _markers(module: OnnxModule) -> dict[torch.dtype, torch.Tensor]:
+    return {dtype: getattr(module._onnx_program, marker_name(dtype)) for dtype in _MARKED}
+
+
+def _convert(program: fx.GraphModule, markers: Mapping[torch.dtype, torch.Tensor]) -> None:
+    """Do to a new program's constants what `.to()` has done to `markers`."""
+    for name, buffer in list(program.named_buffers(recurse=False)):
+        dtype = markers[buffer.dtype].dtype if buffer.dtype in markers else buffer.dtype
+        setattr(program, name, buffer.to(markers[torch.bool].device, dtype))
+
+
+def _culprit(module: OnnxModule, program: fx.GraphModule, inputs: Sequence[Any], error: Exception) -> str:
     """The node that has raised `error`. If it is one of several that are fused, a run without fusion tells which."""
-    nodes = failing_node(module._onnx_program, error)
+    nodes = failing_node(program, error)
     if " + " in nodes:
-        program = module._with_fusion(False)._onnx_program
-        weights = [tensor if tensor.requires_grad else tensor.clone() for tensor in held_tensors(module)]
+        program, weights, modes = program_call(module._with_fusion(False))
+        weights = [w.clone() if isinstance(w, torch.Tensor) and not w.requires_grad else w for w in weights]
         try:
             with torch.no_grad():
-                program.forward(weights, *inputs)
+                program.forward(weights, modes, *inputs)
         except Exception as again:
             return failing_node(program, again)
     return nodes
 
 
-def _switchable(module: OnnxModule) -> list[Switchable]:
-    return [layer for layer in module._onnx_program.modules() if isinstance(layer, Switchable)]
-
-
-def _attach(root: nn.Module, key: str, tensor: torch.Tensor) -> None:
-    *folders, leaf = key.split(".")
-    for folder in folders:
-        if not hasattr(root, folder):
-            root.add_module(folder, nn.Module())
-        root = getattr(root, folder)
-    if isinstance(tensor, nn.Parameter):
-        root.register_parameter(leaf, tensor)
-    else:
-        root.register_buffer(leaf, tensor)
-
-
 def is_reserved(part: str, depth: int) -> bool:
     """Whether a part of a key would hide an attribute of the module that has to hold it."""
     # torch.export moves the keys into a GraphModule, so its attributes count too.
-    own = hasattr(OnnxModule, part) or hasattr(fx.GraphModule, part) or part in (_PROGRAM, "_onnx_origin", "meta")
-    return hasattr(_BLANK, part) or (depth == 0 and (own or part in _DERIVED))
+    own = hasattr(OnnxModule, part) or hasattr(fx.GraphModule, part) or part == "meta"
+    return hasattr(_BLANK, part) or part.startswith("_onnx_") or (depth == 0 and own)
 
 
-def held_tensors(module: OnnxModule) -> list[torch.Tensor]:
-    """Looked up at each call, as `functional_call`, FSDP and parametrizations replace them."""
-    tensors = []
-    for path in module._onnx_paths:
-        owner: Any = module
-        for folder in path[:-1]:
-            owner = owner._modules[folder]
-        tensors.append(getattr(owner, path[-1]))
-    return tensors
+def current_port(module: OnnxModule, port: Port) -> Port:
+    """The input with as many channels as the convolution that reads it takes now."""
+    stem = module.get_submodule(module._onnx_stems[port.name]) if port.name in module._onnx_stems else _BLANK
+    conv: Any = next((part for part in stem.modules() if isinstance(part, nn.modules.conv._ConvNd)), None)
+    if conv is None or conv.transposed or port.shape is None or len(port.shape) < 2 or isinstance(port.shape[1], str):
+        return port
+    return port._replace(shape=(port.shape[0], conv.weight.shape[1] * conv.groups, *port.shape[2:]))
 
 
 def current_dtype(module: OnnxModule, port: Port) -> torch.dtype | None:
@@ -188,6 +269,7 @@ def load(
     dtype: torch.dtype | None = None,
     dynamic_batch: bool = False,
     trainable: Mapping[str, bool] | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> OnnxModule:
     """Import an ONNX model as a torch module on the CPU, in eval mode.
 
@@ -198,6 +280,8 @@ def load(
         dynamic_batch: accept any batch size where the file has fixed it at 1, if every node provably treats the
             samples apart.
         trainable: for ONNX names of tensors, whether they are Parameters, overriding what `list_weights` shows.
+        outputs: the ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
+            that they do not need are dropped.
 
     Raises:
         OSError: the file cannot be read.
@@ -208,12 +292,14 @@ def load(
         raise OnnxError(f"dtype must be one of {tuple(FLOATS.values())}, got {dtype!r}")
     if trainable is not None and not isinstance(trainable, Mapping):
         raise TypeError(f"trainable must map names to True or False, got {type(trainable).__name__}")
-    skeleton, large = split_model(model)
+    skeleton, large = split_model(model, outputs)
     parsed = ParsedModel(skeleton, large)
     choice = choose_weights(parsed, trainable or {}, is_reserved)
     for held in choice.held:
         large.pop(held.ordinal, None)
-    origin = Origin(skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse)
+    origin = Origin(
+        skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None
+    )
     module = OnnxModule(origin, choice.tensors, parsed)
     return module if dtype is None else module.to(dtype)
 

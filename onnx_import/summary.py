@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tritonops.geometry import make_window
 from tritonops.onnx_import.building.builder import Build, Step
@@ -80,7 +80,7 @@ def _check_window(step: Step) -> None:
     except LookupError:
         return
     given = {name: a.value for name, a in attributes.items() if name in ("auto_pad", "pads", "strides", "dilations")}
-    named = {"stride": 1, "padding": 0, "dilation": 1} | window(len(sizes), **given)
+    named: dict[str, Any] = {"stride": 1, "padding": 0, "dilation": 1} | window(len(sizes), **given)
     label = f"node {node_label(node)!r}"
     found = make_window(label, sizes, kernel, **named)
     if min(found.output_sizes(sizes, bool(attributes.get_int("ceil_mode"))), default=1) < 1:

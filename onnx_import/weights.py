@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import keyword
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
 
-from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.files.parsing import ParsedModel
+from tritonops.onnx_import.files.parsing import ParsedModel, constants
 from tritonops.onnx_import.files.provenance import Notes
 from tritonops.onnx_import.files.roles import Role, Use, float_role, uses
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
 from tritonops.onnx_import.tensors import FLOATS, STORAGE_DTYPES
 
 _MAX_KEY_DEPTH = 32
+
+Path = tuple[str, ...]  # the parts of a key
 
 
 class Weight(NamedTuple):
@@ -66,7 +67,7 @@ def choose_weights(
         role = float_role(name, values, data, notes.provenance(values[0])) if kind in FLOATS else "not float"
         trained = trainable.get(name, role == "weight") and kind in FLOATS
         if trained or role in ("weight", "statistic") or data.numel() > MAX_FOLDED_ELEMENTS:
-            entries.append((len(weights), Held(name, ordinal), _laid_out(data, readers, trained)))
+            entries.append((len(weights), Held(name, ordinal), torch.nn.Parameter(data) if trained else data))
         weights.append(Weight(name, None, shape, role, trained))
         for group in _statistics_to_copy(readers, trained):
             slots = tuple((use.node.outputs[0].name or "", use.slot) for use in group if use.node and use.node.outputs)
@@ -84,28 +85,10 @@ def choose_weights(
 def _stored_values(model: ParsedModel) -> dict[int, tuple[ir.TensorProtocol, list[ir.Value]]]:
     """By ordinal, each initializer or Constant and its values: one, or one for each call of its function."""
     found: dict[int, tuple[ir.TensorProtocol, list[ir.Value]]] = {}
-    for tensor, value in _constants(model.graph):
+    for tensor, value in constants(model.graph):
         if (ordinal := model.ordinal(tensor)) is not None:
             found.setdefault(ordinal, (tensor, []))[1].append(value)
     return found
-
-
-def _constants(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value]]:
-    for body in (graph, *graph.subgraphs()):
-        yield from ((value.const_value, value) for value in body.initializers.values() if value.const_value is not None)
-        for node in body:
-            attribute = node.attributes.get("value") if (node.domain, node.op_type) == ("", "Constant") else None
-            if attribute is not None and isinstance(attribute.value, ir.serde.TensorProtoTensor) and node.outputs:
-                yield attribute.value, node.outputs[0]
-
-
-def _laid_out(data: torch.Tensor, readers: Sequence[Use], trained: bool) -> torch.Tensor:
-    """Filters are held channels-last, which is how the kernels read them and which makes their results so."""
-    if data.ndim > 2 and any(use.at(("Conv", "ConvTranspose"), (1,)) for use in readers):
-        strides = geometry.dense_strides(data.shape, channels_last=True)
-        # In place, as far as the caller's reference goes: the old layout is freed at once.
-        data.set_(data.new_empty_strided(data.shape, strides).copy_(data))  # type: ignore[call-overload]
-    return torch.nn.Parameter(data) if trained else data
 
 
 def _statistics_to_copy(readers: Sequence[Use], trained: bool) -> list[list[Use]]:
@@ -128,19 +111,20 @@ def _check_overrides(trainable: Mapping[str, bool], weights: Sequence[Weight]) -
             raise OnnxError(f"{name!r} cannot be trained: it is not a float tensor that the graph uses")
 
 
+def key_path(name: str, is_reserved: Callable[[str, int], bool]) -> Path:
+    """The parts of a name, changed where torch cannot hold them."""
+    # torch.export writes keys into code as they are, so they must be safe there, bare or between double quotes.
+    name = "".join(c if c.isprintable() and c not in '"\\' else "_" for c in unicodedata.normalize("NFKC", name))
+    parts = name.split(".") if name.count(".") < _MAX_KEY_DEPTH else [name.replace(".", "_")]
+    return tuple(
+        part + "_" if not part or keyword.iskeyword(part) or is_reserved(part, depth) else part
+        for depth, part in enumerate(parts)
+    )
+
+
 def _keys(names: Sequence[str], is_reserved: Callable[[str, int], bool]) -> list[str]:
     """Each name as it is if torch can hold it, and otherwise with underscores added until it can."""
-
-    def path(name: str) -> tuple[str, ...]:
-        # torch.export writes keys into code as they are, so they must be safe there, bare or between double quotes.
-        name = "".join(c if c.isprintable() and c not in '"\\' else "_" for c in unicodedata.normalize("NFKC", name))
-        parts = name.split(".") if name.count(".") < _MAX_KEY_DEPTH else [name.replace(".", "_")]
-        return tuple(
-            part + "_" if not part or keyword.iskeyword(part) or is_reserved(part, depth) else part
-            for depth, part in enumerate(parts)
-        )
-
-    paths = [path(name) for name in names]
+    paths = [key_path(name, is_reserved) for name in names]
     taken = {parts[:depth] for parts in paths for depth in range(1, len(parts))}
     # Names that need no change choose first.
     for index in sorted(range(len(names)), key=lambda i: ".".join(paths[i]) != names[i] or paths[i] in taken):

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 
-from tests.onnx_import.support import floats, run_onnxruntime, small_network
+from tests.onnx_import.support import assert_same, export, floats, run, run_onnxruntime, small_network
+from tritonops import onnx_import
 from tritonops.onnx_import import registry
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -36,6 +38,21 @@ def test_finetune_without_data(tmp_path, monkeypatch):
     onnx.save(small_network(), tmp_path / "model.onnx")
     run_example("finetune.py", monkeypatch, tmp_path / "model.onnx", tmp_path / "tuned.onnx", "--steps", 1)
     assert onnx.load(tmp_path / "tuned.onnx") != small_network()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_finetune_gives_resnet18_a_new_head_and_freezes_its_batch_norms(dynamo, tmp_path, monkeypatch):
+    network, x = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True), floats(1, 3, 64, 64)
+    paths = export(network, x, tmp_path / "model.onnx", dynamo, keep_batch_norm=True), tmp_path / "tuned.onnx"
+    model = run_example("finetune.py", monkeypatch, *paths, "--steps", 3)["tuned"].eval()
+    assert model.fc.out_features == 2
+    assert_same(run(model, x), run_onnxruntime(paths[1], x), 1e-4)
+    saved = onnx_import.load(paths[1]).state_dict()
+    for name, before in network.state_dict().items():
+        if "num_batches" not in name:
+            assert torch.equal(saved[name], before) == bool(re.search(r"bn\d|downsample\.1", name)), name
 
 
 def test_custom_operator(monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,11 +17,12 @@ from tritonops.onnx_import.building import host
 from tritonops.onnx_import.building.batching import Batch
 from tritonops.onnx_import.building.context import NodeContext, Subgraph
 from tritonops.onnx_import.building.definitions import definition
-from tritonops.onnx_import.building.emitter import Emitter
+from tritonops.onnx_import.building.emitter import Emitter, call_layer
 from tritonops.onnx_import.building.inference import infer_types
 from tritonops.onnx_import.building.values import Value, fits_host, literal_value, tensor_type
 from tritonops.onnx_import.errors import OnnxError, Problem, first_line
 from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_label, operator_name
+from tritonops.onnx_import.layers.finding import LayerSpec
 from tritonops.onnx_import.registry import Handler, Place
 from tritonops.onnx_import.weights import Held
 
@@ -43,9 +44,17 @@ class Build:
     model: ParsedModel
     held: Sequence[Held]
     batch: Batch | None = None
+    layers: Sequence[LayerSpec] = ()
+    opened: Collection[int] = ()  # the layers that the program calls, which follow the held tensors in its `weights`
     problems: list[Problem] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.opened = frozenset(self.opened)
+        calls = [(index, call) for index, spec in enumerate(self.layers) for call in spec.calls]
+        self.calls = {node: (index, call) for index, call in calls for node in (call.first, call.last)}
+        norms = [spec for spec in self.layers if spec.op_type == "BatchNormalization"]
+        self.modes = {call.first: index for index, spec in enumerate(norms, 1) for call in spec.calls}
+        self.ranks: dict[int, int | None] = {}  # of each layer's input
         self.stored: dict[int, Value] = {}  # by ordinal
         self.copies: dict[tuple[str, int], Value] = {}
         for index, held in enumerate(self.held):
@@ -102,6 +111,10 @@ class Builder:
         if ordinal is not None:
             self.build.stored[ordinal] = value
         return value
+
+    def mode(self, node: ir.Node) -> fx.Node:
+        """True or False after `train` or `eval` on the node's layer, or on the model if it has none; None before."""
+        return self.emit.item("modes", self.build.modes.get(node, 0), "mode")
 
     def _look_up(self, value: ir.Value) -> Value | None:
         if value.const_value is not None and value.is_initializer():
@@ -160,6 +173,8 @@ class Builder:
         ctx = NodeContext(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
         owner = self.defines or node
         self.emit.origin = f"{node_label(owner)!r} ({owner.op_type})"
+        if node in self.build.calls and (called := self._call_layer(ctx, inputs, attributes)):
+            return [called], "torch"
         if handler is None:
             assert schema is not None
             outputs = self._expand(ctx, schema, inputs)
@@ -170,6 +185,19 @@ class Builder:
         ctx.place = handler.place
         outputs = self._apply(handler, ctx, inputs, attributes, len(node.outputs) > 1 or _several(schema))
         return [value if axis is None else replace(value, batch_axis=axis) for value in outputs], ctx.place
+
+    def _call_layer(self, ctx: NodeContext, inputs: list[Any], attributes: dict[str, Any]) -> Value | None:
+        """The result of a node of an opened layer. The MatMul's call has already added the Add's bias."""
+        index, call = self.build.calls[ctx.node]
+        if ctx.node is call.first:
+            self.build.ranks[index] = inputs[call.slot].rank
+        if index not in self.build.opened:
+            return None
+        if ctx.node is not call.first:
+            return inputs[ctx.node.inputs.index(call.first.outputs[0])]
+        axis = self.build.batch.follow(ctx, inputs, attributes) if self.build.batch else None
+        layer = self.emit.item("weights", len(self.build.held) + index, self.build.layers[index].key)
+        return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot]), batch_axis=axis)
 
     def _expand(self, ctx: NodeContext, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
         graph, opsets = definition(ctx.node, schema, inputs, ctx.opset)

@@ -37,6 +37,8 @@ class Scope(Protocol):
 
     def stored(self, tensor: ir.TensorProtocol) -> Value: ...
 
+    def mode(self, node: ir.Node) -> fx.Node: ...
+
 
 @dataclass
 class NodeContext:

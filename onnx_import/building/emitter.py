@@ -28,6 +28,10 @@ def as_tensor(elements: Sequence[Any], shape: Sequence[int], dtype: torch.dtype,
     return torch.stack([torch.full((), element, dtype=dtype, device=device) for element in elements]).reshape(shape)
 
 
+def call_layer(layer: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    return layer(x)
+
+
 def identifier(name: str) -> str:
     """A variable's name that recalls `name`. fx then steers clear of keywords, built-ins and repeats."""
     name = re.sub(r"[^0-9a-z]+", "_", name.lower())[-48:].strip("_")
@@ -50,7 +54,7 @@ class Emitter:
         self._counts: dict[str, int] = {}
         self._shared: dict[Any, fx.Node] = {}
         self._last_argument: fx.Node | None = None
-        self._weights = self.argument("weights") if parent is None else None
+        self.arguments = {name: self.argument(name) for name in ("weights", "modes") if parent is None}
 
     def argument(self, name: str) -> fx.Node:
         last = self._last_argument
@@ -68,7 +72,7 @@ class Emitter:
     def method(self, name: str, /, *args: Any, **kwargs: Any) -> fx.Node:
         return self._node("call_method", name, name, args, kwargs)
 
-    def layer(self, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> fx.Node:
+    def submodule(self, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> fx.Node:
         name = self._fresh(name)
         self._holder.add_module(name, module)
         return self._node("call_module", name, name, args, kwargs)
@@ -108,6 +112,17 @@ class Emitter:
             self._shared[dtype] = self._node("get_attr", marker_name(dtype), marker_name(dtype), (), {})
         return self._shared[dtype]
 
+    def item(self, argument: str, index: int, name: str) -> fx.Node:
+        """An entry of the program's `weights` or `modes`."""
+        root = self.root
+        if (argument, index) not in root._shared:
+            node = root._node(
+                "call_function", operator.getitem, identifier(name), (root.arguments[argument], index), {}
+            )
+            node.meta["own_memory"] = True
+            root._shared[argument, index] = node
+        return root._shared[argument, index]
+
     def tensor(self, value: Value) -> fx.Node:
         node = self._tensor(value)
         node.meta["onnx_value"] = value
@@ -117,8 +132,7 @@ class Emitter:
         if value.node is not None:
             return value.node
         if value.weight is not None:
-            arguments = (self.root._weights, value.weight)
-            value.node = self.root._node("call_function", operator.getitem, identifier(value.name), arguments, {})
+            value.node = self.item("weights", value.weight, value.name)
             return value.node
         assert value.host is not None
         elements, shape = value.host.reshape(-1).tolist(), value.host.shape

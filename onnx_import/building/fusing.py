@@ -10,6 +10,7 @@ import tritonops
 from tritonops.autograd.blocks import block
 from tritonops.fusion.graph.nodes import arguments, become, name_of, nodes_in, only_user
 from tritonops.fusion.passes.pipeline import fuse_graph
+from tritonops.onnx_import.building.emitter import call_layer
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers import activations, reduction, shapes
 from tritonops.onnx_import.handlers.modes import BatchNorm
@@ -35,22 +36,19 @@ def _value(node: object) -> Value:
 
 
 def _describe(node: fx.Node) -> None:
-    """Only of weights are the sizes certain. Nothing writes to its inputs, unless it is a user's operator."""
+    """Only of weights are the sizes certain. Nothing writes to its inputs, unless it is the user's own."""
     value = _value(node)
     if value.weight is not None and value.element_type in FLOATS and value.sizes is not None:
         node.meta["example_value"] = torch.empty((), dtype=DTYPES[value.element_type], device="cpu").expand(value.sizes)  # type: ignore[arg-type]
-    if value.weight is not None:
-        node.meta["own_memory"] = True
-    node.meta["pure"] = node.op == "call_module" or str(getattr(node.target, "__module__", "")).startswith(
-        "tritonops.onnx_import"
-    )
+    is_handler = str(getattr(node.target, "__module__", "")).startswith("tritonops.onnx_import")
+    node.meta["pure"] = node.op == "call_module" or (is_handler and node.target is not call_layer)
 
 
 def _translate(module: fx.GraphModule, node: fx.Node) -> None:
     if node.op == "call_module" and isinstance(module.get_submodule(str(node.target)), BatchNorm):
         _translate_batch_norm(module.get_submodule(str(node.target)), node)  # type: ignore[arg-type]
     elif node.target in (tritonops.conv, tritonops.conv_transpose) and _value(node.args[1]).weight is not None:
-        node.meta["channels_last"] = True  # even after FSDP has laid the filter out otherwise
+        node.meta["channels_last"] = True  # although the filter is held channels-first, as anyone's is
     elif node.target is shapes.pad:
         _translate_pad(node)
     elif node.target is activations.softplus:
@@ -64,8 +62,8 @@ def _translate(module: fx.GraphModule, node: fx.Node) -> None:
 
 
 def _translate_batch_norm(layer: BatchNorm, node: fx.Node) -> None:
-    """The layer still decides, at each call, whether the norm is training."""
-    types = {_value(argument).element_type for argument in node.args}
+    """Its mode, the last argument, still decides at each call whether the norm is training."""
+    types = {_value(argument).element_type for argument in node.args[:5]}
     if layer.returns_statistics or len(types) > 1 or not types <= FLOATS.keys():
         return
     with node.graph.inserting_before(node):

@@ -1,4 +1,8 @@
-"""A whole model as one torch.fx module, called as `program(weights, *inputs)`."""
+"""A whole model as one torch.fx module, called as `program(weights, modes, *inputs)`.
+
+It holds no state but constants. `weights` are the held tensors, and then the layers if it calls any. `modes` say what
+`train` and `eval` have been called on.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +16,21 @@ from torch import fx
 
 import tritonops
 from tritonops.onnx_import import handlers  # noqa: F401  (fills the registry)
-from tritonops.onnx_import.building.batching import Batch
 from tritonops.onnx_import.building.builder import Build, Builder, Step
 from tritonops.onnx_import.building.emitter import Emitter
 from tritonops.onnx_import.building.fusing import fuse_program
 from tritonops.onnx_import.building.inference import declared_type
 from tritonops.onnx_import.building.values import Value, tensor_type
 from tritonops.onnx_import.errors import OnnxError, UnsupportedError
-from tritonops.onnx_import.files.parsing import ParsedModel
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.tensors import DTYPES, FLOATS
-from tritonops.onnx_import.weights import Held
 
 
 class Program(NamedTuple):
     module: fx.GraphModule
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    ranks: dict[int, int | None]  # of each layer's input
 
 
 def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], list[Step]]:
@@ -46,12 +48,14 @@ def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], lis
     return emit, builder.inline(build.model.graph, inputs), builder.steps
 
 
-def build_program(model: ParsedModel, held: Sequence[Held], dynamic_batch: bool, fuse: bool) -> Program:
-    inputs, outputs = tuple(map(Port.of, model.inputs)), tuple(map(Port.of, model.graph.outputs))
-    build = Build(model, held, Batch() if dynamic_batch else None)
+def build_program(build: Build, fuse: bool) -> Program:
+    """The module's `reads` lists the held tensors that it needs."""
+    inputs, outputs = tuple(map(Port.of, build.model.inputs)), tuple(map(Port.of, build.model.graph.outputs))
     emit, results, _ = walk(build, inputs)
     if build.problems:
         raise UnsupportedError(build.problems)
+    typed = zip(outputs, results, strict=True)
+    outputs = tuple(port if port.element_type else Port.of_proto(port.name, value.type) for port, value in typed)
     for port in inputs + outputs:
         if port.kind == "other" or (port.element_type and port.element_type not in DTYPES):
             raise OnnxError(f"the model takes or gives {port.name!r} as {port.type_text}, which torch does not have")
@@ -66,7 +70,9 @@ def build_program(model: ParsedModel, held: Sequence[Held], dynamic_batch: bool,
     module = emit.finish(returned)
     if fuse:
         fuse_program(module)
-    return Program(module, inputs, outputs)
+    read = (user.args[1] for user in emit.arguments["weights"].users)
+    module.reads = tuple(index for index in read if index < len(build.held))  # type: ignore[assignment, operator]
+    return Program(module, inputs, outputs, build.ranks)
 
 
 def _returned(emit: Emitter, port: Port, value: Value) -> fx.Node | Value:

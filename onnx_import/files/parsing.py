@@ -14,7 +14,7 @@ from onnx_ir.passes.common import InlinePass
 from tritonops.onnx_import import registry
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.files.reading import subgraphs
-from tritonops.onnx_import.files.storage import Body, bodies, stored_tensors
+from tritonops.onnx_import.files.storage import Body, bodies, graphs, stored_tensors
 from tritonops.onnx_import.limits import MAX_NESTING, MAX_NODES
 from tritonops.onnx_import.tensors import decode, from_numpy
 
@@ -67,6 +67,16 @@ def graphs_of(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.value
         elif attribute.type == ir.AttributeType.GRAPHS:
             yield from attribute.value or ()
+
+
+def constants(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value]]:
+    """Every initializer and Constant, with its value in the graph."""
+    for body in (graph, *graph.subgraphs()):
+        yield from ((value.const_value, value) for value in body.initializers.values() if value.const_value is not None)
+        for node in body:
+            attribute = node.attributes.get("value") if (node.domain, node.op_type) == ("", "Constant") else None
+            if attribute is not None and isinstance(attribute.value, ir.serde.TensorProtoTensor) and node.outputs:
+                yield attribute.value, node.outputs[0]
 
 
 def _check_names(model: onnx.ModelProto) -> None:
@@ -131,7 +141,7 @@ def _check_size(model: onnx.ModelProto) -> None:
 
 
 def _inlined_graph(proto: onnx.ModelProto, opsets: dict[str, int]) -> ir.Graph:
-    if any(body.sparse_initializer for body in bodies(proto.graph) if isinstance(body, onnx.GraphProto)):
+    if any(graph.sparse_initializer for graph in graphs(proto)):
         raise OnnxError("sparse initializers are not supported")
     for function in proto.functions:
         for entry in function.opset_import:

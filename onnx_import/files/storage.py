@@ -7,7 +7,7 @@ known by its ordinal: its place in `stored_tensors`.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from onnx import TensorProto
 
 from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.files.cutting import cut
 from tritonops.onnx_import.files.reading import Source, read_model, subgraphs
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
 from tritonops.onnx_import.tensors import DTYPES, STORAGE_DTYPES, decode, element_count, from_numpy
@@ -32,6 +33,11 @@ def bodies(*roots: Body) -> Iterator[Body]:
         for node in root.node:
             if node.attribute:
                 yield from bodies(*subgraphs(node))
+
+
+def graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph and its subgraphs, without the local functions."""
+    return [body for body in bodies(model.graph) if isinstance(body, onnx.GraphProto)]
 
 
 def stored_tensors(model: onnx.ModelProto) -> list[TensorProto]:
@@ -53,14 +59,18 @@ def clear_data(proto: TensorProto) -> None:
         proto.ClearField(field)
 
 
-def split_model(source: Source) -> tuple[bytes, dict[int, torch.Tensor]]:
-    """The serialized skeleton, and the tensors taken out of it by their ordinals."""
+def split_model(source: Source, outputs: Sequence[str] | None = None) -> tuple[bytes, dict[int, torch.Tensor]]:
+    """The serialized skeleton, and the tensors taken out of it by their ordinals. `outputs` cuts the graph first."""
     # The proto is freed before the arrays are made writable, so that the weights never exist three times.
-    skeleton, arrays = _take_arrays(*read_model(source))
+    skeleton, arrays = _take_arrays(*read_model(source), outputs)
     return skeleton, {ordinal: from_numpy(arrays.pop(ordinal)) for ordinal in list(arrays)}
 
 
-def _take_arrays(model: onnx.ModelProto, path: Path | None) -> tuple[bytes, dict[int, np.ndarray]]:
+def _take_arrays(
+    model: onnx.ModelProto, path: Path | None, outputs: Sequence[str] | None
+) -> tuple[bytes, dict[int, np.ndarray]]:
+    if outputs is not None:
+        cut(model.graph, outputs)
     _store_float_lists_as_tensors(model)
     arrays = {}
     for ordinal, proto in enumerate(stored_tensors(model)):

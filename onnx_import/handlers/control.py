@@ -75,7 +75,7 @@ def if_(ctx: NodeContext, condition: bool, *, then_branch: ir.Graph, else_branch
     if not isinstance(condition, fx.Node):
         return ctx.scope.inline(then_branch if condition else else_branch, [])
     then, otherwise = ctx.scope.subgraph(then_branch, []), ctx.scope.subgraph(else_branch, [])
-    call = ctx.emit.layer("branch", If(then.module, otherwise.module), condition, then.captures, otherwise.captures)
+    call = ctx.emit.submodule("branch", If(then.module, otherwise.module), condition, then.captures, otherwise.captures)
     return _results(ctx, call, [_common_type(*pair) for pair in zip(then.outputs, otherwise.outputs, strict=True)])
 
 
@@ -124,7 +124,7 @@ def loop(
         raise OnnxError("it has neither a trip count nor a condition, so it never ends")
     finals, steps = results[: len(state)], results[len(state) :]
     arguments = (limit, True if go is None else go, list(state), inner.captures, _blanks(ctx, steps, body))
-    call = ctx.emit.layer("loop", Loop(inner.module, not unchanged, shapes), *arguments, ctx.emit.device())
+    call = ctx.emit.submodule("loop", Loop(inner.module, not unchanged, shapes), *arguments, ctx.emit.device())
     types = [_common_type(*pair) for pair in zip(state, finals, strict=True)]
     return _results(ctx, call, [*types, *map(_stacked_type, steps)])
 
@@ -205,7 +205,7 @@ def batched_scan(
     inner = ctx.scope.subgraph(body, [*(_element_type(value, 0) for value in state), *elements])
     steps = inner.outputs[len(state) :]
     layer = BatchedScan(inner.module, _walks(len(scanned), None, directions), _walks(len(steps), None, None))
-    call = ctx.emit.layer("scan", layer, lengths, state, scanned, inner.captures, _blanks(ctx, steps, body))
+    call = ctx.emit.submodule("scan", layer, lengths, state, scanned, inner.captures, _blanks(ctx, steps, body))
     stacks = [_stacked_type(Value(_stacked_type(step))) for step in steps]
     return _results(ctx, call, [*(value.type for value in state), *stacks])
 
@@ -227,7 +227,7 @@ def scan(
     inner = ctx.scope.subgraph(body, [*(value.type for value in state), *elements])
     steps = inner.outputs[len(state) :]
     layer = Scan(inner.module, walks, _walks(len(steps), scan_output_axes, scan_output_directions))
-    call = ctx.emit.layer("scan", layer, state, scanned, inner.captures, _blanks(ctx, steps, body))
+    call = ctx.emit.submodule("scan", layer, state, scanned, inner.captures, _blanks(ctx, steps, body))
     return _results(ctx, call, [*(value.type for value in state), *map(_stacked_type, steps)])
 
 
@@ -253,5 +253,7 @@ def sequence_map(ctx: NodeContext, *inputs: Value, body: ir.Graph) -> list[Value
     inner = ctx.scope.subgraph(
         body, [kind.sequence_type.elem_type if kind and kind.HasField("sequence_type") else kind for kind in kinds]
     )
-    call = ctx.emit.layer("sequence_map", SequenceMap(inner.module, len(inner.outputs)), list(inputs), inner.captures)
+    call = ctx.emit.submodule(
+        "sequence_map", SequenceMap(inner.module, len(inner.outputs)), list(inputs), inner.captures
+    )
     return _results(ctx, call, [y.type and onnx.helper.make_sequence_type_proto(y.type) for y in inner.outputs])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,39 +14,29 @@ from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
 
-
-class Switchable(nn.Module):
-    """Does what its node says until `train` or `eval` is called; `mode` is None until then."""
-
-    def __init__(self, training: bool) -> None:
-        super().__init__()
-        self.training = training
-        self.mode: bool | None = None
-
-    def train(self, mode: bool = True) -> Self:
-        self.mode = mode
-        return super().train(mode)
+Mode = bool | None  # what `train` or `eval` has set; None until then, when a node does what the file says
 
 
-class BatchNorm(Switchable):
+class BatchNorm(nn.Module):
     """`momentum` is PyTorch's, one minus ONNX's. The running variance is the biased one.
 
     Only after `train()`, and only if they are the module's own buffers (`tracks`), are the statistics updated in
     place: as loaded, a model is a pure function of its inputs. With `returns_statistics` the new ones are returned.
     """
 
-    def __init__(self, eps: float, momentum: float, training: bool, tracks: bool, returns_statistics: bool) -> None:
-        super().__init__(training)
-        self.eps, self.momentum, self.tracks, self.returns_statistics = eps, momentum, tracks, returns_statistics
+    def __init__(self, eps: float, momentum: float, flagged: bool, tracks: bool, returns_statistics: bool) -> None:
+        super().__init__()
+        self.eps, self.momentum, self.flagged = eps, momentum, flagged
+        self.tracks, self.returns_statistics = tracks, returns_statistics
 
-    def forward(self, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Tensor | tuple[Tensor, ...]:
-        in_place = self.training and self.tracks and self.mode is not None
+    def forward(self, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, mode: Mode) -> Any:
+        training, in_place = self.flagged if mode is None else mode, bool(mode and self.tracks)
         dtype = x.dtype if x.dtype == scale.dtype == mean.dtype else torch.promote_types(x.dtype, torch.float32)
         # ONNX lets the input, the affine terms and the statistics each have a float type of their own.
-        copy = self.training and not in_place
+        copy = training and not in_place
         new_mean, new_var = mean.detach().to(dtype, copy=copy), var.detach().to(dtype, copy=copy)
-        scale, bias = self._affine(scale, bias, mean, var)
-        settings = (self.training, self.momentum, self.eps)
+        scale, bias = (scale, bias) if training else self._affine(scale, bias, mean, var)
+        settings = (training, self.momentum, self.eps)
         y = tritonops.batch_norm(
             x, new_mean, new_var, scale.to(dtype), bias.to(dtype), *settings, unbiased_running_var=False
         )
@@ -57,18 +47,19 @@ class BatchNorm(Switchable):
             return y
         return y, new_mean.to(mean.dtype, copy=True), new_var.to(var.dtype, copy=True)
 
-    def as_norm(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Norm:
+    def as_norm(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, mode: Mode) -> Norm:
         """What `forward` would do, for a fused block. The tensors are all of one type."""
-        if self.training and not (self.tracks and self.mode is not None):
+        training = self.flagged if mode is None else mode
+        if training and not (mode and self.tracks):
             return Norm(None, None, scale, bias, True, self.momentum, self.eps)
         if mean.requires_grad or var.requires_grad:
-            scale, bias = self._affine(scale, bias, mean, var)
+            scale, bias = (scale, bias) if training else self._affine(scale, bias, mean, var)
             mean, var = mean.detach(), var.detach()
-        return Norm(mean, var, scale, bias, self.training, self.momentum, self.eps, False)
+        return Norm(mean, var, scale, bias, training, self.momentum, self.eps, False)
 
     def _affine(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         """The same scale and bias, through which gradients reach statistics that the graph computes."""
-        if self.training or not (mean.requires_grad or var.requires_grad):
+        if not (mean.requires_grad or var.requires_grad):
             return scale, bias
         deviation = (var.to(torch.promote_types(var.dtype, torch.float32)) + self.eps).sqrt()
         shift = (mean.detach() - mean) / deviation * scale
@@ -78,15 +69,11 @@ class BatchNorm(Switchable):
         return f"eps={self.eps:g}, momentum={self.momentum:g}"
 
 
-class StatelessBatchNorm(BatchNorm):
-    """One that was exported without running statistics, as in weight standardization: it always takes the batch's."""
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(True)
-
-
 def _measures_mean(ctx: NodeContext) -> bool:
-    """Exporters give such a norm a mean and a variance that they compute, at times from a copy of its input."""
+    """Whether the norm was exported without running statistics, as in weight standardization.
+
+    Exporters give it a mean and a variance that they compute, at times from a copy of its input.
+    """
     mean = ctx.node.inputs[3]
     source = None if mean is None else mean.producer()
     if source is not None and source.op_type == "Squeeze" and source.inputs and source.inputs[0] is not None:
@@ -112,28 +99,28 @@ def batch_normalization(
         raise OnnxError("the outputs saved_mean and saved_var, whose meaning ONNX leaves open, are not supported")
     training = bool(training_mode) if ctx.opset >= 14 else any(output.name for output in ctx.node.outputs[1:])
     tracks = mean.weight is not None and var.weight is not None
-    kind = StatelessBatchNorm if training and _measures_mean(ctx) else BatchNorm
-    layer = kind(epsilon, 1 - momentum, training, tracks, ctx.uses(1) or ctx.uses(2))
+    mode = None if training and _measures_mean(ctx) else ctx.scope.mode(ctx.node)
+    layer = BatchNorm(epsilon, 1 - momentum, training, tracks, ctx.uses(1) or ctx.uses(2))
     flat = not spatial or x.rank == 1  # then every element of a sample is a channel
     arguments: list[Value | fx.Node] = [x, scale, bias, mean, var]
     if flat:
         rows = ctx.emit.method("reshape", x, ctx.emit.size(x, 0), -1)
         arguments = [rows, *(ctx.emit.method("view", value, -1) for value in arguments[1:])]
-    result = ctx.emit.layer("batch_norm", layer, *arguments)
+    result = ctx.emit.submodule("batch_norm", layer, *arguments, mode)
     outputs = ctx.unpack(result, 3) if layer.returns_statistics else [result]
     if flat:
         return [ctx.emit.method("reshape_as", y, like) for y, like in zip(outputs, (x, mean, var), strict=False)]
     return outputs
 
 
-class Dropout(Switchable):
+class Dropout(nn.Module):
     def __init__(self, returns_mask: bool) -> None:
-        super().__init__(training=False)
+        super().__init__()
         self.returns_mask = returns_mask
 
-    def forward(self, x: Tensor, ratio: float, training: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, ratio: float, training: bool, mode: Mode) -> Tensor | tuple[Tensor, Tensor]:
         """`training` is what the node says."""
-        drops = (training if self.mode is None else self.training) and ratio != 0
+        drops = (training if mode is None else mode) and ratio != 0
         if drops and not 0 < ratio < 1:
             raise OnnxError(f"Dropout's ratio must lie in [0, 1), got {ratio}")
         if not self.returns_mask:
@@ -150,7 +137,8 @@ def dropout(
 ) -> list[fx.Node]:
     """The masks follow `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for."""
     layer = Dropout(ctx.uses(1))
-    result = ctx.emit.layer("dropout", layer, x, 0.5 if ratio is None else ratio, training_mode or False)
+    settings = 0.5 if ratio is None else ratio, training_mode or False, ctx.scope.mode(ctx.node)
+    result = ctx.emit.submodule("dropout", layer, x, *settings)
     if not layer.returns_mask:
         return [result]
     y, mask = ctx.unpack(result)

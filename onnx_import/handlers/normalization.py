@@ -47,8 +47,7 @@ def layer_statistics(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tens
 @lower("InstanceNormalization", place="kernels")
 def instance_normalization(ctx: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> fx.Node:
     """As one group for each channel, which unlike `instance_norm` keeps the channels-last layout."""
-    channels = (scale.sizes and scale.sizes[0]) or ctx.emit.size(x, 1)
-    return ctx.call(tritonops.group_norm, x, channels, scale, bias, epsilon)
+    return ctx.call(tritonops.group_norm, x, ctx.emit.size(scale, 0), scale, bias, epsilon)
 
 
 @lower("GroupNormalization", since=21, place="kernels")

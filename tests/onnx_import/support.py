@@ -117,6 +117,12 @@ def small_network(batch="N"):
     return renamed(model, w="layers.0.weight", fc="fc.weight", bias="fc.bias", **norm)
 
 
+def export(network, x, path, dynamo, keep_batch_norm=False):
+    options = {"optimize": not keep_batch_norm} if dynamo else {"do_constant_folding": not keep_batch_norm}
+    torch.onnx.export(network.eval(), (torch.tensor(x),), path, dynamo=dynamo, verbose=False, **options)
+    return path
+
+
 def train_step(module, *inputs, rate=0.01):
     """One step of SGD in training mode, after which the module is in eval mode. The loss ignores the output's scale."""
     module.train()(*map(tensor, inputs)).square().mean().log().backward()

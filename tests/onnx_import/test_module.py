@@ -165,7 +165,7 @@ def test_exports_with_a_symbolic_batch():
 
 
 def test_code_reads_as_calls_of_the_public_ops():
-    assert "block(x, Conv(layers_0_weight, " in load(small_network()).code
+    assert "block(x, ConvLayer(layers_0_weight, " in load(small_network()).code
     code = load(small_network(), fuse=False).code
     assert "conv = tritonops.conv(x, layers_0_weight, None, padding = (1, 1))" in code
     assert "linear = tritonops.linear(dropout_0, fc_weight, fc_bias)" in code

@@ -8,19 +8,13 @@ import pytest
 import torch
 
 from tests.harness import DEVICE, on_kernels
-from tests.onnx_import.support import assert_same, floats, load, run, run_onnxruntime, tensor, train_step
+from tests.onnx_import.support import assert_same, export, floats, load, run, run_onnxruntime, tensor, train_step
 from tritonops import onnx_import
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 BOTH_EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 HEAVY = re.compile(r"aten::\w*(conv|pool|batch_norm|matmul|linear|mm$)")
-
-
-def export(network, x, path, dynamo, keep_batch_norm=False):
-    options = {"optimize": not keep_batch_norm} if dynamo else {"do_constant_folding": not keep_batch_norm}
-    torch.onnx.export(network.eval(), (torch.tensor(x),), path, dynamo=dynamo, verbose=False, **options)
-    return path
 
 
 def heavy_aten_calls(function):

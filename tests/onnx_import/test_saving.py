@@ -99,10 +99,10 @@ def test_saving_over_a_link_leaves_its_target(tmp_path):
     assert_same(run(tmp_path / "model.onnx", X), run(module, X))
 
 
-def test_a_weight_of_another_shape_is_refused(tmp_path):
+def test_a_bias_that_does_not_fit_its_weight_is_refused(tmp_path):
     module = load(small_network())
     module.fc.bias = torch.nn.Parameter(torch.zeros(7))
-    with pytest.raises(onnx_import.OnnxError, match=r"'fc.bias' now has shape \[7\]"):
+    with pytest.raises(onnx_import.OnnxError, match=r"its bias has 7 channels, but its weight 'fc\.weight' is for 5"):
         onnx_import.save(module, tmp_path / "model.onnx")
     assert not os.listdir(tmp_path)
 

@@ -176,11 +176,11 @@ def test_an_override_that_cannot_hold_is_refused(name, message):
         load(small_network(), trainable={name: True})
 
 
-def test_dotted_names_are_submodules_and_filters_are_channels_last():
+def test_dotted_names_are_submodules_and_filters_are_contiguous():
     module = load(small_network())
     assert parameter_names(module) == {"layers.0.weight", "bn.weight", "bn.bias", "fc.weight", "fc.bias"}
     assert set(module.state_dict()) - parameter_names(module) == {"bn.running_mean", "bn.running_var"}
-    assert module.get_submodule("layers.0").weight.is_contiguous(memory_format=torch.channels_last)
+    assert module.get_submodule("layers.0").weight.is_contiguous()
 
 
 HOSTILE = "x\"); raise SystemExit('ran')\n#"

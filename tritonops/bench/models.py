@@ -17,7 +17,7 @@ from tritonops.bench import twins
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted
 from tritonops.onnx_import.errors import OnnxError, first_line
-from tritonops.onnx_import.module import held_tensors
+from tritonops.onnx_import.module import program_call
 from tritonops.runtime import Launch, Target, record
 
 Tensor = torch.Tensor
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: Target) -> list[Call]:
     """Each call is planned, and then made on the PyTorch path, so that sizes which depend on values are right."""
-    program, calls = module._onnx_program, []
+    (program, weights, modes), calls = program_call(module), []
 
     class Walker(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
@@ -68,7 +68,6 @@ def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: T
                 )
             return value
 
-    weights = held_tensors(module)
     constants = {id(tensor) for tensor in (*weights, *program.buffers())}
 
     def _slimmed(value: Any) -> Any:
@@ -81,7 +80,7 @@ def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: T
     walker = Walker(program)
     walker.extra_traceback = False
     with torch.no_grad():
-        walker.run(weights, *inputs)
+        walker.run(weights, modes, *inputs)
     return calls
 
 

@@ -1,0 +1,81 @@
+"""Declares the types of a model's outputs anew, once its graph or the sizes of its weights have changed."""
+
+from __future__ import annotations
+
+import onnx
+
+from tritonops.onnx_import.building.builder import Build, Step
+from tritonops.onnx_import.building.program import walk
+from tritonops.onnx_import.building.values import Value
+from tritonops.onnx_import.errors import OnnxError, first_line
+from tritonops.onnx_import.files.parsing import ParsedModel, node_label
+from tritonops.onnx_import.files.storage import graphs, stored_tensors
+from tritonops.onnx_import.interface import Port
+from tritonops.onnx_import.weights import Held
+
+
+def onnx_objection(model: onnx.ModelProto) -> str | None:
+    """What ONNX's own inference objects to, if anything."""
+    try:
+        onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        return first_line(error)
+    return None
+
+
+def declare_outputs(model: onnx.ModelProto, empty: set[int], was_valid: bool) -> None:
+    """`empty` are the `id`s of the tensors whose values are not in `model` yet. Sizes that do not fit are refused."""
+    graph, before = model.graph, [Port.of_proto(output.name, output.type) for output in model.graph.output]
+    sizes = {tensor.name: tensor for tensor in graph.initializer}
+    for body in graphs(model):
+        for info in (*body.input, *body.value_info, *body.output):
+            if (tensor := sizes.get(info.name)) is not None:
+                info.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+        for info in (*body.value_info, *graph.output):
+            if info.type.tensor_type.HasField("shape") and info.name not in sizes:
+                info.type.tensor_type.ClearField("shape")
+
+    parsed = ParsedModel(model.SerializeToString(), {})
+    held = [Held("", ordinal) for ordinal, tensor in enumerate(stored_tensors(model)) if id(tensor) in empty]
+    _, results, steps = walk(Build(parsed, held), [Port.of(value) for value in parsed.inputs])
+    for step in steps:
+        _check_sizes(step)
+    if was_valid and (objection := onnx_objection(model)):
+        raise OnnxError(f"the model cannot be saved, as its sizes no longer fit each other: {objection}")
+
+    # ONNX's inference keeps the names of free sizes, and ours follows more of the arithmetic on shapes.
+    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
+    for output, old, theirs, ours in zip(graph.output, before, inferred, results, strict=True):
+        ports = [Port.of_proto("", kind) for kind in (theirs.type, ours.type) if kind is not None]
+        shapes = [port.shape for port in ports if port.shape is not None]
+        if old.shape is not None:
+            shapes.append(tuple(size if isinstance(size, str) else "?" for size in old.shape))
+        if not output.type.WhichOneof("value"):
+            output.type.CopyFrom(theirs.type if theirs.type.WhichOneof("value") else ours.type or theirs.type)
+        if shapes:
+            axes = zip(*(shape for shape in shapes if len(shape) == len(shapes[0])), strict=True)
+            shape = [next((n for n in axis if not str(n).startswith(("?", "unk__"))), None) for axis in axes]
+            output.type.CopyFrom(onnx.helper.make_tensor_type_proto(output.type.tensor_type.elem_type, shape))
+
+
+def _check_sizes(step: Step) -> None:
+    """The sizes that surgery changes, most of which ONNX's inference does not compare."""
+    node, (x, weight, bias, *_) = step.node, [(value or Value()).sizes for value in (*step.inputs, None, None, None)]
+    if node.domain or not weight:
+        return
+    pairs: list[tuple[str, int | None, int | None]] = []
+    if node.op_type in ("Conv", "ConvTranspose") and len(weight) > 2 and weight[1] is not None:
+        sides = (weight[0], weight[1] * node.attributes.get_int("group", 1))
+        takes, gives = sides if node.op_type == "ConvTranspose" else sides[::-1]
+        pairs = [("input", x[1] if x else None, takes), ("bias", bias[0] if bias else None, gives)]
+    elif node.op_type == "Gemm" and len(weight) == 2 and not node.attributes.get_int("transA"):
+        gives, takes = weight if node.attributes.get_int("transB") else weight[::-1]
+        pairs = [("input", x[-1] if x else None, takes), ("bias", bias[-1] if bias and bias[-1] != 1 else None, gives)]
+    elif node.op_type in ("BatchNormalization", "InstanceNormalization") and x and len(x) > 1 and len(weight) == 1:
+        pairs = [("input", x[1], weight[0]), ("bias", bias[0] if bias else None, weight[0])]
+    for what, size, wanted in pairs:
+        if None not in (size, wanted) and size != wanted:
+            raise OnnxError(
+                f"node {node_label(node)!r} ({node.op_type}) cannot be saved: its {what} has {size} channels, "
+                f"but its weight {getattr(node.inputs[1], 'name', '')!r} is for {wanted}"
+            )

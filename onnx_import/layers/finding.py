@@ -1,0 +1,254 @@
+"""Finds the nodes that own weights, and gives each a place among the module's submodules."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from tritonops.onnx_import import registry
+from tritonops.onnx_import.files.parsing import ParsedModel, constants, node_label
+from tritonops.onnx_import.tensors import FLOATS
+from tritonops.onnx_import.weights import Held, Path, key_path
+
+SLOTS = ("weight", "bias", "running_mean", "running_var")
+_PLAIN = ("INT", "INTS", "FLOAT", "STRING")
+
+
+class Call(NamedTuple):
+    """One use of a layer. It starts at input `slot` of `first`, and ends at `last`: that node, or a MatMul's Add."""
+
+    first: ir.Node
+    slot: int
+    last: ir.Node
+
+
+class LayerSpec(NamedTuple):
+    key: str  # for `get_submodule`
+    op_type: str
+    tensors: dict[str, int]  # for each of `SLOTS` that it has, the index among the held tensors
+    settings: dict[str, Any]  # the node's attributes; for a MatMul or Gemm, also how the weight lies
+    calls: list[Call]
+    shared: frozenset[int]  # those of its tensors that other nodes read too
+
+
+class _Source(NamedTuple):
+    """A held tensor as a node reads it."""
+
+    index: int  # type: ignore[assignment]
+    name: str
+    transposed: bool = False
+
+
+class _Weights:
+    """Which values of a graph are held tensors, looking through Identity and a matrix's Transpose."""
+
+    def __init__(self, model: ParsedModel, held: Sequence[Held]) -> None:
+        self.model, self.protos = model, [model.protos[entry.ordinal] for entry in held]
+        sources = [(_Source(index, entry.key), entry) for index, entry in enumerate(held)]
+        self.copies = {reader: source for source, entry in sources for reader in entry.copied_for}
+        by_ordinal = {entry.ordinal: source for source, entry in sources if not entry.copied_for}
+        self.stored = {value: tensor for tensor, value in constants(model.graph)}
+        ordinals = {value: model.ordinal(tensor) for value, tensor in self.stored.items()}
+        self.values: dict[Any, _Source] = {value: by_ordinal[n] for value, n in ordinals.items() if n in by_ordinal}
+        self.readers: dict[int, set[ir.Node | None]] = collections.defaultdict(set)
+        for node in model.graph.all_nodes():
+            for slot in range(len(node.inputs)):
+                if source := self.at(node, slot):
+                    self._read(node, slot, source)
+        for value, source in self.values.items():
+            self.readers[source.index].update([None] * value.is_graph_output())
+
+    def _read(self, node: ir.Node, slot: int, source: _Source) -> None:
+        op_type = "" if node.domain or not node.outputs else node.op_type
+        if op_type == "Identity":
+            # Exporters merge equal weights, and leave the others' names on Identity nodes.
+            name = node.outputs[0].name or ""
+            self.values[node.outputs[0]] = source._replace(name=name) if name.endswith(SLOTS) else source
+        elif op_type == "Transpose" and len(self.sizes(source)) == 2 and _attributes(node).get("perm") != (0, 1):
+            self.values[node.outputs[0]] = source._replace(transposed=not source.transposed)
+        elif op_type != "Shape" and (op_type, slot) != ("CastLike", 1):
+            self.readers[source.index].add(node)
+
+    def at(self, node: ir.Node, slot: int) -> _Source | None:
+        copy = self.copies.get((node.outputs[0].name or "", slot)) if node.outputs else None
+        return copy or (self.values.get(node.inputs[slot]) if slot < len(node.inputs) else None)
+
+    def sizes(self, source: _Source) -> list[int]:
+        return list(self.protos[source.index].dims)
+
+    def is_left_out(self, node: ir.Node, slot: int, fill: int) -> bool:
+        """Whether an input is missing, or is the ones or zeros that exporters write in its place."""
+        value = node.inputs[slot] if slot < len(node.inputs) else None
+        while value is not None and value not in self.stored:
+            source = value.producer()
+            if source is None or source.op_type not in ("Expand", "Cast", "CastLike", "Identity"):
+                return source is not None and _attributes(source) == {"value_float": fill}
+            value = source.inputs[0]
+        return value is None or (
+            value not in self.values and bool((self.model.values(self.stored[value]) == fill).all())
+        )
+
+
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    """Without tensors and graphs, which no layer has."""
+    values = {name: tuple(a.value) if isinstance(a.value, list) else a.value for name, a in node.attributes.items()}
+    return {name: value for name, value in values.items() if node.attributes[name].type.name in _PLAIN}
+
+
+class _Found(NamedTuple):
+    call: Call
+    sources: dict[str, _Source]
+    settings: dict[str, Any]
+
+
+def _inputs_as_slots(node: ir.Node, weights: _Weights) -> _Found | None:
+    """For the operators whose inputs are the data and then `SLOTS`."""
+    sources = {}
+    for position, slot in enumerate(SLOTS, 1):
+        if source := weights.at(node, position):
+            sources[slot] = source
+        elif not weights.is_left_out(node, position, int(slot == "weight")):
+            return None
+    return _Found(Call(node, 0, node), sources, _attributes(node))
+
+
+def _convolution(node: ir.Node, weights: _Weights) -> _Found | None:
+    found = _inputs_as_slots(node, weights)
+    if found is None or "weight" not in found.sources or len(weights.sizes(found.sources["weight"])) < 3:
+        return None
+    same = str(found.settings.get("auto_pad")).startswith("SAME")
+    return (
+        None
+        if found.settings.get("output_shape") or (same and any(found.settings.get("output_padding", ())))
+        else found
+    )
+
+
+def _linear(node: ir.Node, weights: _Weights) -> _Found | None:
+    found = _inputs_as_slots(node, weights)
+    if found is None or "weight" not in found.sources or found.settings.pop("transA", 0):
+        return None
+    call, sources, settings = found
+    settings["fan_in_fan_out"] = bool(settings.pop("transB", 0)) == sources["weight"].transposed
+    rows, columns = weights.sizes(sources["weight"])
+    width = [columns if settings["fan_in_fan_out"] else rows]
+    uses = list(node.outputs[0].uses())
+    if node.op_type == "MatMul" and len(uses) == 1 and not node.outputs[0].is_graph_output():
+        add, slot = uses[0]
+        bias = weights.at(add, 1 - slot) if (add.domain, add.op_type, add.graph) == ("", "Add", node.graph) else None
+        if bias and weights.sizes(bias) == width:
+            call, sources["bias"] = Call(node, 0, add), bias
+    return _Found(call, sources, settings) if "bias" not in sources or weights.sizes(sources["bias"]) == width else None
+
+
+def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
+    found = _inputs_as_slots(node, weights)
+    if found is None or any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+        return None
+    (sizes,) = {tuple(weights.sizes(source)) for source in found.sources.values()}
+    if node.op_type == "BatchNormalization":
+        flagged = found.settings.pop("training_mode", 0) or any(output.name for output in node.outputs[1:])
+        found.settings["training"] = bool(flagged)
+        return found if len(sizes) == 1 and {"running_mean", "running_var"} <= found.sources.keys() else None
+    if node.op_type in ("LayerNormalization", "RMSNormalization"):  # their weights may also be broadcast
+        axis = found.settings.get("axis", -1)
+        return found if 1 not in sizes and (axis >= 0 or len(sizes) == -axis) else None
+    return found if node.op_type != "GroupNormalization" or weights.model.opsets[""] >= 21 else None
+
+
+def _embedding(node: ir.Node, weights: _Weights) -> _Found | None:
+    table = weights.at(node, 0)
+    if table is None or table.transposed or len(weights.sizes(table)) != 2 or _attributes(node).get("axis", 0):
+        return None
+    return _Found(Call(node, 1, node), {"weight": table}, {})
+
+
+_FINDERS: dict[str, Callable[[ir.Node, _Weights], _Found | None]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
+    **dict.fromkeys(("Gemm", "MatMul"), _linear),
+    **{f"{name}Normalization": _norm for name in ("Batch", "Instance", "Group", "Layer", "RMS")},
+    "Gather": _embedding,
+}
+
+
+def _find(node: ir.Node, weights: _Weights) -> _Found | None:
+    handler = registry.find_handler("", node.op_type, weights.model.opsets.get("", 0))
+    if node.domain or node.op_type not in _FINDERS or (handler and not handler.lowers):  # the user's own meaning
+        return None
+    with contextlib.suppress(ValueError, TypeError, LookupError):  # the builder says what is wrong with such a node
+        if found := _FINDERS[node.op_type](node, weights):
+            (element_type,) = {weights.protos[source.index].data_type for source in found.sources.values()}
+            is_upright = "fan_in_fan_out" in found.settings or not any(s.transposed for s in found.sources.values())
+            return found if element_type in FLOATS and is_upright else None
+    return None
+
+
+class _Places:
+    """The paths that are taken by tensors, by layers, and by the folders above either."""
+
+    def __init__(self, held: Sequence[Held], is_reserved: Callable[[str, int], bool]) -> None:
+        self.is_reserved = is_reserved
+        self.ends: set[Path] = set()
+        self.contents: dict[Path, set[str]] = collections.defaultdict(set)
+        self.repeats: collections.Counter[str] = collections.Counter()
+        self.paths = [tuple(entry.key.split(".")) for entry in held]
+        for path in self.paths:
+            self._take(path)
+
+    def _take(self, path: Path) -> None:
+        self.ends.add(path)
+        for depth in range(1, len(path)):
+            self.contents[path[:depth]].add(path[depth])
+
+    def _is_free(self, path: Path, own: Iterable[str] = ()) -> bool:
+        blocked = any(path[: depth + 1] in self.ends for depth in range(len(path)))
+        return bool(path) and not blocked and self.contents.get(path, set()) <= set(own)
+
+    def choose(self, found: _Found) -> str:
+        """A prefix of the layer's weights that holds nothing else, or else the node's name."""
+        for source in found.sources.values():
+            path = () if source.name.startswith("/") else key_path(source.name, self.is_reserved)[:-1]
+            homes = [(slot, self.paths[source.index]) for slot, source in found.sources.items()]
+            own = [home[-1] for slot, home in homes if home[:-1] == path and _may_keep(slot, home[-1])]
+            if self._is_free(path, own):
+                break
+        else:
+            name = node_label(found.call.first)
+            path = key_path(name, self.is_reserved)
+            while not self._is_free(path):
+                self.repeats[name] += 1
+                path = key_path(f"{name}_{self.repeats[name]}".replace(".", "_"), self.is_reserved)
+        self._take(path)
+        return ".".join(path)
+
+
+def _may_keep(slot: str, name: str) -> bool:
+    """Whether a layer can hold the tensor for `slot` under `name`, without hiding an attribute of its own."""
+    words = ("stride", "padding", "dilation", "groups", "transposed", "eps", "momentum", "affine")
+    return name == slot or name not in (*SLOTS, *words)
+
+
+def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[[str, int], bool]) -> list[LayerSpec]:
+    """In the order of the graph. Nodes that differ only in their data are calls of one layer."""
+    weights, places = _Weights(model, held), _Places(held, is_reserved)
+    layers: dict[str, LayerSpec] = {}
+    for node in model.graph.all_nodes():
+        if found := _find(node, weights):
+            identity = repr((node.op_type, found.sources, found.settings))
+            if identity not in layers:
+                tensors = {slot: source.index for slot, source in found.sources.items()}
+                layers[identity] = LayerSpec(
+                    places.choose(found), node.op_type, tensors, found.settings, [], frozenset()
+                )
+            layers[identity].calls.append(found.call)
+    specs = []
+    for spec in layers.values():
+        nodes = {node for call in spec.calls for node in (call.first, call.last)}
+        specs.append(
+            spec._replace(shared=frozenset(i for i in spec.tensors.values() if not weights.readers[i] <= nodes))
+        )
+    return specs

@@ -1,0 +1,365 @@
+"""Layers as a user of torch treats them: hooks, modes, replacements, pruning, and saving the result."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import onnx
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import tritonops
+from tests.harness import DEVICE, on_kernels
+from tests.onnx_import.support import assert_same, floats, ints, load, parse, renamed, run, run_onnxruntime, tensor
+from tritonops import onnx_import
+
+X = floats(4, 3, 6, 6)
+GRAPH = """(float[N, 3, 6, 6] x) => (float[N, 5] y) {{
+    [first] c = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (x, w)
+    [second] n = BatchNormalization (c, s, t, m, v)
+    r = Relu (n)  p = GlobalAveragePool (r)  f = Flatten (p)  [third] {head}
+}}"""
+KEYS = {"w": "conv.weight", "a": "fc.weight", "b": "fc.bias"}
+KEYS |= {"s": "bn.weight", "t": "bn.bias", "m": "bn.running_mean", "v": "bn.running_var"}
+# As different exporters name things: the names of the tensors, the head's nodes, and where the three layers then are.
+STYLES = {
+    "named": (KEYS, "y = Gemm <transB = 1> (f, a, b)", ("conv", "bn", "fc")),
+    "folded": (
+        KEYS | {"w": "onnx::Conv_1", "a": "onnx::MatMul_6"},
+        "h = MatMul (f, a)  y = Add (b, h)",
+        ("first", "bn", "fc"),
+    ),
+    "unnamed": ({}, "u = Transpose (a)  y = Gemm (f, u, b)", ("first", "second", "y")),
+    "paddle": (
+        {name: f"{key.split('.')[0]}.w_{name}" for name, key in KEYS.items()},
+        "h = MatMul (f, a)  y = Add (h, b)",
+        ("conv", "bn", "fc"),
+    ),
+}
+
+
+class Pair:
+    """An imported network beside the same one in plain torch."""
+
+    def __init__(self, style, **options):
+        names, head, self.keys = STYLES[style]
+        layers = [nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.Linear(4, 5)]
+        between = [("relu", nn.ReLU()), ("pool", nn.AdaptiveAvgPool2d(1)), ("flat", nn.Flatten())]
+        self.plain = nn.Sequential(OrderedDict([("conv", layers[0]), ("bn", layers[1]), *between, ("fc", layers[2])]))
+        for vector in (layers[1].weight, layers[1].bias, layers[1].running_mean, layers[1].running_var):
+            nn.init.uniform_(vector, 0.5, 1.5)
+        arrays = {name: self.plain.state_dict()[key].numpy() for name, key in KEYS.items()}
+        arrays["a"] = arrays["a"].T if "MatMul" in head else arrays["a"]
+        self.file = renamed(parse(GRAPH.format(head=head), **arrays), **names)
+        self.model, self.plain = load(self.file, **options), self.plain.to(DEVICE).eval()
+
+    def layers(self, index):
+        return self.model.get_submodule(self.keys[index]), self.plain.get_submodule(("conv", "bn", "fc")[index])
+
+    def replace(self, index, make):
+        for net, key, old in zip(
+            (self.model, self.plain), (self.keys, ("conv", "bn", "fc")), self.layers(index), strict=True
+        ):
+            torch.manual_seed(1)
+            setattr(net, key[index], make(old).to(DEVICE).train(net.training))
+
+    def step(self, x=X):
+        for net in (self.model, self.plain):
+            net.zero_grad()
+            net(tensor(x)).square().mean().backward()
+            assert all(p.grad is not None for p in net.parameters() if p.requires_grad), "a parameter is left behind"
+            torch.optim.SGD(net.parameters(), 0.1).step()
+
+    def assert_alike(self, folder=None, x=X):
+        expected = run(self.plain, x)
+        assert_same(run(self.model, x), expected, 1e-4)
+        if folder:
+            assert_same(saved_results(self.model, folder, x), expected, 1e-4)
+
+
+def saved_results(module, folder, *inputs):
+    onnx_import.save(module, folder / "saved.onnx")
+    onnx.checker.check_model(folder / "saved.onnx", full_check=True)
+    results = run_onnxruntime(folder / "saved.onnx", *inputs)
+    for output, result in zip(onnx.load(folder / "saved.onnx").graph.output, results, strict=True):
+        declared = [dim.dim_value or dim.dim_param for dim in output.type.tensor_type.shape.dim]
+        assert declared[1:] == list(result.shape[1:]) and declared[0] in ("N", len(result))
+    assert_same(run(folder / "saved.onnx", *inputs), results, 1e-4)
+    return results
+
+
+@pytest.fixture(params=STYLES)
+def pair(request):
+    return Pair(request.param)
+
+
+def test_layers_are_torchs_and_keys_are_the_files(pair):
+    for index in range(3):
+        ours, theirs = pair.layers(index)
+        assert (
+            isinstance(ours, type(theirs))
+            and ours.extra_repr().split(", eps")[0] == theirs.extra_repr().split(", eps")[0]
+        )
+        assert len(list(ours.parameters())) == len(list(theirs.parameters()))
+    assert set(pair.model.state_dict()) == {tensor.name for tensor in pair.file.graph.initializer}
+    assert set(dict(pair.model.named_parameters())) <= set(pair.model.state_dict())
+    pair.model.load_state_dict(safetensors.torch.load(safetensors.torch.save(pair.model.state_dict())))
+    assert len(nn.utils.parameters_to_vector(pair.model.parameters())) == 108 + 8 + 25
+    assert "call_layer" not in pair.model.code
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_hooks_see_and_change_values_and_gradients(pair, index):
+    seen, handles = [], []
+    for layer in pair.layers(index):
+        handles.append(layer.register_forward_pre_hook(lambda layer, inputs: inputs[0] + 1))
+        handles.append(layer.register_forward_hook(lambda layer, inputs, output: seen.append(output) or 2 * output))
+        if index:
+            handles.append(layer.register_full_backward_hook(lambda layer, dx, dy: seen.append(dx[0])))
+    pair.step()
+    assert len(seen) == (4 if index else 2)
+    torch.testing.assert_close(seen[: len(seen) // 2], seen[len(seen) // 2 :], rtol=1e-4, atol=1e-4)
+    with pytest.raises(onnx_import.OnnxError, match=f"{pair.keys[index]!r}.*hook"):
+        onnx_import.save(pair.model, "never written")
+    for handle in handles:
+        handle.remove()
+    pair.assert_alike()
+    assert "call_layer" not in pair.model.code
+
+
+def test_a_new_head_trains_on_the_kernels_and_the_rest_stays_fused(pair, tmp_path):
+    pair.replace(2, lambda old: nn.Linear(old.in_features, 2))
+    pair.model = pickle.loads(pickle.dumps(pair.model))
+    with on_kernels(target=None):
+        pair.step()
+    pair.assert_alike(tmp_path)
+    assert ("conv", "batch_norm", "relu") in [entry.steps for entry in tritonops.explain(pair.model, tensor(X)).fused]
+
+
+@pytest.mark.parametrize(
+    ("index", "make"),
+    [
+        (2, nn.Identity),
+        (2, lambda: nn.Linear(4, 3, bias=False)),
+        (2, lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 6), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 2))),
+        (2, lambda: nn.Sequential(nn.LayerNorm(4), nn.SiLU(), nn.LeakyReLU(0.3), nn.Linear(4, 2), nn.Softmax(1))),
+        (0, lambda: nn.Conv2d(3, 4, (2, 3), padding="same", dilation=(3, 2))),
+        (0, lambda: nn.ConvTranspose2d(3, 4, 3, stride=2, padding=1, output_padding=1)),
+        (0, lambda: tritonops.nn.Conv2d(3, 4, 2, stride=2, padding=((1, 0), (0, 2)))),
+        (1, lambda: nn.InstanceNorm2d(4)),
+        (1, lambda: nn.BatchNorm2d(4, eps=0.1, affine=False)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_other_replacements_run_and_save(index, make, tmp_path):
+    pair = Pair("folded")
+    pair.replace(index, lambda old: make())
+    pair.step()
+    pair.assert_alike(tmp_path)
+
+
+def test_a_stem_for_other_channels_changes_the_input(tmp_path):
+    pair = Pair("named")
+    pair.replace(0, lambda old: nn.Conv2d(1, 4, 3))
+    pair.assert_alike(tmp_path, X[:, :1])
+
+
+def test_parameters_of_another_size_and_changed_settings(pair, tmp_path):
+    for layer in pair.layers(2):
+        axis = int(getattr(layer, "fan_in_fan_out", False))
+        layer.weight, layer.bias = (
+            nn.Parameter(layer.weight.narrow(axis, 0, 3).clone()),
+            nn.Parameter(layer.bias[:3].clone()),
+        )
+    pair.assert_alike(tmp_path)
+    for layer in pair.layers(0):
+        layer.weight = nn.Parameter(layer.weight[:, :, :2].clone())
+    pair.assert_alike(tmp_path)
+    assert "call_layer" not in pair.model.code
+    for conv, norm in zip(pair.layers(0), pair.layers(1), strict=True):
+        conv.stride, conv.bias, norm.eps = (2, 1), nn.Parameter(tensor(floats(4))), 0.5
+    pair.step()
+    pair.assert_alike(tmp_path)
+
+
+def test_what_save_cannot_express_is_refused_by_name(tmp_path):
+    for index, make, message in [
+        (2, LowRank, "'fc', a LowRank, .* forward of its own"),
+        (2, lambda old: nn.Sequential(old, nn.Mish()), "'fc.1', a Mish"),
+        (0, lambda old: nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"), "'conv', a Conv2d.*reflect"),
+        (1, lambda old: nn.GroupNorm(2, 4), "'bn'.*needs opset 21"),
+        (0, lambda old: nn.Conv2d(3, 6, 3), "'second'.* 6 channels"),
+        (2, lambda old: nn.Linear(7, 2), "'third'.* 4 channels"),
+    ]:
+        pair = Pair("named")
+        pair.replace(index, make)
+        with pytest.raises(onnx_import.OnnxError, match=message):
+            onnx_import.save(pair.model, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+class LowRank(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Linear(base.in_features, 2, bias=False), nn.Linear(2, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+    def merged(self):
+        self.base.weight.data += self.up.weight @ self.down.weight
+        return self.base
+
+
+def test_a_low_rank_adapter_trains_merges_and_saves(pair, tmp_path):
+    pair.replace(2, LowRank)
+    pair.model = copy.deepcopy(pair.model)
+    pair.step()
+    pair.assert_alike()
+    pair.replace(2, LowRank.merged)
+    pair.assert_alike(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), parametrizations.weight_norm]
+)
+def test_computed_weights_train_and_save(pair, change, tmp_path):
+    for layer in pair.layers(0):
+        change(layer)
+    for net in (pair.model, pair.plain) * 2:
+        net.zero_grad()
+        net(tensor(X)).square().mean().backward()
+        torch.optim.SGD(net.parameters(), 0.1).step()
+    assert_same(saved_results(pair.model, tmp_path, X), run(pair.plain, X), 1e-4)
+    for layer in filter(prune.is_pruned, pair.layers(0)):
+        prune.remove(layer, "weight")
+        assert set(pair.model.state_dict()) == {tensor.name for tensor in pair.file.graph.initializer}
+    pair.assert_alike(tmp_path)
+
+
+def test_batch_norm_is_frozen_measured_and_synchronized(pair, tmp_path):
+    for net, norm in zip((pair.model, pair.plain), pair.layers(1), strict=True):
+        net.train()
+        norm.eval().requires_grad_(False)
+    pair.step()
+    pair.assert_alike()
+    assert "call_layer" not in pair.model.code
+    for net in (pair.model, pair.plain):
+        torch.optim.swa_utils.update_bn([tensor(X), tensor(2 * X + 1)], net.eval())
+    pair.layers(1)[1].running_var *= 143 / 144  # ONNX's is biased
+    pair.assert_alike(tmp_path)
+    for convert in (tritonops.nn.SyncBatchNorm, nn.SyncBatchNorm):
+        converted = convert.convert_sync_batchnorm(copy.deepcopy(pair.model)).double().float().eval()
+        assert type(converted.get_submodule(pair.keys[1])) is convert
+        assert len(list(converted.parameters())) == 5
+        assert_same(saved_results(converted, tmp_path, X), run(pair.plain, X), 1e-4)
+
+
+def test_an_edited_model_compiles_exports_and_follows_its_dtype():
+    pair = Pair("folded")
+    pair.replace(2, lambda old: nn.Linear(4, 2))
+    for layer in pair.layers(0):
+        layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    compiled = torch.compile(copy.deepcopy(pair.model), fullgraph=True, backend="eager")
+    exported = torch.export.export(copy.deepcopy(pair.model), (tensor(X),)).module()
+    for module in (compiled, exported, pair.model):
+        assert_same(run(module, X), run(pair.plain, X), 1e-4)
+    assert_same(run(pair.model.double(), X.astype(float)), run(pair.plain.double(), X.astype(float)), 1e-6)
+
+
+def test_a_weight_that_others_read_stays_when_its_layer_goes(tmp_path):
+    text = """(int64[N, 2] x) => (float[N, 2, 6] y) {
+        e = Gather (table, x)  h = MatMul (e, w)  a = Add (h, b)  same = Identity (b)  g = MatMul (a, w2)
+        k = Add (g, same)  tied = Transpose (table)  [head] y = MatMul (k, tied)
+    }"""
+    model = parse(text, table=floats(6, 3), w=floats(3, 3), w2=floats(3, 3, seed=1), b=floats(3))
+    module, x = load(renamed(model, table="embed.weight", b="one.bias", same="two.bias")), ints(0, 5)[None]
+    module.embed, module.one = nn.Embedding(9, 3).to(DEVICE), nn.Linear(3, 3).to(DEVICE)
+    expected = (module.one(module.embed(tensor(x))) @ tensor(floats(3, 3, seed=1)) + tensor(floats(3))) @ tensor(
+        floats(6, 3)
+    ).T
+    assert_same(run(copy.deepcopy(module), x), [expected.detach().cpu().numpy()])
+    assert_same(saved_results(module, tmp_path, x), [expected.detach().cpu().numpy()])
+
+
+@pytest.mark.parametrize(
+    ("node", "shapes", "kind"),
+    [
+        ('Conv <auto_pad = "SAME_LOWER", strides = [2], group = 2> (x, w, b)', [(4, 2, 2), (4,)], nn.Conv1d),
+        (
+            "ConvTranspose <pads = [1, 0], strides = [2], output_padding = [1]> (x, w, b)",
+            [(4, 3, 2), (3,)],
+            nn.ConvTranspose1d,
+        ),
+        ("InstanceNormalization <epsilon = 0.1> (x, w, b)", [(4,), (4,)], nn.InstanceNorm1d),
+        ("GroupNormalization <num_groups = 2> (x, w, b)", [(4,), (4,)], nn.GroupNorm),
+        ("LayerNormalization <axis = 1> (x, w, b)", [(4, 5), (4, 5)], nn.LayerNorm),
+        ("RMSNormalization (x, w)", [(5,), (5,)], nn.RMSNorm),
+        ("Gemm <alpha = 2.0, beta = 3.0> (flat, w, b)", [(20, 3), (3,)], nn.Linear),
+    ],
+)
+def test_each_kind_of_layer_computes_its_node(node, shapes, kind):
+    text = f"(float[2, 4, 5] x) => (float[] y) {{ flat = Flatten (x)  y = {node} }}"
+    model = renamed(parse(text, 23, w=floats(*shapes[0]), b=floats(*shapes[1])), w="layer.weight", b="layer.bias")
+    module, seen = load(model), []
+    module.layer.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    assert_same(run(module, floats(2, 4, 5)), run_onnxruntime(model, floats(2, 4, 5)))
+    assert isinstance(module.layer, kind) and len(seen) == 1
+
+
+def test_a_layer_in_a_loop_is_called_at_each_step_and_saved(tmp_path):
+    model = parse(
+        """(float[2, 3] x) => (float[2, 3] y) {
+            y = Loop (count, , x) <body = step (int64 i, bool go, float[2, 3] h) => (bool on, float[2, 3] g) {
+                on = Identity (go)  [cell] g = MatMul (h, w)
+            }>
+        }""",
+        count=ints(3)[0],
+        w=floats(3, 3),
+    )
+    module, x = load(model), floats(2, 3)
+    module.cell = cell = nn.Linear(3, 3).to(DEVICE)
+    onnx_import.save(module, tmp_path / "saved.onnx")
+    for results in (run(module, x), run_onnxruntime(tmp_path / "saved.onnx", x)):
+        assert_same(results, run(nn.Sequential(cell, cell, cell), x))
+
+
+def test_a_group_of_layers_says_that_it_is_never_called():
+    model = renamed(Pair("named").file, **{"fc.weight": "head.1.weight", "fc.bias": "head.1.bias"})
+    module = load(model)
+    with pytest.warns(UserWarning, match="hooks never run"):
+        module.head.register_forward_hook(print)
+    with pytest.raises(onnx_import.OnnxError, match=r"'head' is no layer.*head\.1"):
+        module.head = nn.Linear(4, 2)
+    module.head[-1] = nn.Linear(4, 2).to(DEVICE)
+    assert run(module, X)[0].shape == (4, 2)
+    with pytest.warns(UserWarning, match="not its forward"):
+        module.head = nn.Sequential(nn.Dropout(), nn.Linear(4, 3)).to(DEVICE)
+    assert run(module, X)[0].shape == (4, 3)
+
+
+def test_outputs_cut_the_graph(tmp_path):
+    pair = Pair("named", outputs=["f", "c"])
+    expected = [*run(pair.plain[:-1], X), *run(pair.plain.conv, X)]
+    assert pair.model.output_names == ("f", "c") and not hasattr(pair.model, "fc")
+    assert_same(run(pair.model, X), expected)
+    assert_same(saved_results(copy.deepcopy(pair.model), tmp_path, X), expected)
+
+
+def test_a_cut_drops_the_inputs_and_unsupported_nodes_behind_it():
+    model = parse("(float[2] a, float[2] b) => (float[2] y) { [negate] h = Neg (a)  y = local.Unknown (h, b) }")
+    assert_same(run(load(model, outputs=["h"]), floats(2)), [-floats(2)])
+    for outputs, message in [(["negate"], r"did you mean one of \['h'\]"), ([], "at least one"), (["h", "h"], "once")]:
+        with pytest.raises(onnx_import.OnnxError, match=message):
+            load(model, outputs=outputs)
+    with pytest.raises(TypeError, match="list of names"):
+        load(model, outputs="h")
+
+
+def test_training_in_float16_warns():
+    with pytest.warns(UserWarning, match="dtype=torch.float32.*autocast"):
+        Pair("named", dtype=torch.float16).model.train()
