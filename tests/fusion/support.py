@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import types
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 import tritonops
 from tests.harness import DEVICE, on_kernels
+from tritonops.fusion.capturing import Captures, Refusal
 
 ATEN_LAYERS = ("conv", "pool", "batch_norm", "layer_norm", "group_norm", "mm", "softmax")
 
@@ -109,6 +112,23 @@ def fused(model, *inputs, **keywords):
     """Each fused call, as the names of its steps."""
     report = tritonops.explain(model, *(inputs or (image(),)), **keywords)
     return ["+".join(entry.steps) for entry in report.fused]
+
+
+@contextlib.contextmanager
+def graphs():
+    """Counts the attempts of `optimize` at a capture."""
+    made, capture = types.SimpleNamespace(captured=0, refused=[]), Captures._capture
+
+    def counted(*args):
+        result = capture(*args)
+        if isinstance(result, Refusal):
+            made.refused.append(result.reason)
+        else:
+            made.captured += 1
+        return result
+
+    with mock.patch.object(Captures, "_capture", counted):
+        yield made
 
 
 def reasons(model, *inputs):

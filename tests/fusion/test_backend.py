@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tritonops
-from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, image
+from tests.fusion.support import Net, Pair, compiled, conv, conv_norm_relu, graphs, image, prepared
 from tests.harness import DEVICE, on_kernels
 
 
@@ -43,6 +43,31 @@ def test_our_own_modules_are_fused_as_by_optimize(training):
     assert names(launches[0]) == names(launches[1])
 
 
+def test_our_own_modules_are_fused_with_symbolic_sizes():
+    own = tritonops.nn
+    layers = *own_modules()[:8], own.Conv2d(4, 4, 3, 2, "same_upper"), own.ReLU(), own.GroupNorm(2, 4), own.SiLU()
+    pair = Pair(nn.Sequential(*layers))
+    with graphs() as made:
+        launches = [pair.check(image(2, 4, size, size + 2), kernels=True) for size in (8, 9, 10)]
+    assert not made.refused and made.captured <= 3
+    assert not [name for some in launches for name in names(some) if "relu" in name or "silu" in name]
+
+
+@pytest.mark.parametrize("source", [lambda model: model, tritonops.optimize], ids=["aten", "ours"])
+def test_an_exported_program_is_fused(source):
+    block = Net(lambda m, x: (m.body(x) + x).relu_(), body=nn.Sequential(conv(), nn.BatchNorm2d(4)))
+    model, x = (
+        prepared(nn.Sequential(block, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 3), nn.GELU())).eval(),
+        image(),
+    )
+    launches = []
+    for ours in (model, torch.export.export(source(model), (x,)).module()):
+        with torch.no_grad(), on_kernels(target=None, sanitize=False) as some:
+            torch.testing.assert_close(tritonops.optimize(ours)(x), model(x))
+        launches.append(names(some))
+    assert launches[0] == launches[1]
+
+
 @pytest.mark.slow
 def test_compiling_an_optimized_module_loses_no_fusion():
     ways = tritonops.optimize, lambda model: compiled(tritonops.optimize(model))
@@ -71,7 +96,7 @@ def sizes_as_numbers(m, x):
 FORWARDS = {
     "no_grad": gradients_off,
     "graph break": graph_break,
-    "checkpoint": lambda m, x: m.conv(checkpoint(m.tail, x, use_reentrant=False)),
+    "checkpoint": lambda m, x: m.conv(checkpoint(lambda x: m.tail(m.body(x)), x, use_reentrant=False)),
     "sizes": sizes_as_numbers,
 }
 

@@ -7,8 +7,8 @@ import torchvision
 from torch import nn
 
 import tritonops
-from tests.fusion.support import WAYS, Pair, aten_layers, image
-from tritonops.fusion.counting import Cost, count_step, scratch_copy
+from tests.fusion.support import WAYS, Pair, aten_layers, graphs, image
+from tritonops.fusion.counting import Cost, count_step, counted, scratch_copy
 
 models = torchvision.models
 NETWORKS = {
@@ -74,3 +74,14 @@ def test_the_backend_launches_what_optimize_does(resnet50):
         ours = way(scratch_copy(model.train()))
         costs.append([Cost.of(kernels) for kernels in count_step(ours, (x,), {}, backward=True)])
     assert costs[0] == costs[1]
+
+
+@pytest.mark.slow
+def test_forty_image_sizes_run_fused_after_few_captures():
+    model = tritonops.optimize(scratch_copy(models.resnet18().eval()))
+    with graphs() as made, torch.no_grad():
+        for step in range(40):
+            with counted() as kernels:
+                model(torch.empty(2, 3, 64 + 7 * step, 64 + (7 if step < 20 else 5) * step))
+            assert not [kernel for kernel in kernels if kernel.name.startswith(("aten", "batch_norm", "relu", "add"))]
+    assert made.captured <= 4 and not made.refused

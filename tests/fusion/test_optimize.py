@@ -1,8 +1,12 @@
 """`optimize` keeps the meaning of a model, whatever is done to it afterwards."""
 
 import copy
+import gc
 import io
 import pickle
+import random
+import re
+import weakref
 
 import pytest
 import torch
@@ -21,12 +25,15 @@ from tests.fusion.support import (
     conv,
     conv_norm_relu,
     fused,
+    graphs,
     image,
     network,
     prepared,
-    reasons,
 )
 from tests.harness import DEVICE, on_kernels
+from tritonops.fusion import capturing
+from tritonops.nn._hooks import HOOKS as HOOK_TABLES
+from tritonops.runtime import Target, modes
 
 
 def test_it_shares_the_state_and_leaves_the_original_on_pytorch():
@@ -111,20 +118,111 @@ def test_it_follows_untying_and_another_dtype():
     pair.check(image().float(), tolerance=1e-4)
 
 
-def test_one_trace_serves_all_sizes_unless_the_forward_reads_them(monkeypatch):
-    traces, capture = [], tritonops.fusion.running.capture
-    monkeypatch.setattr(tritonops.fusion.running, "capture", lambda *a, **k: traces.append(1) or capture(*a, **k))
-    pair = Pair(network())
-    for size in range(3, 7):
-        pair.check(image(size, 4, size, 5))
-    assert len(traces) == 1
+RANDOM_CHANGES = [
+    *(CHANGES[name] for name in ("eval", "one frozen norm", "momentum", "stride", "tied", "frozen", "layout")),
+    nn.Module.train,
+    lambda model: model.requires_grad_(True),
+    lambda model: model[1].__setitem__(2, nn.SiLU()),
+    lambda model: model[1].__setitem__(0, conv(size=1).to(model[4].weight)),
+    lambda model: model[0].register_forward_hook(lambda layer, args, y: y * 2),
+    lambda model: model[1][1].register_forward_pre_hook(lambda layer, args: args[0].sin()),
+    lambda model: model[1].register_full_backward_hook(lambda layer, grads, _: (grads[0] * 3,)),
+    lambda model: [getattr(each, name).clear() for each in model.modules() for name in HOOK_TABLES],
+    nn.Module.float,
+    nn.Module.double,
+]
 
-    pair = Pair(around(lambda m, x: m.body(x) if x.shape[-1] % 2 else x / len(x)))
-    for size in (*range(2, 22), 2, 21):
-        pair.check(image(2, 4, 3, size))
-    traces.clear()
-    pair.check(image(2, 4, 3, 30))
-    assert not traces, "tracing for each new size must come to an end"
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+def test_it_agrees_with_eager_under_random_changes(seed):
+    pair, draw = Pair(network()), random.Random(seed)
+    for _ in range(24 if seed else 8):
+        pair.both(draw.choice(RANDOM_CHANGES))
+        x = image(draw.choice((2, 3)), 4, draw.choice((6, 7)), 6).to(pair.model[4].weight.dtype)
+        with torch.set_grad_enabled(draw.random() < 0.8):
+            pair.check(x, kernels=True, tolerance=1e-4)
+
+
+def test_a_checkpoint_recomputes_with_its_first_graph_after_the_limit_is_crossed(monkeypatch):
+    monkeypatch.setattr(capturing, "_MOST_ATTEMPTS", 3)
+    pair, x = Pair(Net(lambda m, x, kind: m.conv(x).tanh() / len(kind), conv=conv())), image().requires_grad_()
+
+    def gradients(model):
+        y = checkpoint(model, x, "a", use_reentrant=False)
+        for length in range(2, 6):
+            model(x, "a" * length)
+        return torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    with on_kernels(target=None, sanitize=False), graphs() as made:
+        torch.testing.assert_close(gradients(pair.ours), gradients(pair.oracle))
+    assert made.captured == 3 + 1  # the last call runs in Python, and its convolution is captured alone
+
+
+def test_replaced_layers_and_dropped_models_are_freed():
+    model = prepared(Net(lambda m, x: m.conv(x).relu(), conv=conv()))
+    ours, weights = tritonops.optimize(model), [weakref.ref(model.conv.weight)]
+    ours(image())
+    model.conv = prepared(conv(size=1))
+    ours(image())
+    gc.collect()
+    assert weights[0]() is None
+    weights.append(weakref.ref(model.conv.weight))
+    del model, ours
+    gc.collect()
+    assert weights[1]() is None
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.body = conv(), conv_norm_relu()
+
+    def encode(self, x):
+        return self.body(self.stem(x).relu())
+
+    def generate(self, steps):
+        x = torch.ones(2, 4, 6, 6).to(self.stem.weight).cumsum(3)
+        for _ in range(steps):
+            x = self.body(x)
+        return x
+
+    def snapshot(self):
+        return copy.deepcopy(self)
+
+    def forward(self, x):
+        return -self.encode(x)
+
+
+def test_other_methods_run_on_fused_kernels():
+    pair = Pair(Autoencoder())
+    for name, argument in (("encode", image()), ("generate", 2)):
+        with on_kernels(target=None, sanitize=False) as launches:
+            torch.testing.assert_close(*[getattr(model, name)(argument) for model in (pair.ours, pair.oracle)])
+        assert not [launch for launch in launches if "relu" in launch.name]
+    assert not any("_compiled_call_impl" in vars(module) for module in pair.ours.snapshot().modules())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_gradients_leave_with_pytorchs_layout(layout):
+    pair = Pair(Net(lambda m, x: (y := m.first(x).relu(), m.last(y).sum()), first=conv(), last=conv()))
+    x = image().contiguous(memory_format=layout).requires_grad_()
+
+    def gradients(model):
+        features, score = model(x)
+        return torch.autograd.grad(score, [x, features], create_graph=True)
+
+    with on_kernels(target=None, sanitize=False):
+        torch.testing.assert_close(gradients(pair.ours), gradients(pair.oracle), check_stride=True)
+
+
+def test_on_a_card_before_ampere_it_warns_once_and_stays_on_pytorch(monkeypatch):
+    monkeypatch.undo()
+    model, x = network().eval(), image().float().cpu()
+    turing = Target("sm_75", "cuda", 75, 40, 2**16)
+    with modes.entered(modes.Mode(turing, execute=None)), pytest.warns(UserWarning, match="sm_75") as caught:
+        for _ in range(2):
+            assert torch.equal(tritonops.optimize(model)(x), model(x))
+    assert len(caught) == 1
 
 
 HOOKS = {
@@ -165,7 +263,7 @@ def test_global_hooks_see_every_module():
 def test_checkpointing_inside_and_outside(reentrant):
     pair = Pair(around(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant)))
     pair.check(kernels=True)
-    assert "torch.utils.checkpoint" in reasons(pair.model)
+    assert fused(pair.model, image().requires_grad_()) == [BLOCK] * 3
     pair = Pair(network())
     inner = pair.ours, pair.oracle
     pair.ours, pair.oracle = (Net(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant), body=b) for b in inner)
@@ -173,12 +271,28 @@ def test_checkpointing_inside_and_outside(reentrant):
     pair.check(kernels=True)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_code_that_runs_in_python_is_recomputed_on_the_same_kernels(reentrant):
+    def forward(m, x):
+        return checkpoint(lambda x: m.body(F.dropout(x, m.p)), x, use_reentrant=reentrant) if x.abs().sum() > 0 else x
+
+    pair = Pair(Net(forward, body=conv_norm_relu(), p=0.0))
+    assert sum(launch.name == "batch_norm_kernel" for launch in pair.check(kernels=True)) == 2
+    ours, x = tritonops.optimize(Net(forward, body=nn.Identity(), p=0.5)), image().requires_grad_()
+    with on_kernels(target=None, sanitize=False):
+        y = ours(x)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, y / x)
+
+
 def test_a_checkpointed_module_that_is_optimized_itself_is_fused():
     pair = Pair(
         Net(lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=nn.Sequential(conv(), nn.LeakyReLU()))
     )
     pair.model.body = tritonops.optimize(pair.model.body)
-    assert sum(launch.name.startswith("conv_gather") for launch in pair.check(kernels=True)) == 3  # twice, and dgrad
+    assert (
+        sum(launch.name.startswith("conv_implicit_gemm") for launch in pair.check(kernels=True)) == 3
+    )  # twice, and dgrad
 
 
 def saved_and_loaded(model):
@@ -192,7 +306,9 @@ def test_a_copy_is_optimized_and_has_its_own_state(clone):
     pair = Pair(network())
     pair.check()
     first = pair.ours
+    first.kept_forward = first.forward  # as accelerate does
     pair.ours = pair.model = clone(first)
+    assert pair.ours.kept_forward.__self__ is pair.ours
     pair.check(kernels=True)
     assert first[0][1].num_batches_tracked == 1
 
@@ -225,7 +341,8 @@ def test_functorch_and_second_derivatives():
 @pytest.mark.slow
 def test_torch_compile_and_export_take_an_optimized_module():
     pair = Pair(network(), lambda model: torch.compile(tritonops.optimize(model), backend="aot_eager", fullgraph=True))
-    pair.check(kernels=True)
+    with pytest.warns(UserWarning, match='options={"inductor": True}'):
+        pair.check(kernels=True)
     x = image()
     program = torch.export.export(tritonops.optimize(pair.model).eval(), (x,))
     assert "tritonops.convolution" in str(program.graph)
@@ -270,10 +387,14 @@ def test_dropout_draws_anew():
 
 def test_bad_input_raises_and_changes_nothing():
     pair = Pair(network())
-    with pytest.raises(RuntimeError, match="must have 4 channels"):
+    with pytest.raises(RuntimeError) as expected:
+        pair.oracle(image(2, 5, 6, 6))
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value)) + "\n.*must have 4 channels"):
         pair.ours(image(2, 5, 6, 6))
     with pytest.raises(ValueError, match="expected 4D input"):
         pair.ours(image(4, 6, 6))
-    pair.check()
+    with graphs() as made:
+        pair.check()
+    assert made.captured == 1 and not made.refused
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         tritonops.optimize(F.relu)

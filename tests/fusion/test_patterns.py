@@ -110,7 +110,7 @@ CASES = {
     "zeros and max pool": (lambda m, x: F.max_pool2d(pad(x), 3, 2), ["max_pool2d"]),
     "pad and mean": (lambda m, x: F.avg_pool2d(pad(x), 3, count_include_pad=False), ["pad+avg_pool2d"]),
     "pad beyond the window": (lambda m, x: F.avg_pool2d(pad(x), 2), ["avg_pool2d"]),
-    "chain": (lambda m, x: (1 - x) * (2 / (x * x + 1)).where(x > 0, x), ["rsub+mul+add+rdiv+gt+where+mul"]),
+    "chain": (lambda m, x: (1 - x) * (2 / (x * x + 1)).where(x > 0, x), ["sub+mul+add+div+gt+where+mul"]),
     "chain with reductions": (lambda m, x: (x - x.mean(1, True)) / x.std(1, keepdim=True), ["mean+sub+std+div"]),
     "reductions apart": (lambda m, x: x.amax(1, True) * x.sum(2, True), ["amax", "sum+mul"]),
     "second user": (second_user, ["conv2d", "batch_norm", "mul"]),
@@ -133,8 +133,8 @@ CASES = {
     "view after conv": (lambda m, x: m.a(x).relu().view(2, -1), ["conv2d+relu"]),
     "permuted result": (lambda m, x: m.a(x).permute(0, 2, 3, 1) * 2, ["conv2d", "mul"]),
     "own functions": (
-        lambda m, x: tritonops.relu(tritonops.add(tritonops.conv2d(x, m.a.weight, padding=1), x)),
-        ["conv2d+add+relu"],
+        lambda m, x: tritonops.relu(tritonops.add(tritonops.conv(x, m.a.weight, padding=1), x)),
+        ["conv+add+relu"],
     ),
 }
 
@@ -272,15 +272,17 @@ def test_instance_norm_keeps_channels_last_unless_the_caller_sees_it(tracks):
     assert ("repack_kernel" in names) == tracks
 
 
-def test_our_own_modules_are_fused_further():
+@pytest.mark.parametrize(("momentum", "calls"), [(0.2, ["conv+batch_norm+silu"]), (None, ["conv", "silu"])])
+def test_our_own_modules_are_fused_further(momentum, calls):
+    """Without a momentum the norm takes the count of batches into Python, and so runs there."""
     model = nn.Sequential(
         tritonops.nn.Conv2d(4, 4, 3, padding="same_upper", stride=2),
-        tritonops.nn.BatchNorm2d(4, momentum=None),
+        tritonops.nn.BatchNorm2d(4, momentum=momentum),
         nn.SiLU(),
         tritonops.nn.MaxPool2d(2),
     )
     pair = Pair(model)
-    assert fused(pair.model) == ["conv+batch_norm+silu", "max_pool2d"]
+    assert fused(pair.model) == [*calls, "max_pool2d"]
     pair.check(kernels=True)
     pair.check(kernels=True)
 

@@ -2,32 +2,70 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import LocalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from tritonops.errors import ArgumentError
-from tritonops.fusion.optimized import optimize
-from tritonops.fusion.passes.lifting import lift_own_ops
-from tritonops.fusion.passes.pipeline import fuse_graph
+from tritonops.fusion.exclusion import checked_patterns, excluded_modules
+from tritonops.fusion.lowering import IsExcluded, as_function, fuse_captured
+from tritonops.fusion.optimized import is_on_supported_card, optimize
+from tritonops.fusion.running import all_excluded
+
+_NAME = "the tritonops backend"
 
 
 def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """`torch.compile(model, backend=tritonops.compile_backend)` runs the model on fused kernels.
 
-    Once tritonops is installed, `backend="tritonops"` is the same.
+    Once tritonops is installed, `backend="tritonops"` is the same. `torch.compile` passes these on:
+
+    Args:
+        mode: only `"default"`.
+        options: `"exclude"` is that of `optimize`. With `"inductor": True`, Inductor compiles what our pass leaves.
     """
-    if settings:
-        raise ArgumentError(f"the tritonops backend takes no mode or options, which are Inductor's; got {settings}")
+    mode, options = settings.pop("mode", None), {**(settings.pop("options", None) or {}), **settings}
+    exclude, inductor = options.pop("exclude", ()), options.pop("inductor", False)
+    if options or mode not in (None, "default"):
+        raise ArgumentError(f"{_NAME} takes no mode or options but 'exclude' and 'inductor', got {options or mode!r}")
     if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
-        return optimize(module)
-    checkpoints = [node for node in module.graph.nodes if str(node.target) == "tag_activation_checkpoint"]
-    for node in checkpoints:
-        compile_backend(getattr(module, node.args[0].target), ())
-    lift_own_ops(module.graph)
-    is_cut_short = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
-    fuse_graph(module.graph, inference=not torch.is_grad_enabled(), partial=is_cut_short)
-    module.recompile()
-    return module.forward
+        return optimize(module, exclude=exclude)
+    tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu)]
+    if all(map(is_on_supported_card, tensors)):
+        is_cut_short = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+        fuse_captured(module, {}, _exclusion(exclude), is_cut_short)
+    if inductor:
+        from torch._inductor.compile_fx import compile_fx
+
+        # Its cache knows our functions only by name, and two chains may share one.
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_fx(module, example_inputs)  # type: ignore[return-value]
+    return as_function(module, lambda graph: graph.forward)
+
+
+def _compiled_module() -> nn.Module | None:
+    """What was given to `torch.compile`. After a graph break, Dynamo knows only the submodule that it is in."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "_wrapped_call_impl" else None
+        if isinstance(owner, torch._dynamo.OptimizedModule) or getattr(owner, "_compiled_call_impl", None):
+            return getattr(owner, "_orig_mod", owner)
+    return None
+
+
+def _exclusion(exclude: Any) -> IsExcluded:
+    model = _compiled_module()
+    patterns = checked_patterns(_NAME, exclude, model)
+    classes = tuple(pattern for pattern in patterns if isinstance(pattern, type))
+    ids = set() if model is None else excluded_modules(model, patterns) | all_excluded(model)
+    home = InstructionTranslator.current_tx().f_locals.get("self") if patterns or ids else None
+    if isinstance(home, nn.Module):  # or a module of the same class, but not excluded, would get this graph
+        install_guard(LocalSource("self", is_input=True).make_guard(GuardBuilder.ID_MATCH))
+    is_whole = id(home) in ids or isinstance(home, classes)
+    return lambda stack: is_whole or any(key in ids or issubclass(kind, classes) for key, kind in stack.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,12 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from tritonops.fusion.captures import Graph, Refusal
+from tritonops.autograd.blocks import Norm
+from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, scratch_copy
 from tritonops.fusion.graph.nodes import is_ours, name_of, steps
-from tritonops.fusion.optimized import optimize, runner_of, unoptimized
+from tritonops.fusion.optimized import optimize, unoptimized
+from tritonops.fusion.passes.chains import is_chain
+from tritonops.fusion.running import runner_of
+from tritonops.runtime.modes import record
 
-_PLUMBING = ("restore_layout", "reshape", "share_of_one_batch", "Branch")
+_PLUMBING = ("restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
 
 
 class Fused(NamedTuple):
@@ -79,19 +84,37 @@ def _scaled(count: float) -> str:
     return f"{count:.3g} T"
 
 
-def _entries(graph: fx.Graph, names: dict[int, str], home: str) -> Iterator[Fused | NotFused]:
-    for node in graph.nodes:
-        where = node.meta.get("onnx_node", "").partition(" + ")[0] or names.get(id(node.meta.get("module")), home)
-        if is_ours(node) and name_of(node) not in _PLUMBING:
-            yield Fused(where, tuple(steps(node)))
-        for reason in filter(None, (node.meta.get("reason"), *getattr(node.target, "refusals", ()))):
-            yield NotFused(where, " + ".join(steps(node)), reason)
+class _Reporter(fx.Interpreter):
+    """Runs a fused graph, and notes what each node turned out to do: blocks and chains decide that at the call."""
+
+    def __init__(self, module: fx.GraphModule, entries: dict[fx.Node, list[Fused | NotFused]]) -> None:
+        super().__init__(module)
+        self.entries, self.extra_traceback = entries, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        norms = [arg for arg in self.fetch_args_kwargs_from_env(node)[0] if isinstance(arg, Norm)]
+        with record() as launches:
+            result = super().run_node(node)
+        kernels = {launch.name.removesuffix("_kernel") for launch in launches}
+        # In training a norm needs a pass of its own in any case, which uses the statistics from the convolution.
+        kernels -= {"batch_norm"} if any(norm.training for norm in norms) else set()
+        self.entries[node] = self.entries.get(node) or list(_entries(node, kernels))
+        return result
 
 
-def _refused(modules: Sequence[nn.Module], refusal: Refusal, names: dict[int, str]) -> NotFused:
-    culprit = (refusal.stack or modules)[-1]
-    reason = f"it runs in Python, as do the modules that call it, because {refusal.reason}"
-    return NotFused(names.get(id(culprit), ""), type(culprit).__name__, reason)
+def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
+    where, names = node.meta.get("onnx_node", "").partition(" + ")[0] or node.meta.get("module", ""), steps(node)
+    reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
+    apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node) == "block"]
+    if is_chain(node) and not kernels:
+        reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, since autocast may cast them")
+    elif apart:
+        yield from (Fused(where, tuple(names[a:b])) for a, b in itertools.pairwise([0, *apart, len(names)]))
+        reasons.append(f"{names[apart[0]]} ran apart, as the operands' shapes or dtypes do not fit one kernel")
+    elif (is_ours(node) and name_of(node) not in _PLUMBING) or getattr(node.target, "namespace", "") == "tritonops":
+        yield Fused(where, tuple(names))
+    for reason in filter(None, reasons):
+        yield NotFused(where, " + ".join(names), reason)
 
 
 def _costs(kernels: tuple[list[Kernel], list[Kernel]]) -> Costs:
@@ -108,24 +131,24 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
         raise TypeError(f"explain: model must be a torch.nn.Module, got {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     backward = model.training and torch.is_grad_enabled()
-    plain, fused = (unoptimized(scratch_copy(model)) for _ in range(2))
-    log: list[tuple[Sequence[nn.Module], Graph | Refusal]] = []
-    if is_imported := hasattr(model, "_with_fusion"):
-        plain, fused = plain._with_fusion(False), fused._with_fusion(True)  # type: ignore[operator]
+    copies = [scratch_copy(model) for _ in range(2)]
+    ran: dict[fx.Node, list[Fused | NotFused]] = {}
+    refusals: list[tuple[str, str, Refusal]] = []
+    plain: Any = unoptimized(copies[0])
+    if hasattr(model, "_with_fusion"):
+        plain, fused = plain._with_fusion(False), unoptimized(copies[1])._with_fusion(True)  # type: ignore[operator]
+        for graph in [module for module in fused.modules() if isinstance(module, fx.GraphModule)]:
+            graph.forward = _Reporter(graph, ran).run
     else:
-        fused = optimize(fused)
-        runner_of(fused).log = log
+        fused = optimize(copies[1])
+    for runner in [runner_of(module) for module in fused.modules() if hasattr(type(module), "_tritonops_base")]:
+        runner.wrap, runner.refusals = lambda graph: _Reporter(graph, ran).run, refusals
     before, after = (count_step(side, inputs, keywords, backward) for side in (plain, fused))
 
-    names = {id(module): name for name, module in fused.named_modules()}
-    entries: list[Fused | NotFused] = []
-    for module in fused.modules() if is_imported else ():
-        entries += _entries(module.graph, names, "") if isinstance(module, fx.GraphModule) else ()
-    for modules, outcome in log:
-        if isinstance(outcome, Graph):
-            entries += _entries(outcome.module.graph, names, names.get(id(modules[0]), ""))
-        elif (entry := _refused(modules, outcome, names)) not in entries:
-            entries.append(entry)
+    entries = [entry for some in ran.values() for entry in some]
+    entries += dict.fromkeys(
+        NotFused(at, what, f"it runs in Python, because {why.reason}") for at, what, why in refusals
+    )
     left = collections.Counter(kernel.name for kernel in after[0] + after[1] if kernel.name.startswith("aten::"))
     return Explanation(
         tuple(entry for entry in entries if isinstance(entry, Fused)),

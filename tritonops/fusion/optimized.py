@@ -1,86 +1,190 @@
-"""`optimize`: a second handle on a model, whose forward runs on fused kernels."""
+"""`optimize`: a second handle on a model, whose methods run on fused kernels."""
 
 from __future__ import annotations
 
 import copy
+import dis
 import functools
+import inspect
 import itertools
 import types
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils import _pytree as pytree
 
 from tritonops.autograd.common.operator import is_transformed
-from tritonops.fusion.running import Runner, Swapping, is_tracing
-from tritonops.runtime import modes
+from tritonops.fusion.exclusion import Pattern, checked_patterns
+from tritonops.fusion.running import Runner, Swapping, runner_of
+from tritonops.runtime import modes, target_for
 
 M = TypeVar("M", bound=nn.Module)
+
+# The methods of these libraries' base classes manage a module or drive its training. They compute nothing themselves.
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"tritonops: {message}", stacklevel=2)
+
+
+def is_on_supported_card(tensor: torch.Tensor) -> bool:
+    target = target_for(tensor)
+    if target is not None and not target.is_supported:
+        _warn_once(
+            f"the model stays on PyTorch's kernels, since this GPU is {target.name} and ours need sm_80 or later"
+        )
+    return target is None or target.is_supported
 
 
 def has_use_for_kernels(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """On a CPU our ops would only call PyTorch's, so unless something watches them the model runs as it is."""
-    if modes.modes or (args and getattr(args[0], "is_cuda", False)) or torch._C._len_torch_dispatch_stack():
-        return True
+    if args and getattr(args[0], "is_cuda", False):
+        return is_on_supported_card(args[0])
+    if modes.modes:
+        return is_on_supported_card(_ON_CPU)
     if not torch.cuda.is_initialized():
-        return False
+        return bool(torch._C._len_torch_dispatch_stack())
     values = itertools.chain(pytree.tree_leaves((args, kwargs)), module.parameters(), module.buffers())
-    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+    on_gpu = next((value for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
+    return bool(torch._C._len_torch_dispatch_stack()) if on_gpu is None else is_on_supported_card(on_gpu)
+
+
+_ON_CPU = torch.empty(0, device="cpu")
+
+
+@torch.compiler.assume_constant_result
+def _is_fused_by_the_backend() -> bool:
+    """Whether the graph that Dynamo is tracing will reach our pass. This runs once, while it traces."""
+    backend = innermost_backend(InstructionTranslator.current_tx().output.compiler_fn or print)
+    is_ours = str(getattr(getattr(backend, "compiler_fn", backend), "__module__", "")).startswith("tritonops.")
+    if not is_ours and not torch.compiler.is_exporting():
+        _warn_once(
+            "torch.compile of an optimized model runs our kernels, but does not fuse them. To fuse first and give the "
+            'rest to Inductor, use torch.compile(model, backend="tritonops", options={"inductor": True})'
+        )
+    return is_ours
+
+
+def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
+    """A forward is captured whole. So is another method, if it takes a batch and has no loop for Dynamo to unroll."""
+    own = getattr(base, name)
+    steps = dis.get_instructions(inspect.unwrap(own)) if name != "forward" else ()
+    has_loop = any("JUMP_BACKWARD" in step.opname for step in steps)
+
+    @functools.wraps(own)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(base, name)
+        if torch.compiler.is_dynamo_compiling():
+            if _is_fused_by_the_backend():
+                return function(self, *args, **kwargs)
+        elif torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or not has_use_for_kernels(self, args, kwargs):
+            return function(self, *args, **kwargs)
+        elif not (torch.compiler.is_exporting() or is_transformed()):
+            whole = name == "forward" or (not has_loop and any(map(_is_batch, (*args, *kwargs.values()))))
+            return runner_of(self).run(function, self, args, kwargs, whole)
+        with Swapping():  # another tracer is at work, and gets our ops
+            return function(self, *args, **kwargs)
+
+    return method
+
+
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1
+
+
+def _method_names(base: type[nn.Module]) -> list[str]:
+    members = {name: (kind, member) for kind in reversed(base.__mro__) for name, member in vars(kind).items()}
+    return [
+        name
+        for name, (kind, member) in members.items()
+        if inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))
+        if not (name.startswith("_") or hasattr(nn.Module, name) or kind.__module__.partition(".")[0] in _FRAMEWORKS)
+    ]
 
 
 @functools.cache
-def _optimized_class(base: type[nn.Module]) -> Any:
-    @functools.wraps(base.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # another tracer is at work, and gets our ops
-            with Swapping():
-                return base.forward(self, *args, **kwargs)
-        if is_tracing() or torch.jit.is_tracing() or not has_use_for_kernels(self, args, kwargs):
-            return base.forward(self, *args, **kwargs)
-        if is_transformed():
-            with Swapping():
-                return base.forward(self, *args, **kwargs)
-        return runner_of(self).forward(self, args, kwargs)
-
+def _optimized_class(base: Any) -> Any:
     members = {
         "__slots__": ("_tritonops_runner",),  # all else is in the `__dict__` that it shares with the original
         "__module__": __name__,
         "__doc__": base.__doc__,
-        "forward": forward,
         "_tritonops_base": base,
-        "__reduce_ex__": lambda self, protocol: (optimize, (unoptimized(self),)),
-        "__copy__": lambda self: optimize(copy.copy(unoptimized(self))),
-        "__deepcopy__": lambda self, memo: optimize(copy.deepcopy(unoptimized(self), memo)),
+        "__reduce_ex__": _reduce,
+        "__copy__": lambda self: optimized_like(self, copy.copy(unoptimized(self))),
+        "__deepcopy__": _deepcopy,
+        "_replicate_for_data_parallel": _replicate,
+        **{name: _optimized_method(base, name) for name in ("forward", *_method_names(base))},
     }
     return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
 
 
-def _sharing(module: nn.Module, kind: Any) -> Any:
-    twin = object.__new__(kind)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+# A model may refer to itself, so its copy must exist before its state is copied. Pickles name these three functions.
+
+
+def _hollow(base: Any, options: dict[str, Any]) -> Any:
+    module = object.__new__(_optimized_class(base))
+    object.__setattr__(module, "_tritonops_runner", Runner(**options))
+    return module
+
+
+def _share_state(module: M, source: nn.Module) -> M:
+    object.__setattr__(module, "__dict__", vars(source))
+    return module
+
+
+def _wrapped(module: M, options: dict[str, Any]) -> M:
+    return _share_state(_hollow(type(module), options), module)
+
+
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    plain, options = unoptimized(module), runner_of(module).options
+    if type(plain).__reduce__ is not object.__reduce__:  # it may come back with another class, as a GraphModule does
+        return _wrapped, (plain, options)
+    return _hollow, (type(plain), options), plain, None, None, _share_state
+
+
+def _deepcopy(module: Any, memo: dict[int, Any]) -> Any:
+    plain = unoptimized(module)
+    hollow = memo[id(module)] = _hollow(type(plain), runner_of(module).options)
+    copied = copy.deepcopy(plain, memo)
+    _share_state(hollow, copied)
+    return hollow if type(copied) is type(plain) else optimized_like(module, copied)
+
+
+def _replicate(module: Any) -> Any:
+    """DataParallel makes new replicas at every call, so they must share the graphs."""
+    replica = module._tritonops_base._replicate_for_data_parallel(module)
+    object.__setattr__(replica, "_tritonops_runner", runner_of(module))
+    return replica
+
+
+def optimized_like(example: nn.Module, module: M) -> M:
+    return _wrapped(module, runner_of(example).options)
 
 
 def unoptimized(module: M) -> M:
     base = getattr(type(module), "_tritonops_base", None)
-    return module if base is None else _sharing(module, base)
+    return module if base is None else _share_state(object.__new__(base), module)
 
 
-def runner_of(module: Any) -> Runner:
-    try:
-        return object.__getattribute__(module, "_tritonops_runner")
-    except AttributeError:
-        object.__setattr__(module, "_tritonops_runner", Runner())
-        return module._tritonops_runner
-
-
-def optimize(module: M) -> M:
-    """`module` on fused kernels.
+def optimize(module: M, *, exclude: Pattern | Iterable[Pattern] = ()) -> M:
+    """Put `module` on fused kernels.
 
     The result is an instance of the same class that shares all of `module`'s state: parameters, buffers, submodules,
-    hooks and mode. Only its `forward` differs, and `module` itself still runs on PyTorch's kernels. The forward is
-    traced at its first call, and again when something that it depends on has changed.
+    hooks and mode. Only its methods differ, and `module` itself still runs on PyTorch's kernels. Dynamo captures the
+    forward at its first call, and again when something that it depends on has changed.
+
+    Args:
+        module: any `torch.nn.Module` but TorchScript. The module of an exported program is one.
+        exclude: submodules to leave on PyTorch's kernels, with all below them: names as in `named_modules`, glob
+            patterns such as `"layer4.*.conv1"`, and classes. A name or pattern that matches nothing is an error.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"optimize: module must be a torch.nn.Module, got {type(module).__name__}")
@@ -88,15 +192,16 @@ def optimize(module: M) -> M:
         raise TypeError(
             "optimize: module is TorchScript, which cannot be traced; pass the module that it was made from"
         )
+    given = {"exclude": checked_patterns("optimize", exclude, module)}
+    options = {name: value for name, value in given.items() if value}
+    if hasattr(type(module), "_tritonops_base"):
+        return _wrapped(unoptimized(module), runner_of(module).options | options) if options else module
     if "forward" in vars(module):
         raise TypeError(
             f"optimize: this {type(module).__name__}'s forward has been replaced on the instance, as torch.compile "
             "does; optimize the model first, and wrap it afterwards"
         )
-    kind: Any = type(module)
-    if hasattr(kind, "_tritonops_base"):
-        return module
-    return _sharing(module, _optimized_class(kind))
+    return _wrapped(module, options)
 
 
 optimize.__module__ = "tritonops"  # pickles name it, so they must not depend on where it is kept

@@ -1,199 +1,233 @@
-"""Runs a model: each part as a fused graph if it can be traced, and otherwise as it is, with its ops swapped."""
+"""Runs a model: each part as a fused graph if it can be captured, and otherwise in Python, with its ops swapped."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from tritonops.fusion.captures import Call, Capture, Graph, Refusal, capture
-from tritonops.fusion.guards import Detour
-from tritonops.fusion.passes.replacements import twin_of
+from tritonops.errors import ArgumentError
+from tritonops.fusion.capturing import Captures, Refusal, in_turn
+from tritonops.fusion.exclusion import Pattern, excluded_modules
+from tritonops.fusion.lowering import as_function, fuse_captured
+from tritonops.fusion.passes.replacements import replacement_of
+from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 
-# How often one part is traced. A forward that reads sizes is traced for each shape, and must not be for ever.
-_MOST_CAPTURES = 16
+
+class Swapping(TorchFunctionMode):
+    """Sends each call that has a replacement on our kernels to that."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        replacement = replacement_of(function, args, kwargs)
+        if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
+            return function(*args, **kwargs)
+        try:
+            return replacement(*args, **kwargs)
+        except ArgumentError as error:
+            ours = str(error)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:  # bad input raises what it would in the model's own code
+            error.add_note(ours)
+            raise
+
+
+@contextlib.contextmanager
+def _swapping(on: bool) -> Iterator[None]:
+    if isinstance(torch.overrides._get_current_function_mode(), Swapping) == on:
+        yield
+        return
+    with Swapping() if on else torch.overrides._pop_mode_temporarily():
+        yield
 
 
 class _Thread(threading.local):
-    runner: Runner | None = None  # whose model this thread is running in Python
-    saved_hooks: Any = None  # the hooks on saved tensors when it began to
-    is_tracing = False
+    visit: _Visit | None = None
 
 
 _thread = _Thread()
 
 
-def _saved_tensor_hooks() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+class _Visit:
+    """A stretch in which the Python code of a model runs, and its calls of submodules come to its `Runner`."""
 
+    def __init__(self, runner: Runner, root: nn.Module) -> None:
+        self.runner, self.root = runner, root
+        self.names, self.excluded = module_names(root), all_excluded(root)
 
-def _is_recomputed() -> bool:
-    """Backward will run a checkpointed region again, on PyTorch's ops, and expects the same tensors to be saved."""
-    hook = _saved_tensor_hooks()
-    return hook is not _thread.saved_hooks and getattr(hook, "__module__", "") == "torch.utils.checkpoint"
-
-
-class Swapping(TorchFunctionMode):
-    """Sends each call that has a twin to the twin."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        twin = twin_of(function, args, kwargs or {})
-        if twin is None or (not torch.compiler.is_compiling() and _is_recomputed()):
-            return function(*args, **(kwargs or {}))
-        return twin(*args, **(kwargs or {}))
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        # `_compiled_call_impl` is how `Module.compile` diverts calls. Copies and pickles leave it out.
+        free = [] if _thread.visit is self else [m for m in self.root.modules() if m._compiled_call_impl is None]
+        diverted = [module for module in free if not hasattr(type(module), "_tritonops_base")]
+        outer, _thread.visit = _thread.visit, self
+        try:
+            for module in diverted:
+                vars(module)["_compiled_call_impl"] = functools.partial(_diverted_call, module)
+            with _swapping(True):
+                yield
+        finally:
+            _thread.visit = outer
+            for module in diverted:
+                vars(module).pop("_compiled_call_impl", None)
 
 
 @contextlib.contextmanager
-def _unswapped() -> Iterator[None]:
-    """A mode makes every call of PyTorch slower, and fused graphs have nothing left to swap."""
-    if not isinstance(torch.overrides._get_current_function_mode(), Swapping):
-        yield
-        return
-    with torch.overrides._pop_mode_temporarily():
-        yield
+def _on_pytorch() -> Iterator[None]:
+    outer, _thread.visit = _thread.visit, None
+    try:
+        with _swapping(False):
+            yield
+    finally:
+        _thread.visit = outer
 
 
-def own_forward(module: nn.Module) -> Callable[..., Any]:
-    """The forward of the module's class, or if that is `optimize`'s, the one that it has replaced."""
-    kind = type(module)
-    return getattr(kind, "_tritonops_base", kind).forward.__get__(module)
+def _diverted_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """To Dynamo, and to other threads, it is the usual call."""
+    if torch.compiler.is_dynamo_compiling() or _thread.visit is None or id(module) not in _thread.visit.names:
+        return module._call_impl(*args, **kwargs)
+    if id(module) in _thread.visit.excluded or not _follows_recomputation():
+        with _on_pytorch():
+            return module._call_impl(*args, **kwargs)
+    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+        return module._call_impl(*args, **kwargs)
+    if not has_hooks(module):
+        return _diverted_forward(module, *args, **kwargs)
+    vars(module)["forward"] = functools.partial(_diverted_forward, module)  # PyTorch runs the hooks around it
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        vars(module).pop("forward", None)
 
 
-def is_tracing() -> bool:
-    return _thread.is_tracing
+def _diverted_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    vars(module).pop("forward", None)
+    if _thread.visit is None:
+        return type(module).forward(module, *args, **kwargs)
+    return _thread.visit.runner.run(type(module).forward, module, args, kwargs)
 
 
-def _detour(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """To other threads, and to a trace, the forward is the usual one."""
-    if _thread.runner is None or _thread.is_tracing or _is_recomputed():
-        return own_forward(module)(*args, **kwargs)
-    return _thread.runner.forward(module, args, kwargs)
+def _follows_recomputation() -> bool:
+    """Inside a checkpoint, backward will run this code again and must meet the same kernels and random numbers.
+
+    That is arranged here, and the answer is False inside a torch.autograd.Function for which it cannot be.
+    """
+    visit, hooks = _thread.visit, torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if visit is None:
+        return True
+    if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
+        _revisit(visit, inspect.getclosurevars(hooks[0]).nonlocals.get("frame"), "recompute_fn")
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # no Function's forward is running
+        return True
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "forward" and "ctx" in frame.f_code.co_varnames[:1]):
+        frame = frame.f_back
+    return frame is not None and _revisit(visit, frame.f_locals["ctx"], "run_function")
 
 
-def _below(root: nn.Module) -> list[nn.Module]:
-    """Its descendants, but for those that are optimized themselves, and theirs."""
-    found, waiting = {}, [root]
-    while waiting:
-        for child in waiting.pop()._modules.values():
-            if child is not None and id(child) not in found and not hasattr(type(child), "_tritonops_base"):
-                found[id(child)] = child
-                waiting.append(child)
-    return list(found.values())
+def _revisit(visit: _Visit, owner: Any, name: str) -> bool:
+    if (function := getattr(owner, name, None)) and not hasattr(function, "revisits"):
+        setattr(owner, name, visit.entered()(function))
+        getattr(owner, name).revisits = True
+    return function is not None
 
 
-def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
-    for layer in layers:
-        value = layer(value)
-    return value
+def module_names(root: nn.Module) -> dict[int, str]:
+    return {id(module): name for name, module in root.named_modules()}
+
+
+def all_excluded(root: nn.Module) -> set[int]:
+    """By the `exclude` of each optimized module at or below `root`."""
+    owners = [module for module in root.modules() if hasattr(type(module), "_tritonops_base")]
+    return set().union(*(excluded_modules(module, runner_of(module).exclude) for module in owners))
+
+
+def runner_of(module: Any) -> Runner:
+    try:
+        return object.__getattribute__(module, "_tritonops_runner")
+    except AttributeError:  # the optimized class has made an instance of its own, as a slice of a Sequential is
+        object.__setattr__(module, "_tritonops_runner", Runner())
+        return module._tritonops_runner
 
 
 class Runner:
-    """Holds the graphs of one optimized model."""
+    """Holds the options and the graphs of one optimized model."""
 
-    def __init__(self) -> None:
-        self.log: list[tuple[Sequence[nn.Module], Graph | Refusal]] | None = None  # for `explain`
-        self._restless: dict[int, nn.Module] = {}  # those that read sizes, once sizes have kept changing
-        # By the ids of the modules that the entry itself keeps alive.
-        self._parts: dict[Any, tuple[Sequence[nn.Module], list[Capture]]] = {}
+    def __init__(self, exclude: tuple[Pattern, ...] = ()) -> None:
+        self.exclude, self.options = exclude, {"exclude": exclude}
+        self.wrap: Callable[[fx.GraphModule], Callable[..., Any]] = lambda module: module.forward
+        self.refusals: list[tuple[str, str, Refusal]] | None = None  # `explain` asks for them: where, what and why
+        self._captures: dict[Hashable, Captures] = collections.defaultdict(Captures)
 
-    def forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = own_forward(module)
-        outcome, result = self._try_graph(id(module), [module], forward, args, kwargs)
-        if isinstance(outcome, Graph):
+    def run(self, function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole: bool = True) -> Any:
+        """Call a method of the model, or the forward of one of its submodules. With `whole`, try to capture it."""
+        visit = _thread.visit if _thread.visit and _thread.visit.runner is self else None
+        if self.exclude and isinstance(module, tuple(kind for kind in self.exclude if isinstance(kind, type))):
+            with _on_pytorch():
+                return function(module, *args, **kwargs)
+        if function is nn.Sequential.forward and len(args) == 1 and not kwargs:
+            return self._run_layers(visit, module, 0, len(module), args[0])
+        result = self._run_captured(visit, module, function, (function, (module, *args), kwargs)) if whole else None
+        if whole and not isinstance(result, Refusal):
             return result
-        with self._in_python(module):
-            if getattr(forward, "__func__", None) is nn.Sequential.forward and len(args) == 1 and not kwargs:
-                return self._run_layers(list(module), args[0], outcome)  # type: ignore[call-overload]
-            return forward(*args, **kwargs)
+        with self._in_python(visit or _Visit(self, module), result):
+            return function(module, *args, **kwargs)
 
-    def _run_layers(self, layers: list[nn.Module], value: Any, refusal: Refusal) -> Any:
-        """Fuse each run of a Sequential's layers between those that cannot be traced."""
-        while layers:
-            stop = next((i for i, layer in enumerate(layers) if refusal.stack and layer is refusal.stack[0]), None)
-            if stop is None:
-                return _in_turn(layers, value)
-            outcome, result = self._try_layers(layers[:stop], value)
-            value = layers[stop](result if isinstance(outcome, Graph) else _in_turn(layers[:stop], value))
-            layers = layers[stop + 1 :]
-            outcome, result = self._try_layers(layers, value)
-            if isinstance(outcome, Graph):
-                return result
-            refusal = outcome or refusal
-        return value
+    def _run_layers(self, visit: _Visit | None, module: nn.Sequential, start: int, stop: int, value: Any) -> Any:
+        """Fuse each run of a Sequential's layers between those that cannot be captured."""
+        if start >= stop:
+            return value
+        layers = list(module)[start:stop]
+        result = self._run_captured(visit, module, (start, stop), (in_turn, (layers, value), {}))
+        if not isinstance(result, Refusal):
+            return result
+        visit, culprit = visit or _Visit(self, module), start + result.layer
+        with self._in_python(visit, result):
+            value = layers[result.layer](self._run_layers(visit, module, start, culprit, value))
+            return self._run_layers(visit, module, culprit + 1, stop, value)
 
-    def _try_layers(self, layers: list[nn.Module], value: Any) -> tuple[Any, Any]:
-        if not layers:
-            return None, None
-        return self._try_graph(tuple(map(id, layers)), layers, functools.partial(_in_turn, layers), (value,), {})
+    def _run_captured(self, visit: _Visit | None, module: nn.Module, part: Hashable, call: tuple[Any, ...]) -> Any:
+        name = visit.names.get(id(module), "") if visit else ""
 
-    def _try_graph(
-        self, name: Any, modules: list[nn.Module], forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> tuple[Graph | Refusal, Any]:
-        """The graph and its result, or the refusal and None."""
-        with _unswapped():
-            call, (_, captures) = Call(args, kwargs), self._parts.setdefault(name, (modules, []))
-            outcome, held = _find(captures, call)
-            if outcome is None:
-                outcome, held = self._capture(captures, forward, modules, call)
-            if self.log is not None:
-                self.log.append((modules, outcome))
-            return outcome, outcome.run(*call.tensors, *held) if isinstance(outcome, Graph) else None
+        def state() -> Hashable:
+            inner = [(id(each), each.training, *[len(vars(each)[key]) for key in HOOKS]) for each in module.modules()]
+            return torch.is_grad_enabled(), *map(type, call[1]), *call[2], *inner
 
-    def _capture(
-        self, captures: list[Capture], forward: Callable[..., Any], modules: list[nn.Module], call: Call
-    ) -> tuple[Graph | Refusal, Any]:
-        if len(captures) >= _MOST_CAPTURES:
-            readers = {id(module): module for entry in captures for module in entry.size_readers}
-            if readers.keys() <= self._restless.keys():
-                reason = f"it has been traced {_MOST_CAPTURES} times, as its arguments or attributes keep changing"
-                return Refusal(reason), []
-            self._restless |= readers
-            captures.clear()
-        _thread.is_tracing = True
-        try:
-            entry = capture(forward, modules, call, self._restless, partial=_thread.runner is self)
-        finally:
-            _thread.is_tracing = False
-        captures.insert(0, entry)
-        outcome, held = _find([entry], call)
-        return outcome or Refusal("it was changed while it was traced"), held
+        def lower(graph: fx.GraphModule) -> Callable[..., Any]:
+            known = visit or _Visit(self, module)
+            for node in graph.graph.nodes:
+                node.meta["module"] = name
+            fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack), visit is not None)
+            return as_function(graph, self.wrap)
+
+        if any(GLOBAL_HOOKS) and module._modules:  # Dynamo does not notice one that is registered after it has traced
+            result = Refusal("there are global module hooks")
+        elif torch._C._len_torch_function_stack():  # a graph has nothing left to swap
+            with _on_pytorch():
+                result = self._captures[name, part].call(call, module, state, lower)
+        else:
+            result = self._captures[name, part].call(call, module, state, lower)
+        if self.refusals is not None and isinstance(result, Refusal):
+            self.refusals.append((name, type(module).__name__, result))
+        return result
 
     @contextlib.contextmanager
-    def _in_python(self, root: nn.Module) -> Iterator[None]:
-        if _thread.runner is self:
-            yield
-            return
-        diverted = [module for module in _below(root) if "forward" not in vars(module)]
-        outer = _thread.runner, _thread.saved_hooks
-        _thread.runner, _thread.saved_hooks = self, _saved_tensor_hooks()
+    def _in_python(self, visit: _Visit, refusal: Refusal | None) -> Iterator[None]:
         try:
-            for module in diverted:
-                vars(module)["forward"] = Detour(_detour, module)
-            with Swapping():
+            with visit.entered():
                 yield
-        finally:
-            _thread.runner, _thread.saved_hooks = outer
-            for module in diverted:
-                if isinstance(vars(module).get("forward"), Detour):
-                    vars(module).pop("forward", None)
-
-
-def _find(captures: list[Capture], call: Call) -> tuple[Graph | Refusal | None, Any]:
-    """The outcome that holds for this call, and the model's tensors for a graph."""
-    for place, entry in enumerate(captures[:]):
-        if entry.key != call.key or entry.facts != call.facts(entry.fact_names):
-            continue
-        outcome = entry.outcome
-        held = outcome.guard.current_tensors() if isinstance(outcome, Graph) else [] if outcome.holds() else None
-        if held is not None:
-            if place:  # the next call is most likely of the same kind
-                captures[:] = [entry, *(other for other in captures if other is not entry)]
-            return outcome, held
-    return None, []
+        except Exception as error:
+            if refusal and type(error).__name__ != "_StopRecomputationError":  # the input may have been to blame
+                for captures in list(self._captures.values()):
+                    captures.forget(refusal)
+            raise

@@ -27,6 +27,7 @@ from tritonops.fusion.graph.nodes import (
 
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
+_MAY_RETURN_THEIR_INPUT = ("reshape", "dropout", "restore_layout", "with_gradient_layout")
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
 
@@ -59,6 +60,8 @@ def is_in_place(node: fx.Node) -> bool:
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
+    if "writes" in node.meta:
+        return node.meta["writes"]
     if is_unknown(node) or ((schema := _schema(node)) is not None and schema.is_mutable):
         return node.all_input_nodes
     name, named = name_of(node), arguments(node)
@@ -83,7 +86,7 @@ def is_fresh(node: fx.Node) -> bool:
     if is_in_place(node) or node.kwargs.get("out") is not None:
         return False
     if is_ours(node):
-        return name_of(node) not in ("reshape", "dropout", "restore_layout") and not node.kwargs.get("return_input")
+        return name_of(node) not in _MAY_RETURN_THEIR_INPUT and not node.kwargs.get("return_input")
     if (schema := _schema(node)) is not None:
         return schema.name.startswith("tritonops::") and not schema.is_mutable
     return name_of(node) in _NEW_TENSOR or name_of(node) in SIZE_READS
@@ -145,7 +148,8 @@ class Effects:
             if between not in among:
                 if is_unknown(between):
                     return f"{steps(between)[0]}, which the pass does not know, comes in between"
-                if reads & self._writes.get(between, set()):
+                written = self._writes.get(between, set())
+                if reads & written or (any(map(_is_shared_input, written)) and any(map(_is_input, reads))):
                     return f"{steps(between)[0]} writes to one of its inputs in between"
                 if writes and any(self.memory(value) in writes for value in between.all_input_nodes):
                     return f"{steps(between)[0]} reads its statistics in between"
@@ -163,6 +167,15 @@ class Effects:
         for node in reversed(nodes):
             self._writes[anchor] |= self._writes.pop(node, set())
             anchor.graph.erase_node(node)
+
+
+def _is_input(memory: fx.Node) -> bool:
+    return memory.op == "placeholder"
+
+
+def _is_shared_input(memory: fx.Node) -> bool:
+    """The caller may pass a view of a buffer or of a parameter, so a write to one input may change any other."""
+    return _is_input(memory) and not memory.meta.get("own_memory")
 
 
 def _has_own_memory(node: fx.Node) -> bool:

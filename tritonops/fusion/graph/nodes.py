@@ -3,8 +3,8 @@
 The pass reads and writes these entries of `node.meta`:
 
     example_value   a fake of the node's result, under Dynamo's name for it. The pass does without where there is none
-    own_memory      an input that shares its memory with no other, such as a parameter
-    pure            a call that the pass does not know, but that writes to nothing
+    own_memory      a value that shares its memory with no earlier one, such as a parameter
+    pure            a call that the pass does not know, but that writes to nothing, or only to the inputs in `writes`
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
     results         the places of the graph's results whose backward reaches a node
     steps           the names of the operations that a fused node stands for
@@ -147,6 +147,12 @@ def is_tensor(value: Any) -> bool:
 def is_number(value: Any, expected: float | None = None) -> bool:
     """A literal, and if `expected` is given, that one as nearly as float32 can hold it."""
     return type(value) in (int, float) and (expected is None or math.isclose(value, expected, rel_tol=1e-7))
+
+
+def module_stack(node: fx.Node) -> dict[int, type]:
+    """The id and the class of each module that was being called when Dynamo made the node, outermost first."""
+    entries = node.meta.get("nn_module_stack", {}).items()
+    return {int(key.partition("@")[0]): kind for key, (_, kind) in entries if key[0].isdigit()}
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

@@ -36,6 +36,16 @@ def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
+def with_gradient_layout(tensor: Any) -> Any:
+    """`tensor`. If it is channels-first, so is its gradient, as it would be in PyTorch."""
+    if not (isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    if tensor.ndim > 2 and tensor.is_contiguous() and not torch.compiler.is_dynamo_compiling():
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(lambda grad: None if grad is None else grad.contiguous())
+    return tensor
+
+
 def _hinted(sizes: tuple[int, ...]) -> Ints:
     """Without making Dynamo guard on them."""
     return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
@@ -77,6 +87,24 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
             restored = call_after(node, restore_layout, node, _order(like))
             node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
             restored.meta["example_value"] = like
+    if changed or any(node.target is restore_layout for node in graph.nodes):
+        _keep_gradient_layouts(graph, effects)
+
+
+def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
+    """The caller can ask for the gradient of an input, and of a result from which others are computed."""
+    for node in dict.fromkeys([*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]):
+        like, users = example(node), [user for user in node.users if user.op != "output"]
+        if isinstance(like, torch.nn.Parameter) or (like is not None and (like.ndim < 3 or not like.requires_grad)):
+            continue
+        results = [result for result in map(example, users) if result is not None]
+        is_tensor = like is not None or "example_value" not in node.meta
+        if users and is_tensor and not effects.is_written(node) and not any(map(_is_channels_last, results)):
+            with graph.inserting_before(min(users)):
+                kept = graph.call_function(with_gradient_layout, (node,))
+            kept.meta |= {key: node.meta[key] for key in ("example_value", "onnx_value") if key in node.meta}
+            for user in users:
+                user.replace_input_with(node, kept)
 
 
 def _instance_norm_operands(node: fx.Node) -> list[Any]:

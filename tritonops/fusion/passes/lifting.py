@@ -1,39 +1,84 @@
-"""Dynamo traces through our functions down to their custom ops. This turns those back into the functions."""
+"""Turns operators back into the functions that the pass knows.
+
+Dynamo traces through our functions down to their custom ops, and an exported program calls ATen's operators.
+"""
 
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
-from tritonops.autograd import activations, batch_normalization, convolution, elementwise, matmuls, shapes
-from tritonops.fusion.graph.nodes import become, example, name_of
+from tritonops.autograd import (
+    activations,
+    batch_normalization,
+    convolution,
+    elementwise,
+    matmuls,
+    normalization,
+    shapes,
+)
+from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, become, example, name_of
+from tritonops.fusion.passes.sizes import sizes_before
 from tritonops.geometry import Window
 
 _ops = torch.ops.tritonops
 _ELEMENTWISE = {
     **{name: getattr(activations, name) for name in ("relu", "relu6", "leaky_relu", "silu", "gelu")},
     **{name: getattr(activations, name) for name in ("hardswish", "sigmoid", "tanh")},
-    **{name: getattr(elementwise, name) for name in ("add", "sub", "mul", "div")},
+    **{name: getattr(elementwise, name) for name in ("add", "sub", "mul", "div", "pow", "where", "clamp")},
+    **{name: getattr(elementwise, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
+# The ATen operators whose function takes the same arguments by position, and those that it takes by name.
+_BY_POSITION = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "adaptive_avg_pool", "linear", "matmul")
+_BY_POSITION += ("cat", "softmax", "log_softmax", "prelu")  # type: ignore[assignment]
+_BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
+_BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
+_METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
 
 
-def lift_own_ops(graph: fx.Graph) -> None:
+def lift_ops(graph: fx.Graph) -> None:
     """From last to first, so that a batch norm lets go of a product's statistics before the product is met."""
     for node in reversed(graph.nodes):
-        if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "tritonops" and not node.kwargs:
-            named = dict(zip((entry.name for entry in node.target._schema.arguments), node.args, strict=False))
-            name = node.target.overloadpacket.__name__
-            if name in _ELEMENTWISE:
-                _lift_elementwise(node, name, named)
-            elif name == "cat":
-                _replace(node, node, shapes.cat, named["tensors"], named["dim"])
-            elif name == "batch_norm":
-                _lift_batch_norm(node, named)
-            elif name in ("convolution", "matmul") and (result := _results(node)).keys() == {0}:
-                (_lift_convolution if name == "convolution" else _lift_matmul)(node, result[0], named)
+        if not isinstance(node.target, torch._ops.OpOverload):
+            continue
+        name, parameters = node.target.overloadpacket.__name__, node.target._schema.arguments
+        named = dict(zip((entry.name for entry in parameters), node.args, strict=False)) | node.kwargs
+        if node.target.namespace == "aten":
+            _lift_aten(node, name, named)
+        elif node.target.namespace != "tritonops":
+            continue
+        elif name in _ELEMENTWISE:
+            _lift_elementwise(node, name, named)
+        elif name == "cat":
+            _replace(node, node, shapes.cat, named["tensors"], named["dim"])
+        elif name == "batch_norm":
+            _lift_batch_norm(node, named)
+        elif name in _FIRST_RESULT and (result := _results(node)).keys() == {0}:
+            _FIRST_RESULT[name](node, result[0], named)
+        else:
+            node.meta["steps"] = [_called_name(node, name)]
+
+
+def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
+    if name in _BY_NAME:
+        named = {{"self": "input", "train": "training"}.get(key, key): value for key, value in named.items()}
+        named.pop("cudnn_enabled", None), named.pop("cudnn_enable", None)
+        named = {key: value for key, value in named.items() if (key, value) != ("stride", [])}
+        become(node, getattr(F, name), named.pop("input"), **named)
+    elif name in _METHODS:
+        node.op, node.target = "call_method", name
+    elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS:
+        functions = (F, torch._C._nn, torch) if name.startswith(_BY_POSITION[:7]) else (torch._C._nn, torch)
+        if function := next((getattr(home, name) for home in functions if hasattr(home, name)), None):
+            become(node, function, *node.args, **node.kwargs)
+        elif hasattr(torch.Tensor, name):
+            node.op, node.target = "call_method", name
+    node.meta.pop("steps", None)
 
 
 def _results(node: fx.Node) -> dict[Any, fx.Node]:
@@ -45,9 +90,15 @@ def _results(node: fx.Node) -> dict[Any, fx.Node]:
     return found if len(found) == len(node.users) else {}
 
 
+def _called_name(node: fx.Node, stem: str) -> str:
+    """The name by which the model called the function, such as "conv2d" for "conv"."""
+    called = re.search(r'autograd/[\w/]+\.py", line \d+, in (\w+)', node.meta.get("stack_trace") or "")
+    return called[1] if called and called[1].startswith(stem) else stem
+
+
 def _replace(node: fx.Node, result: fx.Node, function: Any, *args: Any, **kwargs: Any) -> None:
     become(node, function, *args, **kwargs)
-    node.meta["steps"] = [function.__name__]
+    node.meta["steps"] = [_called_name(node, function.__name__)]
     if result is not node:
         node.meta["example_value"] = result.meta.get("example_value")
         result.replace_all_uses_with(node)
@@ -69,18 +120,20 @@ def _lift_convolution(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> 
     x, weight = example(named["input"]), example(named["weight"])
     if x is None or weight is None:
         return
-    sizes, wanted, before = x.shape[2:], named["sizes"], tuple(named["before"])
-    if not all(type(size) is int for size in (*sizes, *wanted, *before, *weight.shape)):
-        return
+    sizes, rank = x.shape[2:], x.ndim - 2
+    wanted, before = fx.node.map_arg((named["sizes"], named["before"]), lambda size: size.meta["example_value"])
     # The op knows the result's sizes, and the function the padding that leads to them.
-    window = Window(tuple(weight.shape[2:]), named["stride"], named["dilation"], before, (0,) * len(before))
+    window = Window(tuple(weight.shape[2:]), named["stride"], named["dilation"], tuple(before), (0,) * rank)
+    small, large = (sizes, wanted) if named["transposed"] else (wanted, sizes)
+    after = list(map(operator.sub, window.transposed_sizes(small, window.after), large))
+    extra = [-size if named["transposed"] else 0 for size in after]
+    sides = sizes_before(node, [torch.sym_max(size, 0) for size in after + extra])
+    if sides is None:
+        return
+    padding = tuple(zip(named["before"], sides[:rank], strict=True))
     options = {key: named[key] for key in ("stride", "dilation", "groups")} | _epilogue(named)
     if named["transposed"]:
-        after = list(map(operator.sub, window.transposed_sizes(sizes, window.after), wanted))
-        options["output_padding"] = tuple(max(-size, 0) for size in after)
-    else:
-        after = list(map(operator.sub, window.transposed_sizes(wanted, window.after), sizes))
-    padding = tuple((first, max(last, 0)) for first, last in zip(before, after, strict=True))
+        options["output_padding"] = tuple(sides[rank:])
     function = convolution.conv_transpose if named["transposed"] else convolution.conv
     _replace(node, result, function, named["input"], named["weight"], named["bias"], padding=padding, **options)
     node.meta["channels_last"] = named["channels_last"]
@@ -114,3 +167,17 @@ def _lift_batch_norm(node: fx.Node, named: dict[str, Any]) -> None:
         for step in reversed(spent):
             node.graph.erase_node(step)
         _replace(node, results[0], batch_normalization.batch_norm, x, *running, **options)
+
+
+def _lift_group_norm(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> None:
+    x, channels_last = example(named["input"]), named["channels_last"]
+    options = {key: named[key] for key in ("weight", "bias", "eps", "activation", "negative_slope")}
+    if x is None or isinstance(named["groups"], fx.Node):
+        return
+    if named["groups"] == x.shape[1] and not channels_last and x.ndim > 2 and x.shape[2:].numel() != 1:
+        _replace(node, result, normalization.instance_norm, named["input"], **options)
+    elif channels_last or x.is_contiguous():
+        _replace(node, result, normalization.group_norm, named["input"], named["groups"], **options)
+
+
+_FIRST_RESULT = {"convolution": _lift_convolution, "matmul": _lift_matmul, "group_norm": _lift_group_norm}

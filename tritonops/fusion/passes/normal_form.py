@@ -24,7 +24,7 @@ from tritonops.fusion.graph.nodes import (
     nodes_in,
     spelling,
 )
-from tritonops.fusion.passes.replacements import twin_of
+from tritonops.fusion.passes.replacements import attention, replacement_of
 
 _CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -53,7 +53,7 @@ def _is_idle(node: fx.Node) -> bool:
     return (before.dtype, before.device) == (after.dtype, after.device)
 
 
-def swap_twins(graph: fx.Graph) -> None:
+def swap_functions(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_method":
             function = getattr(torch.Tensor, node.target, None)
@@ -63,8 +63,10 @@ def swap_twins(graph: fx.Graph) -> None:
             continue
         if all("example_value" in source.meta for source in node.all_input_nodes):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["example_value"])
-            if twin := twin_of(function, args, kwargs):
-                become(node, twin, *node.args, **node.kwargs)
+            if replacement := replacement_of(function, args, kwargs):
+                become(node, replacement, *node.args, **node.kwargs)
+                if replacement is attention:
+                    node.meta["steps"] = ["linear"]
 
 
 def remove_writes(graph: fx.Graph) -> None:

@@ -9,7 +9,7 @@ from tritonops.fusion.passes.backward import chain_gradients, join_branches, not
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.layout import keep_channels_last
-from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_twins
+from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
 from tritonops.fusion.passes.padding import fold_pads
 from tritonops.fusion.passes.spelled_out import name_activations
 
@@ -20,7 +20,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     With `partial`, it is a part of a model whose other code may write to its results.
     """
     drop_idle_calls(graph)
-    swap_twins(graph)
+    swap_functions(graph)
     remove_writes(graph)
     start_blocks(graph)
 

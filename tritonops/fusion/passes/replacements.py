@@ -1,9 +1,10 @@
-"""PyTorch's functions that have a twin on our kernels, and when the twin may stand in."""
+"""PyTorch's functions that have a replacement on our kernels, and when it may stand in."""
 
 from __future__ import annotations
 
 import inspect
 import operator
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,13 @@ _BY_NAME = {
     matmuls: ["linear"],
     activations: ["prelu"],
 }
-_TWINS: dict[Any, Callable[..., Any]] = {
+# PyTorch's own code, which Dynamo does not look into, with our linear layers inside.
+_ATTENTION: Any = F.multi_head_attention_forward
+_SCOPE: Any = vars(F) | {"linear": matmuls.linear, "has_torch_function": lambda operands: False, "__name__": __name__}
+for _name in ("_in_projection_packed", "_in_projection", _ATTENTION.__name__):
+    _SCOPE[_name] = types.FunctionType(vars(F)[_name].__code__, _SCOPE, None, vars(F)[_name].__defaults__)
+attention = _SCOPE[_ATTENTION.__name__]
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{getattr(F, name): getattr(module, name) for module, names in _BY_NAME.items() for name in names},
     **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, operator.matmul), matmuls.matmul),
     **{getattr(torch.Tensor, name): matmuls.matmul for name in ("matmul", "__matmul__", "mm", "bmm")},
@@ -35,25 +42,26 @@ _TWINS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.log_softmax, torch.Tensor.log_softmax), normalization.log_softmax),
     **dict.fromkeys((torch.cat, torch.concat), shapes.cat),
     F.dropout: dropout,
+    _ATTENTION: attention,
 }
 _WITH_INDICES = {
     getattr(F, f"{name}_with_indices"): getattr(pooling, name) for name in _BY_NAME[pooling] if "max" in name
 }
-_KEYWORDS = {twin: frozenset(inspect.signature(twin).parameters) - {"out"} for twin in _TWINS.values()}
+_KEYWORDS = {ours: frozenset(inspect.signature(ours).parameters) - {"out"} for ours in _REPLACEMENTS.values()}
 
 
-def twin_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+def replacement_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
     """Our function that takes the same call, if there is one. The tensors may be fakes."""
-    twin = _TWINS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
-    if twin is None or not all(key in _KEYWORDS[twin] for key in kwargs):
+    ours = _REPLACEMENTS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
+    if ours is None or not all(key in _KEYWORDS[ours] for key in kwargs):
         return None
     operands = (*args, *kwargs.values())
-    if twin is shapes.cat and isinstance(operands[0], (tuple, list)):
+    if ours is shapes.cat and isinstance(operands[0], (tuple, list)):
         operands = tuple(operands[0])
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-    if twin is matmuls.matmul and not len(operands) == len(tensors) == 2:
+    if ours is matmuls.matmul and not len(operands) == len(tensors) == 2:
         return None
-    return twin if tensors and all(suits_kernels(tensor) for tensor in tensors) else None
+    return ours if tensors and all(suits_kernels(tensor) for tensor in tensors) else None
 
 
 def suits_kernels(tensor: torch.Tensor, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import random
 import threading
 import types
@@ -9,6 +10,7 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import tritonops
@@ -20,9 +22,9 @@ from tests.fusion.support import (
     conv,
     conv_norm_relu,
     fused,
+    graphs,
     image,
     prepared,
-    reasons,
 )
 from tests.harness import DEVICE
 
@@ -80,51 +82,68 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: -grad)
 
 
-TRACEABLE = {
+def branch_on_identity(m, x):
+    y = x.contiguous()
+    z = m.body(y)
+    return z if y is x and type(z) is torch.Tensor else -z
+
+
+CAPTURED = {
     "types": branch_on_type,
+    "identity": branch_on_identity,
     "mode": lambda m, x: m.body(x) * (2 if m.training else 3),
     "new module": lambda m, x: nn.Tanh()(m.body(x)),
     "new tensor": lambda m, x: m.body(x) * torch.arange(6, device=x.device) + torch.tensor([1.0]).to(x),
     "buffer update": lambda m, x: m.body(x) * m.steps.add_(1).clone(),
     "shared module": lambda m, x: m.body(m.body(x)),
     "numpy on sizes": lambda m, x: m.body(x) / np.sqrt(x.shape[1]),
+    "mask": lambda m, x: m.body(x) * x[x > 0].mean(),
+    "no_grad": without_gradient,
+    "kept result": keep_result,
+    "mode switch": freeze_in_forward,
 }
-UNTRACEABLE = {
-    "values": (lambda m, x: m.body(x) if x.sum() > 0 else -m.body(x), "values in a tensor"),
-    "mask": (lambda m, x: m.body(x) * x[x > 0].mean(), "values in a tensor"),
-    "no_grad": (without_gradient, "autograd"),
-    "counter": (count_calls, "assigns to 'calls'"),
-    "list": (keep_history, "a list or a dict"),
-    "kept result": (keep_result, "assigns to 'last'"),
-    "mode switch": (freeze_in_forward, "changes a module"),
-    "tensor hook": (hook_on_tensor, "register_hook"),
-    "function": (lambda m, x: Reversed.apply(m.body(x)), "autograd."),
-    "catch": (catch_everything, "caught"),
+IN_PYTHON = {
+    "values": (lambda m, x: m.body(x) if x.sum() > 0 else -m.body(x), "branching (test_capturing.py:"),
+    "function": (lambda m, x: Reversed.apply(m.body(x)), "autograd.Function"),
+    "print": (lambda m, x: print("called") or m.body(x), "builtin"),
 }
+EITHER_WAY = {"counter": count_calls, "list": keep_history, "tensor hook": hook_on_tensor, "catch": catch_everything}
 
 
 def with_state(function):
     return around(function, calls=0, history=[], steps=nn.Buffer(torch.zeros(())))
 
 
-@pytest.mark.parametrize("name", TRACEABLE)
-def test_python_that_is_traced(name):
-    pair = Pair(with_state(TRACEABLE[name]))
-    assert "Python" not in reasons(pair.ours)
-    for change in (nn.Module.train, nn.Module.train, nn.Module.eval):
-        pair.both(change)
-        pair.check()
+@pytest.mark.parametrize("name", CAPTURED)
+def test_python_that_is_captured(name):
+    pair = Pair(Net(CAPTURED[name], body=conv_norm_relu(), steps=nn.Buffer(torch.zeros(()))))
+    with graphs() as made:
+        for change in (nn.Module.train, nn.Module.train, nn.Module.eval):
+            pair.both(change)
+            pair.check()
+    assert made.captured and not made.refused
 
 
-@pytest.mark.parametrize("name", UNTRACEABLE)
+@pytest.mark.parametrize("name", IN_PYTHON)
 def test_python_that_runs_at_every_call_while_its_children_and_neighbours_are_fused(name):
-    function, reason = UNTRACEABLE[name]
+    function, reason = IN_PYTHON[name]
     pair = Pair(with_state(function))
     for sign in (1, -1, 1):
         pair.check(image() * sign)
-    assert (pair.ours[3].calls, pair.ours[3].history) == (pair.oracle[3].calls, pair.oracle[3].history)
-    assert fused(pair.ours).count(BLOCK) >= 3 and reason in reasons(pair.ours)
-    assert not any("forward" in vars(module) for module in pair.model.modules())
+    report = tritonops.explain(pair.ours, image())
+    assert ["+".join(entry.steps) for entry in report.fused] == [BLOCK] * 3 and reason in str(report)
+    assert not any({"forward", "_compiled_call_impl"} & set(vars(module)) for module in pair.model.modules())
+
+
+@pytest.mark.parametrize("name", EITHER_WAY)
+def test_side_effects_happen_once_for_each_call_and_tracing_comes_to_an_end(name):
+    pair = Pair(Net(EITHER_WAY[name], body=conv_norm_relu(), calls=0, history=[]))
+    for _ in range(3):
+        pair.check()
+    with graphs() as made:
+        launches = pair.check(kernels=True)
+    assert (pair.ours.calls, pair.ours.history) == (pair.oracle.calls, pair.oracle.history)
+    assert not made.captured and not [launch for launch in launches if launch.name.startswith("relu")]
 
 
 def import_and_draw(m):
@@ -223,6 +242,86 @@ def test_it_follows_an_attribute_whose_name_is_computed():
     assert fused(ours) == ["mul"]
 
 
+class Table(dict):
+    pass
+
+
+class Steps(list):
+    pass
+
+
+def gain():
+    return gain.value
+
+
+def test_it_follows_what_hides_in_containers_functions_and_flags(monkeypatch):
+    class Own(Net):
+        pass
+
+    def forward(m, x):
+        for layer in m.layers.values():
+            x = layer(x)
+        scale = m.table.scale * m.steps[m.steps.now] * gain() * getattr(m, "extra", 1)
+        return (
+            F.relu(x) * scale * operator.attrgetter("layers.conv.gain")(m)
+            + torch.are_deterministic_algorithms_enabled()
+        )
+
+    table, steps, layers = Table(a=1), Steps([2, 3]), nn.ModuleDict({"conv": conv(), "tanh": nn.Tanh()})
+    table.scale, steps.now, gain.value, layers.conv.gain = 2, 0, 2, 2
+    model, x = prepared(Own(forward, table=table, steps=steps, layers=layers)), image()
+    ours = tritonops.optimize(model)
+    changes = [(table, "scale", 3), (steps, "now", 1), (gain, "value", 3), (Own, "extra", 2), (layers.conv, "gain", 3)]
+    with graphs() as made:
+        for change in [(table, "scale", 2), *changes, (F, "relu", torch.sin)]:
+            monkeypatch.setattr(*change, raising=False)
+            torch.testing.assert_close(ours(x), model(x))
+        layers["conv"] = layers.pop("conv")
+        torch.testing.assert_close(ours(x), model(x))
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            torch.testing.assert_close(ours(x), model(x))
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert not made.refused
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, nn.Parameter])
+def test_nothing_moves_past_a_write_to_state_that_the_input_is_a_view_of(kind):
+    def forward(m, x):
+        y = m.conv(x)
+        m.state.neg_()
+        return y.relu()
+
+    pair = Pair(Net(forward, conv=conv(), state=kind(image())))
+    with torch.no_grad():
+        torch.testing.assert_close(*[model(model.state[:]) for model in (pair.ours, pair.oracle)])
+
+
+def test_the_users_dynamo_is_left_alone():
+    """Its settings stay, and the model's own code gets no cache entry and no mark that would skip it."""
+    model, x, seen = prepared(around(IN_PYTHON["values"][0])), image(), []
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        settings = torch._dynamo.config.get_config_copy()
+        for _ in range(3):
+            with graphs() as made:
+                tritonops.optimize(model)(x)
+            assert made.captured == 3
+        assert torch._dynamo.config.get_config_copy() == settings
+    for function in (Net.forward, nn.Sequential.forward, IN_PYTHON["values"][0]):
+        assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    torch.compile(model[3], backend=lambda graph, inputs: seen.append(graph) or graph)(x)
+    assert len(seen) == 2
+    torch.compiler.reset()
+
+
+def test_with_dynamo_switched_off_the_ops_are_still_swapped():
+    pair = Pair(conv_norm_relu())
+    with torch.compiler.set_stance("force_eager"):
+        pair.check(kernels=True)
+
+
 def test_arguments_and_results_of_any_structure():
     def forward(m, x, extra=None, *, options=None, scale=1):
         y = m.body(x if extra is None else x + extra[0]) * scale
@@ -243,7 +342,7 @@ def test_a_list_that_is_passed_in_may_be_changed():
 
 
 def test_threads_may_share_a_model():
-    pair, x = Pair(around(UNTRACEABLE["values"][0]).eval()), image()
+    pair, x = Pair(around(IN_PYTHON["values"][0]).eval()), image()
     results = []
     threads = [
         threading.Thread(target=lambda m=m: results.extend(m(x) for _ in range(5)))

@@ -1,0 +1,209 @@
+"""Captures one function as one graph with Dynamo, or finds out that it cannot be.
+
+Dynamo keeps its caches, its recompile limit and its decisions to skip a frame on code objects. So that it keeps none on
+the user's, each capture is of a private copy of `_enter`, into which Dynamo must inline everything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.exc import TorchDynamoException
+from torch.utils import _python_dispatch as dispatch
+
+from tritonops.fusion.graph.nodes import module_stack
+
+_MOST_ATTEMPTS = 16  # for one function. After that, only the graphs that it has are used
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # a hook may be registered at any time
+    "specialize_float": True,  # the pass must see a slope or an epsilon as a number
+    "use_numpy_random_stream": True,  # NumPy's random numbers must not be drawn from PyTorch's generator
+    "optimize_ddp": False,
+    "error_on_recompile": False,
+}
+_numbers = itertools.count()
+
+Lowering = Callable[[fx.GraphModule], Callable[..., Any]]
+
+
+@dataclass
+class Refusal:
+    """Why a function was not captured. Running it in Python is always right, so a stale refusal costs only time."""
+
+    reason: str
+    layer: int = 0  # how far `in_turn` got
+
+
+@dataclass
+class _Attempt:
+    lower: Lowering
+    while_tracing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    layer: int = 0
+    places: dict[int, int] = field(default_factory=dict)  # of the layers of `in_turn`, by id
+
+
+class _Thread(threading.local):
+    attempt: _Attempt | None = None
+    dispatch_modes: Sequence[Any] = ()  # Dynamo would drop the frame under one, so only the graph runs under them
+
+
+_thread = _Thread()
+
+
+class _NotCompiled(Exception):
+    pass
+
+
+def _enter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise _NotCompiled("it is switched off")
+    return function(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _note_layer(index: int) -> None:
+    if _thread.attempt:
+        _thread.attempt.layer = index
+
+
+def in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
+    """A Sequential's forward, whose refusal tells which layer is to blame."""
+    for index, layer in enumerate(layers):
+        _note_layer(index)
+        value = layer(value)
+    return value
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """One function serves every capture, since Dynamo keeps each backend for ever."""
+    attempt: Any = _thread.attempt
+    for graph in [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]:
+        for node in graph.nodes:
+            if str(node.target) == "autograd_function_apply":
+                # Dynamo would freeze what its backward reads, and leave that backward without a derivative.
+                attempt.layer = next((attempt.places[key] for key in module_stack(node) if key in attempt.places), 0)
+                raise NotImplementedError("it calls a torch.autograd.Function")
+    run = attempt.lower(module)
+
+    def run_graph(*inputs: Any) -> Any:
+        if _thread.attempt:
+            _thread.attempt.while_tracing.close()
+        if not (modes := _thread.dispatch_modes):
+            return run(*inputs)
+        for mode in reversed(modes):
+            dispatch._push_mode(mode)
+        try:
+            return run(*inputs)
+        finally:
+            for _ in modes:
+                dispatch._pop_mode()
+
+    return run_graph
+
+
+@contextlib.contextmanager
+def _tracing(home: nn.Module) -> Iterator[None]:
+    """Our settings, and quiet: a refusal is no error, and calls on fake tensors are no work for a profiler to show."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    # Dynamo refuses FSDP's flat parameters, which it would have to trace. We capture only what FSDP calls.
+    sharded = [vars(module) for module in home.modules() if vars(module).get("_is_fsdp_managed_module")]
+    with compile_lock, torch._dynamo.config.patch(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dynamo does not know")
+        was_disabled = logger.disabled
+
+        def switch(on: bool) -> None:
+            logger.disabled = was_disabled or not on
+            torch.autograd._enable_record_function(on)
+            for attributes in sharded:
+                attributes["_is_fsdp_managed_module"] = on
+
+        switch(False)
+        try:
+            yield
+        finally:
+            switch(True)
+
+
+def _reason(error: Exception) -> str:
+    """Dynamo's first line, and the innermost line of the user's that it was at."""
+    text = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
+    own = [frame for frame in frames if "/torch/" not in frame.filename] or frames
+    return f"{text} ({own[-1].filename.rpartition('/')[2]}:{own[-1].lineno})" if own else text
+
+
+class Captures:
+    """The graphs of one function of one module, and the states in which it was refused."""
+
+    def __init__(self) -> None:
+        self._name = f"capture_{next(_numbers)}"  # by this name, Dynamo remembers which sizes have changed
+        self._entries: list[tuple[types.CodeType, Callable[..., Any]]] = []
+        self._refusals: dict[Hashable, Refusal] = {}
+        self._forwards: dict[type[nn.Module], Any] = {}  # Dynamo does not notice one that is replaced on its class
+        self._stale_at_once = 0  # of the latest captures
+
+    def call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
+        """The result of `call`, which is (function, args, kwargs); or a `Refusal`, and then nothing has run."""
+        if not torch._C._len_torch_dispatch_stack():
+            return self._call(call, home, state, lower)
+        outer = _thread.dispatch_modes
+        try:
+            with dispatch._disable_current_modes() as _thread.dispatch_modes:
+                return self._call(call, home, state, lower)
+        finally:
+            _thread.dispatch_modes = outer
+
+    def forget(self, refusal: Refusal) -> None:
+        self._refusals = {key: each for key, each in self._refusals.items() if each is not refusal}
+
+    def _call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
+        if any(kind.forward is not forward for kind, forward in self._forwards.items()):
+            self._entries, self._refusals, self._forwards = [], {}, {}
+        for _, run in self._entries:  # oldest first, so that a checkpoint's second forward gets the graph of its first
+            try:
+                return run(*call)
+            except _NotCompiled:
+                pass
+        if refusal := self._refusals.get(key := state()):
+            return refusal
+        if self._stale_at_once >= 2:
+            return Refusal("each call changes something that it depends on, such as a counter or a list")
+        self._entries = [entry for entry in self._entries if _debug_get_cache_entry_list(entry[0])]  # after a reset
+        if len(self._entries) + len(self._refusals) >= _MOST_ATTEMPTS:
+            return Refusal(f"it has been traced {_MOST_ATTEMPTS} times, as its arguments or attributes keep changing")
+        result = self._capture(call, home, _Attempt(lower))
+        if isinstance(result, Refusal):
+            self._refusals[key] = result
+        return result
+
+    def _capture(self, call: tuple[Any, ...], home: nn.Module, attempt: _Attempt) -> Any:
+        code = _enter.__code__.replace(co_name=self._name)
+        enter = types.FunctionType(code, dict(globals()))  # Dynamo keeps the graph in the function's globals
+        attempt.places = {id(layer): index for index, layer in enumerate(call[1][0])} if call[0] is in_turn else {}
+        kinds = set(map(type, home.modules()))
+        self._forwards |= {kind: kind.forward for kind in kinds if not issubclass(kind, torch.jit.ScriptModule)}
+        outer, _thread.attempt = _thread.attempt, attempt
+        try:
+            with attempt.while_tracing:  # the graph closes it before it runs
+                attempt.while_tracing.enter_context(_tracing(home))
+                return torch.compile(enter, backend=backend, fullgraph=True)(*call)
+        except (TorchDynamoException, _NotCompiled) as error:
+            return Refusal(f"Dynamo cannot capture it: {_reason(error)}", attempt.layer)
+        finally:
+            _thread.attempt = outer
+            for entry in _debug_get_cache_entry_list(code):
+                self._entries.append((code, torch._dynamo.run(enter)))
+                holds = entry.guard_manager.check(dict(zip(code.co_varnames, call, strict=False)))
+                self._stale_at_once = 0 if holds else self._stale_at_once + 1

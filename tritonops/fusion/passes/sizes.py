@@ -1,0 +1,40 @@
+"""Symbolic sizes. Reading one from a tensor makes a second user of that tensor, which would keep it from fusing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from tritonops.fusion.graph.nodes import name_of
+
+
+def sizes_before(node: fx.Node, sizes: Sequence[Any]) -> list[Any] | None:
+    """Each size as an int, or as a new node that computes it from the graph's inputs. None if one cannot be."""
+    tracer = fx.proxy.GraphAppendingTracer(node.graph)
+    inputs = [(each.meta.get("example_value"), each) for each in node.graph.find_nodes(op="placeholder")]
+    symbols = {size.node.expr: fx.Proxy(each, tracer) for size, each in inputs if isinstance(size, torch.SymInt)}
+    results = []
+    for size in sizes:
+        if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= symbols.keys():
+            return None
+        with node.graph.inserting_before(node):
+            value = size if isinstance(size, int) else sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+        if isinstance(value, fx.Proxy):
+            value.node.meta.setdefault("example_value", size)
+        results.append(value.node if isinstance(value, fx.Proxy) else int(value))
+    return results
+
+
+def compute_sizes_from_inputs(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        value = node.meta.get("example_value")
+        if name_of(node) not in ("size", "shape", "numel") or not isinstance(value, (torch.SymInt, torch.Size)):
+            continue
+        if sizes := sizes_before(node, value if isinstance(value, torch.Size) else [value]):
+            function, operand = (torch.Size, sizes) if isinstance(value, torch.Size) else (torch.sym_int, sizes[0])
+            node.op, node.target, node.args, node.kwargs = "call_function", function, (operand,), {}
