@@ -41,6 +41,7 @@ lint: $(READY)
 
 gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --full
+	$(BIN)/python -m benchmarks.gates --networks
 
 # These two install nothing, so that they run offline with the machine's own Python. They write to $OUT, or results/.
 gpu:

@@ -1,7 +1,8 @@
 """Compile the convolutions of shapes.csv and judge the code by the gates. Needs no GPU, and times nothing.
 
-python -m benchmarks.gates            the table, for sm_90 in bfloat16, channels-last
-python -m benchmarks.gates --full     also the other targets, dtypes and layout
+python -m benchmarks.gates              the table, for sm_90 in bfloat16, channels-last
+python -m benchmarks.gates --full       also the other targets, dtypes and layout
+python -m benchmarks.gates --networks   instead, the kernels of the benchmark networks
 """
 
 from __future__ import annotations
@@ -11,17 +12,21 @@ import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 import tritonops
+from benchmarks.networks import NETWORKS
 from benchmarks.shapes import PASSES, Row, load_rows
+from tritonops.fusion.counting import counted
 from tritonops.offline import gates, sass
 from tritonops.offline.gates import Verdict
+from tritonops.offline.modes import compiled
 from tritonops.runtime import Launch
+from tritonops.runtime.targets import TARGETS
 
 
 class Setting(NamedTuple):
@@ -57,12 +62,19 @@ def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:
     return launches
 
 
+def hazard_verdicts(launches: list[Launch]) -> dict[str, Verdict]:
+    checks = {"no race": gates.no_race, "no packed adds": gates.no_packed_adds}
+    return {name: max(map(gate, launches), key=lambda verdict: verdict.figure) for name, gate in checks.items()}
+
+
 def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdict]:
     """The gates that apply to this problem in this setting."""
     main = max(launches, key=lambda launch: launch.flops)
     verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
     if setting.target in ("sm_90", "sm_80"):
         verdicts["no spills"] = max(map(gates.no_spills, launches), key=lambda verdict: verdict.figure)
+    if setting.target == "sm_90":
+        verdicts |= hazard_verdicts(launches)
     if setting not in (HEADLINE, Setting("sm_80")):
         return verdicts
     dense = main._plan.issued_flops > 0
@@ -118,24 +130,49 @@ def _report(settings: tuple[Setting, ...], row: Row) -> tuple[str, list[str]]:
     return f"| {row.name} | {floor * 1e6:.0f} | {' | '.join(cells)} |", faults
 
 
-def _reports(rows: list[Row], settings: tuple[Setting, ...], jobs: int) -> Iterator[tuple[str, list[str]]]:
+def _reports(
+    report: Callable[[Any], tuple[str, list[str]]], subjects: list[Any], jobs: int
+) -> Iterator[tuple[str, list[str]]]:
     with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        yield from pool.imap(functools.partial(_report, settings), rows)
+        yield from pool.imap(report, subjects)
+
+
+def _network_report(name: str) -> tuple[str, list[str]]:
+    """The gates that hold for any shape, on every kernel with a dot in a network's inference and training step."""
+    build, shape, _ = NETWORKS[name]
+    network = tritonops.optimize(build(False).to(HEADLINE.dtype))
+    x = torch.empty(shape[0], *shape[2:], shape[1], dtype=HEADLINE.dtype).movedim(-1, 1)
+    with counted(HEADLINE.target), tritonops.record() as planned:
+        with torch.no_grad():
+            network.eval()(x)
+        y = network.train()(x)
+        y.backward(y.detach())
+    with_dots = {launch._plan: launch for launch in planned if launch._plan.issued_flops}.values()
+    launches = {each.kernel: each for each in (compiled(launch, TARGETS[HEADLINE.target]) for launch in with_dots)}
+    faults = []
+    for launch in launches.values():
+        verdicts = {"builds": gates.builds(launch), "no spills": gates.no_spills(launch), **hazard_verdicts([launch])}
+        faults += [f"{name}, {launch.name} {launch._plan.variant} on {launch.grid}: {f}" for f in failures(verdicts)]
+    return f"{name}: {len(launches)} kernels with a dot", faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("match", nargs="?", default="", help="a family, or part of a row's name")
     parser.add_argument("--full", action="store_true", help="every target, dtype and layout")
+    parser.add_argument("--networks", action="store_true", help="the benchmark networks in place of shapes.csv")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    rows = load_rows(options.match)
+    rows: list[Any] = [n for n in NETWORKS if options.match in n] if options.networks else load_rows(options.match)
     if not rows:
-        parser.error(f"no row of shapes.csv matches {options.match!r}")
+        parser.error(f"no row matches {options.match!r}")
     print(f"Read from code compiled by Triton {triton.__version__} for {HEADLINE}. Nothing here is timed.\n")
-    print(f"| Row | Floor, µs | {' | '.join(PASSES)} |\n|---|---|---|---|---|")
-    faults = []
-    for line, found in _reports(rows, (HEADLINE, *OTHER_SETTINGS) if options.full else (HEADLINE,), options.jobs):
+    if not options.networks:
+        print(f"| Row | Floor, µs | {' | '.join(PASSES)} |\n|---|---|---|---|---|")
+    settings, faults = (HEADLINE, *OTHER_SETTINGS) if options.full else (HEADLINE,), []
+    for line, found in _reports(
+        _network_report if options.networks else functools.partial(_report, settings), rows, options.jobs
+    ):
         print(line, flush=True)
         faults += found
         for fault in found:

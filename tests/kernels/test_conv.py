@@ -14,7 +14,8 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
 from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import matmul_plan, tiling
-from tritonops.runtime.targets import TARGETS
+from tritonops.offline import gates
+from tritonops.runtime.targets import TARGETS, Target
 
 
 @pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 100))])
@@ -182,3 +183,29 @@ def test_scratch_is_one_copy_of_each_operand_and_64_mib_of_partial_sums():
             made = [(torch.Size(call.args[1]).numel(), call.args[2]) for call in scratch.call_args_list]
             assert len(made) <= 3
             assert all(4 * size <= 2**26 for size, dtype in made if dtype == torch.float32), (row.name, which)
+
+
+@pytest.mark.parametrize(
+    ("target", "batch", "by_tma"), [("sm_90", 1, True), ("sm_100", 1, False), ("sm_100", 64, True)]
+)
+def test_blackwell_gets_no_descriptor_of_a_small_tensor_with_gaps(target, batch, by_tma):
+    x, weight = (torch.empty(s, dtype=torch.float16).movedim(-1, 1) for s in [(batch, 8, 8, 64), (64, 3, 3, 64)])
+    sliced, other = torch.empty(batch * 256, 128, dtype=torch.float16)[:, :64], torch.empty(64, 8192).half()
+    with planned_as_large(lambda configs: configs[0]), tritonops.dry_run(target, compile=False) as launches:
+        y = tritonops.conv2d(x, weight.requires_grad_(), stride=2)
+        y.backward(y)
+        tritonops.matmul(sliced, other)
+    *convolutions, matmul = [launch for launch in launches if launch.flops]
+    assert [launch.name.endswith("tma") for launch in convolutions] == [by_tma] * 2
+    assert ("descriptor" in matmul._plan.variant) == by_tma
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
+def test_a_card_before_sm_80_is_right_and_does_not_spill(dtype):
+    old = Target("sm_75", "cuda", 75, 40, 64 * 1024)
+    with mock.patch.dict(TARGETS, sm_75=old):
+        Case(2, 1, 16, 72, (5, 6), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), None, dtype, target="sm_75").check()
+    (row,) = load_rows("resnet50.layer2.1.conv2")
+    with tritonops.dry_run(old) as launches:
+        row.convolve(tritonops, *row.tensors(dtype, channels_last=True)[:2])
+    assert gates.no_spills(*launches)

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tritonops
-from tritonops.offline import gates
+from tritonops.offline import gates, hazards, sass
 from tritonops.runtime import Plan, launch
 
 
@@ -68,6 +68,44 @@ def matmul(target="sm_90", dtype=torch.bfloat16, pitch=1024, programs=132, issue
 def test_a_matmul_gate_fails_on_a_planted_fault(gate, fault):
     assert gate(matmul())
     assert not gate(matmul(**fault))
+
+
+@triton.jit
+def boxes_matmul(c, a, b, steps, RESHAPE_LEFT: tl.constexpr):
+    """A wgrad that loads both operands by TMA. A left operand that needs a reshape passes through registers."""
+    acc = tl.zeros((128, 128), tl.float32)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        left = a.load([step, 0, 0]).reshape(64, 128) if RESHAPE_LEFT else a.load([step, 0])
+        acc = tl.dot(left.T, b.load([step, 0, 0]).reshape(64, 128), acc)
+    tl.store(c + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :], acc)
+
+
+@pytest.mark.parametrize("reshape", [False, True])
+def test_no_race_fails_where_the_left_operand_passes_through_registers(reshape):
+    x = torch.empty(8, 8, 128, dtype=torch.bfloat16)
+    box, matrix = (TensorDescriptor.from_tensor(each, list(each.shape)) for each in (x, x.flatten(0, 1)))
+    with tritonops.dry_run("sm_90") as launches:
+        plan = Plan(boxes_matmul, (1,), {"steps": 5, "RESHAPE_LEFT": reshape, "num_warps": 8}, bytes=0)
+        launch(plan, torch.empty(1), box if reshape else matrix, box)
+    assert gates.no_race(*launches).passed != reshape
+    assert bool(hazards.overwritten_operands(sass.instructions(launches[0].kernel))) == reshape
+
+
+def loop_of(*lines):
+    parsed = [line.partition(" ") for line in (*lines, "BRA P0, 0x0", "EXIT")]
+    return [sass.Instruction(16 * n, opcode, operands, False) for n, (opcode, _, operands) in enumerate(parsed)]
+
+
+def test_the_searches_follow_the_back_edge_and_count_groups():
+    first, second = (f"HGMMA.64x8x16.F32 R0, {left}, gdesc[UR8], R0, gsb0" for left in ("R8", "R12"))
+    for write, races in (("LDSM.16.M88.4 R8, [R1]", 0), ("LDSM.16.M88.4 R12, [R1]", 1), ("LDS.64 R11, [R1]", 1)):
+        assert (
+            len(hazards.overwritten_operands(loop_of(write, first, second, "WARPGROUP.DEPBAR.LE gsb0, 0x1"))) == races
+        )
+        assert not hazards.overwritten_operands(loop_of(write, first, second, "WARPGROUP.DEPBAR.LE gsb0, 0x0"))
+    body = "UTMALDG.2D [UR4], [UR8]", first, "WARPGROUP.DEPBAR.LE gsb0, 0x1"
+    assert hazards.early_refills(loop_of(*body)) and not hazards.early_refills(loop_of(*body, "BAR.SYNC 0x0"))
 
 
 def test_builds_fails_where_triton_cannot_generate_the_launcher():

@@ -1,5 +1,6 @@
 """The lines that only a GPU runs, against mocks; and a Triton that we have not tested."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,14 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tritonops
 from tests.autograd.ops import OPS
 from tests.harness import DEVICE
+from tritonops.kernels.gemm.launches import TmaDescriptor
 from tritonops.offline import compiler
-from tritonops.runtime import Plan, launching, targets
+from tritonops.runtime import Plan, launching, relaunching, targets
 
 FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "group_norm", "dropout"]
 
@@ -102,3 +105,16 @@ def test_planning_lists_the_launches_of_a_dry_run_and_compiles_nothing():
 def test_cards_before_sm_80_are_not_supported():
     assert all(target.is_supported for target in targets.TARGETS.values())
     assert not targets.Target("sm_75", "cuda", 75, 40, 64 * 1024).is_supported
+
+
+def test_one_switch_keeps_to_tritons_documented_launch(monkeypatch):
+    monkeypatch.setenv("TRITONOPS_PLAIN_LAUNCH", "1")
+    assert runpy.run_path(relaunching.__file__)["PLAIN_LAUNCH"]
+    monkeypatch.setattr(relaunching, "PLAIN_LAUNCH", True)
+    call = mock.Mock(return_value=object())
+    plan = SimpleNamespace(kernel={(1,): call}, grid=(1,), arguments={}, launchers={})
+    descriptor = TmaDescriptor([64], [1], [64])
+    with mock.patch.object(TensorDescriptor, "__post_init__") as checks:
+        for _ in range(2):
+            relaunching.launch_kernel(0, plan, (descriptor.over(torch.empty(64)),))
+    assert call.call_count == checks.call_count == 2

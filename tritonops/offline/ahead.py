@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import jit
 
+from tritonops.runtime import relaunching
 from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import Target
 
@@ -102,6 +103,8 @@ def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]
     Only the types and alignment of the operands matter, so they may be on any device. A terminal gets a progress bar.
     A kernel that fails to compile gets a warning, and is left for its launch to report.
     """
+    if relaunching.PLAIN_LAUNCH and target.card:
+        return 0
     try:
         missing = _missing(target, launches)
         done = _compile_all(missing, jobs or cores()) if missing else 0

@@ -6,9 +6,10 @@ They show most of what makes a kernel slow. They are not timings.
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, NamedTuple
 
-from tritonops.offline import sass
+from tritonops.offline import hazards, sass
 from tritonops.runtime.plans import Launch
 from tritonops.runtime.targets import TARGETS, Target
 
@@ -93,6 +94,28 @@ def overlapped(launch: Launch) -> Verdict:
     """ptxas did not serialise the warpgroup matmuls (C7515 and its neighbours, which give other reasons)."""
     warnings = sass.assembler_log(launch.kernel).count("serialized") if _target(launch).capability == 90 else 0
     return Verdict(warnings == 0, warnings, "warnings")
+
+
+def no_race(launch: Launch) -> Verdict:
+    """On sm_90, nothing overwrites an operand of a matmul in flight, in registers or in shared memory."""
+    kernel = launch.kernel
+    if "wgmma" not in kernel.asm["ptx"]:
+        return Verdict(True, 0, "races")
+    code = sass.instructions(kernel)
+    races = len(hazards.overwritten_operands(code))
+    if kernel.metadata.num_warps > 4:
+        races += len(hazards.early_refills(code))
+    # A matmul that stays in flight holds a buffer of its own. Triton once gave too few to a tile that feeds two dots.
+    buffers = re.findall(r"ttg.local_alloc.* : \(\) -> !ttg.memdesc<(\d+)(?:x\d+){2,}x\w*f", kernel.asm["ttgir"])
+    if re.search(r"warp_group_dot_wait.*pendings = [1-9]", kernel.asm["ttgir"]):
+        races += sum(int(count) < kernel.metadata.num_stages for count in buffers)
+    return Verdict(races == 0, races, "races")
+
+
+def no_packed_adds(launch: Launch) -> Verdict:
+    """ptxas 12.9 can drop the constant of a packed 16-bit add (triton-lang/triton#11581)."""
+    count = sum(line.opcode.startswith("VIADD.16x2") for line in sass.instructions(launch.kernel))
+    return Verdict(count == 0, count, "packed 16-bit adds")
 
 
 def issue_load(launch: Launch) -> Verdict:

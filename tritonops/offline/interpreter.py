@@ -1,6 +1,6 @@
 """Triton's interpreter, in the same process as its compiler and without TRITON_INTERPRET.
 
-Every patch lasts for one launch. This module, `corrections` and `sanitizer` use private names of Triton.
+Every patch lasts for one launch. This module and those that make the patches use private names of Triton.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
 from tritonops.errors import SanitizerError
-from tritonops.offline import corrections
+from tritonops.offline import corrections, tf32_imitation
 from tritonops.offline.compiler import TRITON_LOCK
 from tritonops.offline.patches import Patches
 from tritonops.offline.sanitizer import Sanitizer
@@ -52,7 +52,7 @@ def _as_method(callee: JITFunction) -> Callable[..., Any]:
     return lambda *args, **kwargs: _call_jit_function(callee, *args, **kwargs)
 
 
-def run_interpreted(plan: Plan, operands: tuple[Any, ...], sanitize: bool) -> Traffic | None:
+def run_interpreted(plan: Plan, operands: tuple[Any, ...], sanitize: bool, tf32: bool) -> Traffic | None:
     """Run one launch. Under the sanitizer, return what it counted."""
     function = plan.kernel.fn
     arguments = dict(zip(plan.kernel.arg_names, operands, strict=False))
@@ -76,6 +76,7 @@ def run_interpreted(plan: Plan, operands: tuple[Any, ...], sanitize: bool) -> Tr
             patches.set(tl.tensor, name, _as_method(method))
         patches.wrap(stock, "_patch_lang", patch_language)
         corrections.correct_builder(patches)
+        tf32_imitation.install(patches, tf32)
         if sanitizer:
             sanitizer.watch_builder(patches)
         try:

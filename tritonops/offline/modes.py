@@ -19,6 +19,7 @@ from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import INTERPRETER, Target, named_target
 
 _OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)  # that are tested
+_WITH_TF32 = dataclasses.replace(INTERPRETER, arch=80)  # plans use TF32 from this compute capability on
 
 
 @contextlib.contextmanager
@@ -37,12 +38,12 @@ def _on_internals(tool: str) -> Iterator[None]:
         ) from error
 
 
-def interpreter_mode(target: Target, sanitize: bool) -> Mode:
+def interpreter_mode(target: Target, sanitize: bool, tf32: bool = False) -> Mode:
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
         with _on_internals("interpret"):
             from tritonops.offline.interpreter import run_interpreted
 
-            return Launch._of(plan, traffic=run_interpreted(plan, operands, sanitize))
+            return Launch._of(plan, traffic=run_interpreted(plan, operands, sanitize, tf32))
 
     return Mode(target, execute, poison=sanitize)
 
@@ -74,14 +75,17 @@ def compiled(launch: Launch, target: Target) -> Launch:
     return _compile_only(target, launch._plan, launch._operands)
 
 
-def interpret(target: str | None = None, sanitize: bool = False) -> contextlib.AbstractContextManager[list[Launch]]:
+def interpret(
+    target: str | None = None, sanitize: bool = False, tf32: bool = False
+) -> contextlib.AbstractContextManager[list[Launch]]:
     """Run ops on CPU tensors as Triton kernels, in Triton's interpreter, and list their launches.
 
     With a `target`, such as "sm_90", each op gets the variant, tile and grid of that GPU. Without one it gets very
     large tiles, which is much faster. `sanitize` raises `SanitizerError` on an access outside a tensor, a race, a
-    false hint or an overflow.
+    false hint or an overflow. With `tf32`, an op that would use TF32 on the GPU loses the same bits here.
     """
-    return entered(interpreter_mode(INTERPRETER if target is None else named_target("interpret", target), sanitize))
+    chip = named_target("interpret", target) if target is not None else _WITH_TF32 if tf32 else INTERPRETER
+    return entered(interpreter_mode(chip, sanitize, tf32))
 
 
 def dry_run(target: str | Target, compile: bool = True) -> contextlib.AbstractContextManager[list[Launch]]:

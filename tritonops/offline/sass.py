@@ -16,6 +16,7 @@ import triton
 
 _LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)\s*([^;]*);", re.MULTILINE)
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+_PAIRS = ("CS2R", "DADD", "DMUL", "DFMA")  # these write two registers
 
 
 class Instruction(NamedTuple):
@@ -43,6 +44,27 @@ class Instruction(NamedTuple):
     def destination(self) -> int | None:
         """Where a branch goes."""
         return int(self.operands.rpartition("0x")[2], 16) if self.name == "BRA" else None
+
+    @property
+    def falls_through(self) -> bool:
+        """Whether the next instruction can follow this one."""
+        return self.opcode not in ("BRA", "EXIT") or self.predicated or "P" in self.operands
+
+    @property
+    def written(self) -> range:
+        """The numbers of the registers that it writes."""
+        # These name a predicate that they set before the register. A comparison names predicates alone.
+        skipped = r"(?:U?P\w+, )?" if self.name in ("SHFL", "LOP3", "ATOMG", "ATOMS") else ""
+        if not (first := re.match(skipped + r"R(\d+)", self.operands)):
+            return range(0)
+        parts, count = self.opcode.split("."), 1
+        if self.name == "HGMMA":
+            count = int(parts[1].split("x")[1]) // 2
+        elif "128" in parts or (self.name == "LDSM" and parts[-1] == "4"):
+            count = 4
+        elif {"64", "WIDE", "F64"} & set(parts) or self.name in _PAIRS or (self.name == "LDSM" and parts[-1] == "2"):
+            count = 2
+        return range(int(first[1]), int(first[1]) + count)
 
 
 Code = Sequence[Instruction]
@@ -105,7 +127,7 @@ def steady_path(body: Code) -> Code:
         line = body[index]
         jump = position.get(line.destination or -1, -1)
         choices = [jump] if jump > index else []
-        if not choices or line.predicated or "P" in line.operands or line.opcode != "BRA":
+        if not choices or line.falls_through:
             choices.append(index + 1)
         following[index] = min(choices, key=cost.__getitem__)
         cost[index] = cost[following[index]] + (-len(body) if line.is_mma else 1)

@@ -5,6 +5,7 @@ That search looks at every argument. A plan fixes all but the operands, so their
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.runtime.plans import Plan
 
+# The one switch for all that uses Triton's undocumented names on the way to a GPU.
+PLAIN_LAUNCH = os.environ.get("TRITONOPS_PLAIN_LAUNCH", "") not in ("", "0")
 _MOST_FORMS = 8  # of one plan. An integer operand that keeps changing takes Triton's own path.
 
 
@@ -46,7 +49,7 @@ def launch_kernel(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
         return kernel
     kernel = plan.kernel[plan.grid](*operands, **plan.arguments)
     # There is no kernel under TRITON_INTERPRET, and on AMD's GPUs the size of a tensor's storage matters too.
-    if kernel is not None and not torch.version.hip and len(plan.launchers) < _MOST_FORMS:
+    if kernel is not None and not (PLAIN_LAUNCH or torch.version.hip) and len(plan.launchers) < _MOST_FORMS:
         leading, others = plan.kernel.params[: len(operands)], plan.kernel.params[len(operands) :]
         if not any(parameter.is_constexpr for parameter in leading):
             rest = [plan.arguments.get(parameter.name, parameter.default) for parameter in others]

@@ -34,6 +34,7 @@ from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack
 from tritonops.kernels.gemm.split_k import Terms
+from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.runtime import Plan, Spec
 
 _MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest TMA tile
@@ -71,6 +72,7 @@ def depth_to_space_filter_kernel(
     BLOCK: tl.constexpr,
     PACKED_SHAPE: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
+    ROUND: tl.constexpr,
     ELEMENTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
@@ -88,7 +90,7 @@ def depth_to_space_filter_kernel(
         source += (tap,)
     offsets = offset_of(source + (element[RANK + 2],), decode_strides(strides, INDEX))
     values = tl.load(weight + tl.where(mask, offsets, 0), mask, other=0)
-    tl.store(packed + index, values, element[0] == 0)
+    tl.store(packed + index, round_to_tf32(values, ROUND), element[0] == 0)
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class DepthToSpace(Packing):
     def gemm(self, dgrad: bool) -> ImplicitGemm:
         return ImplicitGemm.of(self.dense, dgrad=False)
 
-    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
         real, shape = self.real, (self.dense.filters, *self.dense.kernel, gemm.pitch)
         strides = (spec.strides[-1], *spec.strides[1:-1], spec.strides[0]) if real.dgrad else spec.strides
         size, elements = math.prod(shape), 1024
@@ -155,6 +157,7 @@ class DepthToSpace(Packing):
             "BLOCK": (*self.block, real.out_channels),
             "PACKED_SHAPE": shape,
             "WEIGHT_SHAPE": (real.out_channels, *self.asked.kernel, real.in_channels),
+            "ROUND": self.dense.arithmetic.rounds,
             "ELEMENTS": elements,
             "INDEX": index_type(spec.span * _MOST_CHANNELS),  # a masked lane's tap is up to a block away
         }

@@ -168,4 +168,4 @@ def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: b
     variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * blocking.channels_first + ", chunks" * (along > 8)
     grid, traffic = (row_tiles * ceil_div(channels, columns),), source.bytes + packed.bytes + output.bytes
     main = MainLaunch(Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant), row_tiles)
-    return GemmPlan(main, (None, Repack.of(conv.arithmetic.target, packed, filters)))
+    return GemmPlan(main, (None, Repack.of(conv.arithmetic._replace(precision="ieee"), packed, filters)))

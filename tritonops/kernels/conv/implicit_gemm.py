@@ -109,6 +109,7 @@ class ImplicitGemm(NamedTuple):
         traffic = (conv.y_bytes if self.dgrad else conv.x_bytes) + conv.weight_bytes + output.bytes
         variant = "dgrad" if self.dgrad else "fprop"
         variant += ", strided" * (max(conv.stride) > 1) + ", split" * (config.splits > 1)
+        variant += ", rounding" * any(arguments.get("ROUND", ()))
         grid = (config.tiles, config.splits)
         return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)
 

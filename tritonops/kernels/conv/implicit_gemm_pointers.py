@@ -22,6 +22,7 @@ from tritonops.kernels.conv.implicit_gemm import ImplicitGemm, phase_taps, place
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
 from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 from tritonops.runtime import register_limit
 
@@ -45,6 +46,7 @@ def conv_implicit_gemm_pointers(
     RUN_SHAPE: tl.constexpr,
     RUN_PITCH: tl.constexpr,
     VECTOR: tl.constexpr,
+    ROUND: tl.constexpr,
     PITCH: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
@@ -106,7 +108,7 @@ def conv_implicit_gemm_pointers(
             present = in_run[:, None] & (major < WEIGHT_SHAPE[0]) & (minor < WEIGHT_SHAPE[2])
             filters = tl.load(weight + (offsets + minor), present, other=0)
 
-            acc = tl.dot(pixels, filters, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+            acc = rounding_dot(pixels, filters, acc, ROUND, PRECISION)
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])
@@ -147,7 +149,8 @@ def _just_fits_two_programs(gemm: ImplicitGemm, tile: GemmTile, output: Output, 
     return tile.warps == 8 and tile.area == 128 * 64 and stores_wide and is_plain
 
 
-def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
+def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[bool, ...]) -> MainLaunch:
+    """`rounds` says which operands the loop must round to TF32."""
     conv, column_tiles = gemm.conv, ceil_div(gemm.out_channels, config.tile.n)
     arguments = {
         "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(config.tile.m)),
@@ -156,6 +159,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
         "RUN_SHAPE": _run_shape(gemm),
         "RUN_PITCH": math.prod(_run_shape(gemm)),
         "VECTOR": math.gcd(gemm.pitch, config.tile.k, 8),  # channels that lie together, aligned
+        "ROUND": rounds,
         "INDEX": index_type(gemm.reach, output.reach),
     }
     if _just_fits_two_programs(gemm, config.tile, output, arguments["INDEX"]):

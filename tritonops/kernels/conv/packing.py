@@ -32,11 +32,12 @@ class Packing:
     def gemm(self, dgrad: bool) -> ImplicitGemm:
         return ImplicitGemm.of(self.dense, dgrad)
 
-    def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None) -> Repack | None:
-        if pitch == source.shape[-1] and not shifts and source.aligned and is_dense(source.shape, source.strides):
+    def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None, always: bool = False) -> Repack | None:
+        is_packed = pitch == source.shape[-1] and source.aligned and is_dense(source.shape, source.strides)
+        if is_packed and not shifts and not always:
             return None
         packed = contiguous((*source.shape[:-1], pitch), source.dtype)
-        return Repack.of(self.dense.arithmetic.target, packed, source, shifts)
+        return Repack.of(self.dense.arithmetic, packed, source, shifts)
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         """For x or dy, of which the dense convolution has this many channels in a group."""
@@ -51,8 +52,8 @@ class Packing:
         last = len(grouped.shape) - 1
         return permuted(grouped, (0, last, *range(2, last), 1)) if gemm.transposes_weight else grouped
 
-    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
-        return self._repack(self._grouped_weight(spec, gemm), gemm.weight_shape[2])
+    def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
+        return self._repack(self._grouped_weight(spec, gemm), gemm.weight_shape[2], always=to_round)
 
     def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         """None if the dense convolution's y or dx is the one asked for."""
@@ -80,7 +81,7 @@ class Patchify(Packing):
         x_sizes, kernel, stride = (*conv.x_sizes[:-1], conv.y_sizes[-1]), (*conv.kernel[:-1], 1), (*conv.stride[:-1], 1)
         return cls(conv, conv._replace(channels=channels, x_sizes=x_sizes, kernel=kernel, stride=stride))
 
-    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
         return self._repack(spec, spec.shape[-1])
 
     def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
@@ -112,7 +113,7 @@ class BlockDiagonal(Packing):
     def _packs(self) -> Ints:
         return self.dense.groups, self.asked.groups // self.dense.groups
 
-    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
         source = split_axis(self._grouped_weight(spec, gemm), 0, self._packs)
         shifts = (0, -source.shape[-1], *[0] * (len(source.shape) - 2))
         return self._repack(source, gemm.weight_shape[2], shifts)
@@ -162,7 +163,7 @@ class Banded(Packing):
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return self._repack(moved(spec, -2, -1), channels)
 
-    def weight(self, spec: Spec, gemm: ImplicitGemm) -> Repack | None:
+    def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
         # Row o of the band holds tap t in column o × stride + t - before.
         source = with_axis(without_axis(spec, -1), 1, self.dense.filters)
         shifts = (0, -self.asked.stride[-1], *[0] * self.dense.rank, self.asked.before[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tritonops.geometry import merge_axes, round_up
@@ -21,6 +22,7 @@ from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
 from tritonops.kernels.gemm.matmul_plan import MatmulProblem, is_wide, plan_merged
+from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
 from tritonops.kernels.gemm.tiling import GemmConfig, Work
 from tritonops.runtime import Spec
 
@@ -70,12 +72,14 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         implicit_gemm_tma.configs(gemm, written),
         written.y.numel,
     )
-    form = implicit_gemm_pointers if config.box is None else implicit_gemm_tma
-    repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm)
-    target = conv.arithmetic.target
+    arithmetic, by_tma = conv.arithmetic, config.box is not None
+    to_round = arithmetic.rounds and conv.is_large and not (by_tma and TMA_ROUNDS)  # which spares the main loop
+    repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm, to_round)
+    rounds = tuple(arithmetic.rounds and repack is None for repack in repacks)
+    plan_main = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
     return plan_gemm(
-        target,
-        lambda into: form.plan(gemm, config, into).doing(conv.flops),
+        arithmetic.target,
+        lambda into: plan_main(gemm, config, into).doing(conv.flops),
         output,
         config.splits,
         repacks,
@@ -94,7 +98,7 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
             )
             if is_wide(a) and is_wide(b):
                 transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
-                return plan_merged(conv.arithmetic, MatmulProblem.merged(moved(a, 0, 1), b, transposed))
+                return plan_merged(conv.arithmetic, MatmulProblem.merged(moved(a, 0, 1), b, transposed), is_wgrad=True)
     packing = packing_for(conv)
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)

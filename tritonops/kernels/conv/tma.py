@@ -34,6 +34,10 @@ def is_describable(conv: ConvProblem, sizes: Ints, pitch: int, axes: tuple[Axis,
         and descriptor_count(axes) <= MOST_DESCRIPTORS
         and all(size >= axis.jump for size, axis in zip(sizes, axes, strict=True))
         and max(conv.batch, *sizes, *conv.before) < 2**29
+        and not any(
+            each and each.may_fault(conv.arithmetic)
+            for each in source_descriptors(conv, sizes, conv.groups * pitch, axes, ())
+        )
     )
 
 

@@ -7,7 +7,7 @@ import math
 import triton
 import triton.language as tl
 
-from tritonops.geometry import ceil_div, dense_strides, next_power_of_2
+from tritonops.geometry import ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import (
     advance,
     constants,
@@ -24,9 +24,17 @@ from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
-from tritonops.kernels.gemm.launches import MainLaunch, TmaDescriptor
+from tritonops.kernels.gemm.launches import MainLaunch
 from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 from tritonops.runtime import Plan
+
+
+@triton.jit
+def _pixel_number(pixel: tl.tuple, sizes: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    number = pixel[0].to(INDEX)
+    for a in tl.static_range(1, len(pixel)):
+        number = number * sizes[a] + pixel[a]
+    return number
 
 
 @triton.jit
@@ -46,6 +54,7 @@ def conv_wgrad_tma(
     x_7: tl.tensor,
     dy: tl.tensor,
     epilogue: Epilogue,
+    y_sizes: tl.tuple,
     box_counts: tl.tuple,
     before: tl.tuple,
     counts: tl.tuple,
@@ -66,7 +75,9 @@ def conv_wgrad_tma(
 ) -> None:
     """BLOCK_M filters by BLOCK_N channels of one group, for TAPS taps, summed over one split of the boxes of pixels.
 
-    The taps share each box of dy, which keeps a layer with few channels from waiting on loads.
+    The taps share each box of dy, which keeps a layer with few channels from waiting on loads. x comes by TMA and dy
+    by pointers, as a plain matrix. A box of dy would need a reshape, Triton takes a reshaped left operand through
+    registers, and ptxas then overwrites those while a matmul still reads them (triton-lang/triton#9433).
     """
     RANK: tl.constexpr = len(axes)
     _, group, row_tile, column_tile, tap_tile = unravel_static(tl.program_id(0), PROGRAMS)
@@ -78,17 +89,29 @@ def conv_wgrad_tma(
         for a in tl.static_range(RANK):
             shift += (floor_divide(tap[a] * axes[a].step - padding[a], axes[a].jump),)
         sources += (select_descriptor((x_0, x_1, x_2, x_3, x_4, x_5, x_6, x_7), tap, axes, SOURCES),)
-        taps, shifts, accs = taps + (tap,), shifts + (shift,), accs + (zero_accumulator(BLOCK_M, BLOCK_N, dy.dtype),)
+        taps, shifts, accs = (
+            taps + (tap,),
+            shifts + (shift,),
+            accs + (zero_accumulator(BLOCK_M, BLOCK_N, dy.dtype.element_ty),),
+        )
+
+    # Where each pixel of a box lies in dy, counted from the box's corner.
+    sizes, within = decode_sizes(y_sizes, tl.int32), unravel_static(tl.arange(0, BLOCK_K), BOX)[1:]
+    row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
+    DY_PIXEL: tl.constexpr = PROGRAMS[0] * PITCHES[1]
+    offsets = _pixel_number(within, sizes, INDEX)[:, None] * DY_PIXEL + (group * PITCHES[1] + row)[None, :]
+    in_group = ((row < PITCHES[1]) | (PITCHES[1] % BLOCK_M == 0))[None, :]
 
     # The last split may run past the last image, where boxes are all zeros.
     limits = decode_sizes(counts, tl.int32)  # (steps, boxes along each spatial axis...)
     box = unravel(tl.program_id(1) * limits[0], box_counts)
     tl.assume(limits[0] > 0)  # a loop that might not run makes ptxas serialise the matmuls
     for _ in range(limits[0]):
-        corner = ()
+        corner, inside = (), in_group
         for a in tl.static_range(RANK + 1):
             corner += (box[a] * BOX[a],)
-        grads = dy.load(corner + (group * PITCHES[1] + first_filter,)).reshape(BLOCK_K, BLOCK_M).T
+            inside &= (within[a] < sizes[a] - corner[a])[:, None]
+        grads = tl.load(dy + _pixel_number(corner, sizes, INDEX) * DY_PIXEL + offsets, inside, other=0).T
         summed = ()
         for t in tl.static_range(TAPS):
             start = ()
@@ -98,7 +121,6 @@ def conv_wgrad_tma(
             summed += (tl.dot(grads, pixels, accs[t], input_precision=PRECISION),)
         accs, box = summed, advance(box, limits)
 
-    row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
     for t in tl.static_range(TAPS):
         at = TileIndex((group * FILTERS + row,), row < FILTERS, taps[t] + (column,), column < CHANNELS)
         apply_epilogue(accs[t], 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
@@ -143,10 +165,13 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
     steps, counts = ceil_div(int(config.steps), config.splits), tma.box_counts(conv.y_sizes, box[1:])
     y_shape = (conv.batch, *conv.y_sizes, conv.groups * pitches[1])
-    dy = TmaDescriptor(list(y_shape), list(dense_strides(y_shape)), [*box, tile.m])
+    # The last box, of the last split, may lie beyond dy on every axis.
+    reach = math.prod(size + edge for size, edge in zip(y_shape, (*box, tile.m), strict=True))
+    reach += config.splits * box[0] * math.prod(y_shape[1:])
     x = tma.source_descriptors(conv, conv.x_sizes, conv.groups * pitches[0], axes, (*box, tile.n))
     arguments = {
         "epilogue": output.epilogue(1),
+        "y_sizes": encode_sizes(y_shape[:-1]),
         "box_counts": encode_divisors(counts),
         "before": encode_sizes(conv.before),
         "counts": encode_sizes((steps, *counts)),
@@ -159,11 +184,11 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "TAPS": tile.dots,
-        "INDEX": index_type(output.reach),
+        "INDEX": index_type(output.reach, reach),
         **config.arguments(conv.arithmetic),
     }
     issued = config._replace(steps=steps * config.splits).issued_flops
     variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1)
     grid, traffic = (config.tiles, config.splits), conv.x_bytes + conv.y_bytes + output.bytes
     main = Plan(conv_wgrad_tma, grid, arguments, traffic, conv.flops, issued, variant)
-    return MainLaunch(main, descriptors=(x, (dy,)))
+    return MainLaunch(main, descriptors=(x, ()))

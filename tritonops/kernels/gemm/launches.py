@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritonops.geometry import Ints
+from tritonops.geometry import Ints, dense_strides, span
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import contiguous, with_axis
 from tritonops.kernels.common.welford import merge_welford
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Extras, Output
 from tritonops.kernels.gemm.repack import plan_repack
 from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
-from tritonops.runtime import Plan, Spec, Target, launch, scratch
+from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
+from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.runtime import Plan, Spec, Target, launch, relaunching, scratch
 
 Tensor = torch.Tensor
 
@@ -34,11 +36,22 @@ class TmaDescriptor:
     offset: int = 0
     _checked: dict[str, Any] | None = None  # the fields of its first descriptor
 
+    def may_fault(self, arithmetic: Arithmetic) -> bool:
+        """On Blackwell the driver can encode a small tensor with gaps wrongly (triton-lang/triton#10442).
+
+        Triton 3.6 has no workaround, and later ones apply theirs only to some of the drivers that need it.
+        """
+        small = span(self.shape, self.strides) * arithmetic.itemsize < 128 * 1024
+        return arithmetic.target.capability >= 100 and small and tuple(self.strides) != dense_strides(self.shape)
+
     def over(self, tensor: Tensor) -> TensorDescriptor:
         if self.offset:
             tensor = tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
         if self._checked is None:
-            self._checked = vars(TensorDescriptor(tensor, self.shape, self.strides, self.block)) | {"base": None}
+            rounding = {"round_f32_to_tf32": True} if TMA_ROUNDS and tensor.dtype == torch.float32 else {}
+            descriptor = TensorDescriptor(tensor, self.shape, self.strides, self.block, **rounding)
+            self._checked = None if relaunching.PLAIN_LAUNCH else vars(descriptor) | {"base": None}
+            return descriptor
         # The constructor's checks cost more than encoding does, and the plan has fixed all that they look at.
         descriptor = object.__new__(TensorDescriptor)
         descriptor.__dict__ = {**self._checked, "base": tensor}
@@ -51,8 +64,10 @@ class Repack(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, target: Target, packed: Spec, source: Spec, shifts: Ints | None = None) -> Repack:
-        return cls(plan_repack(target, packed, source, shifts), packed.numel, packed.dtype)
+    def of(cls, arithmetic: Arithmetic, packed: Spec, source: Spec, shifts: Ints | None = None) -> Repack:
+        return cls(
+            plan_repack(arithmetic.target, packed, source, shifts, arithmetic.rounds), packed.numel, packed.dtype
+        )
 
 
 class MainLaunch(NamedTuple):

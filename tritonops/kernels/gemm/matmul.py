@@ -8,6 +8,7 @@ import triton.language as tl
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, size_of, unravel
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import zero_accumulator
 
 
@@ -58,6 +59,7 @@ def matmul_kernel(
     PERSISTENT: tl.constexpr,
     SWAP_AB: tl.constexpr,
     SLICES: tl.constexpr,
+    ROUND: tl.constexpr,
     OPERAND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -92,7 +94,7 @@ def matmul_kernel(
                 acc += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
             else:
                 first_block, second_block = (b_block.T, a_block.T) if SWAP_AB else (a_block, b_block)
-                acc = tl.dot(first_block, second_block, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+                acc = rounding_dot(first_block, second_block, acc, ROUND, PRECISION)
 
         column, scalars = left + tl.arange(0, BLOCK_N), (alpha, beta, slope)
         slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)

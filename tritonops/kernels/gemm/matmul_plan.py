@@ -15,6 +15,7 @@ from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Extras, Output
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack, TmaDescriptor, plan_gemm
 from tritonops.kernels.gemm.matmul import matmul_kernel
+from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile, Work
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.runtime import Plan, Spec, Target, spec_of
@@ -70,17 +71,18 @@ def _loads_wide(matrix: Spec) -> bool:
 def _is_describable(arithmetic: Arithmetic, matrix: Spec, inner: int) -> bool:
     # For 32-bit operands, the tensor cores read only blocks whose reduction axis is the contiguous one.
     oriented = arithmetic.itemsize == 2 or matrix.strides[inner] == 1
-    return oriented and is_wide(matrix) and all(matrix.strides[-2:])
+    wide = is_wide(matrix) and all(matrix.strides[-2:])
+    return oriented and wide and not _descriptor(matrix, ())[1].may_fault(arithmetic)
 
 
-def _repacked(target: Target, matrix: Spec, inner: int) -> tuple[Spec, Repack]:
+def _repacked(arithmetic: Arithmetic, matrix: Spec, inner: int) -> tuple[Spec, Repack]:
     """With its reduction axis contiguous and padded to whole 16 bytes."""
     source = moved(matrix if matrix.strides[0] else narrowed(matrix, 0, 1), inner, -1)
     *shape, length = source.shape
     packed = contiguous((*shape, round_up(length, 16 // matrix.dtype.itemsize)), matrix.dtype)
     strides = moved(packed, -1, inner).strides
     view = Spec(matrix.shape, (matrix.strides[0] and strides[0], *strides[1:]), matrix.dtype)
-    return view, Repack.of(target, packed, source)
+    return view, Repack.of(arithmetic, packed, source)
 
 
 def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
@@ -88,7 +90,7 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
     if strides[1] != 1:
         shape, strides, block, form = shape[::-1], strides[::-1], block[::-1], "transposed descriptor"
     return form, TmaDescriptor(
-        [batch if batch_stride else 1, *shape], [batch_stride or strides[0], *strides], [1, *block]
+        [batch if batch_stride else 1, *shape], [batch_stride or shape[0] * strides[0], *strides], [1, *block]
     )
 
 
@@ -97,21 +99,23 @@ def tma_tiles(arithmetic: Arithmetic, block_k: int) -> list[GemmTile]:
     return tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
 
 
-def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem) -> GemmPlan:
+def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool = False) -> GemmPlan:
+    """A wgrad's loop does not round to TF32: its bias reaches no further layer."""
     target, (a, b, output) = arithmetic.target, problem
     (*batch, m, n), k = output.y.shape, a.shape[-1]
     work = output.y.numel * k
-    described = [_is_describable(arithmetic, a, -1), _is_describable(arithmetic, b, -2)]
     worthwhile = work >= _WORTH_TMA or arithmetic.as_large
     tma = arithmetic.tma and len(batch) == 1 and worthwhile and max(*batch, m, n, k) < 2**31
+    rounds, worth_repacks = arithmetic.rounds and not is_wgrad, tma and work >= _WORTH_A_REPACK and min(m, n) >= 256
     repacks: list[Repack | None] = [None, None]
-    if tma and not all(described) and work >= _WORTH_A_REPACK and min(m, n) >= 256:
-        if not described[0]:
-            a, repacks[0] = _repacked(target, a, -1)
-        if not described[1]:
-            b, repacks[1] = _repacked(target, b, -2)
-    else:
-        tma = tma and all(described)
+    if worth_repacks and not _is_describable(arithmetic, a, -1):
+        a, repacks[0] = _repacked(arithmetic, a, -1)
+    tma = tma and _is_describable(arithmetic, a, -1)
+    takes_b = tma and _is_describable(arithmetic, b, -2)
+    if (worth_repacks and not takes_b) or (rounds and worthwhile and not (takes_b and TMA_ROUNDS)):
+        b, repacks[1] = _repacked(arithmetic, b, -2)
+    tma = tma and _is_describable(arithmetic, b, -2)
+    in_loop = tuple(rounds and not tma and repack is None for repack in repacks)
 
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
@@ -134,11 +138,17 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem) -> GemmPlan:
         arithmetic, configs, Work(2 * work, a.bytes + b.bytes + output.bytes, output.y.numel, (k, n))
     )
     return plan_gemm(
-        target, lambda into: _plan_main(arithmetic, a, b, into, config), output, config.splits, (repacks[0], repacks[1])
+        target,
+        lambda into: _plan_main(arithmetic, a, b, into, config, in_loop),
+        output,
+        config.splits,
+        (repacks[0], repacks[1]),
     )
 
 
-def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config: GemmConfig) -> MainLaunch:
+def _plan_main(
+    arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config: GemmConfig, rounds: tuple[bool, ...]
+) -> MainLaunch:
     (*batch, m, n), k, tile = output.y.shape, a.shape[-1], config.tile
     steps = max(ceil_div(int(config.steps), config.splits), 1)
     row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
@@ -177,6 +187,7 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config:
         "PERSISTENT": persistent,
         "SWAP_AB": swap_ab,
         "SLICES": slices,
+        "ROUND": rounds,
         "OPERAND": getattr(tl, str(arithmetic.dtype).removeprefix("torch.")),
         "INDEX": index_type(tile_reach(a), tile_reach(b), output.reach, m, k),
         **config.arguments(arithmetic, stages),
@@ -191,6 +202,7 @@ def _plan_main(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config:
         variant=" @ ".join(forms)
         + ", persistent" * persistent
         + ", swap AB" * swap_ab
+        + ", rounding" * any(rounds)
         + ", integer" * (not a.dtype.is_floating_point),
     )
     return MainLaunch(plan, math.prod(batch) * row_tiles * slices, descriptors)

@@ -28,6 +28,7 @@ from tritonops.kernels.common.tile_io import (
     store_tile,
 )
 from tritonops.kernels.common.views import tile_reach
+from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.runtime import Plan, Spec, Target, register_limit
 
 
@@ -42,6 +43,7 @@ def repack_kernel(
     shifts: tl.tuple,
     widths: tl.tuple,
     column_tiles: tl.tuple,
+    ROUND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
@@ -61,6 +63,7 @@ def repack_kernel(
         values = load_tile(source, source_layout, read, INDEX)
     else:
         values = load_shifted(source, source_layout, read, shifts, source_width, INDEX)
+    values = round_to_tf32(values, ROUND)
     store_tile(packed, packed_layout, values, TileIndex(rows, row_mask, (column,), column < width), INDEX)
 
 
@@ -80,7 +83,7 @@ def memory_tile(target: Target, rows: int, width: int, transposing: bool, elemen
     return min(elements // columns, 1024), columns
 
 
-def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None = None) -> Plan:
+def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None, rounds: bool) -> Plan:
     """Copy `source` into `packed`, which has the same shape but for a last axis that may be longer.
 
     `shifts` has a coefficient for each axis but the last, then a constant: column c of a row is read from the
@@ -108,11 +111,13 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None 
         "shifts": shifts and encode_sizes((*shift_steps, shifts[-1])),
         "widths": encode_widths(source.shape[-1], width),
         "column_tiles": encode_divisors([ceil_div(width, columns)]),
+        "ROUND": rounds,
         "BLOCK_M": rows,
         "BLOCK_N": columns,
         "INDEX": index_type(tile_reach(packed_view), tile_reach(source_view)),
         **register_limit(target, 128),
     }
     variant = "shifted" if shifts else "transposing" if arguments["source_layout"].RUN else "straight"
+    variant += ", rounding" * rounds
     grid = (ceil_div(count, rows) * ceil_div(width, columns),)
     return Plan(repack_kernel, grid, arguments, packed.bytes + source.bytes, variant=variant)

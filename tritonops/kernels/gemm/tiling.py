@@ -56,7 +56,12 @@ class Arithmetic(NamedTuple):
 
     @property
     def on_tensor_cores(self) -> bool:
-        return self.dtype in (torch.float16, torch.bfloat16) or self.precision == "tf32"
+        return self.target.is_supported and (self.dtype in (torch.float16, torch.bfloat16) or self.precision == "tf32")
+
+    @property
+    def rounds(self) -> bool:
+        """Whether float32 operands are rounded to TF32 on their way to the tensor cores."""
+        return self.precision == "tf32" and self.target.backend != "hip"
 
 
 @functools.cache
