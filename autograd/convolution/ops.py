@@ -139,7 +139,7 @@ class ConvolutionNorm(Operator):
         bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
         geometry = Geometry(*arguments[9:])
         window = geometry.stride, geometry.dilation, geometry.before
-        layer = kernels.Layer(activation, slope, None if mean is None else (gamma, beta, mean, var), eps)
+        layer = kernels.NormAct(activation, slope, None if mean is None else (gamma, beta, mean, var), eps)
         operands = kernels.Operands(input, weight, window, geometry.transposed)
         kernels.convolve_normalized(target, y, operands, bias, residual, layer)
 

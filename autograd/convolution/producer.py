@@ -148,7 +148,7 @@ class DgradWithDact(Operator):
         )
         operands, layer = (
             conv.Operands(dy, weight, tuple(window), transposed),
-            conv.Layer(saved.activation, saved.slope),
+            conv.NormAct(saved.activation, saved.slope),
         )
         dgrad = functools.partial(conv.dgrad_with_dact, target, grad, operands, skip)
         if not saved.has_norm:

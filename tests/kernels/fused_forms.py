@@ -14,7 +14,7 @@ def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="re
     x, weight, y = row.tensors(dtype, channels_last=True)
     window, chip = (row.stride, row.dilation, row.padding), TARGETS[target]
     vectors = tuple(torch.empty((y if form == "inference" else x).shape[1]) for _ in range(4))
-    layer = conv.Layer(activation, 0.0, vectors, 1e-5)
+    layer = conv.NormAct(activation, 0.0, vectors, 1e-5)
     with tritonops.dry_run(target) as launches:
         if form == "inference":
             conv.convolve_normalized(chip, y, conv.Operands(x, weight, window, False), None, y, layer)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.harness import assert_close, on_kernels, randn
-from tritonops.kernels.common.welford import merge_welford, store_tile_welford
+from tritonops.kernels.common.welford import merge_welford, store_welford, tile_welford
 from tritonops.runtime import Plan, launch, scratch, target_for
 
 
@@ -14,7 +14,7 @@ from tritonops.runtime import Plan, launch, scratch, target_for
 def epilogue_kernel(partials, x, rows, channels):
     row, channel = tl.program_id(0) * 32 + tl.arange(0, 32), tl.arange(0, 16)
     values = tl.load(x + row[:, None] * channels + channel, (row < rows)[:, None] & (channel < channels))
-    store_tile_welford(partials, tl.program_id(0), values, row < rows, channel, channel < channels, channels)
+    store_welford(partials, tl.program_id(0), tile_welford(values, row < rows), channel, channel < channels, channels)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -7,6 +7,7 @@ kernels decode them with one shift. What the compiler should know, such as align
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,11 +32,8 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def vector_width(spec: Spec, *counts: int) -> int:
     """The most elements, up to 16 bytes of them, that divide `counts` and every stride of `spec` but a unit one."""
-    width = 16 // spec.dtype.itemsize if spec.aligned else 1
     strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1 and stride != 1]
-    while any(value % width for value in (*counts, *strides)):
-        width //= 2
-    return width
+    return math.gcd(16 // spec.dtype.itemsize if spec.aligned else 1, *counts, *strides)
 
 
 def constants(value: Any) -> Any:

@@ -16,12 +16,7 @@ from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
 
 @triton.jit
 def store_sums(
-    together: tl.tensor,
-    apart: tl.tuple,
-    sums: tl.tuple,
-    index: tl.tensor,
-    mask: tl.tensor,
-    field_stride: tl.tensor,
+    together: tl.tensor, apart: tl.tuple, sums: tl.tuple, index: tl.tensor, mask: tl.tensor, field_stride: tl.tensor
 ) -> None:
     """Store each of `sums` as a row of `together`, and in turn in the tensors of `apart`. Any of these may be None."""
     for field in tl.static_range(len(sums)):

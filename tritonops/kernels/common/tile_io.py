@@ -5,6 +5,7 @@ A row is a tuple of coordinates, such as (image, height, width), and so is a col
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,20 +43,14 @@ def layout_of(spec: Spec, row_axes: int, run: int = 1) -> Layout:
     """
     widest = 16 // spec.dtype.itemsize
     if not runs_along_rows(spec.strides, row_axes):
-        width = _common_width(widest, [stride for stride in spec.strides if stride != 1])
+        width = math.gcd(widest, *(stride for stride in spec.strides if stride != 1))
         return Layout(encode_strides(spec.strides, width), tl.constexpr(0))
     last = row_axes - 1
     others = [*spec.strides[:last], *spec.strides[row_axes:], spec.shape[last], run]
     # Each width is another kernel to compile, so a run is 16 bytes or one element.
-    whole = spec.strides[last] == 1 and spec.aligned and _common_width(widest, others) == widest
+    whole = spec.strides[last] == 1 and spec.aligned and math.gcd(widest, *others) == widest
     width = widest if whole else 1
     return Layout(encode_strides(spec.strides, width), tl.constexpr(width))
-
-
-def _common_width(width: int, values: Sequence[int]) -> int:
-    while any(value % width for value in values):
-        width //= 2
-    return width
 
 
 @triton.jit

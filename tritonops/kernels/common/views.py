@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tritonops.geometry import ceil_div, dense_strides
+from tritonops.geometry import ceil_div, dense_strides, merge_axes
 from tritonops.runtime import Spec
 
 
@@ -60,6 +60,16 @@ def broadcast(spec: Spec, shape: Sequence[int]) -> Spec:
     missing = len(shape) - len(spec.shape)
     kept = zip(spec.shape, shape[missing:], spec.strides, strict=True)
     return spec._replace(shape=tuple(shape), strides=(0,) * missing + tuple(s if a == b else 0 for a, b, s in kept))
+
+
+def with_merged_rows(*specs: Spec, least: int = 2) -> list[Spec]:
+    """Merge all axes but the last as far as every spec allows. With `least` left, a batch of one shares a kernel."""
+    sizes, steps = merge_axes(specs[0].shape[:-1], *(spec.strides for spec in specs))
+    missing = max(least - len(sizes), 0)
+    return [
+        spec._replace(shape=(*[1] * missing, *sizes, spec.shape[-1]), strides=(*[0] * missing, *step, spec.strides[-1]))
+        for spec, step in zip(specs, steps, strict=True)
+    ]
 
 
 def tile_reach(spec: Spec) -> int:

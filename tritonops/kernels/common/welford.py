@@ -64,20 +64,6 @@ def store_welford(
 
 
 @triton.jit
-def store_tile_welford(
-    partials: tl.tensor,
-    tile: tl.tensor,
-    values: tl.tensor,
-    row_mask: tl.tensor,
-    channel: tl.tensor,
-    channel_mask: tl.tensor,
-    channels: tl.tensor,
-) -> None:
-    """Write the statistics of a [rows, channels] tile of float32 or float64 values as part number `tile`."""
-    store_welford(partials, tile, tile_welford(values, row_mask), channel, channel_mask, channels)
-
-
-@triton.jit
 def welford_merge_kernel(
     merged: tl.tensor,
     partials: tl.tensor,

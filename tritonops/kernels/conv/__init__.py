@@ -66,7 +66,7 @@ class Operands(NamedTuple):
         return plan_conv(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
 
 
-class Layer(NamedTuple):
+class NormAct(NamedTuple):
     """An activation, after a batch norm if there is a `norm`."""
 
     activation: str | None
@@ -102,16 +102,14 @@ def convolve(
 ) -> None:
     """fprop, or, if `transposed`, dgrad."""
     y, preactivation, stats = results
-    if not y.numel():
-        return
-    output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
-    arithmetic, window = Arithmetic.of(target, source.dtype, SWITCHES), (stride, dilation, before)
-    gemm = plan_conv(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
-    gemm.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+    if y.numel():
+        output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
+        gemm = Operands(source, weight, (stride, dilation, before), transposed).plan(target, output)
+        gemm.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
 
 
 def convolve_normalized(
-    target: Target, y: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None, layer: Layer
+    target: Target, y: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None, layer: NormAct
 ) -> None:
     """y = activation(batch norm with known statistics of (convolution + bias) + residual), in one launch."""
     output = Output(spec_of(y), spec_of(residual), spec_of(bias), layer.activation, norm=layer.planned_norm)
@@ -120,7 +118,7 @@ def convolve_normalized(
 
 
 def dgrad_with_dact(
-    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: Layer, dact: Dact, sums: int
+    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: NormAct, dact: Dact, sums: int
 ) -> Tensor | None:
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
     reads = (dact.saved is not None) + (dact.unnormalized is not None)
@@ -140,12 +138,11 @@ def wgrad(
     x: Tensor,
     dy: Tensor,
     alpha: float,
-    kernel: Ints,
+    _: Ints,
     stride: Ints,
     dilation: Ints,
     before: Ints,
-    groups: int,
-    channels_last: bool,
+    *__: Any,
 ) -> None:
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
     gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))

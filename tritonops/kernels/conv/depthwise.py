@@ -96,11 +96,8 @@ def conv_depthwise(
     channel = channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     channel_mask = (channel < CHANNELS) | (CHANNELS % BLOCK_N == 0)
     position = unravel(tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
-    sizes, origin, limits = (
-        decode_sizes(source_sizes, INDEX),
-        decode_sizes(offsets, INDEX),
-        decode_sizes(result_sizes, INDEX),
-    )
+    sizes, limits = decode_sizes(source_sizes, INDEX), decode_sizes(result_sizes, INDEX)
+    origin = decode_sizes(offsets, INDEX)
     mask = position[0] < limits[0]
 
     sums = ()

@@ -72,11 +72,8 @@ def conv_depthwise_wgrad(
     filter_tile, line_tile = unravel_static(tl.program_id(0), PROGRAMS)
     filters = filter_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     channel, filter_mask = filters // MULTIPLIER, (filters < FILTERS) | (FILTERS % BLOCK_N == 0)
-    sizes, origin, limits = (
-        decode_sizes(source_sizes, INDEX),
-        decode_sizes(offsets, INDEX),
-        decode_sizes(result_sizes, INDEX),
-    )
+    sizes, limits = decode_sizes(source_sizes, INDEX), decode_sizes(result_sizes, INDEX)
+    origin = decode_sizes(offsets, INDEX)
     step_count = decode_sizes(steps, INDEX)[0]
 
     sums = ()

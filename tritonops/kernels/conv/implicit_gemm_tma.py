@@ -128,18 +128,14 @@ def conv_implicit_gemm_tma(
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * SLICES
     column = first_channel + tl.arange(0, BLOCK_M)
-    channels, scalars, slices = (
-        (group * OUT_CHANNELS + column,),
-        (alpha, beta, slope),
-        transposed_slices(acc, y, SLICES),
-    )
+    channels, slices = (group * OUT_CHANNELS + column,), transposed_slices(acc, y, SLICES)
     for s in tl.static_range(SLICES):
         within, position = unravel_static(s * (BLOCK_N // SLICES) + tl.arange(0, BLOCK_N // SLICES), BOX)[1:], ()
         for a in tl.static_range(RANK + 1):
             position += (corner[a] + within[a],)
         pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
         at = TileIndex(pixel, mask, channels, column < OUT_CHANNELS)
-        apply_epilogue(slices[s], tile + s, at, y, extras, scalars, epilogue, INDEX)
+        apply_epilogue(slices[s], tile + s, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
-from tritonops.geometry import merge_axes, round_up
-from tritonops.kernels.common.views import contiguous, moved, permuted
+from tritonops.geometry import round_up
+from tritonops.kernels.common.views import contiguous, moved, permuted, with_merged_rows
 from tritonops.kernels.conv import (
     depthwise,
     depthwise_wgrad,
@@ -66,51 +66,33 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     gemm = packing.gemm(dgrad)
     rewritten = packing.result(output, gemm)
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
-    config = _choose(
-        packing.dense,
-        implicit_gemm_pointers.configs(gemm, written),
-        implicit_gemm_tma.configs(gemm, written),
-        written.y.numel,
-    )
+    configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma.configs(gemm, written)
+    config = _choose(packing.dense, *configs, written.y.numel)
     arithmetic, by_tma = conv.arithmetic, config.box is not None
     to_round = arithmetic.rounds and conv.is_large and not (by_tma and TMA_ROUNDS)  # which spares the main loop
     repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm, to_round)
     rounds = tuple(arithmetic.rounds and repack is None for repack in repacks)
-    plan_main = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
-    return plan_gemm(
-        arithmetic.target,
-        lambda into: plan_main(gemm, config, into).doing(conv.flops),
-        output,
-        config.splits,
-        repacks,
-        rewritten,
+    form = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
+    plan = plan_gemm(
+        arithmetic.target, functools.partial(form, gemm, config), output, config.splits, repacks, rewritten
     )
+    return plan.doing(conv.flops)
 
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     """The operands of the GEMM are x, then dy."""
     if _is_pointwise(conv):
-        pixels, strides = merge_axes(x.shape[:-1], x.strides, dy.strides)
-        if len(pixels) == 1:
-            a, b = (
-                spec._replace(shape=(*pixels, spec.shape[-1]), strides=(*step, spec.strides[-1]))
-                for spec, step in zip((x, dy), strides, strict=True)
-            )
-            if is_wide(a) and is_wide(b):
-                transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
-                return plan_merged(conv.arithmetic, MatmulProblem.merged(moved(a, 0, 1), b, transposed), is_wgrad=True)
+        a, b = with_merged_rows(x, dy, least=0)
+        if len(a.shape) == 2 and is_wide(a) and is_wide(b):
+            transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
+            return plan_merged(conv.arithmetic, MatmulProblem.merged(moved(a, 0, 1), b, transposed), is_wgrad=True)
     packing = packing_for(conv)
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)
 
-    dense = packing.dense
-    config = _choose(
-        dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), math.prod(packing.dense_weight_shape)
-    )
-    form = wgrad_pointers if config.box is None else wgrad_tma
+    dense, size = packing.dense, math.prod(packing.dense_weight_shape)
+    config = _choose(dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), size)
+    plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma.plan, dense, config)
     repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
     output, rewritten = packing.weight_gradient(output)
-    target = conv.arithmetic.target
-    return plan_gemm(
-        target, lambda into: form.plan(dense, config, into).doing(conv.flops), output, config.splits, repacks, rewritten
-    )
+    return plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, repacks, rewritten).doing(conv.flops)

@@ -89,11 +89,8 @@ def conv_wgrad_tma(
         for a in tl.static_range(RANK):
             shift += (floor_divide(tap[a] * axes[a].step - padding[a], axes[a].jump),)
         sources += (select_descriptor((x_0, x_1, x_2, x_3, x_4, x_5, x_6, x_7), tap, axes, SOURCES),)
-        taps, shifts, accs = (
-            taps + (tap,),
-            shifts + (shift,),
-            accs + (zero_accumulator(BLOCK_M, BLOCK_N, dy.dtype.element_ty),),
-        )
+        taps, shifts = taps + (tap,), shifts + (shift,)
+        accs += (zero_accumulator(BLOCK_M, BLOCK_N, dy.dtype.element_ty),)
 
     # Where each pixel of a box lies in dy, counted from the box's corner.
     sizes, within = decode_sizes(y_sizes, tl.int32), unravel_static(tl.arange(0, BLOCK_K), BOX)[1:]

@@ -16,7 +16,7 @@ from tritonops.kernels.common.activations import activate, times_derivative
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import broadcast, tile_reach
-from tritonops.kernels.common.welford import store_tile_welford
+from tritonops.kernels.common.welford import store_welford, tile_welford
 from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_stats
 from tritonops.runtime import Spec
 
@@ -163,8 +163,8 @@ def _forward_epilogue(
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
     if extras.welford is not None:  # of y as it is stored, after rounding
-        stored = result.to(z.dtype)
-        store_tile_welford(extras.welford, tile, stored, row_mask, channel, column_mask, epilogue.CHANNELS)
+        welford = tile_welford(result.to(z.dtype), row_mask)
+        store_welford(extras.welford, tile, welford, channel, column_mask, epilogue.CHANNELS)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonops.geometry import ceil_div, merge_axes
+from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import second_derivative, times_derivative
 from tritonops.kernels.common.indexing import (
     accumulator_dtype,
@@ -20,7 +20,7 @@ from tritonops.kernels.common.indexing import (
     widen,
 )
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
-from tritonops.kernels.common.views import contiguous, moved, tile_reach
+from tritonops.kernels.common.views import contiguous, moved, tile_reach, with_merged_rows
 from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
 from tritonops.kernels.gemm.repack import memory_tile
 from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
@@ -79,13 +79,8 @@ def _plan(
 ) -> tuple[Plan, Spec, Plan]:
     specs = [moved(spec, channel_axis, -1) for spec in tensors]
     *shape, channels = specs[0].shape
-    sizes, steps = merge_axes([max(size, 1) for size in shape], *(spec.strides for spec in specs))
-    missing = max(2 - len(sizes), 0)
-    sizes = (1,) * missing + sizes
-    specs = [
-        spec._replace(shape=(*sizes, channels), strides=(*[0] * missing, *step, spec.strides[-1]))
-        for spec, step in zip(specs, steps, strict=True)
-    ]
+    specs = with_merged_rows(specs[0]._replace(shape=(*(max(size, 1) for size in shape), channels)), *specs[1:])
+    sizes = specs[0].shape[:-1]
     count = math.prod(shape)
     rows, columns = memory_tile(
         target, count, channels, any(runs_along_rows(s.strides, len(sizes)) for s in specs), 2048

@@ -65,9 +65,8 @@ class Repack(NamedTuple):
 
     @classmethod
     def of(cls, arithmetic: Arithmetic, packed: Spec, source: Spec, shifts: Ints | None = None) -> Repack:
-        return cls(
-            plan_repack(arithmetic.target, packed, source, shifts, arithmetic.rounds), packed.numel, packed.dtype
-        )
+        plan = plan_repack(arithmetic.target, packed, source, shifts, arithmetic.rounds)
+        return cls(plan, packed.numel, packed.dtype)
 
 
 class MainLaunch(NamedTuple):
@@ -78,16 +77,16 @@ class MainLaunch(NamedTuple):
     # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
     descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
 
-    def doing(self, flops: int) -> MainLaunch:
-        """For a launch on a rewritten problem, of whose work only the caller's is useful."""
-        return self._replace(plan=dataclasses.replace(self.plan, flops=flops))
-
 
 class GemmPlan(NamedTuple):
     main: MainLaunch
     repacks: tuple[Repack | None, Repack | None] = (None, None)
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
     reduction: Plan | None = None
+
+    def doing(self, flops: int) -> GemmPlan:
+        """For a rewritten problem, of whose work only the caller's is useful."""
+        return self._replace(main=self.main._replace(plan=dataclasses.replace(self.main.plan, flops=flops)))
 
     def run(
         self,

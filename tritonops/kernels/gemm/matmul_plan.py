@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ _SHORT_REDUCTION = 16  # steps; up to here a tile's first loads and its stores a
 # In multiply-adds. Below the first, encoding descriptors would cost the host more than they save the GPU.
 _WORTH_TMA = 2**27
 _WORTH_A_REPACK = 2**30
+_TMA_TILES = (64, 64, 4), (128, 64, 4), (64, 128, 4), (128, 128, 4), (64, 256, 4), (128, 256, 8), (256, 128, 8)
 
 
 class MatmulProblem(NamedTuple):
@@ -89,14 +91,8 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
     (batch, *shape), (batch_stride, *strides), form = matrix.shape, matrix.strides, "descriptor"
     if strides[1] != 1:
         shape, strides, block, form = shape[::-1], strides[::-1], block[::-1], "transposed descriptor"
-    return form, TmaDescriptor(
-        [batch if batch_stride else 1, *shape], [batch_stride or shape[0] * strides[0], *strides], [1, *block]
-    )
-
-
-def tma_tiles(arithmetic: Arithmetic, block_k: int) -> list[GemmTile]:
-    shapes = [(64, 64, 4), (128, 64, 4), (64, 128, 4), (128, 128, 4), (64, 256, 4), (128, 256, 8), (256, 128, 8)]
-    return tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
+    batch, batch_stride = (batch, batch_stride) if batch_stride else (1, shape[0] * strides[0])
+    return form, TmaDescriptor([batch, *shape], [batch_stride, *strides], [1, *block])
 
 
 def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool = False) -> GemmPlan:
@@ -122,32 +118,24 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
         tiles = [GemmTile(32, 32, 8)]
     elif not (_loads_wide(a) and _loads_wide(b)):
         tiles = [tiles[0]._replace(k=min(tiles[0].k, 32))]  # narrow loads take many registers
-    ways: list[tuple[GemmTile, Ints | None]] = [(tile, None) for tile in tiles]
     if tma:
-        ways = [(tile, ()) for tile in tma_tiles(arithmetic, tiling.block_k_for(arithmetic, k))]
-        if not output.only_stores and k <= _SHORT_REDUCTION * ways[0][0].k:
+        block_k = tiling.block_k_for(arithmetic, k)
+        tiles = tiling.fitting(arithmetic, (GemmTile(m, n, block_k, warps) for m, n, warps in _TMA_TILES))
+        if not output.only_stores and k <= _SHORT_REDUCTION * tiles[0].k:
             # Such an epilogue is most of the work and cannot be persistent, so a second program must hide it.
-            ways = [(tile, box) for tile, box in ways if tile.warps == 4]
+            tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
-            ways = [(tile, box) for tile, box in ways if tile.m <= 128]
-    configs = [
-        GemmConfig(tile, math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n), ceil_div(k, tile.k), box)
-        for tile, box in ways
-    ]
-    config = tiling.choose(
-        arithmetic, configs, Work(2 * work, a.bytes + b.bytes + output.bytes, output.y.numel, (k, n))
-    )
-    return plan_gemm(
-        target,
-        lambda into: _plan_main(arithmetic, a, b, into, config, in_loop),
-        output,
-        config.splits,
-        (repacks[0], repacks[1]),
-    )
+            tiles = [tile for tile in tiles if tile.m <= 128]
+    box, matrices = () if tma else None, math.prod(batch)
+    configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
+    traffic = a.bytes + b.bytes + output.bytes
+    config = tiling.choose(arithmetic, configs, Work(2 * work, traffic, output.y.numel, (k, n)))
+    plan_main = functools.partial(_plan_main, arithmetic, a, b, config, in_loop)
+    return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1]))
 
 
 def _plan_main(
-    arithmetic: Arithmetic, a: Spec, b: Spec, output: Output, config: GemmConfig, rounds: tuple[bool, ...]
+    arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, rounds: tuple[bool, ...], output: Output
 ) -> MainLaunch:
     (*batch, m, n), k, tile = output.y.shape, a.shape[-1], config.tile
     steps = max(ceil_div(int(config.steps), config.splits), 1)
@@ -156,11 +144,8 @@ def _plan_main(
     forms, programs, stages = ("pointer", "pointer"), config.tiles, None
     descriptors: tuple[tuple[TmaDescriptor, ...], tuple[TmaDescriptor, ...]] = ((), ())
     if config.box is not None:
-        (a_form, a_descriptor), (b_form, b_descriptor) = (
-            _descriptor(a, (tile.m, tile.k)),
-            _descriptor(b, (tile.k, tile.n)),
-        )
-        forms, descriptors = (a_form, b_form), ((a_descriptor,), (b_descriptor,))
+        forms, (left, right) = zip(_descriptor(a, (tile.m, tile.k)), _descriptor(b, (tile.k, tile.n)), strict=True)
+        descriptors = (left,), (right,)
         # A persistent program stores its result through shared memory while the pipeline still holds its own.
         pipeline, room = 3 * tile.loaded * arithmetic.itemsize, arithmetic.target.shared_memory - 2048
         fits = pipeline + tile.area * output.y.dtype.itemsize <= room and output.only_stores
@@ -168,10 +153,8 @@ def _plan_main(
         slots = arithmetic.target.multiprocessors * together
         if fits and steps <= _SHORT_REDUCTION and config.splits == 1 and config.tiles > slots:
             programs, stages = slots, 3
-    persistent, swap_ab = (
-        programs < config.tiles,
-        config.box is not None and bool(output.reduces or output.dact_reads),
-    )
+    persistent = programs < config.tiles
+    swap_ab = config.box is not None and bool(output.reduces or output.dact_reads)
     slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize
     arguments = {
@@ -192,19 +175,11 @@ def _plan_main(
         "INDEX": index_type(tile_reach(a), tile_reach(b), output.reach, m, k),
         **config.arguments(arithmetic, stages),
     }
-    plan = Plan(
-        matmul_kernel,
-        (programs, config.splits),
-        arguments,
-        bytes=a.bytes + b.bytes + output.bytes,
-        flops=2 * output.y.numel * k,
-        issued_flops=config._replace(steps=steps * config.splits).issued_flops,
-        variant=" @ ".join(forms)
-        + ", persistent" * persistent
-        + ", swap AB" * swap_ab
-        + ", rounding" * any(rounds)
-        + ", integer" * (not a.dtype.is_floating_point),
-    )
+    traits = {"persistent": persistent, "swap AB": swap_ab, "rounding": any(rounds)}
+    traits["integer"] = not a.dtype.is_floating_point
+    variant = ", ".join([" @ ".join(forms), *filter(traits.get, traits)])
+    issued, traffic = config._replace(steps=steps * config.splits).issued_flops, a.bytes + b.bytes + output.bytes
+    plan = Plan(matmul_kernel, (programs, config.splits), arguments, traffic, 2 * output.y.numel * k, issued, variant)
     return MainLaunch(plan, math.prod(batch) * row_tiles * slices, descriptors)
 
 
@@ -229,8 +204,7 @@ def matmul(
     y, preactivation, stats = results
     if y.numel():
         arithmetic = Arithmetic.of(target, a.dtype, torch.backends.cuda.matmul)
-        output = Output(
-            spec_of(y), spec_of(residual), spec_of(bias), activation, preactivation is not None, stats is not None
-        )
+        keeps = preactivation is not None, stats is not None
+        output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, *keeps)
         gemm = plan_matmul(arithmetic, spec_of(a), spec_of(b), output)
         gemm.run(target, y, a, b, Extras(bias, residual, preactivation), alpha, beta, slope, stats)

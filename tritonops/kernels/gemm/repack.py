@@ -8,7 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritonops.geometry import Ints, ceil_div, merge_axes, next_power_of_2
+from tritonops.geometry import Ints, ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import (
     decode_sizes,
     decode_strides,
@@ -27,7 +27,7 @@ from tritonops.kernels.common.tile_io import (
     runs_along_rows,
     store_tile,
 )
-from tritonops.kernels.common.views import tile_reach
+from tritonops.kernels.common.views import permuted, tile_reach, with_merged_rows
 from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.runtime import Plan, Spec, Target, register_limit
 
@@ -92,15 +92,9 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None,
     *shape, width = packed.shape
     # Rows follow the source's own order, so that a transposing copy reads along memory.
     order = sorted(range(len(shape)), key=lambda axis: -source.strides[axis] if source.strides[axis] else -math.inf)
-    steps = [
-        [strides[axis] for axis in order] for strides in (packed.strides, source.strides, shifts or packed.strides)
-    ]
-    sizes, merged = merge_axes([shape[axis] for axis in order], *steps)
-    missing = max(2 - len(sizes), 0)  # a batch of one shares the kernel of larger ones
-    sizes = (1,) * missing + sizes
-    packed_steps, source_steps, shift_steps = ((0,) * missing + strides for strides in merged)
-    packed_view = packed._replace(shape=(*sizes, width), strides=(*packed_steps, packed.strides[-1]))
-    source_view = source._replace(shape=(*sizes, source.shape[-1]), strides=(*source_steps, source.strides[-1]))
+    specs = packed, source, packed._replace(strides=shifts or packed.strides)
+    packed_view, source_view, shifted = with_merged_rows(*(permuted(spec, (*order, -1)) for spec in specs))
+    sizes = packed_view.shape[:-1]
     count = math.prod(sizes)
     rows, columns = memory_tile(target, count, width, runs_along_rows(source_view.strides, len(sizes)))
     arguments = {
@@ -108,7 +102,7 @@ def plan_repack(target: Target, packed: Spec, source: Spec, shifts: Ints | None,
         "source_layout": layout_of(source_view, len(sizes), rows),
         "row_sizes": encode_divisors(sizes[1:]),
         "row_count": encode_sizes([count]),
-        "shifts": shifts and encode_sizes((*shift_steps, shifts[-1])),
+        "shifts": shifts and encode_sizes(shifted.strides),
         "widths": encode_widths(source.shape[-1], width),
         "column_tiles": encode_divisors([ceil_div(width, columns)]),
         "ROUND": rounds,

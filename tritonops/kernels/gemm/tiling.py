@@ -132,9 +132,8 @@ class GemmConfig(NamedTuple):
 @triton.jit
 def zero_accumulator(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     """An accumulator for operands of this type."""
-    return tl.zeros(
-        (BLOCK_M, BLOCK_N), tl.int64 if OPERAND.is_int() else tl.float64 if OPERAND.is_fp64() else tl.float32
-    )
+    WIDE: tl.constexpr = tl.int64 if OPERAND.is_int() else tl.float64 if OPERAND.is_fp64() else tl.float32
+    return tl.zeros((BLOCK_M, BLOCK_N), WIDE)
 
 
 def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
@@ -159,11 +158,7 @@ def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
 def fitting(arithmetic: Arithmetic, tiles: Iterable[GemmTile]) -> list[GemmTile]:
     """The tiles whose pipeline, and whose result on its way out, fit the target's shared memory."""
     room, stages = arithmetic.target.shared_memory, 2 if arithmetic.target.backend == "hip" else 3
-    return [
-        tile
-        for tile in tiles
-        if tile.loaded * arithmetic.itemsize * stages + 2048 <= room and tile.m * tile.n * 4 <= room
-    ]
+    return [t for t in tiles if t.loaded * arithmetic.itemsize * stages + 2048 <= room and t.m * t.n * 4 <= room]
 
 
 def block_k_for(arithmetic: Arithmetic, length: int) -> int:
@@ -181,10 +176,8 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, 
     """
     if arithmetic.target.is_interpreter:
         width, block_k = (min(next_power_of_2(size), 256) for size in (columns, length))
-        block_k = block_k if arithmetic.dtype.is_floating_point else min(block_k, 16)
-        return [
-            GemmTile(min(next_power_of_2(rows), 2048 if arithmetic.dtype.is_floating_point else 256), width, block_k)
-        ]
+        most_rows, most_k = (2048, 256) if arithmetic.dtype.is_floating_point else (256, 16)
+        return [GemmTile(min(next_power_of_2(rows), most_rows), width, min(block_k, most_k))]
     block_k = block_k_for(arithmetic, length)
     if not arithmetic.on_tensor_cores:
         width = 16 if columns <= 16 else 32 if arithmetic.itemsize == 8 or columns <= 32 else 64

@@ -104,21 +104,16 @@ _cached_planners: list[Any] = []
 _overrides: list[Callable[[GemmProblem], GemmPlan]] = []  # process-wide, as the modes are; the innermost is last
 
 
-def follows_tuning(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`cached_plan` for a function whose result holds a GEMM's plan, which tuning may change."""
-    _cached_planners.append(cached_plan(function))
-    return _cached_planners[-1]
-
-
 def tunable_plan(planner: Callable[..., GemmPlan]) -> Callable[..., GemmPlan]:
     """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
 
-    @follows_tuning
+    @cached_plan
     @functools.wraps(planner)
     def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> GemmPlan:
         problem = GemmProblem(planner, arithmetic, left, right, output, rest)
         return _overrides[-1](problem) if _overrides else _plan_as_tuned(problem)
 
+    _cached_planners.append(plan)
     return plan
 
 

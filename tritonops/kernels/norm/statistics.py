@@ -14,12 +14,7 @@ from tritonops.runtime import Plan, Spec, Target, launch, scratch
 
 @triton.jit
 def welford_over_rows(
-    x: tl.tensor,
-    x_layout: tl.tuple,
-    rows: tl.tuple,
-    column: Block,
-    INDEX: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    x: tl.tensor, x_layout: tl.tuple, rows: tl.tuple, column: Block, INDEX: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tl.tuple:
     """Count, mean and M2 over this program's share of the rows: every `num_programs(1)`-th tile.
 

@@ -99,10 +99,8 @@ def looped_pool_kernel(
         taps, source, inside, index = unravel(step, steps[1]), (), mask, tl.zeros_like(position[0])
         for axis in tl.static_range(len(sizes)):
             within = taps[axis] < counts[axis]
-            source, inside = (
-                source + (tl.where(within, corner[axis] + taps[axis] * dilation[axis], 0),),
-                inside & within,
-            )
+            source += (tl.where(within, corner[axis] + taps[axis] * dilation[axis], 0),)
+            inside &= within
             index = index * sizes[axis] + source[axis]
         value = term(tl.load(pointers_to(x, x_layout, plane, source), inside, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
@@ -195,18 +193,16 @@ def _plan(
     across_channels = is_across_channels(source)
     grid, arguments = tiling(target, across_channels, 1, {}, reach, **tensors)
     loop = taps if kernel is looped_pool_kernel else covering
-    arguments |= (
-        reduction.arguments()
-        | {
-            "geometry": (
-                *map(encode_sizes, (sizes, outputs, step, span, scale)),
-                encode_strides(dilation),  # which spares the divisions by a dilation of 1
-                *map(encode_sizes, (before, after)),
-            ),
-            "scale_divisors": encode_divisors(scale),
-            "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
-        }
-    )
+    arguments |= reduction.arguments()
+    arguments |= {
+        "geometry": (
+            *map(encode_sizes, (sizes, outputs, step, span, scale)),
+            encode_strides(dilation),  # which spares the divisions by a dilation of 1
+            *map(encode_sizes, (before, after)),
+        ),
+        "scale_divisors": encode_divisors(scale),
+        "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
+    }
     if kernel is looped_pool_kernel:
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
     specs = [spec for spec in tensors.values() if spec]

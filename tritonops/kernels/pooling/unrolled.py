@@ -313,14 +313,8 @@ def _plan(
     form = "channels" if across_channels else "runs" if max(widths.values()) > 1 else "elements"
     kinds = " ".join(str(spec.dtype) for spec in specs.values() if not spec.dtype.is_floating_point)
     moved = sum(spec.bytes for spec in specs.values())
-    return Plan(
-        kernel,
-        grid,
-        arguments,
-        moved,
-        pooled.numel * math.prod(window.kernel),
-        variant=f"{reduction.variant} {form} {kinds}",
-    )
+    flops = pooled.numel * math.prod(window.kernel)
+    return Plan(kernel, grid, arguments, moved, flops, variant=f"{reduction.variant} {form} {kinds}")
 
 
 def forward_plan(target: Target, reduction: Reduction, window: Window, y: Spec, x: Spec, argmax: Spec | None) -> Plan:

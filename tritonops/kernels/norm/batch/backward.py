@@ -163,13 +163,9 @@ def batch_norm_backward_kernel(
         store_sums(sums, dparameters, fields, part, column.mask, tl.num_programs(1) * width)
         store_zeros(zeros, column.ids, column.mask)
     elif PULL:
-        fields = ()
+        fields, first = (), sums + column.ids // GROUP * GROUP
         for field in tl.static_range(2 + SHIFT):
-            fields += (
-                tl.load(
-                    sums + field * decode_sizes(splits, INDEX)[0] * width + column.ids // GROUP * GROUP, column.mask, 0
-                ),
-            )
+            fields += (tl.load(first + field * decode_sizes(splits, INDEX)[0] * width, column.mask, 0),)
     if PULL:
         share = 1 / count.to(DTYPE)
         if GROUP == 1:

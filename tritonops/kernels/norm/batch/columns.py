@@ -44,12 +44,8 @@ Parameters = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor, torch
 
 def strides_of(parameters: Parameters) -> tuple[Any, ...]:
     weight, bias, mean, var = parameters
-    return (
-        None if weight is None else weight.stride(),
-        None if bias is None else bias.stride(),
-        mean.stride(),
-        var.stride(),
-    )
+    affine = None if weight is None else weight.stride(), None if bias is None else bias.stride()
+    return *affine, mean.stride(), var.stride()
 
 
 def encode_steps(strides: tuple[Any, ...]) -> tuple[Any, ...]:
