@@ -144,6 +144,11 @@ def _reason(error: Exception) -> str:
     return f"{text} ({own[-1].filename.rpartition('/')[2]}:{own[-1].lineno})" if own else text
 
 
+def _marks(kind: type[nn.Module]) -> tuple[Any, int]:
+    """Dynamo misses a forward that is replaced on its class and, in PyTorch 2.11, an attribute that is added there."""
+    return vars(kind).get("forward"), len(vars(kind))
+
+
 class Captures:
     """The graphs of one function of one module, and the states in which it was refused."""
 
@@ -151,7 +156,7 @@ class Captures:
         self._name = f"capture_{next(_numbers)}"  # by this name, Dynamo remembers which sizes have changed
         self._entries: list[tuple[types.CodeType, Callable[..., Any]]] = []
         self._refusals: dict[Hashable, Refusal] = {}
-        self._forwards: dict[type[nn.Module], Any] = {}  # Dynamo does not notice one that is replaced on its class
+        self._classes: dict[type[nn.Module], Any] = {}
         self._stale_at_once = 0  # of the latest captures
 
     def call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
@@ -169,8 +174,8 @@ class Captures:
         self._refusals = {key: each for key, each in self._refusals.items() if each is not refusal}
 
     def _call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
-        if any(kind.forward is not forward for kind, forward in self._forwards.items()):
-            self._entries, self._refusals, self._forwards = [], {}, {}
+        if any(_marks(kind) != marks for kind, marks in self._classes.items()):
+            self._entries, self._refusals, self._classes = [], {}, {}
         for _, run in self._entries:  # oldest first, so that a checkpoint's second forward gets the graph of its first
             try:
                 return run(*call)
@@ -192,8 +197,7 @@ class Captures:
         code = _enter.__code__.replace(co_name=self._name)
         enter = types.FunctionType(code, dict(globals()))  # Dynamo keeps the graph in the function's globals
         attempt.places = {id(layer): index for index, layer in enumerate(call[1][0])} if call[0] is in_turn else {}
-        kinds = set(map(type, home.modules()))
-        self._forwards |= {kind: kind.forward for kind in kinds if not issubclass(kind, torch.jit.ScriptModule)}
+        self._classes |= {kind: _marks(kind) for module in home.modules() for kind in type(module).__mro__[:-2]}
         outer, _thread.attempt = _thread.attempt, attempt
         try:
             with attempt.while_tracing:  # the graph closes it before it runs

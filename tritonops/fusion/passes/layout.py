@@ -98,7 +98,7 @@ def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
         if isinstance(like, torch.nn.Parameter) or (like is not None and (like.ndim < 3 or not like.requires_grad)):
             continue
         results = [result for result in map(example, users) if result is not None]
-        is_tensor = like is not None or "example_value" not in node.meta
+        is_tensor = like is not None or "onnx_value" in node.meta
         if users and is_tensor and not effects.is_written(node) and not any(map(_is_channels_last, results)):
             with graph.inserting_before(min(users)):
                 kept = graph.call_function(with_gradient_layout, (node,))
