@@ -1,8 +1,9 @@
 """Each op as a torch.autograd.Function, whose `apply` takes the arguments of its schema by position."""
 
 from tritonops.autograd.activations import Gelu, GeluTanh, Hardswish, LeakyRelu, Prelu, Relu, Relu6, Sigmoid, Silu, Tanh
-from tritonops.autograd.batch_normalization import BatchNorm
-from tritonops.autograd.convolution import Border, Convolution, ConvolutionWgrad, EpilogueBackward
+from tritonops.autograd.batch_normalization.ops import BatchNorm
+from tritonops.autograd.common.generated import Fused
+from tritonops.autograd.convolution.ops import Border, Convolution, ConvolutionWgrad
 from tritonops.autograd.elementwise import (
     Add,
     BitwiseAnd,
@@ -34,10 +35,12 @@ from tritonops.autograd.elementwise import (
     TruncDivide,
     Where,
 )
-from tritonops.autograd.fused import Fused
+from tritonops.autograd.epilogue import EpilogueBackward
 from tritonops.autograd.matmuls import Matmul
-from tritonops.autograd.normalization import GroupNorm, LayerNorm, LocalResponseNorm, Softmax
-from tritonops.autograd.pooling import AvgPool, LpPool, MaxPool
+from tritonops.autograd.normalization import GroupNorm, LayerNorm
+from tritonops.autograd.normalization.local_response import LocalResponseNorm
+from tritonops.autograd.normalization.softmaxes import Softmax
+from tritonops.autograd.pooling.ops import AvgPool, LpPool, MaxPool
 from tritonops.autograd.randomness import (
     Binarize,
     Dropout,

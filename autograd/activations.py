@@ -1,4 +1,4 @@
-"""The activations, with the arguments of their twins in `torch` and `torch.nn.functional`."""
+"""The activations, with the arguments of their equivalents in `torch` and `torch.nn.functional`."""
 
 from __future__ import annotations
 
@@ -6,35 +6,13 @@ import functools
 
 import torch
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
+from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.generated import define, require_number
-from tritonops.autograd.exporting import exported_as
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to
-
-__all__ = [
-    "Gelu",
-    "GeluTanh",
-    "Hardswish",
-    "LeakyRelu",
-    "Prelu",
-    "Relu",
-    "Relu6",
-    "Sigmoid",
-    "Silu",
-    "Tanh",
-    "gelu",
-    "hardswish",
-    "leaky_relu",
-    "prelu",
-    "relu",
-    "relu6",
-    "sigmoid",
-    "silu",
-    "tanh",
-]
 
 Relu, _relu = define("relu", "input", FUNCTIONS["relu"], saves_input=False)
 Relu6, _relu6 = define("relu6", "input", FUNCTIONS["relu6"])

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tritonops.autograd import activations, exporting
-from tritonops.autograd.batch_normalization import batch_norm_arguments
+from tritonops.autograd import activations
+from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
 from tritonops.autograd.batch_normalization.ops import run_batch_norm
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     FLOAT_DTYPES,
     check_activation,
@@ -22,61 +24,24 @@ from tritonops.autograd.common.arguments import (
     empty,
     needs_gradient,
 )
+from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import is_plain_call, is_recorded
-from tritonops.autograd.convolution import Checked, checked
+from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import chained_convolution
 from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution, convolution_norm
 from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, as_rows
 from tritonops.autograd.elementwise import add
-from tritonops.autograd.epilogue import derivative_follows_from_y
-from tritonops.autograd.exporting import is_onnx_export
+from tritonops.autograd.epilogue import EpilogueArguments, derivative_follows_from_y
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.shapes import cat
-from tritonops.geometry import Padding, PerAxis, broadcasts_to
+from tritonops.geometry import broadcasts_to
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime import poisoned, target_for
-
-Tensor = torch.Tensor
-
-
-class ConvLayer(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
-    stride: PerAxis = 1
-    padding: Padding = 0
-    dilation: PerAxis = 1
-    groups: int = 1
-    padding_mode: str = "zeros"
-    transposed: bool = False
-    output_padding: PerAxis = 0
-
-    @property
-    def op(self) -> str:
-        return "conv_transpose" if self.transposed else "conv"
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        """In the order in which `checked` takes them."""
-        return *self[:6], self.output_padding, self.padding_mode
 
 
 class LinearLayer(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
-
-
-class Norm(NamedTuple):
-    """A batch norm. `training` says that it normalizes by the batch, as in `torch.nn.functional.batch_norm`."""
-
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    training: bool = False
-    momentum: float | None = 0.1  # None averages over all the `batches`
-    eps: float = 1e-5
-    unbiased: bool = True
-    batches: Tensor | None = None  # a module's num_batches_tracked, which grows by one in training
 
 
 class Branch(NamedTuple):
@@ -136,7 +101,7 @@ def block(
 
 def _exported_block(y: Tensor, product: ConvLayer | LinearLayer | None, tail: _Tail) -> Tensor:
     if isinstance(product, ConvLayer):
-        y = exporting.convolve(product.op, None, y, *product.arguments)
+        y = exporting.convolve("conv", None, y, product)
     elif product is not None:
         y = torch.nn.functional.linear(y, *product)
     if norm := tail.norm:
@@ -158,10 +123,12 @@ def _conv_block(
 
     in_epilogue, fuses = fits and tail.norm is None, call.is_batched and math.prod(call.shape) > 0
     if in_epilogue:
-        arguments = call.arguments("conv", tail.residual, 1, 1, tail.activation, tail.slope, False)
+        arguments = call.arguments(
+            "conv", EpilogueArguments(tail.residual, activation=tail.activation, slope=tail.slope)
+        )
     else:
         measures = bool(tail.norm and tail.norm.training and fuses and _is_on_kernels(call.input))
-        arguments = call.arguments("conv", None, 1, 1, None, 0.0, measures)
+        arguments = call.arguments("conv", EpilogueArguments(return_stats=measures))
 
     fuses = fuses and (defer_backward or return_input) and _fuses_backward(call.input)
     defers = fuses and defer_backward and in_epilogue and bool(tail.activation)
@@ -177,8 +144,8 @@ def _conv_block(
     return y if in_epilogue else _run_tail(y, stats, tail, defer_backward), input
 
 
-def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> Checked:
-    return checked(conv.op, None, input, *conv.arguments, channels_last)
+def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+    return checked("conv_transpose" if conv.transposed else "conv", None, input, conv, channels_last)
 
 
 def _reads_as_it_is(conv: ConvLayer, producer: Producer) -> bool:
@@ -205,7 +172,7 @@ def _fits(residual: Any, shape: Sequence[int], like: Tensor) -> bool:
     return broadcasts_to(residual.shape, shape)
 
 
-def _can_infer(call: Checked, tail: _Tail) -> bool:
+def _can_infer(call: ConvCall, tail: _Tail) -> bool:
     """Whether `ConvolutionNorm` will do. If not, `batch_norm` runs or says what is wrong."""
     norm, x = tail.norm, call.input
     if (norm and norm.training) or is_recorded() or not (call.is_batched and _is_on_kernels(x)):
@@ -220,7 +187,7 @@ def _can_infer(call: Checked, tail: _Tail) -> bool:
     return fit and norm.running_mean is not None and norm.running_var is not None and norm.eps >= 0
 
 
-def _inference_arguments(call: Checked, tail: _Tail) -> tuple[Any, ...]:
+def _inference_arguments(call: ConvCall, tail: _Tail) -> tuple[Any, ...]:
     norm = tail.norm or Norm(None, None)
     of_norm = norm.weight, norm.bias, norm.running_mean, norm.running_var, float(norm.eps)
     operands = call.input, call.weight, call.bias, tail.residual
@@ -237,13 +204,13 @@ def joined(branches: Sequence[Branch | Tensor], channels_last: bool = False) -> 
             for part in branches
         ]
         return cat(results, 1)
-    first, widths = next(part for part in parts if isinstance(part, Checked)), [part.shape[1] for part in parts]
+    first, widths = next(part for part in parts if isinstance(part, ConvCall)), [part.shape[1] for part in parts]
     y = poisoned(empty(first.input, (first.shape[0], sum(widths), *first.shape[2:]), first.geometry.channels_last))
     for part, tail, out in zip(parts, tails, y.split(widths, 1), strict=True):
-        if tail:
-            ConvolutionNorm.kernels(target_for(y), out, *_inference_arguments(part, tail))
-        else:
+        if isinstance(part, Tensor):
             cat([part], out=out)
+        elif tail and (target := target_for(y)):
+            ConvolutionNorm.kernels(target, out, *_inference_arguments(part, tail))
     return y
 
 
@@ -285,6 +252,8 @@ def _can_run_as_conv(input: Any, product: LinearLayer, tail: _Tail) -> bool:
 
 
 def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backward: bool) -> Any:
+    rows: Any
+    pixels: Any
     if isinstance(input, Producer):
         rows, pixels = input.rows, input._replace(rows=None)
     else:
@@ -324,11 +293,12 @@ def _run_tail(y: Tensor, stats: Tensor | None, tail: _Tail, defer_backward: bool
 
 
 def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_backward: bool) -> Any:
-    momentum, batches = norm.momentum, norm.batches if norm.training else None
-    if momentum is None:
-        momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
-    options = norm.training, momentum, norm.eps, tail.activation, tail.slope, tail.residual, stats, False, norm.unbiased
-    call, update = batch_norm_arguments("batch_norm", z, *norm[:4], *options)
+    batches = norm.batches if norm.training else None
+    if norm.momentum is None:
+        norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
+    call, update = batch_norm_arguments(
+        "batch_norm", z, norm, NormExtras(tail.residual, tail.activation, tail.slope, stats)
+    )
     inputs = z, call.weight, call.bias, call.residual
     # With a residual, dgrad takes the activation's derivative only from y, which the next layer keeps anyway.
     reads_y = call.residual is not None and call.activation is not None

@@ -1,4 +1,4 @@
-"""Elementwise ops, with the arguments of their twins in `torch`. All broadcast, and take numbers for tensors."""
+"""Elementwise ops, with the arguments of their equivalents in `torch`. All broadcast, and take numbers for tensors."""
 
 from __future__ import annotations
 
@@ -15,63 +15,6 @@ from tritonops.codegen.builder import FUNCTIONS
 from tritonops.codegen.formula import Formula
 from tritonops.codegen.functions import SIMPLE_POWERS, check_exponent, check_representable
 from tritonops.errors import ArgumentError
-
-__all__ = [
-    "Add",
-    "BitwiseAnd",
-    "BitwiseNot",
-    "BitwiseOr",
-    "BitwiseXor",
-    "Clamp",
-    "ClampMax",
-    "ClampMin",
-    "Div",
-    "Eq",
-    "FloorDivide",
-    "Fmod",
-    "Ge",
-    "Gt",
-    "Le",
-    "LogicalAnd",
-    "LogicalNot",
-    "LogicalOr",
-    "LogicalXor",
-    "Lt",
-    "Maximum",
-    "Minimum",
-    "Mul",
-    "Ne",
-    "Pow",
-    "Remainder",
-    "Sub",
-    "TruncDivide",
-    "Where",
-    "add",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "clamp",
-    "div",
-    "eq",
-    "fmod",
-    "ge",
-    "gt",
-    "le",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "lt",
-    "maximum",
-    "minimum",
-    "mul",
-    "ne",
-    "pow",
-    "remainder",
-    "sub",
-    "where",
-]
 
 Operand = torch.Tensor | float
 
@@ -165,7 +108,11 @@ def minimum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def maximum(*inputs: Operand, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The greatest of any number of inputs, in one launch for up to 64. NaN wins."""
+    """The greatest of any number of inputs, in one launch for up to 64. NaN wins.
+
+    >>> maximum(torch.tensor([1, 5]), torch.tensor([4, 2]), 4.5)
+    tensor([4.5000, 5.0000])
+    """
     return _in_batches(_maximum, inputs, out)
 
 

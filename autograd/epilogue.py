@@ -1,28 +1,25 @@
 """What convolutions and matmuls share: the arguments, results and backward of their epilogue.
 
-Both ops begin (left, right, bias, residual, alpha, beta, activation, slope, keep_preactivation, return_stats), and give
-(y, preactivation, stats).
+Both ops take (left, right, bias, *EpilogueArguments, ...), and give (y, preactivation, stats).
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tritonops.autograd.common.arguments import check_activation, empty, is_channels_last
+from tritonops.autograd.common.arguments import check_activation, empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
-from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm import epilogue_backward as kernels
 from tritonops.reference import epilogue as reference
-
-Tensor = torch.Tensor
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -37,18 +34,21 @@ def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
     return activation in (None, "relu", "relu6") or (activation == "leaky_relu" and slope >= 0)
 
 
-def epilogue_arguments(
-    op: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    residual: Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    return_stats: bool,
-) -> tuple[Any, ...]:
-    """Check a caller's epilogue for a result of this shape, and give the op's arguments from `alpha` on."""
+class EpilogueArguments(NamedTuple):
+    """y = activation(alpha × product + bias + beta × residual)."""
+
+    residual: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    activation: str | None = None
+    slope: float = 0.0
+    keep_preactivation: bool = False
+    return_stats: bool = False
+
+
+def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: EpilogueArguments) -> EpilogueArguments:
+    """A caller's epilogue for a result of this shape, as the op takes it."""
+    residual, alpha, beta, activation, slope, _, return_stats = given
     check_activation(op, activation)
     if residual is not None:
         if not broadcasts_to(residual.shape, shape):
@@ -64,15 +64,12 @@ def epilogue_arguments(
     if return_stats and not holds(math.prod(shape) > 0):
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
     keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
-    return float(alpha), float(beta), activation, float(slope), keep, bool(return_stats)
+    return EpilogueArguments(residual, float(alpha), float(beta), activation, float(slope), keep, bool(return_stats))
 
 
-def epilogue_outputs(y: Tensor, channel_axis: int, keep_preactivation: bool, return_stats: bool) -> tuple[Any, ...]:
-    return (
-        y,
-        y.new_empty_strided(y.shape, y.stride()) if keep_preactivation else None,
-        y.new_empty((2, y.shape[channel_axis]), dtype=accumulator_dtype(y.dtype)) if return_stats else None,
-    )
+def epilogue_outputs(y: Tensor, channel_axis: int, epilogue: EpilogueArguments) -> tuple[Any, ...]:
+    preactivation = y.new_empty_strided(y.shape, y.stride()) if epilogue.keep_preactivation else None
+    return y, preactivation, empty_stats(y, y.shape[channel_axis]) if epilogue.return_stats else None
 
 
 def needed_operands(inputs: tuple[Any, ...]) -> tuple[Tensor | None, Tensor | None]:

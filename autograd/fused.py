@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.common.generated import Fused, as_number, constant_under_compile, draw_seed, fused
-from tritonops.autograd.exporting import is_onnx_export
+from tritonops.autograd.common.exporting import is_onnx_export
+from tritonops.autograd.common.generated import as_number, constant_under_compile, draw_seed, fused
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
@@ -21,8 +21,6 @@ from tritonops.codegen.plans import program_for
 from tritonops.codegen.tracing import Traced, captured, trace
 from tritonops.runtime import target_for
 from tritonops.runtime.targets import TARGETS
-
-__all__ = ["Fused", "fuse"]
 
 # Dynamo can hand a string to `_traced` and guard on it, where it cannot an object.
 _BY_TOKEN: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDictionary()
@@ -103,6 +101,10 @@ def fuse(function: Callable[..., Any]) -> FusedFunction:
     `function` may use operators, PyTorch's elementwise functions, and reductions over one shared set of axes. It
     returns a tensor, or a tuple or list of them. It is traced once for each combination of dtypes and ranks. Numbers
     that change should be arguments: any other is compiled into the kernel.
+
+    >>> centered = fuse(lambda x, scale: (x - x.mean(-1, keepdim=True)) * scale)
+    >>> centered(torch.tensor([1.0, 3.0]), 2)
+    tensor([-2.,  2.])
     """
     if not callable(function):
         raise TypeError(f"fuse: function must be callable, got {type(function).__name__}")

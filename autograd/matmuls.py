@@ -6,43 +6,32 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
+from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.common.reductions import broadcast_to, sum_to_shape
 from tritonops.autograd.epilogue import (
     SCHEMA,
-    epilogue_arguments,
+    EpilogueArguments,
+    checked_epilogue,
     epilogue_outputs,
     needed_operands,
     remember_epilogue,
     through_epilogue,
 )
-from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, broadcast_shapes, holds, surely
 from tritonops.kernels.gemm import matmul_plan as kernels
 from tritonops.reference import matmul as reference
 
-__all__ = ["Matmul", "linear", "matmul"]
-
-Tensor = torch.Tensor
-
-_INTEGER_DTYPES = (
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.uint8,
-    torch.uint16,
-    torch.uint32,
-    torch.uint64,
-)
+_INTEGER_DTYPES = tuple(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 
 
 def _plain(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    return _matmul(a, b, None, None, alpha, 1.0, None, 0.0, False, False)[0]
+    return _matmul(a, b, None, *EpilogueArguments(alpha=alpha))[0]
 
 
 def _summed_product(a: Tensor, b: Tensor, alpha: float, shape: torch.Size, transposed: bool) -> Tensor:
@@ -62,9 +51,9 @@ class Matmul(Operator):
     reference = staticmethod(reference.matmul)
 
     @staticmethod
-    def outputs(a: Tensor, b: Tensor, *epilogue: Any) -> tuple[Any, ...]:
+    def outputs(a: Tensor, b: Tensor, bias: Tensor | None, *epilogue: Any) -> tuple[Any, ...]:
         batch = a.shape[:-2] if b.ndim == 2 else broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
-        return epilogue_outputs(a.new_empty((*batch, a.shape[-2], b.shape[-1])), -1, *epilogue[-2:])
+        return epilogue_outputs(a.new_empty((*batch, a.shape[-2], b.shape[-1])), -1, EpilogueArguments(*epilogue))
 
     @staticmethod
     def flops(a: Ints, *_: Any, out_shape: Any) -> int:
@@ -105,17 +94,20 @@ def matmul(
     """`activation(alpha × torch.matmul(input, other) + beta × residual)`.
 
     With `return_stats` it is `(y, stats)`: the mean and biased variance for each index of y's last axis.
+
+    >>> matmul(torch.ones(2, 3), torch.ones(3), alpha=-1, activation="leaky_relu", negative_slope=0.5)
+    tensor([-1.5000, -1.5000])
     """
     require_tensors("matmul", input=input, other=other)
     check_tensors("matmul", input=input, other=other, residual=residual, out=out)
-    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
+    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
     if out is None:
-        return _multiply("matmul", input, other, None, *epilogue)
+        return _multiply("matmul", input, other, None, epilogue)
     check_dtype("matmul", "out", out, (input.dtype,))
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, other, residual, out)):
         raise ArgumentError("matmul: out= does not support autograd, but an argument requires a gradient")
     with torch.autocast(out.device.type, enabled=False):  # as in PyTorch, `out` decides the dtype
-        result = _multiply("matmul", input, other, None, *epilogue)
+        result = _multiply("matmul", input, other, None, epilogue)
     y = result[0] if return_stats else result
     out.resize_(y.shape).copy_(y)
     return (out, result[1]) if return_stats else out
@@ -133,7 +125,11 @@ def linear(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """`activation(alpha × input @ weight.T + bias + beta × residual)`. `return_stats` is as for `matmul`."""
+    """`activation(alpha × input @ weight.T + bias + beta × residual)`. `return_stats` is as for `matmul`.
+
+    >>> linear(torch.ones(1, 2), torch.ones(3, 2), residual=torch.arange(3.0), beta=-2, activation="relu")
+    tensor([[2., 0., 0.]])
+    """
     require_tensors("linear", input=input, weight=weight)
     check_tensors("linear", input=input, weight=weight, bias=bias, residual=residual)
     if weight.ndim not in (1, 2):
@@ -142,12 +138,13 @@ def linear(
         one_row = input.ndim == 1 and bias.ndim == 2  # to PyTorch, a vector is a matrix of one row
         residual = bias.squeeze(0) if one_row else bias
         bias, beta = None, 1
-    return _multiply("linear", input, weight.t(), bias, residual, alpha, beta, activation, negative_slope, return_stats)
+    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    return _multiply("linear", input, weight.t(), bias, epilogue)
 
 
 @exported_as(exporting.multiply)
-def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any) -> Any:
-    a, b, bias, residual = autocast(a, b, bias, residual)
+def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, epilogue: EpilogueArguments) -> Any:
+    a, b, bias, residual = autocast(a, b, bias, epilogue.residual)
     batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)
     clash = not all(surely(left == 1) or surely(right == 1) or holds(left == right) for left, right in batches)
     if clash or not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
@@ -157,8 +154,8 @@ def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tens
     batch = broadcast_shapes(op, a.shape[:-2], b.shape[:-2])
     rows, columns = tuple(a.shape[-2:-1]), tuple(b.shape[-1:]) if b.ndim > 1 else ()
     shape = (*batch, *rows, *columns)
-    epilogue = epilogue_arguments(op, shape, a.dtype, residual, *options)
-    alpha, beta, activation, _, _, return_stats = epilogue
+    epilogue = checked_epilogue(op, shape, a.dtype, epilogue._replace(residual=residual))
+    _, alpha, beta, activation, _, _, return_stats = epilogue
     if not a.is_floating_point() and (alpha != 1 or beta != 1 or activation or return_stats):
         raise ArgumentError(f"{op}: alpha, beta, activation and return_stats need a floating dtype, got {a.dtype}")
     if return_stats and not columns:
@@ -172,6 +169,7 @@ def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tens
     # A vector is a matrix of one row or one column, which the result then loses.
     if residual is not None and not (rows and columns):
         residual = broadcast_to(residual, shape).reshape(*batch, *(rows or (1,)), *(columns or (1,)))
-    y, _, stats = _matmul(a if rows else a.unsqueeze(0), b if columns else b.unsqueeze(1), bias, residual, *epilogue)
+    a, b = a if rows else a.unsqueeze(0), b if columns else b.unsqueeze(1)
+    y, _, stats = _matmul(a, b, bias, residual, *epilogue[1:])
     y = y if rows and columns else y.view(shape)
     return (y, stats) if return_stats else y

@@ -20,23 +20,6 @@ from tritonops.codegen.builder import Value
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcast_shapes
 
-__all__ = [
-    "Binarize",
-    "Dropout",
-    "DropoutMask",
-    "Normal",
-    "StochasticBinarize",
-    "StochasticRoundBfloat16",
-    "StochasticRoundFloat16",
-    "Uniform",
-    "binarize",
-    "dropout",
-    "dropout_mask",
-    "normal",
-    "stochastic_round",
-    "uniform",
-]
-
 Dropout, _dropout = define("dropout", "input seed", random.drop, saves_input=False)
 DropoutMask, _dropout_mask = define("dropout_mask", "input seed", random.keep_mask)
 Uniform, _uniform = define("uniform", "like seed low high", random.draw_uniform)

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
+from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
@@ -18,9 +20,6 @@ from tritonops.autograd.epilogue import behind_activation
 from tritonops.autograd.fused import fuse
 from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import accumulator_dtype
-
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 class Restated(Operator):
@@ -122,17 +121,17 @@ def group_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe,
 
 
 def batch_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *rest: Any) -> Any:
-    gate, _, mean, var, eps, activation, slope, fix_gamma, shift, _ = rest
+    at, _, mean, var, eps, activation, slope, fix_gamma, shift, _ = rest
     if shift:
         raise NotImplementedError("tritonops has no second derivative of shift_batch_norm")
     axes, shape = (0, *range(2, input.ndim)), (input.shape[1], *[1] * (input.ndim - 2))
     weight = None if fix_gamma else weight
     frozen = None if mean is None else (mean.reshape(shape), var.reshape(shape))
     standardized = _scaled(input, *frozen, eps) if frozen else _standardized(input, axes, eps)
-    if activation and gate is None:
-        gate = _affine(standardized, weight, bias, shape)
-        gate = gate if residual is None else add(gate, residual)
-    grad = behind_activation(grad, gate, activation, slope)
+    if activation and at is None:
+        at = _affine(standardized, weight, bias, shape)
+        at = at if residual is None else add(at, residual)
+    grad = behind_activation(grad, at, activation, slope)
     scaled = _times(grad, weight, shape)
     dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, input, axes, eps)
     dweight, dbias = _affine_gradients(grad, standardized, shape)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd.common.destinations import into
+from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import Operator, is_plain_call, register
-from tritonops.autograd.exporting import exported_as
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
@@ -25,8 +25,6 @@ from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, dense_strides, holds, merge_axes, surely
 from tritonops.kernels.common.concatenation import plan_cat
 from tritonops.runtime import Target, launch, spec_of
-
-__all__ = ["Cat", "Reshape", "cat", "reshape"]
 
 _DTYPES = tuple(DTYPES.values())
 
@@ -165,6 +163,9 @@ def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = Fals
     """`input` in another shape, as a view where it can be.
 
     As in ONNX, a size of -1 is inferred, and 0 copies the input's size on that axis, unless `allowzero`.
+
+    >>> reshape(torch.ones(2, 3, 4), (0, -1)).shape
+    torch.Size([2, 12])
     """
     check_tensors("reshape", input=input)
     if not isinstance(shape, (tuple, list)):

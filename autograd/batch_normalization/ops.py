@@ -6,12 +6,12 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
-from tritonops.autograd.common.arguments import empty_like
+from tritonops.autograd.common.arguments import Maybe, empty_like, empty_stats
 from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded, register
 from tritonops.autograd.epilogue import derivative_follows_from_y
-from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form, Parameters
 from tritonops.kernels.norm.batch.forward import normalize
@@ -19,11 +19,8 @@ from tritonops.kernels.norm.batch.running import Running, move_running
 from tritonops.reference import batch_normalization as reference
 from tritonops.runtime import Target, poisoned, target_for
 
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
-
 _AFFINE = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
-_MOMENTS = "Tensor? stats, Tensor? mean, Tensor? var"
+_STATISTICS = "Tensor? stats, Tensor? mean, Tensor? var"
 _OPTIONS = "float eps, str? activation, float negative_slope, bool fix_gamma, bool shift"
 
 
@@ -70,10 +67,6 @@ def _form(activation: str | None, shift: bool) -> Form:
     return Form(0, activation, shift)
 
 
-def _empty_stats(input: Tensor) -> Tensor:
-    return input.new_empty((2, input.shape[1]), dtype=accumulator_dtype(input.dtype))
-
-
 def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, running: Running | None = None) -> None:
     form, parameters = _form(norm.activation, norm.shift), norm.parameters(norm.stats if measured is None else measured)
     normalize(
@@ -87,11 +80,11 @@ class BatchNorm(Operator):
     It normalizes by the frozen `mean` and `var` if they are given, else by the batch's `stats` if those are.
     """
 
-    schema = f"batch_norm({_AFFINE}, {_MOMENTS}, {_OPTIONS}) -> (Tensor, Tensor?)"
+    schema = f"batch_norm({_AFFINE}, {_STATISTICS}, {_OPTIONS}) -> (Tensor, Tensor?)"
 
     @staticmethod
     def outputs(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, stats: Maybe, mean: Maybe, *_: Any) -> Any:
-        return empty_like(input), _empty_stats(input) if stats is None and mean is None else None
+        return empty_like(input), empty_stats(input, input.shape[1]) if stats is None and mean is None else None
 
     @staticmethod
     def kernels(target: Target, results: Any, *args: Any) -> None:
@@ -100,9 +93,9 @@ class BatchNorm(Operator):
     @staticmethod
     def reference(*args: Any) -> Any:
         input, weight, bias, residual, stats, mean, var, eps, activation, slope, fix_gamma, shift = args
-        moments = (mean, var) if mean is not None else None if stats is None else tuple(stats)
+        mean_var = (mean, var) if mean is not None else None if stats is None else tuple(stats)
         weight = None if fix_gamma else weight
-        return reference.batch_norm(input, weight, bias, residual, moments, eps, activation, slope, shift)
+        return reference.batch_norm(input, weight, bias, residual, mean_var, eps, activation, slope, shift)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -136,7 +129,7 @@ class BatchNormBackward(second.Restated):
     """The `wanted` gradients of the input, the weight, the bias and the residual."""
 
     schema = (
-        f"batch_norm_backward(Tensor grad, {_AFFINE}, Tensor? output, {_MOMENTS}, {_OPTIONS}, bool[] wanted) "
+        f"batch_norm_backward(Tensor grad, {_AFFINE}, Tensor? output, {_STATISTICS}, {_OPTIONS}, bool[] wanted) "
         "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
     )
     restated, varying = staticmethod(second.batch_norm_backward), 5
@@ -166,18 +159,18 @@ class BatchNormBackward(second.Restated):
             args
         )
         frozen = mean is not None
-        moments, weight = (mean, var) if frozen else tuple(stats), None if fix_gamma else weight
+        mean_var, weight = (mean, var) if frozen else tuple(stats), None if fix_gamma else weight
         dx, dweight, dbias, dresidual = reference.batch_norm_backward(
-            grad, input, weight, bias, residual, y, moments, eps, activation, slope, shift, frozen, wanted[0]
+            grad, input, weight, bias, residual, y, mean_var, eps, activation, slope, shift, frozen, wanted[0]
         )
         return dx, torch.zeros_like(dweight) if fix_gamma else dweight, dbias, dresidual
 
 
 def batch_norm_backward(grad: Tensor, *args: Any) -> tuple[Maybe, ...]:
     """`BatchNormBackward`. Without an activation the residual's gradient is `grad` itself, and costs nothing."""
-    *args, activation, slope, fix_gamma, shift, (*wanted, wants_residual) = args
-    wanted = (*wanted, wants_residual and activation is not None)
-    grads = _backward(grad, *args, activation, slope, fix_gamma, shift, wanted) if True in wanted else (None,) * 4
+    *operands, activation, slope, fix_gamma, shift, (*others, wants_residual) = args
+    wanted = (*others, wants_residual and activation is not None)
+    grads = _backward(grad, *operands, activation, slope, fix_gamma, shift, wanted) if True in wanted else (None,) * 4
     return (*grads[:3], grad) if wants_residual and activation is None else grads
 
 
@@ -207,7 +200,7 @@ class _BatchNormAndUpdate(Operator):
     """
 
     schema = (
-        f"batch_norm_and_update({_AFFINE}, {_MOMENTS}, {_OPTIONS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
+        f"batch_norm_and_update({_AFFINE}, {_STATISTICS}, {_OPTIONS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
         "float momentum, SymInt count, bool unbiased, Tensor(c!)? batches, Tensor(d!)? measured) -> Tensor"
     )
 
@@ -241,7 +234,7 @@ class _UpdatingBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         norm, update, batches = inputs[-1]
-        measured = poisoned(_empty_stats(norm.input)) if norm.stats is None else None
+        measured = poisoned(empty_stats(norm.input, norm.input.shape[1])) if norm.stats is None else None
         results = _forward_and_update(*norm, *update, batches, measured), measured
         BatchNorm.setup_context(ctx, norm, results)
         return results

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from tritonops.autograd.batch_normalization import batch_norm, checked_operands
-from tritonops.autograd.common.arguments import empty, is_channels_last
+from tritonops.autograd.batch_normalization import batch_norm
+from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, checked_operands
+from tritonops.autograd.common.arguments import Maybe, empty, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.elementwise import div
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -21,9 +23,6 @@ from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.kernels.norm.batch.running import Running
 from tritonops.reference import sync_batch_normalization as reference
 from tritonops.runtime import Target
-
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 _OPERANDS = "Tensor grad, Tensor input, Tensor? weight, Tensor? bias"
 _OPTIONS = "Tensor stats, float eps, str? activation, float slope"
@@ -117,9 +116,9 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        input, weight, bias, gate, stats, count = ctx.saved_tensors
+        input, weight, bias, residual, stats, count = ctx.saved_tensors
         needs, activation = ctx.needs_input_grad, ctx.activation
-        sums, behind = _sums(grad, input, weight, bias, gate, stats, ctx.eps, activation, ctx.slope)
+        sums, behind = _sums(grad, input, weight, bias, residual, stats, ctx.eps, activation, ctx.slope)
         if behind is not None:
             grad, activation = behind, None
         dx = None
@@ -131,26 +130,12 @@ class _Normalize(torch.autograd.Function):
         return dx, sums[1] if needs[1] else None, sums[0] if needs[2] else None, grad if needs[3] else None, *[None] * 6
 
 
-def sync_batch_norm(
-    input: Tensor,
-    running_mean: Maybe,
-    running_var: Maybe,
-    weight: Maybe,
-    bias: Maybe,
-    momentum: float,
-    eps: float,
-    group: Any,
-    *,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    residual: Maybe = None,
-    stats: Maybe = None,
-) -> Tensor:
+def sync_batch_norm(input: Tensor, norm: Norm, extras: NormExtras, group: Any) -> Tensor:
     """`batch_norm` in training, over the inputs of all processes of `group`. `stats` are those of this one's input."""
-    vectors = running_mean, running_var, weight, bias
-    residual = checked_operands("SyncBatchNorm", input, *vectors, True, eps, activation, residual, stats)
-    known = None if stats is None else stats.detach()
+    residual = checked_operands("SyncBatchNorm", input, norm, extras)
+    known = None if extras.stats is None else extras.stats.detach()
     messages = _message(input.detach(), known, dist.get_rank(group), dist.get_world_size(group))
     dist.all_reduce(messages, group=group)
-    whole = _join(messages, running_mean, running_var, float(momentum))
-    return _Normalize.apply(input, weight, bias, residual, *whole, float(eps), activation, float(negative_slope), group)
+    whole = _join(messages, norm.running_mean, norm.running_var, float(norm.momentum or 0.0))
+    options = float(norm.eps), extras.activation, float(extras.slope), group
+    return _Normalize.apply(input, norm.weight, norm.bias, residual, *whole, *options)

@@ -10,7 +10,10 @@ import torch
 
 from tritonops.errors import ArgumentError
 from tritonops.geometry import dense_strides, prefers_channels_last
-from tritonops.reference.activations import ACTIVATIONS
+from tritonops.kernels.common.activations import ACTIVATIONS
+from tritonops.kernels.common.indexing import accumulator_dtype
+
+Maybe = torch.Tensor | None
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -86,6 +89,11 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return torch.empty_like(tensor)  # a quarter of the host time
     return empty(tensor, tensor.shape, is_channels_last(tensor))
+
+
+def empty_stats(like: torch.Tensor, sets: int) -> torch.Tensor:
+    """For the means and biased variances of this many channels, groups or lines."""
+    return like.new_empty((2, sets), dtype=accumulator_dtype(like.dtype))
 
 
 def needs_gradient(*values: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.destinations import in_place, into
+from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import Operator, register, shares_memory
-from tritonops.autograd.exporting import is_onnx_export
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value

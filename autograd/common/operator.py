@@ -99,7 +99,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         flat = (*args[:fixed], *args[fixed]) if takes_list else args
         return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in flat)
 
-    def gather(values: Any) -> Any:
+    def as_returned(values: Any) -> Any:
         return list(values) if gives_list else values
 
     def setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -113,7 +113,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
 
     def op_vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
         results, out_dims = _map_over_batch(call_op, info, spread(in_dims), *spread(args))
-        return gather(results), gather(out_dims)
+        return as_returned(results), as_returned(out_dims)
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
         results = run(definition, *args)
@@ -135,14 +135,14 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
             return definition.apply(*args)
         return call_op(*args)
 
-    _LIBRARY.impl(name, lambda *args: gather(run(definition, *spread(args))), "CompositeExplicitAutograd")
-    torch.library.register_fake(op, lambda *args: gather(definition.outputs(*spread(args))), lib=_LIBRARY)
+    _LIBRARY.impl(name, lambda *args: as_returned(run(definition, *spread(args))), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, lambda *args: as_returned(definition.outputs(*spread(args))), lib=_LIBRARY)
     if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
     if hasattr(definition, "flops"):
         register_flop_formula(op.overloadpacket)(definition.flops)
-    REFERENCES[op] = lambda *args: gather(definition.reference(*spread(args)))
+    REFERENCES[op] = lambda *args: as_returned(definition.reference(*spread(args)))
     definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
     definition.vmap = staticmethod(functools.partial(_map_over_batch, call))  # type: ignore[method-assign]
     return call

@@ -1,39 +1,34 @@
-"""Convolution and transposed convolution, at any rank."""
+"""Convolution and transposed convolution, at any rank.
+
+A call goes from here through `arguments.py` (checks and sizes) to `ops.py` (the op, and its backward), and from there
+to `tritonops.kernels.conv`. `chained.py` and `producer.py` fuse one layer's backward with the next one's.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from tritonops.autograd import exporting
-from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
-from tritonops.autograd.common.operator import PLAIN_TYPES
-from tritonops.autograd.convolution.ops import Border, Convolution, ConvolutionWgrad, Geometry, border, convolution
-from tritonops.autograd.epilogue import EpilogueBackward, epilogue_arguments
-from tritonops.autograd.exporting import exported_as
-from tritonops.errors import ArgumentError
-from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
+from tritonops.autograd.common import exporting
+from tritonops.autograd.common.arguments import autocast, check_tensors
+from tritonops.autograd.common.exporting import exported_as
+from tritonops.autograd.convolution.arguments import ConvLayer, checked
+from tritonops.autograd.convolution.ops import convolution
+from tritonops.autograd.epilogue import EpilogueArguments
+from tritonops.geometry import Padding, PerAxis
 
-__all__ = [
-    "Border",
-    "Convolution",
-    "ConvolutionWgrad",
-    "EpilogueBackward",
-    "conv",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-]
+_NONE = EpilogueArguments()
 
-Tensor = torch.Tensor
 
-_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+@exported_as(exporting.convolve)
+def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments = _NONE) -> Any:
+    call = checked(op, rank, input, layer)
+    if epilogue.residual is not None:
+        check_tensors(op, input=input, residual=epilogue.residual)
+        epilogue = epilogue._replace(residual=autocast(epilogue.residual)[0])
+    y, _, stats = convolution(*call.arguments(op, epilogue))
+    return (call.as_asked(y), stats) if epilogue.return_stats else call.as_asked(y)
 
 
 def conv(
@@ -56,11 +51,15 @@ def conv(
     """`activation(alpha × convolution + bias + beta × residual)`, over as many spatial axes as `weight` has.
 
     `padding` is an int, one int or one `(before, after)` pair per axis, "valid", "same", "same_upper" or
-    "same_lower". The result is channels-last if `input` or `weight` is. With `return_stats` it is `(y, stats)`, where
-    `stats` holds each channel's mean and biased variance, for `batch_norm`.
+    "same_lower". The result is channels-last (NHWC) if `input` or `weight` is. With `return_stats` it is `(y, stats)`,
+    where `stats` holds each channel's mean and biased variance, for `batch_norm`.
+
+    >>> conv(torch.ones(1, 1, 4), torch.ones(1, 1, 3), padding=[(2, 0)], alpha=3, activation="relu6")
+    tensor([[[3., 6., 6., 6.]]])
     """
-    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
-    return _convolve("conv", None, input, weight, bias, stride, padding, dilation, groups, 0, padding_mode, *epilogue)
+    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    layer = ConvLayer(weight, bias, stride, padding, dilation, groups, padding_mode)
+    return _convolve("conv", None, input, layer, epilogue)
 
 
 def conv_transpose(
@@ -80,250 +79,101 @@ def conv_transpose(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """The transpose of `conv`, with the same epilogue. The "same" paddings cut the result down to `size × stride`."""
-    epilogue = residual, alpha, beta, activation, negative_slope, return_stats
-    return _convolve(
-        "conv_transpose",
-        None,
-        input,
-        weight,
-        bias,
-        stride,
-        padding,
-        dilation,
-        groups,
-        output_padding,
-        "zeros",
-        *epilogue,
-    )
+    """The transpose of `conv`, with the same epilogue. The "same" paddings cut the result down to `size × stride`.
+
+    >>> conv_transpose(torch.ones(1, 1, 2), torch.ones(1, 1, 3), stride=2, padding="same_upper")
+    tensor([[[1., 1., 2., 1.]]])
+    """
+    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
+    return _convolve("conv_transpose", None, input, layer, epilogue)
 
 
-def _conv_twin(rank: int) -> Callable[..., Tensor]:
-    def twin(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: PerAxis = 1,
-        padding: Padding = 0,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-    ) -> Tensor:
-        return _convolve(name, rank, input, weight, bias, stride, padding, dilation, groups, 0)
-
-    name = twin.__name__ = twin.__qualname__ = f"conv{rank}d"
-    twin.__doc__ = f"`torch.nn.functional.{name}`, which also takes the paddings of `conv`."
-    return twin
-
-
-def _conv_transpose_twin(rank: int) -> Callable[..., Tensor]:
-    def twin(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: PerAxis = 1,
-        padding: Padding = 0,
-        output_padding: PerAxis = 0,
-        groups: int = 1,
-        dilation: PerAxis = 1,
-    ) -> Tensor:
-        return _convolve(name, rank, input, weight, bias, stride, padding, dilation, groups, output_padding)
-
-    name = twin.__name__ = twin.__qualname__ = f"conv_transpose{rank}d"
-    twin.__doc__ = f"`torch.nn.functional.{name}`, which also takes the paddings of `conv_transpose`."
-    return twin
-
-
-conv1d, conv2d, conv3d = map(_conv_twin, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose_twin, (1, 2, 3))
-
-
-@exported_as(exporting.convolve)
-def _convolve(
-    op: str,
-    rank: int | None,
+def conv1d(
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis,
-    padding_mode: str = "zeros",
-    residual: Tensor | None = None,
-    alpha: float = 1,
-    beta: float = 1,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    return_stats: bool = False,
-) -> Any:
-    """Every public convolution. `rank` is a twin's."""
-    problem = checked(op, rank, input, weight, bias, stride, padding, dilation, groups, output_padding, padding_mode)
-    if residual is not None:
-        check_tensors(op, input=input, residual=residual)
-        (residual,) = autocast(residual)
-    epilogue = alpha, beta, activation, negative_slope, return_stats
-    y, _, stats = convolution(*problem.arguments(op, residual, *epilogue))
-    y = problem.as_asked(y)
-    return (y, stats) if return_stats else y
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv1d` of an (N, C, L) input, which also takes the paddings of `conv`."""
+    return _convolve("conv1d", 1, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
 
-class Checked(NamedTuple):
-    """A convolution whose arguments are checked, cast, batched and, in any mode but zeros, padded."""
-
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    shape: tuple[int, ...]  # of the result as its caller sees it
-    geometry: Geometry
-
-    def arguments(self, op: str, residual: Tensor | None, *epilogue: Any) -> tuple[Any, ...]:
-        """Those of the `Convolution` op, given the rest of `epilogue_arguments`."""
-        epilogue = epilogue_arguments(op, self.shape, self.input.dtype, residual, *epilogue)
-        return self.input, self.weight, self.bias, residual, *epilogue, *self.geometry
-
-    @property
-    def is_batched(self) -> bool:
-        return len(self.shape) == self.input.ndim
-
-    def as_asked(self, y: Tensor) -> Tensor:
-        return y if self.is_batched else y.squeeze(0)
-
-
-# The shape and geometry of calls that passed their checks, which take longer than all the rest of a call.
-_accepted: dict[Any, tuple[tuple[int, ...], Geometry]] = {}
-
-
-def checked(op: str, rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Checked:
-    """`options` are the rest of `_check`'s arguments."""
-    is_traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
-    if is_traced or not {type(input), type(weight), type(weight if bias is None else bias)}.issubset(PLAIN_TYPES):
-        return _check(op, rank, input, weight, bias, *options)
-    input, weight, bias = autocast(input, weight, bias)
-    key = op, rank, _form(input), _form(weight), bias is None or _form(bias), options, *map(type, options)
-    try:
-        return Checked(input, weight, bias, *_accepted[key])
-    except (KeyError, TypeError):  # a list has no hash
-        pass
-    problem = _check(op, rank, input, weight, bias, *options)
-    if problem.input is input and _is_literal(options):
-        if len(_accepted) > 4096:
-            _accepted.clear()
-        _accepted[key] = problem[3:]
-    return problem
-
-
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _is_literal(value: Any) -> bool:
-    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in (int, bool, str)
-
-
-def _check(
-    op: str,
-    rank: int | None,
+def conv2d(
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis,
-    padding_mode: str,
-    channels_last: bool = False,
-) -> Checked:
-    """`channels_last` asks for that layout whatever the operands have."""
-    transposed = op.startswith("conv_transpose")
-    require_tensors(op, input=input, weight=weight)
-    check_tensors(op, input=input, weight=weight, bias=bias)
-    input, weight, bias = autocast(input, weight, bias)
-    channels = _checked_channels(op, rank, input, weight, bias, groups, transposed)
-    batched = input.ndim == weight.ndim
-    x = input if batched else input.unsqueeze(0)
-    window = make_window(op, x.shape[2:], weight.shape[2:], stride, padding, dilation, transposed)
-    if isinstance(padding, str) and padding == "same" and not transposed and max(window.stride) > 1:
-        raise ArgumentError(f"{op}: padding='same' needs stride 1, got {stride}; 'same_upper' takes any stride")
-    sizes = _checked_sizes(op, x, window, transposed, output_padding)
-    shape = (x.shape[0], channels, *sizes) if batched else (channels, *sizes)
-    # PyTorch's 1-D convolutions always give a contiguous result.
-    channels_last = channels_last or (rank != 1 and (is_channels_last(x) or is_channels_last(weight)))
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv2d` of an (N, C, H, W) input, which also takes the paddings of `conv`.
 
-    before = window.before
-    if padding_mode != "zeros":
-        _check_border(op, x, window, padding_mode)
-        if any(window.before) or any(window.after):
-            # The padded copy is also the channels-last one that a dense convolution would make.
-            x = border(x, window.before, window.after, padding_mode, False, channels_last or weight.shape[1] > 1)
-            before = (0,) * len(before)
-    geometry = Geometry(sizes, window.stride, window.dilation, before, groups, transposed, channels_last)
-    return Checked(x, weight, bias, shape, geometry)
+    `weight` is (K, C / groups, R, S). Keep both channels-last: any other operand is repacked at every call.
+
+    >>> conv2d(torch.randn(8, 3, 15, 15), torch.randn(16, 3, 3, 3), stride=2, padding="same_upper").shape
+    torch.Size([8, 16, 8, 8])
+    """
+    return _convolve("conv2d", 2, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
 
-def _checked_channels(
-    op: str, rank: int | None, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
-) -> int:
-    """The result's channel count, once ranks, channels and dtypes are seen to agree."""
-
-    def refusal(reason: str) -> ArgumentError:
-        return ArgumentError(
-            f"{op}: {reason}; got input {tuple(input.shape)}, weight {tuple(weight.shape)}, groups={groups}"
-        )
-
-    if weight.ndim < 3 or (rank is not None and weight.ndim != rank + 2):
-        raise refusal(f"weight must have {rank + 2 if rank else '3 or more'} dimensions")
-    if input.ndim not in (weight.ndim, weight.ndim - 1):
-        raise refusal(f"input must have {weight.ndim} dimensions, or {weight.ndim - 1} if unbatched")
-    if isinstance(groups, bool) or not (isinstance(groups, int) or hasattr(groups, "__index__")):
-        raise TypeError(f"{op}: groups must be an int, got {groups!r}")
-    if groups < 1 or weight.shape[0] % groups:
-        raise refusal("groups must be positive and divide the weight's first dimension")
-    if weight.numel() == 0:
-        raise refusal("no dimension of weight may be zero")
-    first, second = weight.shape[0], weight.shape[1] * groups
-    expected, channels = (first, second) if transposed else (second, first)
-    if input.shape[1 - weight.ndim] != expected:
-        raise refusal(f"input must have {expected} channels, not {input.shape[1 - weight.ndim]}")
-    if bias is not None and tuple(bias.shape) != (channels,):
-        raise refusal(f"bias must have shape ({channels},), not {tuple(bias.shape)}")
-    check_dtype(op, "input", input)
-    check_dtype(op, "weight", weight, (input.dtype,))
-    if bias is not None:
-        check_dtype(op, "bias", bias, (input.dtype,))
-    return channels
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv3d` of an (N, C, D, H, W) input, which also takes the paddings of `conv`."""
+    return _convolve("conv3d", 3, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
 
-def _checked_sizes(op: str, x: Tensor, window: Window, transposed: bool, output_padding: PerAxis) -> tuple[int, ...]:
-    sizes = tuple(x.shape[2:])
-    if any(size == 0 for size in sizes):
-        raise ArgumentError(f"{op}: only the batch of input may be empty, got shape {tuple(x.shape)}")
-    if not transposed:
-        results = window.output_sizes(sizes)
-        if any(size < 1 for size in results):
-            padded = tuple(size + a + b for size, a, b in zip(sizes, window.before, window.after, strict=True))
-            raise ArgumentError(
-                f"{op}: the filter spans {window.extent}, which is larger than the padded input {padded}"
-            )
-        return results
-    extras = per_axis(op, "output_padding", output_padding, len(sizes), minimum=0)
-    if any(extra >= max(s, d) for extra, s, d in zip(extras, window.stride, window.dilation, strict=True)):
-        raise ArgumentError(
-            f"{op}: output_padding {extras} must be smaller than stride {window.stride} or dilation {window.dilation}"
-        )
-    results = window.transposed_sizes(sizes, extras)
-    if any(size < 1 for size in results):
-        raise ArgumentError(f"{op}: the padding leaves an output of sizes {results} from an input of sizes {sizes}")
-    return results
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d` of an (N, C, L) input, with the paddings of `conv` too."""
+    layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
+    return _convolve("conv_transpose1d", 1, input, layer)
 
 
-def _check_border(op: str, x: Tensor, window: Window, mode: str) -> None:
-    if mode not in _PADDING_MODES:
-        raise ArgumentError(f"{op}: padding_mode must be one of {_PADDING_MODES}, got {mode!r}")
-    for size, before, after in zip(x.shape[2:], window.before, window.after, strict=True):
-        most = size - 1 if mode == "reflect" else size
-        if mode != "replicate" and max(before, after) > most:
-            raise ArgumentError(
-                f"{op}: {mode} padding of an axis of size {size} is at most {most}, got {(before, after)}"
-            )
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d` of an (N, C, H, W) input, with the paddings of `conv` too."""
+    layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
+    return _convolve("conv_transpose2d", 2, input, layer)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d` of an (N, C, D, H, W) input, with the paddings of `conv` too."""
+    layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
+    return _convolve("conv_transpose3d", 3, input, layer)

@@ -1,16 +1,15 @@
-"""A convolution whose backward is fused with that of its neighbours. `producer.py` says how."""
+"""A convolution whose backward is fused with that of the layers before and after it. `producer.py` says how."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.convolution.ops import convolution, convolution_backward, remember_convolution
 from tritonops.autograd.convolution.producer import Producer, Saved
-
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 class Chained(NamedTuple):

@@ -5,21 +5,26 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
 from tritonops.autograd.batch_normalization.ops import BatchNorm
-from tritonops.autograd.common.arguments import empty, is_channels_last
+from tritonops.autograd.common.arguments import Maybe, empty, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.convolution.producer import Saved, dgrad_with_dact, producer_backward
-from tritonops.autograd.epilogue import SCHEMA, epilogue_outputs, needed_operands, remember_epilogue, through_epilogue
+from tritonops.autograd.epilogue import (
+    SCHEMA,
+    EpilogueArguments,
+    epilogue_outputs,
+    needed_operands,
+    remember_epilogue,
+    through_epilogue,
+)
 from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.conv import pad as pad_kernels
 from tritonops.reference import convolution as reference
 from tritonops.runtime import Target, target_for
-
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 class Geometry(NamedTuple):
@@ -44,13 +49,13 @@ def _empty_result(input: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return empty(input, (input.shape[0], channels, *geometry.sizes), geometry.channels_last)
 
 
-def _flops(input: Ints, weight: Ints, *arguments: Any, out_shape: Any) -> int:
+def _flops(input: Any, weight: Any, *arguments: Any, out_shape: Any) -> int:
     geometry = Geometry(*arguments[-7:])
-    return conv_flop_count(input, weight, (input[0], 0, *geometry.sizes), geometry.transposed)
+    return conv_flop_count(input, weight, [input[0], 0, *geometry.sizes], geometry.transposed)
 
 
-def _plain(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry, residual: Maybe = None) -> Tensor:
-    return convolution(source, weight, None, residual, alpha, 1.0, None, 0.0, False, False, *geometry)[0]
+def _plain(source: Tensor, weight: Tensor, alpha: float, geometry: tuple[Any, ...], residual: Maybe = None) -> Tensor:
+    return convolution(source, weight, None, *EpilogueArguments(residual, alpha), *geometry)[0]
 
 
 class Convolution(Operator):
@@ -62,9 +67,9 @@ class Convolution(Operator):
     flops = staticmethod(_flops)
 
     @staticmethod
-    def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
-        keep_preactivation, return_stats, *geometry = arguments[6:]
-        return epilogue_outputs(_empty_result(input, weight, Geometry(*geometry)), 1, keep_preactivation, return_stats)
+    def outputs(input: Tensor, weight: Tensor, bias: Maybe, *arguments: Any) -> tuple[Any, ...]:
+        epilogue, geometry = EpilogueArguments(*arguments[:7]), Geometry(*arguments[7:])
+        return epilogue_outputs(_empty_result(input, weight, geometry), 1, epilogue)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -83,7 +88,7 @@ def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, .
     return remember_epilogue(ctx, inputs, output)
 
 
-def convolution_backward(ctx: Any, grads: tuple[Maybe, ...], skip: Maybe = None) -> tuple[Maybe, ...]:
+def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -> tuple[Maybe, ...]:
     """The backward of every convolution: through its epilogue, then wgrad, then dgrad.
 
     It returns the gradients of the input, weight, bias and residual, and of the gamma, beta and residual of the input's
@@ -94,7 +99,7 @@ def convolution_backward(ctx: Any, grads: tuple[Maybe, ...], skip: Maybe = None)
         return skip, *[None] * 6
     x, weight, at, *of_producer = ctx.saved_tensors
     wanted = (needs[0], *needs[4:7])  # without a producer, the last three are numbers or None
-    _, *window, transposed, channels_last = ctx.geometry
+    _, *window, transposed, _ = ctx.geometry
 
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
     repack = any(wanted) and needs[1] and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
@@ -107,13 +112,14 @@ def convolution_backward(ctx: Any, grads: tuple[Maybe, ...], skip: Maybe = None)
         layout = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
         dweight = convolution_wgrad(*operands, ctx.alpha, kernel, *window, layout)
 
-    dx, others = skip, (None, None, None)
+    dx = skip
+    others: list[Maybe] = [None] * 3
     saved = Saved(*ctx.producer, *of_producer) if of_producer else None
     if saved and dz is not None and not torch.is_grad_enabled():
         dx, *others = dgrad_with_dact(dz, weight, skip, *window, not transposed, wanted, *saved)
     elif any(wanted):  # with gradients on, the same steps run as separate ops, which have derivatives
         if dz is not None:
-            dgrad = Geometry(tuple(ctx.input_shape[2:]), *window, not transposed, channels_last)
+            dgrad = ctx.geometry._replace(sizes=tuple(ctx.input_shape[2:]), transposed=not transposed)
             dx = _plain(dz, weight, ctx.alpha, dgrad, skip)
         if saved and dx is not None:
             dx, *others = producer_backward(dx, saved, wanted)
@@ -146,7 +152,7 @@ class ConvolutionNorm(Operator):
     @staticmethod
     def reference(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
         bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
-        z = reference.convolve(input, weight, bias, None, 1.0, 1.0, None, 0.0, False, False, *arguments[9:])[0]
+        z = reference.convolve(input, weight, bias, *EpilogueArguments(), *arguments[9:])[0]
         return BatchNorm.reference(z, gamma, beta, residual, None, mean, var, eps, activation, slope, False, False)[0]
 
 
@@ -182,18 +188,21 @@ class ConvolutionWgrad(Operator):
         (x, dy), (weight,) = ctx.saved_tensors, grads
         dx = ddy = None
         if ctx.needs_input_grad[0]:
-            dx = _plain(dy, weight, ctx.alpha, Geometry(tuple(x.shape[2:]), *ctx.window, True, is_channels_last(x)))
+            dx = _plain(dy, weight, ctx.alpha, (tuple(x.shape[2:]), *ctx.window, True, is_channels_last(x)))
         if ctx.needs_input_grad[1]:
-            ddy = _plain(x, weight, ctx.alpha, Geometry(tuple(dy.shape[2:]), *ctx.window, False, is_channels_last(dy)))
+            ddy = _plain(x, weight, ctx.alpha, (tuple(dy.shape[2:]), *ctx.window, False, is_channels_last(dy)))
         return dx, ddy, *[None] * 7
 
 
 class Border(Operator):
-    """Pad the spatial axes in a `mode` other than zeros or, if `fold`, add such a border back onto its originals."""
+    """Pad the spatial axes in a `mode` other than zeros or, if `fold`, add such padding back onto its originals.
+
+    The op and the class keep the name under which saved programs know them.
+    """
 
     schema = "border(Tensor input, int[] before, int[] after, str mode, bool fold, bool channels_last) -> Tensor"
     kernels = staticmethod(pad_kernels.pad)
-    reference = staticmethod(reference.border)
+    reference = staticmethod(reference.pad)
 
     @staticmethod
     def outputs(input: Tensor, before: Ints, after: Ints, mode: str, fold: bool, channels_last: bool) -> Tensor:
@@ -206,10 +215,10 @@ class Border(Operator):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return border(grads[0], *ctx.reverse), *[None] * 5
+        return pad(grads[0], *ctx.reverse), *[None] * 5
 
 
 convolution = register(Convolution)
 convolution_norm = register(ConvolutionNorm)
 convolution_wgrad = register(ConvolutionWgrad)
-border = register(Border)
+pad = register(Border)

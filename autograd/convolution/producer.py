@@ -14,24 +14,21 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count
 
 from tritonops.autograd.batch_normalization.ops import BatchNormBackward, batch_norm_backward, norm_parameters
-from tritonops.autograd.common.arguments import empty_like, is_channels_last
+from tritonops.autograd.common.arguments import Maybe, empty_like, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.elementwise import add, sub
-from tritonops.autograd.epilogue import epilogue_backward
+from tritonops.autograd.epilogue import EpilogueArguments, EpilogueBackward, epilogue_backward
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.gemm.epilogue import Dact
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.reference import convolution as reference
-from tritonops.reference import epilogue as reference_epilogue
 from tritonops.runtime import Target, poisoned
-
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 class Saved(NamedTuple):
@@ -53,7 +50,7 @@ class Saved(NamedTuple):
         return self.stats is not None or self.mean is not None
 
     @property
-    def like(self) -> Tensor:
+    def like(self) -> Any:
         return self.y if self.z is None else self.z
 
     def norm_arguments(self, wanted: tuple[bool, ...]) -> tuple[Any, ...]:
@@ -134,7 +131,7 @@ class DgradWithDact(Operator):
         return empty_like(saved.like) if wanted[0] else None, None, dbias, None
 
     @staticmethod
-    def flops(dy: Ints, weight: Ints, *arguments: Any, out_shape: Any) -> int:
+    def flops(dy: Any, weight: Any, *arguments: Any, out_shape: Any) -> int:
         return conv_flop_count(dy, weight, Saved(*arguments[7:]).like, transposed=arguments[5])
 
     @staticmethod
@@ -150,7 +147,7 @@ class DgradWithDact(Operator):
             conv.Operands(dy, weight, tuple(window), transposed),
             conv.NormAct(saved.activation, saved.slope),
         )
-        dgrad = functools.partial(conv.dgrad_with_dact, target, grad, operands, skip)
+        dgrad: Any = functools.partial(conv.dgrad_with_dact, target, grad, operands, skip)
         if not saved.has_norm:
             if (sums := dgrad(layer, Dact(z if y is None else y), sums=int(wanted[2]))) is not None:
                 add_parts(target, sums, (dbeta,))
@@ -167,13 +164,11 @@ class DgradWithDact(Operator):
     @staticmethod
     def reference(dy: Tensor, weight: Tensor, skip: Maybe, *arguments: Any) -> tuple[Maybe, ...]:
         (*geometry, wanted), saved = arguments[:6], Saved(*arguments[6:])
-        epilogue = None, skip, 1.0, 1.0, None, 0.0, False, False
-        grad = reference.convolve(dy, weight, *epilogue, tuple(saved.like.shape[2:]), *geometry, False)[0]
+        sizes = tuple(saved.like.shape[2:])
+        grad = reference.convolve(dy, weight, None, *EpilogueArguments(skip), sizes, *geometry, False)[0]
         if saved.has_norm:
             return BatchNormBackward.reference(grad, *saved.norm_arguments(wanted))
-        dz, dbias = reference_epilogue.epilogue_backward(
-            grad, saved.like, saved.activation, saved.slope, 1, 1, *wanted[1:3]
-        )
+        dz, dbias = EpilogueBackward.reference(grad, saved.like, saved.activation, saved.slope, 1, 1, True, wanted[2])
         return dz, None, dbias, None
 
 

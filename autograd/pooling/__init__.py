@@ -1,4 +1,4 @@
-"""Max, average and Lp pooling: for any rank, adaptive, global, and as twins of torch.nn.functional's.
+"""Max, average and Lp pooling: for any rank, adaptive, global, and as in torch.nn.functional.
 
 In the forms for any rank the input is (N, C, *spatial), and channels-last input gives channels-last output. A
 `kernel_size` with one entry more than there are spatial axes slides across the channels too (maxout).
@@ -11,38 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from tritonops.autograd.pooling.arguments import OutputSize, average, maximum, norm
-from tritonops.autograd.pooling.ops import AvgPool, LpPool, MaxPool
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Sliding
-
-__all__ = [
-    "AvgPool",
-    "LpPool",
-    "MaxPool",
-    "adaptive_avg_pool",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "global_avg_pool",
-    "global_lp_pool",
-    "global_max_pool",
-    "lp_pool",
-    "lp_pool1d",
-    "lp_pool2d",
-    "lp_pool3d",
-    "max_pool",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]
 
 
 def max_pool(
@@ -57,6 +27,9 @@ def max_pool(
     """The greatest element of each window; NaN if it holds one. A tie's gradient goes to the first element.
 
     With `return_indices`, also each maximum's int64 index in its flattened plane.
+
+    >>> max_pool(torch.tensor([[[1.0, 4.0, 2.0]]]), 2, padding="same_upper", return_indices=True)
+    (tensor([[[4., 2.]]]), tensor([[[1, 2]]]))
     """
     return maximum("max_pool", None, input, Sliding(kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
@@ -72,7 +45,11 @@ def avg_pool(
     *,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """The mean of each window. What `ceil_mode` lets hang beyond the padding is never counted."""
+    """The mean of each window. What `ceil_mode` lets hang beyond the padding is never counted.
+
+    >>> avg_pool(torch.ones(1, 1, 3), 2, padding=[(1, 0)])
+    tensor([[[0.5000, 1.0000]]])
+    """
     sliding = Sliding(kernel_size, stride, padding, dilation, ceil_mode)
     return average("avg_pool", None, input, sliding, count_include_pad, divisor_override)
 
@@ -92,6 +69,9 @@ def lp_pool(
 
     By the "torch" `convention` the powers are x^p, and a window that `ceil_mode` cuts short is scaled up to full size.
     By the "onnx" one they are |x|^p, and nothing is scaled.
+
+    >>> lp_pool(torch.tensor([[[-3.0, 4.0]]]), 1, 2, convention="onnx")
+    tensor([[[7.]]])
     """
     if convention not in ("torch", "onnx"):
         raise ArgumentError(f"lp_pool: convention must be 'torch' or 'onnx', got {convention!r}")
@@ -133,7 +113,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool1d`."""
+    """As `torch.nn.functional.max_pool1d`, but `padding` may also be uneven or named, as for `conv`."""
     return maximum("max_pool1d", 1, input, Sliding(kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
 
@@ -146,7 +126,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool2d`."""
+    """As `torch.nn.functional.max_pool2d`, but `padding` may also be uneven or named, as for `conv`."""
     return maximum("max_pool2d", 2, input, Sliding(kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
 
@@ -159,7 +139,7 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """As `torch.nn.functional.max_pool3d`."""
+    """As `torch.nn.functional.max_pool3d`, but `padding` may also be uneven or named, as for `conv`."""
     return maximum("max_pool3d", 3, input, Sliding(kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
 
@@ -171,7 +151,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """As `torch.nn.functional.avg_pool1d`."""
+    """As `torch.nn.functional.avg_pool1d`, but `padding` may also be uneven or named, as for `conv`."""
     sliding = Sliding(kernel_size, stride, padding, 1, ceil_mode)
     return average("avg_pool1d", 1, input, sliding, count_include_pad)
 
@@ -185,7 +165,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.avg_pool2d`."""
+    """As `torch.nn.functional.avg_pool2d`, but `padding` may also be uneven or named, as for `conv`."""
     sliding = Sliding(kernel_size, stride, padding, 1, ceil_mode)
     return average("avg_pool2d", 2, input, sliding, count_include_pad, divisor_override)
 
@@ -199,7 +179,7 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.avg_pool3d`."""
+    """As `torch.nn.functional.avg_pool3d`, but `padding` may also be uneven or named, as for `conv`."""
     sliding = Sliding(kernel_size, stride, padding, 1, ceil_mode)
     return average("avg_pool3d", 3, input, sliding, count_include_pad, divisor_override)
 

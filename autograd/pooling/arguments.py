@@ -1,4 +1,4 @@
-"""From a caller's pooling arguments to an op's: checks, padding, output sizes, and the twins' own rules."""
+"""From a caller's pooling arguments to an op's: checks, padding, output sizes, and PyTorch's own rules."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, is_channels_last
+from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.elementwise import mul
-from tritonops.autograd.exporting import exported_as
 from tritonops.autograd.fused import fuse
 from tritonops.autograd.pooling import ops
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, Sliding, make_window, per_axis
 
-Tensor = torch.Tensor
 OutputSize = int | Sequence[int | None]
 
 _ORDERED_DTYPES = (*FLOAT_DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -40,15 +40,15 @@ def _is_known_equal(kernel: Ints, sizes: Ints) -> bool:
     return all(statically_known_true(a == b) for a, b in zip(kernel, sizes, strict=True))
 
 
-def _sliding_geometry(op: str, sizes: Ints, is_twin: bool, sliding: Sliding) -> tuple[Ints, Ints]:
+def _sliding_geometry(op: str, sizes: Ints, as_pytorch: bool, sliding: Sliding) -> tuple[Ints, Ints]:
     kernel_size, stride, padding, dilation, ceil_mode = sliding
     if stride is None or (isinstance(stride, (tuple, list)) and not stride):
         stride = kernel_size
     window = make_window(op, sizes, kernel_size, stride, padding, dilation)
     named = isinstance(padding, str)
     for kernel, extent, before, after in zip(window.kernel, window.extent, window.before, window.after, strict=True):
-        if not named and max(before, after) > (kernel // 2 if is_twin else extent - 1):
-            limit = "at most half of" if is_twin else "smaller than"
+        if not named and max(before, after) > (kernel // 2 if as_pytorch else extent - 1):
+            limit = "at most half of" if as_pytorch else "smaller than"
             raise ArgumentError(
                 f"{op}: padding must be {limit} the window, got {padding} for kernel_size {kernel_size}"
             )
@@ -64,11 +64,11 @@ def _sliding_geometry(op: str, sizes: Ints, is_twin: bool, sliding: Sliding) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_geometry(op: str, sizes: Ints, is_twin: bool, sliding: Sliding, spelling: str) -> tuple[Ints, Ints]:
-    return _sliding_geometry(op, sizes, is_twin, sliding)
+def _cached_geometry(op: str, sizes: Ints, as_pytorch: bool, sliding: Sliding, spelling: str) -> tuple[Ints, Ints]:
+    return _sliding_geometry(op, sizes, as_pytorch, sliding)
 
 
-def _geometry(op: str, sizes: Ints, is_twin: bool, where: Sliding | OutputSize) -> tuple[Ints, Ints]:
+def _geometry(op: str, sizes: Ints, as_pytorch: bool, where: Sliding | OutputSize) -> tuple[Ints, Ints]:
     """The `output_size` and `window` of an op."""
     if 0 in sizes:
         raise ArgumentError(f"{op}: the pooled axes must not be empty, got sizes {sizes}")
@@ -80,10 +80,10 @@ def _geometry(op: str, sizes: Ints, is_twin: bool, where: Sliding | OutputSize) 
         return per_axis(op, "output_size", where, len(sizes), minimum=0), ()  # type: ignore[arg-type]
     if not torch.compiler.is_compiling():
         try:
-            return _cached_geometry(op, sizes, is_twin, where, repr(where))  # 2.0 equals 2, but is refused
+            return _cached_geometry(op, sizes, as_pytorch, where, repr(where))  # 2.0 equals 2, but is refused
         except TypeError:
             pass  # a list or a symbolic size cannot be a key
-    return _sliding_geometry(op, sizes, is_twin, where)
+    return _sliding_geometry(op, sizes, as_pytorch, where)
 
 
 def _pool(
@@ -94,7 +94,7 @@ def _pool(
     call: Callable[..., Any],
     any_order: bool = True,
 ) -> Any:
-    """Bring `input` to the form (N, C, *pooled axes), and `call` an op on it. `rank` is a twin's; None for any.
+    """Bring `input` to the form (N, C, *pooled axes), and `call` an op on it. `rank` is None for any.
 
     Unless `any_order`, the pooled axes must keep their order, as for indices.
     """

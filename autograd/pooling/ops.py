@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
@@ -17,8 +18,6 @@ from tritonops.kernels.pooling import is_ordinary, pool, pool_backward
 from tritonops.kernels.pooling.reductions import Reduction
 from tritonops.reference import pooling as reference
 from tritonops.runtime import Target
-
-Tensor = torch.Tensor
 
 _FORWARD = "Tensor input, SymInt[] output_size, SymInt[] window, bool channels_last"
 _BACKWARD = "Tensor grad, SymInt[] input_size, SymInt[] window, bool channels_last"
@@ -39,9 +38,9 @@ def _backward_arguments(input: Tensor, window: Ints) -> tuple[Any, ...]:
 
 
 class MaxPool(Operator):
-    """The maxima, and what `keep` asks for: None; "indices" in the plane; or "winners", which backward needs.
+    """The maxima, and what `keep` asks for: None; "indices" in the plane; or "winners", the argmax for backward.
 
-    For an ordinary window a winner is the number of its tap, in one byte. For others it is the index.
+    For an ordinary window the argmax is the number of its tap, in one byte. For others it is the index.
     """
 
     schema = f"max_pool({_FORWARD}, str? keep) -> (Tensor, Tensor?)"
@@ -78,8 +77,8 @@ class MaxPool(Operator):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Any) -> Any:
         (saved,) = ctx.saved_tensors
-        winners = max_pool(saved.detach(), *ctx.pool_again)[1] if ctx.pool_again else saved
-        return None if grad is None else _max_pool_backward(grad, *ctx.arguments, winners), None, None, None, None
+        argmax = max_pool(saved.detach(), *ctx.pool_again)[1] if ctx.pool_again else saved
+        return None if grad is None else _max_pool_backward(grad, *ctx.arguments, argmax), None, None, None, None
 
 
 class _MaxPoolBackward(Operator):
@@ -87,12 +86,12 @@ class _MaxPoolBackward(Operator):
     outputs = staticmethod(_resized)
 
     @staticmethod
-    def kernels(target: Target, dx: Tensor, grad: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> None:
-        pool_backward(target, _MAX, _window(window), dx, grad, winners)
+    def kernels(target: Target, dx: Tensor, grad: Tensor, sizes: Ints, window: Ints, _: bool, argmax: Tensor) -> None:
+        pool_backward(target, _MAX, _window(window), dx, grad, argmax)
 
     @staticmethod
-    def reference(grad: Tensor, sizes: Ints, window: Ints, channels_last: bool, winners: Tensor) -> Tensor:
-        return reference.max_pool_backward(grad, winners, _resized(grad, sizes, window, channels_last), _window(window))
+    def reference(grad: Tensor, sizes: Ints, window: Ints, channels_last: bool, argmax: Tensor) -> Tensor:
+        return reference.max_pool_backward(grad, argmax, _resized(grad, sizes, window, channels_last), _window(window))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -101,10 +100,10 @@ class _MaxPoolBackward(Operator):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _at_winners(grad, *ctx.arguments, *ctx.saved_tensors), None, None, None, None
+        return _at_argmax(grad, *ctx.arguments, *ctx.saved_tensors), None, None, None, None
 
 
-class _AtWinners(Operator):
+class _AtArgmax(Operator):
     """The transpose of `_MaxPoolBackward`, so each is the other's derivative."""
 
     schema = f"at_winners({_FORWARD}, Tensor winners) -> Tensor"
@@ -112,14 +111,14 @@ class _AtWinners(Operator):
     setup_context = staticmethod(_MaxPoolBackward.setup_context)
 
     @staticmethod
-    def kernels(target: Target, y: Tensor, input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> None:
+    def kernels(target: Target, y: Tensor, input: Tensor, sizes: Ints, window: Ints, _: bool, argmax: Tensor) -> None:
         from tritonops.kernels.pooling.at_argmax import at_argmax
 
-        at_argmax(target, _window(window), y, input, winners)
+        at_argmax(target, _window(window), y, input, argmax)
 
     @staticmethod
-    def reference(input: Tensor, sizes: Ints, window: Ints, _: bool, winners: Tensor) -> Tensor:
-        return reference.at_winners(input, winners, _window(window))
+    def reference(input: Tensor, sizes: Ints, window: Ints, _: bool, argmax: Tensor) -> Tensor:
+        return reference.at_argmax(input, argmax, _window(window))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -228,6 +227,6 @@ max_pool = register(MaxPool)
 avg_pool = register(AvgPool)
 lp_pool = register(LpPool)
 _max_pool_backward = register(_MaxPoolBackward)
-_at_winners = register(_AtWinners)
+_at_argmax = register(_AtArgmax)
 _avg_pool_backward = register(_AvgPoolBackward)
 _lp_pool_backward = register(_LpPoolBackward)

@@ -101,7 +101,7 @@ def test_dropout_runs_philox_once_for_four_elements():
     with tritonops.dry_run("sm_90") as launches:
         tritonops.dropout(_bf16(2**24))
     arguments = launches[0]._plan.arguments
-    elements = arguments["COLUMNS"] // (32 * arguments["num_warps"])
+    elements = arguments["BLOCK_COLUMNS"] // (32 * arguments["num_warps"])
     assert len(sass.instructions(launches[0].kernel)) / elements < 30  # one run of Philox alone has 40
 
 

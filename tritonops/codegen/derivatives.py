@@ -11,7 +11,7 @@ from tritonops.codegen.builder import Builder, Value
 from tritonops.codegen.expression import CONVERSIONS, INPUTS, Expression, Node
 from tritonops.codegen.functions import where
 from tritonops.geometry import Ints, axis_order
-from tritonops.reference.activations import ACTIVATIONS
+from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.runtime import cached_plan
 
 Rule = Callable[..., Any]  # (gradient, result, *arguments) -> the gradient of each argument, before it is summed
@@ -39,8 +39,8 @@ def _activation_backward(name: str) -> Rule:
 
 
 def _extreme(g: Any, y: Any, x: Any) -> list[Value]:
-    winners = x == y
-    return [g / g.builder.reduce("sum", winners.to(g.dtype), y.node.attribute) * winners]
+    is_extreme = x == y
+    return [g / g.builder.reduce("sum", is_extreme.to(g.dtype), y.node.attribute) * is_extreme]
 
 
 def _m2(g: Any, y: Any, x: Any) -> list[Value]:

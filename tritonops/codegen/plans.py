@@ -64,8 +64,8 @@ def _step(sweeps: Sweeps, only: int | None) -> Step:
     source = writer.source(name)
     kernel, digest = _kernel(name, source)
 
-    arguments = writer.counts | walk.arguments | ({"ROWS": block[0]} if walk.has_rows else {})
-    arguments |= {"COLUMNS": block[1], "INDEX": tiling.index_type}
+    arguments = writer.counts | walk.arguments | ({"BLOCK_ROWS": block[0]} if walk.has_rows else {})
+    arguments |= {"BLOCK_COLUMNS": block[1], "INDEX": tiling.index_type}
     arguments["num_warps"] = dataclasses.replace(tiling, block=block).warps
     if any(node.op in ("amax", "amin") for node in sweeps.nodes):
         # A gradient finds the extreme by recomputing it and comparing, so each sweep must round alike.

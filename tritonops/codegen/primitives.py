@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritonops.reference.activations import ACTIVATIONS
+from tritonops.kernels.common.activations import ACTIVATIONS
 
 
 class Promotion(enum.Enum):

@@ -88,7 +88,7 @@ class Writer:
         pointers = sorted(self.pointers, key=lambda pointer: (pointer[0] != "y", pointer))
         self.pointers = {pointer: self.pointers[pointer] for pointer in pointers}
         scalars = {key: dtype for key, (_, dtype) in self.numbers.items()} | dict.fromkeys(self.counts, torch.int64)
-        constants = ["ROWS"] * self.walk.has_rows + ["COLUMNS", "INDEX"]
+        constants = ["BLOCK_ROWS"] * self.walk.has_rows + ["BLOCK_COLUMNS", "INDEX"]
         parameters = [
             pointers + [f"{key}: {_type(dtype)}" for key, dtype in scalars.items()],
             list(self.walk.arguments),
@@ -104,13 +104,13 @@ class Writer:
             self._lines.append(f"whole = columns // {tiling.width} * {tiling.width}")
             self._sweep(0, "if part == 0:", walk.column_lines(f"whole + {walk.lanes(str(tiling.width))}"))
         if not tiling.looped:
-            first = "part * COLUMNS + " if walk.has_parts else ""
+            first = "part * BLOCK_COLUMNS + " if walk.has_parts else ""
             self._lines += walk.column_lines(first + walk.lanes(), "whole" if tiling.tail else "columns")
         for level in range(self.sweeps.count) if self.only is None else range(self.sweeps.count)[self.only :][:1]:
             bounds = "0, columns" if self.only is None else "part * share, tl.minimum(part * share + share, columns)"
             if tiling.looped:
                 self._sweep(
-                    level, f"for first in range({bounds}, COLUMNS):", walk.column_lines(f"first + {walk.lanes()}")
+                    level, f"for first in range({bounds}, BLOCK_COLUMNS):", walk.column_lines(f"first + {walk.lanes()}")
                 )
             else:
                 self._sweep(level, None, [])
@@ -174,7 +174,7 @@ class Writer:
         loads = "".join(f"tl.load({pointer}, stored), " for pointer in self._partials(index, "piece"))
         self._lines += [
             f"state{index} = folding.start({op}, {neutral}, {self.walk.shape}, INDEX)",
-            "for first in range(0, parts, COLUMNS):",
+            "for first in range(0, parts, BLOCK_COLUMNS):",
             f"    piece = first + {self.walk.lanes()}",
             f"    stored = {'row_mask & ' * self.walk.has_rows}(piece < parts)",
             f"    states = folding.masked({op}, ({loads.strip()}), stored, {neutral})",

@@ -19,7 +19,7 @@ class Walk:
         self.accesses = range(len(tiling.columns.strides))
         self.groups = {"row": tiling.rows, "column": tiling.columns}
         self.has_rows = bool(tiling.rows.sizes)
-        self.shape = "(ROWS, COLUMNS)" if self.has_rows else "(COLUMNS,)"
+        self.shape = "(BLOCK_ROWS, BLOCK_COLUMNS)" if self.has_rows else "(BLOCK_COLUMNS,)"
         self.arguments: dict[str, Any] = {}
         self._offsets: dict[tuple[str, int], str] = {}  # by group and access, the name or the term that holds it
         self._lines: dict[str, list[str]] = {"start": [], "row": [], "column": []}
@@ -71,7 +71,7 @@ class Walk:
         for place, (name, multiple) in enumerate(zip(names, multiples, strict=True)):
             lines.append(f"{name}s = size[{place}]" + f" * {multiple}" * (multiple > 1))
         if self.tiling.parts > 1 and self.tiling.reduces:
-            lines.append(f"parts, share = size[{len(sizes)}], size[{len(sizes) + 1}] * COLUMNS")
+            lines.append(f"parts, share = size[{len(sizes)}], size[{len(sizes) + 1}] * BLOCK_COLUMNS")
             sizes += [self.tiling.parts, ceil_div(self.tiling.columns.total, self.tiling.block[1] * self.tiling.parts)]
         self.arguments["sizes"] = encode_sizes(sizes)
         lines += self._lines["start"]
@@ -82,10 +82,10 @@ class Walk:
             self.arguments["programs_across"] = encode_divisors([self.parts])
             lines.append(f"row_tile, part = unravel({program}, programs_across)")
             program = "row_tile"
-        lines += [f"row = {program} * ROWS + tl.arange(0, ROWS)[:, None]", "row_mask = row < rows"]
+        lines += [f"row = {program} * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]", "row_mask = row < rows"]
         return lines + self._lines["row"]
 
-    def lanes(self, count: str = "COLUMNS") -> str:
+    def lanes(self, count: str = "BLOCK_COLUMNS") -> str:
         return f"tl.arange(0, {count})" + "[None, :]" * self.has_rows
 
     def column_lines(self, column: str, end: str = "columns") -> list[str]:

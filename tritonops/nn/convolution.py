@@ -1,4 +1,4 @@
-"""Convolution modules. Each rank's is the one for any rank, and its twin in `torch.nn` too."""
+"""Convolution modules. Each rank's is the one for any rank, and a subclass of PyTorch's too."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class Conv(_ConvNd):
         dtype: torch.dtype | None = None,
     ) -> None:
         op = type(self).__name__
-        kernel, step, border, spacing, no_extra = _tuples(op, self._rank, kernel_size, stride, padding, dilation, 0)
-        window = kernel, step, _stand_in(op, border), spacing
+        kernel, step, pads, spacing, no_extra = _tuples(op, self._rank, kernel_size, stride, padding, dilation, 0)
+        window = kernel, step, _stand_in(op, pads), spacing
         _ConvNd.__init__(
             self, in_channels, out_channels, *window, False, no_extra, groups, bias, padding_mode, device, dtype
         )
-        self.padding = border
+        self.padding = pads
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         window = self.stride, self.padding, self.dilation, self.groups
@@ -115,14 +115,14 @@ class ConvTranspose(_ConvTransposeNd):
         dtype: torch.dtype | None = None,
     ) -> None:
         op = type(self).__name__
-        kernel, step, border, spacing, extra = _tuples(
+        kernel, step, pads, spacing, extra = _tuples(
             op, self._rank, kernel_size, stride, padding, dilation, output_padding
         )
-        window = kernel, step, _stand_in(op, "valid" if border == "same" else border), spacing
+        window = kernel, step, _stand_in(op, "valid" if pads == "same" else pads), spacing
         _ConvTransposeNd.__init__(
             self, in_channels, out_channels, *window, True, extra, groups, bias, padding_mode, device, dtype
         )
-        self.padding = border
+        self.padding = pads
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._padding_to(input, tuple(output_size))

@@ -1,4 +1,4 @@
-"""Linear, the activations, softmax and dropout: their twins in `torch.nn`, with another `forward`."""
+"""Linear, the activations, softmax and dropout: the modules of `torch.nn`, with another `forward`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling modules: those for any rank, and the twins of `torch.nn`'s, which take named and uneven paddings too."""
+"""Pooling modules: those for any rank, and subclasses of `torch.nn`'s, which take named and uneven paddings too."""
 
 from __future__ import annotations
 

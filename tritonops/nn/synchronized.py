@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras
 from tritonops.autograd.batch_normalization.sync_ops import sync_batch_norm
 from tritonops.errors import ArgumentError
 from tritonops.nn.normalization import BatchNorm, batch_norm_arguments
@@ -38,8 +39,8 @@ class SyncBatchNorm(BatchNorm):
         group = self.process_group
         if not (self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1):
             return super()._normalize(input, **fused)
-        running_mean, running_var, weight, bias, _, momentum, eps = batch_norm_arguments(self)
-        return sync_batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, group, **fused)
+        extras = NormExtras(fused["residual"], fused["activation"], fused["negative_slope"], fused["stats"])
+        return sync_batch_norm(input, Norm(*batch_norm_arguments(self)), extras, group)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> Any:

@@ -7,8 +7,6 @@ import math
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS = ("relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish")
-
 aten = torch.ops.aten
 
 

@@ -76,26 +76,26 @@ def batch_norm(
     weight: Maybe,
     bias: Maybe,
     residual: Maybe,
-    moments: tuple[torch.Tensor, ...] | None,
+    mean_var: tuple[torch.Tensor, ...] | None,
     eps: float,
     activation: str | None,
     slope: float,
     shift: bool,
 ) -> tuple[torch.Tensor, Maybe]:
-    """The result; and the batch's statistics, unless the mean and variance are given as `moments`."""
+    """The result; and the batch's statistics, unless the mean and variance are given as `mean_var`."""
     if not input.numel():
         return input, input.new_zeros(2, input.shape[1])
     x = widened(input)
     if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
         x = _native_form(x, prefers_channels_last(x.shape, x.stride()))
-    weight, bias, mean, var = cast(x.dtype, weight, bias, *(moments or (None, None)))
+    weight, bias, mean, var = cast(x.dtype, weight, bias, *(mean_var or (None, None)))
     stats: Maybe
     if shift:
-        stats = _shift_stats(x) if moments is None else torch.stack(moments).to(x.dtype)
+        stats = _shift_stats(x) if mean_var is None else torch.stack(mean_var).to(x.dtype)
         z = _shift_norm(x, weight, bias, stats, eps)
     else:
-        z, batch_mean, rstd = torch.native_batch_norm(x, weight, bias, mean, var, moments is None, 0.0, eps)
-        stats = stats_from(batch_mean, rstd, eps) if moments is None else None
+        z, batch_mean, rstd = torch.native_batch_norm(x, weight, bias, mean, var, mean_var is None, 0.0, eps)
+        stats = stats_from(batch_mean, rstd, eps) if mean_var is None else None
     if z.ndim != input.ndim:
         z = z.view(input.shape)
     if residual is not None:
@@ -110,7 +110,7 @@ def batch_norm_backward(
     bias: Maybe,
     residual: Maybe,
     output: Maybe,
-    moments: tuple[torch.Tensor, ...],
+    mean_var: tuple[torch.Tensor, ...],
     eps: float,
     activation: str | None,
     slope: float,
@@ -124,12 +124,12 @@ def batch_norm_backward(
     behind = widened(grad)
     if activation is not None:
         if output is None:
-            output = batch_norm(input, weight, bias, residual, moments, eps, None, slope, shift)[0]
+            output = batch_norm(input, weight, bias, residual, mean_var, eps, None, slope, shift)[0]
         behind = times_derivative(behind, widened(output), activation, slope)
     channels_last = prefers_channels_last(input.shape, input.stride())
     x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
     weight = None if weight is None else weight.to(x.dtype).contiguous()
-    stats = torch.stack(moments).to(x.dtype)
+    stats = torch.stack(mean_var).to(x.dtype)
     if shift:
         dx, dweight, dbias = _shift_norm_backward(g, x, weight, stats, eps, frozen)
     else:

@@ -90,32 +90,15 @@ def _wgrad(x: Tensor, dy: Tensor, window: Window, groups: int) -> Tensor:
     return torch.stack(parts, 2)
 
 
-def convolve(
-    source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    keep_preactivation: bool,
-    return_stats: bool,
-    sizes: Ints,
-    stride: Ints,
-    dilation: Ints,
-    before: Ints,
-    groups: int,
-    transposed: bool,
-    channels_last: bool,
-) -> tuple[Any, ...]:
+def convolve(source: Tensor, weight: Tensor, bias: Any, residual: Any, alpha: float, *rest: Any) -> tuple[Any, ...]:
+    *epilogue, sizes, stride, dilation, before, groups, transposed, _ = rest
     geometry = tuple(weight.shape[2:]), stride, dilation, before
     if transposed:
         product = _dgrad(source, weight, sizes, _window(sizes, source.shape[2:], *geometry), groups)
     else:
         native_bias, bias = (bias, None) if alpha == 1 else (None, bias)
         product = _fprop(source, weight, native_bias, _window(source.shape[2:], sizes, *geometry), groups)
-    return finish(product, 1, bias, residual, alpha, beta, activation, slope, return_stats)
+    return finish(product, 1, bias, residual, alpha, *epilogue)
 
 
 def wgrad(
@@ -125,7 +108,7 @@ def wgrad(
     return dw if alpha == 1 else dw.mul_(alpha)
 
 
-def border(source: Tensor, before: Ints, after: Ints, mode: str, fold: bool, _: bool) -> Tensor:
+def pad(source: Tensor, before: Ints, after: Ints, mode: str, fold: bool, _: bool) -> Tensor:
     for axis, (low, high) in enumerate(zip(before, after, strict=True), 2):
         size = source.shape[axis] - (low + high) * fold
         index = torch.arange(-low, size + high)

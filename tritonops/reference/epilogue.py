@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from tritonops.reference.activations import activate, second_derivative, times_derivative
@@ -13,18 +15,9 @@ def _other_axes(tensor: Tensor, channel_axis: int) -> list[int]:
     return [axis for axis in range(tensor.ndim) if axis != channel_axis % tensor.ndim]
 
 
-def finish(
-    product: Tensor,
-    channel_axis: int,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    return_stats: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def finish(product: Tensor, channel_axis: int, *epilogue: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """y, the preactivation and the statistics. It writes into `product`."""
+    bias, residual, alpha, beta, activation, slope, _, return_stats = epilogue
     z = product if alpha == 1 else product.mul_(alpha)
     if bias is not None:
         z.movedim(channel_axis, -1).add_(bias)

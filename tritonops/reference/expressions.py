@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from tritonops.codegen.binding import Binding
 from tritonops.codegen.expression import (
     ALIASES,
     CONVERSIONS,
@@ -20,11 +21,9 @@ from tritonops.codegen.expression import (
     compute_dtype,
     constant_as,
 )
+from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.reference import activations, philox
 from tritonops.runtime import cached_plan
-
-if TYPE_CHECKING:
-    from tritonops.codegen.binding import Binding
 
 
 def _division(divide: Callable[..., torch.Tensor], is_quotient: bool) -> Callable[..., torch.Tensor]:
@@ -78,7 +77,7 @@ _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "prelu": _prelu,
 }
-for _name in activations.ACTIVATIONS:
+for _name in ACTIVATIONS:
     _TORCH[_name] = functools.partial(_activate, _name)
     _TORCH[f"{_name}_backward"] = functools.partial(_times_derivative, _name)
     _TORCH[f"{_name}_curvature"] = functools.partial(activations.second_derivative, name=_name)

@@ -9,19 +9,8 @@ import torch
 from tritonops.reference.epilogue import finish
 
 
-def matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    keep_preactivation: bool,
-    return_stats: bool,
-) -> tuple[Any, ...]:
+def matmul(a: torch.Tensor, b: torch.Tensor, bias: Any, residual: Any, *epilogue: Any) -> tuple[Any, ...]:
     if a.dtype in (torch.uint16, torch.uint32, torch.uint64):  # ATen has none of these; the low bits are the same
         a, b = a.long(), b.long()
         bias, residual = (None if tensor is None else tensor.long() for tensor in (bias, residual))
-    return finish(a @ b, -1, bias, residual, alpha, beta, activation, slope, return_stats)
+    return finish(a @ b, -1, bias, residual, *epilogue)

@@ -79,15 +79,15 @@ def max_pool(x: Tensor, outputs: Ints, window: Window | None) -> tuple[Tensor, T
     for axis in reversed(range(rank)):  # the last axis first, so that ties go by the order of the plane
         values, labels = x.movedim(2 + axis, 0), indices.movedim(2 + axis, 0)
         best = values.new_full((outputs[axis], *values.shape[1:]), least)
-        winner = labels.new_full(best.shape, -1)
+        best_index = labels.new_full(best.shape, -1)
         for output, source in _taps(window, axis, sizes[axis], outputs[axis]):
             value = values[source]
-            better = (value > best[output]) | value.isnan() | (winner[output] < 0)
-            best[output], winner[output] = (
+            better = (value > best[output]) | value.isnan() | (best_index[output] < 0)
+            best[output], best_index[output] = (
                 value.where(better, best[output]),
-                labels[source].where(better, winner[output]),
+                labels[source].where(better, best_index[output]),
             )
-        x, indices = best.movedim(0, 2 + axis), winner.movedim(0, 2 + axis)
+        x, indices = best.movedim(0, 2 + axis), best_index.movedim(0, 2 + axis)
     return x, indices
 
 
@@ -130,28 +130,28 @@ def _indices_of(taps: Tensor, sizes: Ints, window: Window) -> Tensor:
     return _looked_up(F.pad(offsets.flatten(), (0, 256)), taps.int()).add_(corners)
 
 
-def _live_indices(winners: Tensor, sizes: Ints, window: Window | None) -> tuple[Tensor, Tensor | None]:
+def _masked_indices(argmax: Tensor, sizes: Ints, window: Window | None) -> tuple[Tensor, Tensor | None]:
     """Indices in the plane, and, if there can be any, the windows with no tap in the input. Those get index 0."""
-    indices = _indices_of(winners, sizes, window) if window and winners.dtype == torch.uint8 else winners
+    indices = _indices_of(argmax, sizes, window) if window and argmax.dtype == torch.uint8 else argmax
     if not _can_be_empty(window):
         return indices, None
-    empty = _tap_counts(window, sizes, winners.shape[2:], with_padding=False) == 0
+    empty = _tap_counts(window, sizes, argmax.shape[2:], with_padding=False) == 0
     return indices.masked_fill(empty, 0), empty
 
 
-def at_winners(x: Tensor, winners: Tensor, window: Window | None) -> Tensor:
-    if not winners.numel():
-        return x.new_empty(winners.shape)
-    indices, empty = _live_indices(winners, tuple(x.shape[2:]), window)
-    y = x.flatten(2).gather(2, indices.flatten(2)).view(winners.shape)
+def at_argmax(x: Tensor, argmax: Tensor, window: Window | None) -> Tensor:
+    if not argmax.numel():
+        return x.new_empty(argmax.shape)
+    indices, empty = _masked_indices(argmax, tuple(x.shape[2:]), window)
+    y = x.flatten(2).gather(2, indices.flatten(2)).view(argmax.shape)
     return y if empty is None else y.masked_fill(empty, 0)
 
 
-def max_pool_backward(grad: Tensor, winners: Tensor, dx: Tensor, window: Window | None) -> Tensor:
-    """`winners` are indices or taps. `dx` gives only the shape and the layout."""
+def max_pool_backward(grad: Tensor, argmax: Tensor, dx: Tensor, window: Window | None) -> Tensor:
+    """`argmax` are indices or taps. `dx` gives only the shape and the layout."""
     if not grad.numel():
         return dx.zero_()
-    indices, empty = _live_indices(winners, tuple(dx.shape[2:]), window)
+    indices, empty = _masked_indices(argmax, tuple(dx.shape[2:]), window)
     grad = grad if empty is None else grad.masked_fill(empty, 0)
     # This one sends gradients to indices without asking about the window.
     planes = [tensor.flatten(2).unsqueeze(2) for tensor in (widened(grad), widened(dx), indices)]

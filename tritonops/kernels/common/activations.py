@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+ACTIVATIONS = ("relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish")
+
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 _LOG2_E = tl.constexpr(1.4426950408889634)

@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tritonops.autograd import exporting
+from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import Operator, register
-from tritonops.autograd.exporting import exported_as
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
-
-Tensor = torch.Tensor
 
 _RESPONSE = "int before, int after, float alpha, float beta, float k"
 
@@ -82,6 +81,6 @@ def local_response_norm(
         raise ArgumentError(f"{op}: window must be 'torch' or 'onnx', got {window!r}")
     (size,) = per_axis(op, "size", size, 1)
     before = size // 2 if window == "torch" else (size - 1) // 2
-    if input.is_cuda or input.ndim > 3:  # where autocast gives its twin's result in float32
+    if input.is_cuda or input.ndim > 3:  # where autocast gives PyTorch's result in float32
         (input,) = autocast(input, dtype=torch.float32)
     return _forward(input, before, size - 1 - before, float(alpha) / size, float(beta), float(k))

@@ -14,13 +14,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from tritonops.autograd.common.arguments import Maybe
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Ints, Padding, PerAxis, Sliding, Window, make_window, per_axis
+from tritonops.geometry import Ints, Padding, Sliding, Window, make_window, per_axis
 from tritonops.reference.activations import activate
 
-Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -75,18 +75,9 @@ def _per_channel(vector: Tensor, like: Tensor, axis: int = 1) -> Tensor:
     return vector.reshape(-1, *[1] * (like.ndim - 1 - axis))
 
 
-def _epilogue(
-    product: Tensor,
-    bias: Maybe,
-    channel_axis: int,
-    residual: Maybe = None,
-    alpha: float = 1,
-    beta: float = 1,
-    activation: str | None = None,
-    slope: float = 0.01,
-    return_stats: bool = False,
-) -> Any:
+def _epilogue(product: Tensor, bias: Maybe, channel_axis: int, epilogue: Any) -> Any:
     """`product` includes the bias, which alpha must not scale."""
+    residual, alpha, beta, activation, slope, _, return_stats = epilogue
     z, channel_axis = product, channel_axis % max(product.ndim, 1)
     if alpha != 1:
         z = z * alpha if bias is None else z * alpha + _per_channel(bias, z, channel_axis) * (1 - alpha)
@@ -99,21 +90,9 @@ def _epilogue(
     return y, torch.stack([y.mean(axes), y.var(axes, unbiased=False)])
 
 
-def convolve(
-    op: str,
-    _: int | None,
-    input: Tensor,
-    weight: Tensor,
-    bias: Maybe,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis,
-    padding_mode: str = "zeros",
-    *epilogue: Any,
-) -> Any:
-    rank, transposed = weight.ndim - 2, op.startswith("conv_transpose")
+def convolve(op: str, _: int | None, input: Tensor, layer: Any, epilogue: Any = None) -> Any:
+    weight, bias, stride, padding, dilation, groups, padding_mode, transposed, output_padding = layer
+    rank = weight.ndim - 2
     function = _of_rank(op, "conv_transpose" if transposed else "conv", rank)
     window = _window(op, input.shape[-rank:], _constants(weight.shape[2:]), stride, padding, dilation, transposed)
     is_native = _is_even(window) and padding_mode == "zeros"
@@ -127,18 +106,18 @@ def convolve(
         y = y[
             (..., *(slice(before, -after or None) for before, after in zip(window.before, window.after, strict=True)))
         ]
-    return _epilogue(y, bias, -1 - rank, *epilogue)
+    return y if epilogue is None else _epilogue(y, bias, -1 - rank, epilogue)
 
 
-def multiply(op: str, a: Tensor, b: Tensor, bias: Maybe, *epilogue: Any) -> Any:
-    return _epilogue(F.linear(a, b.t(), bias) if op == "linear" else a @ b, bias, -1, *epilogue)
+def multiply(op: str, a: Tensor, b: Tensor, bias: Maybe, epilogue: Any) -> Any:
+    return _epilogue(F.linear(a, b.t(), bias) if op == "linear" else a @ b, bias, -1, epilogue)
 
 
-def batch_norm(op: str, input: Tensor, mean: Any, var: Any, weight: Maybe, bias: Maybe, *options: Any) -> Tensor:
-    training, momentum, eps, activation, slope, residual, _, fix_gamma, _ = options
+def batch_norm(op: str, input: Tensor, norm: Any, fused: Any, fix_gamma: bool = False) -> Tensor:
+    (mean, var, weight, bias, training, momentum, eps), (residual, activation, slope, _) = norm[:7], fused
     weight = None if fix_gamma else weight
     if op == "batch_norm":
-        z = F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
+        z = F.batch_norm(input, mean, var, weight, bias, training, momentum or 0.0, eps)
     else:
         axes = [0, *range(2, input.ndim)]
         centered = input - _per_channel(input.mean(axes) if training else mean, input)
@@ -156,9 +135,8 @@ def group_norm(*args: Any, activation: str | None = None, negative_slope: float 
     return activate(F.group_norm(*args, **kwargs), activation, negative_slope)
 
 
-def instance_norm(*args: Any) -> Tensor:
-    *arguments, activation, slope, _ = args
-    return activate(F.instance_norm(*arguments), activation, slope)
+def instance_norm(input: Tensor, norm: Any, activation: str | None, slope: float, _: bool) -> Tensor:
+    return activate(F.instance_norm(input, *norm[:7]), activation, slope)
 
 
 def local_response_norm(
@@ -174,7 +152,7 @@ def _window_sums(x: Tensor, window: Window, outputs: Ints) -> Tensor:
     """Over the last axes. One stride more of padding holds the window that `ceil_mode` adds."""
     x = _pad(x, window.before, tuple(after + step for after, step in zip(window.after, window.stride, strict=True)))
     for axis, (count, kernel, stride, dilation) in enumerate(zip(outputs, *window[:3], strict=True), -len(outputs)):
-        rest = (slice(None),) * (-1 - axis)
+        rest: Any = (slice(None),) * (-1 - axis)
         taps = [slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride) for tap in range(kernel)]
         x = functools.reduce(torch.add, [x[(..., tap, *rest)] for tap in taps])
     return x

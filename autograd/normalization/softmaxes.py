@@ -6,15 +6,14 @@ import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.common.arguments import check_dtype, check_tensors
+from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import Operator, register
-from tritonops.autograd.exporting import is_onnx_export
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
-
-Tensor = torch.Tensor
 
 
 class Softmax(Operator):
