@@ -87,8 +87,8 @@ def check_input(port: Port, given: Any, dtype: torch.dtype | None, device: torch
     if not isinstance(given, torch.Tensor):
         raise InputError(f"input {port.name!r} must be a torch.Tensor, got {type(given).__name__}")
     if not port.fits(given.shape):
-        batched = port.shape is not None and port.shape[:1] == (1,) and given.ndim > 0
-        hint = "; dynamic_batch can free the batch size" if batched and port.fits((1, *given.shape[1:])) else ""
+        is_batch = given.ndim > 0 and port.shape and port._replace(shape=("?", *port.shape[1:])).fits(given.shape)
+        hint = "; dynamic_batch can free the batch size" if is_batch else ""
         raise InputError(f"input {port.name!r} must have shape {port.shape_text}, got {tuple(given.shape)}{hint}")
     if given.device != device:
         raise InputError(f"input {port.name!r} is on {given.device}, but the model is on {device}")

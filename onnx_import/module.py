@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tritonops.onnx_import.building.batching import Batch
+from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
 from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code
@@ -277,8 +277,8 @@ def load(
         model: a path, the bytes of a file, a binary file object or a ModelProto, which is left unchanged.
         fuse: let neighbouring nodes share a kernel, as `tritonops.optimize` does.
         dtype: the float type to hold the weights and to compute in, instead of the file's.
-        dynamic_batch: accept any batch size where the file has fixed it at 1, if every node provably treats the
-            samples apart.
+        dynamic_batch: accept any batch size where the file has fixed one. Each sample gets what the file computes for
+            it alone.
         trainable: for ONNX names of tensors, whether they are Parameters, overriding what `list_weights` shows.
         outputs: the ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
             that they do not need are dropped.

@@ -13,8 +13,10 @@ import onnx_ir as ir
 from torch import fx
 
 from tritonops.onnx_import import registry
+from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.rules import NoRule
+from tritonops.onnx_import.batching.samples import BySample
 from tritonops.onnx_import.building import host
-from tritonops.onnx_import.building.batching import Batch
 from tritonops.onnx_import.building.context import NodeContext, Subgraph
 from tritonops.onnx_import.building.definitions import definition
 from tritonops.onnx_import.building.emitter import Emitter, call_layer
@@ -25,6 +27,8 @@ from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_lab
 from tritonops.onnx_import.layers.finding import LayerSpec
 from tritonops.onnx_import.registry import Handler, Place
 from tritonops.onnx_import.weights import Held
+
+_SIZED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression", "SplitToSequence")
 
 
 class Step(NamedTuple):
@@ -72,6 +76,7 @@ class Builder:
     build: Build
     emit: Emitter
     opsets: Mapping[str, int]
+    batch: Batch | None  # None also where the nodes get one sample at a time
     names: ChainMap[str | None, Value | None] = field(default_factory=ChainMap)
     steps: list[Step] = field(default_factory=list)
     defines: ir.Node | None = None  # the node whose definition this is
@@ -93,8 +98,8 @@ class Builder:
         names = [value.name or "" for value in graph.inputs] + [""] * len(types)
         inputs = [Value(kind, emit.argument(name)) for name, kind in zip(names, types, strict=False)]
         outputs = replace(self, emit=emit).inline(graph, inputs)
-        if self.build.batch and any(value.batch_axis is not None for value in outputs):
-            raise OnnxError("dynamic_batch cannot follow the batch through a subgraph")
+        if any(value.is_batched for value in outputs):
+            raise OnnxError("dynamic_batch cannot give each sample its own random numbers inside this subgraph")
         module = emit.finish([None if value.failed else value for value in outputs])
         return Subgraph(module, inputs, list(emit.captures), outputs)
 
@@ -173,31 +178,84 @@ class Builder:
         ctx = NodeContext(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
         owner = self.defines or node
         self.emit.origin = f"{node_label(owner)!r} ({owner.op_type})"
-        if node in self.build.calls and (called := self._call_layer(ctx, inputs, attributes)):
-            return [called], "torch"
-        if handler is None:
+        layer, call = self.build.calls.get(node, (-1, None))
+        if call and node is call.first:
+            self.build.ranks[layer] = (inputs[call.slot] or Value()).rank
+        if handler is None and layer not in self.build.opened:
             assert schema is not None
             outputs = self._expand(ctx, schema, inputs)
             return outputs, "kernels" if any(step.place == "kernels" for step in self.steps) else "torch"
-        if (folded := host.evaluate(ctx, inputs, attributes)) is not None:
+        is_listed = any(value is not None and value.is_listed for value in inputs)
+        if not is_listed and (folded := host.evaluate(ctx, inputs, attributes)) is not None:
             return folded, "host"
-        axis = self.build.batch.follow(ctx, inputs, attributes) if self.build.batch else None
-        ctx.place = handler.place
-        outputs = self._apply(handler, ctx, inputs, attributes, len(node.outputs) > 1 or _several(schema))
-        return [value if axis is None else replace(value, batch_axis=axis) for value in outputs], ctx.place
+        try:
+            axes = self._follow(self.batch, ctx, inputs, attributes) if self.batch else []
+        except NoRule as reason:
+            return self._by_sample(ctx, handler, inputs, str(reason))
+        if handler is None or layer in self.build.opened:
+            outputs = [self._call_layer(ctx, inputs)]
+        else:
+            ctx.place = handler.place
+            outputs = self._apply(handler, ctx, inputs, attributes, len(node.outputs) > 1 or _several(schema))
+        is_moved = any(value is not None and value.batch_moved for value in inputs)
+        for index, axis in enumerate(axes[: len(outputs)]):
+            if axis is not None:
+                outputs[index] = replace(outputs[index], type=ctx.types[index], batch_axis=axis, batch_moved=is_moved)
+        return outputs, ctx.place
 
-    def _call_layer(self, ctx: NodeContext, inputs: list[Any], attributes: dict[str, Any]) -> Value | None:
-        """The result of a node of an opened layer. The MatMul's call has already added the Add's bias."""
+    def _call_layer(self, ctx: NodeContext, inputs: list[Any]) -> Value:
+        """The result of a node of an opened layer. The call at a MatMul has already added its Add's bias."""
         index, call = self.build.calls[ctx.node]
-        if ctx.node is call.first:
-            self.build.ranks[index] = inputs[call.slot].rank
-        if index not in self.build.opened:
-            return None
         if ctx.node is not call.first:
             return inputs[ctx.node.inputs.index(call.first.outputs[0])]
-        axis = self.build.batch.follow(ctx, inputs, attributes) if self.build.batch else None
         layer = self.emit.item("weights", len(self.build.held) + index, self.build.layers[index].key)
-        return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot]), batch_axis=axis)
+        return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot]))
+
+    def _batched_outer_values(self, node: ir.Node) -> dict[str | None, Value]:
+        """Those that the node's subgraphs read, by name."""
+        graphs = list(graphs_of(node))
+        reads = [value for graph in graphs for inner in graph.all_nodes() for value in inner.inputs if value]
+        reads += [value for graph in graphs for body in (graph, *graph.subgraphs()) for value in body.outputs]
+        return {read.name: value for read in reads if (value := self.names.get(read.name)) and value.is_batched}
+
+    def _follow(
+        self, batch: Batch, ctx: NodeContext, inputs: list[Any], attributes: dict[str, Any]
+    ) -> list[int | None]:
+        is_inlined = ctx.node.op_type == "If" and inputs[0].literal
+        if not is_inlined and self._batched_outer_values(ctx.node):
+            raise NoRule("its subgraph depends on the sample")
+        return batch.follow(ctx, inputs, attributes)
+
+    def _by_sample(
+        self, ctx: NodeContext, handler: Handler | None, inputs: list[Value | None], reason: str
+    ) -> tuple[list[Value], Place | None]:
+        """Build the node as a graph of its own, which is called once for each sample."""
+        batch, node, outer = self.batch, ctx.node, self._batched_outer_values(ctx.node)
+        assert batch is not None
+        if batch.fixed > 1:
+            raise OnnxError(f"dynamic_batch cannot free the batch size {batch.fixed}, as {reason}; export it at size 1")
+        emit = Emitter(self.emit)
+        batched = dict.fromkeys(value for value in (*inputs, *outer.values()) if value and value.is_batched)
+        single: dict[Any, Value] = {value: Value(value.type, emit.argument("sample")) for value in batched}
+        names = self.names.new_child({name: single[value] for name, value in outer.items()})
+        results, place = replace(self, emit=emit, batch=None, names=names)._translate(
+            node, [single.get(v, v) for v in inputs]
+        )
+        body = BySample(emit.finish([None if value.failed else value for value in results]))
+        lists = [batch.listed(self.emit, value) for value in batched]
+        call = self.emit.submodule("by_sample", body, batch.size, lists, list(emit.captures))
+        call.meta |= {"steps": [node.op_type], "reason": f"dynamic_batch runs it sample by sample, as {reason}"}
+        # A result's shape can depend on the sample only through numbers that the host reads.
+        forms = zip(handler.forms(len(inputs)) if handler else (), inputs, strict=False)
+        is_read = any(form != "tensor" and value in batched for form, value in forms) or any(graphs_of(node))
+        is_ragged = is_read or node.domain or node.op_type in _SIZED_BY_DATA or any(v.is_listed for v in batched)
+        listed = [
+            Value(v.type, item, is_listed=True) for v, item in zip(results, ctx.unpack(call, len(results)), strict=True)
+        ]
+        return [
+            Value() if v.failed else batch.joined(ctx, new, not is_ragged)
+            for v, new in zip(results, listed, strict=True)
+        ], place
 
     def _expand(self, ctx: NodeContext, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
         graph, opsets = definition(ctx.node, schema, inputs, ctx.opset)
@@ -205,7 +263,7 @@ class Builder:
         outputs = inner.inline(graph, (inputs + [None] * len(graph.inputs))[: len(graph.inputs)])
         # The operator's own inference knows sizes that get lost in the many steps of its definition.
         typed = zip(outputs, ctx.types, strict=False)
-        return [value if Value(kind).rank is None else replace(value, type=kind) for value, kind in typed]
+        return [value if _knows_less(Value(kind), value) else replace(value, type=kind) for value, kind in typed]
 
     def _apply(
         self, handler: Handler, ctx: NodeContext, inputs: list[Value | None], attributes: dict[str, Any], several: bool
@@ -238,6 +296,10 @@ class Builder:
         if not isinstance(attribute, (int, float, str, bytes)):
             raise OnnxError(f"the attribute {name!r} is a {type(attribute).__name__}, which a handler cannot take")
         return attribute
+
+
+def _knows_less(new: Value, old: Value) -> bool:
+    return new.sizes is None or (old.batch_axis is not None and new.sizes[old.batch_axis] is None)
 
 
 def _several(schema: onnx.defs.OpSchema | None) -> bool:

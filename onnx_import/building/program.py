@@ -44,7 +44,7 @@ def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], lis
         inputs.append(Value(kind, emit.argument(port.name)))
     if build.batch:
         build.batch.start(emit, inputs)
-    builder = Builder(build, emit, build.model.opsets)
+    builder = Builder(build, emit, build.model.opsets, build.batch)
     return emit, builder.inline(build.model.graph, inputs), builder.steps
 
 
@@ -61,11 +61,11 @@ def build_program(build: Build, fuse: bool) -> Program:
             raise OnnxError(f"the model takes or gives {port.name!r} as {port.type_text}, which torch does not have")
     if len({port.name for port in inputs}) < len(inputs):
         raise OnnxError(f"the model's inputs {[port.name for port in inputs]} repeat a name")
+    emit.origin = ""
     if build.batch:
-        inputs, outputs = build.batch.finish(inputs, outputs, results)
+        inputs, outputs = build.batch.finish(emit, inputs, outputs, results)
     for dtype in (torch.bool, *FLOATS.values()):
         emit.marker(dtype)
-    emit.origin = ""
     returned = [_returned(emit, port, value) for port, value in zip(outputs, results, strict=True)]
     module = emit.finish(returned)
     if fuse:

@@ -28,7 +28,14 @@ class Value:
     weight: int | None = None
     host: np.ndarray | None = None
     name: str = ""
-    batch_axis: int | None = None  # followed only for `dynamic_batch`
+    # Only for `dynamic_batch`, where `type` is that of the file's own batch:
+    batch_axis: int | None = None  # along which the samples are joined
+    batch_moved: bool = False  # whether that axis is our choice, and maybe not the one that the file means
+    is_listed: bool = False  # whether `node` gives a list of the samples
+
+    @property
+    def is_batched(self) -> bool:
+        return self.is_listed or self.batch_axis is not None
 
     @property
     def failed(self) -> bool:

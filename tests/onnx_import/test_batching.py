@@ -5,8 +5,21 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
-from tests.onnx_import.support import assert_same, floats, ints, load, parse, run, run_onnxruntime, small_network
+import tritonops
+from tests.harness import on_kernels
+from tests.onnx_import.support import (
+    assert_same,
+    floats,
+    ints,
+    load,
+    parse,
+    run,
+    run_onnxruntime,
+    small_network,
+    tensor,
+)
 from tritonops import onnx_import
 
 CONSTANTS = {
@@ -23,6 +36,15 @@ CONSTANTS = {
     "time_first": ints(4, 1, 6),
     "larger": ints(1, 4, 9),
     "rest": ints(-1),
+    "two": ints(2),
+    "end": ints(2**63 - 1),
+    "cells": ints(0, 1, 2, -1, -1, 0).reshape(1, 2, 3),
+    "places": ints(0, 3, 5, 1).reshape(1, 2, 2),
+    "image": ints(1, 1, 4, 6),
+    "grid": floats(1, 2, 2, 2) / 2,
+    "gates": floats(2, 9, 6),
+    "memory": floats(2, 9, 3),
+    "state": floats(2, 1, 3),
 }
 
 
@@ -30,9 +52,17 @@ def model_of(nodes):
     return parse(f"(float[1, 4, 6] x) => (float[] y) {{ {nodes} }}", **CONSTANTS)
 
 
+def joined(samples):
+    """Along the first axis of size 1, or else stacked."""
+    shape = samples[0].shape
+    return np.concatenate(samples, shape.index(1)) if 1 in shape else np.stack(samples)
+
+
 def assert_per_sample(model, x):
-    expected = np.concatenate([run_onnxruntime(model, sample[None])[0] for sample in x])
-    assert_same(run(copy.deepcopy(load(model, dynamic_batch=True)), x), [expected])
+    """Returns the nodes that run sample by sample."""
+    module = copy.deepcopy(load(model, dynamic_batch=True))
+    assert_same(run(module, x), [joined([run_onnxruntime(model, sample[None])[0] for sample in x])])
+    return module.code.count("= self.by_sample")
 
 
 def test_a_classifier():
@@ -53,52 +83,107 @@ def test_a_classifier():
         """t = Transpose <perm = [1, 0, 2]> (x)  h = Reshape (t, heads)  q = Transpose <perm = [1, 0, 2]> (h)
            k = Transpose <perm = [1, 2, 0]> (h)  s = MatMul (q, k)  a = MatMul (s, q)
            b = Transpose <perm = [1, 0, 2]> (a)  j = Reshape (b, time_first)  y = Transpose <perm = [1, 0, 2]> (j)""",
+        """t = Transpose <perm = [1, 0, 2]> (x)  r = Reshape (t, rows)  p = Gemm (r, w)  j = Reshape (p, time_first)
+           b = Transpose <perm = [1, 0, 2]> (j)  y = Add (b, x)""",
+        """t = Transpose <perm = [1, 0, 2]> (x)
+           all, y = GRU <direction = "bidirectional", hidden_size = 3> (t, gates, memory, , , state)""",
+        'y = Einsum <equation = "abc->cba"> (x)',
+        'y = Einsum <equation = "...ij,...kj,jl->...ikl"> (x, x, w)',
+        "i = Reshape (x, image)  y = GridSample (i, grid)",
+        "y = Slice (x, zero, end, zero)",
+        "y = Slice (x, zero, one)",
+        "v = Slice (x, zero, two, two)  u = ReduceSum <keepdims = 0> (v, one)  y = ScatterND (x, cells, u)",
+        "v, i = TopK (x, two)  n = Neg (x)  y = GatherElements <axis = 2> (n, i)",
+        "y = GatherElements <axis = 2> (x, places)",
+        "y = Softmax <axis = 0> (x)",
+        "y = Concat <axis = 0> (x, x)",
+        "y = Gather (x, first)",
+        "y = Reshape (x, rest)",
+        "r = Reshape (x, rows)  t = Transpose (r)  y = Reshape (t, flat)",
+        "r = Reshape (x, rows)  e = Expand (r, rows)  y = Reshape (e, same)",
+        "t = Transpose <perm = [1, 0, 2]> (x)  y = Add (x, t)",
+        "s = Shape (x)  y = Cast <to = 1> (s)",
     ],
 )
 def test_the_batch_is_followed(nodes):
-    for size in (1, 2, 4):
-        assert_per_sample(model_of(nodes), floats(size, 4, 6))
+    for size in (1, 3):
+        assert assert_per_sample(model_of(nodes), floats(size, 4, 6)) == 0
 
 
 @pytest.mark.parametrize(
     "nodes",
     [
-        "y = Softmax <axis = 0> (x)",
         "m = ReduceMean (x)  y = Sub (x, m)",
-        "y = Concat <axis = 0> (x, x)",
-        "y = Gather (x, zero)",
-        "y = Slice (x, zero, one)",
+        "y = ReduceMax <keepdims = 0> (x)",
         "s = Squeeze (x)  y = Unsqueeze (s, zero)",
         "r = Reshape (x, rows)  t = Transpose (r)  p = MatMul (r, t)  y = Reshape (p, flat)",
-        "r = Reshape (x, rows)  t = Transpose (r)  y = Reshape (t, flat)",
-        "t = Transpose <perm = [1, 0, 2]> (x)  y = Add (x, t)",
-        "y = Reshape (x, rest)",
-        "r = Reshape (x, rows)  e = Expand (r, rows)  y = Reshape (e, same)",
-        "s = Shape (x)  y = Cast <to = 1> (s)",
-        'y = Einsum <equation = "abc->cba"> (x)',
+        "q, s, z = DynamicQuantizeLinear (x)  y = DequantizeLinear (q, s, z)",
+        "r = Relu (x)  i = NonZero (r)  n = Shape (i)  f = Cast <to = 1> (n)  m = ReduceSum (f)  y = Mul (x, m)",
+        """c = Gather <axis = 2> (x, first)  s = ReduceSum (c)  z = Sub (s, s)  up = Greater (s, z)
+           y = If (up) <then_branch = a () => (float[] p) { p = MatMul (x, w) },
+                        else_branch = b () => (float[] q) { q = Neg (x) }>""",
     ],
 )
-def test_what_may_mix_the_samples_is_refused(nodes):
-    load(model_of(nodes))
-    with pytest.raises(onnx_import.OnnxError, match="dynamic_batch"):
-        load(model_of(nodes), dynamic_batch=True)
+def test_a_node_without_a_rule_runs_sample_by_sample(nodes):
+    assert assert_per_sample(model_of(nodes), floats(5, 4, 6)) > 0
 
 
-def test_a_batch_fixed_at_another_size_is_refused():
-    with pytest.raises(onnx_import.OnnxError, match="declared as 1"):
-        load(small_network(batch=2), dynamic_batch=True)
+def test_only_that_node_does_so_and_it_trains_compiles_and_is_explained():
+    model = model_of("h = MatMul (x, w)  [whole] m = ReduceMean (h)  d = Mul (h, m)  y = MatMul (d, w)")
+    module, single, x = load(model, dynamic_batch=True), load(model), tensor(floats(3, 4, 6))
+    with on_kernels(target=None):
+        module(x).square().sum().backward()
+    torch.cat([single(sample[None]) for sample in x]).square().sum().backward()
+    torch.testing.assert_close(module.w.grad, single.w.grad, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))
+    (entry,) = [entry for entry in tritonops.explain(module, x).not_fused if "sample by sample" in entry.reason]
+    assert entry.where == "'whole' (ReduceMean)"
 
 
-def random_graph(rng):
+def test_each_sample_gets_its_own_random_numbers():
+    (y,) = run(
+        load(model_of("r = RandomNormal <shape = [1, 4, 6]> ()  y = Add (x, r)"), dynamic_batch=True),
+        np.zeros((2, 4, 6), np.float32),
+    )
+    assert (y[0] != y[1]).all()
+
+
+def test_results_that_cannot_be_stacked_are_refused():
+    ragged = load(parse("(float[1, 3] x) => (int64[2, ?] y) { y = NonZero (x) }"), dynamic_batch=True)
+    assert run(ragged, np.float32([[1, 0, 0], [0, 0, 1]]))[0].tolist() == [[[0], [0]], [[0], [2]]]
+    with pytest.raises(onnx_import.OnnxError, match=r"cannot stack 'y'.*\(2, 1\) and \(2, 2\)"):
+        run(ragged, np.float32([[1, 0, 0], [0, 1, 1]]))
+    with pytest.raises(onnx_import.OnnxError, match="no axis to stack"):
+        load(parse("(float[1, 3] x) => (seq(float[1, 3]) y) { y = SequenceConstruct (x) }"), dynamic_batch=True)
+
+
+def test_a_batch_fixed_at_another_size_is_freed_where_the_rules_allow():
+    def fixed_at(size, nodes):
+        shapes = {"tokens": ints(size, 1, 6), "rows": ints(size * 5, 6), "back": ints(size, 5, 6)}
+        return parse(
+            f"(float[{size}, 4, 6] x) => (float[] y) {{ {nodes} }}", **CONSTANTS | shapes, own=floats(size, 1, 1)
+        )
+
+    nodes = "t = Expand (token, tokens)  c = Concat <axis = 1> (t, x)  r = Reshape (c, rows)  p = Gemm (r, w)"
+    nodes += "  y = Reshape (p, back)"
+    module = load(fixed_at(2, nodes), dynamic_batch=True)
+    for size in (1, 3):
+        assert_same(run(module, floats(size, 4, 6)), run_onnxruntime(fixed_at(size, nodes), floats(size, 4, 6)))
+    for nodes in ("y = Softmax <axis = 0> (x)", "y = Mul (x, own)", "y = ReduceSum (x)"):
+        with pytest.raises(onnx_import.OnnxError, match="dynamic_batch"):
+            load(fixed_at(2, nodes), dynamic_batch=True)
+
+
+def random_graph(rng, batch):
     """A few nodes with random axes, whose shapes are found by running what is there so far."""
-    nodes, constants, shapes = [], {}, {"x": (1, 4, 6)}
+    nodes, constants, shapes = [], {}, {"x": (batch, 4, 6)}
 
     def constant(array):
         constants[f"k{len(constants)}"] = array
         return f"k{len(constants) - 1}"
 
     def model():
-        text = f"(float[1, 4, 6] x) => (float[] {list(shapes)[-1]}) {{ {'  '.join(nodes)} }}"
+        text = f"(float[{batch}, 4, 6] x) => (float[] {list(shapes)[-1]}) {{ {'  '.join(nodes)} }}"
         return parse(text, **constants)
 
     for index in range(rng.randint(2, 5)):
@@ -122,12 +207,15 @@ def random_graph(rng):
                 f"MatMul ({a}, {rng.choice([b, constant(floats(shape[-1], 2))])})",
                 f"Expand ({a}, {constant(ints(*rng.choice([shape, (2, *shape)])))})",
                 f"Tile ({a}, {constant(ints(*(rng.choice([1, 1, 2]) for _ in shape)))})",
+                f"Slice ({a}, {constant(ints(0))}, {constant(ints(rng.choice([1, 99])))}, {constant(ints(axis))})",
+                f"CumSum ({a}, {constant(np.int64(axis))})",
+                f"Squeeze ({a})",
             ]
         )
         nodes.append(f"t{index} = {node}")
         shapes[f"t{index}"] = ()
         try:
-            shapes[f"t{index}"] = run(model(), floats(1, 4, 6))[0].shape
+            shapes[f"t{index}"] = run(model(), floats(batch, 4, 6))[0].shape
         except onnx_import.OnnxError:
             return None
         if not shapes[f"t{index}"]:
@@ -135,14 +223,25 @@ def random_graph(rng):
     return model()
 
 
-def test_random_graphs_are_right_or_refused():
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.exhaustive)])
+def test_random_graphs_give_each_sample_its_own_result(seeds):
+    x = floats(3, 4, 6)
+    for model in filter(None, (random_graph(random.Random(seed), 1) for seed in seeds)):
+        (y,), samples = run(load(model, dynamic_batch=True), x), [run_onnxruntime(model, one[None])[0] for one in x]
+        axes = [axis for axis, size in enumerate(samples[0].shape) if size == 1 and y.shape[axis] == 3]
+        assert_same([y], [np.concatenate(samples, axes[0]) if 1 in samples[0].shape else np.stack(samples)])
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.exhaustive)])
+def test_random_graphs_fixed_at_two_are_right_or_refused(seeds):
     accepted, x = 0, floats(3, 4, 6)
-    for model in filter(None, map(random_graph, map(random.Random, range(120)))):
+    for model in filter(None, (random_graph(random.Random(seed), 2) for seed in seeds)):
         try:
             module = load(model, dynamic_batch=True)
         except onnx_import.OnnxError:
             continue
         axis = np.argmax(np.subtract(run(module, x)[0].shape, run(module, x[:1])[0].shape))
-        assert_same(run(module, x), [np.concatenate([run_onnxruntime(model, sample[None])[0] for sample in x], axis)])
+        first, second = (run_onnxruntime(model, pair)[0] for pair in (x[:2], x[[2, 0]]))
+        assert_same(run(module, x), [np.concatenate([first, np.split(second, 2, axis)[0]], axis)])
         accepted += 1
-    assert accepted > 12
+    assert accepted > 5

@@ -101,6 +101,32 @@ def test_torchvision_networks(name, dynamo, tmp_path):
     assert_same(run(load(path, dynamic_batch=True), batch), [network(torch.tensor(batch)).detach().numpy()], 1e-4)
 
 
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.fc = torch.nn.LSTM(5, 8, 2, batch_first=True, bidirectional=True), torch.nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.fc(self.lstm(x)[0][:, -1])
+
+
+@BOTH_EXPORTERS
+@pytest.mark.parametrize("name", ["vit", "lstm"])
+def test_networks_with_time_before_the_batch_run_on_the_whole_batch(name, dynamo, tmp_path):
+    if name == "vit":
+        network, x = (
+            pytest.importorskip("torchvision").models.VisionTransformer(32, 8, 2, 4, 32, 64),
+            floats(3, 3, 32, 32),
+        )
+        torch.nn.init.normal_(network.heads.head.weight)
+    else:
+        network, x = Recurrent(), floats(3, 7, 5)
+    module = load(export(network, x[:1], tmp_path / "model.onnx", dynamo), dynamic_batch=True)
+    with on_kernels(target=None, sanitize=False):
+        assert_same(run(module, x), run(network, x, device="cpu"), 1e-4)
+    assert "by_sample" not in module.code
+
+
 def download(repository, file):
     return pytest.importorskip("huggingface_hub").hf_hub_download(repository, file)
 
