@@ -44,8 +44,10 @@ gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --networks
 
 # These two install nothing, so that they run offline with the machine's own Python. They write to $OUT, or results/.
+GPU_OPTIONS = $(if $(LIMIT),--seconds $(LIMIT)) $(if $(FRESH),--fresh) $(if $(REHEARSE),--rehearse)
+
 gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)
 
 gpu-full:
-	$(PYTHON) -m benchmarks.gpu --full $(if $(LIMIT),--seconds $(LIMIT))
+	$(PYTHON) -m benchmarks.gpu --full $(GPU_OPTIONS)

@@ -28,7 +28,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command()
 def benchmarks(
     suites: Annotated[
-        list[str] | None, typer.Argument(help=f"{', '.join(SUITES)}, or all. By default the headline rows.")
+        list[str] | None,
+        typer.Argument(help=f"{', '.join(SUITES)}, all, or a wave of the headline rows. By default all those waves."),
     ] = None,
     match: Annotated[str, typer.Option(help="Only the rows whose name and pass hold this.")] = "",
     dtype: Annotated[str | None, typer.Option(help="Only the rows in bf16, fp16 or tf32.")] = None,
@@ -45,11 +46,13 @@ def benchmarks(
     jobs: JobsOption = None,
 ) -> None:
     """Check and time tritonops beside eager PyTorch on cuDNN, and beside torch.compile."""
-    names = list(SUITES) if "all" in (suites or ()) or (rehearse and not suites) else list(dict.fromkeys(suites or ()))
-    unknown = [name for name in suites or () if name not in (*SUITES, "all")]
-    complaint = f"unknown suite {', '.join(map(repr, unknown))}; the suites are {', '.join(SUITES)} and all"
-    waves = [list(SUITES[name](rehearse)) for name in names if name in SUITES] if names else headline()
-    if len(waves) > 1 and names and not rehearse:  # every suite in bfloat16 before any in another dtype
+    known = headline(rehearse) | {name: list(suite(rehearse)) for name, suite in SUITES.items()}
+    is_all = "all" in (suites or ()) or (rehearse and not suites)
+    names = list(SUITES if is_all else dict.fromkeys(suites) if suites else headline())
+    unknown = [name for name in suites or () if name not in (*known, "all")]
+    complaint = f"unknown suite {', '.join(map(repr, unknown))}; the suites and waves are {', '.join(known)} and all"
+    waves = [known[name] for name in names if name in known]
+    if len(waves) > 1 and not rehearse:  # every suite in bfloat16 before any in another dtype
         waves = [
             [case for case in wave if (case.dtype == "bf16") == first] for first in (True, False) for wave in waves
         ]
@@ -74,7 +77,7 @@ def benchmarks(
     name = "rehearsal" if rehearse else "benchmarks" if torch.cuda.is_available() else "not-timed"
     out = out or results_folder() / f"{name}.json"
     run_and_show(waves, running.Options(out, rehearse, target, gates, tune, resume, seconds, jobs))
-    if rehearse and Results.read(out).rows:
+    if rehearse and not resume and Results.read(out).rows:
         report(out, baseline=out, plot=out.with_suffix(".png"))
         report(out, plot=out.with_suffix(".png"), brief=True)
     if unknown:

@@ -200,21 +200,27 @@ SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
 }
 
 
-def headline() -> list[list[Case]]:
-    """Waves in order of importance. torch.compile takes minutes to warm up, so it comes after the eager rival."""
-    cases = [case for suite in SUITES.values() for case in suite(False) if case.dtype == "bf16"]
+def headline(toy: bool = False) -> dict[str, list[Case]]:
+    """Waves by name, in order of importance. torch.compile takes minutes to warm up, so it comes after eager."""
+    cases = [case for suite in SUITES.values() for case in suite(toy) if case.dtype == "bf16"]
     first = [case for case in cases if case.layout in (CHANNELS_LAST, "")]
 
-    def of(suite: str, *names: str) -> list[Case]:
-        return [case for case in first if case.suite == suite and any(name in case.name for name in names)]
+    def of(suite: str, name: str = "") -> list[Case]:
+        return [case for case in first if case.suite == suite and name in case.name]
 
     def eager_only(wave: list[Case]) -> list[Case]:
         return [case._replace(rivals=(EAGER,)) for case in wave]
 
-    resnet = [case for case in of("convolution", "") if case.name.startswith("resnet50")]
+    network = of("networks", "ResNet-50")[::-1]  # Training comes first.
+    layers = [case for case in of("convolution") if case.name.startswith("resnet50")]
     fused = of("batch_norm", _text(STAGE))[:1] + of("broadcast", "x × sigmoid")[:1]
     others = of("pooling", "max_pool2d") + of("lrn", _text(STEM)) + of("broadcast", "add") + of("matmul", "4096")[:1]
-    network = of("networks", "ResNet-50")
-    channels_first = [case._replace(layout=LAYOUTS[1]) for case in resnet]
-    rest = [case for case in of("convolution", "") if case not in resnet]
-    return [resnet + eager_only(fused) + others, eager_only(network), rest, channels_first, fused + network]
+    return {
+        "resnet50": eager_only(network),
+        "resnet50-layers": layers,
+        "resnet50-compiled": network,
+        "other-ops": eager_only(fused) + others,
+        "other-layers": [case for case in of("convolution") if case not in layers],
+        "channels-first": [case._replace(layout=LAYOUTS[1]) for case in layers],
+        "fused-compiled": fused,
+    }

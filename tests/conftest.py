@@ -22,3 +22,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _memory_returned():
+    """Or each worker would keep the most GPU memory that any of its tests has needed."""
+    yield
+    torch.cuda.empty_cache()

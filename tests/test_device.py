@@ -13,7 +13,7 @@ from tritonops.runtime import tuning_cache
 from tritonops.runtime.targets import device_target
 from tritonops.runtime.timing import Stopwatch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.alone, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def operands():

@@ -145,6 +145,7 @@ def test_nan_and_infinity_reach_the_results_that_read_them(name):
                 assert_close(step(OPS[name].ours(name), inputs)[0], expected)
 
 
+@pytest.mark.alone
 @rows((None, QUICK), ("sm_90", HEAVY))
 def test_offsets_past_32_bits(name, case):
     def spread(t):  # the pages between samples are never touched

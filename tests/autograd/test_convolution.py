@@ -174,6 +174,7 @@ def test_any_strides_for_inputs_and_gradients(view, weight, groups):
 
 
 @pytest.mark.parametrize(("weight", "groups"), [((8, 8, 3), 1), ((8, 8, 1), 1), ((8, 1, 3), 8)])
+@pytest.mark.alone
 def test_offsets_past_32_bits(weight, groups):
     x = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 8, 5), (2**30, 1, 8))
     x.copy_(randn(3, 8, 5))

@@ -78,6 +78,7 @@ def test_empty_operands_give_zero_gradients():
     assert bias.grad.tolist() == [0] * 5
 
 
+@pytest.mark.alone
 def test_offsets_past_32_bits():
     x = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE).as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
     check(tritonops.mul, torch.mul, x, randn(8, dtype=torch.float16))

@@ -38,6 +38,7 @@ def test_cat_of_more_inputs_than_one_launch_takes():
     assert len(launches) == 2
 
 
+@pytest.mark.alone
 def test_cat_past_32_bits():
     x = torch.empty(2**31 + 8, dtype=torch.uint8, device=DEVICE).as_strided((3, 8), (2**30, 1))
     x.copy_(torch.arange(24).view(3, 8))

@@ -1,4 +1,4 @@
-"""`python -m benchmarks` and `make gpu`, without a GPU."""
+"""`python -m benchmarks`, without a GPU."""
 
 import dataclasses
 import json
@@ -82,28 +82,8 @@ def test_rows_have_names_of_their_own_and_the_headline_has_every_suite():
     assert (len(load_rows()), len(load_rows("resnet50"))) == (50, 13)
     keys = [key_of(case.label) for suite in SUITES.values() for case in suite(False)]
     assert len(set(keys)) == len(keys) and sum(key[0] == "convolution" for key in keys) == 50 * 3 * 2 * 3
-    chosen = {key_of(case.label) for wave in headline() for case in wave}
+    chosen = {key_of(case.label) for wave in headline().values() for case in wave}
     assert chosen < set(keys) and {key[0] for key in chosen} == set(SUITES)
-
-
-def test_stages_outlast_a_crash_and_a_hang_and_resume(tmp_path, capsys):
-    def stage(name, code, **options):
-        return gpu.Stage(name, ["-c", f"import os, sys, time; print('in {name}'); {code}"], **options)
-
-    stages = [stage("crash", "os._exit(3)"), stage("hang", "time.sleep(600)", most=1), stage("fine", "")]
-    stages.append(gpu.Stage("told", ["-c", "import sys; print('The time is up', sys.argv[1:])", "--seconds"], most=30))
-    assert not gpu.run_stages(stages, tmp_path, 100, resume=True)
-    log = (tmp_path / "gpu.log").read_text()
-    assert all(line in log for line in ("crash: FAILED", "hang: unfinished", "fine: passed", "told: unfinished"))
-    assert "['--seconds', '16']" in log and "in fine" in capsys.readouterr().out
-    assert gpu.run_stages(stages[2:3], tmp_path, 100, resume=True)
-    assert "fine: passed before" in capsys.readouterr().out
-
-
-def test_the_stages_name_tests_that_exist(tmp_path):
-    stages = gpu.quick_stages(tmp_path) + gpu.full_stages(tmp_path)
-    paths = [argument for stage in stages for argument in stage.arguments if argument.startswith("tests/")]
-    assert paths and all((gpu.ROOT / path).exists() for path in paths)
 
 
 @pytest.mark.slow

@@ -55,6 +55,7 @@ def test_reductions_made_of_others(function):
     check(tritonops.fuse(function), function, randn(3, 4, 5, dtype=torch.float64), target=None)
 
 
+@pytest.mark.alone
 def test_reductions_past_32_bits():
     def function(x):
         return x - x.mean() + x.argmax()

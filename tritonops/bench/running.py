@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from tritonops.bench import measuring, tables
-from tritonops.bench.cases import OURS, Case
+from tritonops.bench.cases import Case
 from tritonops.bench.isolation import OUT_OF_TIME, Outcome, Task, Workers
 from tritonops.bench.machine import REFERENCE_CEILINGS, REHEARSAL, TIMED, UNTIMED, Machine, measure_machine
 from tritonops.bench.results import Results, Row, key_of, title_of
@@ -78,8 +78,9 @@ class _Run:
                 self._compile(batch if self.machine.kind == TIMED else batch[:1])  # the interpreter needs none
             for outcome in self.workers.run(list(map(self._task, batch)), self.deadline):
                 row = _row(batch[outcome.number], outcome)
-                if outcome.failure == OUT_OF_TIME and OURS not in row.get("times", {}):
-                    continue
+                known = results.rows.get(key_of(row), {})
+                if outcome.failure == OUT_OF_TIME and len(row.get("times", ())) <= len(known.get("times", ())):
+                    continue  # An unfinished row is kept only if it adds a time.
                 results.add(row)
                 if self.options.out:
                     results.write(self.options.out)

@@ -54,6 +54,7 @@ class _Probe(ASTSource):
 class _Job(NamedTuple):
     """One specialisation of a kernel."""
 
+    key: str
     source: tuple[Any, ...]  # the arguments of ASTSource
     options: dict[str, Any]
     target: Target
@@ -83,7 +84,7 @@ def _gpu_target(target: Target) -> GPUTarget:
     return GPUTarget(target.backend, target.arch, target.warp_size)
 
 
-def _missing(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]) -> list[_Job]:
+def missing_kernels(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]) -> list[_Job]:
     """Specialise as `JITFunction.run` does, but without Triton's driver, which other threads may be using."""
     backend, jobs = make_backend(_gpu_target(target)), {}
     binder = functools.cache(
@@ -93,7 +94,8 @@ def _missing(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]) -> 
     for plan, operands in sorted(launches, key=lambda each: not each[0].issued_flops):  # GEMMs take longest.
         kernel, arguments = plan.kernel, plan.arguments | knobs
         options, *source = kernel._pack_args(backend, arguments, *binder(kernel)(*operands, **arguments))
-        jobs[ASTSource(kernel, *source).hash(), options.hash()] = _Job((kernel, *source), vars(options), target)
+        key = ASTSource(kernel, *source).hash() + options.hash()
+        jobs[key] = _Job(key, (kernel, *source), vars(options), target)
     return [job for job in jobs.values() if not job.is_cached()]
 
 
@@ -106,7 +108,7 @@ def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]
     if relaunching.PLAIN_LAUNCH and target.card:
         return 0
     try:
-        missing = _missing(target, launches)
+        missing = missing_kernels(target, launches)
         done = _compile_all(missing, jobs or cores()) if missing else 0
     except Exception as error:  # A launch must not depend on Triton's private names, or on starting a process.
         warnings.warn(f"tritonops: cannot compile ahead, so each launch will compile: {error!r}", stacklevel=2)

@@ -1,0 +1,151 @@
+"""`python -m benchmarks.launches`: ResNet-50's training step at batch 128, launch by launch.
+
+Errors pile up along a network, so a check of its results must be loose, and a wrong tile can hide in it. Here every op
+is compared with PyTorch on the very tensors that it got. Then the step is repeated, since a race changes its bits.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+import tritonops
+from benchmarks.networks import network_cases
+from tritonops.autograd.common.operator import Operator
+from tritonops.bench.cases import Workload, switches
+from tritonops.bench.measuring import compile_cases, plan_text
+from tritonops.offline.ahead import cores
+from tritonops.offline.patches import Patches
+from tritonops.runtime import Launch, Target, modes
+from tritonops.runtime.accuracy import TOLERANCE, relative_error
+from tritonops.runtime.targets import device_target
+
+_ALLOWED = TOLERANCE["bf16"]
+# The share of elements that may be far off, since rounding puts a few on the other side of ReLU's kink.
+_OUTLIERS = 1e-4
+
+
+def _fault(actual: Tensor, expected: Tensor) -> str | None:
+    error = relative_error(actual, expected, pointwise=False)
+    if not error <= _ALLOWED:
+        return f"the error is {error:.2g}, and {_ALLOWED:g} is allowed"
+    if not expected.is_floating_point() or not expected.numel():
+        return None
+    outliers = int(((actual - expected).abs() > _ALLOWED * expected.abs().max()).sum())
+    return f"{outliers:,} of {actual.numel():,} elements are far off" if outliers > _OUTLIERS * actual.numel() else None
+
+
+def _widened(value: Any, device: str) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().to(device, torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+
+
+def _operators(base: type[Operator] = Operator) -> Iterator[type[Operator]]:
+    for definition in base.__subclasses__():
+        yield definition
+        yield from _operators(definition)
+
+
+class _Inspector:
+    """Stands between each op and its kernels."""
+
+    def __init__(self) -> None:
+        self.checked: list[Launch] = []
+        self.faults: list[str] = []
+        self._is_inside = False  # One op may launch another's kernels.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with Patches() as patches:
+            for definition, kernels in [(each, each.kernels) for each in _operators() if hasattr(each, "kernels")]:
+                patches.set(definition, "kernels", staticmethod(functools.partial(self._check, definition, kernels)))
+            yield
+
+    def _check(
+        self, definition: type[Operator], kernels: Callable[..., None], target: Target, results: Any, *args: Any
+    ) -> None:
+        if self._is_inside or (modes.modes and modes.modes[-1].fill_in):  # A step that is only planned has no values.
+            return kernels(target, results, *args)
+        op = definition.schema.partition("(")[0]
+        device = "cpu" if "pool" in op else target.device  # The pools' references keep their tables on the CPU.
+        wide, self._is_inside = [_widened(arg, device) for arg in args], True
+        with tritonops.record() as launches:
+            kernels(target, results, *args)
+        self._is_inside = False
+        shapes = ", ".join("×".join(map(str, arg.shape)) for arg in args[:2] if isinstance(arg, Tensor))
+        name = f"{op} of {shapes} ({', '.join(plan_text(e._plan) for e in launches)})"
+        try:
+            with torch.no_grad(), switches(tf32=False):
+                pairs = list(zip(*map(pytree.tree_leaves, (results, definition.reference(*wide))), strict=True))
+            pairs += zip(args, wide, strict=True) if "!" in definition.schema else ()  # It writes to an argument.
+            faults = [_fault(a.detach(), e.to(a.device)) for a, e in pairs if isinstance(a, Tensor)]
+        except Exception as error:  # An illegal access shows here, at the first wait for the GPU.
+            error.add_note(f"FAILED {name}: {type(error).__name__}")
+            raise
+        self.faults += [f"{name}: {fault}" for fault in faults if fault][:1]
+        self.checked += launches
+
+
+def _step(work: Workload, model: nn.Module) -> Callable[[], dict[str, Tensor]]:
+    """A training step from the same state each time. It returns the output, the gradients and the statistics."""
+    run, start = work.step(model), copy.deepcopy(model.state_dict())
+    names = ["the output", *(f"the gradient of {name}" for name, _ in model.named_parameters())]
+
+    def step() -> dict[str, Tensor]:
+        model.load_state_dict(start)
+        return {name: each.detach().clone() for name, each in (*zip(names, run(), strict=True), *model.named_buffers())}
+
+    return step
+
+
+def faults_of(work: Workload, repeats: int) -> list[str]:
+    """The repeats run on a copy that nothing has watched, so they take the route that a training loop takes."""
+    assert isinstance(work.ours, nn.Module)
+    inspector, repeated = _Inspector(), _step(work, copy.deepcopy(work.ours))
+    with inspector.watching():
+        first = _step(work, work.ours)()
+    print(f"Compared {len(inspector.checked)} launches with PyTorch, op by op, in float32.")
+    faults = inspector.faults
+    with tritonops.record() as launches:
+        repeated()
+    made = [launch for launch in launches if not launch._operands]  # and not only planned
+    if len(made) != len(inspector.checked) or not made:
+        faults.append(f"the step makes {len(made)} launches, and {len(inspector.checked)} were checked")
+    for repeat in range(1, repeats + 1):
+        if changed := [name for name, value in repeated().items() if not torch.equal(value, first[name])]:
+            # Backward runs from the last layer to the first, and a wrong gradient spoils those that it flows into.
+            gradients = [name for name in changed if name.startswith("the gradient")]
+            source = changed[0] if changed[0] == "the output" or not gradients else gradients[-1]
+            return [*faults, f"a race: repeat {repeat} has other bits in {len(changed)} tensors, from {source} on"]
+    print(f"{repeats} repeats of the step gave the same bits.")
+    return faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="a toy network, in the interpreter")
+    toy = parser.parse_args().rehearse
+    if not toy and not torch.cuda.is_available():
+        sys.exit("error: PyTorch sees no GPU; --rehearse goes through the motions without one")
+    case = next(case for case in network_cases(toy) if (case.name, case.step) == ("ResNet-50", "training"))
+    if not toy:
+        print(f"Compiled {next(compile_cases([case], device_target(0), cores()))} kernels.")
+    with tritonops.interpret() if toy else contextlib.nullcontext():
+        faults = faults_of(case.workload("cpu" if toy else "cuda"), repeats=2 if toy else 50)
+    for fault in faults:
+        print(f"FAILED {fault}")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
