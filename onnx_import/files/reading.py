@@ -26,7 +26,7 @@ _IMPOSTORS = {
 
 def file_format(path: Path | None) -> str:
     """The serialization that a file's extension stands for."""
-    return (path and onnx.serialization.registry.get_format_from_file_extension(path.suffix)) or "protobuf"
+    return (path and onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())) or "protobuf"
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -85,6 +85,9 @@ def _parse(content: Any, path: Path | None) -> onnx.ModelProto:
             if content[:256].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(start):
                 raise OnnxError(f"{_label(path)} is not an ONNX model but {kind}")
     try:
+        content = content if serialization == "protobuf" else content.decode("utf-8-sig")
         return onnx.serialization.registry.get(serialization).deserialize_proto(content, onnx.ModelProto())
+    except UnicodeDecodeError as error:
+        raise OnnxError(f"{_label(path)} is named as a text model, but is not text in UTF-8") from error
     except Exception as error:  # each format has exception types of its own
         raise OnnxError(f"{_label(path)} is truncated, damaged or not an ONNX model: {first_line(error)}") from error

@@ -95,7 +95,7 @@ def plot(results: Results, path: Path, baseline: Results | None = None) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise ArgumentError("a plot needs matplotlib: pip install matplotlib") from None
-    if path.suffix not in (".png", ".svg", ".pdf"):
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ArgumentError(f"a plot's file must end in .png, .svg or .pdf, got {str(path)!r}")
     panels, charts = tables.grouped(results.rows.values(), "suite", "dtype"), _charts(results, baseline)
     if not panels:
@@ -115,4 +115,4 @@ def plot(results: Results, path: Path, baseline: Results | None = None) -> None:
         colour = "red" if results.kind == REHEARSAL else "black"
         figure.suptitle(textwrap.fill(tables.headline(results), int(width * 11)), color=colour, parse_math=False)
         with replacing(path) as file:
-            figure.savefig(file, format=path.suffix[1:], dpi=110)
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

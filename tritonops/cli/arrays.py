@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -94,15 +94,18 @@ def read_inputs(ports: Sequence[Port], options: Sequence[str]) -> dict[str, np.n
 
 
 def _read(path: str) -> dict[str | None, np.ndarray]:
-    try:
-        content = np.load(path, allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            return {None: content}
-        with content:
-            return {name: np.asarray(content[name]) for name in content.files}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        reason = "it holds Python objects or text" if "pickle" in str(error) else first_line(error)
-        raise ArgumentError(f"{path!r} is not a .npy or .npz file of numbers: {reason}") from error
+    with open(path, "rb") as file:
+        try:
+            content = np.load(file, allow_pickle=False)
+            arrays = {None: content} if isinstance(content, np.ndarray) else dict(content)
+        except Exception as error:  # A damaged header or archive can raise nearly anything.
+            reason = "it is damaged, or holds Python objects or text" if "pickle" in str(error) else first_line(error)
+            raise ArgumentError(f"{path!r} is not a .npy or .npz file of numbers: {reason}") from error
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            held = f"an array of {array.dtype}" if isinstance(array, np.ndarray) else f"{name!r}, which is no array"
+            raise ArgumentError(f"{path!r} is not a .npy or .npz file of numbers: it holds {held}")
+    return arrays
 
 
 def _dtype(port: Port) -> np.dtype:
@@ -114,8 +117,6 @@ def _dtype(port: Port) -> np.dtype:
 def _fitted(port: Port, array: np.ndarray) -> np.ndarray:
     """The array in the input's type, with a batch axis added if that makes it fit."""
     dtype = _dtype(port) if port.element_type else array.dtype.newbyteorder("=")
-    if array.dtype.kind not in "biuf":
-        raise ArgumentError(f"input {port.name!r} must be {port.type_text}, got an array of {array.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
         exact = dtype.kind in "biu"
@@ -137,9 +138,11 @@ def random_input(port: Port, generator: np.random.Generator) -> np.ndarray:
 
 
 def check_output_path(path: Path, count: int) -> None:
-    if path.suffix not in (".npy", ".npz"):
+    if path.is_dir():
+        raise ArgumentError(f"--output names a file to write, and {str(path)!r} is a folder")
+    if path.suffix.lower() not in (".npy", ".npz"):
         raise ArgumentError(f"--output must end in .npy or .npz, got {str(path)!r}")
-    if path.suffix == ".npy" and count != 1:
+    if path.suffix.lower() == ".npy" and count != 1:
         raise ArgumentError(f"a .npy file holds one array, but the model gives {count}; use .npz")
 
 
@@ -148,8 +151,10 @@ def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     check_output_path(path, len(arrays))
     plain = {name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in arrays.items()}
     with replacing(path) as file:
-        if path.suffix == ".npy":
-            np.save(file, next(iter(plain.values())))
+        if path.suffix.lower() == ".npy":
+            # Given a real file, numpy writes around Python's buffer, and overlooks a full disk.
+            np.save(content := io.BytesIO(), next(iter(plain.values())))
+            file.write(content.getbuffer())
             return
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in plain.items():

@@ -83,6 +83,9 @@ def _write_folder(path: Path, files: dict[str, bytes]) -> None:
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path) as staging:
         for name, content in files.items():
-            Path(staging, name).write_bytes(content)
+            try:
+                Path(staging, name).write_bytes(content)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path / name)) from error
         for name in files:
             Path(staging, name).rename(path / name)

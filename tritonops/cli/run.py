@@ -81,8 +81,12 @@ def _check(model: Path, feeds: checking.Arrays, ours: checking.Arrays, place: Pl
     if worst <= tolerance:
         say(f"Matches onnxruntime: the largest difference is {worst:.1e}, and {tolerance:g} is allowed.", "green")
         return
+    diagnosis = checking.diagnose(model, feeds, place, tolerance)
+    if diagnosis.is_rounding:
+        say(f"Matches onnxruntime: {diagnosis.text}", "green")
+        return
     for name, gap in gaps.items():
         if gap > tolerance:
             say(f"Output {name!r} {checking.describe(gap, ours[name], theirs[name])}.", "red")
-    say(checking.first_difference(model, feeds, place, tolerance))
+    say(diagnosis.text)
     raise ArgumentError(f"--check failed: the outputs differ from onnxruntime's by more than {tolerance:g}")

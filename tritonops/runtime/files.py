@@ -25,5 +25,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         if path.is_file() and not path.is_symlink():
             shutil.copymode(path, temporary)
         os.replace(temporary, path)
+    except OSError as error:  # A full disk names no file, and nobody knows the temporary one.
+        if error.strerror and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
