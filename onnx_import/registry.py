@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import onnx
 
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.limits import NEWEST_OPSET, OLDEST_OPSET
+from tritonops.onnx_import.limits import NEWEST_OPSET
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Place = Literal["kernels", "torch", "host"]
@@ -127,6 +127,8 @@ def resolve(domain: str, op_type: str, opset: int | None) -> tuple[Handler | Non
     handler, schema = find_handler(domain, op_type, opset), find_schema(domain, op_type, opset)
     if domain == "":
         _check_version(op_type, opset, schema)
+    if handler is None and domain == "ai.onnx.ml":
+        raise OnnxError("ai.onnx.ml, the domain of classical machine learning, is out of scope; onnxruntime runs it")
     if handler is None and not has_body(schema):
         raise OnnxError("the operator is not supported; tritonops.onnx_import.register can add it")
     if schema is None and handler is not None and handler.function.__module__.startswith(__package__):
@@ -139,6 +141,3 @@ def _check_version(op_type: str, opset: int, schema: onnx.defs.OpSchema | None) 
     if opset > installed or (schema and schema.since_version > NEWEST_OPSET):
         newest = min(installed, NEWEST_OPSET)
         raise OnnxError(f"the operator may have changed since opset {newest}, the newest that is known here")
-    oldest = find_schema("", op_type, OLDEST_OPSET)
-    if schema and oldest and schema.since_version < oldest.since_version:
-        raise OnnxError(f"this version is too old; onnx.version_converter can raise the model to opset {OLDEST_OPSET}")

@@ -20,6 +20,7 @@ _FAILURES = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, 
 _SHAPE_INPUTS = {"Reshape": 1, "ConstantOfShape": 0}
 # Before these versions the comparisons infer no shape, and the pools count a window that starts in the padding.
 _INFERRED_AS_OF = {"GreaterOrEqual": 16, "LessOrEqual": 16, "AveragePool": 22, "LpPool": 22, "MaxPool": 22}
+_INFERRED_AS_OF["Constant"] = 9  # only floats were allowed until then, which no exporter heeded
 
 
 def declared_type(value: ir.Value) -> onnx.TypeProto | None:
@@ -47,7 +48,7 @@ def infer_types(
     if schema is not None:
         _check_arity(node, schema, inputs)
         if not any(graphs_of(node)) and all(value.type is not None for value in given.values()):
-            if node.op_type in _INFERRED_AS_OF:
+            if schema.since_version < _INFERRED_AS_OF.get(node.op_type, 0):
                 schema = onnx.defs.get_schema(node.op_type, _INFERRED_AS_OF[node.op_type])
             inferred = _infer(node_proto(node, inputs), schema, given, opsets)
     types = [_usable(inferred.get(f"o{index}")) for index in range(len(node.outputs))]

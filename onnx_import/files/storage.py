@@ -18,6 +18,7 @@ from onnx import TensorProto
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.cutting import cut
 from tritonops.onnx_import.files.reading import Source, read_model, subgraphs
+from tritonops.onnx_import.files.upgrading import upgrade
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
 from tritonops.onnx_import.tensors import DTYPES, STORAGE_DTYPES, decode, element_count, from_numpy
 
@@ -69,6 +70,7 @@ def split_model(source: Source, outputs: Sequence[str] | None = None) -> tuple[b
 def _take_arrays(
     model: onnx.ModelProto, path: Path | None, outputs: Sequence[str] | None
 ) -> tuple[bytes, dict[int, np.ndarray]]:
+    upgrade(model)
     if outputs is not None:
         cut(model.graph, outputs)
     _store_float_lists_as_tensors(model)

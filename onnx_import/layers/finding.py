@@ -153,7 +153,13 @@ def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
     if node.op_type == "BatchNormalization":
         flagged = found.settings.pop("training_mode", 0) or any(output.name for output in node.outputs[1:])
         found.settings["training"] = bool(flagged)
-        return found if len(sizes) == 1 and {"running_mean", "running_var"} <= found.sources.keys() else None
+        return (
+            found
+            if found.settings.get("spatial", 1)
+            and len(sizes) == 1
+            and {"running_mean", "running_var"} <= found.sources.keys()
+            else None
+        )
     if node.op_type in ("LayerNormalization", "RMSNormalization"):  # their weights may also be broadcast
         axis = found.settings.get("axis", -1)
         return found if 1 not in sizes and (axis >= 0 or len(sizes) == -axis) else None

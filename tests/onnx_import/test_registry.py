@@ -77,7 +77,6 @@ def test_one_message_lists_every_unsupported_node():
     ("model", "message"),
     [
         (one_node("Relu", [X], 99), "may have changed since opset"),
-        (one_node("Add", [X, X], 6), "too old"),
         (one_node("Add", [X, ints(1)]), "not valid ONNX"),
         (one_node("Add", [X]), "do not fit"),
         (one_node("Add", [None, X]), "input 'A' is missing"),
