@@ -126,7 +126,8 @@ def issue_load(launch: Launch) -> Verdict:
 
 
 def little_waste(launch: Launch) -> Verdict:
-    ratio = launch._plan.issued_flops / launch.flops
+    """By the sanitizer's count of a launch that ran. Tests hold the figure of a plan that did not run to that count."""
+    ratio = (2 * launch._traffic.multiply_adds if launch._traffic else launch._plan.issued_flops) / launch.flops
     return Verdict(ratio <= MOST_WASTE, ratio, "times the useful multiply-adds")
 
 

@@ -67,6 +67,7 @@ class Plan:
     flops: int = 0  # the useful work
     issued_flops: int = 0  # the work of its dots, the padding of tiles included
     variant: str = ""  # names the code path through the kernel; tests compile each one that they interpret
+    cycles: float = 0  # of a GEMM, as the planner estimates them
     launchers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # kept by `relaunching`
 
     def __post_init__(self) -> None:

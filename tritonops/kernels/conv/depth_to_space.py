@@ -35,6 +35,7 @@ from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tf32 import round_to_tf32
+from tritonops.kernels.gemm.time_model import RATES
 from tritonops.runtime import Plan, Spec
 
 _MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest TMA tile
@@ -141,7 +142,7 @@ class DepthToSpace(Packing):
         """For one real pixel, with the pass that puts it in its place. All image sizes share a block."""
         dense = self.dense
         multiplying = tiling.row_cycles(dense.arithmetic, dense.filters, dense.taps * self.real.pitch)
-        return (multiplying + 2 * dense.filters * dense.arithmetic.itemsize / tiling.DRAM_BYTES) / math.prod(self.block)
+        return (multiplying + 2 * dense.filters * dense.arithmetic.itemsize / RATES.dram_bytes) / math.prod(self.block)
 
     def gemm(self, dgrad: bool) -> ImplicitGemm:
         return ImplicitGemm.of(self.dense, dgrad=False)

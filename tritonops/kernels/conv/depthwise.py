@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 
@@ -21,7 +20,7 @@ from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.register_blocking import RegisterBlocking, TapTable, block_pixel, load_columns, replaced
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack
-from tritonops.runtime import Plan, Spec, register_limit
+from tritonops.runtime import Plan, Spec
 
 
 @triton.jit
@@ -128,16 +127,6 @@ def conv_depthwise(
     apply_epilogue(_stacked(sums), tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
-def _just_fits_three_programs(blocking: RegisterBlocking, output: Output, index: tl.dtype) -> bool:
-    """On sm_90 a plain float16 5×5 needs 168 registers, give or take one. Unless told, ptxas spills to reach that."""
-    conv = blocking.conv
-    if conv.arithmetic.target.capability != 90 or index != tl.int32:
-        return False
-    is_plain = output.only_stores and not (output.norm or blocking.dgrad or blocking.channels_first)
-    is_dense = max(*conv.stride, *conv.dilation, conv.filters) == 1
-    return conv.arithmetic.dtype == torch.float16 and conv.kernel == (5, 5) and is_plain and is_dense
-
-
 def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: bool) -> GemmPlan:
     blocking, channels = RegisterBlocking.of(conv, source, dgrad), output.y.shape[-1]
     rows, columns = blocking.tile(channels)
@@ -159,7 +148,6 @@ def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: b
         "BLOCK_N": columns,
         "INDEX": index,
         "num_stages": 1,
-        **(register_limit(conv.arithmetic.target, 168) if _just_fits_three_programs(blocking, output, index) else {}),
     }
     row_tiles = ceil_div(blocking.rows, rows)
     variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * blocking.channels_first + ", chunks" * (along > 8)

@@ -65,6 +65,10 @@ class ImplicitGemm(NamedTuple):
         return major, self.conv.taps, self.conv.pitch(minor)
 
     @property
+    def operand_bytes(self) -> int:
+        return (self.conv.y_bytes if self.dgrad else self.conv.x_bytes) + self.conv.weight_bytes
+
+    @property
     def phases(self) -> Ints:
         return tuple(axis.phases for axis in self.axes)
 
@@ -106,7 +110,7 @@ class ImplicitGemm(NamedTuple):
             "SPLIT": config.splits > 1,
             **config.arguments(conv.arithmetic),
         }
-        traffic = (conv.y_bytes if self.dgrad else conv.x_bytes) + conv.weight_bytes + output.bytes
+        traffic = self.operand_bytes + output.bytes
         variant = "dgrad" if self.dgrad else "fprop"
         variant += ", strided" * (max(conv.stride) > 1) + ", split" * (config.splits > 1)
         variant += ", rounding" * any(arguments.get("ROUND", ()))

@@ -23,8 +23,7 @@ from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
 from tritonops.kernels.gemm.launches import MainLaunch
 from tritonops.kernels.gemm.tf32 import rounding_dot
-from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
-from tritonops.runtime import register_limit
+from tritonops.kernels.gemm.tiling import GemmConfig, zero_accumulator
 
 
 @triton.jit
@@ -142,13 +141,6 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     return found
 
 
-def _just_fits_two_programs(gemm: ImplicitGemm, tile: GemmTile, output: Output, index: tl.dtype) -> bool:
-    """This tile needs about 128 registers, unless its offsets are 64-bit, its stores narrow or its epilogue long."""
-    stores_wide = gemm.conv.arithmetic.itemsize == 2 and output.y.strides[-1] == 1 and gemm.out_channels % 16 == 0
-    is_plain = output.only_stores and not output.norm and index == tl.int32
-    return tile.warps == 8 and tile.area == 128 * 64 and stores_wide and is_plain
-
-
 def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[bool, ...]) -> MainLaunch:
     """`rounds` says which operands the loop must round to TF32."""
     conv, column_tiles = gemm.conv, ceil_div(gemm.out_channels, config.tile.n)
@@ -162,7 +154,5 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "ROUND": rounds,
         "INDEX": index_type(gemm.reach, output.reach),
     }
-    if _just_fits_two_programs(gemm, config.tile, output, arguments["INDEX"]):
-        arguments |= register_limit(conv.arithmetic.target, 128)
     main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)
     return MainLaunch(main, config.tiles // (conv.groups * column_tiles))

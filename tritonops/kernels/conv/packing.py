@@ -17,6 +17,7 @@ from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack, Unpacking
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES
+from tritonops.kernels.gemm.time_model import RATES
 from tritonops.runtime import Spec
 
 Rewritten = tuple[Ints, Unpacking] | None
@@ -155,10 +156,10 @@ class Banded(Packing):
         """By a count of one multiprocessor's cycles.
 
         The direct kernel spends 60% of 128 lanes on multiply-adds. Narrow tiles keep a third of the tensor cores
-        busy, and x, y and the band each cross memory twice more, at 13 bytes a cycle.
+        busy, and x, y and the band each cross memory twice more.
         """
-        copies = 2 * (self.asked.bytes + self.dense.weight_bytes)
-        return self.dense.flops / 2 / 700 + copies / 13 < self.asked.flops / 2 / 77 or self.asked.arithmetic.as_large
+        copies = 2 * (self.asked.bytes + self.dense.weight_bytes) / RATES.dram_bytes
+        return self.dense.flops / 2 / 700 + copies < self.asked.flops / 2 / 77 or self.asked.arithmetic.as_large
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return self._repack(moved(spec, -2, -1), channels)

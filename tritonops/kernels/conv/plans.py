@@ -39,12 +39,11 @@ def _matrix(weight: Spec) -> Spec:
     return permuted(weight, (0, len(weight.shape) - 1))
 
 
-def _choose(conv: ConvProblem, pointers: list[GemmConfig], tma: list[GemmConfig], result_size: int) -> GemmConfig:
+def _choose(conv: ConvProblem, pointers: list[GemmConfig], tma: list[GemmConfig], work: Work) -> GemmConfig:
     # Each box is a kernel to compile and each descriptor costs the host time, which a small problem cannot repay.
     configs = pointers[:1]
     if conv.is_large:
         configs = tma + configs if tma else pointers
-    work = Work(conv.flops, conv.bytes, result_size, (conv.channels, conv.filters))
     return tiling.choose(conv.arithmetic, configs, work)
 
 
@@ -67,7 +66,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     rewritten = packing.result(output, gemm)
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
     configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma.configs(gemm, written)
-    config = _choose(packing.dense, *configs, written.y.numel)
+    config = _choose(packing.dense, *configs, Work(gemm.operand_bytes + written.bytes, written.y.numel))
     arithmetic, by_tma = conv.arithmetic, config.box is not None
     to_round = arithmetic.rounds and conv.is_large and not (by_tma and TMA_ROUNDS)  # which spares the main loop
     repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm, to_round)
@@ -76,7 +75,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     plan = plan_gemm(
         arithmetic.target, functools.partial(form, gemm, config), output, config.splits, repacks, rewritten
     )
-    return plan.doing(conv.flops)
+    return plan.doing(conv.flops, config)
 
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
@@ -91,8 +90,10 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
         return depthwise_wgrad.plan(conv, x, dy, output)
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
-    config = _choose(dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), size)
+    config = _choose(dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), Work(dense.bytes, size))
     plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma.plan, dense, config)
     repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
     output, rewritten = packing.weight_gradient(output)
-    return plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, repacks, rewritten).doing(conv.flops)
+    return plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, repacks, rewritten).doing(
+        conv.flops, config
+    )

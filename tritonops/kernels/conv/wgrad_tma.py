@@ -128,12 +128,10 @@ def _tiles(conv: ConvProblem) -> list[GemmTile]:
     tiles = []
     for rows, warps in [(64, 4)] + [(128, 8), (128, 4), (256, 8)] * (conv.filters > 64):
         for width in (columns, columns // 2, columns // 4):
-            # As many taps as a thread's accumulators hold, and as divide the filter. The box of dy passes through
-            # registers, which leaves room for several taps only where each four warps have 64 rows of it.
+            # As many taps as divide the filter, and as a thread's accumulators hold beside its addresses of dy.
             held = 192 if (rows, width, warps) == (128, 128, 8) else 128
             most = min(held * 32 * warps // (rows * width), 5 if rows == 16 * warps else 1)
             most = most if width >= min(columns, 64) else 0
-            # With just two, ptxas serialises the matmuls.
             taps = max((count for count in (1, 3, 4, 5) if count <= most and conv.taps % count == 0), default=0)
             tiles += [GemmTile(rows, width, 64, warps, taps)] * (taps > 0)
     return tiling.fitting(conv.arithmetic, tiles)

@@ -18,7 +18,7 @@ from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Extras, Output
 from tritonops.kernels.gemm.repack import plan_repack
 from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
-from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
 from tritonops.runtime import Plan, Spec, Target, launch, relaunching, scratch
 
 Tensor = torch.Tensor
@@ -84,9 +84,10 @@ class GemmPlan(NamedTuple):
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
     reduction: Plan | None = None
 
-    def doing(self, flops: int) -> GemmPlan:
-        """For a rewritten problem, of whose work only the caller's is useful."""
-        return self._replace(main=self.main._replace(plan=dataclasses.replace(self.main.plan, flops=flops)))
+    def doing(self, flops: int, config: GemmConfig) -> GemmPlan:
+        """Note the caller's work, which is all that is useful of a rewritten problem's, and the estimated time."""
+        plan = dataclasses.replace(self.main.plan, flops=flops, cycles=config.cycles)
+        return self._replace(main=self.main._replace(plan=plan))
 
     def run(
         self,

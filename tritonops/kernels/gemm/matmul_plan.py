@@ -129,9 +129,9 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     box, matrices = () if tma else None, math.prod(batch)
     configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
     traffic = a.bytes + b.bytes + output.bytes
-    config = tiling.choose(arithmetic, configs, Work(2 * work, traffic, output.y.numel, (k, n)))
+    config = tiling.choose(arithmetic, configs, Work(traffic, output.y.numel))
     plan_main = functools.partial(_plan_main, arithmetic, a, b, config, in_loop)
-    return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1]))
+    return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1])).doing(2 * work, config)
 
 
 def _plan_main(

@@ -1,7 +1,4 @@
-"""Choosing a GEMM's tile by a small model of the chip, with no tuning run.
-
-The model only ranks candidates. Its cycle counts are estimates from published rates, and are not timings.
-"""
+"""The tiles that a GEMM can take, and the choice among them by `time_model`, with no tuning run."""
 
 from __future__ import annotations
 
@@ -17,22 +14,13 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, next_power_of_2
-from tritonops.offline import gates
+from tritonops.kernels.gemm import time_model
 from tritonops.runtime import Target, register_limit
 
 PARTIAL_SUM_BYTES = 64 * 2**20
 
 # `os.environ.get` raises and catches an exception inside for a name that is not set, on every call of every GEMM.
 _environment = getattr(os.environb, "_data", os.environb).get
-
-# For one multiprocessor and one cycle.
-_L2_BYTES = 45
-DRAM_BYTES = 13
-_MULTIPLY_ADDS = {80: 1024, 90: 2048, 100: 2048}  # of 16-bit tensor cores; 512 on other chips
-
-_PROGRAM_LATENCY = 2500  # cycles to fill the pipeline and to drain the epilogue
-_STEP_LATENCY = 200  # the least that a step takes when no other program hides it
-_LAUNCH_LATENCY = 4000
 
 
 class Arithmetic(NamedTuple):
@@ -72,10 +60,8 @@ def _arithmetic(target: Target, dtype: torch.dtype, tf32: bool, portable: bytes 
 
 
 class Work(NamedTuple):
-    flops: int
     bytes: int
     results: int  # elements
-    channels: tuple[int, int]  # that it sums over, and that it gives
 
 
 class GemmTile(NamedTuple):
@@ -110,6 +96,7 @@ class GemmConfig(NamedTuple):
     splits: int = 1
     scatter: float = 1  # the bytes of the sectors that its stores touch, over the bytes stored
     may_split: bool = True
+    cycles: float = 0  # estimated
 
     @property
     def issued_flops(self) -> int:
@@ -193,40 +180,13 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, 
     return fitting(arithmetic, tiles)
 
 
-def _step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
-    tile = config.tile
-    rate = 64.0
-    if arithmetic.on_tensor_cores:
-        rate = _MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
-    multiply = tile.area * tile.k / rate * max(1, 0.5 + 32 / tile.n)  # a narrow dot waits for its operands
-    load = tile.loaded * arithmetic.itemsize / _L2_BYTES
-    # Pointers cost about 13 instructions for each 16 bytes, on four schedulers.
-    issue = 0 if config.box is not None else (50 * tile.warps + 13 * tile.loaded * arithmetic.itemsize / 512) / 4
-    return max(multiply, load, issue) + 0.25 * (min(multiply, load) + issue)
-
-
 def row_cycles(arithmetic: Arithmetic, columns: int, length: float) -> float:
     """What one row of a large result costs by pointers, if its reduction has this length."""
     return min(
-        _step_cycles(arithmetic, GemmConfig(tile, 1, 1))
+        time_model.step_cycles(arithmetic, GemmConfig(tile, 1, 1))
         * (ceil_div(columns, tile.n) * math.ceil(length / tile.k) / tile.m)
         for tile in pointer_tiles(arithmetic, 2**20, columns, math.ceil(length))
     )
-
-
-def cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
-    """Waves of programs against the traffic to memory, plus the price of a split."""
-    target, tile = arithmetic.target, config.tile
-    waves = ceil_div(config.tiles * config.splits, target.multiprocessors)
-    together = occupancy(arithmetic, config)[1]
-    stored = tile.area * (4 if config.splits > 1 else arithmetic.itemsize * config.scatter)
-    step = max(_step_cycles(arithmetic, config), _STEP_LATENCY / together)
-    chip = waves * (-(-config.steps // config.splits) * step + stored / _L2_BYTES + _PROGRAM_LATENCY / together)
-    memory = work.bytes / (DRAM_BYTES * target.multiprocessors)
-    total = max(chip, memory) + 0.25 * min(chip, memory)
-    if config.splits > 1:
-        total += _LAUNCH_LATENCY + 4 * config.splits * work.results / (2 * DRAM_BYTES * target.multiprocessors)
-    return total
 
 
 def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) -> Iterator[GemmConfig]:
@@ -244,25 +204,17 @@ def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) ->
             yield config._replace(splits=ceil_div(steps, ceil_div(steps, splits)))  # so that none is empty
 
 
-def _faults(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> int:
-    """How many gates the choice would fail. These outrank the model, which no timing has checked."""
-    regular = not any(count % 64 for count in work.channels)
-    wasteful = regular and config.issued_flops > gates.MOST_WASTE * work.flops
-    if gates.floor_seconds(work.flops, work.bytes) <= gates.LARGE_SECONDS:
-        return wasteful
-    idle = config.tiles * config.splits < gates.LEAST_FILL * arithmetic.target.multiprocessors
-    # Only descriptors and 128 accumulators in each thread leave a loop few instructions for its multiply-adds.
-    tile = config.tile
-    busy = config.box is None or tile.per_thread < 128 or (tile.dots > 1 and tile.n < 128)
-    bound = min(work.channels) >= 128 and gates.floor_seconds(work.flops, 0) > gates.floor_seconds(0, work.bytes)
-    return wasteful + idle + (busy and bound and arithmetic.tma)
-
-
 # Takes one of the candidates, which come best first by the model. `tuner` sets another for the length of a plan.
 picker: ContextVar[Callable[[list[GemmConfig]], GemmConfig]] = ContextVar("picker", default=lambda ranked: ranked[0])
 
 
 def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> GemmConfig:
-    candidates = [split for config in configs for split in with_splits(arithmetic, config, work.results)]
-    candidates.sort(key=lambda config: (_faults(arithmetic, config, work), cycles(arithmetic, config, work)))
+    """Rank by estimated time alone. Of two that tie, such as two single waves, the one that does less comes first."""
+    candidates = [
+        split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, occupancy(arithmetic, split)[1]))
+        for config in configs
+        for split in with_splits(arithmetic, config, work.results)
+    ]
+    target = arithmetic.target
+    candidates.sort(key=lambda each: (each.cycles + time_model.split_k_cycles(target, each, work), each.issued_flops))
     return picker.get()(candidates)

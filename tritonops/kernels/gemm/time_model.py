@@ -1,0 +1,71 @@
+"""An estimate of a launch's time, by which the planner ranks tiles. No figure here is a timing of ours."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from tritonops.geometry import ceil_div
+from tritonops.runtime import Plan, Target
+
+if TYPE_CHECKING:
+    from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, Work
+
+
+class Rates(NamedTuple):
+    """All the model's constants. They are an H100's, for one multiprocessor; times are in cycles."""
+
+    clock: float = 1.83e9  # at which NVIDIA states the card's peak
+    dram_bytes: float = 12.4  # a copy at 3.0 TB/s
+    l2_bytes: float = 47  # these two are what DeepGEMM's model assumes
+    shared_bytes: float = 128
+    plain_multiply_adds: float = 64  # without tensor cores: half of the lanes' peak
+    # These two are fitted to the matmuls of Triton's Gluon tutorial 07, at reductions of 16,384 and of 512.
+    exposed: float = 0.2  # the share of the shorter of two overlapping jobs that the longer does not hide
+    program_latency: float = 2300  # to fill the pipeline and to drain the epilogue
+    # These are guesses.
+    step_latency: float = 200  # the least that a step takes when no other program hides it
+    launch_latency: float = 4000
+
+
+RATES = Rates()
+_TENSOR_CORE_MULTIPLY_ADDS = {80: 1024, 90: 2048, 100: 2048}  # of 16-bit values, by compute capability; else 512
+
+
+def _overlapped(first: float, second: float) -> float:
+    return max(first, second) + RATES.exposed * min(first, second)
+
+
+def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
+    """One round of a main loop: its multiply-adds, beside its loads from L2 and the instructions that issue them."""
+    tile, rate = config.tile, RATES.plain_multiply_adds
+    if arithmetic.on_tensor_cores:
+        rate = _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
+    loaded = tile.loaded * arithmetic.itemsize
+    # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
+    read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize
+    multiply = max(tile.area * tile.k / rate, (loaded + read) / RATES.shared_bytes)
+    # Pointers cost about 13 instructions for each 16 bytes, on four schedulers.
+    issue = 0 if config.box is not None else (50 * tile.warps + 13 * loaded / 512) / 4
+    return max(_overlapped(multiply, loaded / RATES.l2_bytes), issue) + RATES.exposed * issue
+
+
+def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together: int) -> float:
+    """Waves of programs, of which `together` share a multiprocessor, beside the traffic to memory."""
+    multiprocessors = arithmetic.target.multiprocessors
+    stored = config.tile.area * (4 if config.splits > 1 else arithmetic.itemsize * config.scatter)
+    step = max(step_cycles(arithmetic, config), RATES.step_latency / together)
+    program = -(-config.steps // config.splits) * step + stored / RATES.l2_bytes + RATES.program_latency / together
+    waves = ceil_div(config.tiles * config.splits, multiprocessors)
+    return _overlapped(waves * program, work.bytes / (RATES.dram_bytes * multiprocessors))
+
+
+def split_k_cycles(target: Target, config: GemmConfig, work: Work) -> float:
+    """The launch that adds the partial sums. About half of those are still in L2."""
+    partials = 4 * config.splits * work.results
+    return (config.splits > 1) * (RATES.launch_latency + partials / (2 * RATES.dram_bytes * target.multiprocessors))
+
+
+def estimated_seconds(plan: Plan, target: Target) -> float:
+    """For any launch. One that is no GEMM takes the longer of its traffic and its arithmetic."""
+    streaming = max(plan.bytes / RATES.dram_bytes, plan.flops / 2 / RATES.plain_multiply_adds) / target.multiprocessors
+    return (RATES.launch_latency + (plan.cycles or streaming)) / RATES.clock
