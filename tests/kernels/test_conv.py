@@ -209,3 +209,31 @@ def test_a_card_before_sm_80_is_right_and_does_not_spill(dtype):
     with tritonops.dry_run(old) as launches:
         row.convolve(tritonops, *row.tensors(dtype, channels_last=True)[:2])
     assert gates.no_spills(*launches)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "stride", "pads", "splits"),
+    [
+        ((7, 9), (1, 1), (2, 2), ((0, 0), (0, 0)), 1),
+        ((8, 7), (1, 1), (3, 2), ((2, 0), (1, 1)), 2),
+        ((5, 9), (3, 1), (1, 2), ((1, 1), (3, 0)), 1),
+    ],
+)
+def test_the_one_program_with_a_tap_writes_every_phase(sizes, kernel, stride, pads, splits):
+    dgrad = Case(2, 1, 24, 128, sizes, kernel, stride, pads, (1, 1), None, torch.float16)
+    transposed = dataclasses.replace(dgrad, channels=128, filters=24, extras=(0, 1), epilogue=True)
+    with planned_as_large(lambda configs: configs[0]._replace(splits=splits)):
+        launches = dgrad.check() + transposed.check()
+        with on_kernels():
+            options = {"stride": stride, "padding": pads, "return_stats": True}
+            y, stats = tritonops.conv_transpose(*transposed.tensors(), randn(24, dtype=torch.float16), **options)
+    assert_close(stats, torch.stack(torch.var_mean(y.double(), (0, 2, 3), correction=0)[::-1]))
+    assert DEVICE == "cuda" or sum("all phases" in launch._plan.variant for launch in launches) == 2
+
+
+def test_a_strided_pointwise_dgrad_has_one_program_for_each_tile_of_useful_results():
+    (row,) = load_rows("resnet50.layer2.0.downsample")
+    with tritonops.dry_run("sm_90", compile=False) as launches:
+        row.prepare(tritonops, "dgrad", row.tensors(torch.bfloat16, channels_last=True))()
+    tile = launches[-1]._plan.arguments["BLOCK_M"] * launches[-1]._plan.arguments["BLOCK_N"]
+    assert launches[-1].grid == (128 * 28 * 28 * 256 // tile, 1)

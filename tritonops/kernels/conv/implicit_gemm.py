@@ -113,7 +113,9 @@ class ImplicitGemm(NamedTuple):
         traffic = self.operand_bytes + output.bytes
         variant = "dgrad" if self.dgrad else "fprop"
         variant += ", strided" * (max(conv.stride) > 1) + ", split" * (config.splits > 1)
-        variant += ", rounding" * any(arguments.get("ROUND", ()))
+        variant += ", rounding" * any(arguments.get("ROUND", ())) + ", all phases" * (
+            arguments.get("PHASE_COUNT", 1) > 1
+        )
         grid = (config.tiles, config.splits)
         return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)
 

@@ -54,6 +54,15 @@ def _taps_that_touch(taps: Taps, corner: tl.tuple, sizes: tl.tuple, axes: tl.tup
 
 
 @triton.jit
+def _phases_after_the_tap(count: tl.tensor, before: tl.tuple, PHASES: tl.constexpr) -> tl.tuple:
+    """For a filter of one tap: the phase that it reaches if `count` is 0, and each of the others as `count` grows."""
+    moves, phases = unravel_static(count, PHASES)[1:], ()
+    for a in tl.static_range(len(PHASES)):
+        phases += ((moves[a] + PHASES[a] - before[a] % PHASES[a]) % PHASES[a],)
+    return phases
+
+
+@triton.jit
 def conv_implicit_gemm_tma(
     y: tl.tensor,
     extras: Extras,
@@ -78,6 +87,8 @@ def conv_implicit_gemm_tma(
     SOURCES: tl.constexpr,
     BOX: tl.constexpr,
     SLICES: tl.constexpr,
+    PHASES: tl.constexpr,
+    PHASE_COUNT: tl.constexpr,
     PROGRAMS: tl.constexpr,
     PITCH: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
@@ -94,6 +105,8 @@ def conv_implicit_gemm_tma(
 
     The box is the dot's right operand, which the tensor cores read straight from shared memory. As the left one it
     would pass through registers. So the accumulator is the result's transpose.
+
+    In a strided 1×1 dgrad only one phase has a tap. Its program then also writes the other PHASES, whose sums are zero.
     """
     RANK: tl.constexpr = len(axes)
     sources = (source_0, source_1, source_2, source_3, source_4, source_5, source_6, source_7)
@@ -102,7 +115,10 @@ def conv_implicit_gemm_tma(
     box, corner = unravel(place[0], box_counts), ()
     for a in tl.static_range(RANK + 1):
         corner += (box[a] * BOX[a],)
-    taps = phase_taps(phases, decode_sizes(before, tl.int32), axes)
+    padding = decode_sizes(before, tl.int32)
+    if PHASE_COUNT > 1:
+        phases = _phases_after_the_tap(0, padding, PHASES)
+    taps = phase_taps(phases, padding, axes)
     taps = _taps_that_touch(taps, corner, decode_sizes(source_sizes, tl.int32), axes, BOX)
 
     limits = taps.count + (tl.cdiv(PITCH, BLOCK_K),)
@@ -126,16 +142,20 @@ def conv_implicit_gemm_tma(
             acc = tl.dot(filters, pixels.reshape(BLOCK_N, BLOCK_K).T, acc, input_precision=PRECISION)
             counters = advance(counters, limits)
 
-    tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * SLICES
+    first_tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * PHASE_COUNT
     column = first_channel + tl.arange(0, BLOCK_M)
-    channels, slices = (group * OUT_CHANNELS + column,), transposed_slices(acc, y, SLICES)
-    for s in tl.static_range(SLICES):
-        within, position = unravel_static(s * (BLOCK_N // SLICES) + tl.arange(0, BLOCK_N // SLICES), BOX)[1:], ()
-        for a in tl.static_range(RANK + 1):
-            position += (corner[a] + within[a],)
-        pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, tl.int32), axes)
-        at = TileIndex(pixel, mask, channels, column < OUT_CHANNELS)
-        apply_epilogue(slices[s], tile + s, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
+    for count in tl.range(PHASE_COUNT, disable_licm=True):
+        written = _phases_after_the_tap(count, padding, PHASES) if PHASE_COUNT > 1 else phases
+        slices = transposed_slices(acc, y, SLICES)
+        for s in tl.static_range(SLICES):
+            within, position = unravel_static(s * (BLOCK_N // SLICES) + tl.arange(0, BLOCK_N // SLICES), BOX)[1:], ()
+            for a in tl.static_range(RANK + 1):
+                position += (corner[a] + within[a],)
+            pixel, mask = place_in_result(position, written, decode_sizes(result_sizes, tl.int32), axes)
+            at = TileIndex(pixel, mask, (group * OUT_CHANNELS + column,), column < OUT_CHANNELS)
+            tile = (first_tile + count) * SLICES + s
+            apply_epilogue(slices[s], tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
+        acc = tl.zeros_like(acc)
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int) -> int:
@@ -147,6 +167,11 @@ def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: i
             first = max(ceil_div(-low - (edge - 1) * axis.jump, pace), 0)
             total += max(min(ceil_div(source_size - low, pace), ceil_div(positions, edge)) - first, 0)
     return total
+
+
+def _phases_of_a_program(gemm: ImplicitGemm) -> int:
+    """All of them, if only one has a tap."""
+    return math.prod(gemm.phases) if all(axis.kernel == 1 for axis in gemm.axes if axis.phases > 1) else 1
 
 
 def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
@@ -162,7 +187,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
         return []
     shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
     shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
-    sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases)
+    sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
     tiles = tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
@@ -175,6 +200,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
             steps = taps / math.prod(counts[1:]) / phases * ceil_div(gemm.pitch, block_k)
             count = math.prod(counts) * phases * conv.groups * ceil_div(gemm.out_channels, tile.m)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
+            scatter *= _phases_of_a_program(gemm)
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
             found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
     return found
@@ -182,7 +208,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
 
 def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     conv, tile, box = gemm.conv, config.tile, config.box or ()
-    channel_tiles = ceil_div(gemm.out_channels, tile.m)
+    channel_tiles, phase_count = ceil_div(gemm.out_channels, tile.m), _phases_of_a_program(gemm)
     major, taps, minor = gemm.weight_shape
     block: Ints = (tile.k, tile.m) if gemm.k_outer else (tile.m, tile.k)
     weight = TmaDescriptor([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
@@ -193,8 +219,11 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
         "SOURCES": tma.descriptor_count(gemm.axes),
         "BOX": box,
         "SLICES": output.slices(tile.per_thread),
-        "PROGRAMS": (*gemm.phases, conv.groups, channel_tiles),
+        "PHASES": gemm.phases,
+        "PHASE_COUNT": phase_count,
+        "PROGRAMS": (*(gemm.phases if phase_count == 1 else [1] * conv.rank), conv.groups, channel_tiles),
         "INDEX": index_type(output.reach + box[0] * max(output.y.strides[0], (output.residual or output.y).strides[0])),
     }
     main = gemm.launch_plan(conv_implicit_gemm_tma, config, output, arguments)
-    return MainLaunch(main, config.tiles // (conv.groups * channel_tiles) * arguments["SLICES"], (sources, (weight,)))
+    row_tiles = config.tiles // (conv.groups * channel_tiles) * phase_count * arguments["SLICES"]
+    return MainLaunch(main, row_tiles, (sources, (weight,)))

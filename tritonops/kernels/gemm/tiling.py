@@ -94,7 +94,7 @@ class GemmConfig(NamedTuple):
     steps: float  # of one tile's reduction, on average
     box: Ints | None = None  # None for pointers; else TMA, with a box of these many pixels on each axis
     splits: int = 1
-    scatter: float = 1  # the bytes of the sectors that its stores touch, over the bytes stored
+    scatter: float = 1  # the bytes of the sectors that its stores touch, over those of one tile
     may_split: bool = True
     cycles: float = 0  # estimated
 
