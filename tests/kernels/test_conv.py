@@ -12,6 +12,7 @@ import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
+from tritonops.kernels.conv.depth_to_space import PixelPairs
 from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import matmul_plan, tiling
 from tritonops.offline import gates
@@ -70,9 +71,11 @@ def check_with_the_plans_of(row, case):
         return same[0]._replace(splits=min(model.splits, 2))
 
     few = dataclasses.replace(TARGETS[case.target], multiprocessors=1)  # so that a small matmul is persistent too
+    is_huge = gates.floor_seconds(row.flops, row.bytes(torch.bfloat16)) > gates.LARGE_SECONDS
     descriptors = any(choice.box is not None for choice in chosen)
     with (
         planned_as_large(pick),
+        mock.patch.object(PixelPairs, "of", PixelPairs.of if is_huge else lambda *_: None),
         mock.patch.dict(TARGETS, {case.target: few}),
         mock.patch.object(matmul_plan, "_WORTH_TMA", 1 if descriptors else 2**62),
     ):

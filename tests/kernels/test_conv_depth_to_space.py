@@ -1,5 +1,6 @@
 """Results with few channels, computed a block of neighbouring pixels at a time."""
 
+import copy
 import dataclasses
 import math
 import random
@@ -9,8 +10,8 @@ import pytest
 import torch
 
 import tritonops
-from benchmarks.shapes import load_rows
-from tests.harness import assert_close, on_kernels
+from benchmarks.shapes import PASSES, load_rows
+from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, planned_as_large, random_case
 from tritonops.kernels.conv import depth_to_space
 from tritonops.offline.modes import dry_run
@@ -50,3 +51,54 @@ def test_the_dgrad_of_a_stem_loads_its_gradient_a_few_times():
     channels = main.arguments["BLOCK_M" if "BOX" in main.arguments else "BLOCK_N"]
     loaded = main.issued_flops / 2 / channels
     assert loaded < 7 * torch.Size(row.shapes[2]).numel()  # one pixel at a time, it is once for each of 49 taps
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 40))]
+)
+def test_random_geometry_with_32_channels_in_pairs_of_pixels(seed):
+    rng = random.Random(seed)
+    while True:
+        case = dataclasses.replace(random_case(rng), groups=1, channels=32, filters=rng.choice([24, 32]))
+        case = dataclasses.replace(case, dtype=torch.float16, channels_last=True, target="sm_90", batch=1)
+        width = (case.sizes[-1] + sum(case.pads[-1]) - case.kernel[-1]) // case.stride[-1] + 1
+        suits = max(case.dilation) == 1 and math.prod(case.stride) <= 4 and case.kernel[-1] > case.stride[-1]
+        if suits and case.extras is None and len(case.kernel) < 4 and width in range(2, 99, 2):
+            break
+    with planned_as_large(rng.choice):
+        launches = case.check()
+    assert is_depth_to_space(launches)
+    assert any(launch._plan.arguments.get("FILTERS") == 2 * case.filters for launch in launches)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_pairs_of_pixels_make_a_norms_statistics_and_sums(splits):
+    blocks = torch.nn.Sequential(*(tritonops.nn.ConvNormAct(32, 32, 3, padding=1) for _ in range(2))).to(DEVICE)
+    steps = [
+        torch.nn.Sequential(copy.deepcopy(each.conv), copy.deepcopy(each.norm), torch.nn.ReLU()) for each in blocks
+    ]
+    exact = torch.nn.Sequential(*steps).cpu().double()
+    x, dy = (randn(2, 32, 3, 6, channels_last=True) for _ in range(2))
+    exact(x.cpu().double()).backward(dy.cpu().double())
+    with (
+        torch.backends.cudnn.flags(allow_tf32=True),
+        planned_as_large(lambda configs: configs[0]._replace(splits=splits)),
+        on_kernels() as launches,
+    ):
+        tritonops.optimize(blocks)(x).backward(dy)
+    epilogues = [launch._plan.arguments.get("epilogue") for launch in launches]
+    assert {bool(each.DACT) for each in epilogues if each and each.PIXELS == 2} == {False, True}
+    for ours, theirs in zip(blocks.parameters(), exact.parameters(), strict=True):
+        # A GPU really computes in TF32.
+        assert (ours.grad.cpu() - theirs.grad).norm() < (5e-2 if DEVICE == "cuda" else 1e-5) * theirs.grad.norm()
+
+
+def test_a_32_channel_layer_wastes_a_third_and_no_pass_on_its_result():
+    row = load_rows("mlperf_unet3d.32")[0]
+    for which in PASSES:
+        with dry_run("sm_90", compile=False):
+            run = row.prepare(tritonops, which, row.tensors(torch.bfloat16, channels_last=True))
+            with tritonops.record() as launches:
+                run()
+        assert sum(launch._plan.issued_flops for launch in launches) <= 1.35 * row.flops
+        assert sum(launch.bytes for launch in launches) < 1.1 * row.bytes(torch.bfloat16)

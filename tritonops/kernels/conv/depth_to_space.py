@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import triton
 import triton.language as tl
@@ -26,6 +26,7 @@ from tritonops.kernels.common.indexing import (
     offset_of,
     unravel_static,
 )
+from tritonops.kernels.common.views import narrowed, split_axis
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.packing import Packing, Rewritten
 from tritonops.kernels.conv.problem import ConvProblem
@@ -109,8 +110,7 @@ class DepthToSpace(Packing):
             return None
         candidates = []
         for counts in itertools.product((1, 2, 4, 8), repeat=conv.rank):
-            axes = zip(conv.kernel, conv.stride, conv.before, counts, strict=True)
-            block = cls._of_axes(real, tuple(BlockAxis.of(*axis, dgrad) for axis in axes))
+            block = cls._in_blocks(real, counts)
             dense = block.dense
             fits = dense.filters <= _MOST_CHANNELS and 2 * dense.weight_bytes <= tiling.PARTIAL_SUM_BYTES
             if fits and math.prod(dense.stride) <= MOST_DESCRIPTORS:
@@ -122,8 +122,10 @@ class DepthToSpace(Packing):
         return best if best and _LEAST_GAIN * best.cycles < as_it_is else None
 
     @classmethod
-    def _of_axes(cls, real: ImplicitGemm, block_axes: tuple[BlockAxis, ...]) -> DepthToSpace:
+    def _in_blocks(cls, real: ImplicitGemm, counts: Ints) -> Self:
         conv = real.conv
+        axes = zip(conv.kernel, conv.stride, conv.before, counts, strict=True)
+        block_axes = tuple(BlockAxis.of(*axis, real.dgrad) for axis in axes)
         pixels, _, _, _, kernel, stride, before = zip(*block_axes, strict=True)
         filters = round_up(math.prod(pixels) * real.out_channels, 8)  # so that stores are wide
         blocks = tuple(map(ceil_div, real.sizes, pixels))
@@ -174,3 +176,41 @@ class DepthToSpace(Packing):
             return Terms(partials._replace(shape=shape, strides=strides), block=self.block)
 
         return gemm.result_shape, pixels_back
+
+
+class PixelPairs(DepthToSpace):
+    """32 channels fill half of a TMA tile, so two neighbours along the last axis make one pixel of 64.
+
+    Channels-last, those are the same memory, so no pass has to put them in their places. This serves wgrad too.
+    """
+
+    @classmethod
+    def of(cls, conv: ConvProblem, dgrad: bool, *results: Spec | None) -> PixelPairs | None:
+        real = ImplicitGemm.of(conv, dgrad)
+        plain = conv.groups == max(*conv.dilation, *real.phases) == 1 and conv.arithmetic.tma and conv.is_huge
+        shares_loads = conv.kernel[-1] > conv.stride[-1] and 2 * math.prod(conv.stride) <= MOST_DESCRIPTORS
+        fits = real.out_channels in (24, 32) and real.in_channels % 8 == 0 and real.sizes[-1] % 2 == 0
+        adjacent = all(spec.strides[-2:] == (real.out_channels, 1) for spec in results if spec)
+        if not (plain and shares_loads and fits and adjacent):
+            return None
+        return cls._in_blocks(real, (*[1] * (conv.rank - 1), 2))
+
+    def output(self, output: Output) -> Output:
+        def paired(spec: Spec) -> Spec:
+            *outer, width, channels = spec.shape
+            return spec._replace(
+                shape=(*outer, width // 2, 2 * channels), strides=(*spec.strides[:-2], 2 * channels, 1)
+            )
+
+        return output.viewed(paired)._replace(pixels=2)
+
+    def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
+        return None
+
+    def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
+        def both_copies(partials: Spec) -> Terms:
+            terms = narrowed(split_axis(partials, 1, (2, self.asked.filters)), -2, self.asked.kernel[-1])
+            split, pixel, *rest = terms.strides
+            return Terms(terms._replace(strides=(split, pixel + self.asked.stride[-1] * rest[-2], *rest)))
+
+        return output, (self.dense_weight_shape, both_copies)

@@ -1,6 +1,6 @@
 """How the operands of a convolution become those of a dense one, in channels-last (NHWC) order with no gaps.
 
-Most need at most a transposing copy. Three kinds here, and a fourth in `depth_to_space`, are better solved as another
+Most need at most a transposing copy. Three kinds here, and two in `depth_to_space`, are better solved as another
 convolution than the one asked for.
 Specs here have their channels last: (batch, sizes..., channels) and (filters, taps..., channels).
 """
@@ -55,6 +55,10 @@ class Packing:
 
     def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
         return self._repack(self._grouped_weight(spec, gemm), gemm.weight_shape[2], always=to_round)
+
+    def output(self, output: Output) -> Output:
+        """As the epilogue of fprop or dgrad sees it."""
+        return output
 
     def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         """None if the dense convolution's y or dx is the one asked for."""

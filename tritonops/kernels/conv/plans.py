@@ -15,7 +15,7 @@ from tritonops.kernels.conv import (
     wgrad_pointers,
     wgrad_tma,
 )
-from tritonops.kernels.conv.depth_to_space import DepthToSpace
+from tritonops.kernels.conv.depth_to_space import DepthToSpace, PixelPairs
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm import tiling
@@ -60,9 +60,9 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     if packing is None:
         return depthwise.plan(conv, source, weight, output, dgrad)
     if packing.dense is conv:
-        packing = DepthToSpace.of(conv, dgrad) or packing
+        packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, output.residual) or packing
 
-    gemm = packing.gemm(dgrad)
+    gemm, output = packing.gemm(dgrad), packing.output(output)
     rewritten = packing.result(output, gemm)
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
     configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma.configs(gemm, written)
@@ -88,6 +88,8 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
     packing = packing_for(conv)
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)
+    if packing.dense is conv and conv.arithmetic.itemsize == 2:
+        packing = PixelPairs.of(conv, False) or packing
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     config = _choose(dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), Work(dense.bytes, size))

@@ -54,7 +54,8 @@ class Epilogue(NamedTuple):
     # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
     DACT: Any
-    CHANNELS: Any  # read only for statistics and sums
+    CHANNELS: Any  # read only for statistics, for sums, and with several PIXELS
+    PIXELS: Any
     ACTIVATION: Any
 
 
@@ -71,6 +72,7 @@ class Output(NamedTuple):
     dact_reads: int = 0  # tensors like y
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
+    pixels: int = 1  # whose channels lie side by side along the last axis
 
     @property
     def reach(self) -> int:
@@ -107,7 +109,8 @@ class Output(NamedTuple):
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        fixed = eps, self.dact_reads > 0, self.y.shape[-1] if self.reduces else 0, self.activation
+        channels = self.y.shape[-1] // self.pixels if self.reduces or self.pixels > 1 else 0
+        fixed = eps, self.dact_reads > 0, channels, self.pixels, self.activation
         return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
 
 
@@ -124,12 +127,11 @@ def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _norm_terms(norm: tl.tuple, epilogue: Epilogue, at: TileIndex, DTYPE: tl.constexpr) -> tl.tuple:
+def _norm_terms(norm: tl.tuple, epilogue: Epilogue, channel: Block, DTYPE: tl.constexpr) -> tl.tuple:
     """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
-    column = Block(at.columns[len(at.columns) - 1], at.column_mask, at.columns)
-    mean, var = load_stats(norm, epilogue.norm_steps, column, 1, DTYPE)
+    mean, var = load_stats(norm, epilogue.norm_steps, channel, 1, DTYPE)
     eps = tl.full((), epilogue.EPS, DTYPE)
-    gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, column, var, eps, None, False)
+    gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, channel, var, eps, None, False)
     return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
 
 
@@ -138,6 +140,7 @@ def _forward_epilogue(
     z: tl.tensor,
     tile: tl.tensor,
     at: TileIndex,
+    channel: Block,
     y: tl.tensor,
     extras: Extras,
     scalars: tl.tuple,
@@ -145,14 +148,12 @@ def _forward_epilogue(
     INDEX: tl.constexpr,
 ) -> None:
     alpha, beta, slope = scalars
-    _, row_mask, columns, column_mask = at
-    channel = columns[len(columns) - 1]
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
     if extras.bias is not None:
-        z += tl.load(extras.bias + channel.to(INDEX) * epilogue.bias_stride, column_mask, other=0).to(z.dtype)[None, :]
+        z += tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(z.dtype)[None, :]
     if epilogue.EPS is not None:
-        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, at, z.dtype)
+        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, channel, z.dtype)
         z = z * factor + (shift - mean * factor)
     if extras.residual is not None:
         residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
@@ -163,8 +164,8 @@ def _forward_epilogue(
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
     if extras.welford is not None:  # of y as it is stored, after rounding
-        welford = tile_welford(result.to(z.dtype), row_mask)
-        store_welford(extras.welford, tile, welford, channel, column_mask, epilogue.CHANNELS)
+        welford = tile_welford(result.to(z.dtype), at.row_mask)
+        store_welford(extras.welford, tile, welford, channel.ids, channel.mask, epilogue.CHANNELS)
 
 
 @triton.jit
@@ -172,6 +173,7 @@ def _dact_epilogue(
     grad: tl.tensor,
     tile: tl.tensor,
     at: TileIndex,
+    channel: Block,
     y: tl.tensor,
     extras: Extras,
     slope: tl.tensor,
@@ -184,8 +186,7 @@ def _dact_epilogue(
     """
     STORED: tl.constexpr = y.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
-    _, row_mask, columns, column_mask = at
-    dact, channel = extras.dact, columns[len(columns) - 1]
+    dact = extras.dact
     grad = grad.to(STORED)
     if extras.residual is not None:
         grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
@@ -193,17 +194,17 @@ def _dact_epilogue(
         saved = load_tile(dact.saved, epilogue.y, at, INDEX)
         grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
     if dact.unnormalized is not None:
-        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, at, WIDE)
+        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, channel, WIDE)
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - mean
         if dact.saved is None:
             grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
     store_tile(y, epilogue.y, grad, at, INDEX)
     if dact.bias_sums is not None:
-        terms = tl.where(row_mask[:, None], grad, 0).to(WIDE)
-        part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel
+        terms = tl.where(at.row_mask[:, None], grad, 0).to(WIDE)
+        part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel.ids
         if dact.scale_sums is not None:
-            tl.store(dact.scale_sums + part, tl.sum(terms * centered, 0) * rstd, column_mask)
-        tl.store(dact.bias_sums + part, tl.sum(terms, 0), column_mask)
+            tl.store(dact.scale_sums + part, tl.sum(terms * centered, 0) * rstd, channel.mask)
+        tl.store(dact.bias_sums + part, tl.sum(terms, 0), channel.mask)
 
 
 @triton.jit
@@ -223,7 +224,11 @@ def apply_epilogue(
     every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
+    column = at.columns[len(at.columns) - 1]
+    if epilogue.PIXELS > 1:  # each of them counts as a tile of its own
+        tile, column = tile * epilogue.PIXELS + column // epilogue.CHANNELS, column % epilogue.CHANNELS
+    channel = Block(column, at.column_mask, (column,))
     if epilogue.DACT:
-        _dact_epilogue(acc, tile, at, y, extras, scalars[2], epilogue, INDEX)
+        _dact_epilogue(acc, tile, at, channel, y, extras, scalars[2], epilogue, INDEX)
     else:
-        _forward_epilogue(acc, tile, at, y, extras, scalars, epilogue, INDEX)
+        _forward_epilogue(acc, tile, at, channel, y, extras, scalars, epilogue, INDEX)

@@ -139,7 +139,8 @@ def plan_gemm(
     to read the caller's result from that.
     """
     if splits == 1 and not rewritten:
-        return GemmPlan(plan_main(output), repacks)
+        main = plan_main(output)
+        return GemmPlan(main._replace(row_tiles=main.row_tiles * output.pixels), repacks)
     shape, unpack = rewritten or (output.y.shape, Terms)
     one = contiguous(shape, accumulator_dtype(output.y.dtype))
     terms = unpack(with_axis(one, 0, splits, one.numel))
@@ -148,4 +149,5 @@ def plan_gemm(
         terms = terms._replace(spec=terms.spec._replace(dtype=one.dtype))
     main = plan_main(Output(one, split_stride=one.numel, splits=splits))
     reduction, row_tiles = plan_split_k_reduction(target, output, terms)
-    return GemmPlan(main._replace(row_tiles=row_tiles), repacks, contiguous((splits, *shape), one.dtype), reduction)
+    main = main._replace(row_tiles=row_tiles * output.pixels)
+    return GemmPlan(main, repacks, contiguous((splits, *shape), one.dtype), reduction)
