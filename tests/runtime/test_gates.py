@@ -92,6 +92,15 @@ def test_no_race_fails_where_the_left_operand_passes_through_registers(reshape):
     assert bool(hazards.overwritten_operands(sass.instructions(launches[0].kernel))) == reshape
 
 
+def test_no_race_fails_on_a_dependent_launch_that_does_not_wait():
+    x = torch.empty(64, 32, 32, 32, requires_grad=True)
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.batch_norm(x, None, None, training=True).backward(x)
+        launch(Plan(planted_copy, (2,), {"stride": 1, "READS": 1, "launch_pdl": True}, bytes=0), x, x)
+    *ours, planted = [each for each in launches if each.kernel.metadata.launch_pdl]
+    assert len(ours) == 5 and all(map(gates.no_race, ours)) and not gates.no_race(planted)
+
+
 def loop_of(*lines):
     parsed = [line.partition(" ") for line in (*lines, "BRA P0, 0x0", "EXIT")]
     return [sass.Instruction(16 * n, opcode, operands, False) for n, (opcode, _, operands) in enumerate(parsed)]

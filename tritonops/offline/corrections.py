@@ -147,6 +147,8 @@ def correct_builder(patches: Patches) -> None:
     patches.set(builder, "create_maxnumf", lambda left, right: builder.binary_op(left, right, np.fmax))
     patches.wrap(stock.ReduceOps, "sum", _sum)
     patches.wrap(stock, "_implicit_cvt", _argument)
+    for name in ("gdc_wait", "gdc_launch_dependents"):  # here a launch has ended before the next begins
+        patches.set(tl.extra.cuda, name, lambda: None)
     for name, function in _LIBDEVICE.items():
         patches.set(libdevice, name, functools.partial(_call_libdevice, function))
 

@@ -97,12 +97,15 @@ def overlapped(launch: Launch) -> Verdict:
 
 
 def no_race(launch: Launch) -> Verdict:
-    """On sm_90, nothing overwrites an operand of a matmul in flight, in registers or in shared memory."""
+    """On sm_90, nothing overwrites an operand of a matmul in flight, in registers or in shared memory.
+
+    And a dependent launch touches no memory before it has waited for the kernel before it.
+    """
     kernel = launch.kernel
-    if "wgmma" not in kernel.asm["ptx"]:
-        return Verdict(True, 0, "races")
     code = sass.instructions(kernel)
     races = len(hazards.overwritten_operands(code))
+    if kernel.metadata.launch_pdl:
+        races += len(hazards.accesses_before_the_wait(code))
     if kernel.metadata.num_warps > 4:
         races += len(hazards.early_refills(code))
     # A matmul that stays in flight holds a buffer of its own. Triton once gave too few to a tile that feeds two dots.

@@ -52,6 +52,12 @@ def overwritten_operands(code: Code) -> set[Instruction]:
     return found
 
 
+def accesses_before_the_wait(code: Code) -> set[Instruction]:
+    """The accesses to global memory that a dependent launch can make while the kernel before it still runs."""
+    reached = _reached(code, 0, lambda line, _: None if line.name == "ACQBULK" and not line.predicated else 0)
+    return {line for line in reached if line.access_bytes}
+
+
 def early_refills(code: Code) -> set[Instruction]:
     """The copies into shared memory that follow a wait with no barrier between.
 

@@ -26,7 +26,7 @@ from tritonops.offline.sanitizer import Sanitizer
 from tritonops.runtime.plans import Plan, Traffic
 
 _JIT_METHODS = {name: member for name, member in vars(tl.tensor).items() if isinstance(member, JITFunction)}
-_LAUNCH_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion"})
+_LAUNCH_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "launch_pdl"})
 
 
 @functools.cache

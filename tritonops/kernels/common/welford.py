@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div, next_power_of_2
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type
 from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
 
@@ -71,11 +72,13 @@ def welford_merge_kernel(
     channels: tl.tensor,
     GROUP: tl.constexpr,
     FINAL: tl.constexpr,
+    PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`."""
+    wait_for_previous_kernel(PDL)
     parts, parts_per_program = decode_sizes(sizes, INDEX)
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     channel_mask = channel < channels
@@ -121,6 +124,7 @@ def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> 
         "BLOCK_PARTS": block_parts,
         "BLOCK_CHANNELS": block_channels,
         "num_warps": 8,
+        **dependent_launch(target),
     }
     return Plan(
         welford_merge_kernel,

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
 from tritonops.kernels.common.indexing import (
     decode_sizes,
     decode_strides,
@@ -64,9 +65,11 @@ def split_k_reduce_kernel(
     TERMS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One [BLOCK_M, BLOCK_N] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
+    wait_for_previous_kernel(PDL)
     partial_width, width = decode_strides(widths, INDEX)
     term_count, row_count = decode_sizes(counts, INDEX)
     row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
@@ -115,6 +118,7 @@ def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tup
         "BLOCK_M": rows,
         "BLOCK_N": columns,
         "INDEX": index_type(output.reach, partials.span + terms * partials.strides[0]),
+        **dependent_launch(target),
     }
     row_tiles = ceil_div(row_count, rows)
     grid = (row_tiles * ceil_div(width, columns),)

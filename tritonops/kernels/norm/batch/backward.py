@@ -19,6 +19,7 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import times_derivative
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
@@ -136,6 +137,7 @@ def batch_norm_backward_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
+    PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -145,6 +147,7 @@ def batch_norm_backward_kernel(
     With SUM it writes its part of the sums. With PULL, dx includes the terms that come through the statistics, from
     the finished `sums`; or from its own if it has SUM too, and so all the rows.
     """
+    wait_for_previous_kernel(PDL)
     DTYPE: tl.constexpr = tl.float64 if grad.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     width = length(columns, INDEX)
@@ -196,7 +199,7 @@ def sweep_plan(
         view.arguments(tile)
         | form.arguments(view.specs["grad"])
         | flags
-        | {"steps": encode_steps(strides), "splits": encode_sizes([splits])},
+        | {"steps": encode_steps(strides), "splits": encode_sizes([splits]), **dependent_launch(target)},
         bytes=view.bytes + reread,
         flops=(4 * sums + 5) * view.numel,
         variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import activate
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
@@ -54,11 +55,13 @@ def batch_norm_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
+    PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all."""
+    wait_for_previous_kernel(PDL)
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     if MEASURE:
@@ -129,7 +132,9 @@ def _plans(
     normalize = Plan(
         batch_norm_kernel,
         (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
-        view.arguments(tile) | form.arguments(x) | {"steps": encode_steps(strides), "MEASURE": in_one},
+        view.arguments(tile)
+        | form.arguments(x)
+        | {"steps": encode_steps(strides), "MEASURE": in_one, **dependent_launch(target)},
         bytes=view.bytes + x.bytes * in_one,
         flops=(4 + 4 * in_one) * view.numel,
         variant=f"{form.variant} {view.variant}{' measuring' * in_one}",
