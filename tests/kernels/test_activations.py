@@ -8,7 +8,7 @@ import tritonops
 from tests.harness import DEVICE, on_kernels
 
 
-@pytest.mark.parametrize("name", ["gelu", "silu", "sigmoid", "hardswish", "relu6"])
+@pytest.mark.parametrize("name", ["gelu", "silu", "sigmoid", "tanh", "hardswish", "relu6"])
 def test_values_and_slopes_keep_the_accuracy_of_float32(name):
     far = torch.logspace(-30, 18, 2000)
     exact = torch.cat([torch.linspace(-12, 12, 50_000), far, -far]).double().requires_grad_()

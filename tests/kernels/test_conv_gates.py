@@ -73,7 +73,7 @@ def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, target, fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "silu", "tanh"])
 @pytest.mark.parametrize("name", ["resnet50.layer2.1.conv2", "resnet50.layer3.1.conv3"])
 def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activation):
     (row,) = load_rows(name)
@@ -82,6 +82,14 @@ def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activa
         tritonops.conv(x, weight.requires_grad_(), x.new_empty(row.c_out), padding=row.padding, activation=activation)
     (launch,) = launches
     assert gates.no_spills(launch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["dact", "dact with a skip"])
+@pytest.mark.parametrize("channels", [80, 112])
+def test_a_dgrad_that_makes_the_sums_of_a_norm_without_an_activation_does_not_spill(channels, form):
+    row = Row("unseen", "", 128, channels, 6 * channels, (14, 14), (1, 1), (1, 1), (0, 0), (1, 1))
+    assert all(map(gates.no_spills, compile_form(row, form, activation=None)))
 
 
 @pytest.mark.slow

@@ -30,6 +30,8 @@ _LOG2_TAIL = tl.constexpr(
         -1.0,
     )
 )
+# tanh(z) / z − 1 for |z| < 0.6, from the 8th power of z down to the 2nd. It is a minimax fit.
+_TANH_NEAR_ZERO = tl.constexpr((0.015640471, -0.0522311, 0.1331352, -0.33332622))
 
 
 @triton.jit
@@ -68,6 +70,19 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tanh(z: tl.tensor) -> tl.tensor:
+    """libdevice's has a branch for each value, which leaves an epilogue no room in its registers."""
+    if z.dtype.is_fp64():
+        t = libdevice.tanh(z)
+    else:
+        square, series = z * z, _TANH_NEAR_ZERO[0]
+        for power in tl.static_range(1, 4):
+            series = series * square + _TANH_NEAR_ZERO[power]
+        t = tl.where(square < 0.36, z * (series * square + 1), 2 / (1 + _exp(z, -2.0)) - 1)
+    return t
+
+
+@triton.jit
 def _clamp_0_6(z: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(z, 0.0, tl.PropagateNan.ALL), 6.0, tl.PropagateNan.ALL)
 
@@ -88,7 +103,7 @@ def activate(z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "sigmoid":
         z = sigmoid(z)
     elif NAME == "tanh":
-        z = libdevice.tanh(z)
+        z = _tanh(z)
     elif NAME == "hardswish":
         z = z * _clamp_0_6(z + 3) * (1 / 6)
     return z
@@ -112,7 +127,7 @@ def times_derivative(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, NAME: tl.c
         s = sigmoid(z)
         grad *= s * (1 - s)
     elif NAME == "tanh":
-        t = libdevice.tanh(z)
+        t = _tanh(z)
         grad *= 1 - t * t
     elif NAME == "hardswish":
         grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
@@ -130,7 +145,7 @@ def second_derivative(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         s = sigmoid(z)
         curvature = s * (1 - s) * (1 - 2 * s)
     elif NAME == "tanh":
-        t = libdevice.tanh(z)
+        t = _tanh(z)
         curvature = -2 * t * (1 - t * t)
     elif NAME == "hardswish":
         curvature = ((z > -3) & (z < 3)).to(z.dtype) * (1 / 3)

@@ -126,6 +126,9 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
             tiles = [tile for tile in tiles if tile.m <= 128]
+        if output.dact_reads and output.reduces and not output.activation:
+            # Nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
+            tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
     configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
     traffic = a.bytes + b.bytes + output.bytes
