@@ -13,12 +13,12 @@ from tritonops.runtime import Target
 
 
 def dependent_launch(target: Target) -> dict[str, bool]:
-    """The launch arguments of a kernel that calls `wait_for_previous_kernel` before it touches memory."""
+    """The launch arguments of a kernel that calls `wait_for_predecessor` before it touches memory."""
     return {"PDL": True, "launch_pdl": True} if target.capability >= 90 else {"PDL": False}
 
 
 @triton.jit
-def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
+def wait_for_predecessor(PDL: tl.constexpr) -> None:
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()  # only now, so that the next kernel never overlaps the previous one

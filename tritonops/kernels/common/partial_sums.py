@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type
 from tritonops.kernels.common.welford import PARTS_PER_PROGRAM, merge_tile
 from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
@@ -56,7 +56,7 @@ def partial_sums_kernel(
     It also clears `zeros`, which spares a gradient that is known to vanish a launch of its own.
     A second grid axis shares out the parts, and each share fills a row of `apart`.
     """
-    wait_for_previous_kernel(PDL)
+    wait_for_predecessor(PDL)
     parts = decode_sizes(sizes, INDEX)[0]
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     channel_mask = channel < channels

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div, next_power_of_2
-from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes, index_type
 from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
 
@@ -78,7 +78,7 @@ def welford_merge_kernel(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`."""
-    wait_for_previous_kernel(PDL)
+    wait_for_predecessor(PDL)
     parts, parts_per_program = decode_sizes(sizes, INDEX)
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     channel_mask = channel < channels

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
-from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import (
     decode_sizes,
     decode_strides,
@@ -69,7 +69,7 @@ def split_k_reduce_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One [BLOCK_M, BLOCK_N] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
-    wait_for_previous_kernel(PDL)
+    wait_for_predecessor(PDL)
     partial_width, width = decode_strides(widths, INDEX)
     term_count, row_count = decode_sizes(counts, INDEX)
     row_tile, column_tile = unravel(tl.program_id(0), column_tiles)

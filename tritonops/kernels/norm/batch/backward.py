@@ -19,7 +19,7 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import times_derivative
-from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
@@ -147,7 +147,7 @@ def batch_norm_backward_kernel(
     With SUM it writes its part of the sums. With PULL, dx includes the terms that come through the statistics, from
     the finished `sums`; or from its own if it has SUM too, and so all the rows.
     """
-    wait_for_previous_kernel(PDL)
+    wait_for_predecessor(PDL)
     DTYPE: tl.constexpr = tl.float64 if grad.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     width = length(columns, INDEX)

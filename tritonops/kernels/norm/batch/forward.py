@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import activate
-from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_previous_kernel
+from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
@@ -61,7 +61,7 @@ def batch_norm_kernel(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all."""
-    wait_for_previous_kernel(PDL)
+    wait_for_predecessor(PDL)
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     if MEASURE:
