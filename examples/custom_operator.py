@@ -7,16 +7,16 @@ import tritonops
 from tritonops import onnx_import
 
 
-@onnx_import.register("QuickGelu", domain="com.microsoft")
+@onnx_import.register("QuickGelu", domain="com.example")
 def quick_gelu(x: torch.Tensor, *, alpha: float = 1.702) -> torch.Tensor:
     return tritonops.mul(x, tritonops.sigmoid(tritonops.mul(x, alpha)))
 
 
 MODEL = """
-<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+<ir_version: 10, opset_import: ["" : 18, "com.example" : 1]>
 example (float[batch, 2] x) => (float[batch, 2] y) <float[2, 2] weight = {1, 2, 3, 4}> {
     product = MatMul (x, weight)
-    y = com.microsoft.QuickGelu <alpha = 1.5> (product)
+    y = com.example.QuickGelu <alpha = 1.5> (product)
 }
 """
 

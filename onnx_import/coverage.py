@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 import onnx
 
 from tritonops.onnx_import import registry
@@ -26,6 +28,16 @@ spatial axes of an image runs on the pooling kernel.
 | Operator | Opsets | Runs on |
 |---|---|---|"""
 
+_FOOTER = """\
+## Written by onnxruntime
+
+These operators of the domain `com.microsoft` are expanded into standard ones, which run as the table says. So is
+SimplifiedLayerNormalization, which onnxruntime writes in ONNX's own domain.
+[Importing ONNX](onnx.md#files-from-onnxruntime) has their limits.
+
+{operators}
+"""
+
 
 def _place(op_type: str, opset: int) -> str | None:
     schema, handler = registry.find_schema("", op_type, opset), registry.find_handler("", op_type, opset)
@@ -44,7 +56,9 @@ def operator_table() -> str:
             lines.append(f"| {op_type} | {span} | {places[max(places)]} |")
         else:
             missing.append(op_type)
-    return "\n".join([*lines, "", f"Not supported: {', '.join(missing)}.", ""])
+    defined = sorted(op_type for domain, op_type in registry._HANDLERS if domain == registry.MICROSOFT)
+    footer = _FOOTER.format(operators=textwrap.fill(", ".join(defined) + ".", 120))
+    return "\n".join([*lines, "", f"Not supported: {', '.join(missing)}.", "", footer])
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Place = Literal["kernels", "torch", "host"]
 Form = Literal["tensor", "scalar", "list"]
 
+MICROSOFT = "com.microsoft"
+
 
 @dataclass(frozen=True)
 class Handler:
@@ -32,6 +34,7 @@ class Handler:
     since: int
     lowers: bool
     place: Place
+    defines: bool = False  # It gets a `Body` first, and writes the node as standard operators.
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -78,9 +81,11 @@ def _options(annotation: Any) -> tuple[Any, ...]:
 _HANDLERS: dict[tuple[str, str], list[Handler]] = {}
 
 
-def _decorator(domain: str, op_type: str, since: int, lowers: bool, place: Place) -> Callable[[Function], Function]:
+def _decorator(
+    domain: str, op_type: str, since: int, lowers: bool, place: Place, defines: bool = False
+) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
-        _HANDLERS.setdefault((domain, op_type), []).append(Handler(function, since, lowers, place))
+        _HANDLERS.setdefault((domain, op_type), []).append(Handler(function, since, lowers, place, defines))
         return function
 
     return add
@@ -104,12 +109,19 @@ def lower(op_type: str, *, since: int = 1, place: Place = "torch") -> Callable[[
     return _decorator("", op_type, since, True, place)
 
 
+def define(op_type: str, *, domain: str = MICROSOFT) -> Callable[[Function], Function]:
+    """Like `lower`, for an operator that ONNX has no schema for, and that standard operators can express."""
+    return _decorator(domain, op_type, 1, True, "torch", defines=True)
+
+
 def find_handler(domain: str, op_type: str, opset: int) -> Handler | None:
     return next((h for h in reversed(_HANDLERS.get((domain, op_type), ())) if h.since <= opset), None)
 
 
 @functools.lru_cache(maxsize=4096)
 def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    if (domain, op_type) == ("", "LayerNormalization"):  # onnxruntime wrote it long before ONNX took it in.
+        opset = max(opset, 17)
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
@@ -129,9 +141,14 @@ def resolve(domain: str, op_type: str, opset: int | None) -> tuple[Handler | Non
         _check_version(op_type, opset, schema)
     if handler is None and domain == "ai.onnx.ml":
         raise OnnxError("ai.onnx.ml, the domain of classical machine learning, is out of scope; onnxruntime runs it")
+    if handler is None and domain == f"{MICROSOFT}.nchwc":
+        raise OnnxError(
+            "onnxruntime has tied this file to one kind of processor. For a portable one, optimize the original "
+            "with graph_optimization_level = ORT_ENABLE_EXTENDED, not ORT_ENABLE_ALL"
+        )
     if handler is None and not has_body(schema):
         raise OnnxError("the operator is not supported; tritonops.onnx_import.register can add it")
-    if schema is None and handler is not None and handler.function.__module__.startswith(__package__):
+    if schema is None and handler and not handler.defines and handler.function.__module__.startswith(__package__):
         raise OnnxError("the operator does not exist in this opset")
     return handler, schema
 

@@ -17,6 +17,7 @@ from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.batching.rules import NoRule
 from tritonops.onnx_import.batching.samples import BySample
 from tritonops.onnx_import.building import host
+from tritonops.onnx_import.building.body import written
 from tritonops.onnx_import.building.context import NodeContext, Subgraph
 from tritonops.onnx_import.building.definitions import definition
 from tritonops.onnx_import.building.emitter import Emitter, call_layer
@@ -181,9 +182,8 @@ class Builder:
         layer, call = self.build.calls.get(node, (-1, None))
         if call and node is call.first:
             self.build.ranks[layer] = (inputs[call.slot] or Value()).rank
-        if handler is None and layer not in self.build.opened:
-            assert schema is not None
-            outputs = self._expand(ctx, schema, inputs)
+        if (handler is None or handler.defines) and layer not in self.build.opened:
+            outputs = self._expand(ctx, handler or schema, inputs, attributes)
             return outputs, "kernels" if any(step.place == "kernels" for step in self.steps) else "torch"
         is_listed = any(value is not None and value.is_listed for value in inputs)
         if not is_listed and (folded := host.evaluate(ctx, inputs, attributes)) is not None:
@@ -257,10 +257,18 @@ class Builder:
             for v, new in zip(results, listed, strict=True)
         ], place
 
-    def _expand(self, ctx: NodeContext, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> list[Value]:
-        graph, opsets = definition(ctx.node, schema, inputs, ctx.opset)
+    def _expand(
+        self, ctx: NodeContext, source: Any, inputs: list[Value | None], attributes: dict[str, Any]
+    ) -> list[Value]:
+        """Build the node from its definition, which a schema has or a handler writes."""
+        if is_written := isinstance(source, Handler):
+            graph, opsets = written(source.function, ctx.node, inputs, attributes)
+        else:
+            graph, opsets = definition(ctx.node, source, inputs, ctx.opset)
         inner = replace(self, opsets={**self.opsets, **opsets}, names=ChainMap(), defines=self.defines or ctx.node)
         outputs = inner.inline(graph, (inputs + [None] * len(graph.inputs))[: len(graph.inputs)])
+        if is_written:
+            return outputs
         # The operator's own inference knows sizes that get lost in the many steps of its definition.
         typed = zip(outputs, ctx.types, strict=False)
         return [value if _knows_less(Value(kind), value) else replace(value, type=kind) for value, kind in typed]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from tritonops.onnx_import.files.provenance import Provenance
+from tritonops.onnx_import.registry import MICROSOFT
 
 Role = Literal["weight", "statistic", "mask", "scalar", "setting", "not float", "unused"]
 
@@ -25,7 +26,22 @@ _WEIGHT_SLOTS: dict[str, range | tuple[int, ...]] = {
     **dict.fromkeys(("DeformConv", "GroupedMatMul"), (1, 3)),
     "PRelu": (1,),
     "Attention": (0, 1, 2),
+    "SimplifiedLayerNormalization": (1,),
 }
+# The same for onnxruntime's own operators. The scales of the quantized ones are no weights.
+_MICROSOFT_WEIGHT_SLOTS: dict[str, range | tuple[int, ...]] = {
+    **dict.fromkeys(("FusedConv", "Attention", "BiasGelu", "FastGelu"), (1, 2)),
+    **dict.fromkeys(("FusedGemm", "FusedMatMul"), _ALL),
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (2, 3, 4)),
+    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "MultiHeadAttention": (3,),
+    "DynamicQuantizeLSTM": (3, 7),
+    "DynamicQuantizeMatMul": (4,),
+    "MatMulIntegerToFloat": (6,),
+    "MatMulNBits": (5,),
+    "QAttention": (2,),
+}
+_MICROSOFT_QUANTIZED = re.compile(r"Q[A-Z]|.*[Qq]uantize|MatMul(NBits|IntegerToFloat)")
 # Inputs that take biases, gains, embeddings and class tokens, but also masks and epsilons.
 _OPERAND_SLOTS: dict[str, range | tuple[int, ...]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Sum", "Mean", "Min", "Max", "Concat", "Loop", "Scan"), _ALL),
@@ -75,7 +91,7 @@ def uses(value: ir.Value, through: frozenset[str] = frozenset({"Identity"})) -> 
         for node, slot in value.uses():
             if node.graph is None:
                 continue
-            if slot == 0 and not node.domain and node.op_type in through:
+            if slot == 0 and node.domain in ("", MICROSOFT) and node.op_type in through:
                 pending += node.outputs
             else:
                 yield Use(node, slot, value)
@@ -92,7 +108,9 @@ def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor, provenan
     # A single number with several uses may have been merged with an equal constant.
     if provenance == "parameter" and (tensor.numel() > 1 or len(found) == 1):
         return "weight"
-    if provenance != "buffer" and any(_in(_WEIGHT_SLOTS, use) for use in found):
+    if provenance != "buffer" and any(
+        _in(_WEIGHT_SLOTS, use) or _in(_MICROSOFT_WEIGHT_SLOTS, use, MICROSOFT) for use in found
+    ):
         return "weight"
     role = _role_outside_layers(name, values, tensor, found)
     return "setting" if role == "weight" and provenance in ("buffer", "constant") else role
@@ -105,7 +123,7 @@ def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor
     operands = [
         use
         for use in found
-        if _in(_OPERAND_SLOTS, use) or (use.value not in values if use.node is None else use.node.domain)
+        if _in(_OPERAND_SLOTS, use) or (use.value not in values if use.node is None else _is_foreign(use.node))
     ]
     if not operands or any(_is_beside(use, "Mul", ("DynamicQuantizeLinear",)) for use in operands):
         return "setting"
@@ -119,8 +137,12 @@ def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor
     return "setting" if _TRACED_CONSTANT.search(name) and not bias else "weight"
 
 
-def _in(slots: dict[str, range | tuple[int, ...]], use: Use) -> bool:
-    return use.node is not None and not use.node.domain and use.slot in slots.get(use.node.op_type, ())
+def _in(slots: dict[str, range | tuple[int, ...]], use: Use, domain: str = "") -> bool:
+    return use.node is not None and use.node.domain == domain and use.slot in slots.get(use.node.op_type, ())
+
+
+def _is_foreign(node: ir.Node) -> bool:
+    return bool(node.domain) and not (node.domain == MICROSOFT and _MICROSOFT_QUANTIZED.match(node.op_type))
 
 
 def _is_filler(use: Use, name: str, tensor: torch.Tensor) -> bool:

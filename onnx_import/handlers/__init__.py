@@ -9,6 +9,7 @@ from tritonops.onnx_import.handlers import (  # noqa: F401
     creation,
     indexing,
     linear,
+    microsoft,
     modes,
     normalization,
     pooling,
