@@ -33,6 +33,7 @@ from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, 
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import EpilogueArguments, derivative_follows_from_y
 from tritonops.autograd.matmuls import linear
+from tritonops.autograd.scaling import fold_norm, may_fold
 from tritonops.autograd.shapes import cat
 from tritonops.geometry import broadcasts_to
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -116,6 +117,9 @@ def _conv_block(
     producer = input if isinstance(input, Producer) and _reads_as_it_is(conv, input) else None
     if isinstance(input, Producer):
         input = input.y if producer else input.result()
+    if tail.norm and _folds_norm(input, conv, tail.norm, producer is not None or needs_gradient(tail.residual)):
+        weight, bias = fold_norm(conv.weight, conv.bias, int(conv.transposed), dtype_under_autocast(input), tail.norm)
+        conv, tail = conv._replace(weight=weight, bias=bias), tail._replace(norm=None)
     call = _checked(input, conv, channels_last)
     fits = _fits(tail.residual, call.shape, call.input)
     if tail.norm and fits and producer is None and _can_infer(call, tail):
@@ -173,18 +177,36 @@ def _fits(residual: Any, shape: Sequence[int], like: Tensor) -> bool:
 
 
 def _can_infer(call: ConvCall, tail: _Tail) -> bool:
-    """Whether `ConvolutionNorm` will do. If not, `batch_norm` runs or says what is wrong."""
+    """Whether `ConvolutionNorm` will do."""
     norm, x = tail.norm, call.input
     if (norm and norm.training) or is_recorded() or not (call.is_batched and _is_on_kernels(x)):
         return False
     if needs_gradient(x, call.weight, call.bias, tail.residual, *(norm or ())) or not math.prod(call.shape):
         return False
-    if norm is None:
-        return True
-    shape, dtypes = call.shape[1:2], (x.dtype, accumulator_dtype(x.dtype))
-    vectors = [vector for vector in norm[:4] if vector is not None]
-    fit = all(vector.shape == shape and vector.dtype in dtypes and vector.device == x.device for vector in vectors)
-    return fit and norm.running_mean is not None and norm.running_var is not None and norm.eps >= 0
+    return norm is None or _is_frozen(norm, call.shape[1], x.dtype, x.device)
+
+
+def _is_frozen(norm: Norm, channels: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether it has frozen statistics, and suits such an input. If it does not, `batch_norm` says what is wrong."""
+    dtypes, vectors = (dtype, accumulator_dtype(dtype)), [vector for vector in norm[:4] if vector is not None]
+    fit = all(vector.shape == (channels,) and vector.dtype in dtypes and vector.device == device for vector in vectors)
+    return (
+        fit and not norm.training and norm.running_mean is not None and norm.running_var is not None and norm.eps >= 0
+    )
+
+
+def _folds_norm(x: Tensor, conv: ConvLayer, norm: Norm, is_tracked: bool) -> bool:
+    """In training, a frozen norm costs least as part of the weight: nothing is stored for it, and no pass is made."""
+    weight, bias = conv[:2]
+    if norm.training or not _fuses_backward(x) or needs_gradient(norm.running_mean, norm.running_var):
+        return False
+    if not (is_tracked or needs_gradient(x, weight, bias, *norm)) or (conv.transposed and conv.groups != 1):
+        return False
+    dtype, channels = dtype_under_autocast(x), weight.shape[int(conv.transposed)]
+    fit = all(t is None or (dtype_under_autocast(t), t.device) == (dtype, x.device) for t in (weight, bias))
+    fit = fit and x.ndim == weight.ndim and (bias is None or bias.shape == (channels,))
+    is_large = x.numel() * channels >= weight.numel() * x.shape[1] if fit else False
+    return fit and _is_frozen(norm, channels, dtype, x.device) and may_fold(weight, dtype, [norm.weight], is_large)
 
 
 def _inference_arguments(call: ConvCall, tail: _Tail) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from tritonops.autograd import blocks
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
 LAYERS = ["m.convs[{i}]({a})", "m.convs[{i}]({a})", "m.norms[{i}]({a})", "m.norms[{i}](m.convs[{i}]({a}))"]
+LAYERS += ["m.convs[{i}]({a}) * m.norms[{i}].weight[:, None, None] - m.norms[0].bias.view(1, 4, 1, 1)"]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),

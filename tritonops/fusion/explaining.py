@@ -20,7 +20,7 @@ from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.running import runner_of
 from tritonops.runtime.modes import record
 
-_PLUMBING = ("restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
+_PLUMBING = ("fold_steps", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
 
 
 class Fused(NamedTuple):
