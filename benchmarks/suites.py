@@ -56,7 +56,7 @@ def _applied(function: Callable[..., Tensor], arguments: tuple[Any, ...], x: Ten
     return function(x, *arguments)
 
 
-def _twin(name: str, arguments: tuple[Any, ...], shape: Ints, step: str, reads: int, make: Maker) -> Workload:
+def _single_op(name: str, arguments: tuple[Any, ...], shape: Ints, step: str, reads: int, make: Maker) -> Workload:
     """A function of one tensor that tritonops and PyTorch both have. Its backward needs `reads` more like that one."""
     ours, theirs = (functools.partial(_applied, getattr(library, name), arguments) for library in (tritonops, F))
     x = make.noise(*shape)
@@ -74,7 +74,7 @@ def pooling(toy: bool) -> Iterator[Case]:
         ("max_pool3d", (2, 2), VOLUME),
     ]
     for layout, (name, arguments, shape), step in itertools.product(LAYOUTS, pools, (FORWARD, BACKWARD)):
-        build = functools.partial(_twin, name, arguments, _shrunk(shape, toy), step, 0)
+        build = functools.partial(_single_op, name, arguments, _shrunk(shape, toy), step, 0)
         yield Case("pooling", f"{name} {'/'.join(map(str, arguments))}, {_text(shape)}", step, "bf16", layout, build)
 
 
@@ -82,7 +82,7 @@ def lrn(toy: bool) -> Iterator[Case]:
     dtype = "fp32" if toy else "bf16"  # on a CPU, PyTorch's has no half precision
     for layout, shape, step in itertools.product(LAYOUTS, ((128, 96, 55, 55), STEM)[toy:], (FORWARD, BACKWARD)):
         # With AlexNet's alpha of 1e-4, a kernel that only copied would pass the check.
-        build = functools.partial(_twin, "local_response_norm", (5, 0.5), _shrunk(shape, toy), step, 1)
+        build = functools.partial(_single_op, "local_response_norm", (5, 0.5), _shrunk(shape, toy), step, 1)
         yield Case("lrn", f"size 5, {_text(shape)}", step, dtype, layout, build)
 
 
@@ -132,7 +132,7 @@ def _centered(x: Tensor, scale: Tensor, y: Tensor) -> Tensor:
 
 
 def _elementwise(function: str | Callable[..., Tensor], shapes: list[Ints], step: str, make: Maker) -> Workload:
-    """`function` is the name of a twin, or a chain to fuse."""
+    """`function` is the name of a function that PyTorch has too, or a chain to fuse."""
     inputs = [make.noise(*shape) for shape in shapes]
     result = math.prod(torch.broadcast_shapes(*shapes)) * inputs[0].itemsize
     least = sum(each.nbytes for each in inputs) + result
@@ -147,13 +147,13 @@ def _elementwise(function: str | Callable[..., Tensor], shapes: list[Ints], step
 
 
 def broadcast(toy: bool) -> Iterator[Case]:
-    channel, gate = (1, 256, 1, 1), (128, 256, 1, 1)
+    channel, scale = (1, 256, 1, 1), (128, 256, 1, 1)
     rows: list[tuple[str, Any, list[Ints], tuple[str, ...]]] = [
         ("add, same shapes", "add", [STAGE, STAGE], (FORWARD,)),
         ("add, per channel", "add", [STAGE, channel], (FORWARD,)),
-        ("mul, per image and channel", "mul", [STAGE, gate], (FORWARD, BOTH)),
+        ("mul, per image and channel", "mul", [STAGE, scale], (FORWARD, BOTH)),
         ("maximum, outer", "maximum", [(128, 256, 56, 1), (1, 256, 1, 56)], (FORWARD,)),
-        ("x × sigmoid(s) + y", _gated, [STAGE, gate, STAGE], (FORWARD, BOTH)),
+        ("x × sigmoid(s) + y", _gated, [STAGE, scale, STAGE], (FORWARD, BOTH)),
         ("(x − mean) × sigmoid(s) + y", _centered, [STAGE, channel, STAGE], (FORWARD, BOTH)),
     ]
     for layout, (name, function, shapes, steps) in itertools.product(LAYOUTS[: 2 - toy], rows):

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.alone, pytest.mark.skipif(not torch.cuda.is_available(
 
 
 def operands():
-    """Large enough for descriptors, where the card has them."""
+    """Large enough for TMA, where the card has it."""
     x, weight = (
         randn(*shape, dtype=torch.bfloat16, channels_last=True) for shape in ((32, 64, 32, 32), (64, 64, 3, 3))
     )

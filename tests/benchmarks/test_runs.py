@@ -33,7 +33,7 @@ def benchmarks(tmp_path, monkeypatch, capsys):
 
 
 @triton.jit
-def lazy_pool_kernel(y, x, winners, COUNT: tl.constexpr):
+def lazy_pool_kernel(y, x, argmax, COUNT: tl.constexpr):
     """Takes the first elements of x, and not the maxima."""
     tl.store(y + tl.arange(0, COUNT), tl.load(x + tl.arange(0, COUNT)))
 

@@ -38,14 +38,14 @@ class Check(NamedTuple):
     example: str
     dtype: str
     layout: str
-    tile: int = 0  # each product takes this one of its tiles, counting round
+    tile: int = 0  # each GEMM takes this one of its tiles, counting round
     split: bool = False
 
     def __str__(self) -> str:
         return (
             f"{self.example}, {self.dtype} {self.layout}"
             + f", tile {self.tile}" * bool(self.tile)
-            + ", split" * self.split
+            + ", split-K" * self.split
         )
 
 
@@ -62,7 +62,7 @@ def _with_one_multiprocessor(target: Target) -> Target:
 
 
 class _Forced:
-    """For `planning_by`. It notes the most tiles that a product offered."""
+    """For `planning_by`. It notes the most tiles that a GEMM offered."""
 
     def __init__(self, check: Check) -> None:
         self.check, self.tiles = check, 0
@@ -92,14 +92,14 @@ def _workload(check: Check, values: bool) -> Workload:
 
 
 def forms(plan: Plan) -> set[tuple[Any, ...]]:
-    """What a launch covers: its code path and, for a product, its tile."""
+    """What a launch covers: its code path and, for a GEMM, its tile."""
     name = plan.kernel.__name__
     tile = tuple(plan.arguments.get(size) for size in ("BLOCK_M", "BLOCK_N", "TAPS", "num_warps"))
     return {(name, plan.variant), *[(name, plan.variant.startswith("dgrad"), tile)] * bool(plan.issued_flops)}
 
 
 def planned(check: Check, target: Target) -> tuple[list[Launch], int]:
-    """Its launches, and how many tiles its products offer."""
+    """Its launches, and how many tiles its GEMMs offer."""
     work, forced = _workload(check, values=False), _Forced(check)
     with dry_run(target, compile=False) as pending, planning_by(forced), switches(check.dtype == "tf32"):
         work.step(work.ours, values=False)()

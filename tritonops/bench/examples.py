@@ -1,4 +1,4 @@
-"""Small calls that together reach every kernel, for the doctor. Its plans treat each product as a large one."""
+"""Small calls that together reach every kernel, for the doctor. Its plans treat each GEMM as a large one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 
 class Weight(tuple[int, ...]):
-    """The shape of a tensor that is scaled by its fan-in, so that a product stays near 1."""
+    """The shape of a tensor that is scaled by its fan-in, so that a GEMM's result stays near 1."""
 
     @property
     def std(self) -> float:
@@ -43,7 +43,7 @@ def _conv_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, residual: Tenso
     return tritonops.conv(x, weight, bias, padding="same", groups=groups, **options)  # type: ignore[arg-type]
 
 
-def _moments(like: Tensor) -> tuple[Tensor, Tensor]:
+def _statistics(like: Tensor) -> tuple[Tensor, Tensor]:
     """A running mean and variance that every dtype holds exactly."""
     steps = (torch.arange(len(like), device=like.device) % 4).to(like.dtype)
     return steps / 8, steps / 4 + 0.5
@@ -52,13 +52,13 @@ def _moments(like: Tensor) -> tuple[Tensor, Tensor]:
 def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor, training: bool = True) -> Tensor:
     """A residual unit, whose second dgrad begins the first norm's backward. The slight kink survives rounding."""
     convs = [ConvLayer(weight, padding="same", groups=x.shape[1] // weight.shape[1]) for weight in (first, second)]
-    norms = [Norm(*_moments(gamma), gamma, beta, training) for _ in convs]
+    norms = [Norm(*_statistics(gamma), gamma, beta, training) for _ in convs]
     inner, skip = block(x, convs[0], norms[0], None, "leaky_relu", 0.9, defer_backward=True, return_input=True)
     return block(inner, convs[1], norms[1], skip, "silu")
 
 
 def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
-    running = _moments(gamma)
+    running = _statistics(gamma)
     return tritonops.batch_norm(x, *running, gamma, beta, residual=residual, **options), *running
 
 
@@ -68,7 +68,7 @@ def _normalizing(shape: Ints, added: bool = False, **options: Any) -> Example:
 
 
 def _instance_norm(x: Tensor, gamma: Tensor, beta: Tensor) -> Any:
-    running = _moments(gamma)
+    running = _statistics(gamma)
     return tritonops.instance_norm(x, *running, gamma, beta), *running
 
 
@@ -78,7 +78,7 @@ def _joined_statistics(*batches: Tensor) -> Any:
     return ops.sync_batch_norm_join(messages, None, None, 0.1)
 
 
-def _at_winners(x: Tensor, other: Tensor) -> Tensor:
+def _at_argmax(x: Tensor, other: Tensor) -> Tensor:
     arguments = (8, 8), (2, 2, 2, 2, 1, 1, 0, 0, 0, 0), False
     return torch.ops.tritonops.at_winners(other, *arguments, torch.ops.tritonops.max_pool(x, *arguments, "winners")[1])
 
@@ -163,7 +163,7 @@ EXAMPLES: dict[str, Example] = {
     "global avg pool of large planes": Example(tritonops.global_avg_pool, [(1, 2, 256, 256)]),
     "global max pool of large planes": Example(tritonops.global_max_pool, [(1, 2, 256, 256)]),
     "max pool for inference": Example(_POOLS["max pool 3/2"], [_IMAGE], backward=False),
-    "max pool's second derivative": Example(_at_winners, [_IMAGE, _IMAGE], backward=False),
+    "max pool's second derivative": Example(_at_argmax, [_IMAGE, _IMAGE], backward=False),
     "max pool 3-D": Example(lambda x: tritonops.max_pool(x, 2), [(1, 16, 6, 8, 16)]),
     "batch norm of rows": _normalizing((32, 48), training=True),
     "batch norm": _normalizing(_PLANES, training=True),
@@ -195,7 +195,7 @@ EXAMPLES: dict[str, Example] = {
     },
     "cat": Example(lambda *parts: tritonops.cat(parts, 1), [_IMAGE, (2, 24, 16, 16)]),
     "add of a bias": Example(tritonops.add, [_IMAGE, (32, 1, 1)]),
-    "mul by a gate": Example(tritonops.mul, [_IMAGE, (2, 32, 1, 1)]),
+    "mul by a scale for each image and channel": Example(tritonops.mul, [_IMAGE, (2, 32, 1, 1)]),
     "a fused chain with a mean": Example(_chain, [(40, 300), (300,), (40, 300)]),
     "random mask": Example(_random_mask, [_IMAGE], backward=False),
     **{

@@ -27,7 +27,7 @@ from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
 
-# In any dtype, a few of a network's activations round to the other side of a kink, and change every gradient upstream.
+# In any dtype, a few of a network's activations round to the other side of a kink, and change every earlier gradient.
 _THROUGH_KINKS = 1.6e-2
 
 _stopwatch = functools.cache(Stopwatch)
@@ -167,8 +167,8 @@ def launch_entrants(problem: tuner.GemmProblem) -> GemmPlan:
     simple = problem.simplified
     if entries := tuner.open_entrants(simple):
         trial = tuner.Trial(simple, values=False)
-        for product in (simple.portable.plan(), *map(simple.plan_for, entries)):
-            trial.runner(product)()
+        for gemm in (simple.portable.plan(), *map(simple.plan_for, entries)):
+            trial.runner(gemm)()
     return problem.plan()
 
 

@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from tritonops import onnx_import
-from tritonops.bench import twins
+from tritonops.bench import rivals
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted
 from tritonops.onnx_import.errors import OnnxError, first_line
@@ -116,8 +116,8 @@ def _layer_workload(function: Callable[..., Any], arguments: Any, backward: bool
     wanted = [index for index, place in enumerate(places) if leaves[place].requires_grad] if backward else None
     work = Workload(ours, None, inputs, wanted or None, is_smooth=not backward)
     if make.values:
-        graph = twins.traced(ours, inputs)
-        work.theirs, work.exact = (twins.placed(graph, make.device, dtype) for dtype in (make.dtype, torch.float32))
+        graph = rivals.traced(ours, inputs)
+        work.theirs, work.exact = (rivals.placed(graph, make.device, dtype) for dtype in (make.dtype, torch.float32))
     return work
 
 
@@ -135,15 +135,15 @@ def _whole_workload(model: Model, backward: bool, make: Maker) -> Workload:
         def call(*tensors: Tensor) -> Any:
             return torch.func.functional_call(plain, dict(zip(names, tensors, strict=False)), tensors[len(names) :])
 
-        def twin(dtype: torch.dtype) -> twins.WithWeights:
+        def rival(dtype: torch.dtype) -> rivals.WithWeights:
             copies = [each.detach().to(make.device, dtype if each.is_floating_point() else None) for each in state()]
             weights = [
                 torch.nn.Parameter(new) if old.requires_grad else new for new, old in zip(copies, state(), strict=True)
             ]
-            return twins.WithWeights(twins.placed(graph, make.device, dtype), weights)
+            return rivals.WithWeights(rivals.placed(graph, make.device, dtype), weights)
 
-        graph = twins.traced(call, [*state(), *inputs])
-        work.theirs, work.exact = twin(make.dtype), twin(torch.float32)
+        graph = rivals.traced(call, [*state(), *inputs])
+        work.theirs, work.exact = rival(make.dtype), rival(torch.float32)
     return work
 
 

@@ -36,9 +36,9 @@ def headline(results: Results) -> str:
             f"NOT TIMED: there is no GPU. Work is counted, floors are a reference H100's, and the other figures are "
             f"read from the main kernel as compiled for {machine['target']}. {versions}."
         )
-    copy, product = machine["ceilings"]["copy"], machine["ceilings"]["bf16"]
+    copy, gemm = machine["ceilings"]["copy"], machine["ceilings"]["bf16"]
     return (
-        f"Timed on {machine['card']}, which copies {copy / 1e9:,.0f} GB/s and multiplies {product / 1e12:.0f} TFLOP/s "
+        f"Timed on {machine['card']}, which copies {copy / 1e9:,.0f} GB/s and multiplies {gemm / 1e12:.0f} TFLOP/s "
         f"in bf16, with {machine['tuned plans']} tuned plans. {versions}."
     )
 
@@ -140,12 +140,12 @@ def details(results: Results) -> Iterator[Table]:
 
 def _best_layouts(rows: Iterable[Row]) -> Iterator[Row]:
     """For a problem that was timed in both layouts, a row with each contender's better one."""
-    for twins in grouped(rows, "suite", "name", "step", "dtype").values():
-        sides = [row.get("times", {}) for row in twins if row["layout"] in LAYOUTS]
+    for layouts in grouped(rows, "suite", "name", "step", "dtype").values():
+        sides = [row.get("times", {}) for row in layouts if row["layout"] in LAYOUTS]
         if len(sides) == 2:
             shared = sides[0].keys() & sides[1].keys()
             times = {name: min((side[name] for side in sides), key=lambda each: each["device"]) for name in shared}
-            yield twins[0] | {"layout": "each at its best", "times": times}
+            yield layouts[0] | {"layout": "each at its best", "times": times}
 
 
 def summary(results: Results) -> Table:

@@ -95,6 +95,4 @@ def _sum_up(checks: list[Check], chip: Target, outcomes: Iterator[Outcome]) -> N
     if left := len(checks) - passed - len(failures):
         say(f"The time was up with {left} checks left.")
     if failures:
-        raise ArgumentError(
-            f"{len(failures)} checks failed. TRITONOPS_PORTABLE=1 avoids the kernels that use descriptors"
-        )
+        raise ArgumentError(f"{len(failures)} checks failed. TRITONOPS_PORTABLE=1 avoids the TMA kernels")
