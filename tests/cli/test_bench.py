@@ -106,5 +106,7 @@ def test_emit_writes_each_kernel_and_the_launches(tritonops_command, target, for
         *(f"000_matmul_kernel.{f}" for f in ("py", *forms)),
     }
     source, assembly, binary = (folder / f"{launch['kernel']}.{suffix}" for suffix in ("py", *forms))
-    assert {"matmul_kernel", "finish"} < {getattr(node, "name", "") for node in ast.parse(source.read_text()).body}
+    assert {"matmul_kernel", "apply_epilogue"} < {
+        getattr(node, "name", "") for node in ast.parse(source.read_text()).body
+    }
     assert target in assembly.read_text() and binary.read_bytes().startswith(b"\x7fELF")
