@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tritonops.autograd import activations
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
-from tritonops.autograd.batch_normalization.ops import run_batch_norm
+from tritonops.autograd.batch_normalization.ops import empty_relu_mask, run_batch_norm
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     FLOAT_DTYPES,
@@ -329,7 +329,8 @@ def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_ba
     defers = defers and (norm.training or (reads_y and not needs_gradient(call.mean, call.var)))
     if not (defers and needs_gradient(*inputs) and _fuses_backward(z)):
         return run_batch_norm(call, update, batches)[0]
+    relu_mask = empty_relu_mask(call, update)
     with torch.no_grad():
-        y, stats = run_batch_norm(call, update, batches)
-    tensors = z, y if reads_y else None, call.weight, call.bias, stats, call.mean, call.var
+        y, stats = run_batch_norm(call, update, batches, relu_mask)
+    tensors = z, y if reads_y else None, call.weight, call.bias, stats, call.mean, call.var, relu_mask
     return Producer(y, inputs, Saved(call.eps, call.activation, call.slope, *tensors))

@@ -12,6 +12,7 @@ from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.common.arguments import Maybe, empty_like, empty_stats
 from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded, register
 from tritonops.autograd.epilogue import derivative_follows_from_y
+from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form, Parameters
 from tritonops.kernels.norm.batch.forward import normalize
@@ -67,11 +68,10 @@ def _form(activation: str | None, shift: bool) -> Form:
     return Form(0, activation, shift)
 
 
-def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, running: Running | None = None) -> None:
+def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, *running_and_mask: Any) -> None:
     form, parameters = _form(norm.activation, norm.shift), norm.parameters(norm.stats if measured is None else measured)
-    normalize(
-        target, form, y, norm.input, norm.residual, parameters, norm.eps, norm.slope, measured is not None, running
-    )
+    options = norm.eps, norm.slope, measured is not None
+    normalize(target, form, y, norm.input, norm.residual, parameters, *options, *running_and_mask)
 
 
 class BatchNorm(Operator):
@@ -196,12 +196,14 @@ class _UpdateRunningStats(Operator):
 class _BatchNormAndUpdate(Operator):
     """`BatchNorm` in training, whose last launch also moves the running statistics and adds one to `batches`.
 
-    It fills `measured` if there are no `stats`. PyTorch gives no derivative to an op that writes to an argument.
+    It fills `measured` if there are no `stats`, and `relu_mask` with a bit for each result that is not ≤ 0. PyTorch
+    gives no derivative to an op that writes to an argument.
     """
 
     schema = (
         f"batch_norm_and_update({_AFFINE}, {_STATISTICS}, {_OPTIONS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
-        "float momentum, SymInt count, bool unbiased, Tensor(c!)? batches, Tensor(d!)? measured) -> Tensor"
+        "float momentum, SymInt count, bool unbiased, Tensor(c!)? batches, Tensor(d!)? measured, "
+        "Tensor(e!)? relu_mask=None) -> Tensor"
     )
 
     @staticmethod
@@ -210,12 +212,14 @@ class _BatchNormAndUpdate(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, *args: Any) -> None:
-        batches, measured = args[17:]
-        _normalize(target, y, measured, NormArguments(*args[:12]), Update(*args[12:17]).running(batches))
+        batches, measured, relu_mask = (*args, None)[17:20]
+        _normalize(target, y, measured, NormArguments(*args[:12]), Update(*args[12:17]).running(batches), relu_mask)
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        (y, stats), (batches, measured) = BatchNorm.reference(*args[:12]), args[17:]
+        (y, stats), (batches, measured, relu_mask) = BatchNorm.reference(*args[:12]), (*args, None)[17:20]
+        if relu_mask is not None:
+            relu_mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8)).sum(1))
         _UpdateRunningStats.reference(*args[12:17], args[4] if measured is None else measured.copy_(stats))
         if batches is not None:
             batches.add_(1)
@@ -233,9 +237,9 @@ class _UpdatingBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        norm, update, batches = inputs[-1]
+        norm, update, batches, relu_mask = inputs[-1]
         measured = poisoned(empty_stats(norm.input, norm.input.shape[1])) if norm.stats is None else None
-        results = _forward_and_update(*norm, *update, batches, measured), measured
+        results = _forward_and_update(*norm, *update, batches, measured, relu_mask), measured
         BatchNorm.setup_context(ctx, norm, results)
         return results
 
@@ -257,7 +261,17 @@ def _is_cpu_inference(norm: NormArguments) -> bool:
     return dense and x.dtype == torch.float32 and x.numel() > 0
 
 
-def run_batch_norm(norm: NormArguments, update: Update | None, batches: Maybe = None) -> tuple[Tensor, Maybe]:
+def empty_relu_mask(norm: NormArguments, update: Update | None) -> Maybe:
+    """For `run_batch_norm` to fill, if it can and if backward would otherwise read y."""
+    x, reads_y = norm.input, norm.activation == "relu" and norm.residual is not None
+    if reads_y and update is not None and not is_recorded() and can_mask(x):
+        return x.new_empty(x.numel() // 8, dtype=torch.uint8)
+    return None
+
+
+def run_batch_norm(
+    norm: NormArguments, update: Update | None, batches: Maybe = None, relu_mask: Maybe = None
+) -> tuple[Tensor, Maybe]:
     """The result, and the batch's statistics if it normalizes by them. It also adds one to `batches`."""
     in_one = update is not None and not is_recorded()
     if batches is not None and not (in_one and batches.device == norm.input.device):
@@ -265,7 +279,7 @@ def run_batch_norm(norm: NormArguments, update: Update | None, batches: Maybe = 
         batches = None
     if _is_cpu_inference(norm):
         return BatchNorm.reference(*norm)[0], None
-    y, measured = _apply(*norm[:4], (norm, update, batches)) if in_one else _forward(*norm)
+    y, measured = _apply(*norm[:4], (norm, update, batches, relu_mask)) if in_one else _forward(*norm)
     if update is not None and not in_one:
         update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
     return y, measured if norm.stats is None else norm.stats

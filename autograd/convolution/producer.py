@@ -25,6 +25,7 @@ from tritonops.autograd.epilogue import EpilogueArguments, EpilogueBackward, epi
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
 from tritonops.kernels.common.partial_sums import add_parts
+from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.gemm.epilogue import Dact
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.reference import convolution as reference
@@ -44,6 +45,7 @@ class Saved(NamedTuple):
     stats: Maybe = None
     mean: Maybe = None
     var: Maybe = None
+    relu_mask: Maybe = None  # one bit for each value, which dgrad can read in place of y
 
     @property
     def has_norm(self) -> bool:
@@ -119,7 +121,8 @@ class DgradWithDact(Operator):
     schema = (
         "dgrad_with_dact(Tensor dy, Tensor weight, Tensor? skip, int[] stride, int[] dilation, SymInt[] before, "
         "int groups, bool transposed, bool[] wanted, float eps, str? activation, float slope, Tensor? z, Tensor? y, "
-        "Tensor? gamma, Tensor? beta, Tensor? stats, Tensor? mean, Tensor? var) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+        "Tensor? gamma, Tensor? beta, Tensor? stats, Tensor? mean, Tensor? var, Tensor? relu_mask) "
+        "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
     )
 
     @staticmethod
@@ -137,7 +140,7 @@ class DgradWithDact(Operator):
     @staticmethod
     def kernels(target: Target, results: Any, dy: Tensor, weight: Tensor, skip: Maybe, *arguments: Any) -> None:
         dz, dgamma, dbeta, dresidual = results
-        (*window, _, transposed, wanted), saved = arguments[:6], Saved(*arguments[6:])
+        (*window, groups, transposed, wanted), saved = arguments[:6], Saved(*arguments[6:])
         # The gradient behind the activation is the residual's. Without one, the norm's backward overwrites it with dz.
         grad = dresidual if dresidual is not None else dz if dz is not None else poisoned(empty_like(saved.like))
         z, y = (
@@ -147,6 +150,8 @@ class DgradWithDact(Operator):
             conv.Operands(dy, weight, tuple(window), transposed),
             conv.NormAct(saved.activation, saved.slope),
         )
+        if saved.relu_mask is not None and groups == 1 and can_mask(grad):
+            y = saved.relu_mask
         dgrad: Any = functools.partial(conv.dgrad_with_dact, target, grad, operands, skip)
         if not saved.has_norm:
             if (sums := dgrad(layer, Dact(z if y is None else y), sums=int(wanted[2]))) is not None:

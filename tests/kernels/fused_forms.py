@@ -7,7 +7,7 @@ from tritonops.kernels import conv
 from tritonops.kernels.gemm.epilogue import Dact
 from tritonops.runtime.targets import TARGETS
 
-FORMS = ["residual", "statistics", "inference", "dact", "dact with a skip"]
+FORMS = ["residual", "statistics", "inference", "dact", "dact with a skip", "dact with a skip and a mask"]
 
 
 def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="relu"):
@@ -20,7 +20,8 @@ def compile_form(row, form, target="sm_90", dtype=torch.bfloat16, activation="re
             conv.convolve_normalized(chip, y, conv.Operands(x, weight, window, False), None, y, layer)
         elif form.startswith("dact"):
             skip = x if "skip" in form else None
-            conv.dgrad_with_dact(chip, x, conv.Operands(y, weight, window, True), skip, layer, Dact(skip, x), 2)
+            saved = torch.empty(x.numel() // 8, dtype=torch.uint8) if "mask" in form and row.groups == 1 else skip
+            conv.dgrad_with_dact(chip, x, conv.Operands(y, weight, window, True), skip, layer, Dact(saved, x), 2)
         else:
             options = {"residual": y, "activation": activation} if form == "residual" else {"return_stats": True}
             bias = x.new_empty(row.c_out)

@@ -121,7 +121,7 @@ def dgrad_with_dact(
     target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: NormAct, dact: Dact, sums: int
 ) -> Tensor | None:
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
-    reads = (dact.saved is not None) + (dact.unnormalized is not None)
+    reads = sum(tensor.nbytes for tensor in dact[:2] if tensor is not None) / max(dz.nbytes, 1)
     output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
     gemm, parts = operands.plan(target, output), None
     if sums:

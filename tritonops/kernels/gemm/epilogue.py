@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.common.activations import activate, times_derivative
+from tritonops.kernels.common.indexing import decode_strides, offset_of
 from tritonops.kernels.common.matrix_view import Block
+from tritonops.kernels.common.relu_mask import load_relu_mask
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import broadcast, tile_reach
 from tritonops.kernels.common.welford import store_welford, tile_welford
@@ -24,7 +26,8 @@ from tritonops.runtime import Spec
 class Dact(NamedTuple):
     """The tensors of the layer that made a convolution's input. The first two have the strides of y."""
 
-    saved: Any = None  # where its activation's derivative is taken; None to normalize `unnormalized` again for that
+    # Where its activation's derivative is taken, or the bytes of a `relu_mask`. None normalizes `unnormalized` again.
+    saved: Any = None
     unnormalized: Any = None  # the input of its batch norm
     bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
     scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
@@ -69,7 +72,7 @@ class Output(NamedTuple):
     keeps_preactivation: bool = False
     reduces: bool = False  # over the rows of each tile, for statistics or sums
     norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
-    dact_reads: int = 0  # tensors like y
+    dact_reads: float = 0  # in tensors like y, of which a mask is a fraction
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
@@ -81,7 +84,11 @@ class Output(NamedTuple):
     @property
     def bytes(self) -> int:
         written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
-        return written + self.y.bytes * self.dact_reads + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
+        return (
+            written
+            + int(self.y.bytes * self.dact_reads)
+            + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
+        )
 
     @property
     def only_stores(self) -> bool:
@@ -191,8 +198,12 @@ def _dact_epilogue(
     if extras.residual is not None:
         grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
     if dact.saved is not None:
-        saved = load_tile(dact.saved, epilogue.y, at, INDEX)
-        grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
+        if dact.saved.dtype.element_ty == tl.uint8:
+            rows = offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX))
+            grad = tl.where(load_relu_mask(dact.saved, rows, at.row_mask, at.columns[0], at.column_mask), grad, 0)
+        else:
+            saved = load_tile(dact.saved, epilogue.y, at, INDEX)
+            grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
     if dact.unnormalized is not None:
         mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, channel, WIDE)
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - mean

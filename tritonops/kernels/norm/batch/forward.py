@@ -17,6 +17,7 @@ from tritonops.geometry import ceil_div
 from tritonops.kernels.common.activations import activate
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.relu_mask import store_relu_mask
 from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
     Form,
@@ -38,6 +39,7 @@ def batch_norm_kernel(
     y: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
+    relu_mask: tl.tensor,
     parameters: tl.tuple,
     running: tl.tuple,
     eps: tl.float64,
@@ -82,7 +84,10 @@ def batch_norm_kernel(
         z = (load_tile(x, x_layout, row, column) - mean[None, :]) * scale[None, :] + beta[None, :]
         if residual is not None:
             z += load_tile(residual, residual_layout, row, column).to(DTYPE)
-        store_tile(y, y_layout, row, column, activate(z, slope, ACTIVATION))
+        result = activate(z, slope, ACTIVATION).to(y.dtype.element_ty)
+        store_tile(y, y_layout, row, column, result)
+        if relu_mask is not None:
+            store_relu_mask(relu_mask, result, row.ids * length(columns, INDEX), row.mask, column.ids, column.mask)
 
 
 @triton.jit
@@ -118,7 +123,14 @@ class _BatchNormPlans(NamedTuple):
 
 @cached_plan
 def _plans(
-    target: Target, form: Form, y: Spec, x: Spec, residual: Spec | None, strides: tuple[Any, ...], measure: bool
+    target: Target,
+    form: Form,
+    y: Spec,
+    x: Spec,
+    residual: Spec | None,
+    strides: tuple[Any, ...],
+    measure: bool,
+    masks: bool,
 ) -> _BatchNormPlans:
     row_axes = form.row_axes(len(x.shape))
     view = MatrixView(row_axes, y=y, x=x, residual=residual)
@@ -135,9 +147,9 @@ def _plans(
         view.arguments(tile)
         | form.arguments(x)
         | {"steps": encode_steps(strides), "MEASURE": in_one, **dependent_launch(target)},
-        bytes=view.bytes + x.bytes * in_one,
+        bytes=view.bytes + x.bytes * in_one + y.numel // 8 * masks,
         flops=(4 + 4 * in_one) * view.numel,
-        variant=f"{form.variant} {view.variant}{' measuring' * in_one}",
+        variant=f"{form.variant} {view.variant}{' measuring' * in_one}{' masking' * masks}",
     )
     return _BatchNormPlans(statistics, shift_variance, normalize)
 
@@ -153,9 +165,12 @@ def normalize(
     slope: float = 0.0,
     measure: bool = True,
     running: Running | None = None,
+    relu_mask: torch.Tensor | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
-    plans = _plans(target, form, spec_of(y), spec_of(x), spec_of(residual), strides_of(parameters), measure)
+    plans = _plans(
+        target, form, spec_of(y), spec_of(x), spec_of(residual), strides_of(parameters), measure, relu_mask is not None
+    )
     stats = parameters[2]
     if plans.statistics:
         column_statistics(target, plans.statistics, x, stats, form.group or 1)
@@ -164,4 +179,4 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    launch(plans.normalize, y, x, residual, parameters, vectors, eps, slope, momentum, correction)
+    launch(plans.normalize, y, x, residual, relu_mask, parameters, vectors, eps, slope, momentum, correction)
