@@ -22,7 +22,9 @@ class Body:
 
     def __init__(self, inputs: Sequence[Value | None]) -> None:
         self.function = onnx.FunctionProto(input=[f"i{index}" for index in range(len(inputs))])
-        self.names = {value: name for value, name in zip(inputs, self.function.input, strict=True) if value}
+        self.names: dict[Value | None, str] = {
+            value: name for value, name in zip(inputs, self.function.input, strict=True) if value
+        }
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         return functools.partial(self.node, op_type)

@@ -40,7 +40,9 @@ def _is_masked(g: Body, mask: Value, keys: Value, batch: int | None) -> Value:
     if batch is not None and mask.sizes == (batch,):
         return g.GreaterOrEqual(positions, g.Unsqueeze(wide, [1, 2, 3]))
     # Starts that are left out are 0. A longer vector asks for a negative number of them, which raises.
-    missing = g.ConstantOfShape(g.Sub(g.Mul(count, 2), g.size(mask, 0)), value=numpy_helper.from_array(np.int64([0])))
+    missing = g.ConstantOfShape(
+        g.Sub(g.Mul(count, 2), g.size(mask, 0)), value=numpy_helper.from_array(np.zeros(1, np.int64))
+    )
     ends, starts = g.Split(g.Unsqueeze(g.Concat(wide, missing, axis=0), [1, 2, 3]), num_outputs=2, outputs=2)
     return g.Or(g.GreaterOrEqual(positions, ends), g.Less(positions, starts))
 
@@ -100,6 +102,7 @@ def self_attention(
     if options.pop("do_rotary", 0) or options.pop("past_present_share_buffer", 0):
         raise OnnxError("do_rotary and past_present_share_buffer are not supported")
     options.pop("rotary_embedding_dim", None)
+    width: int | None
     if qkv_hidden_sizes:
         parts, width = g.Split(projected, qkv_hidden_sizes, axis=2, outputs=3), qkv_hidden_sizes[0]
     else:

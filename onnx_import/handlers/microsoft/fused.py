@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 }
 
 
-def _activated(g: Body, x: Value, activation: str | None, parameters: dict[str, float | None]) -> Value:
+def _activated(g: Body, x: Value, activation: str | None, parameters: dict[str, Any]) -> Value:
     if not activation:
         return x
     if activation not in _ACTIVATIONS:
