@@ -1,6 +1,7 @@
 """`warm_up`, and the workers that compile for it."""
 
 import copy
+import dataclasses
 import os
 import pty
 import subprocess
@@ -83,6 +84,14 @@ def test_the_planned_step_is_the_real_one_and_changes_nothing(training, autocast
         if training:
             y.backward(torch.empty_like(y))
     assert launches and described(planned) == described(launches)
+
+
+def test_planning_for_a_card_inside_tune_times_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path))
+    card, layer = dataclasses.replace(H100, card="NVIDIA H100", device="cuda:0"), tritonops.nn.Linear(256, 256).half()
+    with tritonops.tune():
+        assert planned_step(layer, (torch.empty(256, 256).half(),), {}, False, card)
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_it_cannot_serve_is_said():

@@ -230,7 +230,7 @@ class Tuner:
 
     def __call__(self, problem: GemmProblem) -> GemmPlan:
         target = problem.arithmetic.target
-        if (self._timer or target.card) and not _is_capturing():
+        if (self._timer or target.device != "cpu") and not _is_capturing():  # A step may be only planned for a card.
             with self._lock:  # two threads would disturb each other's times
                 self.settle(problem.simplified, target)
         return _plan_as_tuned(problem)
