@@ -36,6 +36,7 @@ from tritonops.autograd.elementwise import (
     Where,
 )
 from tritonops.autograd.epilogue import EpilogueBackward
+from tritonops.autograd.interpolation import Interpolate
 from tritonops.autograd.matmuls import Matmul
 from tritonops.autograd.normalization import GroupNorm, LayerNorm
 from tritonops.autograd.normalization.local_response import LocalResponseNorm
@@ -83,6 +84,7 @@ __all__ = [
     "GroupNorm",
     "Gt",
     "Hardswish",
+    "Interpolate",
     "LayerNorm",
     "Le",
     "LeakyRelu",

@@ -46,6 +46,7 @@ from tritonops.autograd.elementwise import (
     where,
 )
 from tritonops.autograd.fused import fuse
+from tritonops.autograd.interpolation import interpolate
 from tritonops.autograd.matmuls import linear, matmul
 from tritonops.autograd.normalization import (
     group_norm,
@@ -148,6 +149,7 @@ __all__ = [
     "gt",
     "hardswish",
     "instance_norm",
+    "interpolate",
     "interpret",
     "layer_norm",
     "le",

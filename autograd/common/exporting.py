@@ -242,6 +242,14 @@ def lp_pool(op: str, x: Tensor, window: Any, ceil_mode: bool, power: float, abso
     return sums ** (1 / power)
 
 
+def interpolate(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *args: Any, **kwargs: Any
+) -> Tensor:
+    _of_rank("interpolate", "conv", input.ndim - 2)
+    mode = ("linear", "bilinear", "trilinear")[input.ndim - 3] if mode == "linear" else mode
+    return F.interpolate(input, size, scale_factor, mode, *args, **kwargs)
+
+
 def reshape(input: Tensor, shape: Sequence[int], *, allowzero: bool = False) -> Tensor:
     copies = [not allowzero and type(size) is int and size == 0 for size in shape]
     return input.reshape([input.shape[axis] if copies[axis] else size for axis, size in enumerate(shape)])

@@ -6,9 +6,9 @@ import math
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+import tritonops
 from tritonops.onnx_import.building.host import round_to_float32
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
@@ -71,13 +71,12 @@ def resize(
     coordinates = coordinate_transformation_mode
     crop = roi if coordinates == "tf_crop_and_resize" else None
     plan = _plan(x, positive_axes(axes or list(range(x.ndim)), x.ndim), crop, scales, sizes, keep_aspect_ratio_policy)
-    if plan and not antialias and _torch_agrees(x, plan, mode, coordinates, nearest_mode):
+    if plan and not antialias and _is_plain_interpolation(x, plan, mode, coordinates, nearest_mode):
         wanted = {part.axis: part.new for part in plan}
         size = [wanted.get(axis, x.shape[axis]) for axis in range(2, x.ndim)]
         if mode == "nearest":
-            return F.interpolate(x, size, mode="nearest-exact")
-        name = ("linear", "bilinear", "trilinear")[x.ndim - 3]
-        return F.interpolate(x, size, mode=name, align_corners=coordinates == "align_corners")
+            return tritonops.interpolate(x, size, mode="nearest-exact")
+        return tritonops.interpolate(x, size, mode="linear", align_corners=coordinates == "align_corners")
     y = x if mode == "nearest" else x.to(torch.promote_types(x.dtype, torch.float32))
     outside = []
     for part in plan:
@@ -122,9 +121,9 @@ def _plan(
     return [part for part in plan if part.old != part.new or part.scale or (part.start, part.end) != (0, 1)]
 
 
-def _torch_agrees(x: Tensor, plan: list[_Axis], mode: str, coordinates: str, rounding: str) -> bool:
-    """Whether `F.interpolate`, which is one pass and keeps the memory format, gives the same."""
-    if not (3 <= x.ndim <= 5 and x.is_floating_point() and x.numel() > 0):
+def _is_plain_interpolation(x: Tensor, plan: list[_Axis], mode: str, coordinates: str, rounding: str) -> bool:
+    """Whether `tritonops.interpolate`, which is one pass and keeps the memory format, gives the same."""
+    if not (x.ndim >= 3 and x.is_floating_point() and x.numel() > 0):
         return False
     if any(part.axis < 2 or part.scale or part.new <= 1 for part in plan):
         return False

@@ -110,6 +110,8 @@ OPS = {
     "instance_norm": Op("NCHW C C", call=lambda f, x, w, b: f(x, None, None, w, b)),
     "layer_norm": Op("NCHW W W", call=lambda f, x, w, b: f(x, w.shape, w, b)),
     "local_response_norm": Op("NCHW", 2, 0.5),
+    "interpolate": Op("NCHW", scale_factor=2),
+    "interpolate bilinear": Op("NCHW", (7, 3), mode="bilinear"),
     "softmax": Op("NCHW", 1),
     "log_softmax": Op("NCHW", -1),
     **{name: Op("NCH") for name in _UNARY.split()},

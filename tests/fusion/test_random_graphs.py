@@ -22,6 +22,10 @@ PURE = [
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
     *("{a} - {a}.mean((2, 3), keepdim=True)", "F.avg_pool2d(F.pad({a}, (1, 1, 0, 2)), 3, 1)"),
     *("torch.cat([{b}, {a}], 1)[:, 2:6]", "{a}.transpose(2, 3)", "{a}[:]", "{a}.contiguous()", "{a}.double()"),
+    *(
+        "F.interpolate({a}[..., :3], (5, 5), mode='bilinear') + {b}",
+        "torch.cat([{b}, F.interpolate({a}[..., 1:], 5)], 1)[:, 3:7]",
+    ),
     "{a}.contiguous().view(2, -1).view(2, 4, 5, 5)",
 ]
 WRITES = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
@@ -104,13 +105,7 @@ def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.No
 def join_branches(graph: fx.Graph, effects: Effects) -> None:
     """`cat` along channels of convolutions that nothing else reads."""
     for node in graph.nodes:
-        if not (is_ours(node) and name_of(node) == "cat"):
-            continue
-        named = arguments(node)
-        parts, like = named["tensors"], example(node)
-        along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
-        if not along_channels or named["out"] is not None or not isinstance(parts, (tuple, list)):
-            continue
+        parts = parts_along_channels(node)
         members = [part for part in parts if _is_branch(part, parts)]
         members = [part for part in members if not effects.obstacle(part, node)]
         # A part that is no branch costs a launch of its own, where one cat copies them all.
@@ -121,6 +116,16 @@ def join_branches(graph: fx.Graph, effects: Effects) -> None:
         become(node, joined, branches, channels_last=all(part.kwargs.get("channels_last") for part in members))
         effects.absorb(node, sorted(members))
         node.meta["steps"] = [f"cat({names})"]
+
+
+def parts_along_channels(node: fx.Node) -> list[Any]:
+    """What a `cat` along channels joins; nothing for any other call."""
+    if not (is_ours(node) and name_of(node) == "cat"):
+        return []
+    named, like = arguments(node), example(node)
+    along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
+    is_plain = named["out"] is None and isinstance(named["tensors"], (tuple, list))
+    return list(named["tensors"]) if along_channels and is_plain else []
 
 
 def _is_branch(part: fx.Node, parts: Sequence[fx.Node]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from tritonops.autograd.blocks import joined
+from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of, steps
@@ -119,6 +120,8 @@ def _picks_own_layout(node: fx.Node) -> bool:
     """Whether it may differ from PyTorch's even where its operands have PyTorch's layout."""
     if node.target is group_norm:  # on a GPU, PyTorch's may turn channels-last into channels-first
         return getattr(example(node), "is_cuda", False)
+    if node.target is interpolate_add:
+        return node.args[1] is not None
     found = block_of(node)  # of several operands, another may decide now than did step by step
     return found.residual is not None if found else is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1
 

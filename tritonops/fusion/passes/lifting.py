@@ -18,6 +18,7 @@ from tritonops.autograd import (
     batch_normalization,
     convolution,
     elementwise,
+    interpolation,
     matmuls,
     normalization,
     shapes,
@@ -56,6 +57,8 @@ def lift_ops(graph: fx.Graph) -> None:
             _lift_elementwise(node, name, named)
         elif name == "cat":
             _replace(node, node, shapes.cat, named["tensors"], named["dim"])
+        elif name == "interpolate" and named["residual"] is None:
+            _lift_interpolate(node, named)
         elif name == "batch_norm":
             _lift_batch_norm(node, named)
         elif name in _FIRST_RESULT and (result := _results(node)).keys() == {0}:
@@ -92,7 +95,7 @@ def _results(node: fx.Node) -> dict[Any, fx.Node]:
 
 def _called_name(node: fx.Node, stem: str) -> str:
     """The name by which the model called the function, such as "conv2d" for "conv"."""
-    called = re.search(r'autograd/[\w/]+\.py", line \d+, in (\w+)', node.meta.get("stack_trace") or "")
+    called = re.search(r'tritonops/autograd/[\w/]+\.py", line \d+, in (\w+)', node.meta.get("stack_trace") or "")
     return called[1] if called and called[1].startswith(stem) else stem
 
 
@@ -137,6 +140,15 @@ def _lift_convolution(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> 
     function = convolution.conv_transpose if named["transposed"] else convolution.conv
     _replace(node, result, function, named["input"], named["weight"], named["bias"], padding=padding, **options)
     node.meta["channels_last"] = named["channels_last"]
+
+
+def _lift_interpolate(node: fx.Node, named: dict[str, Any]) -> None:
+    mode, extent = (
+        named["mode"],
+        {"scale_factor": named["scales"]} if any(named["scales"]) else {"size": named["sizes"]},
+    )
+    options = {"mode": "linear", "align_corners": True} if mode == "linear-corners" else {"mode": mode}
+    _replace(node, node, interpolation.interpolate, named["input"], **extent, **options)
 
 
 def _lift_matmul(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
 from tritonops.fusion.passes.padding import fold_pads
+from tritonops.fusion.passes.resizing import fuse_interpolations
 from tritonops.fusion.passes.scaling import fold_scales
 from tritonops.fusion.passes.spelled_out import name_activations
 
@@ -29,6 +30,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     effects = Effects(graph, partial and not inference)
     name_activations(graph, effects)
     fold_pads(graph, effects)
+    fuse_interpolations(graph, effects)
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
     if inference:

@@ -11,8 +11,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
 
-from tritonops.autograd import activations, batch_normalization, convolution, matmuls, normalization, pooling, shapes
+from tritonops.autograd import (
+    activations,
+    batch_normalization,
+    convolution,
+    interpolation,
+    matmuls,
+    normalization,
+    pooling,
+    shapes,
+)
 from tritonops.autograd.common.arguments import FLOAT_DTYPES
 from tritonops.autograd.randomness import dropout
 
@@ -42,6 +52,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.log_softmax, torch.Tensor.log_softmax), normalization.log_softmax),
     **dict.fromkeys((torch.cat, torch.concat), shapes.cat),
     F.dropout: dropout,
+    F.interpolate: interpolation.interpolate,
     _ATTENTION: attention,
 }
 _WITH_INDICES = {
@@ -59,9 +70,20 @@ def replacement_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     if ours is shapes.cat and isinstance(operands[0], (tuple, list)):
         operands = tuple(operands[0])
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if ours is interpolation.interpolate and not _is_our_interpolation(*args, **kwargs):
+        return None
     if ours is matmuls.matmul and not len(operands) == len(tensors) == 2:
         return None
     return ours if tensors and all(suits_kernels(tensor) for tensor in tensors) else None
+
+
+def _is_our_interpolation(*args: Any, **kwargs: Any) -> bool:
+    """Sizes in tensors are left to PyTorch, and so is "linear" over several axes, which it refuses."""
+    named = dict(zip(inspect.signature(F.interpolate).parameters, args, strict=False)) | kwargs
+    mode, numbers = named.get("mode", "nearest"), pytree.tree_leaves((named.get("size"), named.get("scale_factor")))
+    if mode not in interpolation.MODES or named.get("antialias") or any(map(torch.is_tensor, numbers)):
+        return False
+    return getattr(named.get("input"), "ndim", 0) in ((3,) if mode == "linear" else (3, 4, 5))
 
 
 def suits_kernels(tensor: torch.Tensor, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> bool:

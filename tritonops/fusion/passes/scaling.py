@@ -12,9 +12,20 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from tritonops.autograd.blocks import ConvLayer
+from tritonops.autograd.interpolation import interpolate, interpolate_add
 from tritonops.autograd.scaling import SCALES, SHIFTS, fold_steps, may_fold
 from tritonops.fusion.graph.effects import Effects, is_in_place
-from tritonops.fusion.graph.nodes import SIZE_READS, example, is_ours, name_of, nodes_in, only_user, steps
+from tritonops.fusion.graph.nodes import (
+    SIZE_READS,
+    arguments,
+    become,
+    example,
+    is_ours,
+    name_of,
+    nodes_in,
+    only_user,
+    steps,
+)
 from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.fusion.passes.normal_form import activation_of, addends_of
 
@@ -31,6 +42,8 @@ def fold_scales(graph: fx.Graph) -> None:
         found = block_of(node)
         if found and found.product and found[2:5] == (None, None, None) and (run := _run_after(node, found, effects)):
             casts |= _fold(node, found, run)
+        elif node.target is interpolate:
+            casts |= _interpolate_narrow(node, effects)
     for node in list(graph.nodes):
         if not casts.isdisjoint(node.all_input_nodes):
             _read_narrow(node, casts, effects)
@@ -123,6 +136,26 @@ def _fold(node: fx.Node, found: Block, run: list[_Step]) -> set[fx.Node]:
     return casts
 
 
+def _interpolate_narrow(node: fx.Node, effects: Effects) -> set[fx.Node]:
+    """On a GPU, autocast widens an interpolation's input. The cast may as well follow it."""
+    options = arguments(node)
+    input = options.pop("input")
+    source, like = example(input), example(node)
+    if source is None or like is None:
+        return set()
+    become(node, interpolate_add, input, None, **options)
+    return set() if source.dtype == like.dtype else _narrowed(node, source.dtype, effects)
+
+
+def _narrowed(node: fx.Node, dtype: Any, effects: Effects) -> set[fx.Node]:
+    """Note that `node` now gives `dtype`, and cast it back for its users. Returns the cast, if they may do without."""
+    like = node.meta["example_value"]
+    node.meta["example_value"] = like.to(dtype)
+    cast = _widened(node, like.dtype)
+    node.replace_all_uses_with(cast, lambda user: user is not cast)
+    return set() if effects.is_written(node) else {cast}  # a write would reach only the wide copy
+
+
 def _widened(node: fx.Node, dtype: Any) -> fx.Node:
     with node.graph.inserting_after(node):
         cast = node.graph.call_method("to", (node, dtype))
@@ -133,8 +166,8 @@ def _widened(node: fx.Node, dtype: Any) -> fx.Node:
 def _read_narrow(node: fx.Node, casts: set[fx.Node], effects: Effects) -> None:
     """Under autocast a float32 scale widens a half-precision result. Do without that copy for as long as possible.
 
-    A sum of two such results then stays in half precision, as it does after `torch.nn.BatchNorm2d`. A sum with a tensor
-    that was float32 in its own right stays float32.
+    A sum with another half-precision tensor stays in half precision, as it does after `torch.nn.BatchNorm2d`. A sum
+    with a tensor that was float32 in its own right stays float32.
     """
     inputs = [source for source in node.all_input_nodes if source in casts]
     narrow = {cast.args[0].meta["example_value"].dtype for cast in inputs}  # type: ignore[union-attr]
@@ -142,8 +175,11 @@ def _read_narrow(node: fx.Node, casts: set[fx.Node], effects: Effects) -> None:
     others = [example(source) for source in node.all_input_nodes if source not in casts]
     if len(narrow) > 1 or is_in_place(node):
         return
-    is_pool = is_ours(node) and name.startswith("max_pool")
-    stays_narrow = like is not None and not others and bool(activation_of(node) or addends_of(node) or is_pool)
+    is_moved = is_ours(node) and name.startswith(("max_pool", "cat", "interpolate_add"))
+    stays_narrow = like is not None and all(other is None or other.dtype in narrow for other in others)
+    stays_narrow = (
+        stays_narrow and bool(activation_of(node) or addends_of(node) or is_moved) and "out" not in node.kwargs
+    )
     if like is None:
         is_unchanged = name in SIZE_READS - {"dtype"}
     elif found:
@@ -158,9 +194,5 @@ def _read_narrow(node: fx.Node, casts: set[fx.Node], effects: Effects) -> None:
         return
     for cast in inputs:
         node.replace_input_with(cast, cast.args[0])  # type: ignore[arg-type]
-    if stays_narrow and like is not None:
-        node.meta["example_value"] = like.to(narrow.pop())
-        cast = _widened(node, like.dtype)
-        node.replace_all_uses_with(cast, lambda user: user is not cast)
-        if not effects.is_written(node):  # a write would reach only the wide copy
-            casts.add(cast)
+    if stays_narrow:
+        casts |= _narrowed(node, narrow.pop(), effects)

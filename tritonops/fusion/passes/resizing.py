@@ -1,0 +1,28 @@
+"""Lets an interpolation write its result once, where an addition or a `cat` along channels follows it."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from tritonops.autograd.interpolation import interpolate_add, interpolate_cat
+from tritonops.fusion.graph.effects import Effects
+from tritonops.fusion.graph.nodes import become, example, nodes_in, only_user
+from tritonops.fusion.passes.backward import parts_along_channels
+from tritonops.fusion.passes.normal_form import addends_of
+
+
+def fuse_interpolations(graph: fx.Graph, effects: Effects) -> None:
+    for node in graph.find_nodes(op="call_function", target=interpolate_add):
+        user, (input, residual) = only_user(node), node.args
+        if user is None or residual is not None or nodes_in((user.args, user.kwargs)).count(node) != 1:
+            continue
+        like, result = example(node), example(user)
+        if like is None or result is None or like.dtype != result.dtype or effects.obstacle(node, user):
+            continue
+        if (addends := addends_of(user)) and example(other := addends[addends[0] is node]) is not None:
+            become(user, interpolate_add, input, other, **node.kwargs)
+        elif parts := parts_along_channels(user):
+            become(user, interpolate_cat, [input if p is node else p for p in parts], parts.index(node), **node.kwargs)
+        else:
+            continue
+        effects.absorb(user, [node])

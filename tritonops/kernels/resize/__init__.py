@@ -1,0 +1,1 @@
+"""Nearest and linear interpolation, at any rank."""
