@@ -15,7 +15,7 @@ import onnx
 import torch
 from onnx import TensorProto
 
-from tritonops.onnx_import.building.declaring import declare_outputs, onnx_objection
+from tritonops.onnx_import.building.declaring import Before, declare_sizes
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.cutting import drop_unused
 from tritonops.onnx_import.files.reading import file_format
@@ -126,8 +126,8 @@ def _contents(module: OnnxModule, model: onnx.ModelProto) -> list[tuple[TensorPr
     for entry, tensor in held:
         if tensor is None:
             raise OnnxError(f"the tensor {entry.key!r} has been removed, but the graph reads it")
-    is_edited = bool(changed or resized or origin.is_cut)
-    was_valid = is_edited and not onnx_objection(model)
+    empty = {id(protos[ordinal]) for ordinal in (*origin.spare, *(entry.ordinal for entry in origin.held))}
+    before = Before.of(model, empty) if changed or resized or origin.is_cut else None
 
     values = origin.spare | {entry.ordinal: tensor for entry, tensor in held if not entry.copied_for}
     for ordinal, tensor in values.items():
@@ -145,12 +145,12 @@ def _contents(module: OnnxModule, model: onnx.ModelProto) -> list[tuple[TensorPr
         _rewrite(edit, changed, types)
     kept = {id(proto): proto for proto in stored_tensors(model)}
     contents = [(proto, tensor) for proto, tensor in edit.contents if id(proto) in kept]
-    if is_edited:
+    if before:
         formal = {info.name: info for info in model.graph.input}
         for port in module._onnx_inputs:
             if (now := current_port(module, port)) != port and now.shape:
                 formal[port.name].type.tensor_type.shape.dim[1].dim_value = int(now.shape[1])
-        declare_outputs(model, {id(proto) for proto, _ in contents}, was_valid)
+        declare_sizes(model, {id(proto) for proto, _ in contents}, before)
     return contents
 
 

@@ -148,6 +148,9 @@ class Builder:
         if node.op_type == "BatchNormalization" and node.outputs:
             name = node.outputs[0].name or ""
             inputs = [self.build.copies.get((name, slot), value) for slot, value in enumerate(inputs)]
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm") and node in self.build.calls:
+            has_bias = "bias" in self.build.layers[self.build.calls[node][0]].tensors
+            inputs = inputs if has_bias else inputs[:2]  # without the zeros that exporters write in its place
         while inputs and inputs[-1] is None:
             inputs.pop()
         return inputs

@@ -1,7 +1,12 @@
-"""Declares the types of a model's outputs anew, once its graph or the sizes of its weights have changed."""
+"""Brings the sizes that a model states up to date, once its graph or the sizes of its weights have changed."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 import onnx
 
 from tritonops.onnx_import.building.builder import Build, Step
@@ -10,11 +15,12 @@ from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.files.parsing import ParsedModel, node_label
 from tritonops.onnx_import.files.storage import graphs, stored_tensors
+from tritonops.onnx_import.handlers.shapes import intact_axes
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.weights import Held
 
 
-def onnx_objection(model: onnx.ModelProto) -> str | None:
+def _onnx_objection(model: onnx.ModelProto) -> str | None:
     """What ONNX's own inference objects to, if anything."""
     try:
         onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
@@ -23,8 +29,63 @@ def onnx_objection(model: onnx.ModelProto) -> str | None:
     return None
 
 
-def declare_outputs(model: onnx.ModelProto, empty: set[int], was_valid: bool) -> None:
-    """`empty` are the `id`s of the tensors whose values are not in `model` yet. Sizes that do not fit are refused."""
+def _walk(model: onnx.ModelProto, empty: Collection[int]) -> tuple[list[Value], list[Step]]:
+    """`empty` are the `id`s of the tensors whose values are not in `model`."""
+    parsed = ParsedModel(model.SerializeToString(), {})
+    held = [Held("", ordinal) for ordinal, tensor in enumerate(stored_tensors(model)) if id(tensor) in empty]
+    return walk(Build(parsed, held), [Port.of(value) for value in parsed.inputs])[1:]
+
+
+def _reshapes(steps: Sequence[Step]) -> Iterator[tuple[str, Value, Value]]:
+    """The result's name, the data and the shape, where that is known on the host."""
+    for step in steps:
+        if step.node.op_type == "Reshape" and step.place is not None:
+            x, shape = (value or Value() for value in step.inputs)
+            if shape.host is not None:
+                yield step.node.outputs[0].name or "", x, shape
+
+
+class Before(NamedTuple):
+    """What is noted of a model before it is edited."""
+
+    is_valid: bool  # for ONNX's own inference, which is stricter than runtimes are
+    intact: dict[str, dict[int, int]]  # for each Reshape, its `intact_axes`
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto, empty: Collection[int]) -> Before:
+        reshapes = _reshapes(_walk(model, empty)[1])
+        intact = {name: intact_axes(x.sizes, np.ravel(shape.host).tolist()) for name, x, shape in reshapes}  # type: ignore[arg-type]
+        return cls(not _onnx_objection(model), intact)
+
+
+def _mend_a_reshape(model: onnx.ModelProto, steps: Sequence[Step], intact: dict[str, dict[int, int]]) -> bool:
+    """Give the first Reshape that repeats an axis's old size the new one. False if there is none."""
+    graph = model.graph
+    for name, x, shape in _reshapes(steps):
+        old: list[Any] = np.ravel(shape.host).tolist()  # type: ignore[arg-type]
+        change = np.zeros(len(old), np.int64)
+        for axis, source in intact.pop(name, {}).items():
+            size = x.sizes[source] if x.sizes and source < len(x.sizes) else None
+            change[axis] = (size or old[axis]) - old[axis]
+        positions = (
+            [position for position, node in enumerate(graph.node) if name in node.output] if change.any() else []
+        )
+        if positions:
+            node, stored = graph.node[positions[0]], f"{name}/shape_{len(graph.initializer)}"
+            graph.initializer.append(onnx.numpy_helper.from_array(change + old if shape.literal else change, stored))
+            if model.ir_version < 4:  # where every initializer is an input too
+                graph.input.append(onnx.helper.make_tensor_value_info(stored, onnx.TensorProto.INT64, [len(old)]))
+            if not shape.literal:
+                graph.node.insert(
+                    positions[0], onnx.helper.make_node("Add", [node.input[1], stored], [f"{stored}_sum"])
+                )
+            node.input[1] = stored if shape.literal else f"{stored}_sum"
+            return True
+    return False
+
+
+def declare_sizes(model: onnx.ModelProto, empty: Collection[int], earlier: Before) -> None:
+    """Mend Reshape nodes and the outputs' shapes. Sizes that do not fit each other are refused."""
     graph, before = model.graph, [Port.of_proto(output.name, output.type) for output in model.graph.output]
     sizes = {tensor.name: tensor for tensor in graph.initializer}
     for body in graphs(model):
@@ -35,12 +96,12 @@ def declare_outputs(model: onnx.ModelProto, empty: set[int], was_valid: bool) ->
             if info.type.tensor_type.HasField("shape") and info.name not in sizes:
                 info.type.tensor_type.ClearField("shape")
 
-    parsed = ParsedModel(model.SerializeToString(), {})
-    held = [Held("", ordinal) for ordinal, tensor in enumerate(stored_tensors(model)) if id(tensor) in empty]
-    _, results, steps = walk(Build(parsed, held), [Port.of(value) for value in parsed.inputs])
+    results, steps = _walk(model, empty)
+    while _mend_a_reshape(model, steps, earlier.intact):
+        results, steps = _walk(model, empty)
     for step in steps:
         _check_sizes(step)
-    if was_valid and (objection := onnx_objection(model)):
+    if earlier.is_valid and (objection := _onnx_objection(model)):
         raise OnnxError(f"the model cannot be saved, as its sizes no longer fit each other: {objection}")
 
     # ONNX's inference keeps the names of free sizes, and ours follows more of the arithmetic on shapes.
@@ -73,6 +134,10 @@ def _check_sizes(step: Step) -> None:
         pairs = [("input", x[-1] if x else None, takes), ("bias", bias[-1] if bias and bias[-1] != 1 else None, gives)]
     elif node.op_type in ("BatchNormalization", "InstanceNormalization") and x and len(x) > 1 and len(weight) == 1:
         pairs = [("input", x[1], weight[0]), ("bias", bias[0] if bias else None, weight[0])]
+    elif node.op_type == "Reshape" and x and (result := step.outputs[0].sizes):
+        counts = {None if None in sizes else math.prod(sizes) for sizes in (x, result)}  # type: ignore[arg-type]
+        if None not in counts and len(counts) > 1:
+            raise OnnxError(f"node {node_label(node)!r} (Reshape) cannot be saved: its input {x} does not fit {result}")
     for what, size, wanted in pairs:
         if None not in (size, wanted) and size != wanted:
             raise OnnxError(

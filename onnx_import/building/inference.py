@@ -16,7 +16,7 @@ from tritonops.onnx_import.tensors import DTYPES
 
 _FAILURES = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
 
-# The input that lists the output's sizes. Older schemas lose the rank unless all of that list is constant.
+# The input that lists the output's sizes. ONNX loses them all, and at times the rank, unless the list is constant.
 _SHAPE_INPUTS = {"Reshape": 1, "ConstantOfShape": 0}
 # Before these versions the comparisons infer no shape, and the pools count a window that starts in the padding.
 _INFERRED_AS_OF = {"GreaterOrEqual": 16, "LessOrEqual": 16, "AveragePool": 22, "LpPool": 22, "MaxPool": 22}
@@ -52,7 +52,7 @@ def infer_types(
                 schema = onnx.defs.get_schema(node.op_type, _INFERRED_AS_OF[node.op_type])
             inferred = _infer(node_proto(node, inputs), schema, given, opsets)
     types = [_usable(inferred.get(f"o{index}")) for index in range(len(node.outputs))]
-    if node.op_type in _SHAPE_INPUTS and inferred and types[0] is not None and Value(types[0]).rank is None:
+    if node.op_type in _SHAPE_INPUTS and inferred and types[0] is not None and not any(Value(types[0]).sizes or ()):
         shape = given[f"i{_SHAPE_INPUTS[node.op_type]}"]
         if shape.rank == 1 and shape.sizes and (rank := shape.sizes[0]) is not None and rank <= MAX_FOLDED_ELEMENTS:
             sizes = [None] * rank if shape.host is None else list(map(expected, shape.host))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,27 @@ def size_of(x: Tensor) -> Tensor:
 
 @lower("Reshape", place="kernels")
 def reshape(ctx: NodeContext, x: Value, shape: list[int], *, allowzero: int = 0) -> fx.Node:
+    """An axis that only passes through takes its size from `x`, so that the layer before it may get another width."""
+    if isinstance(shape, list):
+        kept = {new: old for new, old in intact_axes(x.sizes, shape).items() if old != x.batch_axis}
+        shape = [ctx.emit.size(x, kept[axis]) if axis in kept else size for axis, size in enumerate(shape)]
     return ctx.call(tritonops.reshape, x, shape, **({"allowzero": True} if allowzero else {}))
+
+
+def intact_axes(sizes: Sequence[int | None] | None, shape: Sequence[Any]) -> dict[int, int]:
+    """For each number in `shape` that repeats the size of an axis which is neither split nor merged, that axis."""
+
+    def by_extent(sizes: Sequence[Any]) -> dict[tuple[int, int], int]:
+        """Each axis by its size and its stride, from the end for as long as those are known."""
+        found, stride = {}, 1
+        for axis, size in reversed(list(enumerate(sizes))):
+            if not isinstance(size, int) or size < 1:
+                break
+            found[size, stride], stride = axis, stride * size
+        return found
+
+    before = by_extent(sizes or ())
+    return {axis: before[extent] for extent, axis in by_extent(shape).items() if extent in before and extent[0] > 1}
 
 
 @register("Flatten")

@@ -135,14 +135,19 @@ def _linear(node: ir.Node, weights: _Weights) -> _Found | None:
     call, sources, settings = found
     settings["fan_in_fan_out"] = bool(settings.pop("transB", 0)) == sources["weight"].transposed
     rows, columns = weights.sizes(sources["weight"])
-    width = [columns if settings["fan_in_fan_out"] else rows]
+    width = columns if settings["fan_in_fan_out"] else rows
+
+    def is_bias(source: _Source) -> bool:
+        sizes = weights.sizes(source)
+        return sizes[-1:] == [width] and set(sizes[:-1]) <= {1} and not source.transposed
+
     uses = list(node.outputs[0].uses())
     if node.op_type == "MatMul" and len(uses) == 1 and not node.outputs[0].is_graph_output():
         add, slot = uses[0]
         bias = weights.at(add, 1 - slot) if (add.domain, add.op_type, add.graph) == ("", "Add", node.graph) else None
-        if bias and weights.sizes(bias) == width:
+        if bias and is_bias(bias):
             call, sources["bias"] = Call(node, 0, add), bias
-    return _Found(call, sources, settings) if "bias" not in sources or weights.sizes(sources["bias"]) == width else None
+    return _Found(call, sources, settings) if "bias" not in sources or is_bias(sources["bias"]) else None
 
 
 def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
@@ -153,13 +158,8 @@ def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
     if node.op_type == "BatchNormalization":
         flagged = found.settings.pop("training_mode", 0) or any(output.name for output in node.outputs[1:])
         found.settings["training"] = bool(flagged)
-        return (
-            found
-            if found.settings.get("spatial", 1)
-            and len(sizes) == 1
-            and {"running_mean", "running_var"} <= found.sources.keys()
-            else None
-        )
+        is_per_channel = len(sizes) == 1 and found.settings.get("spatial", 1)
+        return found if is_per_channel and {"running_mean", "running_var"} <= found.sources.keys() else None
     if node.op_type in ("LayerNormalization", "RMSNormalization"):  # their weights may also be broadcast
         axis = found.settings.get("axis", -1)
         return found if 1 not in sizes and (axis >= 0 or len(sizes) == -axis) else None

@@ -111,9 +111,12 @@ class Linear(Layer, nn.Linear):
     scales: tuple[float, float]
 
     def forward(self, input: Tensor) -> Tensor:
-        (alpha, beta), weight = self.scales, self.weight
+        alpha, beta = self.scales
         bias = self.bias if beta == 1 or self.bias is None else beta * self.bias
-        return tritonops.linear(input, weight.t() if self.fan_in_fan_out else weight, bias, alpha=alpha)
+        weight = self.weight.t() if self.fan_in_fan_out else self.weight
+        if bias is None or bias.ndim == 1:
+            return tritonops.linear(input, weight, bias, alpha=alpha)
+        return tritonops.add(tritonops.linear(input, weight, alpha=alpha), bias)
 
 
 class Embedding(Layer, nn.Embedding):

@@ -300,6 +300,7 @@ def test_a_weight_that_others_read_stays_when_its_layer_goes(tmp_path):
         ("LayerNormalization <axis = 1> (x, w, b)", [(4, 5), (4, 5)], nn.LayerNorm),
         ("RMSNormalization (x, w)", [(5,), (5,)], nn.RMSNorm),
         ("Gemm <alpha = 2.0, beta = 3.0> (flat, w, b)", [(20, 3), (3,)], nn.Linear),
+        ("Gemm <transB = 1> (flat, w, b)", [(3, 20), (1, 3)], nn.Linear),
     ],
 )
 def test_each_kind_of_layer_computes_its_node(node, shapes, kind):
@@ -309,6 +310,45 @@ def test_each_kind_of_layer_computes_its_node(node, shapes, kind):
     module.layer.register_forward_hook(lambda layer, inputs, output: seen.append(output))
     assert_same(run(module, floats(2, 4, 5)), run_onnxruntime(model, floats(2, 4, 5)))
     assert isinstance(module.layer, kind) and len(seen) == 1
+
+
+def test_the_zeros_for_a_missing_bias_are_no_bias(tmp_path):
+    nodes = "n = Shape <end = 1> (w)  zeros = Expand (zero, n)  [conv] y = Conv (x, w, zeros)"
+    module = load(
+        parse(f"(float[N, 2, 4] x) => (float[N, 3, 4] y) {{ {nodes} }}", w=floats(3, 2, 1), zero=0 * floats(1))
+    )
+    assert module.conv.bias is None
+    module.conv.weight, x = nn.Parameter(tensor(floats(5, 2, 1))), floats(1, 2, 4)
+    for results in (run(module, x), saved_results(module, tmp_path, x)):
+        assert_same(results, [floats(5, 2, 1)[..., 0] @ x])
+
+
+@pytest.mark.parametrize(
+    ("batch", "shape"),
+    [
+        (1, "to = Identity (one)"),
+        ("N", "to = Identity (any)"),
+        ("N", "n = Shape <end = 1> (x)  to = Concat <axis = 0> (n, width)"),
+    ],
+)
+def test_a_reshape_behind_a_new_head_follows_its_width(batch, shape, tmp_path):
+    nodes = f"[head] c = Conv (x, w)  p = GlobalAveragePool (c)  {shape}  r = Reshape (p, to)  y = Reshape (r, to)"
+    sizes = {"one": ints(1, 6), "any": ints(-1, 6), "width": ints(6)}
+    model = parse(f"(float[{batch}, 2, 4] x) => (float[{batch}, 6] y) {{ {nodes} }}", w=floats(6, 2, 1), **sizes)
+    module, x = load(model, dynamic_batch=True), floats(2, 2, 4)
+    module.head = nn.Conv1d(2, 3, 1).to(DEVICE)
+    expected = run(module.head, x)[0].mean(2)
+    assert_same(run(module, x), [expected])
+    assert_same(saved_results(module, tmp_path, x[:1]), [expected[:1]])
+
+
+def test_a_reshape_that_splits_the_old_width_is_refused(tmp_path):
+    text = "(float[1, 2, 4] x) => (float[1, 2, 3, 4] y) { [head] c = Conv (x, w)  [split] y = Reshape (c, to) }"
+    module = load(parse(text, w=floats(6, 2, 1), to=ints(1, 2, 3, 4)))
+    module.head = nn.Conv1d(2, 8, 1).to(DEVICE)
+    for action in (lambda: run(module, floats(1, 2, 4)), lambda: onnx_import.save(module, tmp_path / "model.onnx")):
+        with pytest.raises(onnx_import.OnnxError, match="split"):
+            action()
 
 
 def test_a_layer_in_a_loop_is_called_at_each_step_and_saved(tmp_path):
