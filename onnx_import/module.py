@@ -11,6 +11,8 @@ from torch import fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.onnx_import.batching.following import Batch
+from tritonops.autograd.replay.recording import Options
+from tritonops.fusion.staging import FusedGraph
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
 from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code
@@ -26,7 +28,15 @@ from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Weight, choose_weights
 
 _PROGRAM = "_onnx_program"
-_DERIVED = ("_onnx_inputs", "_onnx_outputs", "_onnx_stems", "_onnx_tree", "_onnx_opened", "_onnx_variants")
+_DERIVED = (
+    "_onnx_options",
+    "_onnx_inputs",
+    "_onnx_outputs",
+    "_onnx_stems",
+    "_onnx_tree",
+    "_onnx_opened",
+    "_onnx_variants",
+)
 _MARKED = (torch.bool, *FLOATS.values())
 _MAX_VARIANTS = 8
 _BLANK = nn.Module()
@@ -60,6 +70,7 @@ class OnnxModule(Holder):
     """
 
     _onnx_origin: Origin
+    _onnx_options: Options
     _onnx_mode: bool | None  # None until `train` or `eval` is called
     _onnx_program: fx.GraphModule
     _onnx_opened: tuple[int, ...]  # the layers that it calls
@@ -72,6 +83,7 @@ class OnnxModule(Holder):
     def __init__(self, origin: Origin, tensors: Sequence[torch.Tensor], model: ParsedModel) -> None:
         super().__init__()
         self._onnx_origin, self._onnx_mode, self.training = origin, None, False
+        self._onnx_options = Options()
         for held, tensor in zip(origin.held, tensors, strict=True):
             attach(self, held.key, tensor)
         self._onnx_build(model, find_layers(model, origin.held, is_reserved), None)
@@ -121,8 +133,7 @@ class OnnxModule(Holder):
             check_input(current_port(self, port) if is_new else port, given, current_dtype(self, port), device)
         program, weights, modes = program_call(self)
         try:
-            # Not through __call__, where fx prints a traceback of its own.
-            outputs = program.forward(weights, modes, *inputs)
+            outputs = _runnable(self, program)(weights, modes, *inputs)
         except (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             if torch.compiler.is_compiling() or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -156,13 +167,14 @@ class OnnxModule(Holder):
         """A copy or a pickle keeps the ONNX graph rather than the generated code, which later versions may change."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         state["_modules"] = {name: child for name, child in self._modules.items() if name != _PROGRAM}
-        state[_PROGRAM] = {"markers": _markers(self), "keys": self._onnx_tree.keys}
+        options = {"freeze": self._onnx_options.freeze, "cuda_graphs": self._onnx_options.cuda_graphs}
+        state[_PROGRAM] = {"markers": _markers(self), "keys": self._onnx_tree.keys, "options": options}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         settings = state.pop(_PROGRAM)
-        super().__setstate__(state)
+        super().__setstate__(state | {"_onnx_options": Options(**settings.get("options", {}))})
         if "keys" not in settings:  # version 0.1 had plain modules that only held tensors, and one mode
             self._onnx_mode = self.training if any(mode is not None for mode in settings["modes"]) else None
             for module in self.modules():
@@ -177,6 +189,15 @@ class ProgramCall(NamedTuple):
     program: fx.GraphModule
     weights: list[Any]
     modes: tuple[bool | None, ...]
+
+
+def _runnable(module: OnnxModule, program: Any) -> Callable[..., Any]:
+    if torch.compiler.is_compiling() or not module._onnx_origin.fuse:
+        return program.forward  # not `__call__`, where fx prints a traceback of its own
+    module._onnx_options.training_calls += module.training or torch.is_grad_enabled()
+    if "staged" not in vars(program):
+        program.staged = FusedGraph(program, module._onnx_options)
+    return program.staged
 
 
 def survey(module: OnnxModule) -> Survey:
@@ -270,6 +291,8 @@ def load(
     dynamic_batch: bool = False,
     trainable: Mapping[str, bool] | None = None,
     outputs: Sequence[str] | None = None,
+    freeze: bool = False,
+    cuda_graphs: bool = False,
 ) -> OnnxModule:
     """Import an ONNX model as a torch module on the CPU, in eval mode.
 
@@ -282,6 +305,8 @@ def load(
         trainable: for ONNX names of tensors, whether they are Parameters, overriding what `list_weights` shows.
         outputs: the ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
             that they do not need are dropped.
+        freeze: cast, repack and fold the weights once for calls in eval mode without gradients, as in `optimize`.
+        cuda_graphs: replay the launches as CUDA graphs, as in `optimize`.
 
     Raises:
         OSError: the file cannot be read.
@@ -292,6 +317,8 @@ def load(
         raise OnnxError(f"dtype must be one of {tuple(FLOATS.values())}, got {dtype!r}")
     if trainable is not None and not isinstance(trainable, Mapping):
         raise TypeError(f"trainable must map names to True or False, got {type(trainable).__name__}")
+    if (freeze or cuda_graphs) and not fuse:
+        raise OnnxError("freeze and cuda_graphs work on the fused model, so they cannot go with fuse=False")
     skeleton, large = split_model(model, outputs)
     parsed = ParsedModel(skeleton, large)
     choice = choose_weights(parsed, trainable or {}, is_reserved)
@@ -301,6 +328,7 @@ def load(
         skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None
     )
     module = OnnxModule(origin, choice.tensors, parsed)
+    module._onnx_options = Options(freeze, cuda_graphs)
     return module if dtype is None else module.to(dtype)
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import register_flop_formula
 
 from tritonops.runtime import poisoned, target_for
 from tritonops.runtime.modes import modes
+from tritonops.runtime.rehearsal import Bystander, current_rehearsal
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -45,10 +47,6 @@ class Operator(torch.autograd.Function):
     @classmethod
     def backward(cls, ctx: Any, *grads: Any) -> Any:
         raise NotImplementedError(f"tritonops has no derivative of this order: {cls.schema.partition('(')[0]} has none")
-
-
-class Bystander(TorchDispatchMode):
-    """A mode that only watches PyTorch's own ops, and so must not change the route that ours take."""
 
 
 def is_plain_call(args: tuple[Any, ...]) -> bool:
@@ -169,7 +167,8 @@ def run(definition: type[Operator], *args: Any) -> Any:
                 poisoned(result)
     definition.kernels(target, results, *args)
     if modes and modes[-1].fill_in:
-        modes[-1].fill_in(definition, results, args)
+        rehearsal, call = current_rehearsal(), (modes[-1].fill_in, definition, results, args)
+        (rehearsal.note if rehearsal else operator.call)(*call)
     return results
 
 

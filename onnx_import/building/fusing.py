@@ -18,6 +18,9 @@ from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.tensors import DTYPES, FLOATS
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+# Handlers that never look at a tensor's values, so that what they launch can be recorded once.
+_REPLAYABLE = (shapes.flatten, shapes.squeeze, shapes.unsqueeze, shapes.transpose, shapes.split_into, shapes.expand)
+_REPLAYABLE += (shapes.depth_to_space, shapes.space_to_depth)  # type: ignore[assignment]
 
 
 def fuse_program(program: fx.GraphModule) -> None:
@@ -42,6 +45,7 @@ def _describe(node: fx.Node) -> None:
         node.meta["example_value"] = torch.empty((), dtype=DTYPES[value.element_type], device="cpu").expand(value.sizes)  # type: ignore[arg-type]
     is_handler = str(getattr(node.target, "__module__", "")).startswith("tritonops.onnx_import")
     node.meta["pure"] = node.op == "call_module" or (is_handler and node.target is not call_layer)
+    node.meta["replayable"] = node.target in _REPLAYABLE
 
 
 def _translate(module: fx.GraphModule, node: fx.Node) -> None:
@@ -68,6 +72,9 @@ def _translate_batch_norm(layer: BatchNorm, node: fx.Node) -> None:
         return
     with node.graph.inserting_before(node):
         norm = node.graph.call_method("as_norm", (node.graph.get_attr(str(node.target)), *node.args[1:]))
+    norm.meta |= {"replayable": True, "example_value": None}  # neither it nor the mode is a tensor
+    for mode in nodes_in(node.args[5:]):
+        mode.meta |= {"replayable": True, "example_value": False}
     node.meta["steps"] = ["batch_norm"]
     become(node, block, node.args[0], None, norm)
 

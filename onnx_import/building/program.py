@@ -114,7 +114,8 @@ def _short_name(name: str, target: object) -> str:
 
 def failing_node(program: fx.GraphModule, error: BaseException) -> str:
     """The ONNX node in whose calls `error` was raised; empty if it cannot be told."""
-    graphs = {type(m).forward.__code__: m for m in program.modules() if isinstance(m, fx.GraphModule)}
+    parts = program.staged.parts if "staged" in vars(program) else []  # type: ignore[union-attr]
+    graphs = {type(m).forward.__code__: m for m in (*program.modules(), *parts) if isinstance(m, fx.GraphModule)}
     origin = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if (module := graphs.get(frame.f_code)) is not None:

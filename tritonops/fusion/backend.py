@@ -12,6 +12,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from tritonops.autograd.replay.recording import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.exclusion import checked_patterns, excluded_modules
 from tritonops.fusion.lowering import IsExcluded, as_function, fuse_captured
@@ -27,15 +28,16 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
     Once tritonops is installed, `backend="tritonops"` is the same. `torch.compile` passes these on:
 
     Args:
-        mode: only `"default"`.
+        mode: `"reduce-overhead"` replays the launches as CUDA graphs.
         options: `"exclude"` is that of `optimize`. With `"inductor": True`, Inductor compiles what our pass leaves.
     """
     mode, options = settings.pop("mode", None), {**(settings.pop("options", None) or {}), **settings}
     exclude, inductor = options.pop("exclude", ()), options.pop("inductor", False)
-    if options or mode not in (None, "default"):
-        raise ArgumentError(f"{_NAME} takes no mode or options but 'exclude' and 'inductor', got {options or mode!r}")
+    if options or mode not in (None, "default", "reduce-overhead"):
+        known = "'reduce-overhead', 'exclude' and 'inductor'"
+        raise ArgumentError(f"{_NAME} takes no mode or options but {known}, got {options or mode!r}")
     if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
-        return optimize(module, exclude=exclude)
+        return optimize(module, exclude=exclude, cuda_graphs=mode == "reduce-overhead")
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu)]
     if all(map(is_on_supported_card, tensors)):
         is_cut_short = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
@@ -46,7 +48,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
         # Its cache knows our functions only by name, and two chains may share one.
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_fx(module, example_inputs)  # type: ignore[return-value]
-    return as_function(module, lambda graph: graph.forward)
+    return as_function(module, Options(cuda_graphs=mode == "reduce-overhead"))
 
 
 def _compiled_module() -> nn.Module | None:

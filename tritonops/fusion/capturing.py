@@ -30,6 +30,9 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # a hook may be registered at any time
     "specialize_float": True,  # the pass must see a slope or an epsilon as a number
     "use_numpy_random_stream": True,  # NumPy's random numbers must not be drawn from PyTorch's generator
+    # These two would skip the guards below a dict that is unchanged, and so miss `.to()` or a frozen parameter.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
     "optimize_ddp": False,
     "error_on_recompile": False,
 }

@@ -18,14 +18,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
 from tritonops.autograd.common.arguments import empty, is_channels_last
-from tritonops.autograd.common.operator import Bystander, Operator
+from tritonops.autograd.common.operator import Operator
 from tritonops.geometry import span
 from tritonops.offline.modes import dry_run
 from tritonops.runtime import Launch, Plan, Target, modes
+from tritonops.runtime.rehearsal import ALLOCATIONS, Bystander, open_rehearsals, tensors_in
 
 aten = torch.ops.aten
 
-_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 _FREE = (aten._unsafe_view, aten._local_scalar_dense, aten.resize_, aten.set_)
 _OVERWRITE = (aten.copy_, aten.fill_, aten.zero_, aten.bernoulli_, aten.uniform_, aten.normal_)
 _ONLY_SHAPE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.new_zeros, aten.new_ones)
@@ -51,13 +51,9 @@ class Cost(NamedTuple):
         return cls(len(kernels), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels))
 
 
-def _tensors(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
 def _traffic(*values: Any) -> int:
     """Each distinct tensor once, and an expanded axis once."""
-    distinct = {id(tensor): tensor for tensor in _tensors(*values) if tensor.layout == torch.strided}
+    distinct = {id(tensor): tensor for tensor in tensors_in(*values) if tensor.layout == torch.strided}
     return sum(min(t.numel(), span(t.shape, t.stride())) * t.itemsize for t in distinct.values())
 
 
@@ -91,9 +87,9 @@ def _without_arithmetic(function: Any, args: Sequence[Any], kwargs: dict[str, An
         form = function(*meta_args, **(meta_kwargs | ({"device": "meta"} if "device" in kwargs else {})))
     except RuntimeError:  # the result's shape depends on values
         return function(*args, **kwargs)
-    given = dict(zip(map(id, _tensors(meta_args, meta_kwargs)), _tensors(args, kwargs), strict=True))
+    given = dict(zip(map(id, tensors_in(meta_args, meta_kwargs)), tensors_in(args, kwargs), strict=True))
     is_convolution = function.overloadpacket in (aten.convolution, aten.convolution_backward)
-    channels_last = is_convolution and any(t.ndim > 3 and is_channels_last(t) for t in _tensors(args))
+    channels_last = is_convolution and any(t.ndim > 3 and is_channels_last(t) for t in tensors_in(args))
 
     def real(tensor: Tensor) -> Tensor:
         if id(tensor) in given:  # written in place
@@ -116,13 +112,13 @@ class _AtenCounter(Bystander):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = function.overloadpacket, kwargs or {}
-        if op in _ALLOCATIONS:
+        if op in ALLOCATIONS:
             return _blank(function(*args, **kwargs))
         if function.namespace != "aten" or function.is_view or op in _FREE or torch.Tag.inplace_view in function.tags:
             return function(*args, **kwargs)
-        costly = op in flop_registry or any(tensor.numel() > _SMALL for tensor in _tensors(args))
+        costly = op in flop_registry or any(tensor.numel() > _SMALL for tensor in tensors_in(args))
         result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
-        if _traffic(result):
+        if _traffic(result) and not open_rehearsals:
             passes = _passes(op, args, kwargs, result)
             flops = _flops(op, args, kwargs, result)
             self.kernels += [Kernel(f"aten::{op.__name__}", 0 if i else flops, size) for i, size in enumerate(passes)]
@@ -138,10 +134,10 @@ def _flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) ->
 
 def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) -> None:
     """Our ops compute indices, sizes and conditions too. Those come from the reference, uncounted."""
-    is_large = any(t.numel() > _SMALL and t.is_floating_point() for t in _tensors(results, args))
+    is_large = any(t.numel() > _SMALL and t.is_floating_point() for t in tensors_in(results, args))
     with _disable_current_modes(), torch._C._DisableAutocast():
         if is_large or "!" in definition.schema:
-            for result in _tensors(results):
+            for result in tensors_in(results):
                 if not result.is_floating_point():
                     result.zero_()
             return
@@ -196,7 +192,7 @@ def count_step(
         args, kwargs = pytree.tree_map_only(Tensor, example, (args, kwargs))
         with counted(target) as forward_kernels:
             results = model(*args, **kwargs)
-        roots = [result for result in _tensors(results) if result.requires_grad]
+        roots = [result for result in tensors_in(results) if result.requires_grad]
         grads = [_blank(torch.empty_like(root)) for root in roots]
         with counted(target) as backward_kernels:
             if backward and roots:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.autograd.blocks import Norm
 from tritonops.fusion.capturing import Refusal
-from tritonops.fusion.counting import Cost, Kernel, count_step, scratch_copy
+from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy
 from tritonops.fusion.graph.nodes import is_ours, name_of, steps
 from tritonops.fusion.optimized import optimize, unoptimized
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.running import runner_of
+from tritonops.fusion.staging import FusedGraph, observers
 from tritonops.runtime.modes import record
 
 _PLUMBING = ("fold_steps", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
@@ -102,8 +106,36 @@ class _Reporter(fx.Interpreter):
         return result
 
 
+def _observe(ran: dict[fx.Node, Any], graphs: list[FusedGraph], graph: FusedGraph, args: tuple[Any, ...]) -> None:
+    """Run a graph once more, uncounted: node by node for the report, and to prepare the weights if it is frozen."""
+
+    def spare(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_floating_point() else tensor.clone()  # an index must not be written to twice
+
+    with _disable_current_modes(), counted():
+        if graph not in graphs:
+            graphs.append(graph)
+            # These hooks hide what it saves from a checkpoint.
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+                _Reporter(graph.module, ran).run(*pytree.tree_map_only(torch.Tensor, spare, args))
+        if graph.options.freeze and not torch.is_grad_enabled():
+            graph.run(*args)
+
+
+def _outside_cuda_graphs(graph: FusedGraph, ran: dict[fx.Node, Any]) -> Iterator[NotFused]:
+    for node in graph.module.graph.nodes:
+        stage = graph.stage_of.get(node)
+        if ran.get(node) and (stage is None or stage.refusal):
+            why = stage.refusal if stage else "it may draw random numbers, write in place or depend on values"
+            yield NotFused(_where(node), " + ".join(steps(node)), f"it runs outside the CUDA graphs, because {why}")
+
+
+def _where(node: fx.Node) -> str:
+    return node.meta.get("onnx_node", "").partition(" + ")[0] or node.meta.get("module", "")
+
+
 def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
-    where, names = node.meta.get("onnx_node", "").partition(" + ")[0] or node.meta.get("module", ""), steps(node)
+    where, names = _where(node), steps(node)
     reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
     apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node) == "block"]
     if is_chain(node) and not kernels:
@@ -131,21 +163,27 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
         raise TypeError(f"explain: model must be a torch.nn.Module, got {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     backward = model.training and torch.is_grad_enabled()
-    copies = [scratch_copy(model) for _ in range(2)]
+    plain: Any = unoptimized(scratch_copy(model))
     ran: dict[fx.Node, list[Fused | NotFused]] = {}
     refusals: list[tuple[str, str, Refusal]] = []
-    plain: Any = unoptimized(copies[0])
     if hasattr(model, "_with_fusion"):
-        plain, fused = plain._with_fusion(False), unoptimized(copies[1])._with_fusion(True)  # type: ignore[operator]
-        for graph in [module for module in fused.modules() if isinstance(module, fx.GraphModule)]:
-            graph.forward = _Reporter(graph, ran).run
+        plain, fused = plain._with_fusion(False), unoptimized(scratch_copy(model))._with_fusion(True)  # type: ignore[operator]
+        for body in [module for module in fused._onnx_program.modules() if isinstance(module, fx.GraphModule)][1:]:
+            body.forward = _Reporter(body, ran).run
     else:
-        fused = optimize(copies[1])
-    for runner in [runner_of(module) for module in fused.modules() if hasattr(type(module), "_tritonops_base")]:
-        runner.wrap, runner.refusals = lambda graph: _Reporter(graph, ran).run, refusals
-    before, after = (count_step(side, inputs, keywords, backward) for side in (plain, fused))
+        fused = optimize(scratch_copy(model))
+    for module in fused.modules():
+        if hasattr(type(module), "_tritonops_base"):
+            runner_of(module).refusals = refusals
+    before, graphs = count_step(plain, inputs, keywords, backward), list[FusedGraph]()
+    observers.append(functools.partial(_observe, ran, graphs))
+    try:
+        after = count_step(fused, inputs, keywords, backward)
+    finally:
+        observers.pop()
 
     entries = [entry for some in ran.values() for entry in some]
+    entries += [entry for graph in graphs if graph.options.cuda_graphs for entry in _outside_cuda_graphs(graph, ran)]
     entries += dict.fromkeys(
         NotFused(at, what, f"it runs in Python, because {why.reason}") for at, what, why in refusals
     )

@@ -11,11 +11,13 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from tritonops.autograd.common.operator import shares_memory
+from tritonops.autograd.replay.recording import Options
 from tritonops.fusion.graph.effects import Effects, is_unknown, written_by
 from tritonops.fusion.graph.nodes import SIZE_READS, become, example, module_stack, name_of
 from tritonops.fusion.passes.lifting import lift_ops
 from tritonops.fusion.passes.pipeline import fuse_graph
 from tritonops.fusion.passes.sizes import compute_sizes_from_inputs
+from tritonops.fusion.staging import FusedGraph
 
 # Takes the id and the class of each module that is being called at a node, outermost first.
 IsExcluded = Callable[[Mapping[int, type]], bool]
@@ -66,18 +68,18 @@ def _hide_from_the_pass(node: fx.Node) -> None:
         become(node, on_pytorch, *node.args, **node.kwargs)
 
 
-def as_function(module: fx.GraphModule, wrap: Callable[[fx.GraphModule], Callable[..., Any]]) -> Callable[..., Any]:
-    """`wrap(module)`, with each checkpoint in it run by `torch.utils.checkpoint`, as the model wrote it.
+def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
+    """`module` in stages, with each checkpoint in it run by `torch.utils.checkpoint`, as the model wrote it.
 
     Dynamo's own operator for a checkpoint is meant for AOTAutograd. Run as it is, it refuses a batch norm's update.
     """
     for node in module.graph.nodes:
         if body := node.meta.get("body"):
-            become(node, _checkpointed(body, as_function(body, wrap)), *node.args[1:], **node.kwargs)
+            become(node, _checkpointed(body, as_function(body, options)), *node.args[1:], **node.kwargs)
             node.meta.pop("reason", None)
     module.recompile()
     _LazyGraphModule.force_recompile(module)  # or its forward would go through `__call__`, and so through global hooks
-    return wrap(module)
+    return FusedGraph(module, options)
 
 
 def _checkpointed(body: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -174,7 +174,9 @@ def unoptimized(module: M) -> M:
     return module if base is None else _share_state(object.__new__(base), module)
 
 
-def optimize(module: M, *, exclude: Pattern | Iterable[Pattern] = ()) -> M:
+def optimize(
+    module: M, *, exclude: Pattern | Iterable[Pattern] = (), freeze: bool = False, cuda_graphs: bool = False
+) -> M:
     """Put `module` on fused kernels.
 
     The result is an instance of the same class that shares all of `module`'s state: parameters, buffers, submodules,
@@ -185,6 +187,9 @@ def optimize(module: M, *, exclude: Pattern | Iterable[Pattern] = ()) -> M:
         module: any `torch.nn.Module` but TorchScript. The module of an exported program is one.
         exclude: submodules to leave on PyTorch's kernels, with all below them: names as in `named_modules`, glob
             patterns such as `"layer4.*.conv1"`, and classes. A name or pattern that matches nothing is an error.
+        freeze: cast, repack and fold the weights once for all calls in eval mode without gradients. They are prepared
+            again after a change that PyTorch's version counters show, which a write through `.data` is not.
+        cuda_graphs: replay the launches as CUDA graphs. That saves Python's time, and keeps a step's memory.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"optimize: module must be a torch.nn.Module, got {type(module).__name__}")
@@ -192,7 +197,7 @@ def optimize(module: M, *, exclude: Pattern | Iterable[Pattern] = ()) -> M:
         raise TypeError(
             "optimize: module is TorchScript, which cannot be traced; pass the module that it was made from"
         )
-    given = {"exclude": checked_patterns("optimize", exclude, module)}
+    given = {"exclude": checked_patterns("optimize", exclude, module), "freeze": freeze, "cuda_graphs": cuda_graphs}
     options = {name: value for name, value in given.items() if value}
     if hasattr(type(module), "_tritonops_base"):
         return _wrapped(unoptimized(module), runner_of(module).options | options) if options else module

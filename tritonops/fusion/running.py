@@ -15,6 +15,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from tritonops.autograd.replay.recording import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
@@ -163,15 +164,17 @@ def runner_of(module: Any) -> Runner:
 class Runner:
     """Holds the options and the graphs of one optimized model."""
 
-    def __init__(self, exclude: tuple[Pattern, ...] = ()) -> None:
-        self.exclude, self.options = exclude, {"exclude": exclude}
-        self.wrap: Callable[[fx.GraphModule], Callable[..., Any]] = lambda module: module.forward
+    def __init__(self, exclude: tuple[Pattern, ...] = (), freeze: bool = False, cuda_graphs: bool = False) -> None:
+        self.options = {"exclude": exclude, "freeze": freeze, "cuda_graphs": cuda_graphs}
+        self.exclude, self.replay = exclude, Options(freeze, cuda_graphs)
         self.refusals: list[tuple[str, str, Refusal]] | None = None  # `explain` asks for them: where, what and why
         self._captures: dict[Hashable, Captures] = collections.defaultdict(Captures)
 
     def run(self, function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole: bool = True) -> Any:
         """Call a method of the model, or the forward of one of its submodules. With `whole`, try to capture it."""
         visit = _thread.visit if _thread.visit and _thread.visit.runner is self else None
+        if visit is None and (module.training or torch.is_grad_enabled()):
+            self.replay.training_calls += 1
         if self.exclude and isinstance(module, tuple(kind for kind in self.exclude if isinstance(kind, type))):
             with _on_pytorch():
                 return function(module, *args, **kwargs)
@@ -208,7 +211,7 @@ class Runner:
             for node in graph.graph.nodes:
                 node.meta["module"] = name
             fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack), visit is not None)
-            return as_function(graph, self.wrap)
+            return as_function(graph, self.replay)
 
         if any(GLOBAL_HOOKS) and module._modules:  # Dynamo does not notice one that is registered after it has traced
             result = Refusal("there are global module hooks")

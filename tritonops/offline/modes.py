@@ -9,13 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.errors import SanitizerError
 from tritonops.runtime.modes import Mode, entered, modes
 from tritonops.runtime.plans import Launch, Plan
+from tritonops.runtime.rehearsal import stand_in
 from tritonops.runtime.targets import INTERPRETER, Target, named_target
 
 _OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)  # that are tested
@@ -48,19 +47,11 @@ def interpreter_mode(target: Target, sanitize: bool, tf32: bool = False) -> Mode
     return Mode(target, execute, poison=sanitize)
 
 
-def _stand_in(operand: Any) -> Any:
-    """An operand with the same type and alignment, which is all that compiling needs, and next to no memory."""
-    if isinstance(operand, torch.Tensor):
-        return torch.empty(2, dtype=operand.dtype)[bool(operand.data_ptr() % 16) :]
-    if isinstance(operand, TensorDescriptor):
-        return dataclasses.replace(operand, base=_stand_in(operand.base))
-    if isinstance(operand, tuple):
-        return tuple.__new__(type(operand), map(_stand_in, operand))
-    return operand
-
-
 def _plan_only(plan: Plan, operands: tuple[Any, ...]) -> Launch:
-    return dataclasses.replace(Launch._of(plan), _operands=_stand_in(operands))
+    planned = plan.launchers.get("planned") or dataclasses.replace(Launch._of(plan), _operands=stand_in(operands))
+    if plan.is_bound:
+        plan.launchers["planned"] = planned
+    return planned
 
 
 def _compile_only(target: Target, plan: Plan, operands: tuple[Any, ...]) -> Launch:
@@ -97,7 +88,7 @@ def dry_run(target: str | Target, compile: bool = True) -> contextlib.AbstractCo
     chip = dataclasses.replace(target, device="cpu") if isinstance(target, Target) else named_target("dry_run", target)
     if compile and triton.knobs.runtime.interpret:
         raise RuntimeError("dry_run: Triton cannot compile while TRITON_INTERPRET is set; unset it")
-    return entered(Mode(chip, functools.partial(_compile_only, chip) if compile else _plan_only))
+    return entered(Mode(chip, functools.partial(_compile_only, chip) if compile else _plan_only, compiles=compile))
 
 
 if triton.knobs.runtime.interpret:

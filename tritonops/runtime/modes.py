@@ -25,6 +25,7 @@ class Mode:
     execute: Callable[[Plan, tuple[Any, ...]], Launch]
     poison: bool = False  # fill fresh tensors with rubbish, so that an element that is never written shows
     fill_in: Callable[..., None] | None = None  # (op's definition, results, arguments), for a mode that runs no kernel
+    compiles: bool = False  # each launch compiles its kernel, so a step is worth compiling ahead
 
 
 # The innermost mode is last. Every open list gets every launch.

@@ -68,7 +68,8 @@ class Plan:
     issued_flops: int = 0  # the work of its dots, the padding of tiles included
     variant: str = ""  # names the code path through the kernel; tests compile each one that they interpret
     cycles: float = 0  # of a GEMM, as the planner estimates them
-    launchers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # kept by `relaunching`
+    is_bound: bool = False  # it is one step of a tape, so its operands always have the same types and alignment
+    launchers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # what a launch keeps for the next
 
     def __post_init__(self) -> None:
         self.arguments.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that it will stop fusing multiply-adds

@@ -42,7 +42,7 @@ def key_of(device: int, operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def launch_kernel(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
     """`plan.kernel[plan.grid](*operands, **plan.arguments)` on the current device. Returns the compiled kernel."""
-    key = key_of(device, operands)
+    key = device if plan.is_bound else key_of(device, operands)
     if known := plan.launchers.get(key):
         kernel, launcher, rest = known
         launcher(*operands, *rest)

@@ -39,7 +39,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     """Only values that stay in the graph take part, since their own gradients are never whole."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
-    results = _results_reached(graph)
+    results = results_reached(graph)
 
     def may_return_input(value: fx.Node, users: list[fx.Node]) -> bool:
         # Or the backward of another head would run through this convolution, which may be spent or updated by then.
@@ -60,11 +60,11 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
 
 def note_results_reached(graph: fx.Graph) -> None:
     """Call this before chains are made: a chain such as `x * (y > 0)` hides that y gets no gradient."""
-    for node, results in _results_reached(graph).items():
+    for node, results in results_reached(graph).items():
         node.meta["results"] = results
 
 
-def _results_reached(graph: fx.Graph) -> dict[fx.Node, set[int]]:
+def results_reached(graph: fx.Graph) -> dict[fx.Node, set[int]]:
     """For each node, the places of those results of the graph whose backward gets to it."""
     reached: dict[fx.Node, set[int]] = {}
     for node in reversed(graph.nodes):

@@ -17,7 +17,7 @@ from tritonops.fusion.passes.chains import is_chain
 from tritonops.geometry import Ints, prefers_channels_last
 
 # These take any strides, and return views or copies that are as good as each other to a reader.
-_VIEWS = frozenset({
+VIEWS = frozenset({
     "permute", "transpose", "movedim", "t", "T", "mT", "squeeze", "unsqueeze", "expand", "expand_as", "getitem",
     "chunk", "split", "unbind", "narrow", "select", "flatten", "unflatten", "reshape", "reshape_as", "detach",
     "to", "type_as", "float", "half", "bfloat16", "double",
@@ -134,7 +134,7 @@ def _has_fixed_layout(node: fx.Node) -> bool:
 def _is_tolerant(node: fx.Node, users_are: bool, effects: Effects) -> bool:
     """Whether nobody could tell by this call that its inputs have another layout."""
     name = name_of(node)
-    if name in _VIEWS:  # restoring a view would part it from its base
+    if name in VIEWS:  # restoring a view would part it from its base
         return users_are and not effects.is_written(node)
     if name in _COPIES or name in _FIXED:
         return not effects.is_written(node) or is_fresh(node)

@@ -23,6 +23,10 @@ PARTIAL_SUM_BYTES = 64 * 2**20
 _environment = getattr(os.environb, "_data", os.environb).get
 
 
+def portable_setting() -> bytes | None:
+    return _environment(b"TRITONOPS_PORTABLE")
+
+
 class Arithmetic(NamedTuple):
     """What a GEMM computes in, and where."""
 
@@ -36,7 +40,7 @@ class Arithmetic(NamedTuple):
     def of(cls, target: Target, dtype: torch.dtype, switches: Any) -> Arithmetic:
         """`switches` is the part of `torch.backends` that says whether this op may use TF32."""
         tf32 = dtype is torch.float32 and switches.fp32_precision == "tf32"
-        return _arithmetic(target, dtype, tf32, _environment(b"TRITONOPS_PORTABLE"))
+        return _arithmetic(target, dtype, tf32, portable_setting())
 
     @property
     def itemsize(self) -> int:

@@ -101,6 +101,7 @@ def _nearest(winner: Winner, ranked: list[GemmConfig]) -> GemmConfig:
 
 
 _cached_planners: list[Any] = []
+_forgotten = [0]  # how often their caches have been cleared
 _overrides: list[Callable[[GemmProblem], GemmPlan]] = []  # process-wide, as the modes are; the innermost is last
 
 
@@ -122,7 +123,14 @@ def _plan_as_tuned(problem: GemmProblem) -> GemmPlan:
     return problem.plan_for(winners.get(problem.size_class) if winners else None)
 
 
+def planning_settings() -> tuple[Any, ...] | None:
+    """All that plans depend on beside their problem and target. None while something overrides the choice of tiles."""
+    precisions = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+    return None if _overrides else (_forgotten[0], *precisions, tiling.portable_setting())
+
+
 def forget_plans() -> None:
+    _forgotten[0] += 1
     for plan in _cached_planners:
         plan.cache_clear()
 

@@ -1,0 +1,256 @@
+"""The tapes of one function for one form of its inputs, and the autograd node that replays them.
+
+The forward is rehearsed once, and the autograd graph of that rehearsal is kept as a template. It holds no memory, since
+what its ops saved are now results of the forward's tape. A rehearsal of the template's backward gives the other tape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tritonops.autograd.common.operator import is_plain_call
+from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms, unflatten
+from tritonops.runtime import Target, cuda_graphs, modes, target_for
+from tritonops.runtime.rehearsal import Rehearsal, Unrehearsable
+from tritonops.runtime.tape import Buffer, Program, Recorder, Tape, View, as_program, split_off_constants
+
+Tensor = torch.Tensor
+
+_MOST_BACKWARDS = 4  # tapes for one forward: the incoming gradients may have other strides, or be missing
+_version = operator.attrgetter("_version")
+
+
+@dataclass
+class Options:
+    """Those of `optimize` and `load`, which all the stages of a model share."""
+
+    freeze: bool = False
+    cuda_graphs: bool = False
+    training_calls: int = 0  # a fused optimizer may change weights unseen, so each such call ends what was prepared
+
+
+def compile_ahead(target: Target | None, rehearsal: Rehearsal) -> None:
+    if compiles(target):
+        from tritonops.offline import ahead
+
+        ahead.compile_ahead(target, rehearsal.launches)  # type: ignore[arg-type]
+
+
+def compiles(target: Target | None) -> bool:
+    """Whether a launch for this target will compile its kernel."""
+    return target is not None and (modes.modes[-1].compiles if target.device == "cpu" else True)
+
+
+def _program(tape: Tape) -> Program:
+    return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
+
+
+class _Frozen:
+    """What a tape computes from weights alone, kept until one of those weights changes."""
+
+    def __init__(self, tape: Tape, places: list[int], options: Options) -> None:
+        self._prepare, self._places, self._options = _program(tape), places, options
+        self._seen: Any = None
+        self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
+        self._prepared: list[Tensor] = []
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        weights = [inputs[place] for place in self._places]
+        now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_version, weights))
+        if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
+            self._prepared = []  # frees the old ones first
+            self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
+            self._prepared, self._seen = self._prepare([weight.detach() for weight in weights]), now
+        return self._prepared
+
+
+class _Loan:
+    """A CUDA graph has one set of saved tensors. It belongs to the forward that holds this."""
+
+
+class Recording:
+    """`function` takes the `held` first tensors, which are weights, and then the others as `form` arranges them."""
+
+    def __init__(
+        self, function: Callable[..., Any], form: Form, tensors: Sequence[Tensor], held: int, options: Options
+    ) -> None:
+        self._function, self._form, self._held = function, form, held
+        self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
+        self._anchor = next((place for place, tensor in enumerate(tensors) if tensor.is_cuda), 0)
+        self._present: list[Tensor] = []  # the saved buffers, while a backward is rehearsed
+        self._backwards: dict[Hashable, _Backward | None] = {}
+        self._loan: Callable[[], _Loan | None] = lambda: None
+
+        recorder = Recorder(tensors)
+        tape = self._rehearse(recorder, [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors])
+        compile_ahead(target_for(tensors[self._anchor]), recorder)
+        self._frozen: _Frozen | None = None
+        if options.freeze and not torch.is_grad_enabled():
+            weights = [place for place in range(held) if not tensors[place].is_inference()]  # or they have no version
+            once, tape = split_off_constants(tape, [tape.inputs[p] for p in weights if p not in self._written])
+            places = {buffer: place for place, buffer in enumerate(tape.inputs)}
+            self._frozen = _Frozen(once, [places[buffer] for buffer in once.inputs], options)
+        self._run = _program(tape)
+        self.graph: cuda_graphs.Graphed | None = None
+        if options.cuda_graphs and cuda_graphs.can_capture(tensors) and all(place < held for place in self._written):
+            fixed = [not held <= place < len(tensors) for place in range(len(tape.inputs))]
+            self.graph = cuda_graphs.Graphed(self._run, fixed)
+
+    def _call(self, tensors: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
+        """The form of the result, and the tensors in it that are not inputs. The form counts the inputs first."""
+        found = {id(tensor): (place, tensor) for place, tensor in enumerate(tensors)}
+        result = self._function(*tensors[: self._held], *unflatten(self._form, tensors[self._held :]))
+        return flatten(result, found), [tensor for _, tensor in list(found.values())[len(tensors) :]]
+
+    def _rehearse(self, recorder: Recorder, needs_gradient: list[bool]) -> Tape:
+        saved: dict[Buffer, int] = {}
+        present = self._present  # so that the template does not keep this recording alive
+
+        def pack(tensor: Tensor) -> tuple[int, View]:
+            view = recorder.view(tensor)
+            return saved.setdefault(view.buffer, len(saved)), view
+
+        inputs = [tensor.requires_grad_(needs) for tensor, needs in zip(recorder.inputs, needs_gradient, strict=True)]
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in inputs]
+        hooks = saved_tensors_hooks(pack, lambda entry: entry[1].of(present[entry[0]]))
+        with hooks if any(needs_gradient) else contextlib.nullcontext(), recorder:
+            self._result_form, results = self._call(inputs)
+        self._written = [p for p, each in enumerate(inputs) if not each.is_inference() and each._version != versions[p]]
+        views = [recorder.view(result) for result in results]
+        tape = recorder.tape(views + [buffer.whole for buffer in saved])
+
+        self._edges = [get_gradient_edge(result) if result.requires_grad else None for result in results]
+        self._leaves = inputs
+        for leaf in inputs:
+            leaf.data = leaf.new_empty(0)
+        self.is_differentiable = any(self._edges)
+        # To autograd, a view that a Function returns may not be written to, and an input may not be a result.
+        self._aliases = [
+            place
+            for place, view in enumerate(views)
+            if view != view.buffer.whole or view.buffer in tape.inputs or view in views[:place]
+        ]
+        return tape
+
+    def __call__(self, tensors: tuple[Tensor, ...]) -> Any:
+        results = _apply(self, *tensors) if self.is_differentiable else self._forward(tensors, None)[0]
+        return unflatten(self._result_form, (*tensors, *results))
+
+    def _forward(self, tensors: Sequence[Tensor], ctx: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, and the tensors to save."""
+        inputs, count = [*tensors, *self._frozen(tensors)] if self._frozen else list(tensors), len(self._edges)
+        if self._written:
+            torch._C._increment_version([tensors[place] for place in self._written])
+        if self.graph and self._loan() is None and (values := self.graph(inputs)) is not None:
+            if ctx is not None:
+                ctx.loan = _Loan()
+                self._loan = weakref.ref(ctx.loan)
+            return cuda_graphs.copies(values[:count]), values[count:]
+        values = self._run(inputs)
+        for place in self._aliases:
+            values[place] = values[place].detach()
+        return values[:count], values[count:]
+
+    def _backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        grads = [grad if edge else None for grad, edge in zip(grads, self._edges, strict=True)]
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return [None] * len(self._leaves)
+        target, saved = target_for(given[0]), list(ctx.saved_tensors)
+        if torch.is_grad_enabled() or target is None or not is_plain_call(tuple(given)):
+            return self._recomputed(ctx, grads)
+        key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
+        if key not in self._backwards and key[0] is not None and len(self._backwards) < _MOST_BACKWARDS:
+            self._backwards[key] = self._rehearse_backward(target, saved, grads)
+        if (backward := self._backwards.get(key)) is None:
+            return self._recomputed(ctx, grads)
+        is_graphed = hasattr(ctx, "loan")
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained; the tape then frees each after its last use
+        saved += given
+        return backward(saved, is_graphed)
+
+    def _rehearse_backward(self, target: Target, saved: list[Tensor], grads: list[Tensor | None]) -> _Backward | None:
+        edges = [edge for edge, grad in zip(self._edges, grads, strict=True) if grad is not None]
+        recorder = Recorder([*saved, *(grad for grad in grads if grad is not None)])
+        wanted = [place for place, leaf in enumerate(self._leaves) if leaf.requires_grad]
+        self._present[:] = recorder.inputs[: len(saved)]
+        try:
+            with recorder:
+                leaves, given = [self._leaves[place] for place in wanted], recorder.inputs[len(saved) :]
+                results = torch.autograd.grad(edges, leaves, given, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
+            views = {p: recorder.view(grad) for p, grad in zip(wanted, results, strict=True) if grad is not None}
+        except Unrehearsable:
+            return None
+        finally:
+            self._present.clear()
+        compile_ahead(target, recorder)
+        distinct = {view: place for place, view in enumerate(dict.fromkeys(views.values()))}
+        places = [distinct[views[place]] if place in views else -1 for place in range(len(self._leaves))]
+        return _Backward(_program(recorder.tape(list(distinct))), places, [True] * len(saved) + [False] * len(edges))
+
+    def _recomputed(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The slow way, which has derivatives of its own: run the function again op by op, and differentiate that."""
+        inputs = []
+        for place, (tensor, version) in enumerate(zip(ctx.inputs, ctx.versions, strict=True)):
+            if place not in self._written and tensor._version != version:
+                raise RuntimeError("a tensor that a second derivative needs has been modified by an inplace operation")
+            # A view ends the differentiation here, even if one input was computed from another.
+            with torch.enable_grad():
+                inputs.append(tensor.clone() if place in self._written else tensor.view_as(tensor))
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), contextlib.ExitStack() as stack:
+            for settings in self._autocast:
+                stack.enter_context(torch.autocast(*settings)) if settings[2] else None
+            results = self._call(inputs)[1]
+        pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
+        outputs, given = zip(*pairs, strict=True)
+        wanted = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad[1:], strict=True) if needs]
+        found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=create_graph, allow_unused=True))
+        return [next(found) if needs else None for needs in ctx.needs_input_grad[1:]]
+
+
+_DEVICES = ("cuda", "cpu")
+
+
+class _Backward:
+    def __init__(self, program: Program, places: list[int], fixed: list[bool]) -> None:
+        self._program, self._places, self._graph = program, places, cuda_graphs.Graphed(program, fixed)
+
+    def __call__(self, inputs: list[Tensor], is_graphed: bool) -> list[Tensor | None]:
+        own = self._graph(inputs) if is_graphed else None
+        grads = [*(self._program(inputs) if own is None else cuda_graphs.copies(own)), None]
+        return [grads[place] for place in self._places]
+
+
+class Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, saved = recording._forward(tensors, ctx)
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*[each for each, edge in zip(results, recording._edges, strict=True) if not edge])
+        ctx.set_materialize_grads(False)
+        # Only the slow way reads the inputs. Saved, they could not be written to even where PyTorch allows it.
+        ctx.recording, ctx.inputs, ctx.versions = recording, tensors, list(map(_version, tensors))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        try:
+            return None, *ctx.recording._backward(ctx, grads)
+        finally:
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx.inputs = ()
+                vars(ctx).pop("loan", None)
+
+
+# `Function.apply` only prepares for transforms, and the caller has ruled those out.
+_apply = super(torch.autograd.Function, Replay).apply

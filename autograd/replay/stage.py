@@ -1,0 +1,107 @@
+"""A function of tensors that is recorded for each form of its inputs, and from then on replayed."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+from tritonops.autograd.common.operator import is_plain_call
+from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms
+from tritonops.autograd.replay.recording import Options, Recording
+from tritonops.runtime import target_for
+from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
+
+Tensor = torch.Tensor
+
+# Recording costs about ten calls, so in a stream of new shapes only those that come again are recorded.
+_MOST_RECORDINGS = 32
+_MOST_UNUSED = 3  # recordings in a row that are made at first sight
+_MOST_REMEMBERED = 1024  # forms that have been seen once, and calls after which an idle recording gives way
+_MOST_CUDA_GRAPHS = 4  # each keeps the memory of a step
+
+
+@dataclass
+class _Entry:
+    state: Any
+    recording: Recording | None  # None where the function has to run op by op
+    guards: Any  # checks the tensors' forms in C++; None unless all are aligned
+    last_call: int
+
+
+def _is_aligned(tensors: tuple[Tensor, ...]) -> bool:
+    return not functools.reduce(operator.or_, map(Tensor.data_ptr, tensors)) % 16
+
+
+class Stage:
+    """`stage(weights, *others)` gives `function(*weights, *others)`. The others may be any nesting of values.
+
+    The function must depend on nothing but its arguments, and must write to nothing but running statistics.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.function, self.options = function, options
+        self.refusal = ""  # why it was last not recorded
+        self._entries: dict[Hashable, _Entry] = {}
+        self._seen: set[int] = set()
+        self._last: _Entry | None = None
+        self._calls = self._unused = 0
+
+    def __call__(self, weights: tuple[Tensor, ...], *others: Any) -> Any:
+        # What is saved under hooks belongs to a checkpoint or is offloaded, and must be saved as each op would.
+        if not is_plain_call(()) or torch._C._autograd._top_saved_tensors_default_hooks(True) or current_rehearsal():
+            return self.function(*weights, *others)
+        found: dict[int, tuple[int, Tensor]] = {}
+        form = flatten(others, found)
+        tensors = (*weights, *[tensor for _, tensor in found.values()])
+        casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
+        state = planning_state(), form, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *casts
+        self._calls += 1
+        entry = self._last
+        if entry and entry.state == state and entry.guards and entry.guards.check(*tensors) and _is_aligned(tensors):
+            self._unused, entry.last_call = 0, self._calls
+        else:
+            entry = self._find(state, form, tensors, len(weights))
+        return entry.recording(tensors) if entry and entry.recording else self.function(*weights, *others)
+
+    def _find(self, state: Any, form: Form, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
+        is_plain = state[0] is not None and is_plain_call(tensors) and all(t.layout == torch.strided for t in tensors)
+        if not is_plain or not any(target_for(tensor) for tensor in tensors if tensor.is_cuda or tensor.is_cpu):
+            return None
+        try:
+            entry = self._entries.get(key := (state, tensor_forms(tensors)))
+        except TypeError:  # a constant that cannot be hashed
+            return None
+        if entry:
+            self._unused, entry.last_call = 0, self._calls
+        elif self._is_worth_recording(key):
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            recording = self._record(form, tensors, held)
+            entry = self._entries[key] = _Entry(state, recording, _is_aligned(tensors) and guards, self._calls)
+        self._last = entry or self._last
+        return entry
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        if self._unused >= _MOST_UNUSED and hash(key) not in self._seen:
+            self._seen = (self._seen if len(self._seen) < _MOST_REMEMBERED else set()) | {hash(key)}
+            return False
+        if len(self._entries) >= _MOST_RECORDINGS:
+            recent = self._calls - _MOST_REMEMBERED
+            self._entries = {key: entry for key, entry in self._entries.items() if entry.last_call > recent}
+        self._unused += 1
+        return len(self._entries) < _MOST_RECORDINGS
+
+    def _record(self, form: Form, tensors: tuple[Tensor, ...], held: int) -> Recording | None:
+        try:
+            recording = Recording(self.function, form, tensors, held, self.options)
+        except (Unrehearsable, ValueError, RuntimeError, TypeError, IndexError) as error:
+            self.refusal = str(error)  # if the input is to blame, the function will raise it again
+            return None
+        if sum(bool(each.recording and each.recording.graph) for each in self._entries.values()) >= _MOST_CUDA_GRAPHS:
+            recording.graph = None
+        return recording

@@ -1,0 +1,204 @@
+"""Cuts a fused graph into stages, each of which is recorded once and then replayed, and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils import _pytree as pytree
+
+from tritonops.autograd.blocks import block
+from tritonops.autograd.common.operator import is_plain_call
+from tritonops.autograd.replay.recording import Options, compile_ahead, compiles
+from tritonops.autograd.replay.stage import Stage
+from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
+from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
+from tritonops.fusion.passes.backward import results_reached
+from tritonops.fusion.passes.layout import VIEWS
+from tritonops.runtime import modes, target_for
+from tritonops.runtime.rehearsal import Rehearsal, tensors_in
+
+_OF_PYTORCH = ELEMENTWISE | REDUCTIONS | SIZE_READS | VIEWS | {"view", "view_as", "contiguous", "clone", "stack"}
+_OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll"}
+_RANDOM_OR_OPAQUE = ("dropout", "multi_head_attention_forward", "run_checkpointed")
+# Gradients are ready when their stage's backward ends, and DistributedDataParallel sends them while the next one runs.
+_FEWEST_STAGES, _MOST_STAGE_BYTES = 4, 32 * 2**20
+
+# While `explain` looks, it is shown each graph and its arguments before the call.
+observers: list[Callable[[FusedGraph, tuple[Any, ...]], None]] = []
+
+
+class FusedGraph:
+    """Calling it gives what `module.forward` does."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self.module, self.options = module, options
+        self.parts: list[fx.GraphModule] = []  # the graphs that it has been cut into
+        self.stage_of: dict[fx.Node, Stage] = {}  # of the latest cut
+        self._staged: dict[bool, Callable[..., Any]] = {}  # with gradients, and without
+
+    def __call__(self, *args: Any) -> Any:
+        if observers:
+            observers[-1](self, args)
+        return self.run(*args)
+
+    def run(self, *args: Any) -> Any:
+        if not modes.modes and not torch.cuda.is_initialized():
+            return self.module.forward(*args)
+        if (staged := self._staged.get(training := torch.is_grad_enabled())) is None:
+            self._compile_whole_step(args)
+            staged = self._staged[training] = self._cut(training)
+        return staged(*args)
+
+    def _compile_whole_step(self, args: tuple[Any, ...]) -> None:
+        """Each stage would compile its own kernels, but one long list keeps more cores busy."""
+        tensors = tensors_in(args)
+        first = next((tensor for tensor in tensors if tensor.is_cuda), tensors[0] if tensors else None)
+        if first is None or not is_plain_call(tuple(tensors)) or not compiles(target_for(first)):
+            return
+        is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if is_checkpointed or any(map(_may_do_anything, self.module.graph.nodes)):
+            return
+        rehearsal = Rehearsal()
+        args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
+        with contextlib.suppress(Exception), torch.random.fork_rng([first.device] * first.is_cuda), rehearsal:
+            results = [result for result in tensors_in(self.module.forward(*args)) if result.requires_grad]
+            leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
+            torch.autograd.grad(results, leaves, list(map(torch.empty_like, results)), allow_unused=True)
+        compile_ahead(target_for(first), rehearsal)
+
+    def _cut(self, training: bool) -> Callable[..., Any]:
+        nodes = list(self.module.graph.nodes)
+        weights = {node for node in nodes if _is_weight(node, self.module)}
+        inputs = [node for node in nodes if node.op == "placeholder" or node in weights]
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in inputs:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        for group in _groups(self.module.graph, set(inputs), weights, training):
+            if isinstance(group, fx.Node):
+                copies[group] = graph.node_copy(group, copies.__getitem__)
+                continue
+            members = set(group)
+            sources = list(dict.fromkeys(s for node in group for s in node.all_input_nodes if s not in members))
+            held, others = [s for s in sources if s in weights], [s for s in sources if s not in weights]
+            results = [node for node in group if not members.issuperset(node.users)]
+            stage = Stage(self._function(_subgraph(held + others, group, results)), self.options)
+            self.stage_of |= dict.fromkeys(group, stage)
+            operands = tuple(copies[node] for node in held), *(copies[node] for node in others)
+            call = graph.call_function(_calling(stage), operands)
+            copies |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(results)}
+        return self._function(graph)
+
+    def _function(self, graph: fx.Graph) -> Callable[..., Any]:
+        """Its `self` is the whole graph's module, so that it sees what `.to()` does to that module's constants."""
+        part = fx.GraphModule(nn.Module(), fx.Graph())
+        part.graph = graph
+        self.parts.append(part)
+        return functools.partial(type(part).forward, self.module)
+
+
+def _calling(stage: Stage) -> Callable[..., Any]:
+    def replay(*operands: Any) -> Any:  # fx can name only functions
+        return stage(*operands)
+
+    return replay
+
+
+def _may_do_anything(node: fx.Node) -> bool:
+    return is_unknown(node) or node.op == "call_module" or name_of(node) == "run_checkpointed"
+
+
+def _is_weight(node: fx.Node, module: nn.Module) -> bool:
+    """A tensor that the model holds."""
+    if node.op == "get_attr":
+        return isinstance(operator.attrgetter(str(node.target))(module), torch.Tensor)
+    if node.op == "placeholder":
+        is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+        return is_static or isinstance(example(node), nn.Parameter)
+    return bool(node.meta.get("own_memory")) and node.target is operator.getitem and node.args[0].op == "placeholder"  # type: ignore[union-attr]
+
+
+def _is_replayable(node: fx.Node) -> bool:
+    """Whether its launches follow from the forms of its operands, and running it on rubbish can do no harm."""
+    if node.op == "get_attr" or node.meta.get("replayable"):
+        return True
+    if node.op not in ("call_function", "call_method") or is_unknown(node) or is_in_place(node) or "out" in node.kwargs:
+        return False
+    if is_ours(node) or getattr(node.target, "namespace", "") == "tritonops":
+        return name_of(node) not in _RANDOM_OR_OPAQUE
+    tensors = [like for like in map(example, (node, *node.all_input_nodes)) if like is not None]
+    is_size = not tensors and not is_tensor(node) and not any(map(is_tensor, node.all_input_nodes))
+    is_float = all(like.is_floating_point() or like.dtype == torch.bool for like in tensors)
+    return is_size or name_of(node) in SIZE_READS or (name_of(node) in _OF_PYTORCH and is_float)
+
+
+def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that go into stages. Autograd does not know that a stage's result is a view, so no write may follow."""
+    effects, members, leaves_graph = Effects(graph), set(), set()
+    for node in reversed(graph.nodes):
+        is_view = is_tensor(node) and not is_fresh(node) and not _is_block_or_its_result(node)
+        if node.op == "output" or (is_view and not leaves_graph.isdisjoint(node.users)):
+            leaves_graph.add(node)
+        elif node not in inputs and _is_replayable(node) and not (is_view and effects.is_written(node)):
+            members.add(node)
+    return members
+
+
+def _is_block_or_its_result(node: Any) -> bool:
+    return node.target is block or (node.target is operator.getitem and node.args[0].target is block)
+
+
+def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], training: bool) -> list[Any]:
+    """In order, the nodes that run as they are, and a list of nodes for each stage.
+
+    All of a stage leads to the same results of the graph, so that a backward needs either all of it or none.
+    """
+    members, reached = _members(graph, inputs), results_reached(graph) if training else {}
+    limit = min(_bytes(weights) // _FEWEST_STAGES, _MOST_STAGE_BYTES)
+    groups: list[Any] = []
+    leads_to, size, previous = None, 0, None
+    for node in [node for node in graph.nodes if node not in inputs]:
+        if node not in members:
+            groups.append(node)
+            continue
+        own = reached[node] if training and _launches(node) else None
+        is_full = training and size > limit and _is_block_or_its_result(previous) and not _is_item(node)
+        is_another_head = None not in (own, leads_to) and own != leads_to
+        if not groups or isinstance(groups[-1], fx.Node) or is_full or is_another_head:
+            groups.append([])
+            leads_to, size = None, 0
+        groups[-1].append(node)
+        leads_to, previous = leads_to if own is None else own, node
+        size += _bytes(weights.intersection(node.all_input_nodes))
+    is_kept = [isinstance(group, fx.Node) or any(map(_launches, group)) for group in groups]
+    return [each for group, kept in zip(groups, is_kept, strict=True) for each in ([group] if kept else group)]
+
+
+def _is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def _launches(node: fx.Node) -> bool:
+    """Sizes and views do not."""
+    return is_ours(node) or (is_tensor(node) and (is_fresh(node) or name_of(node) in ("contiguous", "to")))
+
+
+def _bytes(weights: Iterable[fx.Node]) -> int:
+    tensors = [like for like in map(example, weights) if like is not None]
+    return sum(like.numel() * like.itemsize for like in tensors if isinstance(like.numel(), int))
+
+
+def _subgraph(sources: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {source: graph.placeholder(source.name) for source in sources}
+    for copy in copies.values():
+        copy.target = copy.name
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    return graph

@@ -1,0 +1,264 @@
+"""A rehearsal, written down as a straight line of allocations, launches and PyTorch ops, and turned into Python.
+
+A tape knows a tensor as a `View` of a buffer. A buffer is an input, an allocation, or the result of a PyTorch op.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritonops.geometry import Ints, span
+from tritonops.runtime.launching import launch, poisoned
+from tritonops.runtime.plans import Plan
+from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, tensors_in
+
+Tensor = torch.Tensor
+Program = Callable[[list[Tensor]], list[Tensor]]  # empties its argument, so that each input is freed after its last use
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    shape: Ints
+    strides: Ints
+    dtype: torch.dtype
+    device: torch.device
+    start: int = 0  # the storage offset that it had in the rehearsal
+    is_allocated: bool = False  # by the tape itself, just before its first use
+
+    @property
+    def whole(self) -> View:
+        return View(self, self.shape, self.strides, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Ints
+    strides: Ints
+    offset: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Descriptor:
+    base: View
+    fields: dict[str, Any]
+
+
+class Step(NamedTuple):
+    function: Any  # `launch`, whose first argument is a plan, or a PyTorch op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Buffer | None, ...] = ()  # of an op, for each tensor that it returns
+
+    @property
+    def views(self) -> list[View]:
+        return list(_views_in((self.args, tuple(self.kwargs.values()))))
+
+
+def _views_in(value: Any) -> Iterator[View]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from _views_in(item)
+    elif isinstance(value, (View, Descriptor)):
+        yield value if isinstance(value, View) else value.base
+
+
+class Tape(NamedTuple):
+    inputs: list[Buffer]
+    steps: list[Step]
+    results: list[View]
+
+
+class Recorder(Rehearsal):
+    """`inputs` are what the work must be run on: the given tensors, or a blank for one that shares another's memory."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._buffers: dict[Any, Buffer] = {}
+        self._steps: list[Step] = []
+        self.inputs: list[Tensor] = []
+        self._inputs: list[Buffer] = []
+        for tensor in tensors:
+            self.inputs.append(_blank(tensor) if _memory(tensor) in self._buffers else tensor.detach())
+            self._inputs.append(self._add(self.inputs[-1]))
+
+    def _add(self, tensor: Tensor, is_allocated: bool = False) -> Buffer:
+        form = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, int(tensor.storage_offset())
+        self._buffers[_memory(tensor)] = buffer = Buffer(*form, is_allocated)
+        return buffer
+
+    def view(self, tensor: Tensor) -> View:
+        if (buffer := self._buffers.get(_memory(tensor))) is None:
+            raise Unrehearsable("it uses a tensor that is none of its inputs")
+        return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - buffer.start)
+
+    def _written(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.view(value)
+        if isinstance(value, TensorDescriptor):
+            return Descriptor(self.view(value.base), vars(value) | {"base": None})
+        if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
+            items = map(self._written, value)
+            return list(items) if isinstance(value, list) else tuple.__new__(type(value), items)
+        return value
+
+    def launch(self, plan: Plan, operands: tuple[Any, ...]) -> None:
+        super().launch(plan, operands)
+        self.note(launch, dataclasses.replace(plan, is_bound=True), *operands)
+
+    def note(self, function: Any, *args: Any) -> None:
+        self._steps.append(Step(function, self._written(args), {}))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:  # a second derivative could not draw the same again
+            raise Unrehearsable("it draws random numbers")
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if op.overloadpacket in ALLOCATIONS:
+            self._add(result, is_allocated=True)
+            return result
+        made = tensors_in(result)
+        if op._schema.is_mutable or any(_memory(tensor) not in self._buffers for tensor in made):
+            operands = self._written(tuple(args)), {key: self._written(arg) for key, arg in (kwargs or {}).items()}
+            results = tuple(None if _memory(tensor) in self._buffers else self._add(tensor) for tensor in made)
+            self._steps.append(Step(op, *operands, results))
+        return result
+
+    def tape(self, results: Sequence[View]) -> Tape:
+        return Tape(self._inputs, self._steps, list(results))
+
+
+def _memory(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
+    return StorageWeakRef(tensor.untyped_storage()), tensor.dtype
+
+
+def _blank(like: Tensor) -> Tensor:
+    start = like.data_ptr() % 16 // like.itemsize
+    return like.new_empty(start + span(like.shape, like.stride())).as_strided(like.shape, like.stride(), start)
+
+
+def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape, Tape]:
+    """The steps that depend on these inputs alone, and the rest, which takes their results after its own inputs.
+
+    A launch does not say which operands it writes, but ours write only to buffers that nothing has touched yet.
+    """
+    constant, seen = set(constant), set(tape.inputs)
+    varying = {view.buffer for view in tape.results}
+    varying |= {step.views[0].buffer for step in tape.steps if step.results == (None,)}  # written in place
+    once, always = [], []
+    for step in tape.steps:
+        views = step.views
+        fresh = [view for view in views if view.buffer not in seen]
+        made = {view.buffer for view in fresh} | {buffer for buffer in step.results if buffer}
+        read = {view.buffer for view in views} - made
+        is_whole = all(math.prod(view.shape) == math.prod(view.buffer.shape) for view in fresh)
+        seen |= made
+        if read and made and read <= constant and is_whole and varying.isdisjoint(read | made):
+            constant |= made
+            once.append(step)
+        else:
+            always.append(step)
+    read = dict.fromkeys(view.buffer for step in once for view in step.views)
+    made = {buffer for step in once for buffer in (*step.results, *read) if buffer} - set(tape.inputs)
+    kept = list(dict.fromkeys(view.buffer for step in always for view in step.views if view.buffer in made))
+    sources = [buffer for buffer in tape.inputs if buffer in read]
+    return Tape(sources, once, [buffer.whole for buffer in kept]), Tape(tape.inputs + kept, always, tape.results)
+
+
+def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
+    """The rehearsal has been through the constructor's checks."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__ = {**fields, "base": base}
+    return descriptor
+
+
+class _Writer:
+    def __init__(self, tape: Tape, sanitizes: bool) -> None:
+        self.sanitizes = sanitizes
+        self.contexts: list[Callable[[], Any]] = []
+        if any(step.function is not launch for step in tape.steps):  # they are recorded as autocast had made them
+            self.contexts.append(torch._C._DisableAutocast)
+        # Inductor's allocators skip the dispatcher, and so any mode, and take the current device.
+        devices, self.allocate = {view.buffer.device for step in tape.steps for view in step.views}, None
+        if len(devices) == 1 and not torch._C._len_torch_dispatch_stack():
+            (device,) = devices
+            self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+            self.contexts += [functools.partial(torch.cuda.device, device.index)] * (device.type == "cuda")
+        self.names = {buffer: f"t{number}" for number, buffer in enumerate(tape.inputs)}
+        self.scope: dict[str, Any] = {"launch": launch, "empty": torch.empty_strided, "poisoned": poisoned}
+        self.scope |= {"descriptor": _descriptor, "new": tuple.__new__, "tensors_in": tensors_in}
+        self.lines = [f"[{', '.join(self.names.values())}] = inputs", "inputs.clear()"]
+
+    def constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def buffer(self, buffer: Buffer) -> str:
+        if buffer not in self.names:
+            self.names[buffer] = name = f"t{len(self.names)}"
+            if buffer.is_allocated:
+                form, dtype = f"{buffer.shape}, {buffer.strides}", self.constant(buffer.dtype)
+                new = f"empty({form}, dtype={dtype}, device={self.constant(buffer.device)})"
+                new = f"{self.constant(self.allocate)}({form}, {dtype})" if self.allocate else new
+                self.lines.append(f"{name} = poisoned({new})" if self.sanitizes else f"{name} = {new}")
+        return self.names[buffer]
+
+    def text(self, value: Any, as_pointer: bool) -> str:
+        """A kernel gets only a view's address, so the buffer can stand for it, unless bounds are checked."""
+        if isinstance(value, View):
+            name = self.buffer(value.buffer)
+            if value == value.buffer.whole or (as_pointer and not value.offset):
+                return name
+            return f"{name}.as_strided({value.shape}, {value.strides}, {name}.storage_offset() + {value.offset})"
+        if isinstance(value, Descriptor):
+            return f"descriptor({self.constant(value.fields)}, {self.text(value.base, as_pointer)})"
+        if not any(_views_in(value)):
+            return self.constant(value)
+        items = "".join(f"{self.text(item, as_pointer)}, " for item in value)
+        if type(value) in (tuple, list):
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        return f"new({self.constant(type(value))}, ({items}))"
+
+    def step(self, step: Step) -> None:
+        as_pointer = step.function is launch and not self.sanitizes
+        operands = [self.text(arg, as_pointer) for arg in step.args]
+        operands += [f"{key}={self.text(arg, False)}" for key, arg in step.kwargs.items()]
+        call = f"{'launch' if step.function is launch else self.constant(step.function)}({', '.join(operands)})"
+        if any(step.results):
+            names = ", ".join(self.buffer(buffer) if buffer else "_" for buffer in step.results)
+            is_single = [str(result.type) for result in step.function._schema.returns] == ["Tensor"]
+            call = f"{names} = {call}" if is_single else f"[{names}] = tensors_in({call})"
+        self.lines.append(call)
+
+
+def as_program(tape: Tape, sanitizes: bool) -> Program:
+    """Each buffer is allocated just before its first use, and dropped just after its last."""
+    writer, returned = _Writer(tape, sanitizes), {view.buffer for view in tape.results}
+    last_use = dict.fromkeys(tape.inputs, -1)
+    for place, step in enumerate(tape.steps):
+        last_use |= dict.fromkeys([*(view.buffer for view in step.views), *filter(None, step.results)], place)
+    spent: dict[int, list[Buffer]] = {}
+    for buffer, place in last_use.items():
+        spent.setdefault(place, []).extend([] if buffer in returned else [buffer])
+    for place in range(-1, len(tape.steps)):
+        if place >= 0:
+            writer.step(tape.steps[place])
+        if spent.get(place):
+            writer.lines.append(f"del {', '.join(map(writer.buffer, spent[place]))}")
+    results = ", ".join([writer.text(view, False) for view in tape.results])
+    writer.lines.append(f"return [{results}]")
+    for context in writer.contexts:
+        writer.lines = [f"with {writer.constant(context)}():", *(f"    {line}" for line in writer.lines)]
+    source = "\n    ".join(["def replay(inputs):", *writer.lines])
+    exec(compile(source, "<tritonops tape>", "exec"), writer.scope)
+    return writer.scope.pop("replay")
