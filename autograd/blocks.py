@@ -26,6 +26,7 @@ from tritonops.autograd.common.arguments import (
 )
 from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import is_plain_call, is_recorded
+from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import chained_convolution
 from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution, convolution_norm
@@ -134,13 +135,18 @@ def _conv_block(
         measures = bool(tail.norm and tail.norm.training and fuses and _is_on_kernels(call.input))
         arguments = call.arguments("conv", EpilogueArguments(return_stats=measures))
 
-    fuses = fuses and (defer_backward or return_input) and _fuses_backward(call.input)
+    can_fuse = fuses and _fuses_backward(call.input)
+    fuses = can_fuse and (defer_backward or return_input)
     defers = fuses and defer_backward and in_epilogue and bool(tail.activation)
     defers = defers and (producer is not None or needs_gradient(*arguments[:4]))
     # A cast or a padded copy puts another op between this convolution and its input.
     adds_skip = fuses and return_input and call.input is input and input.requires_grad
-    if producer or defers or adds_skip:
-        y, stats, x = chained_convolution(arguments, producer, defers)
+    # As an input of the same node, the weight gets its gradient straight in its own dtype and layout.
+    skips_cast = can_fuse and call.weight is not conv.weight and needs_gradient(conv.weight)
+    if producer or defers or adds_skip or skips_cast:
+        weight = conv.weight if skips_cast else call.weight
+        arguments = (arguments[0], call.weight.detach(), *arguments[2:]) if skips_cast else arguments
+        y, stats, x = chained_convolution(arguments, weight, producer, defers)
         input = x if producer or adds_skip else input
     else:
         y, _, stats = convolution(*arguments)
@@ -149,6 +155,9 @@ def _conv_block(
 
 
 def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+    """A filter's layout would also decide the result's, so it changes only where that is channels-last anyway."""
+    weight = prepared(conv.weight, channels_last and conv.groups == 1)
+    conv = conv._replace(weight=weight, bias=prepared(conv.bias))
     return checked("conv_transpose" if conv.transposed else "conv", None, input, conv, channels_last)
 
 
@@ -287,7 +296,7 @@ def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backwar
 
 
 def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
-    (weight, bias), (norm, residual, activation, slope) = product, tail
+    (weight, bias), (norm, residual, activation, slope) = map(prepared, product), tail
     is_cast = input.dtype != dtype_under_autocast(input)
     usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
     fits = usual and (residual is None or not is_cast) and _fits(residual, (*input.shape[:-1], weight.shape[0]), input)

@@ -10,9 +10,9 @@ import torch
 from torch import fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tritonops.onnx_import.batching.following import Batch
 from tritonops.autograd.replay.recording import Options
 from tritonops.fusion.staging import FusedGraph
+from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
 from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code

@@ -34,27 +34,37 @@ class _ChainedConvolution(torch.autograd.Function):
         needs = ctx.needs_input_grad
         # A producer's y has no history. Saved as a result of this Function, it has one for second derivatives.
         input = (x if producer else arguments[0]) if needs[1] else None
-        weight = arguments[1] if needs[0] or producer else None
-        ctx.save_for_backward(input, weight, at, *(producer.saved.split(ctx) if producer else ()))
-        return y, z, stats, x
+        weight = arguments[1]
+        if weight is not inputs[1]:  # a prepared copy, which gets its history in the same way
+            ctx.weight_strides, ctx.weight_dtype = inputs[1].stride(), inputs[1].dtype
+            weight = weight.view_as(weight)
+        of_producer = producer.saved.split(ctx) if producer else ()
+        ctx.save_for_backward(input, weight if needs[0] or producer else None, at, *of_producer)
+        return y, z, stats, x, None if weight is inputs[1] else weight
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return *convolution_backward(ctx, grads[:3], skip=grads[3]), None
+        dx, dweight, *others = convolution_backward(ctx, grads[:3], skip=grads[3])
+        if grads[4] is not None:
+            dweight = grads[4] if dweight is None else dweight + grads[4]
+        return dx, dweight, *others, None
 
 
 # `Function.apply` only prepares for transforms, and the caller has ruled those out.
 _apply = super(torch.autograd.Function, _ChainedConvolution).apply
 
 
-def chained_convolution(arguments: tuple[Any, ...], producer: Producer | None, defers: bool) -> Chained:
+def chained_convolution(arguments: tuple[Any, ...], weight: Tensor, producer: Producer | None, defers: bool) -> Chained:
     """`Convolution` on `arguments`, whose input is the y of `producer` if there is one.
+
+    The filter among them is `weight`, which takes the gradient, or a copy of it in another dtype or layout.
 
     If it `defers`, its result is a `Producer` in turn, and the backward of its activation and bias is the consumer's.
     """
-    x, weight, bias, residual, _, _, activation, slope, keeps_z = arguments[:9]
+    x, _, bias, residual, _, _, activation, slope, keeps_z = arguments[:9]
     x, *of_producer = producer.inputs if producer else (x, None, None, None)
-    y, z, stats, x = _apply(x, weight, None if defers else bias, residual, *of_producer, (arguments, producer, defers))
+    options = arguments, producer, defers
+    y, z, stats, x, _ = _apply(x, weight, None if defers else bias, residual, *of_producer, options)
     if defers:
         saved = Saved(0.0, activation, slope, z=z, beta=bias) if keeps_z else Saved(0.0, activation, slope, y=y)
         y = Producer(y, (z, None, bias, None), saved)

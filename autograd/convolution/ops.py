@@ -85,6 +85,7 @@ def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, .
     input, weight = inputs[:2]
     ctx.geometry, ctx.input_shape = Geometry(*inputs[10:]), input.shape
     ctx.weight_shape, ctx.weight_strides, ctx.producer = weight.shape, weight.stride(), None
+    ctx.weight_dtype = weight.dtype
     return remember_epilogue(ctx, inputs, output)
 
 
@@ -110,7 +111,9 @@ def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -
     if needs[1] and dz is not None:
         operands, kernel = (dz, x) if transposed else (x, dz), tuple(ctx.weight_shape[2:])
         layout = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
-        dweight = convolution_wgrad(*operands, ctx.alpha, kernel, *window, layout)
+        arguments = *operands, ctx.alpha, kernel, *window, layout
+        is_cast = ctx.weight_dtype != dz.dtype and not torch.is_grad_enabled()
+        dweight = convolution_wgrad_as(*arguments, ctx.weight_dtype) if is_cast else convolution_wgrad(*arguments)
 
     dx = skip
     others: list[Maybe] = [None] * 3
@@ -194,6 +197,22 @@ class ConvolutionWgrad(Operator):
         return dx, ddy, *[None] * 7
 
 
+class ConvolutionWgradAs(Operator):
+    """`ConvolutionWgrad`, written from the float32 sums straight in the dtype of a weight that autocast has cast."""
+
+    schema = ConvolutionWgrad.schema.replace("_wgrad(", "_wgrad_as(").replace(") ->", ", ScalarType dtype) ->")
+    kernels = staticmethod(kernels.wgrad)
+
+    @staticmethod
+    def outputs(x: Tensor, dy: Tensor, alpha: float, kernel: Ints, *rest: Any) -> Tensor:
+        groups, channels_last, dtype = rest[-3:]
+        return empty(x, (dy.shape[1], x.shape[1] // groups, *kernel), channels_last, dtype)
+
+    @staticmethod
+    def reference(*arguments: Any) -> Tensor:
+        return reference.wgrad(*arguments[:-1])
+
+
 class Border(Operator):
     """Pad the spatial axes in a `mode` other than zeros or, if `fold`, add such padding back onto its originals.
 
@@ -221,4 +240,5 @@ class Border(Operator):
 convolution = register(Convolution)
 convolution_norm = register(ConvolutionNorm)
 convolution_wgrad = register(ConvolutionWgrad)
+convolution_wgrad_as = register(ConvolutionWgradAs)
 pad = register(Border)

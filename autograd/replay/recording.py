@@ -20,8 +20,18 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms, unflatten
 from tritonops.runtime import Target, cuda_graphs, modes, target_for
-from tritonops.runtime.rehearsal import Rehearsal, Unrehearsable
-from tritonops.runtime.tape import Buffer, Program, Recorder, Tape, View, as_program, split_off_constants
+from tritonops.runtime.rehearsal import Unrehearsable
+from tritonops.runtime.tape import (
+    Buffer,
+    Program,
+    Recorder,
+    Tape,
+    View,
+    as_program,
+    launches_of,
+    merge_copies,
+    split_off_constants,
+)
 
 Tensor = torch.Tensor
 
@@ -38,11 +48,11 @@ class Options:
     training_calls: int = 0  # a fused optimizer may change weights unseen, so each such call ends what was prepared
 
 
-def compile_ahead(target: Target | None, rehearsal: Rehearsal) -> None:
-    if compiles(target):
+def compile_ahead(target: Target | None, launches: Callable[[], Any]) -> None:
+    if target and compiles(target):
         from tritonops.offline import ahead
 
-        ahead.compile_ahead(target, rehearsal.launches)  # type: ignore[arg-type]
+        ahead.compile_ahead(target, launches())
 
 
 def compiles(target: Target | None) -> bool:
@@ -50,15 +60,17 @@ def compiles(target: Target | None) -> bool:
     return target is not None and (modes.modes[-1].compiles if target.device == "cpu" else True)
 
 
-def _program(tape: Tape) -> Program:
+def _program(target: Target | None, tape: Tape) -> Program:
+    tape = merge_copies(tape)
+    compile_ahead(target, lambda: launches_of(tape))
     return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
 
 
 class _Frozen:
     """What a tape computes from weights alone, kept until one of those weights changes."""
 
-    def __init__(self, tape: Tape, places: list[int], options: Options) -> None:
-        self._prepare, self._places, self._options = _program(tape), places, options
+    def __init__(self, prepare: Program, places: list[int], options: Options) -> None:
+        self._prepare, self._places, self._options = prepare, places, options
         self._seen: Any = None
         self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
         self._prepared: list[Tensor] = []
@@ -85,21 +97,20 @@ class Recording:
     ) -> None:
         self._function, self._form, self._held = function, form, held
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
-        self._anchor = next((place for place, tensor in enumerate(tensors) if tensor.is_cuda), 0)
         self._present: list[Tensor] = []  # the saved buffers, while a backward is rehearsed
         self._backwards: dict[Hashable, _Backward | None] = {}
         self._loan: Callable[[], _Loan | None] = lambda: None
 
         recorder = Recorder(tensors)
         tape = self._rehearse(recorder, [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors])
-        compile_ahead(target_for(tensors[self._anchor]), recorder)
+        target = target_for(next((tensor for tensor in tensors if tensor.is_cuda), tensors[0]))
         self._frozen: _Frozen | None = None
         if options.freeze and not torch.is_grad_enabled():
             weights = [place for place in range(held) if not tensors[place].is_inference()]  # or they have no version
             once, tape = split_off_constants(tape, [tape.inputs[p] for p in weights if p not in self._written])
             places = {buffer: place for place, buffer in enumerate(tape.inputs)}
-            self._frozen = _Frozen(once, [places[buffer] for buffer in once.inputs], options)
-        self._run = _program(tape)
+            self._frozen = _Frozen(_program(target, once), [places[buffer] for buffer in once.inputs], options)
+        self._run = _program(target, tape)
         self.graph: cuda_graphs.Graphed | None = None
         if options.cuda_graphs and cuda_graphs.can_capture(tensors) and all(place < held for place in self._written):
             fixed = [not held <= place < len(tensors) for place in range(len(tape.inputs))]
@@ -192,10 +203,10 @@ class Recording:
             return None
         finally:
             self._present.clear()
-        compile_ahead(target, recorder)
         distinct = {view: place for place, view in enumerate(dict.fromkeys(views.values()))}
         places = [distinct[views[place]] if place in views else -1 for place in range(len(self._leaves))]
-        return _Backward(_program(recorder.tape(list(distinct))), places, [True] * len(saved) + [False] * len(edges))
+        program = _program(target, recorder.tape(list(distinct)))
+        return _Backward(program, places, [True] * len(saved) + [False] * len(edges))
 
     def _recomputed(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The slow way, which has derivatives of its own: run the function again op by op, and differentiate that."""

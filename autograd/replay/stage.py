@@ -70,7 +70,8 @@ class Stage:
         return entry.recording(tensors) if entry and entry.recording else self.function(*weights, *others)
 
     def _find(self, state: Any, form: Form, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
-        is_plain = state[0] is not None and is_plain_call(tensors) and all(t.layout == torch.strided for t in tensors)
+        is_dense = all(getattr(tensor, "layout", None) == torch.strided for tensor in tensors)
+        is_plain = state[0] is not None and is_dense and is_plain_call(tensors)
         if not is_plain or not any(target_for(tensor) for tensor in tensors if tensor.is_cuda or tensor.is_cpu):
             return None
         try:

@@ -70,7 +70,7 @@ class FusedGraph:
             results = [result for result in tensors_in(self.module.forward(*args)) if result.requires_grad]
             leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
             torch.autograd.grad(results, leaves, list(map(torch.empty_like, results)), allow_unused=True)
-        compile_ahead(target_for(first), rehearsal)
+        compile_ahead(target_for(first), lambda: [each for each in rehearsal.launches if not each[0].merging])
 
     def _cut(self, training: bool) -> Callable[..., Any]:
         nodes = list(self.module.graph.nodes)
@@ -120,7 +120,8 @@ def _is_weight(node: fx.Node, module: nn.Module) -> bool:
     if node.op == "placeholder":
         is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
         return is_static or isinstance(example(node), nn.Parameter)
-    return bool(node.meta.get("own_memory")) and node.target is operator.getitem and node.args[0].op == "placeholder"  # type: ignore[union-attr]
+    is_listed = _is_item(node) and node.all_input_nodes[0].op == "placeholder"  # an imported model's come in a list
+    return is_listed and is_tensor(node) and bool(node.meta.get("own_memory"))
 
 
 def _is_replayable(node: fx.Node) -> bool:

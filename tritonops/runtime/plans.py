@@ -68,6 +68,7 @@ class Plan:
     issued_flops: int = 0  # the work of its dots, the padding of tiles included
     variant: str = ""  # names the code path through the kernel; tests compile each one that they interpret
     cycles: float = 0  # of a GEMM, as the planner estimates them
+    merging: Any = None  # of a copy that can share a launch: its kind, whose `merge` makes that launch, and its sizes
     is_bound: bool = False  # it is one step of a tape, so its operands always have the same types and alignment
     launchers: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # what a launch keeps for the next
 

@@ -31,14 +31,14 @@ class Unrehearsable(Exception):
 
 
 @functools.cache
-def _tiny(dtype: torch.dtype, misaligned: bool) -> torch.Tensor:
+def tiny(dtype: torch.dtype, misaligned: bool) -> torch.Tensor:
     return torch.empty(2, dtype=dtype, device="cpu")[misaligned:]
 
 
 def stand_in(operand: Any) -> Any:
     """An operand with the same type and alignment, which is all that compiling needs, and next to no memory."""
     if isinstance(operand, torch.Tensor):
-        return _tiny(operand.dtype, bool(operand.data_ptr() % 16))
+        return tiny(operand.dtype, bool(operand.data_ptr() % 16))
     if isinstance(operand, TensorDescriptor):
         return dataclasses.replace(operand, base=stand_in(operand.base))
     if isinstance(operand, tuple):

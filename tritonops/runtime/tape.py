@@ -5,6 +5,7 @@ A tape knows a tensor as a `View` of a buffer. A buffer is an input, an allocati
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -18,10 +19,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tritonops.geometry import Ints, span
 from tritonops.runtime.launching import launch, poisoned
 from tritonops.runtime.plans import Plan
-from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, tensors_in
+from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, tensors_in, tiny
 
 Tensor = torch.Tensor
 Program = Callable[[list[Tensor]], list[Tensor]]  # empties its argument, so that each input is freed after its last use
+
+_MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of whose results must be in memory at once
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,7 +117,6 @@ class Recorder(Rehearsal):
         return value
 
     def launch(self, plan: Plan, operands: tuple[Any, ...]) -> None:
-        super().launch(plan, operands)
         self.note(launch, dataclasses.replace(plan, is_bound=True), *operands)
 
     def note(self, function: Any, *args: Any) -> None:
@@ -173,6 +175,50 @@ def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape,
     kept = list(dict.fromkeys(view.buffer for step in always for view in step.views if view.buffer in made))
     sources = [buffer for buffer in tape.inputs if buffer in read]
     return Tape(sources, once, [buffer.whole for buffer in kept]), Tape(tape.inputs + kept, always, tape.results)
+
+
+def merge_copies(tape: Tape) -> Tape:
+    """Copies of inputs move up to the first of their kind, and copies that are only returned move down to the last.
+
+    The operands of a copy are its destination, a tuple of that, and a tuple of its source.
+    """
+    inputs, uses = set(tape.inputs), collections.Counter(b for s in tape.steps for b in {v.buffer for v in s.views})
+    groups: dict[int, list[Step]] = {}  # by the place that each will run at
+    open_groups: dict[Any, int] = {}
+    for place, step in enumerate(tape.steps):
+        merging = step.function is launch and step.args[0].merging
+        is_early = bool(merging) and step.args[3][0].buffer in inputs
+        if merging and (is_early or uses[step.args[1].buffer] == 1):
+            earlier = open_groups.get((merging[0], is_early), -1)
+            group = groups.get(earlier, [])
+            if 0 < len(group) < _MOST_MERGED and sum(each.args[0].bytes for each in group) < _MOST_MERGED_BYTES:
+                place = earlier if is_early else place
+                groups[place] = [*groups.pop(earlier), step]
+            open_groups[merging[0], is_early] = place
+        groups.setdefault(place, [step])
+    return tape._replace(steps=[_merged(groups[place]) for place in sorted(groups)])
+
+
+def _merged(copies: list[Step]) -> Step:
+    if len(copies) == 1:
+        return copies[0]
+    plan, *operands = copies[0].args[0].merging[0].merge([step.args for step in copies])
+    return Step(launch, (dataclasses.replace(plan, is_bound=True), *operands), {})
+
+
+def launches_of(tape: Tape) -> list[tuple[Plan, tuple[Any, ...]]]:
+    """With stand-ins for their operands, to be compiled."""
+
+    def operand(value: Any) -> Any:
+        if isinstance(value, View):
+            return tiny(
+                value.buffer.dtype, bool((value.buffer.start + value.offset) * value.buffer.dtype.itemsize % 16)
+            )
+        if isinstance(value, Descriptor):
+            return _descriptor(value.fields, operand(value.base))
+        return tuple.__new__(type(value), map(operand, value)) if isinstance(value, tuple) else value
+
+    return [(step.args[0], operand(step.args[1:])) for step in tape.steps if step.function is launch]
 
 
 def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
