@@ -143,7 +143,7 @@ class Recording:
         self._leaves = inputs
         for leaf in inputs:
             leaf.data = leaf.new_empty(0)
-        self.is_differentiable = any(self._edges)
+        self.is_differentiable, self.saves = any(self._edges), bool(saved)
         # To autograd, a view that a Function returns may not be written to, and an input may not be a result.
         self._aliases = [
             place
@@ -176,7 +176,7 @@ class Recording:
         given = [grad for grad in grads if grad is not None]
         if not given:
             return [None] * len(self._leaves)
-        target, saved = target_for(given[0]), list(ctx.saved_tensors)
+        target, saved = target_for(given[0]), list(ctx.saved_tensors if self.saves else ())
         if torch.is_grad_enabled() or target is None or not is_plain_call(tuple(given)):
             return self._recomputed(ctx, grads)
         key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
@@ -258,7 +258,8 @@ class Replay(torch.autograd.Function):
         try:
             return None, *ctx.recording._backward(ctx, grads)
         finally:
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            # As in PyTorch, a node that has saved nothing may be run again.
+            if ctx.recording.saves and not torch._C._autograd._get_current_graph_task_keep_graph():
                 ctx.inputs = ()
                 vars(ctx).pop("loan", None)
 

@@ -122,7 +122,9 @@ def test_frozen_resnet50_under_autocast_launches_little_more_than_its_layers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_90", *(pytest.param(t, marks=pytest.mark.exhaustive) for t in ("sm_80", "gfx942"))])
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(t, marks=pytest.mark.exhaustive) for t in ("sm_80", "gfx942"))]
+)
 def test_merged_casts_pass_the_gates(target):
     model = nn.Sequential(*[conv(64, size=size, bias=False) for size in (1, 3) * 10]).eval()
     with tritonops.dry_run(target) as launches, torch.autocast("cpu", torch.bfloat16), torch.no_grad():

@@ -167,7 +167,8 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
         if node not in members:
             groups.append(node)
             continue
-        own = reached[node] if training and _launches(node) else None
+        is_part = _is_item(node) and not isinstance(node.args[1], (tuple, slice)) and example(node.args[0]) is None
+        own = reached[node] if training and is_tensor(node) and node.op != "get_attr" and not is_part else None
         is_full = training and size > limit and _is_block_or_its_result(previous) and not _is_item(node)
         is_another_head = None not in (own, leads_to) and own != leads_to
         if not groups or isinstance(groups[-1], fx.Node) or is_full or is_another_head:
@@ -186,6 +187,8 @@ def _is_item(node: fx.Node) -> bool:
 
 def _launches(node: fx.Node) -> bool:
     """Sizes and views do not."""
+    if name_of(node) == "with_gradient_layout":
+        return False
     return is_ours(node) or (is_tensor(node) and (is_fresh(node) or name_of(node) in ("contiguous", "to")))
 
 
