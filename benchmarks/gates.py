@@ -72,7 +72,7 @@ def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:
 
 
 def hazard_verdicts(launches: list[Launch]) -> dict[str, Verdict]:
-    checks = {"no race": gates.no_race, "no packed adds": gates.no_packed_adds}
+    checks = {"no race": gates.no_race, "no dropped constants": gates.no_dropped_constants}
     return {name: max(map(gate, launches), key=lambda verdict: verdict.figure) for name, gate in checks.items()}
 
 

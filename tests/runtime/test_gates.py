@@ -117,6 +117,11 @@ def test_the_searches_follow_the_back_edge_and_count_groups():
     assert hazards.early_refills(loop_of(*body)) and not hazards.early_refills(loop_of(*body, "BAR.SYNC 0x0"))
 
 
+def test_a_packed_add_that_lost_its_constant_is_found():
+    code = loop_of("VIADD.16x2 R5, R4, 0x10001", "VIADD.16x2 R4, R4, 0x0", "VIADD R4, R4, 0x0")
+    assert hazards.packed_adds_of_zero(code) == {code[1]}
+
+
 def test_builds_fails_where_triton_cannot_generate_the_launcher():
     x = torch.empty(64)
     with tritonops.dry_run("sm_90") as launches:

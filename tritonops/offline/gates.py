@@ -115,10 +115,10 @@ def no_race(launch: Launch) -> Verdict:
     return Verdict(races == 0, races, "races")
 
 
-def no_packed_adds(launch: Launch) -> Verdict:
-    """ptxas 12.9 can drop the constant of a packed 16-bit add (triton-lang/triton#11581)."""
-    count = sum(line.opcode.startswith("VIADD.16x2") for line in sass.instructions(launch.kernel))
-    return Verdict(count == 0, count, "packed 16-bit adds")
+def no_dropped_constants(launch: Launch) -> Verdict:
+    """ptxas 12.9 can turn the constant of a packed 16-bit add into zero (triton-lang/triton#11581)."""
+    count = len(hazards.packed_adds_of_zero(sass.instructions(launch.kernel)))
+    return Verdict(count == 0, count, "packed 16-bit adds of zero")
 
 
 def issue_load(launch: Launch) -> Verdict:

@@ -1,4 +1,4 @@
-"""Races in Hopper's SASS that no interpreter can show. Each search follows every path, a loop's back edge included.
+"""Faults in Hopper's SASS that no interpreter can show. A search follows every path, a loop's back edge included.
 
 A warpgroup matmul (HGMMA) runs asynchronously. One marked `gsb0` closes a group, and `WARPGROUP.DEPBAR.LE gsb0, n`
 waits until only the newest n groups are in flight.
@@ -68,3 +68,8 @@ def early_refills(code: Code) -> set[Instruction]:
         other for index in waits for other in _reached(code, index, lambda line, _: None if line.name == "BAR" else 0)
     )
     return {line for line in reached if line.name in ("UTMALDG", "LDGSTS")}
+
+
+def packed_adds_of_zero(code: Code) -> set[Instruction]:
+    """No compiler writes one on purpose, so each stands for a constant that was lost."""
+    return {line for line in code if line.opcode == "VIADD.16x2" and line.operands.endswith((" 0x0", " RZ"))}
