@@ -20,6 +20,7 @@ from tritonops.bench.results import Row
 from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import compiled
@@ -48,6 +49,7 @@ def _counts(case: Case, work: Workload, plans: Sequence[Plan], machine: Machine)
         "flops": sum(flops for flops, _ in parts),
         "bytes": sum(bytes for _, bytes in parts),
         "floor": sum(machine.floor(case.dtype, *part) for part in parts),
+        "estimate": 1e6 * sum(estimated_seconds(plan, machine.target) for plan in plans),
         "launches": len(plans),
         "moved": sum(plan.bytes for plan in plans),
         "plan": [] if work.is_deep else [plan_text(plan) for plan in plans],

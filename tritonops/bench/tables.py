@@ -125,6 +125,7 @@ def _counted_line(row: Row) -> dict[str, str]:
         "eager MB": figure(eager.get("moved"), 1e-6),
         "launches": " / ".join(str(side["launches"]) for side in (row, eager) if "launches" in side),
         "floor µs": figure(row.get("floor")),
+        "estimated µs": figure(row.get("estimate")),
         **{gate: figure(row.get("gates", {}).get(gate)) for gate in _GATES},
     }
 
