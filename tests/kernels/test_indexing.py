@@ -35,8 +35,8 @@ def test_division_is_exact_for_every_31_bit_index(size, dtype):
 def rows_kernel(y, x, sizes, strides):
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :]
     offset = offset_of((row, column), decode_strides(strides, tl.int32))
-    live = row < decode_sizes(sizes, tl.int32)[0]
-    tl.store(y + offset, tl.load(x + offset, live), live)
+    mask = row < decode_sizes(sizes, tl.int32)[0]
+    tl.store(y + offset, tl.load(x + offset, mask), mask)
 
 
 def test_encoded_values_share_one_kernel_that_knows_their_alignment():

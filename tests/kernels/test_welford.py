@@ -1,4 +1,4 @@
-"""Moments of tiles, as an epilogue writes them, and their merge."""
+"""Welford statistics of tiles, as an epilogue writes them, and their merge."""
 
 import pytest
 import torch

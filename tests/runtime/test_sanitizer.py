@@ -13,22 +13,22 @@ from tritonops.runtime import Plan, launch, scratch
 def copy_kernel(y, x, stride, FAULT: tl.constexpr):
     lane = tl.arange(0, 8)
     index = tl.program_id(0) * 8 + lane
-    source, live = index * stride, index < 12
+    source, mask = index * stride, index < 12
     if FAULT == "load past the end":
-        live = index < 13
+        mask = index < 13
     elif FAULT == "load between rows":
         source += 1
     elif FAULT == "negative masked lane":
-        source = tl.where(live, source, -4)
+        source = tl.where(mask, source, -4)
     elif FAULT == "false multiple_of":
         source = tl.multiple_of(source, 4)
     elif FAULT == "false max_contiguous":
         source = tl.max_contiguous(source, 8)
     elif FAULT == "overflow":
         source += index * 2**30 * 0
-    value = tl.load(x + source, live)
+    value = tl.load(x + source, mask)
     if FAULT == "store past the end":
-        live = index < 13
+        mask = index < 13
     elif FAULT == "two programs store":
         index = lane
     elif FAULT == "two lanes store":
@@ -42,8 +42,8 @@ def copy_kernel(y, x, stride, FAULT: tl.constexpr):
     elif FAULT == "undefined lanes":
         value += tl.sum(value) * 0
     elif FAULT == "unwritten":
-        live = index < 11
-    tl.store(y + index, value, live)
+        mask = index < 11
+    tl.store(y + index, value, mask)
 
 
 def run(fault):

@@ -168,7 +168,7 @@ def launch_entrants(problem: tuner.GemmProblem) -> GemmPlan:
     """For `planning_by`, in a dry run: adds the launches that the tuner will make."""
     simple = problem.simplified
     if entries := tuner.open_entrants(simple):
-        trial = tuner.Trial(simple, values=False)
+        trial = tuner.TrialOperands(simple, values=False)
         for gemm in (simple.portable.plan(), *map(simple.plan_for, entries)):
             trial.runner(gemm)()
     return problem.plan()

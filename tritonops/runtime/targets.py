@@ -36,7 +36,7 @@ class Target:
 
     @property
     def has_tma(self) -> bool:
-        """Whether a copy engine (TMA) serves tensor descriptors."""
+        """Whether it has the Tensor Memory Accelerator (TMA), which copies blocks through tensor descriptors."""
         return self.capability >= 90
 
     @property

@@ -173,7 +173,7 @@ def entrants(problem: GemmProblem) -> list[Winner]:
     return found
 
 
-class Trial:
+class TrialOperands:
     """Random operands for a problem, drawn without touching PyTorch's own generators."""
 
     def __init__(self, problem: GemmProblem, values: bool = True) -> None:
@@ -205,7 +205,7 @@ class Trial:
 
 
 def _hold_contest(problem: GemmProblem, entries: list[Winner], timer: Callable[[Run], float]) -> Contest:
-    arithmetic, trial = problem.arithmetic, Trial(problem)
+    arithmetic, trial = problem.arithmetic, TrialOperands(problem)
     allowed = TOLERANCE[arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")]
     expected, times, rejected = trial.results(problem.portable.plan()), {}, {}
     for entry in entries:
