@@ -70,7 +70,7 @@ ROWS: dict[str, Callable[[], Step]] = {
 }
 
 
-class _Empty(torch.autograd.Function):
+class Empty(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(x)
@@ -117,7 +117,7 @@ def _launching_by(execute: Callable[[Plan, tuple[Any, ...]], Any]) -> Iterator[N
 def measure(step: Step, rounds: int = 200, calls: int = 4) -> Times:
     """The best of many short rounds that take turns. Some are too short for other work to interrupt."""
     x = _leaf(8)
-    empty = _train((lambda: _Empty.apply(x), (x,)))
+    empty = _train((lambda: Empty.apply(x), (x,)))
     launches: list[tuple[Plan, tuple[Any, ...]]] = []
 
     def bind_all() -> None:

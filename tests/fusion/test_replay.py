@@ -126,6 +126,9 @@ def test_an_imported_model_replays():
         with replaying():
             actual = two_forwards(ours, x), gradients(ours)
         torch.testing.assert_close(actual, (two_forwards(oracle, x), gradients(oracle)))
+    with torch.no_grad(), replaying(), mock.patch.object(stage, "Recording", wraps=Recording) as recorded:
+        ours.eval()(x)
+    assert recorded.call_count == 2, "one stage before the dropout, and one after"
 
 
 def test_second_derivatives_recompute_without_updating_statistics_again():

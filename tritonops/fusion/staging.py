@@ -142,7 +142,7 @@ def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
     """The nodes that go into stages. Autograd does not know that a stage's result is a view, so no write may follow."""
     effects, members, leaves_graph = Effects(graph), set(), set()
     for node in reversed(graph.nodes):
-        is_view = is_tensor(node) and not is_fresh(node) and not _is_block_or_its_result(node)
+        is_view = node.op != "get_attr" and is_tensor(node) and not is_fresh(node) and not _is_block_or_its_result(node)
         if node.op == "output" or (is_view and not leaves_graph.isdisjoint(node.users)):
             leaves_graph.add(node)
         elif node not in inputs and _is_replayable(node) and not (is_view and effects.is_written(node)):
