@@ -8,21 +8,47 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.exporting import exported_as
+from tritonops.autograd.common.operator import PLAIN_TYPES, is_recorded
 from tritonops.autograd.convolution.arguments import ConvLayer, checked
 from tritonops.autograd.convolution.ops import convolution
 from tritonops.autograd.epilogue import EpilogueArguments
+from tritonops.autograd.replay.stage import Stage, stage_for_repeated
 from tritonops.geometry import Padding, PerAxis
+from tritonops.runtime import modes
 
 _NONE = EpilogueArguments()
 
 
 @exported_as(exporting.convolve)
 def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments = _NONE) -> Any:
+    if epilogue is _NONE and (stage := _stage_of(op, rank, input, layer)):
+        return stage((input, layer.weight) if layer.bias is None else (input, layer.weight, layer.bias))
+    return _convolve_op_by_op(op, rank, input, layer, epilogue)
+
+
+def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Stage | None:
+    """A stage keeps its input until backward. So does a convolution, if its weight trains and nothing is cast."""
+    if is_recorded() or type(input) not in PLAIN_TYPES or type(layer.weight) not in PLAIN_TYPES:
+        return None
+    if not (layer.weight.requires_grad and torch.is_grad_enabled()) or torch._C._is_any_autocast_enabled():
+        return None
+    options = layer[2:]
+
+    def function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _convolve_op_by_op(op, rank, input, ConvLayer(weight, bias, *options), _NONE)
+
+    is_on_kernels = input.is_cuda or modes.modes
+    key = op, input.shape, layer.weight.shape, layer.bias is None, repr(options)
+    return stage_for_repeated(key, function) if is_on_kernels else None
+
+
+def _convolve_op_by_op(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments) -> Any:
     call = checked(op, rank, input, layer)
     if epilogue.residual is not None:
         check_tensors(op, input=input, residual=epilogue.residual)

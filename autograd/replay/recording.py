@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -98,6 +99,7 @@ class Recording:
         self._function, self._form, self._held = function, form, held
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
         self._present: list[Tensor] = []  # the saved buffers, while a backward is rehearsed
+        self._lock = threading.Lock()
         self._backwards: dict[Hashable, _Backward | None] = {}
         self._loan: Callable[[], _Loan | None] = lambda: None
 
@@ -181,7 +183,8 @@ class Recording:
             return self._recomputed(ctx, grads)
         key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
         if key not in self._backwards and key[0] is not None and len(self._backwards) < _MOST_BACKWARDS:
-            self._backwards[key] = self._rehearse_backward(target, saved, grads)
+            with self._lock:
+                self._backwards[key] = self._rehearse_backward(target, saved, grads)
         if (backward := self._backwards.get(key)) is None:
             return self._recomputed(ctx, grads)
         is_graphed = hasattr(ctx, "loan")

@@ -106,3 +106,18 @@ class Stage:
         if sum(bool(each.recording and each.recording.graph) for each in self._entries.values()) >= _MOST_CUDA_GRAPHS:
             recording.graph = None
         return recording
+
+
+_REPEATS = 16  # A single op gains little from each replay, so it must have come this often to be worth recording.
+_repeated: dict[Hashable, int | Stage] = {}
+
+
+def stage_for_repeated(key: Hashable, function: Callable[..., Any]) -> Stage | None:
+    """Count a direct call of an op. Once that `key` has come often, there is a stage of `function` to make it with."""
+    found = _repeated.get(key, 0)
+    if isinstance(found, Stage):
+        return found
+    if len(_repeated) >= _MOST_REMEMBERED:
+        _repeated.clear()
+    _repeated[key] = found + 1 if found < _REPEATS else Stage(function, Options())
+    return None

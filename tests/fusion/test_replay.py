@@ -239,6 +239,18 @@ def test_a_stream_of_new_shapes_keeps_few_recordings(monkeypatch):
             assert len(made) == most
 
 
+def test_a_direct_convolution_that_keeps_coming_is_replayed():
+    layer = prepared(conv(3, 5, stride=2))
+    for _ in range(stage._REPEATS + 3):
+        x, results = image(2, 3, 5, 7).requires_grad_(), []
+        for function in (F.conv2d, tritonops.conv2d):
+            with on_kernels(target=None, sanitize=False, must_launch=bool(results)) as launches:
+                y = function(x, layer.weight, layer.bias, 2, 1)
+                results.append([y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])])
+        torch.testing.assert_close(*results, check_stride=True)
+    assert all(launch._plan.is_bound for launch in launches)
+
+
 def test_switching_tf32_records_anew():
     ours, x = tritonops.optimize(nn.Sequential(conv(16), nn.ReLU())), torch.empty(2, 16, 6, 6)
     switches = torch.backends.cudnn.conv
