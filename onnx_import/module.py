@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import fx, nn
@@ -74,7 +76,7 @@ class OnnxModule(Holder):
     _onnx_mode: bool | None  # None until `train` or `eval` is called
     _onnx_program: fx.GraphModule
     _onnx_opened: tuple[int, ...]  # the layers that it calls
-    _onnx_variants: dict[tuple[int, ...], fx.GraphModule]
+    _onnx_variants: _Variants
     _onnx_tree: Tree
     _onnx_inputs: tuple[Port, ...]
     _onnx_outputs: tuple[Port, ...]
@@ -92,7 +94,7 @@ class OnnxModule(Holder):
         """`keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers."""
         program = self._onnx_origin.build(model, specs)
         self._onnx_program, self._onnx_inputs, self._onnx_outputs = program.module, program.inputs, program.outputs
-        self._onnx_opened, self._onnx_variants = (), {}
+        self._onnx_opened, self._onnx_variants = (), _Variants(self._onnx_origin, program.module)
         self._onnx_tree = tree = Tree(keys or [held.key for held in self._onnx_origin.held], specs)
         reads = [(call.first.inputs[0], spec.key) for spec in specs if spec.op_type == "Conv" for call in spec.calls]
         self._onnx_stems = {str(x.name): key for x, key in reads if x is not None and x in model.inputs}
@@ -106,9 +108,10 @@ class OnnxModule(Holder):
     def _with_fusion(self, fuse: bool) -> OnnxModule:
         """The same weights, layers and modes, fused or not. `tritonops.explain` compares the two."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _modules=dict(self._modules), _onnx_variants={})
+        vars(other).update(vars(self), _modules=dict(self._modules))
         other._onnx_origin, other._onnx_opened = self._onnx_origin._replace(fuse=fuse), survey(self).opened
-        other._onnx_program = _variant(other, other._onnx_opened)
+        other._onnx_variants = _Variants(other._onnx_origin, self._onnx_program)
+        other._onnx_program = other._onnx_variants.build(other._onnx_opened)
         return other
 
     @property
@@ -153,7 +156,7 @@ class OnnxModule(Holder):
         return self
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        self._onnx_variants.clear()  # they are no submodules, so their constants would stay behind
+        self._onnx_variants.programs.clear()  # they are no submodules, so their constants would stay behind
         return super()._apply(fn, recurse)
 
     def __repr__(self) -> str:
@@ -168,7 +171,7 @@ class OnnxModule(Holder):
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         state["_modules"] = {name: child for name, child in self._modules.items() if name != _PROGRAM}
         options = {"freeze": self._onnx_options.freeze, "cuda_graphs": self._onnx_options.cuda_graphs}
-        state[_PROGRAM] = {"markers": _markers(self), "keys": self._onnx_tree.keys, "options": options}
+        state[_PROGRAM] = {"markers": _markers(self._onnx_program), "keys": self._onnx_tree.keys, "options": options}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -208,35 +211,47 @@ def program_call(module: OnnxModule) -> ProgramCall:
     tree, program = module._onnx_tree, module._onnx_program
     modules, opened, modes = tree.survey(module)
     if opened != module._onnx_opened:
-        _add_variant(module, opened)
-        program = module._onnx_variants[opened]
+        _add_variant(module._onnx_variants.number, opened)
+        program = module._onnx_variants.programs[opened]
     weights = tree.tensors(modules, program.reads)  # type: ignore[arg-type]
     return ProgramCall(program, weights + [modules[number] for number in tree.layers] if opened else weights, modes)
 
 
-def _add_variant(module: OnnxModule, opened: tuple[int, ...]) -> bool:
-    variants = module._onnx_variants
-    if opened not in variants:
-        if len(variants) == _MAX_VARIANTS:
-            del variants[next(iter(variants))]
-        variants[opened] = _variant(module, opened)
+class _Variants:
+    """The programs that call some of the layers, by those layers' indices. Their constants follow those of `usual`."""
+
+    live: ClassVar[weakref.WeakValueDictionary[int, _Variants]] = weakref.WeakValueDictionary()
+    numbers: ClassVar[Iterator[int]] = itertools.count()
+
+    def __init__(self, origin: Origin, usual: fx.GraphModule) -> None:
+        self.origin, self.usual, self.number = origin, usual, next(self.numbers)
+        self.programs: dict[tuple[int, ...], fx.GraphModule] = {}
+        self.live[self.number] = self
+
+    def build(self, opened: Sequence[int]) -> fx.GraphModule:
+        """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            program = self.origin.build(*self.origin.parse(), opened).module
+            _convert(program, _markers(self.usual))
+        return program
+
+
+def _add_variant(number: int, opened: tuple[int, ...]) -> bool:
+    """Dynamo runs this and does not trace it. In torch 2.11 that needs constant arguments, hence the number."""
+    variants = _Variants.live[number]
+    if opened not in variants.programs:
+        if len(variants.programs) == _MAX_VARIANTS:
+            del variants.programs[next(iter(variants.programs))]
+        variants.programs[opened] = variants.build(opened)
     return True
 
 
-# Dynamo runs it and does not trace it. This is `torch.compiler.assume_constant_result`, which would import Dynamo.
+# This is `torch.compiler.assume_constant_result`, which would import Dynamo.
 _add_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _variant(module: OnnxModule, opened: Sequence[int]) -> fx.GraphModule:
-    """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-        program = module._onnx_origin.build(*module._onnx_origin.parse(), opened).module
-        _convert(program, _markers(module))
-    return program
-
-
-def _markers(module: OnnxModule) -> dict[torch.dtype, torch.Tensor]:
-    return {dtype: getattr(module._onnx_program, marker_name(dtype)) for dtype in _MARKED}
+def _markers(program: fx.GraphModule) -> dict[torch.dtype, torch.Tensor]:
+    return {dtype: getattr(program, marker_name(dtype)) for dtype in _MARKED}
 
 
 def _convert(program: fx.GraphModule, markers: Mapping[torch.dtype, torch.Tensor]) -> None:

@@ -34,7 +34,7 @@ class Body:
         names = [self._name(each) for each in inputs]
         results = {Value(): f"v{len(self.names) + index}" for index in range(outputs)}
         self.function.node.append(helper.make_node(op_type, names, list(results.values()), **attributes))
-        self.names |= results
+        self.names.update(results.items())
         return tuple(results) if outputs > 1 else next(iter(results))
 
     def _name(self, value: Any) -> str:

@@ -26,6 +26,8 @@ _DROPPED = ("consumed_inputs", "is_test", "output_sequence")
 _TO_THE_END = 2**31 - 1
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
+_Rules = dict[str, Callable[["_Node"], None]]  # by operator
+
 
 class _Model:
     """What is known of a model's values, and the names that it has used."""
@@ -43,7 +45,7 @@ class _Model:
         self.names |= {info.name for graph in self.graphs for info in graph.input}
         self.types: dict[str, Any] = {}
 
-    def rewrite(self, rules: dict[str, Callable[[_Node], None]]) -> None:
+    def rewrite(self, rules: _Rules) -> None:
         for graph in reversed(self.graphs):  # inner ones first, since a node that is rewritten is copied
             for position in reversed(range(len(graph.node))):
                 proto = graph.node[position]
@@ -261,9 +263,10 @@ def upgrade(proto: onnx.ModelProto) -> None:
     local = {function.name for function in proto.functions if function.domain in ("", "ai.onnx")}
 
     withdrawn = ("ImageScaler", "Affine", "Scale", "ScaledTanh", "ParametricSoftplus")
-    typed = dict.fromkeys((*withdrawn, *["ThresholdedRelu"] * (model.opset < 10)), _experimental)
-    plain: dict[str, Callable[[_Node], None]] = {"Crop": _crop}
-    typed["ConstantFill"] = _constant_fill
+    # Only the second kind of rule needs the values' types.
+    plain: _Rules = {"Crop": _crop}
+    typed: _Rules = {"ConstantFill": _constant_fill}
+    typed |= dict.fromkeys((*withdrawn, *["ThresholdedRelu"] * (model.opset < 10)), _experimental)
     # A handler or a local function that the user has given one of those names comes first.
     plain, typed = (
         {

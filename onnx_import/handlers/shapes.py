@@ -47,7 +47,8 @@ def reshape(ctx: NodeContext, x: Value, shape: list[int], *, allowzero: int = 0)
     """An axis that only passes through takes its size from `x`, so that the layer before it may get another width."""
     if isinstance(shape, list):
         kept = {new: old for new, old in intact_axes(x.sizes, shape).items() if old != x.batch_axis}
-        shape = [ctx.emit.size(x, kept[axis]) if axis in kept else size for axis, size in enumerate(shape)]
+        sizes: list[Any] = [ctx.emit.size(x, kept[axis]) if axis in kept else size for axis, size in enumerate(shape)]
+        shape = sizes
     return ctx.call(tritonops.reshape, x, shape, **({"allowzero": True} if allowzero else {}))
 
 
