@@ -25,7 +25,7 @@ from tritonops.bench.cases import Workload, switches
 from tritonops.bench.measuring import compile_cases, plan_text
 from tritonops.offline.ahead import cores
 from tritonops.offline.patches import Patches
-from tritonops.runtime import Launch, Target, modes
+from tritonops.runtime import Launch, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.targets import device_target
 
@@ -44,10 +44,23 @@ def _fault(actual: Tensor, expected: Tensor) -> str | None:
     return f"{outliers:,} of {actual.numel():,} elements are far off" if outliers > _OUTLIERS * actual.numel() else None
 
 
-def _widened(value: Any, device: str) -> Any:
+def _widened(value: Any, device: str | None = None) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.detach().to(device, torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+
+
+def _by_pytorch(definition: type[Operator], args: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The reference's results, and its arguments afterwards. Some references, such as the pools', need the CPU."""
+
+    def on(device: str | None) -> tuple[list[Any], list[Any]]:
+        copies = [_widened(arg, device) for arg in args]
+        with torch.no_grad(), switches(tf32=False):
+            return pytree.tree_leaves(definition.reference(*copies)), copies
+
+    with contextlib.suppress(RuntimeError):
+        return on(None)
+    return on("cpu")
 
 
 def _operators(base: type[Operator] = Operator) -> Iterator[type[Operator]]:
@@ -74,20 +87,18 @@ class _Inspector:
     def _check(
         self, definition: type[Operator], kernels: Callable[..., None], target: Target, results: Any, *args: Any
     ) -> None:
-        if self._is_inside or (modes.modes and modes.modes[-1].fill_in):  # A step that is only planned has no values.
+        if self._is_inside:
             return kernels(target, results, *args)
-        op = definition.schema.partition("(")[0]
-        device = "cpu" if "pool" in op else target.device  # The pools' references keep their tables on the CPU.
-        wide, self._is_inside = [_widened(arg, device) for arg in args], True
+        wide, self._is_inside = [_widened(arg) for arg in args], True
         with tritonops.record() as launches:
             kernels(target, results, *args)
         self._is_inside = False
         shapes = ", ".join("×".join(map(str, arg.shape)) for arg in args[:2] if isinstance(arg, Tensor))
-        name = f"{op} of {shapes} ({', '.join(plan_text(e._plan) for e in launches)})"
+        name = f"{definition.schema.partition('(')[0]} of {shapes} ({', '.join(plan_text(e._plan) for e in launches)})"
         try:
-            with torch.no_grad(), switches(tf32=False):
-                pairs = list(zip(*map(pytree.tree_leaves, (results, definition.reference(*wide))), strict=True))
-            pairs += zip(args, wide, strict=True) if "!" in definition.schema else ()  # It writes to an argument.
+            expected, written = _by_pytorch(definition, wide)
+            pairs = list(zip(pytree.tree_leaves(results), expected, strict=True))
+            pairs += zip(args, written, strict=True) if "!" in definition.schema else ()  # It writes to an argument.
             faults = [_fault(a.detach(), e.to(a.device)) for a, e in pairs if isinstance(a, Tensor)]
         except Exception as error:  # An illegal access shows here, at the first wait for the GPU.
             error.add_note(f"FAILED {name}: {type(error).__name__}")
@@ -109,18 +120,18 @@ def _step(work: Workload, model: nn.Module) -> Callable[[], dict[str, Tensor]]:
 
 
 def faults_of(work: Workload, repeats: int) -> list[str]:
-    """The repeats run on a copy that nothing has watched, so they take the route that a training loop takes."""
+    """The repeats run on a copy that nothing has watched, so they replay its launches as a training loop does."""
     assert isinstance(work.ours, nn.Module)
     inspector, repeated = _Inspector(), _step(work, copy.deepcopy(work.ours))
-    with inspector.watching():
+    op_by_op = torch.autograd.graph.saved_tensors_hooks(
+        Tensor.detach, Tensor.detach
+    )  # Under these nothing is replayed.
+    with inspector.watching(), op_by_op, tritonops.record() as launches:
         first = _step(work, work.ours)()
     print(f"Compared {len(inspector.checked)} launches with PyTorch, op by op, in float32.")
     faults = inspector.faults
-    with tritonops.record() as launches:
-        repeated()
-    made = [launch for launch in launches if not launch._operands]  # and not only planned
-    if len(made) != len(inspector.checked) or not made:
-        faults.append(f"the step makes {len(made)} launches, and {len(inspector.checked)} were checked")
+    if len(launches) != len(inspector.checked) or not launches:
+        faults.append(f"the step makes {len(launches)} launches, and {len(inspector.checked)} were checked")
     for repeat in range(1, repeats + 1):
         if changed := [name for name, value in repeated().items() if not torch.equal(value, first[name])]:
             # Backward runs from the last layer to the first, and a wrong gradient spoils those that it flows into.

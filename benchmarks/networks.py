@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import tritonops
-from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
+from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, LAYOUTS, Case, Maker, Workload
 from tritonops.geometry import Ints
 
 
@@ -97,10 +97,12 @@ def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
             network(x)
     network.train(training)
     ours, exact = tritonops.optimize(copy.deepcopy(network)), copy.deepcopy(network).float()
-    return Workload(ours, network, [x], [] if training else None, exact=exact, is_smooth=False, is_deep=True)
+    work = Workload(ours, network, [x], [] if training else None, exact=exact, is_smooth=False, is_deep=True)
+    work.graphed = tritonops.optimize(copy.deepcopy(network), cuda_graphs=True) if make.values else None
+    return work
 
 
 def network_cases(toy: bool) -> Iterator[Case]:
     for layout, name, step in itertools.product(LAYOUTS[: 2 - toy], NETWORKS, ("inference", "training")):
         build = functools.partial(_workload, name, step == "training", toy)
-        yield Case("networks", name, step, "bf16", layout, build, step, (EAGER, COMPILED), seconds=600)
+        yield Case("networks", name, step, "bf16", layout, build, step, (EAGER, COMPILED, GRAPHED), seconds=600)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import tritonops
 from benchmarks.networks import network_cases
 from benchmarks.shapes import PASSES, Row, load_rows
-from tritonops.bench.cases import CHANNELS_LAST, COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
+from tritonops.bench.cases import CHANNELS_LAST, COMPILED, EAGER, GRAPHED, LAYOUTS, Case, Maker, Workload
 from tritonops.geometry import Ints
 
 Tensor = torch.Tensor
@@ -218,6 +218,7 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
     return {
         "resnet50": eager_only(network),
         "resnet50-layers": layers,
+        "resnet50-graphs": [case._replace(rivals=(EAGER, GRAPHED)) for case in network],
         "resnet50-compiled": network,
         "other-ops": eager_only(fused) + others,
         "other-layers": [case for case in of("convolution") if case not in layers],

@@ -219,7 +219,7 @@ class _BatchNormAndUpdate(Operator):
     def reference(*args: Any) -> Tensor:
         (y, stats), (batches, measured, relu_mask) = BatchNorm.reference(*args[:12]), (*args, None)[17:20]
         if relu_mask is not None:
-            relu_mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8)).sum(1))
+            relu_mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
         _UpdateRunningStats.reference(*args[12:17], args[4] if measured is None else measured.copy_(stats))
         if batches is not None:
             batches.add_(1)

@@ -93,7 +93,7 @@ def test_the_check_of_each_launch_names_a_wrong_kernel_and_a_race(trouble, said,
         traffic = right(plan, operands, *rest)
         if "wgrad" in plan.kernel.__name__:
             calls.append(plan)
-            if trouble == "wrong" or (trouble == "race" and len(calls) == 4):
+            if trouble == "wrong" or (trouble == "race" and len(calls) == 3):
                 operands[0].as_strided((1,), (1,)).add_(100)
         return traffic
 

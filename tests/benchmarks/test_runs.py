@@ -10,11 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
+import tritonops
 from benchmarks import gpu
 from benchmarks.__main__ import main
 from benchmarks.shapes import load_rows
 from benchmarks.suites import SUITES, headline
 from tritonops.bench import running
+from tritonops.bench.cases import Case, Workload
 from tritonops.bench.results import Results, key_of
 from tritonops.kernels import pooling
 
@@ -78,6 +80,22 @@ def test_bad_rows_leave_the_others_and_resuming_repeats_only_them(tmp_path, caps
     assert "[2/2]" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_cuda_graphs_are_timed_only_if_their_values_are_right(is_stale):
+    first = []
+
+    def graphed(x):
+        first.append(x)
+        return tritonops.relu(first[0] if is_stale else x)
+
+    def build(make):
+        return Workload(tritonops.relu, torch.relu, [make.noise(4, 8)], graphed=graphed)
+
+    case = Case("suite", "relu", "forward", "fp32", "", build, rivals=("eager", "CUDA graphs"))
+    (row,) = running.run([[case]], running.Options(rehearse=True, jobs=0)).rows.values()
+    assert ("CUDA graphs" in row["times"]) != is_stale == ("CUDA graphs: wrong values" in row.get("failure", ""))
+
+
 def test_rows_have_names_of_their_own_and_the_headline_has_every_suite():
     assert (len(load_rows()), len(load_rows("resnet50"))) == (50, 13)
     keys = [key_of(case.label) for suite in SUITES.values() for case in suite(False)]
@@ -95,4 +113,4 @@ def test_the_rehearsal(tmp_path):
     assert "REHEARSAL, NOT A RESULT" in done.stdout and "Compiling ahead has stopped" not in done.stderr
     rows = Results.read(file).rows.values()
     assert {row["suite"] for row in rows} == set(SUITES) and file.with_suffix(".png").exists()
-    assert {rival for row in rows for rival in row["times"]} == {"tritonops", "eager", "torch.compile"}
+    assert {rival for row in rows for rival in row["times"]} == {"tritonops", "eager", "torch.compile", "CUDA graphs"}

@@ -17,6 +17,7 @@ Tensor = torch.Tensor
 
 LAYOUTS = CHANNELS_LAST, CHANNELS_FIRST = "channels-last", "channels-first"
 OURS, EAGER, COMPILED = "tritonops", "eager", "torch.compile"
+GRAPHED = "CUDA graphs"  # ours again, so its values must be right, but timed as a rival is
 
 
 class Maker(NamedTuple):
@@ -54,6 +55,7 @@ class Workload:
     exact: Callable[..., Any] | None = None  # `theirs` for float32 inputs, if that is another function
     is_smooth: bool = True  # see `relative_error`
     is_deep: bool = False  # rounding errors pile up, so the eager rival's own error sets the tolerance
+    graphed: Callable[..., Any] | None = None  # `ours` with `cuda_graphs=True`
     _cotangents: list[Tensor] = dataclasses.field(default_factory=list)
 
     def step(self, function: Callable[..., Any], widen: bool = False, values: bool = True) -> Callable[[], list[Any]]:

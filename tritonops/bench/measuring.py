@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 import tritonops
-from tritonops.bench.cases import COMPILED, EAGER, OURS, Case, Workload, switches
+from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, OURS, Case, Workload, switches
 from tritonops.bench.isolation import explain
 from tritonops.bench.machine import REHEARSAL, Machine
 from tritonops.bench.results import Row
+from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.launches import GemmPlan
@@ -24,12 +27,14 @@ from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import compiled
+from tritonops.offline.patches import Patches
 from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
 
 # In any dtype, a few of a network's activations round to the other side of a kink, and change every earlier gradient.
 _THROUGH_KINKS = 1.6e-2
+_CAPTURING_CALLS = 4  # A forward is captured at its second call, and its backward at the third.
 
 _stopwatch = functools.cache(Stopwatch)
 
@@ -89,38 +94,64 @@ def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
             run = work.step(function)
             with tritonops.record() as launches:
                 errors = _errors(work, run(), expected)
-            row["errors"][contender] = min(max(errors, default=0.0), 1e30)  # JSON has no infinity
+            row["errors"][contender] = min(max(errors, default=0.0), 1e30)  # JSON has no infinity.
             return run, errors, launches
 
-        allowed: Iterator[float] = itertools.repeat(TOLERANCE[case.dtype])
+        limits = [TOLERANCE[case.dtype]]
         if work.is_deep:
             yield row | {"running": EAGER}
             least = TOLERANCE[case.dtype] if work.wanted is None else _THROUGH_KINKS
-            allowed = (max(least, 2 * error) for error in warmed(EAGER, work.theirs)[1])
+            limits = [max(least, 2 * error) for error in warmed(EAGER, work.theirs)[1]]
         yield row | {"running": OURS}
         if tune:
             with tritonops.tune():
                 work.step(work.ours)()
         run, errors, launches = warmed(OURS, work.ours)
         row |= _counts(case, work, [each._plan for each in launches], machine)
-        for error, limit in zip(errors, allowed, strict=False):
-            if not error <= limit or math.isinf(error):
-                yield row | {"failure": f"wrong values: the error is {error:.2g}, and {limit:.2g} is allowed"}
-                return
+        if fault := _fault(errors, limits):
+            yield row | {"failure": fault}
+            return
         row["times"][OURS] = watch.time(run)._asdict()
         for rival in case.rivals:
             yield row | {"running": rival}
             try:
-                run = warmed(rival, _compiled(work.theirs, machine) if rival == COMPILED else work.theirs)[0]
+                run, errors, _ = warmed(rival, _rival(rival, work, machine))
+                if rival == GRAPHED and (fault := _fault(errors, limits)):
+                    raise ArgumentError(fault)
                 row["times"][rival] = watch.time(run)._asdict()
             except Exception as failure:
                 row["failure"] = f"{rival}: {explain(failure)}"
         yield row
 
 
-def _compiled(function: Callable[..., Any], machine: Machine) -> Callable[..., Any]:
-    torch.compiler.reset()  # or Dynamo, after a few rows of one function, would stop compiling it
-    return torch.compile(function, dynamic=False, backend="eager" if machine.kind == REHEARSAL else "inductor")
+def _fault(errors: Sequence[float], limits: Sequence[float]) -> str | None:
+    for error, limit in zip(errors, itertools.cycle(limits), strict=False):
+        if not error <= limit or math.isinf(error):
+            return f"wrong values: the error is {error:.2g}, and {limit:.2g} is allowed"
+    return None
+
+
+def _rival(name: str, work: Workload, machine: Machine) -> Callable[..., Any]:
+    function = work.graphed if name == GRAPHED else work.theirs
+    assert function
+    if name == COMPILED:
+        torch.compiler.reset()  # Or Dynamo, after a few rows of one function, would stop compiling it.
+        return torch.compile(function, dynamic=False, backend="eager" if machine.kind == REHEARSAL else "inductor")
+    if name == GRAPHED:
+        _capture(function, work, machine)
+    return function
+
+
+def _capture(function: Callable[..., Any], work: Workload, machine: Machine) -> None:
+    """On other inputs than are then checked, so that a graph which replays stale ones shows."""
+    run, captures = dataclasses.replace(work, inputs=[-each for each in work.inputs]).step(function), []
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*without a CUDA graph")
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", lambda end, graph: captures.append(end(graph)))
+        for _ in range(_CAPTURING_CALLS if machine.target.card else 1):
+            run()
+    if machine.target.card and not captures:
+        raise ArgumentError("no graph was captured")
 
 
 class Planned(NamedTuple):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, OURS
+from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, LAYOUTS, OURS
 from tritonops.bench.machine import REHEARSAL, TIMED, UNTIMED
 from tritonops.bench.results import Results, Row, mean_ratio, ratio, title_of
 from tritonops.errors import ArgumentError
@@ -57,6 +57,9 @@ def verdict(row: Row, kind: str) -> str:
     if OURS in row.get("times", {}):
         words.append(figure(row["times"][OURS]["device"], "{:,.1f} µs"))
         words += [f"{figure(ratio(row, rival), '{:.2f}')} × {rival}" for rival in RIVALS if rival in row["times"]]
+        if GRAPHED in row["times"]:
+            walls = (figure(row["times"][side]["wall"], "{:,.0f} µs") for side in (GRAPHED, OURS))
+            words.append("by the wall {} with CUDA graphs and {} without".format(*walls))
     if "failure" in row:
         words.append(f"FAILED: {row['failure']}")
     return ", ".join(words) or f"{row['launches']} launch{'es' * (row['launches'] != 1)}, not timed"
@@ -103,6 +106,8 @@ def _timed_line(row: Row, results: Results) -> dict[str, str]:
         **{f"× {rival}": figure(ratio(row, rival), "{:.2f}") for rival in RIVALS},
         "wall µs": pair("wall"),
         "host µs": pair("host"),
+        "with CUDA graphs, µs": figure(times.get(GRAPHED, {}).get("device")),
+        "their wall µs": figure(times.get(GRAPHED, {}).get("wall"), "{:,.0f}"),
         "peak MB": pair("memory", 1e-6),
     }
 
