@@ -6,6 +6,7 @@ so that is where it decides how much it can fuse.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from tritonops.autograd import activations
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
-from tritonops.autograd.batch_normalization.ops import empty_relu_mask, run_batch_norm
+from tritonops.autograd.batch_normalization.ops import empty_relu_mask, run_batch_norm, run_with_prelu
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     FLOAT_DTYPES,
@@ -33,6 +34,7 @@ from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution, con
 from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, as_rows
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import EpilogueArguments, derivative_follows_from_y
+from tritonops.autograd.fused import fuse
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import fold_norm, may_fold
 from tritonops.autograd.shapes import cat
@@ -62,7 +64,7 @@ class _Tail(NamedTuple):
     norm: Norm | None
     residual: Any
     activation: str | None
-    slope: float
+    slope: Any
 
 
 def block(
@@ -78,6 +80,7 @@ def block(
     return_input: bool = False,
 ) -> Any:
     """`residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
+    After a norm in training, `slope` may be PReLU's tensor.
 
     Two flags fuse backward passes. Neither suits a value that is written to, or whose own gradient may be asked for.
 
@@ -319,17 +322,25 @@ def _run_tail(y: Tensor, stats: Tensor | None, tail: _Tail, defer_backward: bool
     if residual is not None:
         y = add(y, residual)
     if activation == "leaky_relu":
-        return activations.leaky_relu(y, slope)
-    return getattr(activations, activation)(y) if activation else y
+        return activations.prelu(y, slope) if isinstance(slope, Tensor) else activations.leaky_relu(y, slope)
+    return getattr(activations, activation, functools.partial(_activate, activation))(y) if activation else y
+
+
+@fuse
+def _activate(name: str, y: Tensor) -> Tensor:
+    return getattr(torch.nn.functional, name)(y)
 
 
 def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_backward: bool) -> Any:
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
-    call, update = batch_norm_arguments(
-        "batch_norm", z, norm, NormExtras(tail.residual, tail.activation, tail.slope, stats)
-    )
+    extras = NormExtras(tail.residual, tail.activation, tail.slope, stats)
+    if extras.is_prelu:
+        return run_with_prelu(
+            *batch_norm_arguments("batch_norm", z, norm, extras.but_activation()), tail.slope, batches
+        )
+    call, update = batch_norm_arguments("batch_norm", z, norm, extras)
     inputs = z, call.weight, call.bias, call.residual
     # With a residual, dgrad takes the activation's derivative only from y, which the next layer keeps anyway.
     reads_y = call.residual is not None and call.activation is not None

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tritonops.autograd.activations import prelu
 from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.reductions import sum_to_shape
@@ -136,6 +137,21 @@ def batch_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe,
     dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, input, axes, eps)
     dweight, dbias = _affine_gradients(grad, standardized, shape)
     return dx, None if fix_gamma else dweight, dbias, grad
+
+
+def norm_prelu_backward(grad: Tensor, operands: list[Any], groups: int, eps: float, wanted: tuple[bool, ...]) -> Any:
+    """The gradients of `NormPrelu`, from generated ops that have derivatives of their own."""
+
+    def forward(varied: dict[int, Tensor]) -> Tensor:
+        given = [varied.get(place, operand) for place, operand in enumerate(operands)]
+        x, weight, bias, residual, slopes = (None if each is None else _widened(each) for each in given)
+        sets, axes = (x.unflatten(1, (groups, -1)), range(2, x.ndim + 1)) if groups else (x, (0, *range(2, x.ndim)))
+        z = _affine(_standardized(sets, tuple(axes), eps).reshape(x.shape), weight, bias, (-1, *[1] * (x.ndim - 2)))
+        return prelu(z if residual is None else add(z, residual), slopes).to(grad.dtype)
+
+    with torch.autocast(grad.device.type, enabled=False):
+        (found,) = torch.func.vjp(forward, {place: operands[place] for place in range(5) if wanted[place]})[1](grad)
+    return tuple(found.get(place) for place in range(5))
 
 
 def softmax_backward(grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> tuple[Tensor]:

@@ -34,8 +34,15 @@ class NormExtras(NamedTuple):
 
     residual: Maybe = None
     activation: str | None = None
-    slope: float = 0.01
+    slope: Any = 0.01
     stats: Maybe = None
+
+    @property
+    def is_prelu(self) -> bool:
+        return self.activation == "leaky_relu" and isinstance(self.slope, Tensor)
+
+    def but_activation(self) -> NormExtras:
+        return NormExtras(self.residual, None, 0.0, self.stats)
 
 
 def check_channel_vectors(op: str, input: Tensor, **vectors: Maybe) -> None:

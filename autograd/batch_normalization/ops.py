@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
-from tritonops.autograd.common.arguments import Maybe, empty_like, empty_stats
+from tritonops.autograd.activations import prelu
+from tritonops.autograd.common.arguments import Maybe, empty_like, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded, register
 from tritonops.autograd.epilogue import derivative_follows_from_y
+from tritonops.autograd.norm_prelu import norm_prelu, suits_norm
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form, Parameters
@@ -283,3 +285,15 @@ def run_batch_norm(
     if update is not None and not in_one:
         update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
     return y, measured if norm.stats is None else norm.stats
+
+
+def run_with_prelu(norm: NormArguments, update: Update | None, slopes: Tensor, batches: Maybe = None) -> Tensor:
+    """`run_batch_norm` without an activation, and then PReLU."""
+    if norm.mean is not None or norm.fix_gamma or norm.shift or not suits_norm(norm.input, slopes):
+        return prelu(run_batch_norm(norm, update, batches)[0], slopes)
+    y, measured = norm_prelu(*norm[:4], slopes, norm.stats, 0, norm.eps, is_channels_last(norm.input))
+    if batches is not None:
+        batches.add_(1)
+    if update is not None:
+        update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
+    return y

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tritonops.autograd.activations import prelu
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, checked_operands
 from tritonops.autograd.common.arguments import Maybe, empty, is_channels_last
@@ -132,6 +133,8 @@ class _Normalize(torch.autograd.Function):
 
 def sync_batch_norm(input: Tensor, norm: Norm, extras: NormExtras, group: Any) -> Tensor:
     """`batch_norm` in training, over the inputs of all processes of `group`. `stats` are those of this one's input."""
+    if extras.is_prelu:
+        return prelu(sync_batch_norm(input, norm, extras.but_activation(), group), extras.slope)
     residual = checked_operands("SyncBatchNorm", input, norm, extras)
     known = None if extras.stats is None else extras.stats.detach()
     messages = _message(input.detach(), known, dist.get_rank(group), dist.get_world_size(group))

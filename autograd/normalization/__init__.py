@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritonops.autograd.activations import prelu
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import (
     Norm,
@@ -26,6 +28,7 @@ from tritonops.autograd.common.arguments import (
     is_channels_last,
 )
 from tritonops.autograd.common.exporting import exported_as
+from tritonops.autograd.norm_prelu import norm_prelu, suits_norm
 from tritonops.autograd.normalization import ops
 from tritonops.autograd.normalization.local_response import local_response_norm
 from tritonops.autograd.normalization.ops import GroupNorm, LayerNorm
@@ -79,7 +82,7 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`, and then the `activation`. Channels-last input stays so.
 
@@ -89,7 +92,7 @@ def group_norm(
     op = "group_norm"
     check_activation(op, activation)
     check_tensors(op, input=input, weight=weight, bias=bias)
-    if input.is_cuda:
+    if input.is_cuda and not isinstance(negative_slope, Tensor):  # autocast would narrow it again for PReLU
         input, weight, bias = autocast(input, weight, bias, dtype=torch.float32)
     check_channel_vectors(op, input, weight=weight, bias=bias)
     (groups,) = per_axis(op, "num_groups", num_groups, 1)
@@ -99,8 +102,19 @@ def group_norm(
         raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
-    options = float(eps), activation, float(negative_slope)
-    return ops.group_norm(input, weight, bias, groups, *options, input.ndim > 3 and is_channels_last(input))[0]
+    channels_last = input.ndim > 3 and is_channels_last(input)
+    return _normalize_groups(input, weight, bias, groups, float(eps), activation, negative_slope, channels_last)[0]
+
+
+def _normalize_groups(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, *options: Any) -> Any:
+    """The result and the statistics."""
+    activation, slope, channels_last = options
+    if not (activation == "leaky_relu" and isinstance(slope, Tensor)):
+        return ops.group_norm(input, weight, bias, groups, eps, activation, float(slope), channels_last)
+    if suits_norm(input, slope):
+        return norm_prelu(input, weight, bias, None, slope, None, groups, eps, channels_last)
+    y, stats = ops.group_norm(input, weight, bias, groups, eps, None, 0.0, channels_last)
+    return prelu(y, slope), stats
 
 
 def instance_norm(
@@ -114,7 +128,7 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
 ) -> Tensor:
     """As `torch.nn.functional.instance_norm`, and then the `activation`. The result is always channels-first."""
     norm = Norm(running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
@@ -122,7 +136,7 @@ def instance_norm(
 
 
 def instance_norm_in_layout(
-    input: Tensor, weight: Maybe, bias: Maybe, eps: float, activation: str | None, slope: float
+    input: Tensor, weight: Maybe, bias: Maybe, eps: float, activation: str | None, slope: float | Tensor
 ) -> Tensor:
     """For the fusion pass: `instance_norm` without running statistics, which keeps a channels-last input's layout."""
     return _instance_norm(
@@ -131,7 +145,9 @@ def instance_norm_in_layout(
 
 
 @exported_as(exporting.instance_norm)
-def _instance_norm(input: Tensor, norm: Norm, activation: str | None, slope: float, channels_last: bool) -> Tensor:
+def _instance_norm(
+    input: Tensor, norm: Norm, activation: str | None, slope: float | Tensor, channels_last: bool
+) -> Tensor:
     op, (running_mean, running_var, weight, bias, use_input_stats, momentum, eps) = "instance_norm", norm[:7]
     check_activation(op, activation)
     check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
@@ -143,7 +159,7 @@ def _instance_norm(input: Tensor, norm: Norm, activation: str | None, slope: flo
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
     update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
-    y, stats = ops.group_norm(input, weight, bias, input.shape[1], float(eps), activation, float(slope), channels_last)
+    y, stats = _normalize_groups(input, weight, bias, input.shape[1], float(eps), activation, slope, channels_last)
     if update is not None and count:
         update_running_stats(*update, stats)
     return y

@@ -12,7 +12,7 @@ import tritonops
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
 from tritonops.offline import gates
 
-ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish"]
+ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "elu", "mish"]
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
 TRAINING = pytest.mark.parametrize("training", [True, False])
 # Compiling every variant takes a while, so the quick tests take the interpreter's own tiles.

@@ -9,7 +9,7 @@ from tests.harness import DEVICE, assert_close, check, on_kernels, randn
 from tests.kernels.conv_cases import oracle_conv, oracle_conv_transpose
 
 f64 = torch.float64
-ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish"]
+ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "elu", "mish"]
 
 
 def doubles(*shapes):

@@ -17,6 +17,7 @@ INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
 LAYERS = ["m.convs[{i}]({a})", "m.convs[{i}]({a})", "m.norms[{i}]({a})", "m.norms[{i}](m.convs[{i}]({a}))"]
 LAYERS += ["m.convs[{i}]({a}) * m.norms[{i}].weight[:, None, None] - m.norms[0].bias.view(1, 4, 1, 1)"]
+LAYERS += ["F.prelu(m.norms[{i}]({a}), m.norms[{i}].bias)", "F.prelu(F.group_norm({a}, 2), m.norms[{i}].bias[:1])"]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -26,6 +27,7 @@ PURE = [
         "F.interpolate({a}[..., :3], (5, 5), mode='bilinear') + {b}",
         "torch.cat([{b}, F.interpolate({a}[..., 1:], 5)], 1)[:, 3:7]",
     ),
+    *("F.elu({a})", "F.mish({a})"),
     "{a}.contiguous().view(2, -1).view(2, 4, 5, 5)",
 ]
 WRITES = [

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 
 
-def activate(z: torch.Tensor, name: str | None, slope: float) -> torch.Tensor:
+def activate(z: torch.Tensor, name: str | None, slope: float | torch.Tensor) -> torch.Tensor:
     if name is None:
         return z
-    return F.leaky_relu(z, slope) if name == "leaky_relu" else getattr(F, name)(z)
+    if name == "leaky_relu" and isinstance(slope, torch.Tensor):
+        return F.prelu(z, slope)
+    return F.leaky_relu(z, float(slope)) if name == "leaky_relu" else getattr(F, name)(z)
 
 
 def times_derivative(grad: torch.Tensor, z: torch.Tensor, name: str | None, slope: float) -> torch.Tensor:
@@ -27,6 +29,8 @@ def times_derivative(grad: torch.Tensor, z: torch.Tensor, name: str | None, slop
             return aten.leaky_relu_backward(grad, z, slope, False)
         case "relu6":
             return aten.hardtanh_backward(grad, z, 0, 6)
+        case "elu":
+            return aten.elu_backward(grad, 1, 1, 1, False, z)
         case "sigmoid" | "tanh":
             return getattr(aten, f"{name}_backward")(grad, activate(z, name, slope))
         case _:
@@ -48,5 +52,10 @@ def second_derivative(z: torch.Tensor, name: str | None) -> torch.Tensor:
             return -2 * t * (1 - t * t)
         case "hardswish":
             return (z.abs() < 3).to(z.dtype) / 3
+        case "elu":
+            return z.exp().masked_fill(z > 0, 0)
+        case "mish":
+            s, t = z.sigmoid(), F.softplus(z).tanh()
+            return s * (1 - t * t) * (2 + z * (1 - s - 2 * t * s))
         case _:
             return torch.zeros_like(z)

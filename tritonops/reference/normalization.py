@@ -9,7 +9,7 @@ import torch
 
 from tritonops.geometry import prefers_channels_last
 from tritonops.reference.activations import activate, times_derivative
-from tritonops.reference.batch_normalization import cast, stats_from, widened
+from tritonops.reference.batch_normalization import batch_norm, batch_norm_backward, cast, stats_from, widened
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -123,3 +123,27 @@ def local_response_backward(
     base = _channel_window_sums(x * x, before, after).mul_(alpha).add_(k)
     direct = widened(grad) * base**-beta
     return direct - 2 * alpha * beta * x * _channel_window_sums(direct * x / base, after, before)
+
+
+def _before_prelu(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, groups: int, eps: float) -> Any:
+    if groups:
+        return group_norm(input, weight, bias, groups, eps, None, 0.0)
+    return batch_norm(input, weight, bias, residual, None, eps, None, 0.0, False)
+
+
+def norm_prelu(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, slopes: Tensor, *options: Any) -> Any:
+    z, stats = _before_prelu(input, weight, bias, residual, *options[1:3])
+    return torch.prelu(z, slopes.to(z.dtype)), stats
+
+
+def norm_prelu_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> tuple[Maybe, ...]:
+    residual, slopes, stats, groups, eps, _ = rest
+    z, along = _before_prelu(input, weight, bias, residual, groups, eps)[0], slopes.reshape(-1, *[1] * (input.ndim - 2))
+    g, dslopes = aten._prelu_kernel_backward(widened(grad), z, along.to(z.dtype))
+    if groups:
+        grads = group_norm_backward(g, input, weight, bias, stats, groups, eps, None, 0.0, [True] * 3)
+    else:
+        grads = batch_norm_backward(
+            g, input, weight, bias, None, None, tuple(stats), eps, None, 0.0, False, False, True
+        )
+    return *grads[:3], g, dslopes.sum_to_size(along.shape).view(slopes.shape)

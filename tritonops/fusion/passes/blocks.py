@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import (
@@ -79,6 +80,8 @@ def _seed(node: fx.Node) -> Block | None:
     if named.get("residual") is not None and (residual is None or result is None or residual.dtype != result.dtype):
         return None
     rest = named.get("residual"), named.get("activation"), named.get("negative_slope", 0.01)
+    if example(rest[2]) is not None:  # PReLU, which a block has only in training
+        return None
     if name == "batch_norm":
         fields = [named[field] for field in Norm._fields[:7]]
         norm = Norm(*fields, named["unbiased_running_var"], _take_counter(node) if named["training"] else None)  # type: ignore[call-arg]
@@ -146,11 +149,29 @@ def activate_norms(graph: fx.Graph, effects: Effects) -> None:
         if not (is_ours(node) and name_of(node) in ("group_norm", "instance_norm")):
             continue
         user, named = only_user(node), arguments(node)
-        activation = None if user is None or named["activation"] else activation_of(user)
+        activation = None if user is None or named["activation"] else activation_of(user) or _prelu_of(user, node)
         if user and activation and not effects.obstacle(node, user):
             fused = {"activation": activation[0], "negative_slope": activation[1]}
             become(user, node.target, *node.args, **(node.kwargs | fused))
             effects.absorb(user, [node])
+
+
+def _prelu_of(node: fx.Node, input: fx.Node) -> tuple[str, Any] | None:
+    """As a norm takes it, if `node` is PReLU of `input` with one slope, or one for each channel."""
+    if node.target is prelu:
+        named = arguments(node)
+        operand, slopes, is_vector = named["input"], named["weight"], not named["broadcast"]
+    elif node.target is torch.ops.tritonops.prelu.default:  # which Dynamo makes of our own function
+        operand, slopes, is_vector = *node.args[:2], False
+    else:
+        return None
+    if operand is not input or not isinstance(slopes, fx.Node) or slopes is input:
+        return None
+    like, shape = example(input), getattr(example(slopes), "shape", None)
+    if not is_vector and name_of(slopes) == "view" and like is not None and shape is not None:
+        slopes, is_along = slopes.args[0], len(shape) == like.ndim - 1 and all(map(_is_one, shape[1:]))
+        is_vector = (is_along or not shape) and getattr(example(slopes), "ndim", 2) <= 1
+    return ("leaky_relu", slopes) if is_vector else None
 
 
 def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
@@ -162,7 +183,8 @@ def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
 
 
 def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
-    if activation := activation_of(user):
+    is_by_batch = isinstance(start.norm, Norm) and start.norm.training is True
+    if activation := activation_of(user) or (is_by_batch and _prelu_of(user, node)):
         return start._replace(activation=activation[0], slope=activation[1])
     if start.residual is not None:
         return None

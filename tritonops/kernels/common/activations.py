@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-ACTIVATIONS = ("relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish")
+ACTIVATIONS = ("relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "elu", "mish")
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
@@ -46,14 +46,20 @@ def sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _silu_sigmoid(z: tl.tensor) -> tl.tensor:
-    """`sigmoid` without the range checks of a division. It may miss 0.5 at zero, where SiLU is zero anyway."""
-    if z.dtype.is_fp64():
-        s = sigmoid(z)
+def _reciprocal(value: tl.tensor) -> tl.tensor:
+    """Of a positive value, without the range checks of a division."""
+    if value.dtype.is_fp64():
+        result = 1 / value
     else:
-        root = tl.rsqrt(1 + _exp(z, -1.0))
-        s = root * root
-    return s
+        root = tl.rsqrt(value)
+        result = root * root
+    return result
+
+
+@triton.jit
+def _silu_sigmoid(z: tl.tensor) -> tl.tensor:
+    """A shorter `sigmoid`. It may miss 0.5 at zero, where SiLU is zero anyway."""
+    return _reciprocal(1 + _exp(z, -1.0))
 
 
 @triton.jit
@@ -88,8 +94,28 @@ def _clamp_0_6(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _expm1(z: tl.tensor) -> tl.tensor:
+    """exp(z) − 1 for z ≤ 0. Near zero the difference would cancel, so there it is Taylor's series."""
+    if z.dtype.is_fp64():
+        result = libdevice.expm1(z)
+    else:
+        series = z + z * z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * (1 / 720)))))
+        result = tl.where(z > -0.25, series, _exp(z, 1.0) - 1)
+    return result
+
+
+@triton.jit
+def _mish_terms(z: tl.tensor) -> tl.tuple:
+    """z up to 20, beyond which Mish is the identity; its exponential; t = tanh(softplus(z)); and t's derivative."""
+    z = tl.minimum(z, 20.0, tl.PropagateNan.ALL)
+    e = _exp(z, 1.0)
+    share = _reciprocal(e * (e + 2) + 2)
+    return z, e, e * (e + 2) * share, 4 * (e * share) * ((e + 1) * share)
+
+
+@triton.jit
 def activate(z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """`NAME` is None or one of `tritonops.reference.activations.ACTIVATIONS`. Only leaky_relu reads `slope`."""
+    """`NAME` is None or one of `ACTIVATIONS`. Only leaky_relu reads `slope`."""
     if NAME == "relu":
         z = tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif NAME == "leaky_relu":
@@ -106,6 +132,10 @@ def activate(z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         z = _tanh(z)
     elif NAME == "hardswish":
         z = z * _clamp_0_6(z + 3) * (1 / 6)
+    elif NAME == "elu":
+        z = tl.where(z > 0, z, _expm1(tl.minimum(z, 0.0, tl.PropagateNan.ALL)))
+    elif NAME == "mish":
+        z *= _mish_terms(z)[2]
     return z
 
 
@@ -131,6 +161,11 @@ def times_derivative(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, NAME: tl.c
         grad *= 1 - t * t
     elif NAME == "hardswish":
         grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
+    elif NAME == "elu":
+        grad *= _exp(tl.minimum(z, 0.0, tl.PropagateNan.ALL), 1.0)
+    elif NAME == "mish":
+        z, _, t, dt = _mish_terms(z)
+        grad *= t + z * dt
     return grad
 
 
@@ -149,6 +184,11 @@ def second_derivative(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         curvature = -2 * t * (1 - t * t)
     elif NAME == "hardswish":
         curvature = ((z > -3) & (z < 3)).to(z.dtype) * (1 / 3)
+    elif NAME == "elu":
+        curvature = tl.where(z > 0, 0, _exp(tl.minimum(z, 0.0, tl.PropagateNan.ALL), 1.0))
+    elif NAME == "mish":
+        z, e, t, dt = _mish_terms(z)
+        curvature = dt * (2 + z * (1 - 2 * t * e) / (1 + e))
     else:
         curvature = tl.zeros_like(z)
     return curvature

@@ -93,7 +93,7 @@ class Output(NamedTuple):
     @property
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
-        is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh")
+        is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh", "elu", "mish")
         return not (is_long or self.residual or self.reduces or self.dact_reads)
 
     def slices(self, per_thread: int) -> int:

@@ -22,12 +22,13 @@ from tritonops.kernels.common.activations import times_derivative
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
-from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums, store_zeros
+from tritonops.kernels.common.partial_sums import add_parts, partial_sums_plan, store_sums, store_zeros
 from tritonops.kernels.norm.batch.columns import (
     Form,
     Parameters,
     column_terms,
     encode_steps,
+    load_slopes,
     load_stats,
     nearest_power_of_2,
     strides_of,
@@ -54,14 +55,14 @@ def _sweep(
 ) -> tl.tuple:
     """One pass over this program's rows. Of the `tensors`, those that are None are skipped.
 
-    `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, and for SHIFT the
-    sum of the powers of two that stood for c.
+    `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, for SHIFT the sum
+    of the powers of two that stood for c, and the gradient of PReLU's slope. The compiler drops those that go unused.
     """
     INDEX: tl.constexpr = column.ids.dtype
     grad, x, saved, dx, dresidual = tensors
     mean, scale, beta = terms
     sum_g = tl.zeros((BLOCK_ROWS, column.ids.shape[0]), mean.dtype)
-    sum_gc, sum_power = sum_g, sum_g
+    sum_gc, sum_power, sum_slope = sum_g, sum_g, sum_g
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         # The second pass runs backwards, since the end of the first is still in cache.
@@ -76,6 +77,8 @@ def _sweep(
                 z = centered * scale + beta
                 if saved is not None:
                     z += load_tile(saved, layouts.saved, row, column).to(z.dtype)
+            if SUM and len(slope.shape) > 0:
+                sum_slope += tl.where(z > 0, 0, g * z)
             g = times_derivative(g, z, slope, ACTIVATION)
         if dresidual is not None:
             store_tile(dresidual, layouts.dresidual, row, column, g)
@@ -92,13 +95,13 @@ def _sweep(
                 constant, factor = pull
                 result -= constant[None, :] + factor[None, :] * centered
             store_tile(dx, layouts.dx, row, column, result)
-    return tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0)
+    return tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0), tl.sum(sum_slope, 0)
 
 
 @triton.jit
 def _fields(swept: tl.tuple, gamma: tl.tensor, rstd: tl.tensor, GROUP: tl.constexpr, SHIFT: tl.constexpr) -> tl.tuple:
     """A column's dbeta and dgamma, and what else dx needs. Within a group gamma varies, so it cannot wait."""
-    sum_g, sum_gc, sum_power = swept
+    sum_g, sum_gc, sum_power, _ = swept
     fields = (sum_g, sum_gc * rstd)
     if GROUP > 1:
         fields += (fields[0] * gamma, fields[1] * gamma)
@@ -118,6 +121,8 @@ def batch_norm_backward_kernel(
     sums: tl.tensor,
     dparameters: tl.tuple,
     zeros: tl.tensor,
+    slopes: tl.tensor,
+    slope_sums: tl.tensor,
     eps: tl.float64,
     slope: tl.float64,
     count: tl.float64,
@@ -137,6 +142,7 @@ def batch_norm_backward_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
+    SLOPE_STEP: tl.constexpr,
     PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -154,6 +160,8 @@ def batch_norm_backward_kernel(
     mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     terms = (mean[None, :], (gamma * rstd)[None, :], beta[None, :])
+    if slopes is not None:
+        slope = load_slopes(slopes, column, CHANNELS, SLOPE_STEP)
     if SUM or not PULL:
         swept = _sweep(
             (grad, x, saved, None if PULL else dx, None if PULL else dresidual),
@@ -165,6 +173,8 @@ def batch_norm_backward_kernel(
         part = tl.program_id(1) * width + column.ids
         store_sums(sums, dparameters, fields, part, column.mask, tl.num_programs(1) * width)
         store_zeros(zeros, column.ids, column.mask)
+        if slope_sums is not None:
+            tl.store(slope_sums + part, swept[3], column.mask)
     elif PULL:
         fields, first = (), sums + column.ids // GROUP * GROUP
         for field in tl.static_range(2 + SHIFT):
@@ -237,7 +247,7 @@ def _plans(
         return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
 
     pulls = dx is not None and not frozen
-    sums = pulls or for_parameters
+    sums = pulls or for_parameters or form.slope_step is not None
     second = None
     if not pulls or (splits == 1 and group == 1):
         reads_x = sums or (form.activation is not None and not saved_is_output)
@@ -270,22 +280,31 @@ def normalize_backward(
     saved: torch.Tensor | None = None,
     saved_is_output: bool = False,
     frozen: bool = False,
+    slopes: tuple[torch.Tensor, torch.Tensor | None] | None = None,
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
     If there was a residual, the activation's derivative needs a `saved` tensor: that residual, or the output.
+    `slopes` are PReLU's, and their gradient, which is filled too unless it is None.
     """
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
     plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, frozen, for_parameters)
-    scalars = (eps, slope, plans.values)
+    scalars, (vector, dslopes), dtype = (eps, slope, plans.values), slopes or (None, None), accumulator_dtype(x.dtype)
+    parts = plans.first.grid[1] * x.shape[1] * (x.shape[0] if form.group else 1)
+    slope_sums = None if dslopes is None else scratch(x, (1, parts // dslopes.numel(), dslopes.numel()), dtype)
     if plans.partials is None:
         read_x = None if plans.first.arguments["x_layout"] is None else x
-        launch(plans.first, grad, read_x, saved, dx, dresidual, parameters, None, (dbeta, dgamma), zeros, *scalars)
+        tensors = grad, read_x, saved, dx, dresidual, parameters, None, (dbeta, dgamma), zeros
+    else:
+        sums = scratch(x, plans.partials, dtype)
+        tensors = grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None
+    launch(plans.first, *tensors, vector, slope_sums, *scalars)
+    if slope_sums is not None:
+        add_parts(target, slope_sums, (dslopes,))
+    if plans.partials is None:
         return
-    sums = scratch(x, plans.partials, accumulator_dtype(x.dtype))
-    launch(plans.first, grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None, *scalars)
     if plans.merge_samples:
         launch(plans.merge_samples, sums, (dbeta, dgamma), zeros)
         dbeta = dgamma = zeros = None
@@ -296,4 +315,4 @@ def normalize_backward(
     if plans.second:
         if dresidual is not None:
             grad, saved = dresidual, None
-        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, *scalars)
+        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, vector, None, *scalars)

@@ -20,6 +20,7 @@ class Form(NamedTuple):
     group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
     activation: str | None = None
     shift: bool = False  # multiply only by powers of two
+    slope_step: int | None = None  # for PReLU, the stride of its slopes; 0 if there is one for all
 
     def row_axes(self, rank: int) -> Ints:
         return tuple(range(2, rank)) if self.group else (0, *range(2, rank))
@@ -30,12 +31,13 @@ class Form(NamedTuple):
             "GROUP": max(self.group, 1),
             "ACTIVATION": self.activation,
             "SHIFT": self.shift,
+            "SLOPE_STEP": self.slope_step,
         }
 
     @property
     def variant(self) -> str:
         kind = ("batch", "instance", "group")[min(self.group, 2)]
-        return f"{kind} {self.activation}{' shift' * self.shift}"
+        return f"{kind} {self.activation}{' shift' * self.shift}{' slopes' * (self.slope_step is not None)}"
 
 
 # Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two.
@@ -106,3 +108,10 @@ def column_terms(
     if SHIFT:
         gamma, rstd = nearest_power_of_2(gamma), nearest_power_of_2(rstd)
     return gamma, beta, rstd
+
+
+@triton.jit
+def load_slopes(slopes: tl.tensor, column: Block, CHANNELS: tl.constexpr, SLOPE_STEP: tl.constexpr) -> tl.tensor:
+    """PReLU's slope for each column, as a row."""
+    channel = column.ids if CHANNELS is None else column.ids % CHANNELS
+    return tl.load(slopes + channel.to(tl.int64) * SLOPE_STEP, column.mask, 0)[None, :]

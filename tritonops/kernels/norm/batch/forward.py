@@ -24,6 +24,7 @@ from tritonops.kernels.norm.batch.columns import (
     Parameters,
     column_terms,
     encode_steps,
+    load_slopes,
     load_stats,
     nearest_power_of_2,
     stats_pointers,
@@ -40,6 +41,7 @@ def batch_norm_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     relu_mask: tl.tensor,
+    slopes: tl.tensor,
     parameters: tl.tuple,
     running: tl.tuple,
     eps: tl.float64,
@@ -57,6 +59,7 @@ def batch_norm_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
+    SLOPE_STEP: tl.constexpr,
     PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -78,6 +81,8 @@ def batch_norm_kernel(
         update_running(running, column.ids, column.mask & (tl.program_id(1) == 0), mean, var, momentum, correction)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     scale = gamma * rstd
+    if slopes is not None:
+        slope = load_slopes(slopes, column, CHANNELS, SLOPE_STEP)
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end of x is still in cache
@@ -166,6 +171,7 @@ def normalize(
     measure: bool = True,
     running: Running | None = None,
     relu_mask: torch.Tensor | None = None,
+    slopes: torch.Tensor | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
     plans = _plans(
@@ -179,4 +185,4 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    launch(plans.normalize, y, x, residual, relu_mask, parameters, vectors, eps, slope, momentum, correction)
+    launch(plans.normalize, y, x, residual, relu_mask, slopes, parameters, vectors, eps, slope, momentum, correction)

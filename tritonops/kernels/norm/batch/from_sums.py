@@ -43,4 +43,4 @@ def backward_from_sums(
         sums = add_parts(target, sums, (dbeta, dgamma))
     if dx is not None:
         plan = _plan(target, activation, spec_of(grad), spec_of(x), spec_of(dx), strides_of(parameters))
-        launch(plan, grad, x, None, dx, None, parameters, sums, (), None, eps, slope, float(count))
+        launch(plan, grad, x, None, dx, None, parameters, sums, (), None, None, None, eps, slope, float(count))
