@@ -35,7 +35,7 @@ def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
 
 
 class EpilogueArguments(NamedTuple):
-    """y = activation(alpha × product + bias + beta × residual)."""
+    """y = activation(alpha × GEMM + bias + beta × residual)."""
 
     residual: Tensor | None = None
     alpha: float = 1.0
@@ -92,7 +92,10 @@ def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]
 def through_epilogue(
     ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False
 ) -> tuple[Any, Tensor | None, Tensor | None]:
-    """The gradients of the preactivation, the bias and the residual. `repack` asks for the first channels-last."""
+    """The gradients of the preactivation z, the bias and the residual. `repack` asks for the first channels-last.
+
+    `at` is what `remember_epilogue` returned: y or z, at which the activation's derivative is taken.
+    """
     dy, direct, _ = grads  # a second derivative reaches the preactivation directly, and so does a fused dgrad
     activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
     if dy is None and direct is None:

@@ -1,7 +1,8 @@
 """Convolution and transposed convolution, at any rank.
 
 A call goes from here through `arguments.py` (checks and sizes) to `ops.py` (the op, and its backward), and from there
-to `tritonops.kernels.conv`. `chained.py` and `producer.py` fuse one layer's backward with the next one's.
+to `tritonops.kernels.conv`. Follow `_convolve_op_by_op` for that. `chained.py` and `producer.py` fuse one layer's
+backward with the next one's, and a plain call such as `conv2d` does not use them.
 """
 
 from __future__ import annotations
@@ -33,7 +34,11 @@ def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilog
 
 
 def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Stage | None:
-    """A stage keeps its input until backward. So does a convolution, if its weight trains and nothing is cast."""
+    """A shortcut that saves host time: it records the launches of a call that keeps coming, and replays them.
+
+    A stage keeps its input until backward, so it is used only where a convolution does too: if the weight trains and
+    nothing is cast.
+    """
     if is_recorded() or type(input) not in PLAIN_TYPES or type(layer.weight) not in PLAIN_TYPES:
         return None
     if not (layer.weight.requires_grad and torch.is_grad_enabled()) or torch._C._is_any_autocast_enabled():

@@ -1,4 +1,9 @@
-"""The ops behind every convolution. fprop, dgrad and wgrad are each other's derivatives, to any order."""
+"""The ops behind every convolution. fprop, dgrad and wgrad are each other's derivatives, to any order.
+
+`register`, at the end, makes a function of each class. An op has no `forward` to read: its `outputs` allocates the
+results, and its `kernels` fill them or, for CPU tensors, its `reference` does. dgrad has no op of its own, since it is
+a transposed convolution.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ class Geometry(NamedTuple):
     sizes: Ints  # of the result
     stride: Ints
     dilation: Ints
-    before: Ints
+    before: Ints  # the padding at the start of each axis; that at its end follows from `sizes`
     groups: int
     transposed: bool
     channels_last: bool
@@ -54,8 +59,9 @@ def _flops(input: Any, weight: Any, *arguments: Any, out_shape: Any) -> int:
     return conv_flop_count(input, weight, [input[0], 0, *geometry.sizes], geometry.transposed)
 
 
-def _plain(source: Tensor, weight: Tensor, alpha: float, geometry: tuple[Any, ...], residual: Maybe = None) -> Tensor:
-    return convolution(source, weight, None, *EpilogueArguments(residual, alpha), *geometry)[0]
+def _bare_conv(source: Tensor, weight: Tensor, alpha: float, geometry: tuple[Any, ...], skip: Maybe = None) -> Tensor:
+    """alpha × (fprop or, for a transposed geometry, dgrad) + skip."""
+    return convolution(source, weight, None, *EpilogueArguments(skip, alpha), *geometry)[0]
 
 
 class Convolution(Operator):
@@ -81,7 +87,7 @@ class Convolution(Operator):
 
 
 def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Maybe:
-    """Like `remember_epilogue`."""
+    """Note in `ctx` what backward needs. Returns the tensor from which the activation's derivative is taken."""
     input, weight = inputs[:2]
     ctx.geometry, ctx.input_shape = Geometry(*inputs[10:]), input.shape
     ctx.weight_shape, ctx.weight_strides, ctx.producer = weight.shape, weight.stride(), None
@@ -92,26 +98,29 @@ def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, .
 def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -> tuple[Maybe, ...]:
     """The backward of every convolution: through its epilogue, then wgrad, then dgrad.
 
-    It returns the gradients of the input, weight, bias and residual, and of the gamma, beta and residual of the input's
-    `Producer`. With a producer, the first is the gradient of its z. `skip` is what the input's other users add to it.
+    `grads` are those of y, of z (its value before the activation) and of the statistics. It returns the gradients of
+    the input, weight, bias and residual, and of the gamma, beta and residual of the input's `Producer`.
+
+    Only `chained.py` gives a producer or a `skip`. With a producer, the first gradient is that of the producer's z.
+    `skip` is the gradient from the input's other users, which dgrad's epilogue adds.
     """
     needs, dy = ctx.needs_input_grad, grads[0] if grads[1] is None else grads[1]
     if dy is None and ctx.producer is None:  # the saved tensors are not needed, and may be freed or updated by now
         return skip, *[None] * 6
-    x, weight, at, *of_producer = ctx.saved_tensors
+    x, weight, y_or_z, *of_producer = ctx.saved_tensors
     wanted = (needs[0], *needs[4:7])  # without a producer, the last three are numbers or None
-    _, *window, transposed, _ = ctx.geometry
+    _, *window, transposed, _ = ctx.geometry  # stride, dilation, padding and groups
 
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
     repack = any(wanted) and needs[1] and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
     repack = repack and not dy.is_meta and target_for(dy) is not None
-    dz, dbias, dresidual = through_epilogue(ctx, at, grads, 1, repack)
+    dz, dbias, dresidual = through_epilogue(ctx, y_or_z, grads, 1, repack)
 
     dweight = None
     if needs[1] and dz is not None:
         operands, kernel = (dz, x) if transposed else (x, dz), tuple(ctx.weight_shape[2:])
-        layout = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
-        arguments = *operands, ctx.alpha, kernel, *window, layout
+        channels_last = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
+        arguments = *operands, ctx.alpha, kernel, *window, channels_last
         is_cast = ctx.weight_dtype != dz.dtype and not torch.is_grad_enabled()
         dweight = convolution_wgrad_as(*arguments, ctx.weight_dtype) if is_cast else convolution_wgrad(*arguments)
 
@@ -123,7 +132,7 @@ def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -
     elif any(wanted):  # with gradients on, the same steps run as separate ops, which have derivatives
         if dz is not None:
             dgrad = ctx.geometry._replace(sizes=tuple(ctx.input_shape[2:]), transposed=not transposed)
-            dx = _plain(dz, weight, ctx.alpha, dgrad, skip)
+            dx = _bare_conv(dz, weight, ctx.alpha, dgrad, skip)
         if saved and dx is not None:
             dx, *others = producer_backward(dx, saved, wanted)
     return dx, dweight, dbias, dresidual, *others
@@ -191,9 +200,9 @@ class ConvolutionWgrad(Operator):
         (x, dy), (weight,) = ctx.saved_tensors, grads
         dx = ddy = None
         if ctx.needs_input_grad[0]:
-            dx = _plain(dy, weight, ctx.alpha, (tuple(x.shape[2:]), *ctx.window, True, is_channels_last(x)))
+            dx = _bare_conv(dy, weight, ctx.alpha, (tuple(x.shape[2:]), *ctx.window, True, is_channels_last(x)))
         if ctx.needs_input_grad[1]:
-            ddy = _plain(x, weight, ctx.alpha, (tuple(dy.shape[2:]), *ctx.window, False, is_channels_last(dy)))
+            ddy = _bare_conv(x, weight, ctx.alpha, (tuple(dy.shape[2:]), *ctx.window, False, is_channels_last(dy)))
         return dx, ddy, *[None] * 7
 
 

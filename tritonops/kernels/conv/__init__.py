@@ -1,4 +1,8 @@
-"""Convolution at any rank: fprop, dgrad and wgrad. The three are each other's derivatives."""
+"""Convolution at any rank: fprop, dgrad and wgrad. The three are each other's derivatives.
+
+Each function here turns its tensors into `Spec`s (shape, strides and dtype), looks up the plan for those, and runs it.
+`plans.py` makes a plan, and says which kernel it names. `GemmPlan.run` in `gemm/launches.py` launches it.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ from tritonops.runtime import Spec, Target, scratch, spec_of
 
 Tensor = torch.Tensor
 
+# Where PyTorch says whether a float32 convolution may use TF32.
 SWITCHES = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
 
@@ -26,7 +31,7 @@ def _channels_last(spec: Spec) -> Spec:
     return moved(spec, 1, -1)
 
 
-def _conv(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
+def _problem(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
     (batch, total, *x_sizes), (filters, channels, *kernel) = x.shape, weight.shape
     groups = total // channels
     sizes = tuple(x_sizes), tuple(y.shape[2:]), tuple(kernel)
@@ -39,7 +44,7 @@ def plan_conv(
 ) -> GemmPlan:
     from tritonops.kernels.conv.plans import plan_implicit_gemm  # on first use, as for every large family of kernels
 
-    conv = _conv(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
+    conv = _problem(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
     output = output.broadcast().viewed(_channels_last)
     return plan_implicit_gemm(conv, _channels_last(source), _channels_last(weight), output, dgrad)
 
@@ -48,14 +53,14 @@ def plan_conv(
 def plan_conv_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> GemmPlan:
     from tritonops.kernels.conv.plans import plan_wgrad
 
-    conv = _conv(arithmetic, x, dy, dw.y, window)
+    conv = _problem(arithmetic, x, dy, dw.y, window)
     return plan_wgrad(conv, _channels_last(x), _channels_last(dy), dw.viewed(_channels_last))
 
 
 class Operands(NamedTuple):
     """Of fprop or, if `transposed`, of dgrad."""
 
-    source: Tensor
+    source: Tensor  # x for fprop, and dy for dgrad
     weight: Tensor
     window: tuple[Ints, ...]  # stride, dilation, and the padding before
     transposed: bool
@@ -144,6 +149,7 @@ def wgrad(
     before: Ints,
     *__: Any,
 ) -> None:
+    """dw = alpha × wgrad. It takes the op's arguments, of which dw's shape and strides already tell the unnamed."""
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
     gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
     gemm.run(target, dw, x, dy, alpha=alpha)

@@ -1,6 +1,6 @@
 """fprop and dgrad as an implicit GEMM: M is pixels, N is output channels, and K is taps × input channels.
 
-This file has what the pointer and TMA kernels share: the problem on packed operands, and the loop over its taps.
+The TMA kernel swaps M and N. This file has what the two kernels share: the packed problem, and the loop over taps.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ class ImplicitGemm(NamedTuple):
 
     conv: ConvProblem
     axes: tuple[Axis, ...]
-    source_sizes: Ints
-    sizes: Ints
+    source_sizes: Ints  # of x for fprop, and of dy for dgrad
+    sizes: Ints  # of the result
     in_channels: int  # channels that each group sums over
     out_channels: int  # channels that each group gives
     k_outer: bool
@@ -91,9 +91,9 @@ class ImplicitGemm(NamedTuple):
         overhang = conv.groups * self.pitch * math.prod(padded)
         return max(conv.batch * image, overhang, conv.groups * math.prod(self.weight_shape))
 
-    def store_run(self, neighbours: int) -> int:
+    def store_run(self, pixels: int) -> int:
         """How many neighbouring pixels a channels-first store may join. A small problem shares the kernel for one."""
-        return neighbours if self.phases[-1] == 1 and self.conv.is_huge else 1
+        return pixels if self.phases[-1] == 1 and self.conv.is_huge else 1
 
     def launch_plan(self, kernel: Any, config: GemmConfig, output: Output, arguments: dict[str, Any]) -> Plan:
         """Add what both forms take to the `arguments` of one."""

@@ -147,9 +147,10 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
     arguments = {
         "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(config.tile.m)),
         "positions": encode_divisors(gemm.positions),
+        # The grid's sizes after its first, the tiles of pixels. So in the kernel PROGRAMS[RANK] counts the groups.
         "PROGRAMS": (*gemm.phases, conv.groups, column_tiles),
         "RUN_SHAPE": _run_shape(gemm),
-        "RUN_PITCH": math.prod(_run_shape(gemm)),
+        "RUN_PITCH": math.prod(_run_shape(gemm)),  # the elements of K for each tap of the run's first axis
         "VECTOR": math.gcd(gemm.pitch, config.tile.k, 8),  # channels that lie together, aligned
         "ROUND": rounds,
         "INDEX": index_type(gemm.reach, output.reach),

@@ -1,4 +1,17 @@
-"""Which kernels run each pass of a convolution. Specs here have their channels last."""
+"""Which kernels run each pass of a convolution. Specs here have their channels last.
+
+    Problem                       fprop and dgrad              wgrad
+    1×1 with stride 1             gemm/matmul.py               gemm/matmul.py
+    depthwise                     depthwise.py                 depthwise_wgrad.py
+    large, on a GPU with TMA      implicit_gemm_tma.py         wgrad_tma.py
+    any other                     implicit_gemm_pointers.py    wgrad_pointers.py
+
+The last row is the textbook implicit GEMM, and the place to start reading. Each of the four files in the last two rows
+has its kernel, `configs` that lists the tiles which fit a problem, and `plan` that gives the kernel's arguments.
+
+Before an implicit GEMM, a `Packing` may restate the convolution as one that fills its tiles better, which is then
+called the dense one. For most convolutions the two are the same.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +76,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, output.residual) or packing
 
     gemm, output = packing.gemm(dgrad), packing.output(output)
-    rewritten = packing.result(output, gemm)
+    rewritten = packing.result(output, gemm)  # if not None, the GEMM writes scratch that a second launch unpacks
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
     configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma.configs(gemm, written)
     config = _choose(packing.dense, *configs, Work(gemm.operand_bytes + written.bytes, written.y.numel))
@@ -71,9 +84,9 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     to_round = arithmetic.rounds and conv.is_large and not (by_tma and TMA_ROUNDS)  # which spares the main loop
     repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm, to_round)
     rounds = tuple(arithmetic.rounds and repack is None for repack in repacks)
-    form = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
+    plan_main = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
     plan = plan_gemm(
-        arithmetic.target, functools.partial(form, gemm, config), output, config.splits, repacks, rewritten
+        arithmetic.target, functools.partial(plan_main, gemm, config), output, config.splits, repacks, rewritten
     )
     return plan.doing(conv.flops, config)
 

@@ -11,7 +11,11 @@ from tritonops.offline import gates
 
 
 class ConvProblem(NamedTuple):
-    """Always in the terms of fprop, whichever pass is wanted: x has `channels`, y has `filters`, in each group."""
+    """Always in the terms of fprop, whichever pass is wanted: x has `channels`, y has `filters`, in each group.
+
+    In CUTLASS's letters, `batch` is N, `channels` C, `filters` K, `x_sizes` (H, W), `y_sizes` (P, Q) and `kernel`
+    (R, S). A tap is one of the filter's R × S positions. `before` is the padding at the start of each axis.
+    """
 
     arithmetic: Arithmetic
     batch: int
@@ -79,7 +83,10 @@ class Axis(NamedTuple):
 
     Result `position × phases + phase` sums, for j below a count, the source at `position × jump + origin + j × step`
     times tap `first + j × tap_step`. fprop has one phase. dgrad has one for each remainder of the stride, with the
-    taps that reach it alone, so it multiplies no inserted zeros.
+    taps that reach it alone, so it multiplies no inserted zeros. That is CUTLASS's strided dgrad.
+
+    So in fprop `jump` is the stride, `step` the dilation and `origin` minus the padding. In a dgrad of stride 1, `step`
+    is minus the dilation, which flips the filter.
     """
 
     kernel: int

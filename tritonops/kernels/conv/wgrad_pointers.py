@@ -111,6 +111,7 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "before": encode_sizes(conv.before),
         "counts": encode_sizes((pixels, steps)),
         "axes": constants(conv.axes()),
+        # How many groups, tiles of rows and tiles of columns lie along the grid's first axis. Its second is split-K.
         "PROGRAMS": (conv.groups, ceil_div(conv.taps * pitch, tile.m), ceil_div(conv.filters, tile.n)),
         "FILTER_SHAPE": (*conv.kernel, pitch),
         "CHANNELS": conv.channels,

@@ -79,10 +79,12 @@ class MainLaunch(NamedTuple):
 
 
 class GemmPlan(NamedTuple):
+    """The launches in the order of `run`: a repack for each operand that needs one, `main`, and `reduction`."""
+
     main: MainLaunch
     repacks: tuple[Repack | None, Repack | None] = (None, None)
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
-    reduction: Plan | None = None
+    reduction: Plan | None = None  # adds up the splits in `staging`, and applies the epilogue
 
     def doing(self, flops: int, config: GemmConfig) -> GemmPlan:
         """Note the caller's work, which is all that is useful of a rewritten problem's, and the estimated time."""
