@@ -22,7 +22,7 @@ from tritonops.geometry import Ints
 Tensor = torch.Tensor
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward + backward"
-PRODUCT_DTYPES = ("bf16", "fp16", "tf32")
+GEMM_DTYPES = ("bf16", "fp16", "tf32")
 STEM, STAGE, VOLUME = (128, 64, 112, 112), (128, 256, 56, 56), (2, 32, 128, 128, 128)
 
 
@@ -43,7 +43,7 @@ def _toy_row(row: Row) -> Row:
 
 def convolution(toy: bool) -> Iterator[Case]:
     if not toy:
-        for dtype, layout, row, which in itertools.product(PRODUCT_DTYPES, LAYOUTS, load_rows(), PASSES):
+        for dtype, layout, row, which in itertools.product(GEMM_DTYPES, LAYOUTS, load_rows(), PASSES):
             yield row.case(which, dtype, layout)
         return
     names = ("resnet50.layer2.0.conv2", "mobilenet_v2.features.1.", "mlperf_unet3d.up", "whisper_large_v3.conv2")
@@ -183,7 +183,7 @@ def _matmul(sizes: Ints, fused: bool, step: str, make: Maker) -> Workload:
 def matmul(toy: bool) -> Iterator[Case]:
     plain = [(4096, 4096, 4096), (8192, 8192, 8192), (128, 2048, 1000), (64, 512, 64, 512)]
     rows = [(sizes, False) for sizes in plain[3 * toy :]] + [((25088, 384, 1536), True)]
-    for dtype, (sizes, fused), step in itertools.product(PRODUCT_DTYPES[: 1 if toy else 3], rows, (FORWARD, BOTH)):
+    for dtype, (sizes, fused), step in itertools.product(GEMM_DTYPES[: 1 if toy else 3], rows, (FORWARD, BOTH)):
         name = f"{'linear + gelu, ' * fused}{_text(sizes)}"
         build = functools.partial(_matmul, _shrunk(sizes, toy), fused, step)
         yield Case("matmul", name, step, dtype, "", build, rivals=(EAGER, COMPILED) if fused else (EAGER,))

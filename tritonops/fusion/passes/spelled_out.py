@@ -14,7 +14,7 @@ from tritonops.fusion.graph.nodes import become, example, is_number, name_of, no
 from tritonops.fusion.passes.normal_form import activation_of, addends_of
 
 # What is left of a product when its factor x is taken away: (function of x, the number that multiplies it).
-Gate = tuple[Callable[..., Any], float]
+Cofactor = tuple[Callable[..., Any], float]
 
 
 def name_activations(graph: fx.Graph, effects: Effects) -> None:
@@ -24,9 +24,9 @@ def name_activations(graph: fx.Graph, effects: Effects) -> None:
             continue
         match = _Match()
         factors, scale = match.factors(node, is_root=True)
-        for x, gate in (factors, factors[::-1]) if len(factors) == 2 == len(nodes_in(factors)) else ():
+        for x, other in (factors, factors[::-1]) if len(factors) == 2 == len(nodes_in(factors)) else ():
             attempt = _Match(match.members)
-            function, needed = attempt.gate(gate, x) or (None, 0.0)
+            function, needed = attempt.cofactor(other, x) or (None, 0.0)
             is_float = (like := example(x)) is None or like.is_floating_point()
             if function is None or not is_float or not is_number(scale, needed):
                 continue
@@ -76,7 +76,7 @@ class _Match:
         factors, found = self.factors(value, depth=1)
         return factors == [x] and is_number(found, scale)
 
-    def gate(self, value: fx.Node, x: fx.Node) -> Gate | None:
+    def cofactor(self, value: fx.Node, x: fx.Node) -> Cofactor | None:
         operand = value.args[0] if value.args else None
         if operand is x and self.enters(value, "sigmoid"):
             return activations.silu, 1.0
