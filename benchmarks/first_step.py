@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import triton
@@ -39,10 +40,10 @@ def _side(name: str, ahead: bool) -> None:
             y = model(x)
             y.backward(torch.empty_like(y))
 
-    times = _timed(lambda: tritonops.warm_up(model, x, target="sm_90")) if ahead else _timed(step)
-    if ahead:
-        step()
-    print(*times, hits.count(False))
+    times = _timed(lambda: tritonops.warm_up(model, x, target="sm_90")) if ahead else None
+    with mock.patch("tritonops.offline.ahead.compile_ahead"):  # So each launch compiles what it lacks.
+        serial = _timed(step)
+    print(*(times or serial), hits.count(False))
 
 
 def main(name: str = "resnet18") -> None:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,11 +24,20 @@ from tritonops.runtime.targets import TARGETS
 
 H100 = TARGETS["sm_90"]
 
-# It has no main guard, and holds threads and a DataLoader's workers.
+# It has no main guard, and holds threads and a DataLoader's workers. Its own share of the work waits for the workers'.
 SCRIPT = """
-import threading, torch, triton, tritonops
+import glob, os, threading, time, torch, triton, tritonops
+from tritonops.offline import ahead
+
+def last(job, compile=ahead._Job.compile):
+    deadline = time.monotonic() + 200
+    while len(glob.glob(os.environ["TRITON_CACHE_DIR"] + "/*/*.cubin")) < 5 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    print("own")
+    return compile(job)
 
 print("started")
+ahead._Job.compile, ahead.cores = last, lambda: 3
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 batches = iter(torch.utils.data.DataLoader(torch.randn(8, 4, 6, 6), batch_size=2, num_workers=1))
 layers = torch.nn.Sigmoid(), torch.nn.MaxPool2d(2), torch.nn.Softmax(1)
@@ -48,7 +58,6 @@ def network():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(ahead.cores() < 2, reason="one core needs no workers")
 def test_a_script_on_a_terminal_gets_a_bar_and_a_step_that_compiles_nothing(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     screen, terminal = pty.openpty()
@@ -60,7 +69,7 @@ def test_a_script_on_a_terminal_gets_a_bar_and_a_step_that_compiles_nothing(tmp_
         with pytest.raises(OSError, match="Input/output"):  # once every process has closed the terminal
             while True:
                 shown += os.read(screen, 4096)
-        assert script.stdout.read().split() == b"started 6 0 6 0 3".split(), shown
+        assert script.stdout.read().split() == b"started own 6 0 6 0 3".split(), shown
     os.close(screen)
     assert b"compiling 6 kernels" in shown and b"Warning" not in shown
 
@@ -119,3 +128,10 @@ def test_a_kernel_that_fails_leaves_the_others(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="1 kernels did not compile ahead"):
         assert ahead.compile_ahead(H100, launches) == 1
     assert ahead.compile_ahead(H100, launches[1:]) == 0
+
+
+def test_this_process_does_the_work_of_workers_that_die(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    launches = [(Plan(fill_kernel, (1,), {"SIZE": 2**power}, 0), [torch.empty(8)]) for power in range(5)]
+    assert ahead.compile_ahead(H100, launches, jobs=4) == 5

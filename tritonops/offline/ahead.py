@@ -17,12 +17,12 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import triton
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import jit
@@ -124,11 +124,14 @@ def compile_planned(target: Target, launches: Iterable[Launch], jobs: int | None
 
 
 def _compile_all(missing: Sequence[_Job], jobs: int) -> int:
-    outcomes = _in_workers(missing, jobs) if jobs > 1 and len(missing) > _FEW else (job.compile() for job in missing)
-    console, title = Console(stderr=True), f"tritonops: compiling {len(missing)} kernels"
+    workers = min(jobs - 1, len(missing) - _FEW)
+    outcomes = _with_workers(missing, workers) if workers > 0 else (job.compile() for job in missing)
+    console = Console(stderr=True)
     with contextlib.closing(outcomes):
-        bar = track(outcomes, title, len(missing), console=console, transient=True)
-        return sum(bar if console.is_terminal else outcomes)
+        if not console.is_terminal:
+            return sum(outcomes)
+        with Progress(console=console, transient=True, redirect_stdout=False) as bar:  # Other threads may print.
+            return sum(bar.track(outcomes, len(missing), description=f"tritonops: compiling {len(missing)} kernels"))
 
 
 class _KernelPickler(pickle.Pickler):
@@ -150,38 +153,59 @@ def _generated(module: str, name: str, file: str, source: str) -> Any:
     return namespace[name]
 
 
-def _in_workers(missing: Sequence[_Job], jobs: int) -> Generator[bool, None, None]:
-    """Yields for each job, as it ends, whether it worked."""
-    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({jobs})"]
+def _claimed(queue: int, missing: Sequence[_Job]) -> Iterator[_Job]:
+    """`queue` is an open file of the jobs' numbers. All processes share its position, so each job is read once."""
+    while number := os.read(queue, 4):
+        yield missing[int.from_bytes(number)]
+
+
+def _with_workers(missing: Sequence[_Job], workers: int) -> Generator[bool, None, None]:
+    """Yields for each job, as it ends, whether it worked. This process compiles too, while the workers start."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
-    # A file, since a pipe would never end if a DataLoader forked meanwhile and its workers kept it open.
-    with tempfile.TemporaryFile() as request:
+    # Files, since a pipe would never end if a DataLoader forked meanwhile and its workers kept it open.
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile(buffering=0) as queue:
         _KernelPickler(request).dump(missing)
+        queue.write(b"".join(number.to_bytes(4) for number in range(len(missing))))
         request.seek(0)
-        with subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, env=environment) as server:
+        queue.seek(0)
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({workers}, {queue.fileno()})"]
+        pipes: Any = {"stdin": request, "stdout": subprocess.PIPE, "pass_fds": [queue.fileno()], "bufsize": 0}
+        with subprocess.Popen(command, env=environment, process_group=0, **pipes) as server:
+            own = 0
             try:
-                while server.stdout and (outcome := server.stdout.read(1)):
-                    if outcome in (_FAILED, _WORKED):
-                        yield outcome == _WORKED
+                for job in _claimed(queue.fileno(), missing):
+                    own += 1
+                    yield job.compile()
+                    yield from _reports(server.stdout, wait=False)
+                if own < len(missing):
+                    yield from _reports(server.stdout)
+                    server.wait()
             finally:
-                server.kill()
+                if server.poll() is None:
+                    os.killpg(server.pid, signal.SIGKILL)
 
 
-def _serve(jobs: int) -> None:
-    """Each job gets a process of its own, so a crash of the compiler loses one kernel, and none is left waiting."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    outcomes = os.dup(sys.stdout.fileno())
+def _reports(pipe: Any, wait: bool = True) -> Iterator[bool]:
+    """Until the workers have ended or, without `wait`, have nothing more to say."""
+    os.set_blocking(pipe.fileno(), wait)
+    while report := pipe.read(1):
+        if report in (_FAILED, _WORKED):
+            yield report == _WORKED
+
+
+def _serve(workers: int, queue: int) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A worker whose caller is gone ends at its next report.
+    reports = os.dup(sys.stdout.fileno())
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Triton prints what ptxas rejects.
-    waiting, running = pickle.load(sys.stdin.buffer), 0
-    while waiting or running:
-        if running == jobs or not waiting:
-            os.write(outcomes, _FAILED if os.wait()[1] else _WORKED)
-            running -= 1
-        elif (job := waiting.pop(0)).is_cached():  # Asking also hashes Triton and the kernel once for all workers.
-            os.write(outcomes, _WORKED)
-        elif os.fork():
-            running += 1
-        else:
-            os.close(outcomes)
-            os._exit(not job.compile())
+    missing, children = pickle.load(sys.stdin.buffer), []
+    missing[0].is_cached()  # This hashes all of Triton, once for every worker.
+    for _ in range(workers - 1):
+        if not (child := os.fork()):
+            children = []
+            break
+        children.append(child)
+    for job in _claimed(queue, missing):
+        os.write(reports, _WORKED if job.compile() else _FAILED)
+    for child in children:
+        os.waitpid(child, 0)
     os._exit(0)  # Unloading PyTorch would only keep the caller waiting.
