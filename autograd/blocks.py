@@ -30,7 +30,7 @@ from tritonops.autograd.common.operator import is_plain_call, is_recorded
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import chained_convolution
-from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution, convolution_norm
+from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution_norm, run_convolution
 from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, as_rows
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import EpilogueArguments, derivative_follows_from_y
@@ -65,6 +65,7 @@ class _Tail(NamedTuple):
     residual: Any
     activation: str | None
     slope: Any
+    norm_groups: int | None = None
 
 
 def block(
@@ -78,6 +79,7 @@ def block(
     channels_last: bool = False,
     defer_backward: bool = False,
     return_input: bool = False,
+    norm_groups: int | None = None,
 ) -> Any:
     """`residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
     After a norm in training, `slope` may be PReLU's tensor.
@@ -88,12 +90,16 @@ def block(
       block's dgrad then applies this one's activation's derivative, and makes the sums for its norm or bias.
     - `return_input`: the result is `(result, input)`. Every other user of the input must take the second in its place.
       Their gradient is then added in dgrad's epilogue.
+
+    With `norm_groups`, a convolution's result is `(y, stats)`, for a group norm of y; 0 stands for an instance norm.
+    `stats` is None where that norm had better measure them itself.
     """
     check_activation("block", activation)
-    tail = _Tail(norm, residual, activation, slope)
+    tail = _Tail(norm, residual, activation, slope, norm_groups)
     is_chained = (defer_backward or isinstance(input, Producer)) and not return_input
     if is_onnx_export():
         result = _exported_block(input, product, tail)
+        result = result if norm_groups is None else (result, None)
     elif isinstance(product, ConvLayer):
         result, input = _conv_block(input, product, tail, channels_last, defer_backward, return_input)
     elif product and is_chained and _can_run_as_conv(input, product, tail):
@@ -138,6 +144,9 @@ def _conv_block(
         measures = bool(tail.norm and tail.norm.training and fuses and _is_on_kernels(call.input))
         arguments = call.arguments("conv", EpilogueArguments(return_stats=measures))
 
+    if in_epilogue and fuses and (groups := _groups_to_measure(call, tail.norm_groups)):
+        arguments = *arguments, groups
+
     can_fuse = fuses and _fuses_backward(call.input)
     fuses = can_fuse and (defer_backward or return_input)
     defers = fuses and defer_backward and in_epilogue and bool(tail.activation)
@@ -152,9 +161,17 @@ def _conv_block(
         y, stats, x = chained_convolution(arguments, weight, producer, defers)
         input = x if producer or adds_skip else input
     else:
-        y, _, stats = convolution(*arguments)
-    y = call.as_asked(y)
-    return y if in_epilogue else _run_tail(y, stats, tail, defer_backward), input
+        y, _, stats = run_convolution(arguments)
+    y = call.as_asked(y) if in_epilogue else _run_tail(call.as_asked(y), stats, tail, defer_backward)
+    return y if tail.norm_groups is None else (y, stats), input
+
+
+def _groups_to_measure(call: ConvCall, groups: int | None) -> int:
+    """0 for none. An instance norm of small images is one launch that measures from cache, and cannot be bettered."""
+    channels = call.shape[1]
+    if groups is None or is_recorded() or not _is_on_kernels(call.input) or channels % (groups := groups or channels):
+        return 0
+    return groups if groups < channels or math.prod(call.shape[2:]) >= 4096 else 0
 
 
 def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
@@ -299,7 +316,7 @@ def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backwar
 
 
 def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
-    (weight, bias), (norm, residual, activation, slope) = map(prepared, product), tail
+    (weight, bias), (norm, residual, activation, slope, _) = map(prepared, product), tail
     is_cast = input.dtype != dtype_under_autocast(input)
     usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
     fits = usual and (residual is None or not is_cast) and _fits(residual, (*input.shape[:-1], weight.shape[0]), input)
@@ -314,7 +331,7 @@ def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
 
 def _run_tail(y: Tensor, stats: Tensor | None, tail: _Tail, defer_backward: bool = False) -> Any:
     """The steps that no product's epilogue has done."""
-    norm, residual, activation, slope = tail
+    norm, residual, activation, slope, _ = tail
     if norm and _fits(residual, y.shape, y):
         return _run_norm(y, stats, norm, tail, defer_backward)
     if norm:

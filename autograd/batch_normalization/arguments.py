@@ -87,11 +87,11 @@ def _checked_residual(op: str, input: Tensor, residual: Tensor) -> Tensor:
     return broadcast_to(residual, input.shape)
 
 
-def _check_stats(op: str, input: Tensor, stats: Tensor) -> None:
+def check_stats(op: str, input: Tensor, stats: Tensor, sets: int) -> None:
     check_tensors(op, input=input, stats=stats)
     check_dtype(op, "stats", stats, (torch.float32, torch.float64))
-    if stats.shape != (2, input.shape[1]):
-        raise ArgumentError(f"{op}: stats must have shape (2, {input.shape[1]}), got {tuple(stats.shape)}")
+    if stats.shape != (2, sets):
+        raise ArgumentError(f"{op}: stats must have shape (2, {sets}), got {tuple(stats.shape)}")
 
 
 def checked_operands(op: str, input: Tensor, norm: Norm, extras: NormExtras) -> Maybe:
@@ -103,7 +103,7 @@ def checked_operands(op: str, input: Tensor, norm: Norm, extras: NormExtras) -> 
     if eps < 0 or (training and eps == 0):
         raise ArgumentError(f"{op}: eps must be positive in training and at least 0 otherwise, got {eps}")
     if extras.stats is not None:
-        _check_stats(op, input, extras.stats)
+        check_stats(op, input, extras.stats, input.shape[1])
     return None if extras.residual is None else _checked_residual(op, input, extras.residual)
 
 

@@ -131,11 +131,13 @@ def _power_of_2(value: Tensor) -> Tensor:
     return value.sign() * 2 ** value.abs().log2().round()
 
 
-def group_norm(*args: Any, activation: str | None = None, negative_slope: float = 0.01, **kwargs: Any) -> Tensor:
+def group_norm(
+    *args: Any, activation: str | None = None, negative_slope: float = 0.01, stats: Any = None, **kwargs: Any
+) -> Tensor:
     return activate(F.group_norm(*args, **kwargs), activation, negative_slope)
 
 
-def instance_norm(input: Tensor, norm: Any, activation: str | None, slope: float, _: bool) -> Tensor:
+def instance_norm(input: Tensor, norm: Any, activation: str | None, slope: float, *_: Any) -> Tensor:
     return activate(F.instance_norm(input, *norm[:7]), activation, slope)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.common.arguments import Maybe
-from tritonops.autograd.convolution.ops import convolution, convolution_backward, remember_convolution
+from tritonops.autograd.convolution.ops import convolution_backward, remember_convolution, run_convolution
 from tritonops.autograd.convolution.producer import Producer, Saved
 
 
@@ -24,7 +24,7 @@ class _ChainedConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         arguments, producer, defers = inputs[-1]
-        y, z, stats = convolution(*arguments)
+        y, z, stats = run_convolution(arguments)
         x = arguments[0].view_as(arguments[0])
         at = remember_convolution(ctx, arguments, (y, z, stats))
         if defers:

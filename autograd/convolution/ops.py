@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
 from tritonops.autograd.batch_normalization.ops import BatchNorm
-from tritonops.autograd.common.arguments import Maybe, empty, is_channels_last
+from tritonops.autograd.common.arguments import Maybe, empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.convolution.producer import Saved, dgrad_with_dact, producer_backward
 from tritonops.autograd.epilogue import (
@@ -29,6 +29,7 @@ from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.conv import pad as pad_kernels
 from tritonops.reference import convolution as reference
+from tritonops.reference.batch_normalization import widened
 from tritonops.runtime import Target, target_for
 
 
@@ -86,10 +87,38 @@ class Convolution(Operator):
         return *convolution_backward(ctx, grads), *[None] * 10
 
 
+class ConvolutionGroupStats(Convolution):
+    """`Convolution`, whose statistics are (2, N × norm_groups): what a group norm of its result needs."""
+
+    schema = Convolution.schema.replace("convolution(", "convolution_group_stats(").replace(
+        ") ->", ", SymInt norm_groups) ->"
+    )
+    kernels = staticmethod(kernels.convolve_and_measure_groups)  # type: ignore[assignment]
+
+    @staticmethod
+    def outputs(input: Tensor, weight: Tensor, bias: Maybe, *arguments: Any) -> tuple[Any, ...]:
+        y, preactivation, _ = Convolution.outputs(input, weight, bias, *arguments[:-1])
+        return y, preactivation, empty_stats(y, y.shape[0] * arguments[-1])
+
+    @staticmethod
+    def reference(*arguments: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        y, preactivation, _ = reference.convolve(*arguments[:-1])
+        variance, mean = torch.var_mean(widened(y).reshape(len(y) * arguments[-1], -1), 1, correction=0)
+        return y, preactivation, torch.stack((mean, variance))
+
+    @staticmethod
+    def flops(*arguments: Any, out_shape: Any) -> int:  # type: ignore[override]
+        return _flops(*arguments[:-1], out_shape=out_shape)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return *convolution_backward(ctx, grads), *[None] * 11
+
+
 def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Maybe:
     """Note in `ctx` what backward needs. Returns the tensor from which the activation's derivative is taken."""
     input, weight = inputs[:2]
-    ctx.geometry, ctx.input_shape = Geometry(*inputs[10:]), input.shape
+    ctx.geometry, ctx.input_shape = Geometry(*inputs[10:17]), input.shape
     ctx.weight_shape, ctx.weight_strides, ctx.producer = weight.shape, weight.stride(), None
     ctx.weight_dtype = weight.dtype
     return remember_epilogue(ctx, inputs, output)
@@ -247,7 +276,13 @@ class Border(Operator):
 
 
 convolution = register(Convolution)
+convolution_group_stats = register(ConvolutionGroupStats)
 convolution_norm = register(ConvolutionNorm)
 convolution_wgrad = register(ConvolutionWgrad)
 convolution_wgrad_as = register(ConvolutionWgradAs)
 pad = register(Border)
+
+
+def run_convolution(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`Convolution`; or with one argument more, `ConvolutionGroupStats`."""
+    return convolution(*arguments) if len(arguments) == 17 else convolution_group_stats(*arguments)

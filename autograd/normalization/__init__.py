@@ -15,6 +15,7 @@ from tritonops.autograd.batch_normalization.arguments import (
     Norm,
     check_channel_vectors,
     check_running,
+    check_stats,
     checked_momentum,
 )
 from tritonops.autograd.batch_normalization.ops import update_running_stats
@@ -83,8 +84,11 @@ def group_norm(
     *,
     activation: str | None = None,
     negative_slope: float | Tensor = 0.01,
+    stats: Maybe = None,
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`, and then the `activation`. Channels-last input stays so.
+
+    `stats` is the (2, N × num_groups) mean and biased variance of `input`, if they are known. It saves a pass.
 
     >>> group_norm(torch.tensor([[1.0, 3.0, 7.0, 5.0]]), 2, eps=1e-12, activation="relu")
     tensor([[0., 1., 1., 0.]])
@@ -103,18 +107,31 @@ def group_norm(
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     channels_last = input.ndim > 3 and is_channels_last(input)
-    return _normalize_groups(input, weight, bias, groups, float(eps), activation, negative_slope, channels_last)[0]
+    return _normalize_groups(input, weight, bias, groups, float(eps), activation, negative_slope, channels_last, stats)[
+        0
+    ]
 
 
 def _normalize_groups(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, *options: Any) -> Any:
     """The result and the statistics."""
-    activation, slope, channels_last = options
-    if not (activation == "leaky_relu" and isinstance(slope, Tensor)):
-        return ops.group_norm(input, weight, bias, groups, eps, activation, float(slope), channels_last)
-    if suits_norm(input, slope):
-        return norm_prelu(input, weight, bias, None, slope, None, groups, eps, channels_last)
-    y, stats = ops.group_norm(input, weight, bias, groups, eps, None, 0.0, channels_last)
-    return prelu(y, slope), stats
+    activation, slope, channels_last, stats = options
+    if stats is not None:
+        check_stats("group_norm", input, stats, input.shape[0] * groups)
+    is_prelu = activation == "leaky_relu" and isinstance(slope, Tensor)
+    if is_prelu and suits_norm(input, slope):
+        y, measured = norm_prelu(input, weight, bias, None, slope, stats, groups, eps, channels_last)
+        return y, measured if stats is None else stats
+    arguments = (
+        input,
+        weight,
+        bias,
+        groups,
+        eps,
+        *((None, 0.0) if is_prelu else (activation, float(slope))),
+        channels_last,
+    )
+    y, stats = ops.group_norm(*arguments) if stats is None else (ops.group_norm_from_stats(*arguments, stats), stats)
+    return prelu(y, slope) if is_prelu else y, stats
 
 
 def instance_norm(
@@ -129,24 +146,31 @@ def instance_norm(
     *,
     activation: str | None = None,
     negative_slope: float | Tensor = 0.01,
+    stats: Maybe = None,
 ) -> Tensor:
     """As `torch.nn.functional.instance_norm`, and then the `activation`. The result is always channels-first."""
     norm = Norm(running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    return _instance_norm(input, norm, activation, negative_slope, False)
+    return _instance_norm(input, norm, activation, negative_slope, False, stats)
 
 
 def instance_norm_in_layout(
-    input: Tensor, weight: Maybe, bias: Maybe, eps: float, activation: str | None, slope: float | Tensor
+    input: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    eps: float,
+    activation: str | None,
+    slope: float | Tensor,
+    stats: Maybe = None,
 ) -> Tensor:
     """For the fusion pass: `instance_norm` without running statistics, which keeps a channels-last input's layout."""
     return _instance_norm(
-        input, Norm(None, None, weight, bias, True, 0.0, eps), activation, slope, is_channels_last(input)
+        input, Norm(None, None, weight, bias, True, 0.0, eps), activation, slope, is_channels_last(input), stats
     )
 
 
 @exported_as(exporting.instance_norm)
 def _instance_norm(
-    input: Tensor, norm: Norm, activation: str | None, slope: float | Tensor, channels_last: bool
+    input: Tensor, norm: Norm, activation: str | None, slope: float | Tensor, channels_last: bool, stats: Maybe
 ) -> Tensor:
     op, (running_mean, running_var, weight, bias, use_input_stats, momentum, eps) = "instance_norm", norm[:7]
     check_activation(op, activation)
@@ -159,7 +183,9 @@ def _instance_norm(
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
     update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
-    y, stats = _normalize_groups(input, weight, bias, input.shape[1], float(eps), activation, slope, channels_last)
+    y, stats = _normalize_groups(
+        input, weight, bias, input.shape[1], float(eps), activation, slope, channels_last, stats
+    )
     if update is not None and count:
         update_running_stats(*update, stats)
     return y

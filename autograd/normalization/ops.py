@@ -108,6 +108,35 @@ class GroupNorm(Operator):
         return _gradients(_group_norm_backward, ctx, grad)
 
 
+class _GroupNormFromStats(Operator):
+    """`GroupNorm`, given the statistics that it would measure. Its gradient is still the whole one."""
+
+    schema = f"group_norm_from_stats({_AFFINE}, {_GROUPS}, bool channels_last, Tensor stats) -> Tensor"
+
+    @staticmethod
+    def outputs(input: Tensor, *arguments: Any) -> Tensor:
+        return empty(input, input.shape, channels_last=arguments[-2])
+
+    @staticmethod
+    def kernels(target: Target, y: Tensor, *args: Any) -> None:
+        input, weight, bias, groups, eps, activation, slope, _, stats = args
+        form = Form(input.shape[1] // groups, activation)
+        normalize(target, form, y, input, None, (weight, bias, stats, stats), eps, slope, measure=False)
+
+    @staticmethod
+    def reference(*args: Any) -> Tensor:
+        return reference.group_norm(*args[:-2])[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.options = inputs[3:7]
+        ctx.save_for_backward(*inputs[:3], inputs[-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _gradients(_group_norm_backward, ctx, grad)
+
+
 class _GroupNormBackward(second.Restated):
     schema = f"group_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, {_GROUPS}, {_GRADIENTS}"
     reference = staticmethod(reference.group_norm_backward)
@@ -129,4 +158,5 @@ class _GroupNormBackward(second.Restated):
 layer_norm = register(LayerNorm)
 _layer_norm_backward = register(_LayerNormBackward)
 group_norm = register(GroupNorm)
+group_norm_from_stats = register(_GroupNormFromStats)
 _group_norm_backward = register(_GroupNormBackward)

@@ -16,6 +16,7 @@ from tritonops.autograd import blocks
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
 LAYERS = ["m.convs[{i}]({a})", "m.convs[{i}]({a})", "m.norms[{i}]({a})", "m.norms[{i}](m.convs[{i}]({a}))"]
+LAYERS += ["F.group_norm(m.convs[{i}]({a}), 2, m.norms[{i}].weight)"]
 LAYERS += ["m.convs[{i}]({a}) * m.norms[{i}].weight[:, None, None] - m.norms[0].bias.view(1, 4, 1, 1)"]
 LAYERS += ["F.prelu(m.norms[{i}]({a}), m.norms[{i}].bias)", "F.prelu(F.group_norm({a}, 2), m.norms[{i}].bias[:1])"]
 PURE = [

@@ -6,6 +6,7 @@ The pass reads and writes these entries of `node.meta`:
     own_memory      a value that shares its memory with no earlier one, such as a parameter
     pure            a call that the pass does not know, but that writes to nothing, or only to the inputs in `writes`
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
+    product_dtype   that of a block's convolution or linear layer, whatever the rest of the block makes of it
     results         the places of the graph's results whose backward reaches a node
     steps           the names of the operations that a fused node stands for
     reason          why a node was not fused, or fused no further

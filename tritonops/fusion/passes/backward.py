@@ -96,6 +96,8 @@ def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
 def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
     conv.update_kwarg("return_input", True)
     again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
+    for new, old in (again, value), (result, conv):
+        new.meta |= {key: old.meta[key] for key in ("example_value",) if key in old.meta}
     conv.replace_all_uses_with(result, lambda user: user not in (again, result))
     for other in others:
         other.replace_input_with(value, again)

@@ -57,6 +57,8 @@ def start_blocks(graph: fx.Graph) -> None:
                 extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
                 node.meta.setdefault("steps", parts + extras)
             become(node, block, *seed, **flags)
+            if seed.product and not any(seed[2:5]):
+                node.meta["product_dtype"] = getattr(example(node), "dtype", None)
             if isinstance(norm := seed.norm, Norm):  # to Dynamo, buffers are inputs like any other
                 for buffer in nodes_in((norm.running_mean, norm.running_var, norm.batches)):
                     buffer.meta["own_memory"] = buffer.op == "placeholder"
@@ -140,6 +142,7 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
             node.meta["reason"] = f"not fused with {steps(user)[0]}: {reason}"
         else:
             become(user, block, *grown, **node.kwargs)
+            user.meta["product_dtype"] = node.meta.get("product_dtype")
             effects.absorb(user, [node])
 
 

@@ -10,6 +10,7 @@ from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, start_bl
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
+from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
 from tritonops.fusion.passes.padding import fold_pads
 from tritonops.fusion.passes.resizing import fuse_interpolations
 from tritonops.fusion.passes.scaling import fold_scales
@@ -41,4 +42,6 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
 
     keep_channels_last(graph, effects)
     chain_gradients(graph, Effects(graph))
+    skip_autocast_of_norms(graph)
+    measure_in_convolutions(graph, Effects(graph))
     spell_out_branches(graph)

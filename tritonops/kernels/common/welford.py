@@ -77,12 +77,17 @@ def welford_merge_kernel(
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`."""
+    """One program merges a range of parts for a block of channels, each made of GROUP neighbours in `partials`.
+
+    The third axis of the grid numbers images whose parts follow each other, and that each get statistics of their own.
+    """
     wait_for_predecessor(PDL)
     parts, parts_per_program = decode_sizes(sizes, INDEX)
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     channel_mask = channel < channels
     width = tl.cast(channels, INDEX) * GROUP
+    image = tl.program_id(2).to(INDEX)
+    partials += image * (parts // GROUP) * 3 * width
     count = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), partials.dtype.element_ty)
     mean, m2 = count, count
     begin = tl.program_id(1) * parts_per_program
@@ -94,10 +99,12 @@ def welford_merge_kernel(
         count, mean, m2 = merge_two((count, mean, m2), added)
     total, average, squares = merge_rows(count, mean, m2)
     if FINAL:
-        tl.store(merged + channel, average, channel_mask)
-        tl.store(merged + channels + channel, squares / tl.maximum(total, 1), channel_mask)
+        merged += image * channels + channel
+        tl.store(merged, average, channel_mask)
+        tl.store(merged + tl.num_programs(2).to(INDEX) * channels, squares / tl.maximum(total, 1), channel_mask)
     else:
-        store_welford(merged, tl.program_id(1), (total, average, squares), channel, channel_mask, channels)
+        share = image * tl.num_programs(1) + tl.program_id(1)
+        store_welford(merged, share, (total, average, squares), channel, channel_mask, channels)
 
 
 def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:
@@ -109,8 +116,8 @@ def merge_tile(target: Target, parts: int, channels: int) -> tuple[int, int]:
 
 
 @cached_plan
-def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> Plan:
-    parts, channels = tiles * group, width // group
+def _plan(target: Target, tiles: int, width: int, group: int, images: int, itemsize: int) -> Plan:
+    parts, channels = tiles // images * group, width // group
     block_parts, block_channels = merge_tile(target, parts, channels)
     final = parts <= PARTS_PER_PROGRAM
     parts_per_program = PARTS_PER_PROGRAM if final else max(1024, next_power_of_2(ceil_div(parts, 1024)))
@@ -128,24 +135,25 @@ def _plan(target: Target, tiles: int, width: int, group: int, itemsize: int) -> 
     }
     return Plan(
         welford_merge_kernel,
-        (ceil_div(channels, block_channels), splits),
+        (ceil_div(channels, block_channels), splits, images),
         arguments,
-        bytes=(3 * tiles * width + (2 if final else 3 * splits) * channels) * itemsize,
+        bytes=(3 * tiles * width + (2 if final else 3 * splits) * channels * images) * itemsize,
         flops=8 * tiles * width,
         variant="final" if final else "partial",
     )
 
 
-def merge_welford(target: Target, partials: torch.Tensor, stats: torch.Tensor, group: int = 1) -> None:
+def merge_welford(target: Target, partials: torch.Tensor, stats: torch.Tensor, group: int = 1, images: int = 1) -> None:
     """Merge `partials` into `stats`, a contiguous (2, C) tensor: the mean and the biased variance.
 
-    Each run of `group` neighbouring channels of `partials` becomes one channel of `stats`.
+    Each run of `group` neighbouring channels of `partials` becomes one channel of `stats`. With several `images`,
+    each has an equal run of the tiles, and `stats` is (2, images × C).
     """
     tiles, _, width = partials.shape
-    plan = _plan(target, tiles, width, group, partials.itemsize)
+    plan = _plan(target, tiles, width, group, images, partials.itemsize)
     if plan.arguments["FINAL"]:
         launch(plan, stats, partials)
         return
-    fewer = scratch(partials, (plan.grid[1], 3, width // group), partials.dtype)
+    fewer = scratch(partials, (images * plan.grid[1], 3, width // group), partials.dtype)
     launch(plan, fewer, partials)
-    merge_welford(target, fewer, stats)
+    merge_welford(target, fewer, stats, 1, images)

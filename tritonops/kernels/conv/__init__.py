@@ -19,7 +19,8 @@ from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.kernels.norm.batch.columns import Parameters, strides_of
-from tritonops.runtime import Spec, Target, scratch, spec_of
+from tritonops.kernels.norm.statistics import column_statistics, statistics_plan
+from tritonops.runtime import Spec, Target, cached_plan, scratch, spec_of
 
 Tensor = torch.Tensor
 
@@ -111,6 +112,27 @@ def convolve(
         output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
         gemm = Operands(source, weight, (stride, dilation, before), transposed).plan(target, output)
         gemm.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+
+
+def convolve_and_measure_groups(target: Target, results: tuple[Any, ...], *arguments: Any) -> None:
+    """`convolve`, whose statistics are those of a group norm. The last argument is its number of groups.
+
+    Where a tile may hold pixels of two images, the statistics take a pass of their own.
+    """
+    source, weight, bias, residual, alpha, beta, activation, slope, keeps, _, _, *window, _, transposed, _, groups = (
+        arguments
+    )
+    (y, preactivation, stats), operands = results, Operands(source, weight, tuple(window), transposed)
+    output, group = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keeps, True), y.shape[1] // groups
+    gemm, epilogue = operands.plan(target, output), (Extras(bias, residual, preactivation), alpha, beta, slope)
+    if len(y) == 1 or (gemm.main.by_image and len(y) < 2**16):
+        gemm.run(target, y, source, weight, *epilogue, stats, group)
+    else:
+        operands.plan(target, output._replace(reduces=False)).run(target, y, source, weight, *epilogue)
+        column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
+
+
+_statistics_plan = cached_plan(statistics_plan)
 
 
 def convolve_normalized(

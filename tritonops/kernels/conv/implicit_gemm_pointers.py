@@ -156,4 +156,5 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "INDEX": index_type(gemm.reach, output.reach),
     }
     main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)
-    return MainLaunch(main, config.tiles // (conv.groups * column_tiles))
+    by_image = math.prod(gemm.positions) % config.tile.m == 0
+    return MainLaunch(main, config.tiles // (conv.groups * column_tiles), by_image=by_image)

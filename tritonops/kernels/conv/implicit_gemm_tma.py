@@ -226,4 +226,4 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     }
     main = gemm.launch_plan(conv_implicit_gemm_tma, config, output, arguments)
     row_tiles = config.tiles // (conv.groups * channel_tiles) * phase_count * arguments["SLICES"]
-    return MainLaunch(main, row_tiles, (sources, (weight,)))
+    return MainLaunch(main, row_tiles, (sources, (weight,)), by_image=box[0] == 1)

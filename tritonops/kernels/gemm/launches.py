@@ -76,6 +76,7 @@ class MainLaunch(NamedTuple):
     row_tiles: int = 0  # how many tiles of rows each channel's statistics come in
     # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
     descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
+    by_image: bool = False  # whether each of those tiles lies within one image, and they come image by image
 
 
 class GemmPlan(NamedTuple):
@@ -102,7 +103,9 @@ class GemmPlan(NamedTuple):
         beta: float = 1.0,
         slope: float = 0.0,
         stats: Tensor | None = None,
+        group: int = 0,
     ) -> None:
+        """With a `group`, each image has statistics for each run of that many channels. That needs `main.by_image`."""
         operands: list[Any] = []
         for tensor, repack, descriptors in zip((left, right), self.repacks, self.main.descriptors, strict=True):
             if repack:
@@ -111,7 +114,8 @@ class GemmPlan(NamedTuple):
                 tensor = packed
             operands += [each.over(tensor) if each else _UNUSED for each in descriptors] or [tensor]
         if stats is not None:
-            extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, stats.shape[1]), stats.dtype))
+            channels = y.shape[1] if group else stats.shape[1]
+            extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, channels), stats.dtype))
         if self.staging and self.reduction:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
             # alpha comes first, because float16 scratch might not hold the sum without it.
@@ -120,7 +124,7 @@ class GemmPlan(NamedTuple):
         else:
             launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
         if stats is not None:
-            merge_welford(target, extras.welford, stats)
+            merge_welford(target, extras.welford, stats, *((group, len(y)) if group else ()))
 
 
 # Reads the terms of the result from the partial sums, which are (splits, ...).
@@ -151,5 +155,6 @@ def plan_gemm(
         terms = terms._replace(spec=terms.spec._replace(dtype=one.dtype))
     main = plan_main(Output(one, split_stride=one.numel, splits=splits))
     reduction, row_tiles = plan_split_k_reduction(target, output, terms)
-    main = main._replace(row_tiles=row_tiles * output.pixels)
+    by_image = len(output.y.shape) > 2 and math.prod(output.y.shape[1:-1]) % reduction.arguments["BLOCK_M"] == 0
+    main = main._replace(row_tiles=row_tiles * output.pixels, by_image=by_image)
     return GemmPlan(main, repacks, contiguous((splits, *shape), one.dtype), reduction)
