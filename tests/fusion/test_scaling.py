@@ -24,6 +24,7 @@ FOLDED = {
     "standardized": (lambda m, x: m.s * ((m.a(x) - m.t) / m.s.exp()), "conv2d+sub+div+mul"),
     "no bias": (lambda m, x: x + m.s * m.b(x), "conv2d+mul+add"),
     "transposed": (lambda m, x: F.silu(m.up(x).mul_(m.s).sub_(m.t)), "conv_transpose2d+mul+sub+silu"),
+    "unit": (lambda m, x: ((m.a(x) + x) / 1.0).relu(), "conv2d+add+relu"),
     "unbatched": (lambda m, x: m.a(x[0]) * m.s, "conv2d+mul"),
     "layer scale": (lambda m, x: x + m.s * m.fc(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), "linear+mul"),
     "last axis": (lambda m, x: m.fc(x[..., :4]) * m.s.flatten(), "linear+mul"),
@@ -35,6 +36,11 @@ def test_folded(name):
     forward, steps = FOLDED[name]
     Pair(layers(forward)).check(kernels=True)
     assert steps in fused(layers(forward).to(DEVICE, torch.float64))
+
+
+def test_a_layer_scale_behind_a_permutation_is_left_alone_in_inference():
+    with torch.no_grad():
+        assert fused(layers(FOLDED["layer scale"][0]).to(DEVICE, torch.float64)) == ["linear", "mul+add"]
 
 
 def written_scale(m, x):

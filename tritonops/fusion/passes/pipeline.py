@@ -26,7 +26,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     swap_functions(graph)
     remove_writes(graph)
     start_blocks(graph)
-    fold_scales(graph)
+    fold_scales(graph, inference)
 
     effects = Effects(graph, partial and not inference)
     name_activations(graph, effects)

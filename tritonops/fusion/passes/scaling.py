@@ -36,12 +36,15 @@ class _Step(NamedTuple):
     vector: Any = None
 
 
-def fold_scales(graph: fx.Graph) -> None:
+def fold_scales(graph: fx.Graph, inference: bool) -> None:
+    _drop_unit_scales(graph)
     effects, casts = Effects(graph), set()
     for node in list(graph.nodes):
         found = block_of(node)
         if found and found.product and found[2:5] == (None, None, None) and (run := _run_after(node, found, effects)):
-            casts |= _fold(node, found, run)
+            # Behind a permutation no epilogue can take in what follows, so only backward gains.
+            if not (inference and any(step.op == "permute" for step in run)):
+                casts |= _fold(node, found, run)
         elif node.target is interpolate:
             casts |= _interpolate_narrow(node, effects)
     for node in list(graph.nodes):
@@ -50,6 +53,20 @@ def fold_scales(graph: fx.Graph) -> None:
     for cast in casts:
         if not cast.users:
             graph.erase_node(cast)
+
+
+def _drop_unit_scales(graph: fx.Graph) -> None:
+    """Such as `output_scale_factor` in diffusers' blocks, where nothing could tell the copy from the original."""
+    for node in graph.nodes:
+        if name_of(node) not in SCALES or node.kwargs or len(node.args) != 2 or is_in_place(node):
+            continue
+        source: Any = node.args[0]
+        factor = node.args[1]
+        like = example(source)
+        is_unit = type(factor) in (int, float) and factor == 1 and like is not None and like.is_floating_point()
+        if is_unit and only_user(source) and addends_of(source):  # a sum is fresh, and keeps nothing for backward
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
 
 
 def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
