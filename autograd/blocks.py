@@ -98,8 +98,8 @@ def block(
     tail = _Tail(norm, residual, activation, slope, norm_groups)
     is_chained = (defer_backward or isinstance(input, Producer)) and not return_input
     if is_onnx_export():
-        result = _exported_block(input, product, tail)
-        result = result if norm_groups is None else (result, None)
+        y = _exported_block(input, product, tail)
+        result: Any = y if norm_groups is None else (y, None)
     elif isinstance(product, ConvLayer):
         result, input = _conv_block(input, product, tail, channels_last, defer_backward, return_input)
     elif product and is_chained and _can_run_as_conv(input, product, tail):

@@ -144,7 +144,8 @@ def norm_prelu_backward(grad: Tensor, operands: list[Any], groups: int, eps: flo
 
     def forward(varied: dict[int, Tensor]) -> Tensor:
         given = [varied.get(place, operand) for place, operand in enumerate(operands)]
-        x, weight, bias, residual, slopes = (None if each is None else _widened(each) for each in given)
+        wide: list[Any] = [None if each is None else _widened(each) for each in given]
+        x, weight, bias, residual, slopes = wide
         sets, axes = (x.unflatten(1, (groups, -1)), range(2, x.ndim + 1)) if groups else (x, (0, *range(2, x.ndim)))
         z = _affine(_standardized(sets, tuple(axes), eps).reshape(x.shape), weight, bias, (-1, *[1] * (x.ndim - 2)))
         return prelu(z if residual is None else add(z, residual), slopes).to(grad.dtype)

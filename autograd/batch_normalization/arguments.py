@@ -111,11 +111,11 @@ def batch_norm_arguments(
     op: str, input: Tensor, norm: Norm, extras: NormExtras, fix_gamma: bool = False
 ) -> tuple[NormArguments, Update | None]:
     """Check a caller's arguments, and give those of `run_batch_norm`."""
-    tensors: Any = input, norm.weight, norm.bias, checked_operands(op, input, norm, extras)
-    options: Any = float(norm.eps), extras.activation, float(extras.slope), bool(fix_gamma), op == "shift_batch_norm"
+    tensors = input, norm.weight, norm.bias, checked_operands(op, input, norm, extras)
+    options = float(norm.eps), extras.activation, float(extras.slope), bool(fix_gamma), op == "shift_batch_norm"
     mean, var = norm.running_mean, norm.running_var
     if not norm.training:
-        return NormArguments(*tensors, None, mean, var, *options), None
+        return NormArguments(*(tensors + (None, mean, var) + options)), None
     count = input.numel() // max(input.shape[1], 1)
     if not holds(count != 1):
         raise ArgumentError(
@@ -124,4 +124,4 @@ def batch_norm_arguments(
     update = None
     if mean is not None and var is not None and holds(count > 0):
         update = Update(mean, var, checked_momentum(op, norm.momentum), count, bool(norm.unbiased))
-    return NormArguments(*tensors, extras.stats, None, None, *options), update
+    return NormArguments(*(tensors + (extras.stats, None, None) + options)), update

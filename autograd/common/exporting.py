@@ -154,9 +154,9 @@ def _window_sums(x: Tensor, window: Window, outputs: Ints) -> Tensor:
     """Over the last axes. One stride more of padding holds the window that `ceil_mode` adds."""
     x = _pad(x, window.before, tuple(after + step for after, step in zip(window.after, window.stride, strict=True)))
     for axis, (count, kernel, stride, dilation) in enumerate(zip(outputs, *window[:3], strict=True), -len(outputs)):
-        rest: Any = (slice(None),) * (-1 - axis)
+        rest = (slice(None),) * (-1 - axis)
         taps = [slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride) for tap in range(kernel)]
-        x = functools.reduce(torch.add, [x[(..., tap, *rest)] for tap in taps])
+        x = functools.reduce(torch.add, [x[cast(Any, (..., tap, *rest))] for tap in taps])
     return x
 
 

@@ -101,13 +101,13 @@ class ConvolutionGroupStats(Convolution):
         return y, preactivation, empty_stats(y, y.shape[0] * arguments[-1])
 
     @staticmethod
-    def reference(*arguments: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def reference(*arguments: Any) -> tuple[Any, ...]:
         y, preactivation, _ = reference.convolve(*arguments[:-1])
         variance, mean = torch.var_mean(widened(y).reshape(len(y) * arguments[-1], -1), 1, correction=0)
         return y, preactivation, torch.stack((mean, variance))
 
     @staticmethod
-    def flops(*arguments: Any, out_shape: Any) -> int:  # type: ignore[override]
+    def flops(*arguments: Any, out_shape: Any) -> int:
         return _flops(*arguments[:-1], out_shape=out_shape)
 
     @staticmethod

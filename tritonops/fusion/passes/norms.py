@@ -32,7 +32,7 @@ def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
             continue
         conv.update_kwarg("norm_groups", groups)
         stats, y = (call_after(value, operator.getitem, value, index) for index in (1, 0))
-        value.replace_all_uses_with(y, lambda user, own=(stats, y): user not in own)  # type: ignore[misc]
+        value.replace_all_uses_with(y, lambda user, own=(stats, y): user not in own)
         node.update_kwarg("stats", stats)
 
 
@@ -46,7 +46,7 @@ def skip_autocast_of_norms(graph: fx.Graph) -> None:
             continue
         narrow = getattr(example(arguments(node)["input"]), "dtype", like.dtype)
         if narrow != like.dtype and all(_casts_to(narrow, user, node) for user in node.users):
-            node.target = _without_autocast(node.target)  # type: ignore[arg-type]
+            node.target = _without_autocast(node.target)
 
 
 def _casts_to(dtype: torch.dtype, user: fx.Node, value: fx.Node) -> bool:

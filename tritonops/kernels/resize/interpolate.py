@@ -112,6 +112,7 @@ def interpolate_kernel(
     """A [pixels, channels] tile of the result. Linear modes blend two inputs along each of the RESIZED axes."""
     sizes = decode_sizes(read_sizes, INDEX)
     at = _own_tile(row_sizes, sizes[0], CHANNELS, BLOCK_M, BLOCK_N, INDEX)
+    total = widen(tl.zeros((BLOCK_M, BLOCK_N), x.dtype.element_ty))
     for corner in tl.static_range(len(CORNERS)):
         read, weight = (at.rows[0],), 1
         for axis in tl.static_range(len(RESIZED)):
@@ -123,7 +124,7 @@ def interpolate_kernel(
                     weight *= (fraction if CORNERS[corner][axis] else 1 - fraction)[:, None]
             read += (position,)
         term = widen(load_tile(x, layouts[1], TileIndex(read, at.row_mask, at.columns, at.column_mask), INDEX)) * weight
-        total = term if corner == 0 else total + term  # noqa: F821
+        total = total + term if corner else term  # adding to zero would lose the sign of −0
     if residual is not None:
         total += widen(load_tile(residual, layouts[2], at, INDEX))
     store_tile(y, layouts[0], total, at, INDEX)
