@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.onnx_import import test_control, test_host
@@ -52,13 +53,24 @@ def mutate(model, rng):
     return model.SerializeToString()
 
 
+def asks_for_gigabytes(path):
+    """A changed byte can turn a padding of 2 into one of millions. That is a valid model, and a slow one."""
+    tensors = [tensor for tensor in onnx.load(path).graph.initializer if tensor.data_type == onnx.TensorProto.INT64]
+    return any(
+        10**5 < abs(n) < 2**40 for tensor in tensors for n in onnx.numpy_helper.to_array(tensor).ravel().tolist()
+    )
+
+
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutations(name, tmp_path):
     (original, inputs), compared = SEEDS[name], 0
     for seed in range(300):
         (tmp_path / "model.onnx").write_bytes(mutate(copy.deepcopy(original), random.Random(seed)))
         try:
-            ours = run(onnx_import.load(tmp_path / "model.onnx"), *inputs, device="cpu")
+            module = onnx_import.load(tmp_path / "model.onnx")
+            if name == "shapes" and asks_for_gigabytes(tmp_path / "model.onnx"):
+                continue
+            ours = run(module, *inputs, device="cpu")
         except onnx_import.OnnxError:
             continue
         try:

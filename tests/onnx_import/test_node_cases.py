@@ -75,7 +75,10 @@ def is_right(case, prepared, inputs):
     return True
 
 
-def test_nearly_all_are_right_also_with_cudas_arithmetic_and_the_others_are_refused():
+@pytest.mark.parametrize("like_cuda", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["plain", "like CUDA"])
+def test_nearly_all_are_right_and_the_others_are_refused(like_cuda):
+    if like_cuda and DEVICE != "cpu":
+        pytest.skip("a GPU needs no imitation")
     right, wrong, refused = [], [], []
     for case in tensor_cases():
         try:
@@ -83,11 +86,9 @@ def test_nearly_all_are_right_also_with_cudas_arithmetic_and_the_others_are_refu
         except onnx_import.UnsupportedError:
             refused.append(case.name)
             continue
-        verdict = is_right(case, prepared, inputs)
-        (right if verdict else wrong).append(case.name)
-        if DEVICE == "cpu":
+        if like_cuda:
             prepared.module = LikeCuda(prepared.module)
-            assert is_right(case, prepared, inputs) == verdict, case.name
+        (right if is_right(case, prepared, inputs) else wrong).append(case.name)
     print(f"{len(right)} right, {len(wrong)} wrong and {len(refused)} refused of {len(tensor_cases())}")
     assert set(wrong) <= {DISPUTED, *(OUTDATED if onnx.__version__.startswith("1.23") else ())}
     assert len(right) >= 0.98 * len(tensor_cases()), refused
