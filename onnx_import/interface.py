@@ -21,6 +21,7 @@ class Port(NamedTuple):
     kind: Literal["tensor", "sequence", "optional", "other"]
     element_type: int
     shape: tuple[int | str, ...] | None
+    is_batched: bool = False  # an input whose first axis `dynamic_batch` has freed
 
     @classmethod
     def of(cls, value: ir.Value) -> Port:
@@ -76,6 +77,14 @@ def bind_inputs(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str,
     if missing:
         raise InputError(f"the inputs {missing} are missing; the model has {names}")
     return [*args, *[kwargs.get(name) for name in names[len(args) :]]]
+
+
+def check_batch(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
+    """The first batched input sets the number of samples. A later one may also hold one sample, to be broadcast."""
+    batched = [(port.name, given.shape[0]) for port, given in zip(ports, inputs, strict=True) if port.is_batched]
+    for name, size in batched[1:]:
+        if size != batched[0][1] and size != 1:
+            raise InputError(f"input {name!r} has a batch of {size}, but {batched[0][0]!r} has one of {batched[0][1]}")
 
 
 def check_input(port: Port, given: Any, dtype: torch.dtype | None, device: torch.device) -> None:

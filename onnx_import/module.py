@@ -22,7 +22,7 @@ from tritonops.onnx_import.errors import OnnxError, first_line, printable
 from tritonops.onnx_import.files.parsing import ParsedModel
 from tritonops.onnx_import.files.reading import Source
 from tritonops.onnx_import.files.storage import split_model
-from tritonops.onnx_import.interface import Port, bind_inputs, check_input
+from tritonops.onnx_import.interface import Port, bind_inputs, check_batch, check_input
 from tritonops.onnx_import.layers.finding import LayerSpec, find_layers
 from tritonops.onnx_import.layers.modules import make_layer
 from tritonops.onnx_import.layers.tree import Folder, Holder, Survey, Tree, attach, folder_at
@@ -84,7 +84,7 @@ class OnnxModule(Holder):
 
     def __init__(self, origin: Origin, tensors: Sequence[torch.Tensor], model: ParsedModel) -> None:
         super().__init__()
-        self._onnx_origin, self._onnx_mode, self.training = origin, None, False
+        vars(self).update(_onnx_origin=origin, _onnx_mode=None, training=False)
         self._onnx_options = Options()
         for held, tensor in zip(origin.held, tensors, strict=True):
             attach(self, held.key, tensor)
@@ -134,6 +134,8 @@ class OnnxModule(Holder):
         for port, given in zip(self._onnx_inputs, inputs, strict=True):
             is_new = port.name in self._onnx_stems and isinstance(given, torch.Tensor) and not port.fits(given.shape)
             check_input(current_port(self, port) if is_new else port, given, current_dtype(self, port), device)
+        if self._onnx_origin.dynamic_batch and len(inputs) > 1:
+            check_batch(self._onnx_inputs, inputs)
         program, weights, modes = program_call(self)
         try:
             outputs = _runnable(self, program)(weights, modes, *inputs)
@@ -146,7 +148,6 @@ class OnnxModule(Holder):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self._onnx_mode = mode
         if mode and any(p.dtype == torch.float16 and p.requires_grad for p in self.parameters()):
             warnings.warn(
                 "this model's parameters are float16, in which Adam gives NaN and small updates are lost; "

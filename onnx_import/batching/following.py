@@ -104,7 +104,7 @@ class Batch:
                     value.type, emit.call(samples.join_samples, self.listed(emit, value), axis, port.name)
                 )
         freed = [
-            port if value.batch_axis is None else _freed(port, 0)
+            port if value.batch_axis is None else _freed(port, 0)._replace(is_batched=True)
             for port, value in zip(inputs, self._inputs, strict=True)
         ]
         return tuple(freed), tuple(map(_freed, outputs, axes))

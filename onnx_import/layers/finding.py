@@ -15,6 +15,7 @@ from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Path, key_path
 
 SLOTS = ("weight", "bias", "running_mean", "running_var")
+SETTINGS = ("stride", "padding", "dilation", "groups", "transposed", "eps", "momentum", "affine")
 _PLAIN = ("INT", "INTS", "FLOAT", "STRING")
 
 
@@ -161,8 +162,9 @@ def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
         is_per_channel = len(sizes) == 1 and found.settings.get("spatial", 1)
         return found if is_per_channel and {"running_mean", "running_var"} <= found.sources.keys() else None
     if node.op_type in ("LayerNormalization", "RMSNormalization"):  # their weights may also be broadcast
-        axis = found.settings.get("axis", -1)
-        return found if 1 not in sizes and (axis >= 0 or len(sizes) == -axis) else None
+        axis, shape = found.settings.get("axis", -1), getattr(node.inputs[0], "shape", None)
+        axes = -axis if axis < 0 else None if shape is None else len(shape) - axis
+        return found if 1 not in sizes and len(sizes) == axes else None
     return found if node.op_type != "GroupNormalization" or weights.model.opsets[""] >= 21 else None
 
 
@@ -234,8 +236,7 @@ class _Places:
 
 def _may_keep(slot: str, name: str) -> bool:
     """Whether a layer can hold the tensor for `slot` under `name`, without hiding an attribute of its own."""
-    words = ("stride", "padding", "dilation", "groups", "transposed", "eps", "momentum", "affine")
-    return name == slot or name not in (*SLOTS, *words)
+    return name == slot or name not in (*SLOTS, *SETTINGS)
 
 
 def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[[str, int], bool]) -> list[LayerSpec]:

@@ -63,9 +63,9 @@ class Layer(nn.Module):
             self.__dict__.pop(name, None)
             self._parameters[name] = None
             return
-        super().__setattr__(name, value)
         if goes_home:
-            self.__dict__["_onnx_borrowed"] = self._onnx_borrowed - {name}
+            self._onnx_root._onnx_tree.release(self)
+        super().__setattr__(name, value)
         self._onnx_note(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from tritonops.nn._hooks import GLOBAL_HOOKS
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.layers.finding import LayerSpec
+from tritonops.onnx_import.layers.finding import SETTINGS, SLOTS, LayerSpec
 from tritonops.onnx_import.layers.modules import LAYER_CLASSES, Layer, Linear, parameters_with_borrowed, stamp_of
 
 # Pre-hooks that only compute a weight from other parameters.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+# Whoever puts one of these in a place means it to be called: its tensors alone do not say what it computes.
+_TORCH_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
 
 
 def current_tensor(owner: nn.Module, name: str) -> Any:
@@ -30,25 +34,29 @@ def current_tensor(owner: nn.Module, name: str) -> Any:
 
 
 class Holder(nn.Module):
-    """A module above imported layers, which notices when one is replaced."""
+    """A module above imported layers, which notices when one is replaced, or is given what the graph never reads."""
+
+    _onnx_deleted: frozenset[str] = frozenset()  # names that the graph reads again once they are assigned
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) or name in SETTINGS or (name in SLOTS and isinstance(value, nn.Parameter)):
+            self._onnx_warn_if_new(name)
         if value is None or isinstance(value, nn.Module):
             _replace(self, name, value)
         super().__setattr__(name, value)
+        if name == "training" and "_onnx_mode" in vars(self):  # Lightning restores a mode without calling `train`
+            self._onnx_mode = value
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._onnx_warn_if_new(name)
         _replace(self, name, module)
         super().add_module(name, module)
 
-
-_ADVICE = "Use a layer inside it, or load(..., outputs=[...]) for an inner value"
-
-
-class Folder(Holder):
-    """A prefix that several names share, such as `layer1`. The graph does not tell where that block begins."""
-
-    parameters = parameters_with_borrowed
+    def __delattr__(self, name: str) -> None:
+        if isinstance(self._modules.get(name), Layer):
+            _replace(self, name, None)
+        super().__delattr__(name)
+        self._onnx_deleted |= {name}
 
     def _onnx_name(self, index: int) -> str:
         """As in the `nn.Sequential` that it was, whose modules without weights are gone."""
@@ -65,6 +73,23 @@ class Folder(Holder):
 
     __iter__ = None
 
+    def _onnx_warn_if_new(self, name: str) -> None:
+        """In the model that was exported, the name may have been a layer's that the file has folded or renamed."""
+        if not (hasattr(self, name) or name in self._onnx_deleted or name.startswith(("_onnx_", "parametrizations"))):
+            layers = [key for key, part in self.named_modules() if isinstance(part, Layer)]
+            hint = f"Its layers are {[*layers[:3], '...', *layers[-3:]] if len(layers) > 7 else layers}"
+            text = f"the imported graph has no {name!r} here, so this has no effect on what it computes or saves"
+            warnings.warn(f"{text}. {hint}" if layers else text, stacklevel=3)
+
+
+_ADVICE = "Use a layer inside it, or load(..., outputs=[...]) for an inner value"
+
+
+class Folder(Holder):
+    """A prefix that several names share, such as `layer1`. The graph does not tell where that block begins."""
+
+    parameters = parameters_with_borrowed
+
     def _onnx_warn(self, hook: Any) -> Any:
         if not isinstance(hook, WEIGHT_HOOKS):
             text = f"this submodule only groups {[*self._modules, *self._parameters]}, so its hooks never run"
@@ -76,6 +101,9 @@ class Folder(Holder):
 
     def register_forward_hook(self, hook: Any, **options: Any) -> Any:
         return super().register_forward_hook(self._onnx_warn(hook), **options)
+
+    def register_backward_hook(self, hook: Any) -> Any:
+        return super().register_backward_hook(self._onnx_warn(hook))
 
     def register_full_backward_pre_hook(self, hook: Any, prepend: bool = False) -> Any:
         return super().register_full_backward_pre_hook(self._onnx_warn(hook), prepend)
@@ -109,7 +137,16 @@ def _check_folder(name: str, old: Folder, new: nn.Module | None) -> None:
         parts += [
             f"{key}.{leaf}".lstrip(".") for leaf in (*part._parameters, *part._buffers) if isinstance(part, Folder)
         ]
-    has = set() if new is None else {*dict(new.named_modules(remove_duplicate=False)), *new.state_dict()}
+    arriving = {} if new is None else dict(new.named_modules(remove_duplicate=False))
+    for key, part in old.named_modules():
+        held = [*part._parameters, *part._buffers]
+        if isinstance(part, Folder) and held and isinstance(arriving.get(key), _TORCH_LAYERS):
+            place, kind = f"{name}.{key}".rstrip("."), type(arriving[key]).__name__
+            raise OnnxError(
+                f"{place!r} is no layer, but only holds {held}, so a {kind} in its place would never be called. "
+                "Assign new Parameters to it, or cut the graph before it with load(..., outputs=[...])"
+            )
+    has = set() if new is None else {*arriving, *new.state_dict()}
     text = f"{name!r} is no layer, but only groups {[f'{name}.{part}' for part in parts[:4]]}{'...' * (len(parts) > 4)}"
     if not has.issuperset(parts):
         raise OnnxError(f"{text}, so it cannot be replaced by a {type(new).__name__}. {_ADVICE}")
@@ -197,6 +234,8 @@ class Tree:
         self.layers = [self._number(spec.key) for spec in specs]
         self._stamps = [(index, self.layers[index], stamp_of(spec)) for index, spec in enumerate(specs)]
         self._norms = [self._number(spec.key) for spec in specs if spec.op_type == "BatchNormalization"]
+        owners = (key.removesuffix(".running_mean") for key in keys if key and key.endswith(".running_mean"))
+        self._unlayered = {key: self._number(key) for key in sorted({*owners} - {*self.layer_keys})}
 
     def _number(self, key: str) -> int:
         if key not in self._numbers:
@@ -220,6 +259,11 @@ class Tree:
         owner, name = self.home(root, index)
         return current_tensor(owner, name)
 
+    @staticmethod
+    def release(layer: Layer) -> None:
+        """Give a layer the tensors that it borrows, so that one of them can be removed."""
+        _take_tensors(layer, leaves=True)
+
     def survey(self, root: Any) -> Survey:
         modules = [root]
         try:
@@ -237,6 +281,12 @@ class Tree:
             hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
             if hooks or state["_backward_pre_hooks"] or state["_onnx_changed"] or state["_onnx_stamp"] != stamp:
                 opened.append(index)
+        for key, number in self._unlayered.items():
+            if modules[number].training != root.training:
+                raise OnnxError(
+                    f"{key!r} is no layer, but only holds a batch norm's tensors, so it cannot have a mode of its own. "
+                    "Call train() or eval() on the whole model, which has gradients in either mode"
+                )
         modes = [getattr(modules[number], "_onnx_mode", None) for number in self._norms]
         return Survey(modules, tuple(opened), (root._onnx_mode, *modes))
 

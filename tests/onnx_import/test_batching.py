@@ -245,3 +245,9 @@ def test_random_graphs_fixed_at_two_are_right_or_refused(seeds):
         assert_same(run(module, x), [np.concatenate([first, np.split(second, 2, axis)[0]], axis)])
         accepted += 1
     assert accepted > 5
+
+
+def test_inputs_must_agree_on_the_number_of_samples():
+    text = "(float[1, 3] a, float[1, 3] b) => (float[1, 3] y, float[1, 1] z) { y = Relu (a)  z = ReduceMean (b) }"
+    with pytest.raises(onnx_import.InputError, match="'b' has a batch of 4, but 'a' has one of 2"):
+        run(load(parse(text), dynamic_batch=True), floats(2, 3), floats(4, 3))

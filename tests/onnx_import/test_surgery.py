@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import OrderedDict
 
+import numpy as np
 import onnx
 import pytest
 import safetensors.torch
@@ -380,6 +381,98 @@ def test_a_group_of_layers_says_that_it_is_never_called():
     with pytest.warns(UserWarning, match="not its forward"):
         module.head = nn.Sequential(nn.Dropout(), nn.Linear(4, 3)).to(DEVICE)
     assert run(module, X)[0].shape == (4, 3)
+
+
+def test_a_sequential_model_is_indexed():
+    module = load(renamed(Pair("named").file, **{"fc.weight": "5.weight", "fc.bias": "5.bias"}))
+    module[-1] = nn.Linear(module[5].in_features, 2).to(DEVICE)
+    assert run(module, X)[0].shape == (4, 2)
+
+
+NO_LAYERS = {
+    "fused": 'y = com.microsoft.FusedGemm <activation = "Relu"> (x, w, b)',
+    "cast": "wide = Cast <to = 1> (w)  y = Gemm (x, wide, b)",
+    "fake quantized": "q = QuantizeLinear (w, step)  d = DequantizeLinear (q, step)  y = Gemm (x, d, b)",
+    "integer matrix": "d = DequantizeLinear (integers, step)  h = MatMul (x, d)  y = Add (h, b)",
+}
+
+
+def no_layer(kind):
+    arrays = {"w": floats(3, 3), "b": floats(3), "step": np.float32(0.1), "integers": np.eye(3, dtype=np.int8)}
+    model = parse(f"(float[N, 3] x) => (float[N, 3] y) {{ {NO_LAYERS[kind]} }}", **arrays)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return load(renamed(model, w="head.fc.weight", b="head.fc.bias"))
+
+
+@pytest.mark.parametrize("kind", NO_LAYERS)
+def test_what_only_looks_like_a_layer_is_not_replaced_by_one(kind):
+    module, x = no_layer(kind), floats(2, 3)
+    before = run(module, x)
+    for owner, name, new in (
+        (module.head, "fc", nn.Linear(3, 3)),
+        (module, "head", nn.ModuleDict({"fc": nn.Linear(3, 3)})),
+    ):
+        with pytest.raises(onnx_import.OnnxError, match=r"fc' is no layer.*Linear in its place would never be called"):
+            setattr(owner, name, new)
+    assert_same(run(module, x), before, 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_only_looks_like_a_layer_takes_pruning_and_new_parameters(tmp_path):
+    module, x = no_layer("fused"), floats(2, 3)
+    prune.remove(prune.l1_unstructured(module.head.fc, "weight", 0.5), "weight")
+    nn.utils.parametrize.remove_parametrizations(parametrizations.weight_norm(module.head.fc), "weight")
+    module.head.fc.weight, module.head.fc.bias = nn.Parameter(tensor(floats(3, 5))), nn.Parameter(tensor(floats(5)))
+    for results in (run(module, x), saved_results(module, tmp_path, x)):
+        assert_same(results, [np.maximum(x @ floats(3, 5) + floats(5), 0)])
+
+
+def test_what_the_graph_never_reads_is_warned_of():
+    module, quantized = Pair("folded").model, no_layer("integer matrix").head.fc
+    for owner, name, value, hint in [
+        (module, "maxpool", nn.Identity(), r".*\['fc', 'bn', 'first'\]"),
+        (quantized, "weight", nn.Parameter(torch.ones(3, 3)), ""),
+        (quantized, "stride", 2, ""),
+    ]:
+        with pytest.warns(UserWarning, match=f"no {name!r} here.*no effect{hint}"):
+            setattr(owner, name, value)
+    with pytest.warns(UserWarning, match="no 'softmax' here"):
+        module.add_module("softmax", nn.Softmax(1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_removed_leaves_no_parameter_behind(tmp_path):
+    pair = Pair("folded")
+    del pair.model.fc
+    pair.model.fc = copy.deepcopy(pair.plain.fc)
+    pair.step()
+    pair = Pair("unnamed")
+    for layer in pair.layers(2):
+        layer.bias = None
+    pair.step()
+    pair.assert_alike(tmp_path)
+
+
+def test_a_batch_norm_that_is_no_layer_refuses_a_mode_of_its_own():
+    text = "(float[N, 3] x) => (float[N, 3] y) { c = Cast <to = 1> (s)  y = BatchNormalization (x, c, t, m, v) }"
+    model = parse(text, **{name: floats(3, seed=seed) ** 2 for seed, name in enumerate("stmv")})
+    module = load(renamed(model, **KEYS)).train()
+    run(module, floats(2, 3))
+    module.bn.eval()
+    with pytest.raises(onnx_import.OnnxError, match=r"'bn' is no layer.*mode of its own"):
+        run(module, floats(2, 3))
+
+
+def test_a_layer_norm_whose_weight_is_broadcast_is_no_layer():
+    model = parse("(float[2, 4, 5] x) => (float[] y) { y = LayerNormalization <axis = 1> (x, w) }", w=floats(5))
+    assert not any(isinstance(part, nn.LayerNorm) for part in load(model).modules())
+
+
+def test_dropout_follows_a_mode_that_is_restored_as_lightning_does():
+    module = load(parse("(float[N] x) => (float[N] y) { y = Dropout (x) }")).eval()
+    for part in module.modules():
+        part.training = True
+    assert not run(module, np.ones(100, np.float32))[0].all()
 
 
 def test_outputs_cut_the_graph(tmp_path):
