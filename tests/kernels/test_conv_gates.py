@@ -44,6 +44,12 @@ def test_channels_that_are_odd_multiples_of_64_fail_only_the_gate_for_waste():
 
 
 @pytest.mark.slow
+def test_an_unsplit_wgrad_into_a_channels_first_weight_does_not_spill():
+    row = Row("unseen", "", 2, 640, 320, (8, 8, 8), (3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1))
+    assert_passes(row, "wgrad", HEADLINE._replace(channels_last=False))
+
+
+@pytest.mark.slow
 def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
     assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
 

@@ -107,10 +107,11 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
         packing = PixelPairs.of(conv, False) or packing
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
-    config = _choose(dense, wgrad_pointers.configs(dense), wgrad_tma.configs(dense), Work(dense.bytes, size))
+    output, rewritten = packing.weight_gradient(output)
+    by_tma = wgrad_tma.configs(dense, narrow_stores=not rewritten and output.y.strides[-1] != 1)
+    config = _choose(dense, wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
     plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma.plan, dense, config)
     repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
-    output, rewritten = packing.weight_gradient(output)
     return plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, repacks, rewritten).doing(
         conv.flops, config
     )

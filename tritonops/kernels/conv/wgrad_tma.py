@@ -137,7 +137,8 @@ def _tiles(conv: ConvProblem) -> list[GemmTile]:
     return tiling.fitting(conv.arithmetic, tiles)
 
 
-def configs(conv: ConvProblem) -> list[GemmConfig]:
+def configs(conv: ConvProblem, narrow_stores: bool) -> list[GemmConfig]:
+    """With `narrow_stores` each element of dw needs an address of its own, and 128 of those spill."""
     # Both operands are transposed blocks, which tensor cores read only of 16-bit types.
     if conv.arithmetic.itemsize != 2 or not (
         tma.is_describable(conv, conv.x_sizes, conv.pitch(conv.channels), conv.axes())
@@ -148,7 +149,8 @@ def configs(conv: ConvProblem) -> list[GemmConfig]:
     sizes = (conv.batch, *conv.y_sizes)
     box = min(tma.snug_shapes(conv, sizes, 64), key=lambda shape: math.prod(tma.box_counts(sizes, shape)))
     steps = math.prod(tma.box_counts(sizes, box))
-    return [GemmConfig(tile, math.prod(_programs(conv, tile)), steps, box) for tile in _tiles(conv)]
+    found = [GemmConfig(tile, math.prod(_programs(conv, tile)), steps, box) for tile in _tiles(conv)]
+    return [each._replace(must_split=narrow_stores and each.tile.per_thread >= 128 * each.tile.dots) for each in found]
 
 
 def _programs(conv: ConvProblem, tile: GemmTile) -> tuple[int, ...]:

@@ -100,6 +100,7 @@ class GemmConfig(NamedTuple):
     splits: int = 1
     scatter: float = 1  # the bytes of the sectors that its stores touch, over those of one tile
     may_split: bool = True
+    must_split: bool = False
     cycles: float = 0  # estimated
 
     @property
@@ -195,7 +196,8 @@ def row_cycles(arithmetic: Arithmetic, columns: int, length: float) -> float:
 
 def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) -> Iterator[GemmConfig]:
     """The config itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
-    yield config
+    if not config.must_split:
+        yield config
     slots = arithmetic.target.multiprocessors
     if config.tiles >= 2 * slots or not config.may_split:
         return
