@@ -114,7 +114,7 @@ def _short_name(name: str, target: object) -> str:
 
 def failing_node(program: fx.GraphModule, error: BaseException) -> str:
     """The ONNX node in whose calls `error` was raised; empty if it cannot be told."""
-    parts = program.staged.parts if "staged" in vars(program) else []  # type: ignore[union-attr]
+    parts = getattr(vars(program).get("staged"), "parts", [])
     graphs = {type(m).forward.__code__: m for m in (*program.modules(), *parts) if isinstance(m, fx.GraphModule)}
     origin = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
