@@ -74,7 +74,7 @@ class NormTile:
 class EncodedSide(NamedTuple):
     """A `Side` as a kernel takes it. It has `vectors` × WIDTH entries."""
 
-    vectors: int
+    vectors: Any
     WIDTH: Any
     divisors: tuple[Any, ...]
 

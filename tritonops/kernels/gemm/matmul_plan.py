@@ -147,8 +147,8 @@ def _plan_main(
     forms, programs, stages = ("pointer", "pointer"), config.tiles, None
     descriptors: tuple[tuple[TmaDescriptor, ...], tuple[TmaDescriptor, ...]] = ((), ())
     if config.box is not None:
-        forms, (left, right) = zip(_descriptor(a, (tile.m, tile.k)), _descriptor(b, (tile.k, tile.n)), strict=True)
-        descriptors = (left,), (right,)
+        (a_form, left), (b_form, right) = _descriptor(a, (tile.m, tile.k)), _descriptor(b, (tile.k, tile.n))
+        forms, descriptors = (a_form, b_form), ((left,), (right,))
         # A persistent program stores its result through shared memory while the pipeline still holds its own.
         pipeline, room = 3 * tile.loaded * arithmetic.itemsize, arithmetic.target.shared_memory - 2048
         fits = pipeline + tile.area * output.y.dtype.itemsize <= room and output.only_stores
