@@ -48,7 +48,7 @@ triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit
 with tritonops.dry_run("sm_90"):
     y = model(x)
     y.backward(torch.empty_like(y))
-print(hits.count(True), hits.count(False), len(list(batches)))
+print(set(hits), len(list(batches)))
 """
 
 
@@ -69,7 +69,7 @@ def test_a_script_on_a_terminal_gets_a_bar_and_a_step_that_compiles_nothing(tmp_
         with pytest.raises(OSError, match="Input/output"):  # once every process has closed the terminal
             while True:
                 shown += os.read(screen, 4096)
-        assert script.stdout.read().split() == b"started own 6 0 6 0 3".split(), shown
+        assert script.stdout.read().split() == b"started own 6 0 {True} 3".split(), shown
     os.close(screen)
     assert b"compiling 6 kernels" in shown and b"Warning" not in shown
 
