@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
-import importlib.util
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -168,8 +168,8 @@ def _discriminator(_: Any, toy: bool) -> nn.Module:
     return nn.Sequential(*layers, nn.utils.spectral_norm(nn.Conv2d(widths[-1], 1, 4)))
 
 
-def _yolo(name: str, ultralytics: Any, toy: bool) -> nn.Module:
-    return ultralytics.nn.tasks.DetectionModel(f"{name}.yaml", verbose=False)
+def _yolo(name: str, tasks: Any, toy: bool) -> nn.Module:
+    return tasks.DetectionModel(f"{name}.yaml", verbose=False)
 
 
 def _smp_unet(smp: Any, toy: bool) -> nn.Module:
@@ -206,6 +206,7 @@ class Model(NamedTuple):
     toy_shape: Ints
 
     def build(self, toy: bool = False) -> nn.Module:
+        os.environ.setdefault("YOLO_OFFLINE", "true")  # or importing ultralytics would look for a network
         return self.builder(importlib.import_module(self.library), toy)
 
 
@@ -223,8 +224,8 @@ MODELS = {
     "Wav2Vec2 base": Model("transformers", _wav2vec2, (8, 80000), (2, 2000)),
     "HiFi-GAN": Model("torch", HifiGan, (16, 80, 32), (2, 80, 8)),
     "DCGAN discriminator": Model("torch", _discriminator, (128, 3, 64, 64), (2, 3, 8, 8)),
-    "YOLOv8n": Model("ultralytics", functools.partial(_yolo, "yolov8n"), *_YOLO),
-    "YOLO11n": Model("ultralytics", functools.partial(_yolo, "yolo11n"), *_YOLO),
+    "YOLOv8n": Model("ultralytics.nn.tasks", functools.partial(_yolo, "yolov8n"), *_YOLO),
+    "YOLO11n": Model("ultralytics.nn.tasks", functools.partial(_yolo, "yolo11n"), *_YOLO),
     "smp U-Net": Model("segmentation_models_pytorch", _smp_unet, (16, 3, 256, 256), (2, 3, 16, 16)),
     "ResNet-50": Model("torchvision", _resnet50, *_IMAGENET),
     "ConvNeXt-T": Model("torchvision", _convnext, *_IMAGENET),
@@ -239,7 +240,7 @@ def _under_autocast(model: nn.Module, x: Tensor) -> Any:
 
 
 def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
-    """Inference is frozen. Dropout and stochastic depth are off where values are compared, as the masks would differ."""
+    """Inference is frozen. Random layers are off where values are compared, as their masks would differ."""
     model = MODELS[name].build(toy).to(make.device).train(training)
     for module in model.modules() if make.values else ():
         if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":

@@ -39,8 +39,16 @@ def tensor_forms(tensors: Sequence[Tensor]) -> Hashable:
     return tuple([(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % 16) for t in tensors])
 
 
+def is_watched() -> bool:
+    """By a dispatch mode, such as the one that counts PyTorch's kernels."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def planning_state() -> Hashable | None:
     """None while plans are being tuned, which takes real launches."""
     settings, mode = planning_settings(), modes.modes[-1] if modes.modes else None
-    is_watched = torch._C._len_torch_dispatch_stack() > 0
-    return settings and (settings, is_watched, mode and (mode.target, mode.poison, mode.fill_in, mode.compiles))
+    return settings and (
+        settings,
+        is_watched(),
+        mode and (mode.target, mode.poison, mode.fill_in, mode.is_dry, mode.compiles),
+    )

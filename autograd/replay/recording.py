@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tritonops.autograd.common.operator import is_plain_call
-from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms, unflatten
+from tritonops.autograd.replay.forms import Form, flatten, is_watched, planning_state, tensor_forms, unflatten
 from tritonops.runtime import Target, cuda_graphs, modes, target_for
 from tritonops.runtime.rehearsal import Unrehearsable
 from tritonops.runtime.tape import (
@@ -32,6 +32,7 @@ from tritonops.runtime.tape import (
     launches_of,
     merge_copies,
     split_off_constants,
+    without_gemms,
 )
 
 Tensor = torch.Tensor
@@ -62,7 +63,7 @@ def compiles(target: Target | None) -> bool:
 
 
 def _program(target: Target | None, tape: Tape) -> Program:
-    tape = merge_copies(tape)
+    tape = merge_copies(without_gemms(tape) if modes.modes and modes.modes[-1].is_dry and not is_watched() else tape)
     compile_ahead(target, lambda: launches_of(tape))
     return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
 

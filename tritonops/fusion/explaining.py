@@ -20,6 +20,7 @@ from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch
 from tritonops.fusion.graph.nodes import is_ours, name_of, steps
 from tritonops.fusion.optimized import optimize, unoptimized
 from tritonops.fusion.passes.chains import is_chain
+from tritonops.fusion.passes.delegation import REASONS
 from tritonops.fusion.running import runner_of
 from tritonops.fusion.staging import FusedGraph, observers
 from tritonops.runtime.modes import record
@@ -137,8 +138,11 @@ def _where(node: fx.Node) -> str:
 def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
     where, names = _where(node), steps(node)
     reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
-    apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node) == "block"]
-    if is_chain(node) and not kernels:
+    apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node).endswith("block")]
+    if node.target in REASONS and not any(kernel.startswith(("matmul", "conv")) for kernel in kernels):
+        yield NotFused(where, names[0], REASONS[node.target])
+        yield from [Fused(where, tuple(names[1:]))] if kernels - {"cast"} else []
+    elif is_chain(node) and not kernels:
         reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, since autocast may cast them")
     elif apart:
         yield from (Fused(where, tuple(names[a:b])) for a, b in itertools.pairwise([0, *apart, len(names)]))

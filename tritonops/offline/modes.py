@@ -88,7 +88,9 @@ def dry_run(target: str | Target, compile: bool = True) -> contextlib.AbstractCo
     chip = dataclasses.replace(target, device="cpu") if isinstance(target, Target) else named_target("dry_run", target)
     if compile and triton.knobs.runtime.interpret:
         raise RuntimeError("dry_run: Triton cannot compile while TRITON_INTERPRET is set; unset it")
-    return entered(Mode(chip, functools.partial(_compile_only, chip) if compile else _plan_only, compiles=compile))
+    return entered(
+        Mode(chip, functools.partial(_compile_only, chip) if compile else _plan_only, is_dry=True, compiles=compile)
+    )
 
 
 if triton.knobs.runtime.interpret:

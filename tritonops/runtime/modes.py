@@ -25,6 +25,7 @@ class Mode:
     execute: Callable[[Plan, tuple[Any, ...]], Launch]
     poison: bool = False  # fill fresh tensors with rubbish, so that an element that is never written shows
     fill_in: Callable[..., None] | None = None  # (op's definition, results, arguments), for a mode that runs no kernel
+    is_dry: bool = False  # results need no values
     compiles: bool = False  # each launch compiles its kernel, so a step is worth compiling ahead
 
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import flop_registry
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.geometry import Ints, span
@@ -175,6 +177,15 @@ def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape,
     kept = list(dict.fromkeys(view.buffer for step in always for view in step.views if view.buffer in made))
     sources = [buffer for buffer in tape.inputs if buffer in read]
     return Tape(sources, once, [buffer.whole for buffer in kept]), Tape(tape.inputs + kept, always, tape.results)
+
+
+def without_gemms(tape: Tape) -> Tape:
+    """For a dry run, where a product that is left to PyTorch only allocates its result, as ours do."""
+    is_gemm = [getattr(step.function, "overloadpacket", None) in flop_registry for step in tape.steps]
+    for step in itertools.compress(tape.steps, is_gemm):
+        for buffer in filter(None, step.results):
+            buffer.is_allocated = True
+    return tape._replace(steps=[step for step, skip in zip(tape.steps, is_gemm, strict=True) if not skip])
 
 
 def merge_copies(tape: Tape) -> Tape:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -48,8 +48,17 @@ def is_unknown(node: fx.Node) -> bool:
 
 
 def eras(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Nodes of one era have no unknown call between them, so they run under the same modes."""
-    return dict(zip(graph.nodes, itertools.accumulate(map(int, map(is_unknown, graph.nodes))), strict=True))
+    """Nodes of one era run under the same modes: between them is no unknown call, but a whole `no_grad` block."""
+    suspended: Any = None  # the era before a switch of gradients, and what that switch was given
+    found, era = {}, 0
+    for place, node in enumerate(graph.nodes):
+        is_switch = node.target is torch._C._set_grad_enabled
+        if is_switch and suspended and suspended[1] != node.args:
+            era, suspended = suspended[0], None
+        elif is_unknown(node):
+            era, suspended = place + 1, (era, node.args) if is_switch else None
+        found[node] = era
+    return found
 
 
 def is_in_place(node: fx.Node) -> bool:
@@ -71,7 +80,8 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         return node.all_input_nodes[1:]
     if name in _WITH_STATISTICS and (named.get("training") or named.get("use_input_stats")):
         return nodes_in((named["running_mean"], named["running_var"]))
-    if name == "block" and (norm := named["norm"]) and (isinstance(norm, fx.Node) or norm.training):
+    norm = named["norm"] if name == "block" else named["tail"][0] if name == "channels_first_block" else None
+    if norm and (isinstance(norm, fx.Node) or norm.training):
         return nodes_in(norm if isinstance(norm, fx.Node) else (norm.running_mean, norm.running_var, norm.batches))
     if name == "joined":
         norms = [part.norm for part in named["branches"] if isinstance(part, Branch) and isinstance(part.norm, Norm)]

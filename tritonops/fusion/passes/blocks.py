@@ -9,7 +9,7 @@ from torch import fx
 
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
-from tritonops.fusion.graph.effects import Effects, is_in_place
+from tritonops.fusion.graph.effects import Effects, eras, is_in_place
 from tritonops.fusion.graph.nodes import (
     arguments,
     become,
@@ -144,6 +144,23 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
             become(user, block, *grown, **node.kwargs)
             user.meta["product_dtype"] = node.meta.get("product_dtype")
             effects.absorb(user, [node])
+
+
+def share_casts(graph: fx.Graph, effects: Effects) -> None:
+    """Under autocast, each product would cast its float32 input anew, as the query, key and value layers do."""
+    era = eras(graph)
+    for node in list(graph.nodes):
+        products = [user for user in sorted(node.users) if (found := block_of(user)) and found.product]
+        products = [user for user in products if user.args[0] is node and example(user) is not None]
+        dtypes, like = {user.meta["example_value"].dtype for user in products}, example(node)
+        if len(products) < 2 or len(dtypes) > 1 or like is None or like.dtype in dtypes or effects.is_written(node):
+            continue
+        if len({era[user] for user in products}) == 1:
+            with graph.inserting_before(products[0]):
+                cast = graph.call_method("to", (node, *dtypes))
+            cast.meta["example_value"] = like.to(*dtypes)
+            for user in products:
+                user.update_arg(0, cast)
 
 
 def activate_norms(graph: fx.Graph, effects: Effects) -> None:

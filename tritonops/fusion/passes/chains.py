@@ -80,6 +80,7 @@ def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
         if not (torch.compiler.is_compiling() or refusals) and _EAGER_TYPES.issuperset(map(type, operands)):
             on_gpu = any(isinstance(operand, Tensor) and operand.is_cuda for operand in operands)
             is_cast = follows_autocast and torch.is_autocast_enabled("cuda" if on_gpu else "cpu")
+            is_cast = is_cast and any(getattr(operand, "itemsize", 0) == 2 for operand in operands)  # it only widens
             if (on_gpu or modes.modes) and not is_cast:
                 try:
                     return kernel(*operands)

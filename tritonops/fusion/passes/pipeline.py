@@ -6,8 +6,9 @@ from torch import fx
 
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.passes.backward import chain_gradients, join_branches, note_results_reached, spell_out_branches
-from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, start_blocks
+from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
+from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
@@ -27,6 +28,7 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     remove_writes(graph)
     start_blocks(graph)
     fold_scales(graph, inference)
+    share_casts(graph, Effects(graph))
 
     effects = Effects(graph, partial and not inference)
     name_activations(graph, effects)
@@ -44,4 +46,5 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     chain_gradients(graph, Effects(graph))
     skip_autocast_of_norms(graph)
     measure_in_convolutions(graph, Effects(graph))
+    delegate_plain_layers(graph)
     spell_out_branches(graph)

@@ -1,0 +1,76 @@
+"""Leaves to PyTorch the layers that our kernels would not improve. Each decides at the call, for a real target."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from tritonops.autograd import matmuls
+from tritonops.autograd.blocks import ConvLayer, LinearLayer, block
+from tritonops.autograd.common.arguments import needs_gradient
+from tritonops.autograd.common.operator import is_plain_call
+from tritonops.autograd.common.weights import prepared
+from tritonops.fusion.graph.nodes import become, nodes_in
+from tritonops.fusion.passes.blocks import block_of
+from tritonops.runtime import target_for
+
+_LARGE = 2**19  # elements. For a smaller input, a launch costs more than its bytes do.
+
+
+def _may_delegate(*tensors: Any) -> bool:
+    if not is_plain_call(tensors) or not all(each is None or each.is_floating_point() for each in tensors):
+        return False
+    target = target_for(tensors[0])
+    return target is not None and not target.is_interpreter
+
+
+def plain_linear(input: Tensor, layer: LinearLayer) -> Tensor:
+    return F.linear(input, *map(prepared, layer)) if _may_delegate(input, *layer) else block(input, layer)
+
+
+def plain_matmul(input: Tensor, other: Tensor) -> Tensor:
+    return torch.matmul(input, other) if _may_delegate(input, other) else matmuls.matmul(input, other)
+
+
+def channels_first_block(input: Tensor, conv: ConvLayer, *tail: Any) -> Tensor:
+    """Our GEMMs read channels-last operands. Count the passes that repack them against those that the epilogue saves."""
+    is_large = input.numel() >= _LARGE and input.ndim == conv.weight.ndim and input.is_contiguous()
+    if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
+        x, step = input.numel(), math.prod(conv.stride) if isinstance(conv.stride, (tuple, list)) else conv.stride
+        y = x // conv.weight.shape[1] * len(conv.weight) // step  # near enough
+        repacks = 4 * x + 2 * y if needs_gradient(conv.weight) else 2 * x
+        if repacks > 2 * y * any(part is not None for part in tail[:3]):
+            convolve = getattr(F, f"conv{input.ndim - 2}d")
+            return block(convolve(input, prepared(conv.weight), prepared(conv.bias), *conv[2:6]), None, *tail)
+    return block(input, conv, *tail)
+
+
+def delegate_plain_layers(graph: fx.Graph) -> None:
+    """This comes after the backward is fused, since a product that takes part in that has something to fuse."""
+    for node in graph.nodes:
+        found = block_of(node)
+        if node.target is matmuls.matmul and len(node.args) == 2 and not node.kwargs:
+            become(node, plain_matmul, *node.args)
+        elif found is None or any(node.kwargs.values()) or getattr(found.input, "kwargs", {}).get("defer_backward"):
+            continue
+        elif isinstance(found.product, LinearLayer) and found[2:5] == (None, None, None):
+            become(node, plain_linear, found.input, found.product)
+        elif isinstance(found.product, ConvLayer) and _is_pytorchs_too(found.product):
+            become(node, channels_first_block, *found)
+
+
+def _is_pytorchs_too(conv: Any) -> bool:
+    sides = conv.padding if isinstance(conv.padding, (tuple, list)) else [conv.padding]
+    is_even = not nodes_in(conv[2:]) and all(isinstance(side, int) for side in sides)
+    like = conv.weight.meta.get("example_value")
+    return is_even and conv[5:8] == (1, "zeros", False) and getattr(like, "ndim", 0) in (3, 4, 5)
+
+
+# What `explain` says where one of these has launched no GEMM of ours.
+_CUBLAS = "it has nothing to fuse but a bias, so it stays with cuBLAS"
+REASONS = {plain_linear: _CUBLAS, plain_matmul: _CUBLAS}
+REASONS[channels_first_block] = "its input and result are channels-first, and repacking costs more than fusing saves"
