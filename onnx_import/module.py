@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tritonops.autograd.replay.recording import Options
+from tritonops.autograd.replay.freezing import Options
 from tritonops.fusion.staging import FusedGraph
 from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build

@@ -29,7 +29,7 @@ _NONE = EpilogueArguments()
 @exported_as(exporting.convolve)
 def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments = _NONE) -> Any:
     if epilogue is _NONE and (stage := _stage_of(op, rank, input, layer)):
-        return stage((input, layer.weight) if layer.bias is None else (input, layer.weight, layer.bias))
+        return stage((layer.weight,), layer.bias, input)
     return _convolve_op_by_op(op, rank, input, layer, epilogue)
 
 
@@ -45,11 +45,11 @@ def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Sta
         return None
     options = layer[2:]
 
-    def function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def function(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         return _convolve_op_by_op(op, rank, input, ConvLayer(weight, bias, *options), _NONE)
 
     is_on_kernels = input.is_cuda or modes.modes
-    key = op, input.shape, layer.weight.shape, layer.bias is None, repr(options)
+    key = op, input.shape, layer.weight.shape, repr(options)
     return stage_for_repeated(key, function) if is_on_kernels else None
 
 

@@ -7,21 +7,21 @@ what its ops saved are now results of the forward's tape. A rehearsal of the tem
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.forms import Form, flatten, is_watched, planning_state, tensor_forms, unflatten
+from tritonops.autograd.replay.freezing import Options, Prepared
 from tritonops.runtime import Target, cuda_graphs, modes, target_for
-from tritonops.runtime.rehearsal import Unrehearsable
+from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
 from tritonops.runtime.tape import (
     Buffer,
     Program,
@@ -29,6 +29,7 @@ from tritonops.runtime.tape import (
     Tape,
     View,
     as_program,
+    blank,
     launches_of,
     merge_copies,
     split_off_constants,
@@ -38,16 +39,8 @@ from tritonops.runtime.tape import (
 Tensor = torch.Tensor
 
 _MOST_BACKWARDS = 4  # tapes for one forward: the incoming gradients may have other strides, or be missing
+_DEVICES = ("cuda", "cpu")
 _version = operator.attrgetter("_version")
-
-
-@dataclass
-class Options:
-    """Those of `optimize` and `load`, which all the stages of a model share."""
-
-    freeze: bool = False
-    cuda_graphs: bool = False
-    training_calls: int = 0  # a fused optimizer may change weights unseen, so each such call ends what was prepared
 
 
 def compile_ahead(target: Target | None, launches: Callable[[], Any]) -> None:
@@ -68,25 +61,6 @@ def _program(target: Target | None, tape: Tape) -> Program:
     return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
 
 
-class _Frozen:
-    """What a tape computes from weights alone, kept until one of those weights changes."""
-
-    def __init__(self, prepare: Program, places: list[int], options: Options) -> None:
-        self._prepare, self._places, self._options = prepare, places, options
-        self._seen: Any = None
-        self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
-        self._prepared: list[Tensor] = []
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        weights = [inputs[place] for place in self._places]
-        now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_version, weights))
-        if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
-            self._prepared = []  # frees the old ones first
-            self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
-            self._prepared, self._seen = self._prepare([weight.detach() for weight in weights]), now
-        return self._prepared
-
-
 class _Loan:
     """A CUDA graph has one set of saved tensors. It belongs to the forward that holds this."""
 
@@ -95,29 +69,41 @@ class Recording:
     """`function` takes the `held` first tensors, which are weights, and then the others as `form` arranges them."""
 
     def __init__(
-        self, function: Callable[..., Any], form: Form, tensors: Sequence[Tensor], held: int, options: Options
+        self,
+        function: Callable[..., Any],
+        form: Form,
+        tensors: Sequence[Tensor],
+        held: int,
+        options: Options,
+        graphs: weakref.WeakSet[cuda_graphs.Graphed],
     ) -> None:
         self._function, self._form, self._held = function, form, held
-        self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
-        self._present: list[Tensor] = []  # the saved buffers, while a backward is rehearsed
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind)) for kind in _DEVICES if torch.is_autocast_enabled(kind)
+        ]
         self._lock = threading.Lock()
         self._backwards: dict[Hashable, _Backward | None] = {}
         self._loan: Callable[[], _Loan | None] = lambda: None
 
-        recorder = Recorder(tensors)
-        tape = self._rehearse(recorder, [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors])
+        tape = self._rehearse(Recorder(tensors), [each.requires_grad and torch.is_grad_enabled() for each in tensors])
         target = target_for(next((tensor for tensor in tensors if tensor.is_cuda), tensors[0]))
-        self._frozen: _Frozen | None = None
+        self._prepared: Prepared | None = None
         if options.freeze and not torch.is_grad_enabled():
             weights = [place for place in range(held) if not tensors[place].is_inference()]  # or they have no version
             once, tape = split_off_constants(tape, [tape.inputs[p] for p in weights if p not in self._written])
-            places = {buffer: place for place, buffer in enumerate(tape.inputs)}
-            self._frozen = _Frozen(_program(target, once), [places[buffer] for buffer in once.inputs], options)
+            self._sources = [place for place, buffer in enumerate(tape.inputs) if buffer in once.inputs]
+            sources = [tensors[place] for place in self._sources]
+            self._prepared = Prepared.of(once, sources, options, functools.partial(_program, target))
         self._run = _program(target, tape)
-        self.graph: cuda_graphs.Graphed | None = None
-        if options.cuda_graphs and cuda_graphs.can_capture(tensors) and all(place < held for place in self._written):
+        self._graph: cuda_graphs.Graphed | None = None
+        if options.cuda_graphs and cuda_graphs.can_capture(tape) and all(place < held for place in self._written):
             fixed = [not held <= place < len(tensors) for place in range(len(tape.inputs))]
-            self.graph = cuda_graphs.Graphed(self._run, fixed)
+            self._graph = cuda_graphs.Graphed(self._run, fixed, graphs)
+        # The usual backward is rehearsed now, since it would take its memory on top of all that this stage has saved.
+        pairs = list(zip(tape.results, self._edges, strict=False))
+        if target and self.is_differentiable and all(0 not in view.strides for view, edge in pairs if edge):
+            forms = [(view.shape, view.strides, view.buffer.dtype, view.buffer.device, 0) for view, _ in pairs]
+            self._backward_for(target, [edge and blank(*form) for form, edge in zip(forms, self._edges, strict=True)])
 
     def _call(self, tensors: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
         """The form of the result, and the tensors in it that are not inputs. The form counts the inputs first."""
@@ -127,7 +113,6 @@ class Recording:
 
     def _rehearse(self, recorder: Recorder, needs_gradient: list[bool]) -> Tape:
         saved: dict[Buffer, int] = {}
-        present = self._present  # so that the template does not keep this recording alive
 
         def pack(tensor: Tensor) -> tuple[int, View]:
             view = recorder.view(tensor)
@@ -135,7 +120,7 @@ class Recording:
 
         inputs = [tensor.requires_grad_(needs) for tensor, needs in zip(recorder.inputs, needs_gradient, strict=True)]
         versions = [0 if tensor.is_inference() else tensor._version for tensor in inputs]
-        hooks = saved_tensors_hooks(pack, lambda entry: entry[1].of(present[entry[0]]))
+        hooks = saved_tensors_hooks(pack, _unpack)
         with hooks if any(needs_gradient) else contextlib.nullcontext(), recorder:
             self._result_form, results = self._call(inputs)
         self._written = [p for p, each in enumerate(inputs) if not each.is_inference() and each._version != versions[p]]
@@ -146,7 +131,10 @@ class Recording:
         self._leaves = inputs
         for leaf in inputs:
             leaf.data = leaf.new_empty(0)
-        self.is_differentiable, self.saves = any(self._edges), bool(saved)
+        self.is_differentiable, self.saved = any(self._edges), list(saved)
+        reached = _leaves_below([edge.node for edge in self._edges if edge])
+        # Autograd must not go on from this node to an input that only a `detach` or a comparison has read.
+        self._cut_off = [place for place, leaf in enumerate(inputs) if leaf.requires_grad and id(leaf) not in reached]
         # To autograd, a view that a Function returns may not be written to, and an input may not be a result.
         self._aliases = [
             place
@@ -156,15 +144,22 @@ class Recording:
         return tape
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> Any:
-        results = _apply(self, *tensors) if self.is_differentiable else self._forward(tensors, None)[0]
-        return unflatten(self._result_form, (*tensors, *results))
+        if not self.is_differentiable:
+            return unflatten(self._result_form, (*tensors, *self._forward(tensors, None)[0]))
+        inputs = list(tensors)
+        for place in self._cut_off:
+            inputs[place] = inputs[place].detach()
+        kept = (*inputs[: self._held], *map(_as_it_is_now, inputs[self._held :]))
+        return unflatten(self._result_form, (*tensors, *_apply((self, kept), *inputs)))
 
     def _forward(self, tensors: Sequence[Tensor], ctx: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the tensors to save."""
-        inputs, count = [*tensors, *self._frozen(tensors)] if self._frozen else list(tensors), len(self._edges)
+        inputs, count = list(tensors), len(self._edges)
+        if self._prepared:
+            inputs += self._prepared([tensors[place] for place in self._sources])
         if self._written:
             torch._C._increment_version([tensors[place] for place in self._written])
-        if self.graph and self._loan() is None and (values := self.graph(inputs)) is not None:
+        if self._graph and self._loan() is None and (values := self._graph(inputs)) is not None:
             if ctx is not None:
                 ctx.loan = _Loan()
                 self._loan = weakref.ref(ctx.loan)
@@ -179,44 +174,46 @@ class Recording:
         given = [grad for grad in grads if grad is not None]
         if not given:
             return [None] * len(self._leaves)
-        target, saved = target_for(given[0]), list(ctx.saved_tensors if self.saves else ())
-        if torch.is_grad_enabled() or target is None or not is_plain_call(tuple(given)):
-            return self._recomputed(ctx, grads)
-        key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
-        if key not in self._backwards and key[0] is not None and len(self._backwards) < _MOST_BACKWARDS:
-            with self._lock:
-                self._backwards[key] = self._rehearse_backward(target, saved, grads)
-        if (backward := self._backwards.get(key)) is None:
+        target, saved = target_for(given[0]), list(ctx.saved_tensors if self.saved else ())
+        is_plain = (
+            target and not (torch.is_grad_enabled() or torch.is_anomaly_enabled()) and is_plain_call(tuple(given))
+        )
+        if (backward := self._backward_for(target, grads) if target and is_plain else None) is None:
             return self._recomputed(ctx, grads)
         is_graphed = hasattr(ctx, "loan")
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained; the tape then frees each after its last use
         saved += given
         return backward(saved, is_graphed)
 
-    def _rehearse_backward(self, target: Target, saved: list[Tensor], grads: list[Tensor | None]) -> _Backward | None:
+    def _backward_for(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
+        given = [grad for grad in grads if grad is not None]
+        key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
+        if key not in self._backwards and key[0] is not None and len(self._backwards) < _MOST_BACKWARDS:
+            with self._lock:
+                self._backwards[key] = self._rehearse_backward(target, grads)
+        return self._backwards.get(key)
+
+    def _rehearse_backward(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
         edges = [edge for edge, grad in zip(self._edges, grads, strict=True) if grad is not None]
-        recorder = Recorder([*saved, *(grad for grad in grads if grad is not None)])
+        recorder = Recorder([grad for grad in grads if grad is not None], self.saved)
         wanted = [place for place, leaf in enumerate(self._leaves) if leaf.requires_grad]
-        self._present[:] = recorder.inputs[: len(saved)]
         try:
-            with recorder:
-                leaves, given = [self._leaves[place] for place in wanted], recorder.inputs[len(saved) :]
-                results = torch.autograd.grad(edges, leaves, given, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
+            with torch._C._DisableAutocast(), recorder:
+                leaves = [self._leaves[place] for place in wanted]
+                results = torch.autograd.grad(edges, leaves, recorder.inputs, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
             views = {p: recorder.view(grad) for p, grad in zip(wanted, results, strict=True) if grad is not None}
         except Unrehearsable:
             return None
-        finally:
-            self._present.clear()
         distinct = {view: place for place, view in enumerate(dict.fromkeys(views.values()))}
         places = [distinct[views[place]] if place in views else -1 for place in range(len(self._leaves))]
         program = _program(target, recorder.tape(list(distinct)))
-        return _Backward(program, places, [True] * len(saved) + [False] * len(edges))
+        return _Backward(program, places, [True] * len(self.saved) + [False] * len(edges))
 
     def _recomputed(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The slow way, which has derivatives of its own: run the function again op by op, and differentiate that."""
         inputs = []
-        for place, (tensor, version) in enumerate(zip(ctx.inputs, ctx.versions, strict=True)):
-            if place not in self._written and tensor._version != version:
+        for place, (tensor, counter, version) in enumerate(zip(*ctx.inputs, strict=True)):
+            if place not in self._written and counter._version != version:
                 raise RuntimeError("a tensor that a second derivative needs has been modified by an inplace operation")
             # A view ends the differentiation here, even if one input was computed from another.
             with torch.enable_grad():
@@ -224,7 +221,7 @@ class Recording:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             for settings in self._autocast:
-                stack.enter_context(torch.autocast(*settings)) if settings[2] else None
+                stack.enter_context(torch.autocast(*settings))
             results = self._call(inputs)[1]
         pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
         outputs, given = zip(*pairs, strict=True)
@@ -233,12 +230,35 @@ class Recording:
         return [next(found) if needs else None for needs in ctx.needs_input_grad[1:]]
 
 
-_DEVICES = ("cuda", "cpu")
+def _unpack(entry: tuple[int, View]) -> Tensor:
+    recorder: Any = current_rehearsal()
+    return entry[1].of(recorder.blank_for(entry[0]))
+
+
+def _leaves_below(nodes: list[Any]) -> set[int]:
+    """The ids of the tensors that get gradients through these nodes of autograd's graph."""
+    seen = set(nodes)
+    while nodes:
+        below = {node for node, _ in nodes.pop().next_functions if node is not None} - seen
+        seen |= below
+        nodes += below
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def _as_it_is_now(tensor: Tensor) -> Tensor:
+    """With its present history. After `h += model(h)`, the tensor itself would lead back to the node that keeps it."""
+    if tensor.grad_fn is not None:
+        return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    return tensor if tensor.requires_grad else tensor.detach()
 
 
 class _Backward:
     def __init__(self, program: Program, places: list[int], fixed: list[bool]) -> None:
-        self._program, self._places, self._graph = program, places, cuda_graphs.Graphed(program, fixed)
+        self._program, self._places, self._graph = (
+            program,
+            places,
+            cuda_graphs.Graphed(program, fixed, weakref.WeakSet()),
+        )
 
     def __call__(self, inputs: list[Tensor], is_graphed: bool) -> list[Tensor | None]:
         own = self._graph(inputs) if is_graphed else None
@@ -248,13 +268,15 @@ class _Backward:
 
 class Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Recording, tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        recording, kept = call
         results, saved = recording._forward(tensors, ctx)
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*[each for each, edge in zip(results, recording._edges, strict=True) if not edge])
         ctx.set_materialize_grads(False)
         # Only the slow way reads the inputs. Saved, they could not be written to even where PyTorch allows it.
-        ctx.recording, ctx.inputs, ctx.versions = recording, tensors, list(map(_version, tensors))
+        counters = (*tensors[: recording._held], *[tensor.detach() for tensor in tensors[recording._held :]])
+        ctx.recording, ctx.inputs = recording, (kept, counters, list(map(_version, tensors)))
         return tuple(results)
 
     @staticmethod
@@ -263,7 +285,7 @@ class Replay(torch.autograd.Function):
             return None, *ctx.recording._backward(ctx, grads)
         finally:
             # As in PyTorch, a node that has saved nothing may be run again.
-            if ctx.recording.saves and not torch._C._autograd._get_current_graph_task_keep_graph():
+            if ctx.recording.saved and not torch._C._autograd._get_current_graph_task_keep_graph():
                 ctx.inputs = ()
                 vars(ctx).pop("loan", None)
 

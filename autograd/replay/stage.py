@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from torch._C._dynamo.guards import TensorGuards
 
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms
-from tritonops.autograd.replay.recording import Options, Recording
+from tritonops.autograd.replay.freezing import Options
+from tritonops.autograd.replay.recording import Recording
 from tritonops.runtime import target_for
 from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
 
@@ -23,7 +25,6 @@ Tensor = torch.Tensor
 _MOST_RECORDINGS = 32
 _MOST_UNUSED = 3  # recordings in a row that are made at first sight
 _MOST_REMEMBERED = 1024  # forms that have been seen once, and calls after which an idle recording gives way
-_MOST_CUDA_GRAPHS = 4  # each keeps the memory of a step
 
 
 @dataclass
@@ -48,13 +49,15 @@ class Stage:
         self.function, self.options = function, options
         self.refusal = ""  # why it was last not recorded
         self._entries: dict[Hashable, _Entry] = {}
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._seen: set[int] = set()
         self._last: _Entry | None = None
         self._calls = self._unused = 0
 
     def __call__(self, weights: tuple[Tensor, ...], *others: Any) -> Any:
         # What is saved under hooks belongs to a checkpoint or is offloaded, and must be saved as each op would.
-        if not is_plain_call(()) or torch._C._autograd._top_saved_tensors_default_hooks(True) or current_rehearsal():
+        is_watched = torch._C._autograd._top_saved_tensors_default_hooks(True) or torch.is_anomaly_enabled()
+        if is_watched or not is_plain_call(()) or current_rehearsal():
             return self.function(*weights, *others)
         found: dict[int, tuple[int, Tensor]] = {}
         form = flatten(others, found)
@@ -72,6 +75,7 @@ class Stage:
     def _find(self, state: Any, form: Form, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
         is_dense = all(getattr(tensor, "layout", None) == torch.strided for tensor in tensors)
         is_plain = state[0] is not None and is_dense and is_plain_call(tensors)
+        is_plain = is_plain and not (torch.is_grad_enabled() and any(tensor.is_inference() for tensor in tensors))
         if not is_plain or not any(target_for(tensor) for tensor in tensors if tensor.is_cuda or tensor.is_cpu):
             return None
         try:
@@ -99,13 +103,12 @@ class Stage:
 
     def _record(self, form: Form, tensors: tuple[Tensor, ...], held: int) -> Recording | None:
         try:
-            recording = Recording(self.function, form, tensors, held, self.options)
+            return Recording(self.function, form, tensors, held, self.options, self._graphs)
+        except torch.OutOfMemoryError:
+            raise
         except (Unrehearsable, ValueError, RuntimeError, TypeError, IndexError) as error:
             self.refusal = str(error)  # if the input is to blame, the function will raise it again
             return None
-        if sum(bool(each.recording and each.recording.graph) for each in self._entries.values()) >= _MOST_CUDA_GRAPHS:
-            recording.graph = None
-        return recording
 
 
 _REPEATS = 16  # A single op gains little from each replay, so it must have come this often to be worth recording.

@@ -316,6 +316,29 @@ def test_the_users_dynamo_is_left_alone():
     torch.compiler.reset()
 
 
+def test_an_assert_on_a_tensor_stays_pythons():
+    def forward(m, x):
+        assert (x > 0).all()
+        return m.conv(x)
+
+    with pytest.raises(AssertionError):
+        tritonops.optimize(prepared(Net(forward, conv=conv())))(image())
+
+
+def test_a_first_call_that_sets_something_up_does_not_keep_the_second_from_being_captured():
+    def forward(m, x):
+        if m.scale is None:
+            m.scale = 2.0 if x.abs().sum() > 0 else 3.0
+        return m.conv(x).relu() * m.scale
+
+    pair = Pair(Net(forward, conv=conv(), scale=None))
+    launches = [pair.check(kernels=True) for _ in range(2)]
+    assert not [launch for launch in launches[1] if launch.name.startswith(("relu", "mul_relu"))]
+    with graphs() as made:
+        assert any(launch.name.startswith("mul") for launch in pair.check(kernels=True))
+    assert not made.captured and not made.refused
+
+
 def test_with_dynamo_switched_off_the_ops_are_still_swapped():
     pair = Pair(conv_norm_relu())
     with torch.compiler.set_stance("force_eager"):

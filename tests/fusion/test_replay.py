@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import warnings
 import weakref
 from unittest import mock
 
@@ -155,6 +156,48 @@ def test_each_head_has_a_backward_of_its_own_and_a_feature_map_a_gradient():
     check(Pair(Net(forward, trunk=conv_norm_relu(), left=conv(), right=conv())), one_by_one)
 
 
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda h: (h > 0).double()], ids=["detach", "comparison"])
+def test_no_gradient_flows_past(cut):
+    def forward(m, x):
+        h = m.trunk(x).cumsum(1)  # which ends a stage
+        return m.probe(cut(h)).tanh(), h
+
+    def probe_first(model, x):
+        probed, h = model(x)
+        probed.sum().backward()
+        assert model.trunk.weight.grad is None
+        h.square().sum().backward()
+
+    check(Pair(Net(forward, trunk=conv(), probe=conv())), probe_first, rounds=2)
+
+
+def test_an_input_that_takes_its_own_result_in_place_is_freed():
+    ours, h = tritonops.optimize(nn.Sigmoid()), image().requires_grad_() * 2
+    memory = StorageWeakRef(h.untyped_storage())
+    with replaying():
+        h += ours(h)
+    del h
+    assert memory.expired()
+
+
+def test_inference_tensors_and_anomaly_mode_run_op_by_op():
+    pair = Pair(Net(lambda m, x, y: m.conv(x) + y, conv=conv()))
+    with torch.inference_mode():
+        y = image()
+    with on_kernels(target=None, sanitize=False):
+        torch.testing.assert_close(pair.ours(x := image(), y), pair.oracle(x, y))
+    with warnings.catch_warnings(action="error"), torch.autograd.set_detect_anomaly(True):
+        Pair(conv_norm_relu()).check(kernels=True)
+
+
+def test_planning_the_first_step_runs_no_op_that_writes_unannounced_or_asserts(monkeypatch):
+    """It is planned only where kernels are compiled, so the interpreter is made to look like that."""
+    monkeypatch.setattr("tritonops.fusion.staging.compiles", lambda target: True)
+    model = Net(lambda m, x: F.binary_cross_entropy(m.body(x).sigmoid(), x.sigmoid()), body=conv_norm_relu())
+    Pair(model, lambda model: tritonops.optimize(model, exclude=[nn.BatchNorm2d])).check(kernels=True)
+    Pair(residual_network()).check(kernels=True)
+
+
 def test_random_numbers_are_fresh_and_backward_uses_the_same():
     ours = tritonops.optimize(Net(lambda m, x: F.dropout(x * 2, 0.5) * 3 + torch.rand_like(x).sign()))
     x, masks = image().requires_grad_(), []
@@ -197,11 +240,10 @@ class Memory(Bystander):
 
 
 def memory_of_a_step(ours, x):
-    for _ in range(2):  # the first one records
-        ours.zero_grad()
-        with counted(), Memory() as memory:
-            y = ours(x)
-            y.backward(torch.empty_like(y))
+    ours.zero_grad()
+    with counted(), Memory() as memory:
+        y = ours(x)
+        y.backward(torch.empty_like(y))
     return memory
 
 
@@ -210,9 +252,9 @@ def test_saved_tensors_are_freed_as_backward_goes_and_the_peak_is_no_higher_than
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).bfloat16().to(memory_format=torch.channels_last)
     x = torch.empty(32, 64, 32, 32, dtype=torch.bfloat16, memory_format=torch.channels_last)
     ours = tritonops.optimize(scratch_copy(model))
-    replayed = memory_of_a_step(ours, x)
+    recorded, replayed = (memory_of_a_step(ours, x) for _ in range(2))
     monkeypatch.setattr(FusedGraph, "run", lambda self, *args: self.module.forward(*args))
-    assert max(replayed.history) <= max(memory_of_a_step(ours, x).history)
+    assert max(recorded.history + replayed.history) <= max(memory_of_a_step(ours, x).history)
     assert replayed.history[-1] < max(replayed.history) / 3 and replayed.now() < x.nbytes / 2
 
 

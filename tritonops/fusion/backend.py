@@ -12,7 +12,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from tritonops.autograd.replay.recording import Options
+from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.exclusion import checked_patterns, excluded_modules
 from tritonops.fusion.lowering import IsExcluded, as_function, fuse_captured

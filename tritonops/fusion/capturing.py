@@ -33,6 +33,7 @@ _SETTINGS = {
     # These two would skip the guards below a dict that is unchanged, and so miss `.to()` or a frozen parameter.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "rewrite_assert_with_torch_assert": False,  # an assert on the device would end the CUDA context
     "optimize_ddp": False,
     "error_on_recompile": False,
 }
@@ -47,6 +48,7 @@ class Refusal:
 
     reason: str
     layer: int = 0  # how far `in_turn` got
+    is_final: bool = True
 
 
 @dataclass
@@ -184,8 +186,10 @@ class Captures:
                 return run(*call)
             except _NotCompiled:
                 pass
-        if refusal := self._refusals.get(key := state()):
+        refusal = self._refusals.get(key := state())
+        if refusal and refusal.is_final:
             return refusal
+        self._refusals.pop(key, None)
         if self._stale_at_once >= 2:
             return Refusal("each call changes something that it depends on, such as a counter or a list")
         self._entries = [entry for entry in self._entries if _debug_get_cache_entry_list(entry[0])]  # after a reset
@@ -193,6 +197,8 @@ class Captures:
             return Refusal(f"it has been traced {_MOST_ATTEMPTS} times, as its arguments or attributes keep changing")
         result = self._capture(call, home, _Attempt(lower))
         if isinstance(result, Refusal):
+            # Many a first call sets something up, so the second gets a chance, unless a checkpoint repeats the first.
+            result.is_final = bool(refusal or torch._C._autograd._top_saved_tensors_default_hooks(True))
             self._refusals[key] = result
         return result
 

@@ -11,7 +11,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from tritonops.autograd.common.operator import shares_memory
-from tritonops.autograd.replay.recording import Options
+from tritonops.autograd.replay.freezing import Options
 from tritonops.fusion.graph.effects import Effects, is_unknown, written_by
 from tritonops.fusion.graph.nodes import SIZE_READS, become, example, module_stack, name_of
 from tritonops.fusion.passes.lifting import lift_ops

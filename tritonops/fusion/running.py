@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from tritonops.autograd.replay.recording import Options
+from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
@@ -70,7 +70,8 @@ class _Visit:
     def entered(self) -> Iterator[None]:
         # `_compiled_call_impl` is how `Module.compile` diverts calls. Copies and pickles leave it out.
         free = [] if _thread.visit is self else [m for m in self.root.modules() if m._compiled_call_impl is None]
-        diverted = [module for module in free if not hasattr(type(module), "_tritonops_base")]
+        replicated = {inner for module in free if isinstance(module, nn.DataParallel) for inner in module.modules()}
+        diverted = [m for m in free if not hasattr(type(m), "_tritonops_base") and m not in replicated]
         outer, _thread.visit = _thread.visit, self
         try:
             for module in diverted:
@@ -173,7 +174,7 @@ class Runner:
     def run(self, function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole: bool = True) -> Any:
         """Call a method of the model, or the forward of one of its submodules. With `whole`, try to capture it."""
         visit = _thread.visit if _thread.visit and _thread.visit.runner is self else None
-        if visit is None and (module.training or torch.is_grad_enabled()):
+        if torch.is_grad_enabled() or module.training:
             self.replay.training_calls += 1
         if self.exclude and isinstance(module, tuple(kind for kind in self.exclude if isinstance(kind, type))):
             with _on_pytorch():

@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 
 from tritonops.autograd.blocks import block
 from tritonops.autograd.common.operator import is_plain_call
-from tritonops.autograd.replay.recording import Options, compile_ahead, compiles
+from tritonops.autograd.replay.freezing import Options
+from tritonops.autograd.replay.recording import compile_ahead, compiles
 from tritonops.autograd.replay.stage import Stage
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
@@ -24,8 +25,10 @@ from tritonops.runtime import modes, target_for
 from tritonops.runtime.rehearsal import Rehearsal, tensors_in
 
 _OF_PYTORCH = ELEMENTWISE | REDUCTIONS | SIZE_READS | VIEWS | {"view", "view_as", "contiguous", "clone", "stack"}
-_OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll"}
+_OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll", "_weight_norm"}
+_OF_SIZES = (torch.Size, torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min)
 _RANDOM_OR_OPAQUE = ("dropout", "multi_head_attention_forward", "run_checkpointed")
+_HARMLESS = ELEMENTWISE | {"dropout", "bernoulli", "empty", "new_empty"}
 # Gradients are ready when their stage's backward ends, and DistributedDataParallel sends them while the next one runs.
 _FEWEST_STAGES, _MOST_STAGE_BYTES = 4, 32 * 2**20
 
@@ -62,7 +65,7 @@ class FusedGraph:
         if first is None or not is_plain_call(tuple(tensors)) or not compiles(target_for(first)):
             return
         is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        if is_checkpointed or any(map(_may_do_anything, self.module.graph.nodes)):
+        if is_checkpointed or not all(map(_is_harmless, self.module.graph.nodes)):
             return
         rehearsal = Rehearsal()
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
@@ -109,8 +112,9 @@ def _calling(stage: Stage) -> Callable[..., Any]:
     return replay
 
 
-def _may_do_anything(node: fx.Node) -> bool:
-    return is_unknown(node) or node.op == "call_module" or name_of(node) == "run_checkpointed"
+def _is_harmless(node: fx.Node) -> bool:
+    """In a rehearsal. Other ops may write although their schema does not say so, or assert on the device."""
+    return not node.op.startswith("call") or _is_replayable(node) or name_of(node) in _HARMLESS
 
 
 def _is_weight(node: fx.Node, module: nn.Module) -> bool:
@@ -133,7 +137,8 @@ def _is_replayable(node: fx.Node) -> bool:
     if is_ours(node) or getattr(node.target, "namespace", "") == "tritonops":
         return name_of(node) not in _RANDOM_OR_OPAQUE
     tensors = [like for like in map(example, (node, *node.all_input_nodes)) if like is not None]
-    is_size = not tensors and not is_tensor(node) and not any(map(is_tensor, node.all_input_nodes))
+    is_python = getattr(node.target, "__module__", None) in ("_operator", "math") or node.target in _OF_SIZES
+    is_size = is_python and not is_tensor(node) and not any(map(is_tensor, node.all_input_nodes))
     is_float = all(like.is_floating_point() or like.dtype == torch.bool for like in tensors)
     return is_size or name_of(node) in SIZE_READS or (name_of(node) in _OF_PYTORCH and is_float)
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 
+from tritonops.geometry import span
 from tritonops.runtime.modes import open_lists, record
 from tritonops.runtime.plans import Launch
-from tritonops.runtime.tape import Program
+from tritonops.runtime.tape import Program, Tape, blank
 
 Tensor = torch.Tensor
 
 _MOST_CAPTURES = 4  # of one program, whose fixed inputs may keep moving
+_MOST_SHAPES = 4  # of one stage, since each graph keeps its memory
 
 
-def can_capture(tensors: Sequence[Tensor]) -> bool:
-    devices = {tensor.device for tensor in tensors}
+def can_capture(tape: Tape) -> bool:
+    devices = {view.buffer.device for step in tape.steps for view in step.views}
+    devices |= {buffer.device for step in tape.steps for buffer in step.results if buffer}
     return len(devices) == 1 and devices.pop().type == "cuda"
 
 
@@ -29,25 +33,28 @@ def is_capturing(tensor: Tensor) -> bool:
 def capture(program: Program, inputs: list[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
     """What replays the program on these very tensors, and the tensors that it then fills."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs[0].device)
-    # Other threads, such as a DataLoader's, may go on calling CUDA.
-    with torch.cuda.device(stream.device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    # The first context restores the device and the stream even if the capture fails. Other threads may go on.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         results = program(inputs)
     return graph.replay, results
 
 
 def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """With the same strides and alignment, on which plans depend. Overlapping and expanded tensors may have any."""
-    spans = [_span_of(tensor) for tensor in tensors]
-    starts = [tensor.data_ptr() % 16 // tensor.itemsize for tensor in tensors]
-    news = [span.new_empty(start + len(span))[start:] for span, start in zip(spans, starts, strict=True)]
-    if news:
-        torch._foreach_copy_(news, spans)
-    return [new.as_strided(like.shape, like.stride()).detach() for new, like in zip(news, tensors, strict=True)]
+    news = [
+        blank(each.shape, each.stride(), each.dtype, each.device, each.data_ptr() // each.itemsize) for each in tensors
+    ]
+    overwrite(news, tensors)
+    return news
+
+
+def overwrite(olds: Sequence[Tensor], news: Sequence[Tensor]) -> None:
+    if olds:
+        torch._foreach_copy_(list(map(_span_of, olds)), list(map(_span_of, news)))
 
 
 def _span_of(tensor: Tensor) -> Tensor:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+    return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
 class Graphed:
@@ -55,8 +62,8 @@ class Graphed:
     `__call__` are the graph's own tensors, which the next call overwrites.
     """
 
-    def __init__(self, program: Program, fixed: Sequence[bool]) -> None:
-        self._program, self._fixed = program, fixed
+    def __init__(self, program: Program, fixed: Sequence[bool], rivals: weakref.WeakSet[Graphed]) -> None:
+        self._program, self._fixed, self._rivals = program, fixed, rivals  # those that have captured, for other shapes
         self._captures = 0
         self._addresses: list[int] | None = None
         self._replay: Callable[[], None] | None = None
@@ -71,14 +78,15 @@ class Graphed:
         if is_capturing(inputs[0]):
             return None
         if addresses != self._addresses:
+            if self._replay and self._captures == _MOST_CAPTURES:
+                warnings.warn("tritonops: weights keep moving, so a stage now runs without a CUDA graph", stacklevel=2)
             self._addresses, self._replay, self._slots, self._results = addresses, None, [], []
             return None
         if self._replay is None:
             if self._captures >= _MOST_CAPTURES or not self._capture(inputs, moving):
                 return None
         else:
-            if moving:
-                torch._foreach_copy_(self._slots, [_span_of(tensor) for tensor in moving])
+            overwrite(self._slots, moving)
             for launches in tuple(open_lists.values()):
                 launches += self._launches
         assert self._replay is not None
@@ -86,9 +94,12 @@ class Graphed:
         return self._results
 
     def _capture(self, inputs: list[Tensor], moving: list[Tensor]) -> bool:
+        if self not in self._rivals and len(self._rivals) >= _MOST_SHAPES:
+            return False
+        self._rivals.add(self)
         self._captures += 1
-        own = copies(moving)
-        self._slots, rest = [_span_of(tensor) for tensor in own], iter(own)
+        self._slots = copies(moving)
+        rest = iter(self._slots)
         static = [tensor.detach() if fixed else next(rest) for tensor, fixed in zip(inputs, self._fixed, strict=True)]
         try:
             with record() as self._launches:

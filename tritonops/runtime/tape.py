@@ -86,17 +86,27 @@ class Tape(NamedTuple):
 
 
 class Recorder(Rehearsal):
-    """`inputs` are what the work must be run on: the given tensors, or a blank for one that shares another's memory."""
+    """`inputs` are what the work must be run on: the given tensors, or a blank for one that shares another's memory.
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    The tape takes further inputs before those, like the buffers in `earlier`. `blank_for` gives a tensor for each.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], earlier: Sequence[Buffer] = ()) -> None:
         super().__init__()
         self._buffers: dict[Any, Buffer] = {}
         self._steps: list[Step] = []
         self.inputs: list[Tensor] = []
-        self._inputs: list[Buffer] = []
+        self._inputs = [dataclasses.replace(each, start=each.start % 16, is_allocated=False) for each in earlier]
         for tensor in tensors:
-            self.inputs.append(_blank(tensor) if _memory(tensor) in self._buffers else tensor.detach())
+            form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() // tensor.itemsize
+            self.inputs.append(blank(*form) if _memory(tensor) in self._buffers else tensor.detach())
             self._inputs.append(self._add(self.inputs[-1]))
+
+    def blank_for(self, place: int) -> Tensor:
+        buffer = self._inputs[place]
+        tensor = blank(buffer.shape, buffer.strides, buffer.dtype, buffer.device, buffer.start)
+        self._buffers[_memory(tensor)] = buffer
+        return tensor
 
     def _add(self, tensor: Tensor, is_allocated: bool = False) -> Buffer:
         form = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, int(tensor.storage_offset())
@@ -146,9 +156,20 @@ def _memory(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
     return StorageWeakRef(tensor.untyped_storage()), tensor.dtype
 
 
-def _blank(like: Tensor) -> Tensor:
-    start = like.data_ptr() % 16 // like.itemsize
-    return like.new_empty(start + span(like.shape, like.stride())).as_strided(like.shape, like.stride(), start)
+def blank(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, start: int) -> Tensor:
+    """An empty tensor that is aligned as one whose first element is the `start`th of memory."""
+    if not start % 16:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    memory = torch.empty(start % 16 + span(shape, strides), dtype=dtype, device=device)
+    return memory.as_strided(shape, strides, start % 16).detach()
+
+
+def signature(tape: Tape) -> str:
+    """The same for tapes that compute the same from the same inputs."""
+    buffers = [*tape.inputs, *(view.buffer for step in tape.steps for view in step.views)]
+    buffers += [view.buffer for view in tape.results]
+    numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys(buffers))}
+    return repr((tape, [numbers[buffer] for buffer in buffers]))
 
 
 def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape, Tape]:

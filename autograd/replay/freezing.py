@@ -1,0 +1,76 @@
+"""`freeze`: what a tape computes from weights alone is kept, until one of those weights changes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tritonops.runtime import cuda_graphs
+from tritonops.runtime.tape import Program, Tape, signature
+
+Tensor = torch.Tensor
+
+_version = operator.attrgetter("_version")
+_everywhere: weakref.WeakSet[Prepared] = weakref.WeakSet()
+
+
+@dataclass
+class Options:
+    """Those of `optimize` and `load`, which all the stages of a model share."""
+
+    freeze: bool = False
+    cuda_graphs: bool = False
+    training_calls: int = 0  # each one ends what was prepared, since training code often writes through `.data`
+    prepared: weakref.WeakValueDictionary[Any, Prepared] = field(default_factory=weakref.WeakValueDictionary)
+
+
+class Prepared:
+    def __init__(self, prepare: Program, options: Options) -> None:
+        self._prepare, self._options = prepare, options
+        self._seen: Any = None
+        self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
+        self._values: list[Tensor] = []
+        _everywhere.add(self)
+        _watch_optimizers()
+
+    @classmethod
+    def of(cls, tape: Tape, weights: Sequence[Tensor], options: Options, build: Callable[[Tape], Program]) -> Prepared:
+        """Recordings for other input shapes mostly prepare the same, and then share it."""
+        key = signature(tape), torch.is_inference_mode_enabled(), *map(Tensor.data_ptr, weights)
+        options.prepared[key] = found = options.prepared.get(key) or cls(build(tape), options)
+        return found
+
+    def __call__(self, weights: list[Tensor]) -> list[Tensor]:
+        now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_version, weights))
+        if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
+            kept, self._values = self._values if self._options.cuda_graphs else [], []  # a graph knows their addresses
+            values = self._prepare([weight.detach() for weight in weights])
+            cuda_graphs.overwrite(kept, values)
+            self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
+            self._values, self._seen = kept or values, now
+        return self._values
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer does not move the version counters."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling() or not _everywhere:
+        return
+    fused = [weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]]
+    addresses = {weight.data_ptr() for weight in fused if type(weight) in (Tensor, torch.nn.Parameter)}
+    for prepared in list(_everywhere):
+        if prepared._seen and not addresses.isdisjoint(prepared._seen[1]):
+            prepared._seen = None
