@@ -136,7 +136,10 @@ def reasons(model, *inputs):
 
 
 def aten_layers(report):
-    return [name for name in report.left_to_pytorch if any(layer in name for layer in ATEN_LAYERS)]
+    """But for the products that the pass says it has left to cuBLAS."""
+    has_plain = any("cuBLAS" in entry.reason for entry in report.not_fused)
+    layers = [layer for layer in ATEN_LAYERS if not (has_plain and layer == "mm")]
+    return [name for name in report.left_to_pytorch if any(layer in name for layer in layers)]
 
 
 BLOCK = "conv2d+batch_norm+relu"

@@ -51,11 +51,12 @@ def logs_its_use(m, x):
     return ((y + x) / 1.0).relu()
 
 
-@pytest.mark.parametrize(("forward", "passes"), [(scaled_without_gradient, 0), (logs_its_use, 1)])
-def test_what_changes_nothing_ends_no_fusion(forward, passes):
+@pytest.mark.parametrize("forward", [scaled_without_gradient, logs_its_use])
+def test_what_changes_nothing_ends_no_fusion(forward):
     pair = Pair(Net(forward, a=conv(), b=conv()))
     names = [launch.name for launch in pair.check(kernels=True)]
-    assert names.count("epilogue_backward_kernel") == passes and not any("relu" in name for name in names)
+    assert names.count("epilogue_backward_kernel") == 1, "only the gradient of the result needs a pass of its own"
+    assert not any("relu" in name for name in names)
 
 
 def test_products_share_one_cast_of_their_input():

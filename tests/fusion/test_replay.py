@@ -177,6 +177,7 @@ def test_an_input_that_takes_its_own_result_in_place_is_freed():
     with replaying():
         h += ours(h)
     del h
+    gc.collect()
     assert memory.expired()
 
 
@@ -252,9 +253,11 @@ def test_saved_tensors_are_freed_as_backward_goes_and_the_peak_is_no_higher_than
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).bfloat16().to(memory_format=torch.channels_last)
     x = torch.empty(32, 64, 32, 32, dtype=torch.bfloat16, memory_format=torch.channels_last)
     ours = tritonops.optimize(scratch_copy(model))
+    with monkeypatch.context() as patches:
+        patches.setattr(FusedGraph, "run", lambda self, *args: self.module.forward(*args))
+        op_by_op = memory_of_a_step(ours, x)
     recorded, replayed = (memory_of_a_step(ours, x) for _ in range(2))
-    monkeypatch.setattr(FusedGraph, "run", lambda self, *args: self.module.forward(*args))
-    assert max(recorded.history + replayed.history) <= max(memory_of_a_step(ours, x).history)
+    assert max(recorded.history + replayed.history) <= max(op_by_op.history)
     assert replayed.history[-1] < max(replayed.history) / 3 and replayed.now() < x.nbytes / 2
 
 

@@ -37,7 +37,7 @@ def plain_matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def channels_first_block(input: Tensor, conv: ConvLayer, *tail: Any) -> Tensor:
-    """Our GEMMs read channels-last operands. Count the passes that repack them against those that the epilogue saves."""
+    """Our GEMMs read channels-last operands. Weigh the passes that repack them against those an epilogue saves."""
     is_large = input.numel() >= _LARGE and input.ndim == conv.weight.ndim and input.is_contiguous()
     if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
         x, step = input.numel(), math.prod(conv.stride) if isinstance(conv.stride, (tuple, list)) else conv.stride
