@@ -13,6 +13,10 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
 
+$(VENV)/.models: $(READY)
+	$(BIN)/pip install --quiet --editable '.[test,lint,models]'
+	touch $@
+
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile --editable '.[test]' torch==2.11.0 onnx==1.23.0 onnx-ir==1.0.0
@@ -24,10 +28,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python $(PYTEST)
 
-test-slow: $(READY)
+test-slow: $(VENV)/.models
 	$(BIN)/python $(PYTEST) -m 'slow and not exhaustive'
 
-test-exhaustive: $(READY)
+test-exhaustive: $(VENV)/.models
 	$(BIN)/python $(PYTEST) -m exhaustive
 
 test-oldest: $(OLDEST)/.ready

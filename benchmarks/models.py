@@ -248,13 +248,13 @@ def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
     x = make.noise(*(MODELS[name].toy_shape if toy else MODELS[name].shape), dtype=torch.float32)
     ours = tritonops.optimize(copy.deepcopy(model), freeze=not training)
     contenders = Calling(ours, _under_autocast), Calling(copy.deepcopy(model), _under_autocast)
-    return Workload(*contenders, [x], [] if training else None, exact=model, is_smooth=False, is_deep=True)
+    options = {"exact": model, "is_smooth": False, "is_deep": True, "prepares": not training}
+    return Workload(*contenders, [x], [] if training else None, **options)  # type: ignore[arg-type]
 
 
 def model_cases(toy: bool) -> Iterator[Case]:
-    """A rehearsal takes only those that need no library."""
+    """A rehearsal takes only the smallest."""
     for name, step in itertools.product(MODELS, ("training", "inference")):
-        library = MODELS[name].library
-        if library == "torch" or not toy:
+        if name.startswith("DCGAN") or not toy:
             build = functools.partial(_workload, name, step == "training", toy)
             yield Case("models", name, step, "bf16", CHANNELS_FIRST, build, step, (EAGER, COMPILED), seconds=900)

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonops
+from benchmarks.models import model_cases
 from benchmarks.networks import network_cases
 from benchmarks.shapes import PASSES, Row, load_rows
 from tritonops.bench.cases import CHANNELS_LAST, COMPILED, EAGER, GRAPHED, LAYOUTS, Case, Maker, Workload
@@ -192,6 +193,7 @@ def matmul(toy: bool) -> Iterator[Case]:
 SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
     "convolution": convolution,
     "networks": network_cases,
+    "models": model_cases,
     "batch_norm": batch_norm,
     "pooling": pooling,
     "lrn": lrn,
@@ -224,4 +226,5 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
         "other-layers": [case for case in of("convolution") if case not in layers],
         "channels-first": [case._replace(layout=LAYOUTS[1]) for case in layers],
         "fused-compiled": fused,
+        "autocast": eager_only([case for case in cases if case.suite == "models" and case.name.startswith("DCGAN")]),
     }

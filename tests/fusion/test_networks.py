@@ -84,5 +84,7 @@ def test_forty_image_sizes_run_fused_after_few_captures():
         for step in range(40):
             with counted() as kernels:
                 model(torch.empty(2, 3, 64 + 7 * step, 64 + (7 if step < 20 else 5) * step))
-            assert not [kernel for kernel in kernels if kernel.name.startswith(("aten::conv", "batch_norm", "relu", "add"))]
+            assert not [
+                kernel for kernel in kernels if kernel.name.startswith(("aten::conv", "batch_norm", "relu", "add"))
+            ]
     assert made.captured <= 4 and not made.refused

@@ -163,6 +163,8 @@ class Planned(NamedTuple):
 def planned(case: Case, work: Workload, function: Callable[..., Any], target: Target) -> Planned:
     with switches(case.dtype == "tf32"), counted(target) as kernels, tritonops.record() as launches:
         run = work.step(function, values=False)
+        if work.prepares:
+            run()
         before, kernels[:] = len(launches), []
         run()
     cost = {"launches": len(kernels), "moved": sum(kernel.bytes for kernel in kernels)}

@@ -39,12 +39,15 @@ _BY_POSITION = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "ada
 _BY_POSITION += ("cat", "softmax", "log_softmax", "prelu")  # type: ignore[assignment]
 _BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
 _BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
+_ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._autograd._get_data_attr: "data"}
 _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
 
 
 def lift_ops(graph: fx.Graph) -> None:
     """From last to first, so that a batch norm lets go of a product's statistics before the product is met."""
     for node in reversed(graph.nodes):
+        if node.target in _ATTRIBUTES:
+            node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
         name, parameters = node.target.overloadpacket.__name__, node.target._schema.arguments

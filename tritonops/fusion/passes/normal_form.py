@@ -42,9 +42,6 @@ def drop_idle_calls(graph: fx.Graph) -> None:
 
 
 def _is_idle(node: fx.Node) -> bool:
-    if name_of(node) in ("mul", "div") and node.args[1:] == (1,) and not node.kwargs and not is_in_place(node):
-        total, like = first_argument(node), example(first_argument(node))  # a sum keeps nothing for backward
-        return like is not None and like.is_floating_point() and bool(addends_of(total)) and len(total.users) == 1
     if name_of(node) in _DROPOUTS:
         named = arguments(node)
         return "training" in named and (named["training"] is False or named["p"] == 0)
