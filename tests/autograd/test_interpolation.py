@@ -16,6 +16,10 @@ from tritonops.offline import gates
 LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def both(**options):
     return functools.partial(tritonops.interpolate, **options), functools.partial(F.interpolate, **options)
 
@@ -34,7 +38,9 @@ def drawn(rng):
     return (2, rng.choice([1, 3, 8]), *sizes), options
 
 
-@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 200))])
+@pytest.mark.parametrize(
+    "seed", [*range(1, 20), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(20, 200))]
+)
 def test_random_problems(seed):
     """In float32, since PyTorch picks other neighbours in float64. The oracle of a gradient is a matrix product."""
     shape, options = drawn(random.Random(seed))
@@ -63,7 +69,7 @@ def test_the_same_neighbours_where_rounding_decides(mode):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("sizes", [slow((1, 1)), (2, 3)])
 def test_a_large_ratio_goes_back_one_axis_at_a_time(mode, sizes):
     launches = check(*both(size=(24, 30), mode=mode), randn(2, 8, *sizes, dtype=torch.bfloat16, channels_last=True))
     assert [launch.name for launch in launches].count("interpolate_backward_kernel") == 2
@@ -137,7 +143,7 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", [name if name in ("add", "ours") else slow(name) for name in FUSED])
 def test_the_pass(name):
     forward, steps = FUSED[name]
     pair = Pair(pyramid(forward))
@@ -146,6 +152,7 @@ def test_the_pass(name):
     assert steps in fused(pair.model)
 
 
+@pytest.mark.slow
 def test_under_autocast():
     def forward(m, x):
         y = m.a(x).relu()

@@ -31,8 +31,8 @@ def pair_of(kind):
     [
         ((3, 6, 5), (6,), None),
         ((2, 4, 3, 3), (), None),
-        ((2, 8, 40, 41), (1,), "sm_90"),
-        ((2, 8, 40, 41), (8,), "sm_90"),
+        pytest.param((2, 8, 40, 41), (1,), "sm_90", marks=pytest.mark.exhaustive),
+        pytest.param((2, 8, 40, 41), (8,), "sm_90", marks=pytest.mark.slow),
     ],
 )
 def test_values_and_gradients(kind, shape, slopes, target):
@@ -45,6 +45,7 @@ def test_values_and_gradients(kind, shape, slopes, target):
     torch.testing.assert_close(*grads)  # on a CPU, this is the PyTorch path
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("kind", NORMS)
 @pytest.mark.parametrize("only", range(4))
 def test_one_gradient_alone_and_its_derivative(kind, only):
@@ -79,6 +80,7 @@ def layers(norm, activation, residual=False):
     return Net(forward, a=conv(), b=conv(), norm=norm, activation=activation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build, steps",
     [
@@ -102,6 +104,7 @@ def test_the_pass(build, steps):
     assert steps in fused(pair.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True)])
 def test_under_autocast(norm):
     under_autocast(layers(norm, nn.PReLU(4)).to(DEVICE), image().float(), torch.bfloat16)

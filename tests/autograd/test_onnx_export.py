@@ -14,8 +14,7 @@ from tests.autograd.test_contract_routes import _Module
 from tritonops import nn
 
 # The Dynamo exporter takes a second for every few operators.
-slowly_with_both = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
-both_exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+both_exporters = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 
 def exported(module, inputs, dynamo, free=()):
@@ -61,7 +60,7 @@ def in_one_graph(names):
 UNKNOWN = {False: ("bitwise", "reshape"), True: ("adaptive_max", "adaptive_avg_pool3d")}
 
 
-@slowly_with_both
+@both_exporters
 def test_every_function(dynamo):
     names = [name for name, op in OPS.items() if op.oracle is not RANDOM and not name.startswith(UNKNOWN[dynamo])]
     module, inputs = in_one_graph(names)
@@ -73,7 +72,7 @@ def test_every_function(dynamo):
         )
 
 
-@slowly_with_both
+@both_exporters
 def test_random_functions(dynamo):
     def function(x):
         return (
@@ -116,7 +115,7 @@ class Corners(torch.nn.Module):
         return *(layer(x) for layer in self.layers), *extras, *numbers, *indices, tritonops.reshape(x, (0, -1))
 
 
-@slowly_with_both
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_one_graph_serves_every_size(dynamo):
     model = Corners()
@@ -140,7 +139,7 @@ def test_modules_give_the_graph_that_pytorchs_give(dynamo):
     assert_agrees(run, model, x)
 
 
-@slowly_with_both
+@both_exporters
 @pytest.mark.parametrize("fuse", [True, False])
 def test_an_imported_model(dynamo, fuse):
     class Model(torch.nn.Module):

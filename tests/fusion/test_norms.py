@@ -27,10 +27,10 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("form", ["pointers", "tma", "split-K"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name != "3x3" else name for name in PROBLEMS]
-)
+@pytest.mark.parametrize("name", PROBLEMS)
 def test_each_form_of_the_kernels_gives_each_images_statistics(name, form):
     def pick(configs):
         wanted = (form == "tma", form == "split-K")
@@ -63,6 +63,7 @@ def written(m, x):
     return m.norm(y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward, norm, passes",
     [

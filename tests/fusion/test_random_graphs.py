@@ -16,9 +16,13 @@ from tritonops.autograd import blocks
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
 LAYERS = ["m.convs[{i}]({a})", "m.convs[{i}]({a})", "m.norms[{i}]({a})", "m.norms[{i}](m.convs[{i}]({a}))"]
-LAYERS += ["F.group_norm(m.convs[{i}]({a}), 2, m.norms[{i}].weight)"]
+# On a CPU, group norm keeps a channels-last layout, but the fake tensors that the pass goes by say that it does not.
+LAYERS += ["F.group_norm(m.convs[{i}]({a}), 2, m.norms[{i}].weight).contiguous()"]
 LAYERS += ["m.convs[{i}]({a}) * m.norms[{i}].weight[:, None, None] - m.norms[0].bias.view(1, 4, 1, 1)"]
-LAYERS += ["F.prelu(m.norms[{i}]({a}), m.norms[{i}].bias)", "F.prelu(F.group_norm({a}, 2), m.norms[{i}].bias[:1])"]
+LAYERS += [
+    "F.prelu(m.norms[{i}]({a}), m.norms[{i}].bias)",
+    "F.prelu(F.group_norm({a}, 2), m.norms[{i}].bias[:1]).contiguous()",
+]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -67,11 +71,13 @@ def check(seed, way):
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     spy = mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block)
-    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as conv_block:
+    tails = mock.patch.object(blocks, "_run_tail", wraps=blocks._run_tail)
+    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as conv_block, tails as run_tail:
         pair.check(*inputs, kernels=True)
     calls = [inspect.signature(blocks._conv_block).bind(*call.args).arguments for call in conv_block.call_args_list]
     assert len(calls) >= source.count("convs")
-    assert calls[-1]["tail"].residual is not None and calls[-1]["tail"].activation == "relu"
+    last = [calls[-1]["tail"], *(call.args[2] for call in run_tail.call_args_list[-1:])]  # a norm may take the sum in
+    assert any(tail.residual is not None and tail.activation == "relu" for tail in last)
 
 
 def is_differentiable(pair, inputs):

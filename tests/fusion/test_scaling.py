@@ -50,6 +50,7 @@ def written_scale(m, x):
     return y * m.t
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [
@@ -95,7 +96,7 @@ def under_autocast(model, x, dtype):
             assert (a - c).abs().median() <= 3 * (b - c).abs().median() + 0.01 * c.abs().mean()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)])
 def test_a_frozen_resnet_under_autocast(dtype):
     model, x = frozen_resnet(), image(4, 4, 12, 12).float()
     under_autocast(model, x, dtype)
