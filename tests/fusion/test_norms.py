@@ -84,6 +84,11 @@ def test_the_pass(forward, norm, passes):
     pair.check()
 
 
+def test_an_instance_norm_that_gives_channels_first():
+    """Its convolution is then no candidate for PyTorch's kernels, which would not give the statistics."""
+    Pair(Net(lambda m, x: (m.norm(y := m.a(x)), y.view(-1)), a=conv(), norm=nn.InstanceNorm2d(4))).check(kernels=True)
+
+
 def test_a_tracer_keeps_the_statistics_in_the_convolution():
     def function(x, weight):
         y, stats = block(x, ConvLayer(weight), norm_groups=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -55,12 +56,19 @@ def delegate_plain_layers(graph: fx.Graph) -> None:
         found = block_of(node)
         if node.target is matmuls.matmul and len(node.args) == 2 and not node.kwargs:
             become(node, plain_matmul, *node.args)
-        elif found is None or any(node.kwargs.values()) or getattr(found.input, "kwargs", {}).get("defer_backward"):
+        elif found is None or any(node.kwargs.values()) or "norm_groups" in node.kwargs or _is_deferred(found.input):
             continue
         elif isinstance(found.product, LinearLayer) and found[2:5] == (None, None, None):
             become(node, plain_linear, found.input, found.product)
         elif isinstance(found.product, ConvLayer) and _is_pytorchs_too(found.product):
             become(node, channels_first_block, *found)
+
+
+def _is_deferred(value: Any) -> bool:
+    """Whether it may be a `Producer`. A block that also returns its input gives that as its first result."""
+    if getattr(value, "target", None) is operator.getitem and value.args[1] == 0:
+        value = value.args[0]
+    return bool(getattr(value, "kwargs", {}).get("defer_backward"))
 
 
 def _is_pytorchs_too(conv: Any) -> bool:
