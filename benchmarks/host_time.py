@@ -48,8 +48,8 @@ def _max_pool() -> Step:
 
 def _conv(bias: bool, *shape: int) -> Step:
     leaves = _leaf(*shape, dtype=torch.bfloat16), _leaf(64, shape[1], 3, 3, dtype=torch.bfloat16)
-    operands = (*leaves, _leaf(64, dtype=torch.bfloat16)) if bias else leaves
-    return lambda: tritonops.conv2d(*operands, padding=1), operands
+    shift = _leaf(64, dtype=torch.bfloat16) if bias else None
+    return lambda: tritonops.conv2d(*leaves, shift, padding=1), leaves if shift is None else (*leaves, shift)
 
 
 def _add(*other: int) -> Step:

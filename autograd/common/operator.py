@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -167,8 +166,10 @@ def run(definition: type[Operator], *args: Any) -> Any:
                 poisoned(result)
     definition.kernels(target, results, *args)
     if modes and modes[-1].fill_in:
-        rehearsal, call = current_rehearsal(), (modes[-1].fill_in, definition, results, args)
-        (rehearsal.note if rehearsal else operator.call)(*call)
+        if rehearsal := current_rehearsal():
+            rehearsal.note(modes[-1].fill_in, definition, results, args)
+        else:
+            modes[-1].fill_in(definition, results, args)
     return results
 
 

@@ -92,7 +92,7 @@ class FusedGraph:
             results = [node for node in group if not members.issuperset(node.users)]
             stage = Stage(self._function(_subgraph(held + others, group, results)), self.options)
             self.stage_of |= dict.fromkeys(group, stage)
-            operands = tuple(copies[node] for node in held), *(copies[node] for node in others)
+            operands: Any = tuple(copies[node] for node in held), *(copies[node] for node in others)
             call = graph.call_function(_calling(stage), operands)
             copies |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(results)}
         return self._function(graph)
@@ -145,7 +145,8 @@ def _is_replayable(node: fx.Node) -> bool:
 
 def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
     """The nodes that go into stages. Autograd does not know that a stage's result is a view, so no write may follow."""
-    effects, members, leaves_graph = Effects(graph), set(), set()
+    effects, members = Effects(graph), set()
+    leaves_graph: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         is_view = node.op != "get_attr" and is_tensor(node) and not is_fresh(node) and not _is_block_or_its_result(node)
         if node.op == "output" or (is_view and not leaves_graph.isdisjoint(node.users)):

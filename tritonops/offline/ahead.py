@@ -197,7 +197,8 @@ def _serve(workers: int, queue: int) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A worker whose caller is gone ends at its next report.
     reports = os.dup(sys.stdout.fileno())
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Triton prints what ptxas rejects.
-    missing, children = pickle.load(sys.stdin.buffer), []
+    missing = pickle.load(sys.stdin.buffer)
+    children: list[int] = []
     missing[0].is_cached()  # This hashes all of Triton, once for every worker.
     for _ in range(workers - 1):
         if not (child := os.fork()):

@@ -193,10 +193,10 @@ def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape,
             once.append(step)
         else:
             always.append(step)
-    read = dict.fromkeys(view.buffer for step in once for view in step.views)
-    made = {buffer for step in once for buffer in (*step.results, *read) if buffer} - set(tape.inputs)
+    touched = {view.buffer for step in once for view in step.views}
+    made = {buffer for step in once for buffer in (*step.results, *touched) if buffer} - set(tape.inputs)
     kept = list(dict.fromkeys(view.buffer for step in always for view in step.views if view.buffer in made))
-    sources = [buffer for buffer in tape.inputs if buffer in read]
+    sources = [buffer for buffer in tape.inputs if buffer in touched]
     return Tape(sources, once, [buffer.whole for buffer in kept]), Tape(tape.inputs + kept, always, tape.results)
 
 

@@ -39,7 +39,7 @@ _BY_POSITION = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "ada
 _BY_POSITION += ("cat", "softmax", "log_softmax", "prelu")  # type: ignore[assignment]
 _BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
 _BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
-_ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._autograd._get_data_attr: "data"}
+_ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._autograd._get_data_attr: "data"}  # type: ignore[attr-defined]
 _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
 
 
