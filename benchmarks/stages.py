@@ -49,6 +49,7 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
         timing("ResNet-50's layers", "resnet50-layers", budget=30),
         *tests("the clock, streams and graph capture", "tests/test_device.py", alone=True, budget=25),
         timing("ResNet-50 with CUDA graphs", "resnet50-graphs", budget=30),
+        timing("ResNet-50 with float32 weights under autocast", "autocast", budget=45),
         timing("ResNet-50 beside torch.compile", "resnet50-compiled", budget=130),
         Stage("doctor", ["-m", "tritonops", "doctor", *["--match", "pool"] * rehearse, "--seconds"], 70),
         *tests("tests of convolution", "tests/kernels/test_conv.py", "tests/autograd/test_convolution.py", budget=50),

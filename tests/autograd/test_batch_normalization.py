@@ -278,7 +278,7 @@ def test_an_empty_batch_leaves_the_running_statistics():
         ({"weight": (2,)}, RuntimeError, r"weight must have shape \(3,\)"),
         ({"stats": (2, 4)}, RuntimeError, r"stats must have shape \(2, 3\), got \(2, 4\)"),
         ({"residual": (2, 2, 3, 4)}, RuntimeError, r"residual must broadcast to \(2, 3, 4\)"),
-        ({"activation": "elu"}, ValueError, "activation must be None or one of"),
+        ({"activation": "softplus"}, ValueError, "activation must be None or one of"),
         ({"eps": 0.0}, ValueError, "eps must be positive"),
         ({"momentum": None}, TypeError, "momentum must be a number, got None"),
     ],

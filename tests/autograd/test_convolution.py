@@ -247,7 +247,7 @@ def test_backward_skips_what_nobody_needs():
         ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding": "same", "stride": 2}, "same_upper"),
         ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding": 5, "padding_mode": "reflect"}, "at most 4"),
         ([(1, 2, 5, 5), (4, 2, 3, 3)], {"padding_mode": "wrap"}, "padding_mode must be one of"),
-        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"activation": "elu"}, "activation must be"),
+        ([(1, 2, 5, 5), (4, 2, 3, 3)], {"activation": "softplus"}, "activation must be"),
         ([(1, 2, 5, 5), (4, 2, 3, 3)], {"residual": torch.zeros(2, 4, 3, 3)}, "does not broadcast"),
     ],
 )

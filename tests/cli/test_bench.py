@@ -24,7 +24,8 @@ def rows():
 def save_linear():
     weight = onnx.numpy_helper.from_array(torch.randn(32, 128).numpy(), "w")
     x, y = (onnx.helper.make_tensor_value_info(name, 1, [64, width]) for name, width in (("x", 32), ("y", 128)))
-    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["y"], name="../product")]
+    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["z"], name="../product")]
+    nodes += [onnx.helper.make_node("Relu", ["z"], ["y"])]  # or the pass would leave it to cuBLAS
     graph = onnx.helper.make_graph(nodes, "linear", [x], [y], [weight])
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)]), "linear.onnx")
 

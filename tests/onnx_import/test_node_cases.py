@@ -75,7 +75,8 @@ def is_right(case, prepared, inputs):
     return True
 
 
-@pytest.mark.parametrize("like_cuda", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["plain", "like CUDA"])
+@pytest.mark.slow
+@pytest.mark.parametrize("like_cuda", [False, True], ids=["plain", "like CUDA"])
 def test_nearly_all_are_right_and_the_others_are_refused(like_cuda):
     if like_cuda and DEVICE != "cpu":
         pytest.skip("a GPU needs no imitation")

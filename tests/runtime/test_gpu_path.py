@@ -45,7 +45,7 @@ def test_a_launch_moves_to_its_tensors_device_and_back(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     monkeypatch.setattr(launching, "_thread", SimpleNamespace())
-    plan = SimpleNamespace(kernel={(1,): lambda: seen.append(current[0])}, grid=(1,), arguments={}, launchers={})
+    plan = Plan({(1,): lambda **_: seen.append(current[0])}, (1,), {}, bytes=0)
     for device in (1, 0, 1):
         launching._launch_on_gpu(device, plan, ())
         assert current == [0]
@@ -112,7 +112,7 @@ def test_one_switch_keeps_to_tritons_documented_launch(monkeypatch):
     assert runpy.run_path(relaunching.__file__)["PLAIN_LAUNCH"]
     monkeypatch.setattr(relaunching, "PLAIN_LAUNCH", True)
     call = mock.Mock(return_value=object())
-    plan = SimpleNamespace(kernel={(1,): call}, grid=(1,), arguments={}, launchers={})
+    plan = Plan({(1,): call}, (1,), {}, bytes=0)
     descriptor = TmaDescriptor([64], [1], [64])
     with mock.patch.object(TensorDescriptor, "__post_init__") as checks:
         for _ in range(2):

@@ -140,8 +140,9 @@ def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
     reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
     apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node).endswith("block")]
     if node.target in REASONS and not any(kernel.startswith(("matmul", "conv")) for kernel in kernels):
-        yield NotFused(where, names[0], REASONS[node.target])
-        yield from [Fused(where, tuple(names[1:]))] if kernels - {"cast"} else []
+        has_tail = bool(kernels - {"cast"})  # or else any further steps were folded into the weight
+        yield NotFused(where, names[0] if has_tail else " + ".join(names), REASONS[node.target])
+        yield from [Fused(where, tuple(names[1:]))] * has_tail
     elif is_chain(node) and not kernels:
         reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, since autocast may cast them")
     elif apart:
