@@ -27,43 +27,133 @@ Prelu, _prelu = define("prelu", "input weight", FUNCTIONS["broadcast_prelu"])
 
 
 def relu(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """max(input, 0)."""
+    """Replace the negative elements by zero.
+
+    It does not differ from `torch.nn.functional.relu`.
+
+    Args:
+        input: A floating-point or integer tensor.
+        inplace: Whether to write the result over `input`.
+
+    Example:
+        >>> tritonops.relu(torch.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
+    """
     return _relu(input, inplace=inplace)
 
 
 def relu6(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """min(max(input, 0), 6)."""
+    """Limit each element to the range from 0 to 6.
+
+    It differs from `torch.nn.functional.relu6` only at NaN. The kernels pass the gradient through there, while
+    PyTorch's gradient depends on its code path.
+
+    Args:
+        input: A floating-point or integer tensor.
+        inplace: Whether to write the result over `input`.
+
+    Example:
+        >>> tritonops.relu6(torch.tensor([-1.0, 2.0, 7.0]))
+        tensor([0., 2., 6.])
+    """
     return _relu6(input, inplace=inplace)
 
 
 def silu(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """input × sigmoid(input)."""
+    """Compute `input × sigmoid(input)` for each element.
+
+    It does not differ from `torch.nn.functional.silu`.
+
+    Args:
+        input: A floating-point tensor.
+        inplace: Whether to write the result over `input`.
+
+    Example:
+        >>> tritonops.silu(torch.tensor([0.0, 1.0]))
+        tensor([0.0000, 0.7311])
+    """
     return _silu(input, inplace=inplace)
 
 
 def hardswish(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """input × relu6(input + 3) / 6."""
+    """Compute `input × relu6(input + 3) / 6` for each element.
+
+    It does not differ from `torch.nn.functional.hardswish`.
+
+    Args:
+        input: A floating-point tensor.
+        inplace: Whether to write the result over `input`.
+
+    Example:
+        >>> tritonops.hardswish(torch.tensor([0.0, 1.5, 4.0]))
+        tensor([0.0000, 1.1250, 4.0000])
+    """
     return _hardswish(input, inplace=inplace)
 
 
 def sigmoid(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """1 / (1 + exp(−input))."""
+    """Compute `1 / (1 + exp(−input))` for each element.
+
+    It does not differ from `torch.sigmoid`.
+
+    Args:
+        input: A tensor. Integers give a floating-point result.
+        out: A tensor to write the result to.
+
+    Example:
+        >>> tritonops.sigmoid(torch.tensor([0.0, 2.0]))
+        tensor([0.5000, 0.8808])
+    """
     return _sigmoid(input, out=out)
 
 
 def tanh(input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The hyperbolic tangent."""
+    """Compute the hyperbolic tangent of each element.
+
+    It does not differ from `torch.tanh`.
+
+    Args:
+        input: A tensor. Integers give a floating-point result.
+        out: A tensor to write the result to.
+
+    Example:
+        >>> tritonops.tanh(torch.tensor([0.0, 1.0]))
+        tensor([0.0000, 0.7616])
+    """
     return _tanh(input, out=out)
 
 
 def leaky_relu(input: torch.Tensor, negative_slope: float = 0.01, inplace: bool = False) -> torch.Tensor:
-    """input where it is positive, and negative_slope × input elsewhere."""
+    """Multiply the negative elements by a slope, and keep the others.
+
+    It does not differ from `torch.nn.functional.leaky_relu`.
+
+    Args:
+        input: A floating-point tensor.
+        negative_slope: The slope, as a number. Use :func:`prelu` for a tensor of slopes.
+        inplace: Whether to write the result over `input`.
+
+    Example:
+        >>> tritonops.leaky_relu(torch.tensor([-4.0, 2.0]), 0.5)
+        tensor([-2.,  2.])
+    """
     slope = require_number("leaky_relu", "negative_slope", negative_slope)
     return _leaky_relu(input, slope, inplace=inplace)
 
 
 def gelu(input: torch.Tensor, approximate: str = "none") -> torch.Tensor:
-    """input × Φ(input), with the normal distribution's Φ, or with approximate="tanh" an estimate of it."""
+    """Compute `input × Φ(input)`, where Φ is the standard normal distribution function.
+
+    It does not differ from `torch.nn.functional.gelu`.
+
+    Args:
+        input: A floating-point tensor.
+        approximate: `"none"` computes Φ from the error function, and `"tanh"` estimates it with a hyperbolic tangent.
+
+    Example:
+        >>> tritonops.gelu(torch.tensor([-1.0, 1.0]))
+        tensor([-0.1587,  0.8413])
+    """
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: approximate argument must be either none or tanh, got {approximate!r}")
     return _gelu(input) if approximate == "none" else _gelu_tanh(input)
@@ -71,10 +161,18 @@ def gelu(input: torch.Tensor, approximate: str = "none") -> torch.Tensor:
 
 @exported_as(exporting.prelu)
 def prelu(input: torch.Tensor, weight: torch.Tensor, *, broadcast: bool = False) -> torch.Tensor:
-    """input where it is positive, and weight × input elsewhere.
+    """Multiply the negative elements by slopes that can be trained, and keep the others.
 
-    `weight` is one slope, or one for each channel. With `broadcast` it is broadcast against the trailing axes of
-    `input` instead, as in ONNX.
+    It adds `broadcast` to `torch.nn.functional.prelu`.
+
+    Args:
+        input: A floating-point tensor, whose channels are axis 1.
+        weight: One slope, or a vector with one for each channel, in the dtype of `input`.
+        broadcast: Whether to broadcast `weight` against the trailing axes of `input` instead, as ONNX does.
+
+    Example:
+        >>> tritonops.prelu(torch.tensor([[-4.0, -4.0]]), torch.tensor([0.5, 0.25]))
+        tensor([[-2., -1.]])
     """
     if isinstance(input, Value):
         return call("broadcast_prelu" if broadcast else "prelu", input, weight)

@@ -27,7 +27,7 @@ _BY_TOKEN: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDi
 
 
 class FusedFunction:
-    """What `fuse` returns."""
+    """The op that :func:`tritonops.fuse` returns. Call it as you would call the original function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -47,7 +47,7 @@ class FusedFunction:
         return results[0] if form == "tensor" else list(results) if form == "list" else results
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
-        """The Triton code that a call with these arguments launches; for CPU tensors, as it would be on an H100."""
+        """Return the Triton code that a call with these arguments launches. CPU tensors get the code for an H100."""
         (text, _, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
             tensors.append(torch.empty((), dtype=torch.int64, device=_device_of(tensors)))
@@ -98,13 +98,23 @@ def _traced(token: str, signature: tuple[Any, ...], keywords: tuple[str, ...]) -
 def fuse(function: Callable[..., Any]) -> FusedFunction:
     """Turn a function of tensors and numbers into a differentiable op that runs as one generated kernel.
 
-    `function` may use operators, PyTorch's elementwise functions, and reductions over one shared set of axes. It
-    returns a tensor, or a tuple or list of them. It is traced once for each combination of dtypes and ranks. Numbers
-    that change should be arguments: any other is compiled into the kernel.
+    The function is traced once for each combination of dtypes, ranks and constant arguments. Pass a number that changes
+    as an argument, because any other number is compiled into the kernel. Half-precision values are held in float32 from
+    the load to the store, so a chain rounds once where eager PyTorch rounds at each step. A long reduction over few
+    rows takes more than one launch. :doc:`fuse` lists what the function may contain.
 
-    >>> centered = fuse(lambda x, scale: (x - x.mean(-1, keepdim=True)) * scale)
-    >>> centered(torch.tensor([1.0, 3.0]), 2)
-    tensor([-2.,  2.])
+    Args:
+        function: A function made of operators, PyTorch's elementwise functions, and reductions over one shared set of
+            axes. It returns a tensor, or a tuple or list of tensors.
+
+    Returns:
+        A callable with the arguments of `function`. A call raises :class:`FusionError` if it meets an operation that
+        cannot be fused.
+
+    Example:
+        >>> centered = tritonops.fuse(lambda x, scale: (x - x.mean(-1, keepdim=True)) * scale)
+        >>> centered(torch.tensor([1.0, 3.0]), 2)
+        tensor([-2.,  2.])
     """
     if not callable(function):
         raise TypeError(f"fuse: function must be callable, got {type(function).__name__}")

@@ -210,12 +210,30 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.interpolate` in the nearest and linear modes, with a deterministic backward.
+    """Resize the spatial axes of a tensor by nearest or linear interpolation.
 
-    It takes any number of spatial axes, and "linear" serves them all. The bicubic and area modes and `antialias` raise.
+    Unlike `torch.nn.functional.interpolate`, it takes any number of spatial axes, but only floating-point input. The
+    modes `"bicubic"` and `"area"` raise, and so does `antialias`. Backward uses no atomics, so it is deterministic,
+    which PyTorch's linear modes are not on a GPU.
 
-    >>> interpolate(torch.tensor([[[0.0, 4.0]]]), scale_factor=2, mode="linear")
-    tensor([[[0., 1., 3., 4.]]])
+    Forward and backward are one launch each. If more than 64 results read one input element, as after a global pool,
+    backward takes one launch for each axis.
+
+    Args:
+        input: A tensor of shape `(N, C, *spatial)`.
+        size: The spatial sizes of the result, as one int or one for each axis. Give either this or `scale_factor`.
+        scale_factor: What to multiply the sizes by, as one number or one for each axis. The products are rounded down.
+            An axis that keeps its size is left as it is, whatever its factor.
+        mode: `"nearest"`, `"nearest-exact"` or `"linear"` for any number of axes, `"bilinear"` for two, or
+            `"trilinear"` for three.
+        align_corners: For the linear modes, whether the first and last results lie exactly on the first and last input
+            elements.
+        recompute_scale_factor: Whether to place the results by the ratio of the sizes instead of by `scale_factor`.
+        antialias: Must be false.
+
+    Example:
+        >>> tritonops.interpolate(torch.tensor([[[0.0, 4.0]]]), scale_factor=2, mode="linear")
+        tensor([[[0., 1., 3., 4.]]])
     """
     resizing = _checked(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     return _forward(autocast(input, dtype=torch.float32)[0] if input.is_cuda else input, None, *resizing)

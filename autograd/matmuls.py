@@ -91,12 +91,21 @@ def matmul(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """`activation(alpha × torch.matmul(input, other) + beta × residual)`.
+    """Multiply matrices, and compute `activation(alpha × (input @ other) + beta × residual)` in the same kernel.
 
-    With `return_stats` it is `(y, stats)`: the mean and biased variance for each index of y's last axis.
+    It adds the keywords from `alpha` on to `torch.matmul`. Integers work too, also on a GPU, but take none of those
+    keywords except `residual`. Batch axes broadcast without being copied.
 
-    >>> matmul(torch.ones(2, 3), torch.ones(3), alpha=-1, activation="leaky_relu", negative_slope=0.5)
-    tensor([-1.5000, -1.5000])
+    Args:
+        input, other: Vectors, matrices or batches of matrices, of one dtype.
+        out: A tensor that the result is copied to.
+        alpha, residual, beta, activation, negative_slope: The epilogue, as in :func:`conv`.
+        return_stats: Whether to return `(result, stats)`, as in :func:`conv`. Here the channels are the result's last
+            axis, so `other` cannot be a vector.
+
+    Example:
+        >>> tritonops.matmul(torch.ones(2, 3), torch.ones(3), alpha=-1, activation="leaky_relu", negative_slope=0.5)
+        tensor([-1.5000, -1.5000])
     """
     require_tensors("matmul", input=input, other=other)
     check_tensors("matmul", input=input, other=other, residual=residual, out=out)
@@ -125,10 +134,20 @@ def linear(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """`activation(alpha × input @ weight.T + bias + beta × residual)`. `return_stats` is as for `matmul`.
+    """Apply a linear layer, as `activation(alpha × (input @ weight.T) + bias + beta × residual)`.
 
-    >>> linear(torch.ones(1, 2), torch.ones(3, 2), residual=torch.arange(3.0), beta=-2, activation="relu")
-    tensor([[2., 0., 0.]])
+    It adds the keywords from `alpha` on to `torch.nn.functional.linear`. Integers work as in :func:`matmul`.
+
+    Args:
+        input: A tensor of shape `(..., in_features)`.
+        weight: A matrix of shape `(out_features, in_features)`, or a vector of `in_features` elements.
+        bias: A vector of `out_features` elements. If there is no `residual`, it may have more axes that broadcast to
+            the result.
+        alpha, residual, beta, activation, negative_slope, return_stats: As in :func:`matmul`.
+
+    Example:
+        >>> tritonops.linear(torch.ones(1, 2), torch.ones(3, 2), residual=torch.arange(3.0), beta=-2, activation="relu")
+        tensor([[2., 0., 0.]])
     """
     require_tensors("linear", input=input, weight=weight)
     check_tensors("linear", input=input, weight=weight, bias=bias, residual=residual)

@@ -49,7 +49,22 @@ def dropout(
     *,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """Zero each element with probability `p`, and scale the others by 1 / (1 − p). Backward makes the mask again."""
+    """Zero each element with probability `p`, and scale the others by `1 / (1 − p)`.
+
+    It adds `generator` to `torch.nn.functional.dropout`, and draws a different mask from the same seed. It saves only
+    an 8-byte seed, from which backward makes the mask again.
+
+    Args:
+        input: A floating-point tensor.
+        p: The probability that an element is zeroed.
+        training: If false, `input` is returned as it is.
+        inplace: Whether to write the result over `input`.
+        generator: The generator that the seed is drawn from. By default it is PyTorch's own for the device.
+
+    Example:
+        >>> tritonops.dropout(torch.ones(1000), p=0.75).unique()
+        tensor([0., 4.])
+    """
     if isinstance(input, Value) and generator is None:
         return random.dropout(input, p, training, inplace)
     random.check_probability("dropout", p)
@@ -60,7 +75,19 @@ def dropout(
 
 
 def dropout_mask(input: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:
-    """A bool tensor of the shape of `input`, true with probability 1 − p: where `dropout` would keep an element."""
+    """Return a bool tensor that is true where :func:`dropout` with the same seed keeps an element.
+
+    Args:
+        input: The tensor whose shape, layout and device the mask takes.
+        p: The probability that an element is false.
+        generator: The generator that the seed is drawn from. By default it is PyTorch's own for the device.
+
+    Example:
+        >>> x = torch.ones(100)
+        >>> mask = tritonops.dropout_mask(x, generator=torch.Generator().manual_seed(0))
+        >>> torch.equal(mask, tritonops.dropout(x, generator=torch.Generator().manual_seed(0)) != 0)
+        True
+    """
     random.check_probability("dropout_mask", p)
     return _dropout_mask(input, _seed("dropout_mask", input, generator), float(p))
 
@@ -68,9 +95,18 @@ def dropout_mask(input: torch.Tensor, p: float = 0.5, *, generator: torch.Genera
 def binarize(
     input: torch.Tensor, stochastic: bool = False, *, generator: torch.Generator | None = None
 ) -> torch.Tensor:
-    """+1 where input ≥ 0 and −1 elsewhere; or if `stochastic`, +1 with probability clip((input + 1) / 2, 0, 1).
+    """Map each element to +1 if it is zero or more, and to −1 otherwise.
 
-    The gradient passes unchanged where |input| ≤ 1, and is zero elsewhere.
+    NaN stays NaN. The gradient passes unchanged where `abs(input) <= 1`, and is zero elsewhere.
+
+    Args:
+        input: A floating-point tensor.
+        stochastic: Whether to choose at random instead, giving +1 with probability `clamp((input + 1) / 2, 0, 1)`.
+        generator: The generator that the seed is drawn from. By default it is PyTorch's own for the device.
+
+    Example:
+        >>> tritonops.binarize(torch.tensor([-0.3, 0.0, 2.0]))
+        tensor([-1.,  1.,  1.])
     """
     return _stochastic_binarize(input, _seed("binarize", input, generator)) if stochastic else _binarize(input)
 
@@ -78,7 +114,20 @@ def binarize(
 def stochastic_round(
     input: torch.Tensor, dtype: torch.dtype = torch.bfloat16, *, generator: torch.Generator | None = None
 ) -> torch.Tensor:
-    """Round to float16 or bfloat16, up or down by chance, so that the expected result is `input`."""
+    """Round each element up or down at random, so that the expected result equals `input`.
+
+    Each result is one of the element's two neighbours in `dtype`. Beyond the largest number of `dtype`, it rounds to
+    nearest. The gradient passes unchanged.
+
+    Args:
+        input: A floating-point tensor.
+        dtype: `torch.bfloat16` or `torch.float16`.
+        generator: The generator that the seed is drawn from. By default it is PyTorch's own for the device.
+
+    Example:
+        >>> tritonops.stochastic_round(torch.full((1000,), 257.0)).unique()
+        tensor([256., 258.], dtype=torch.bfloat16)
+    """
     if dtype not in (torch.float16, torch.bfloat16):
         raise ArgumentError(f"stochastic_round: dtype must be torch.float16 or torch.bfloat16, got {dtype}")
     rounding = _round_float16 if dtype == torch.float16 else _round_bfloat16
@@ -94,7 +143,23 @@ def uniform(
     device: torch.device | str | None = None,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """Numbers drawn evenly from [low, high). Tensor bounds broadcast, and get gradients."""
+    """Draw numbers evenly from the interval [low, high).
+
+    Unlike `torch.Tensor.uniform_`, it makes a new tensor, its bounds may be tensors, and it draws different numbers
+    from the same seed. Each number has 24 random bits, or 48 in float64.
+
+    Args:
+        low, high: Numbers, or tensors that broadcast together. Tensors get the gradients of `low + (high − low) × u`,
+            where `u` is the random number in [0, 1).
+        size: The shape of the result. By default it is the shape that the bounds broadcast to.
+        dtype, device: Those of the result. By default they come from the tensor bounds, or else from PyTorch's
+            defaults.
+        generator: The generator that the seed is drawn from. By default it is PyTorch's own for the device.
+
+    Example:
+        >>> tritonops.uniform(2, 5, size=(1000,)).floor().unique()
+        tensor([2., 3., 4.])
+    """
     like = _result_form("uniform", size, dtype, device, low=low, high=high)
     if not isinstance(low, torch.Tensor) and not isinstance(high, torch.Tensor) and not low <= high:
         raise ArgumentError(f"uniform: low must not exceed high, got {low} and {high}")
@@ -110,7 +175,20 @@ def normal(
     device: torch.device | str | None = None,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """mean + std × a standard normal number. Tensor parameters broadcast, and get that formula's gradients."""
+    """Draw numbers from a normal distribution, as `mean + std × z` with a standard normal `z`.
+
+    Unlike `torch.normal`, it gives tensor parameters the gradients of that formula, takes `size` beside them, and does
+    not check a tensor `std` for negative elements. It draws different numbers from the same seed, and has no `out`. In
+    float32, `z` is made from 24-bit uniform numbers, so it stays within 5.8 standard deviations.
+
+    Args:
+        mean, std: Numbers, or tensors that broadcast together.
+        size, dtype, device, generator: As in :func:`uniform`.
+
+    Example:
+        >>> tritonops.normal(torch.tensor([3.0, 50.0]), 0.5, size=(1000, 2)).mean(0).round()
+        tensor([ 3., 50.])
+    """
     like = _result_form("normal", size, dtype, device, mean=mean, std=std)
     if not isinstance(std, torch.Tensor) and not std >= 0:
         raise ArgumentError(f"normal: std must be 0 or more, got {std}")

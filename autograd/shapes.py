@@ -91,7 +91,22 @@ _cat = register(Cat)
 
 @exported_as(torch.cat)
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """Join tensors along an axis, in one launch for each 64 of them."""
+    """Join tensors along an existing axis.
+
+    It differs from `torch.cat` only in layout. The result is channels-last if every input that has elements is, at any
+    rank, while PyTorch gives a contiguous result beside an empty input or at rank 3. One launch copies up to 64 inputs,
+    or fewer if their axes do not merge into two. The gradients are views of the incoming gradient.
+
+    Args:
+        tensors: A list or tuple of tensors whose sizes agree on every axis but `dim`. They may have any strides and
+            different dtypes, and may be empty.
+        dim: The axis to join along.
+        out: A tensor to write the result to.
+
+    Example:
+        >>> tritonops.cat([torch.tensor([[1, 2]]), torch.tensor([[0.5]])], dim=1)
+        tensor([[1.0000, 2.0000, 0.5000]])
+    """
     if not isinstance(tensors, (tuple, list)):
         raise TypeError(f"cat: tensors must be a tuple or list of tensors, got {type(tensors).__name__}")
     if not tensors:
@@ -160,12 +175,18 @@ _reshape = register(Reshape)
 
 @exported_as(exporting.reshape)
 def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = False) -> torch.Tensor:
-    """`input` in another shape, as a view where it can be.
+    """Give a tensor another shape, as a view if its strides allow one and as a contiguous copy otherwise.
 
-    As in ONNX, a size of -1 is inferred, and 0 copies the input's size on that axis, unless `allowzero`.
+    It follows ONNX's Reshape. So unlike in `torch.reshape`, a size of 0 copies the input's size on that axis.
 
-    >>> reshape(torch.ones(2, 3, 4), (0, -1)).shape
-    torch.Size([2, 12])
+    Args:
+        input: A tensor.
+        shape: The new sizes, as a list or tuple. One of them may be -1, and is then inferred from the others.
+        allowzero: Whether a size of 0 means an empty axis, as it does in PyTorch.
+
+    Example:
+        >>> tritonops.reshape(torch.ones(2, 3, 4), (0, -1)).shape
+        torch.Size([2, 12])
     """
     check_tensors("reshape", input=input)
     if not isinstance(shape, (tuple, list)):

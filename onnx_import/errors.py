@@ -9,11 +9,11 @@ from tritonops.errors import ArgumentError
 
 
 class OnnxError(ArgumentError):
-    """A model that cannot be loaded, run or saved as asked. The message names the cause."""
+    """Raised for a model that cannot be loaded, run or saved as asked. The message names the cause."""
 
 
 class InputError(OnnxError):
-    """A call whose inputs are not the ones that the model declares."""
+    """Raised for a call whose inputs are not the ones that the model declares."""
 
 
 class Problem(NamedTuple):
@@ -30,7 +30,11 @@ class Problem(NamedTuple):
 
 
 class UnsupportedError(OnnxError, NotImplementedError):
-    """Nodes that cannot be imported; `problems` lists them all."""
+    """Raised by :func:`load` for nodes that cannot be imported. The message names them all.
+
+    Attributes:
+        problems: One entry for each such node, with its name as `node`, its `operator` and `opset`, and the `reason`.
+    """
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = tuple(problems)

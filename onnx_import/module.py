@@ -64,11 +64,11 @@ class Origin(NamedTuple):
 
 
 class OnnxModule(Holder):
-    """An ONNX model as a torch module; `load` makes one.
+    """An ONNX model as a torch module, as :func:`load` returns it.
 
     It holds the weights under their ONNX names, and hands them to a torch.fx program that holds none. The nodes that
-    own weights are layers among its submodules. Once some of them have to be called, because of a hook or a
-    replacement, a variant of the program is built that calls those and fuses the rest.
+    own weights are layers among its submodules. The program normally does their work without calling them. Once a layer
+    has a hook or is replaced, a variant of the program is built that calls that layer and fuses the rest.
     """
 
     _onnx_origin: Origin
@@ -116,19 +116,21 @@ class OnnxModule(Holder):
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """The ONNX names of the inputs, in order."""
         return tuple(port.name for port in self._onnx_inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        """The ONNX names of the outputs, in order."""
         return tuple(port.name for port in self._onnx_outputs)
 
     @property
     def code(self) -> str:
-        """What `forward` runs, as Python to be read."""
+        """The code that `forward` runs, as Python to be read."""
         return readable_code(program_call(self).program)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the inputs by position or by ONNX name. Returns one output as it is, and several as a tuple."""
+        """Run the model on inputs given by position or by ONNX name. Several outputs are returned as a tuple."""
         inputs = bind_inputs(self._onnx_inputs, args, kwargs)
         device = getattr(self._onnx_program, marker_name(torch.bool)).device
         for port, given in zip(self._onnx_inputs, inputs, strict=True):
@@ -310,24 +312,41 @@ def load(
     freeze: bool = False,
     cuda_graphs: bool = False,
 ) -> OnnxModule:
-    """Import an ONNX model as a torch module on the CPU, in eval mode.
+    """Import an ONNX model as a torch module that runs on the kernels and can be trained.
+
+    :doc:`onnx` describes the module, its layers and what is supported.
 
     Args:
-        model: a path, the bytes of a file, a binary file object or a ModelProto, which is left unchanged.
-        fuse: let neighbouring nodes share a kernel, as `tritonops.optimize` does.
-        dtype: the float type to hold the weights and to compute in, instead of the file's.
-        dynamic_batch: accept any batch size where the file has fixed one. Each sample gets what the file computes for
-            it alone.
-        trainable: for ONNX names of tensors, whether they are Parameters, overriding what `list_weights` shows.
-        outputs: the ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
+        model: A path, the bytes of a file, a binary file object, or a `ModelProto`, which is left unchanged. External
+            data needs a path, or a file object that has one.
+        fuse: Whether neighbouring nodes share a kernel, as in :func:`tritonops.optimize`.
+        dtype: The floating-point type to hold the weights and to compute in, instead of the file's.
+        dynamic_batch: Whether to accept any batch size where the file has fixed one. Each sample gets what the file
+            computes for it alone.
+        trainable: A mapping from ONNX names of tensors to whether they are Parameters. It overrides the importer's
+            choice, which :func:`list_weights` shows.
+        outputs: The ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
             that they do not need are dropped.
-        freeze: cast, repack and fold the weights once for calls in eval mode without gradients, as in `optimize`.
-        cuda_graphs: replay the launches as CUDA graphs, as in `optimize`.
+        freeze, cuda_graphs: As in :func:`tritonops.optimize`. Both need `fuse`.
+
+    Returns:
+        An :class:`OnnxModule` on the CPU, in eval mode.
 
     Raises:
-        OSError: the file cannot be read.
-        UnsupportedError: some nodes cannot be imported; the message lists them all.
-        OnnxError: the model is malformed, or an argument does not fit it.
+        OSError: The file cannot be read.
+        UnsupportedError: Some nodes cannot be imported. The message lists them all.
+        OnnxError: The model is malformed, or an argument does not fit it.
+
+    Example:
+        >>> import onnx
+        >>> from tritonops import onnx_import
+        >>> proto = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 17]>
+        ...     scale (float[2] x) => (float[2] y) <float[2] w = {2, 3}> { y = Mul (x, w) }
+        ... ''')
+        >>> model = onnx_import.load(proto)
+        >>> model(torch.tensor([1.0, 10.0])).tolist()
+        [2.0, 30.0]
     """
     if dtype is not None and dtype not in FLOATS.values():
         raise OnnxError(f"dtype must be one of {tuple(FLOATS.values())}, got {dtype!r}")
@@ -349,5 +368,24 @@ def load(
 
 
 def list_weights(module: OnnxModule) -> list[Weight]:
-    """Every initializer and Constant of the model: its key in `state_dict()`, its role, and whether it is trained."""
+    """List every initializer and Constant of an imported model, with its key, its role and whether it is trained.
+
+    The list describes the model as it was loaded. It does not follow later changes, such as a replaced layer.
+
+    Args:
+        module: What :func:`load` returned.
+
+    Returns:
+        A list with one :class:`Weight` for each tensor.
+
+    Example:
+        >>> import onnx
+        >>> from tritonops import onnx_import
+        >>> proto = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 17]>
+        ...     scale (float[2] x) => (float[2] y) <float[2] w = {2, 3}> { y = Mul (x, w) }
+        ... ''')
+        >>> onnx_import.list_weights(onnx_import.load(proto))
+        [Weight(name='w', key='w', shape=(2,), role='weight', trainable=True)]
+    """
     return list(module._onnx_origin.weights)

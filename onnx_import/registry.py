@@ -92,12 +92,33 @@ def _decorator(
 
 
 def register(op_type: str, *, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
-    """Make the decorated function the meaning of an operator, from opset `since` of its domain on.
+    """Return a decorator that makes a function the implementation of an ONNX operator.
 
-    The function takes the node's inputs by position, None for one that is left out, and its attributes by keyword.
-    It returns a tensor, or a tuple for several outputs. An input annotated as `int`, `float`, `bool` or a `list` of
-    them arrives as that Python value. An attribute that the function lacks, or whose value is not in its `Literal`
-    annotation, is refused at load. The last registration that applies wins, also over a built-in one.
+    The function takes the node's inputs by position, with `None` for one that is left out, and its attributes by
+    keyword. It returns a tensor, or a tuple for several outputs. An input that is annotated as `int`, `float`, `bool`
+    or a `list` of them arrives as that Python value. A node is refused at load if it has an attribute that the function
+    lacks, or one whose value is not in its `Literal` annotation.
+
+    The last registration that applies wins, also over a built-in operator or a local function, except where the node is
+    shape arithmetic on the host.
+
+    Args:
+        op_type: The name of the operator.
+        domain: Its domain. The default is that of ONNX's standard operators.
+        since: The first opset of that domain to which the function applies.
+
+    Example:
+        >>> import onnx
+        >>> from tritonops import onnx_import
+        >>> @onnx_import.register("Shift", domain="com.example")
+        ... def shift(x, *, by=1.0):
+        ...     return x + by
+        >>> proto = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 17, "com.example": 1]>
+        ...     shifted (float[2] x) => (float[2] y) { y = com.example.Shift <by = 5.0> (x) }
+        ... ''')
+        >>> onnx_import.load(proto)(torch.zeros(2))
+        tensor([5., 5.])
     """
     if not isinstance(op_type, str):
         raise TypeError(f"register takes the operator's name, as in @register('Mish'), got {op_type!r}")

@@ -33,11 +33,32 @@ _ALIGNMENT = 4096  # lets a runtime map the data file
 
 
 def save(module: OnnxModule, path: str | os.PathLike[str]) -> None:
-    """Write the graph that `module` was loaded from, with the weights and statistics that it has now.
+    """Write an imported model back as an ONNX file, with the weights and statistics that it has now.
 
-    Names, metadata, element types and declared shapes are the original's, except where a layer has been replaced or a
-    weight has another size. The file appears whole or not at all. A model over 2 GB gets a data file beside it, under a
-    name that no file has yet.
+    Unlike `torch.onnx.export`, it traces nothing, and writes the graph that was loaded. Names, metadata, element types
+    and declared shapes are the original's, except where a layer has been replaced or a weight has another size. The
+    file appears whole or not at all. A model over 2 GB gets a data file beside it, under a name that no file has yet.
+
+    Args:
+        module: What :func:`load` returned, or a copy of it. A wrapper such as `DistributedDataParallel` is refused.
+        path: The file to write.
+
+    Raises:
+        OnnxError: A layer has been replaced or changed in a way that cannot be written. :doc:`onnx` lists those that
+            can.
+
+    Example:
+        >>> import onnx
+        >>> from tritonops import onnx_import
+        >>> proto = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 17]>
+        ...     scale (float[2] x) => (float[2] y) <float[2] w = {2, 3}> { y = Mul (x, w) }
+        ... ''')
+        >>> model = onnx_import.load(proto)
+        >>> model.w = torch.nn.Parameter(torch.tensor([5.0, 7.0]))
+        >>> onnx_import.save(model, "tuned.onnx")
+        >>> onnx_import.load("tuned.onnx")(torch.ones(2)).tolist()
+        [5.0, 7.0]
     """
     if not isinstance(module, OnnxModule):
         raise TypeError(f"save takes the module that load returned, not a wrapper of it; got {type(module).__name__}")

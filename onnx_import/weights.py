@@ -23,7 +23,17 @@ Path = tuple[str, ...]  # the parts of a key
 
 
 class Weight(NamedTuple):
-    """A tensor of the file, and what the importer made of it."""
+    """A tensor of the ONNX file and what the importer made of it, as :func:`list_weights` lists it.
+
+    Attributes:
+        name: Its name in the file.
+        key: Its key in `state_dict()`. That is `None` for an unused tensor, and for a small constant, which is part of
+            the code.
+        shape: Its shape in the file.
+        role: What the graph uses it as: `"weight"`, `"statistic"`, `"mask"`, `"scalar"`, `"setting"`, `"not float"` or
+            `"unused"`.
+        trainable: Whether it was loaded as a Parameter.
+    """
 
     name: str  # in the file
     key: str | None  # in `state_dict()`; None for a small constant, which is part of the code, and for an unused one

@@ -37,16 +37,39 @@ def batch_norm(
     fix_gamma: bool = False,
     unbiased_running_var: bool = True,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm` for (N, C) and any higher rank, as activation(norm(input) + residual).
+    """Normalize each channel over the batch, and compute `activation(norm(input) + residual)` in the same op.
 
-    `stats` is the (2, C) mean and biased variance of `input`, from a convolution's or a linear layer's `return_stats`.
-    It saves a pass in training, and the gradient is still the whole one. `fix_gamma` takes `weight` as 1 and gives it
-    a zero gradient. `unbiased_running_var=False` averages the biased variance into `running_var`, as ONNX does.
-    With a tensor as its `negative_slope`, "leaky_relu" is PReLU.
+    It adds the keywords from `activation` on to `torch.nn.functional.batch_norm`. Channels-last input gives a
+    channels-last result, at rank 3 too.
 
-    >>> batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True, eps=1e-12, activation="relu")
-    tensor([[0.],
-            [1.]])
+    A vector of the wrong length, or a training batch with one value for each channel, raises before the running
+    statistics change. An empty batch leaves them as they are. If they change between a forward in evaluation mode and
+    its backward, the backward raises. :doc:`ops` counts the launches and the passes over the tensor.
+
+    Args:
+        input: A floating-point tensor of shape `(N, C, ...)`.
+        running_mean, running_var: Vectors of C elements, which training updates in place and evaluation normalizes by.
+            In training both may be `None`.
+        weight, bias: Vectors of C elements that scale and shift the normalized input. These and the running statistics
+            may be float32 beside a half-precision input.
+        training: Whether to normalize by the statistics of this batch.
+        momentum: The share that this batch gets in the updated running statistics.
+        eps: The number that is added to the variance before its square root is taken.
+        activation: The name of an activation, as in :func:`conv`.
+        negative_slope: The slope of `"leaky_relu"`. A tensor of one slope, or of one for each channel, makes it PReLU.
+            That is one op with the norm, unless the statistics are frozen.
+        residual: A tensor of the input's dtype that broadcasts to the input's shape.
+        stats: The mean and biased variance of `input`, of shape `(2, C)`, from the `return_stats` of :func:`conv` or
+            :func:`linear`. Training then skips its own pass to measure them, and the gradient still accounts for their
+            dependence on `input`. Evaluation ignores them.
+        fix_gamma: Whether to take `weight` as 1. The tensor is left as it is, and its gradient is zero.
+        unbiased_running_var: If false, the biased variance is averaged into `running_var`, as in ONNX.
+
+    Example:
+        >>> x = torch.tensor([[1.0], [3.0]])
+        >>> tritonops.batch_norm(x, None, None, training=True, eps=1e-12, activation="relu")
+        tensor([[0.],
+                [1.]])
     """
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps, unbiased_running_var)
     return _normalize("batch_norm", input, norm, NormExtras(residual, activation, negative_slope, stats), fix_gamma)
@@ -68,10 +91,23 @@ def shift_batch_norm(
     fix_gamma: bool = False,
     unbiased_running_var: bool = True,
 ) -> Tensor:
-    """`batch_norm` for binary networks, in which each multiplication is by p(v) = sign(v) × 2^round(log2 |v|).
+    """Compute a batch norm for binary networks, in which every multiplication is by a power of two.
 
-    With c = input − mean, var = mean(c × p(c)) and the result is c × p(1 / sqrt(var + eps)) × p(weight) + bias.
-    Gradients take the derivative of p as 1.
+    Let `p(v) = sign(v) × 2 ** round(log2(abs(v)))` and `c = input − mean`. The variance is taken as
+    `var = mean(c × p(c))`, and the running variance follows that. The norm is
+    `c × p(1 / sqrt(var + eps)) × p(weight) + bias`.
+
+    Gradients take the derivative of `p` as 1, and there is no second derivative. Training makes one more pass over the
+    tensor than :func:`batch_norm` does.
+
+    Args:
+        input, running_mean, running_var, weight, bias, training, momentum, eps: As in :func:`batch_norm`.
+        activation, negative_slope, residual, fix_gamma, unbiased_running_var: As in :func:`batch_norm`.
+
+    Example:
+        >>> tritonops.shift_batch_norm(torch.tensor([[0.0], [6.0]]), None, None, training=True)
+        tensor([[-0.7500],
+                [ 0.7500]])
     """
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps, unbiased_running_var)
     return _normalize("shift_batch_norm", input, norm, NormExtras(residual, activation, negative_slope), fix_gamma)

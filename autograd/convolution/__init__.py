@@ -79,14 +79,39 @@ def conv(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """`activation(alpha × convolution + bias + beta × residual)`, over as many spatial axes as `weight` has.
+    """Convolve over any number of spatial axes, and apply an epilogue before the result is stored.
 
-    `padding` is an int, one int or one `(before, after)` pair per axis, "valid", "same", "same_upper" or
-    "same_lower". The result is channels-last (NHWC) if `input` or `weight` is. With `return_stats` it is `(y, stats)`,
-    where `stats` holds each channel's mean and biased variance, for `batch_norm`.
+    The result is `activation(alpha × convolution + bias + beta × residual)`. Compared with `torch.nn.functional.conv2d`
+    and its kin, it adds any rank, more forms of `padding`, and the keywords from `padding_mode` on. It takes only
+    floating-point tensors.
 
-    >>> conv(torch.ones(1, 1, 4), torch.ones(1, 1, 3), padding=[(2, 0)], alpha=3, activation="relu6")
-    tensor([[[3., 6., 6., 6.]]])
+    The result is channels-last (NHWC) if `input` or `weight` is. Keep both channels-last, because a dense convolution
+    repacks any other operand at every call. :doc:`ops` has more on padding, TF32 and NaN.
+
+    Args:
+        input: A tensor of shape `(N, C, *spatial)`, or `(C, *spatial)` without a batch.
+        weight: The K filters, of shape `(K, C / groups, *kernel_size)`. Its rank sets the number of spatial axes.
+        bias: A vector with one element for each output channel.
+        stride: The step between windows, as one int or one for each axis.
+        padding: One int, one int for each axis, one `(before, after)` pair for each axis, or a name. `"valid"` adds
+            none. `"same_upper"` and `"same_lower"` give `ceil(size / stride)` results, and put an odd element after or
+            before the input. `"same"` is `"same_upper"` for a stride of 1 only.
+        dilation: The step between the elements that a filter reads, as one int or one for each axis.
+        groups: The number of groups that the channels are split into. Each filter reads only its own group.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`. All but the first make one padded copy of
+            the input.
+        alpha: The number that multiplies the convolution.
+        residual: A tensor of the input's dtype that broadcasts to the result, and is added before the activation.
+        beta: The number that multiplies `residual`.
+        activation: `None`, `"relu"`, `"leaky_relu"`, `"relu6"`, `"silu"`, `"gelu"`, `"sigmoid"`, `"tanh"`,
+            `"hardswish"`, `"mish"`, or `"elu"`, whose own alpha is 1.
+        negative_slope: The slope of `"leaky_relu"`, as a number.
+        return_stats: Whether to return `(result, stats)`. `stats` has shape `(2, K)`, and holds the mean and the biased
+            variance of each channel of the result. Pass it to :func:`batch_norm`.
+
+    Example:
+        >>> tritonops.conv(torch.ones(1, 1, 4), torch.ones(1, 1, 3), padding=[(2, 0)], alpha=3, activation="relu6")
+        tensor([[[3., 6., 6., 6.]]])
     """
     epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, padding_mode)
@@ -110,10 +135,24 @@ def conv_transpose(
     negative_slope: float = 0.01,
     return_stats: bool = False,
 ) -> Any:
-    """The transpose of `conv`, with the same epilogue. The "same" paddings cut the result down to `size × stride`.
+    """Compute the transpose of :func:`conv` over any number of spatial axes, with the same epilogue.
 
-    >>> conv_transpose(torch.ones(1, 1, 2), torch.ones(1, 1, 3), stride=2, padding="same_upper")
-    tensor([[[1., 1., 2., 1.]]])
+    Compared with `torch.nn.functional.conv_transpose2d` and its kin, it adds any rank, uneven and named padding, and
+    the keywords from `alpha` on. It takes only floating-point tensors.
+
+    Args:
+        input, bias, dilation, groups: As in :func:`conv`.
+        weight: The filters, of shape `(C, K / groups, *kernel_size)` for K output channels.
+        stride: How far apart neighbouring input elements land in the result, as one int or one for each axis.
+        padding: How much to cut from the sides of the result, in any form that :func:`conv` takes. The three "same"
+            names give `size × stride` results at any stride, or fewer if the filter is shorter than its stride.
+        output_padding: How many results to add at the end of each axis. It must be less than the stride or the
+            dilation.
+        alpha, residual, beta, activation, negative_slope, return_stats: The epilogue, as in :func:`conv`.
+
+    Example:
+        >>> tritonops.conv_transpose(torch.ones(1, 1, 2), torch.ones(1, 1, 3), stride=2, padding="same_upper")
+        tensor([[[1., 1., 2., 1.]]])
     """
     epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
@@ -129,7 +168,20 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d` of an (N, C, L) input, which also takes the paddings of `conv`."""
+    """Convolve over one spatial axis.
+
+    Unlike `torch.nn.functional.conv1d`, it takes all the paddings of :func:`conv`, and only floating-point tensors. As
+    in PyTorch, the result is always contiguous.
+
+    Args:
+        input: A tensor of shape `(N, C, L)` or `(C, L)`.
+        weight, bias, stride, padding, dilation, groups: As in :func:`conv`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 9), torch.ones(8, 3, 3)
+        >>> tritonops.conv1d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 5])
+    """
     return _convolve("conv1d", 1, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
 
@@ -142,12 +194,18 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv2d` of an (N, C, H, W) input, which also takes the paddings of `conv`.
+    """Convolve over two spatial axes.
 
-    `weight` is (K, C / groups, R, S). Keep both channels-last: any other operand is repacked at every call.
+    Unlike `torch.nn.functional.conv2d`, it takes all the paddings of :func:`conv`, and only floating-point tensors.
 
-    >>> conv2d(torch.randn(8, 3, 15, 15), torch.randn(16, 3, 3, 3), stride=2, padding="same_upper").shape
-    torch.Size([8, 16, 8, 8])
+    Args:
+        input: A tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        weight, bias, stride, padding, dilation, groups: As in :func:`conv`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 9, 9), torch.ones(8, 3, 3, 3)
+        >>> tritonops.conv2d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 5, 5])
     """
     return _convolve("conv2d", 2, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
@@ -161,7 +219,19 @@ def conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv3d` of an (N, C, D, H, W) input, which also takes the paddings of `conv`."""
+    """Convolve over three spatial axes.
+
+    Unlike `torch.nn.functional.conv3d`, it takes all the paddings of :func:`conv`, and only floating-point tensors.
+
+    Args:
+        input: A tensor of shape `(N, C, D, H, W)` or `(C, D, H, W)`.
+        weight, bias, stride, padding, dilation, groups: As in :func:`conv`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 9, 9, 9), torch.ones(8, 3, 3, 3, 3)
+        >>> tritonops.conv3d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 5, 5, 5])
+    """
     return _convolve("conv3d", 3, input, ConvLayer(weight, bias, stride, padding, dilation, groups))
 
 
@@ -175,7 +245,20 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose1d` of an (N, C, L) input, with the paddings of `conv` too."""
+    """Compute a transposed convolution over one spatial axis.
+
+    Unlike `torch.nn.functional.conv_transpose1d`, it takes uneven and named padding, and only floating-point tensors.
+    As in PyTorch, the result is always contiguous.
+
+    Args:
+        input: A tensor of shape `(N, C, L)` or `(C, L)`.
+        weight, bias, stride, padding, output_padding, groups, dilation: As in :func:`conv_transpose`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 4), torch.ones(3, 8, 3)
+        >>> tritonops.conv_transpose1d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 8])
+    """
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
     return _convolve("conv_transpose1d", 1, input, layer)
 
@@ -190,7 +273,19 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d` of an (N, C, H, W) input, with the paddings of `conv` too."""
+    """Compute a transposed convolution over two spatial axes.
+
+    Unlike `torch.nn.functional.conv_transpose2d`, it takes uneven and named padding, and only floating-point tensors.
+
+    Args:
+        input: A tensor of shape `(N, C, H, W)` or `(C, H, W)`.
+        weight, bias, stride, padding, output_padding, groups, dilation: As in :func:`conv_transpose`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 4, 4), torch.ones(3, 8, 3, 3)
+        >>> tritonops.conv_transpose2d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 8, 8])
+    """
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
     return _convolve("conv_transpose2d", 2, input, layer)
 
@@ -205,6 +300,18 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose3d` of an (N, C, D, H, W) input, with the paddings of `conv` too."""
+    """Compute a transposed convolution over three spatial axes.
+
+    Unlike `torch.nn.functional.conv_transpose3d`, it takes uneven and named padding, and only floating-point tensors.
+
+    Args:
+        input: A tensor of shape `(N, C, D, H, W)` or `(C, D, H, W)`.
+        weight, bias, stride, padding, output_padding, groups, dilation: As in :func:`conv_transpose`.
+
+    Example:
+        >>> x, weight = torch.ones(2, 3, 4, 4, 4), torch.ones(3, 8, 3, 3, 3)
+        >>> tritonops.conv_transpose3d(x, weight, stride=2, padding="same_upper").shape
+        torch.Size([2, 8, 8, 8, 8])
+    """
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
     return _convolve("conv_transpose3d", 3, input, layer)

@@ -55,7 +55,22 @@ __all__ = [
 def layer_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Maybe = None, bias: Maybe = None, eps: float = 1e-5
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`. `weight` and `bias` may be float32 beside a half-precision input."""
+    """Normalize over the last axes, separately for each index of the other axes.
+
+    It computes what `torch.nn.functional.layer_norm` does, and on every device `weight` and `bias` may be float32
+    beside a half-precision input. Forward and backward each read the normalized elements once if they are contiguous
+    and number at most 8,192, or 4,096 in float64.
+
+    Args:
+        input: A floating-point tensor.
+        normalized_shape: The sizes of the last axes, as a list or tuple.
+        weight, bias: Tensors of shape `normalized_shape` that scale and shift the normalized input.
+        eps: The number that is added to the variance before its square root is taken.
+
+    Example:
+        >>> tritonops.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=1e-12)
+        tensor([[-1.,  1.]])
+    """
     op = "layer_norm"
     check_tensors(op, input=input, weight=weight, bias=bias)
     if not isinstance(normalized_shape, (tuple, list)):
@@ -86,12 +101,21 @@ def group_norm(
     negative_slope: float | Tensor = 0.01,
     stats: Maybe = None,
 ) -> Tensor:
-    """As `torch.nn.functional.group_norm`, and then the `activation`. Channels-last input stays so.
+    """Normalize each group of channels of each sample, and apply an activation in the same op.
 
-    `stats` is the (2, N × num_groups) mean and biased variance of `input`, if they are known. It saves a pass.
+    It adds the keywords from `activation` on to `torch.nn.functional.group_norm`. It runs on the kernels of
+    :func:`batch_norm`, and channels-last input with four or more axes gives a channels-last result.
 
-    >>> group_norm(torch.tensor([[1.0, 3.0, 7.0, 5.0]]), 2, eps=1e-12, activation="relu")
-    tensor([[0., 1., 1., 0.]])
+    Args:
+        input: A floating-point tensor of shape `(N, C, ...)`.
+        num_groups: The number of groups, which must divide C.
+        weight, bias, eps, activation, negative_slope: As in :func:`batch_norm`.
+        stats: The mean and biased variance of each group, of shape `(2, N × num_groups)`, if they are known already.
+            The pass that measures them is then skipped.
+
+    Example:
+        >>> tritonops.group_norm(torch.tensor([[1.0, 3.0, 7.0, 5.0]]), 2, eps=1e-12, activation="relu")
+        tensor([[0., 1., 1., 0.]])
     """
     op = "group_norm"
     check_activation(op, activation)
@@ -148,7 +172,21 @@ def instance_norm(
     negative_slope: float | Tensor = 0.01,
     stats: Maybe = None,
 ) -> Tensor:
-    """As `torch.nn.functional.instance_norm`, and then the `activation`. The result is always channels-first."""
+    """Normalize each channel of each sample, and apply an activation in the same op.
+
+    It adds the keywords from `activation` on to `torch.nn.functional.instance_norm`. As in PyTorch, the result is
+    always channels-first. To stay channels-last, call :func:`group_norm` with one group for each channel.
+
+    Args:
+        input: A floating-point tensor of shape `(N, C, *spatial)`.
+        running_mean, running_var, weight, bias, momentum, eps, activation, negative_slope: As in :func:`batch_norm`.
+        use_input_stats: Whether to normalize by the statistics of the input, instead of the running ones.
+        stats: As in :func:`group_norm`, with shape `(2, N × C)`.
+
+    Example:
+        >>> tritonops.instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=1e-12, activation="relu")
+        tensor([[[0., 1.]]])
+    """
     norm = Norm(running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     return _instance_norm(input, norm, activation, negative_slope, False, stats)
 

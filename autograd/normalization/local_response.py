@@ -68,9 +68,21 @@ _backward = register(_LocalResponseNormBackward)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, window: str = "torch"
 ) -> Tensor:
-    """As `torch.nn.functional.local_response_norm`: x / (k + alpha / size × Σ x²)^beta over `size` channels.
+    """Divide each element by `(k + alpha / size × sum(x ** 2)) ** beta`, summing over neighbouring channels.
 
-    An even window has its extra channel below the centre if `window` is "torch", and above it if "onnx".
+    It adds `window` to `torch.nn.functional.local_response_norm`, and has no second derivative. Forward and backward
+    are one kernel each. For a `size` above 11, the work of backward grows with the square of `size`.
+
+    Args:
+        input: A floating-point tensor of shape `(N, C, *spatial)`.
+        size: The number of channels in the sum.
+        alpha, beta, k: The numbers in the formula.
+        window: Where a window of even size has its extra channel. That is below the centre for `"torch"`, and above it
+            for `"onnx"`.
+
+    Example:
+        >>> tritonops.local_response_norm(torch.ones(1, 3, 1), 2, alpha=2, beta=1, k=0, window="onnx").flatten()
+        tensor([0.5000, 0.5000, 1.0000])
     """
     op = "local_response_norm"
     check_tensors(op, input=input)

@@ -93,12 +93,39 @@ def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: to
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """As `torch.nn.functional.softmax` and `torch.softmax`, along any axis of any length."""
+    """Compute `exp(input) / sum(exp(input))` along one axis.
+
+    It takes the arguments of `torch.nn.functional.softmax` or of `torch.softmax`, and computes the same. The axis may
+    have any length. A contiguous one of up to 16,384 elements, or 8,192 in float64, is read once, and a longer one
+    twice.
+
+    Args:
+        input: A floating-point tensor.
+        dim: The axis. Leaving it out is deprecated and gives a warning, as in PyTorch.
+        _stacklevel: The stack level of that warning. A dtype in this place is taken as `dtype`, because `torch.softmax`
+            has it there.
+        dtype: The dtype to cast `input` to first. From half precision to float32, the kernel does that without a copy.
+
+    Example:
+        >>> tritonops.softmax(torch.tensor([1.0, 3.0]).log(), dim=0)
+        tensor([0.2500, 0.7500])
+    """
     return _softmax("softmax", input, dim, _stacklevel, dtype)
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """As `torch.nn.functional.log_softmax` and `torch.log_softmax`, along any axis of any length."""
+    """Compute the logarithm of :func:`softmax` along one axis.
+
+    Unlike `torch.nn.functional.log_softmax`, it keeps the digits of a log-probability near zero. PyTorch gives 0 for
+    the element in the example.
+
+    Args:
+        input, dim, _stacklevel, dtype: As in :func:`softmax`.
+
+    Example:
+        >>> f"{tritonops.log_softmax(torch.tensor([0.0, -18.0, -18.0]), dim=0)[0]:.2e}"
+        '-3.05e-08'
+    """
     return _softmax("log_softmax", input, dim, _stacklevel, dtype)

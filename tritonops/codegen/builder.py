@@ -23,7 +23,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 class FusionError(ArgumentError, NotImplementedError):
-    """An operation that `fuse` cannot put into its kernel."""
+    """Raised for an operation that :func:`fuse` cannot put into its kernel. The message names the operation."""
 
 
 class UnsupportedTypeError(ArgumentError, TypeError, NotImplementedError):

@@ -23,13 +23,24 @@ _NAME = "the tritonops backend"
 
 
 def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """`torch.compile(model, backend=tritonops.compile_backend)` runs the model on fused kernels.
+    """Fuse the graphs of `torch.compile`, when it is passed as the `backend`.
 
-    Once tritonops is installed, `backend="tritonops"` is the same. `torch.compile` passes these on:
+    Once tritonops is installed, `backend="tritonops"` means the same. Unlike with :func:`optimize`, `torch.compile` is
+    in charge, so it splits a forward at each graph break and decides when to compile again. It supplies all the
+    arguments below.
 
     Args:
-        mode: `"reduce-overhead"` replays the launches as CUDA graphs.
-        options: `"exclude"` is that of `optimize`. With `"inductor": True`, Inductor compiles what our pass leaves.
+        module: The graph that `torch.compile` has captured.
+        example_inputs: The inputs that it was captured with.
+        **settings: The `mode` and `options` that were given to `torch.compile`. `mode="reduce-overhead"` replays the
+            launches as CUDA graphs. The option `"exclude"` is as in :func:`optimize`, but names need a compiled module
+            and not a function. With the option `"inductor": True`, Inductor compiles whatever our pass leaves, and
+            `mode` has no effect.
+
+    Example:
+        >>> compiled = torch.compile(lambda x: (x + 1).relu(), backend=tritonops.compile_backend)
+        >>> compiled(torch.tensor([-3.0, 2.0]))
+        tensor([0., 3.])
     """
     mode, options = settings.pop("mode", None), {**(settings.pop("options", None) or {}), **settings}
     exclude, inductor = options.pop("exclude", ()), options.pop("inductor", False)

@@ -48,7 +48,16 @@ class Costs(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` returns. Print it, or read its fields."""
+    """The report that :func:`tritonops.explain` returns. Print it, or read its fields.
+
+    Attributes:
+        fused: One entry for each call on our kernels, with `where` it is in the model and the `steps` that it does.
+        not_fused: One entry for each thing that was left alone, with `where` it is, `what` it is and the `reason`.
+        before: The costs in eager PyTorch, or with `fuse=False` for an imported model. It has a `forward` and a
+            `backward`, each with `launches`, `flops` and `bytes`.
+        after: The same costs with fusion.
+        left_to_pytorch: How often each of PyTorch's own kernels is still launched.
+    """
 
     fused: tuple[Fused, ...]
     not_fused: tuple[NotFused, ...]
@@ -159,10 +168,24 @@ def _costs(kernels: tuple[list[Kernel], list[Kernel]]) -> Costs:
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
-    """What is fused when `model` is called with these arguments, what is not and why, and the costs before and after.
+    """Report what is fused in one call of a model, what is not and why, and the costs before and after.
 
-    `model` may be optimized or imported already. It is left as it is: a copy on the CPU is run without its arithmetic.
-    Backward is counted too if the model is training and gradients are enabled.
+    It needs no GPU. A copy of the model runs on the CPU with the arithmetic left out, so the model's statistics and
+    gradients stay as they are, though its hooks do fire. The costs are counts for sm_90, not timings. They include the
+    backward if the model is training and gradients are enabled.
+
+    Args:
+        model: A plain, optimized or imported module on any device, including the meta device.
+        *inputs, **keywords: The arguments of the call.
+
+    Returns:
+        An :class:`~tritonops.fusion.explaining.Explanation`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+        >>> report = tritonops.explain(model, torch.empty(2, 8, 8, 8))
+        >>> report.fused[0].steps
+        ('conv2d', 'batch_norm', 'relu')
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain: model must be a torch.nn.Module, got {type(model).__name__}")

@@ -177,19 +177,35 @@ def unoptimized(module: M) -> M:
 def optimize(
     module: M, *, exclude: Pattern | Iterable[Pattern] = (), freeze: bool = False, cuda_graphs: bool = False
 ) -> M:
-    """Put `module` on fused kernels.
+    """Return a version of `module` that runs on fused kernels.
 
-    The result is an instance of the same class that shares all of `module`'s state: parameters, buffers, submodules,
-    hooks and mode. Only its methods differ, and `module` itself still runs on PyTorch's kernels. Dynamo captures the
-    forward at its first call, and again when something that it depends on has changed.
+    The result is an instance of the same class, and shares all the state of `module`: parameters, buffers, submodules,
+    hooks and mode. So the checkpoint keys are the same. Only the methods differ, and `module` itself still runs on
+    PyTorch's kernels.
+
+    Dynamo captures the forward at its first call, and again when something that it depends on has changed. Unlike with
+    `torch.compile`, a forward is captured whole or not at all. One that cannot be captured runs in Python, and its
+    children are fused one by one. On CPU tensors the model's own code runs, except inside :func:`interpret` or
+    :func:`dry_run`. :doc:`fusion` lists what is fused, and where results can differ.
 
     Args:
-        module: any `torch.nn.Module` but TorchScript. The module of an exported program is one.
-        exclude: submodules to leave on PyTorch's kernels, with all below them: names as in `named_modules`, glob
-            patterns such as `"layer4.*.conv1"`, and classes. A name or pattern that matches nothing is an error.
-        freeze: cast, repack and fold the weights once for all calls in eval mode without gradients. They are prepared
-            again after a change that PyTorch's version counters show, which a write through `.data` is not.
-        cuda_graphs: replay the launches as CUDA graphs. That saves Python's time, and keeps a step's memory.
+        module: Any `torch.nn.Module` that is not TorchScript. The module of an exported program works too.
+        exclude: The submodules to leave on PyTorch's kernels, with everything below them. Give names as in
+            `named_modules`, glob patterns such as `"layer4.*.conv1"`, or classes. A name or pattern that matches
+            nothing is an error.
+        freeze: Whether to cast, repack and fold the weights once for all calls in eval mode without gradients. They are
+            prepared again after any change that PyTorch's version counters show. A write through `.data` or NumPy is
+            not noticed.
+        cuda_graphs: Whether to replay the launches as CUDA graphs. That skips the Python between launches, but the
+            graphs keep the memory of a step.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+        >>> optimized = tritonops.optimize(model)
+        >>> optimized(torch.ones(2, 3, 8, 8)).shape
+        torch.Size([2, 8, 6, 6])
+        >>> optimized[0].weight is model[0].weight
+        True
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"optimize: module must be a torch.nn.Module, got {type(module).__name__}")

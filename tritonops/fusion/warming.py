@@ -44,13 +44,26 @@ def _default_target(gpu: int | None) -> Target | None:
 
 
 def warm_up(module: nn.Module, /, *inputs: Any, target: str | None = None, **keywords: Any) -> int:
-    """Compile on every core the kernels that `module(*inputs, **keywords)` needs, and return how many were missing.
+    """Compile the kernels that one call of a model needs ahead of time, on every core.
 
-    That includes the backward if the module is training and gradients are enabled. Otherwise it is a call without
-    gradients. Nothing runs, so the module, its gradients and the random generators stay as they are.
+    That includes the backward if the module is training and gradients are enabled. Otherwise it covers a call without
+    gradients. No kernel runs, so the module, its gradients and the random generators stay as they are.
 
-    `target`, such as "sm_90", names the chip to compile for, and needs no GPU. By default it is the GPU that the
-    tensors are on, or else the current one. With neither there is nothing to compile.
+    Args:
+        module: An optimized or imported model, or any other module that calls our ops.
+        *inputs, **keywords: The arguments of the call. Give the shapes, dtypes and layouts that you will use, inside
+            the same `torch.autocast`.
+        target: The name of the GPU to compile for, as in :func:`interpret`. It need not be present. By default it is
+            the GPU that the tensors are on, or else the current one. With no GPU and no `target`, nothing is compiled.
+
+    Returns:
+        The number of kernels that were compiled, which leaves out those that Triton's cache already had.
+
+    Example:
+        >>> model, x = tritonops.nn.ReLU(), torch.empty(8, 16)
+        >>> compiled = tritonops.warm_up(model, x, target="sm_90")
+        >>> tritonops.warm_up(model, x, target="sm_90")  # now nothing is missing
+        0
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"warm_up: module must be a torch.nn.Module, got {type(module).__name__}")

@@ -50,11 +50,23 @@ def _norm_of(norm: Any) -> blocks.Norm:
 
 
 class ConvNormAct(torch.nn.Module):
-    """activation(norm(conv(input)) + residual): three launches in training, and one in inference.
+    """A convolution, a batch norm and an activation, fused as `activation(norm(conv(input)) + residual)`.
 
-    An int `kernel_size` makes it 2-D, and a tuple gives its own rank. The default `padding` keeps the size at a
-    stride of 1, for odd filters. `conv` and `norm` are ordinary modules. One that has hooks, or that was replaced, say
-    by a `SyncBatchNorm`, is called as such.
+    It makes three launches in training, and one in inference. Its `conv` and `norm` are ordinary modules. If one of
+    them has hooks, or is replaced, say by a :class:`SyncBatchNorm`, it is called as a module and not fused.
+
+    Args:
+        in_channels, out_channels, stride, dilation, groups, padding_mode, device, dtype: As in `torch.nn.Conv2d`.
+        kernel_size: An int makes the block 2-D, and a tuple has one entry for each spatial axis.
+        padding: As in :func:`tritonops.conv`. The default keeps the size for an odd filter at a stride of 1.
+        bias: Whether the convolution has a bias. By default it has none, since the norm would cancel it.
+        activation, negative_slope: As in :func:`tritonops.conv`.
+        eps, momentum: As in `torch.nn.BatchNorm2d`.
+
+    Example:
+        >>> block, x = tritonops.nn.ConvNormAct(16, 16, 3, activation="silu"), torch.ones(2, 16, 8, 8)
+        >>> block(x, residual=x).shape
+        torch.Size([2, 16, 8, 8])
     """
 
     def __init__(
@@ -91,6 +103,7 @@ class ConvNormAct(torch.nn.Module):
         self.activation, self.negative_slope = activation, negative_slope
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Run the block. A `residual` is added after the norm and before the activation."""
         conv, norm, rest = self.conv, self.norm, (residual, self.activation, self.negative_slope)
         if not _is_plain(norm, *_PLAIN_NORMS):
             return blocks.block(norm(conv(input)), None, None, *rest)
@@ -104,11 +117,20 @@ class ConvNormAct(torch.nn.Module):
 
 
 class Inception(torch.nn.Module):
-    """Parallel branches on one input, joined along channels.
+    """Parallel branches that read one input, and whose results are joined along the channels.
 
-    Give modules, which are named "0", "1" and so on, or one list or dict of them. With gradients off, a
-    branch that ends in a `ConvNormAct` or a convolution writes straight into the result. For that, every branch
-    must begin with one of those or with a pool.
+    With gradients off, a branch that ends in a :class:`ConvNormAct` or a convolution writes straight into the result.
+    For that, every branch must begin with one of those or with a pool, or be a `torch.nn.Identity`, so that none can
+    write to the input that they share.
+
+    Args:
+        *branches: Modules, which are named "0", "1" and so on, or one list or dict of modules.
+
+    Example:
+        >>> from tritonops import nn
+        >>> block = nn.Inception(nn.ConvNormAct(16, 8, 1), nn.ConvNormAct(16, 24, 3), nn.MaxPool2d(3, 1, 1))
+        >>> block(torch.ones(2, 16, 8, 8)).shape
+        torch.Size([2, 48, 8, 8])
     """
 
     def __init__(self, *branches: Any) -> None:

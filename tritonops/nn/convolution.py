@@ -36,7 +36,7 @@ def _stand_in(op: str, padding: Any) -> Any:
 
 
 class Conv(_ConvNd):
-    """A convolution over as many spatial axes as `kernel_size` has entries, with the paddings of `tritonops.conv`."""
+    """A layer for :func:`tritonops.conv`, over as many spatial axes as `kernel_size` has entries."""
 
     _rank: ClassVar[int | None] = None
 
@@ -71,7 +71,7 @@ class Conv(_ConvNd):
 
 
 class Conv1d(Conv, torch.nn.Conv1d):
-    """`torch.nn.Conv1d`, with the paddings of `tritonops.conv`."""
+    """A `torch.nn.Conv1d` that runs :func:`tritonops.conv`, and takes all its paddings."""
 
     _rank = 1
 
@@ -83,19 +83,19 @@ class Conv1d(Conv, torch.nn.Conv1d):
 
 
 class Conv2d(Conv, torch.nn.Conv2d):
-    """`torch.nn.Conv2d`, with the paddings of `tritonops.conv`."""
+    """A `torch.nn.Conv2d` that runs :func:`tritonops.conv`, and takes all its paddings."""
 
     _rank = 2
 
 
 class Conv3d(Conv, torch.nn.Conv3d):
-    """`torch.nn.Conv3d`, with the paddings of `tritonops.conv`."""
+    """A `torch.nn.Conv3d` that runs :func:`tritonops.conv`, and takes all its paddings."""
 
     _rank = 3
 
 
 class ConvTranspose(_ConvTransposeNd):
-    """The transpose of `Conv`, with the paddings of `tritonops.conv_transpose`."""
+    """A layer for :func:`tritonops.conv_transpose`, over as many spatial axes as `kernel_size` has entries."""
 
     _rank: ClassVar[int | None] = None
 
@@ -145,18 +145,18 @@ class ConvTranspose(_ConvTransposeNd):
 
 
 class ConvTranspose1d(ConvTranspose, torch.nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d`, with the paddings of `tritonops.conv_transpose`."""
+    """A `torch.nn.ConvTranspose1d` that runs :func:`tritonops.conv_transpose`, and takes all its paddings."""
 
     _rank = 1
 
 
 class ConvTranspose2d(ConvTranspose, torch.nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d`, with the paddings of `tritonops.conv_transpose`."""
+    """A `torch.nn.ConvTranspose2d` that runs :func:`tritonops.conv_transpose`, and takes all its paddings."""
 
     _rank = 2
 
 
 class ConvTranspose3d(ConvTranspose, torch.nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d`, with the paddings of `tritonops.conv_transpose`."""
+    """A `torch.nn.ConvTranspose3d` that runs :func:`tritonops.conv_transpose`, and takes all its paddings."""
 
     _rank = 3

@@ -27,7 +27,10 @@ def batch_norm_arguments(norm: _BatchNorm) -> tuple[Any, ...]:
 
 
 class BatchNorm(_BatchNorm):
-    """Batch norm of (N, C) or any higher rank, with the arguments of `torch.nn.BatchNorm2d`."""
+    """A layer for :func:`tritonops.batch_norm` at any rank, with the arguments of `torch.nn.BatchNorm2d`.
+
+    As in PyTorch, `momentum=None` reads the count of batches on the host, and so waits for the GPU.
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim < 2:
@@ -42,7 +45,7 @@ class BatchNorm(_BatchNorm):
         residual: Tensor | None = None,
         stats: Tensor | None = None,
     ) -> Tensor:
-        """activation(norm(input) + residual). The keywords are those of `tritonops.batch_norm`."""
+        """Compute `activation(norm(input) + residual)`. The keywords are those of :func:`tritonops.batch_norm`."""
         self._check_input_dim(input)
         fused = {"activation": activation, "negative_slope": negative_slope, "residual": residual, "stats": stats}
         return self._normalize(input, **fused)
@@ -52,19 +55,25 @@ class BatchNorm(_BatchNorm):
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
+    """A `torch.nn.BatchNorm1d` with the `forward` of :class:`BatchNorm`, which can add a residual and activate."""
+
     _check_input_dim = torch.nn.BatchNorm1d._check_input_dim
 
 
 class BatchNorm2d(BatchNorm, torch.nn.BatchNorm2d):
+    """A `torch.nn.BatchNorm2d` with the `forward` of :class:`BatchNorm`, which can add a residual and activate."""
+
     _check_input_dim = torch.nn.BatchNorm2d._check_input_dim
 
 
 class BatchNorm3d(BatchNorm, torch.nn.BatchNorm3d):
+    """A `torch.nn.BatchNorm3d` with the `forward` of :class:`BatchNorm`, which can add a residual and activate."""
+
     _check_input_dim = torch.nn.BatchNorm3d._check_input_dim
 
 
 class InstanceNorm(_InstanceNorm):
-    """Instance norm of (N, C, *spatial) at any rank, with the arguments of `torch.nn.InstanceNorm2d`."""
+    """A layer for :func:`tritonops.instance_norm` at any rank, with the arguments of `torch.nn.InstanceNorm2d`."""
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         vectors = self.running_mean, self.running_var, self.weight, self.bias
@@ -76,27 +85,39 @@ class InstanceNorm(_InstanceNorm):
 
 
 class InstanceNorm1d(InstanceNorm, torch.nn.InstanceNorm1d):
+    """A `torch.nn.InstanceNorm1d` that runs :func:`tritonops.instance_norm`."""
+
     forward = _InstanceNorm.forward  # checks the rank, and takes unbatched input
 
 
 class InstanceNorm2d(InstanceNorm, torch.nn.InstanceNorm2d):
+    """A `torch.nn.InstanceNorm2d` that runs :func:`tritonops.instance_norm`."""
+
     forward = _InstanceNorm.forward
 
 
 class InstanceNorm3d(InstanceNorm, torch.nn.InstanceNorm3d):
+    """A `torch.nn.InstanceNorm3d` that runs :func:`tritonops.instance_norm`."""
+
     forward = _InstanceNorm.forward
 
 
 class GroupNorm(torch.nn.GroupNorm):
+    """A `torch.nn.GroupNorm` that runs :func:`tritonops.group_norm`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class LayerNorm(torch.nn.LayerNorm):
+    """A `torch.nn.LayerNorm` that runs :func:`tritonops.layer_norm`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class LocalResponseNorm(torch.nn.LocalResponseNorm):
+    """A `torch.nn.LocalResponseNorm` that runs :func:`tritonops.local_response_norm`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return local_response_norm(input, self.size, self.alpha, self.beta, self.k)

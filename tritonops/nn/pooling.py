@@ -29,7 +29,7 @@ def _size(pool: _AdaptiveMaxPoolNd | _AdaptiveAvgPoolNd) -> Any:
 
 
 class MaxPool(_MaxPoolNd):
-    """`tritonops.max_pool`, with the arguments of `torch.nn.MaxPool2d`."""
+    """A layer for :func:`tritonops.max_pool` at any rank, with the arguments of `torch.nn.MaxPool2d`."""
 
     def __init__(
         self,
@@ -48,22 +48,28 @@ class MaxPool(_MaxPoolNd):
 
 
 class MaxPool1d(MaxPool, torch.nn.MaxPool1d):
+    """A `torch.nn.MaxPool1d` that runs :func:`tritonops.max_pool1d`, and takes all its paddings."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.max_pool1d(input, *_max_options(self))
 
 
 class MaxPool2d(MaxPool, torch.nn.MaxPool2d):
+    """A `torch.nn.MaxPool2d` that runs :func:`tritonops.max_pool2d`, and takes all its paddings."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.max_pool2d(input, *_max_options(self))
 
 
 class MaxPool3d(MaxPool, torch.nn.MaxPool3d):
+    """A `torch.nn.MaxPool3d` that runs :func:`tritonops.max_pool3d`, and takes all its paddings."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.max_pool3d(input, *_max_options(self))
 
 
 class AvgPool(_AvgPoolNd):
-    """`tritonops.avg_pool`."""
+    """A layer for :func:`tritonops.avg_pool` at any rank, with that function's arguments."""
 
     def __init__(
         self,
@@ -89,6 +95,8 @@ class AvgPool(_AvgPoolNd):
 
 
 class AvgPool1d(torch.nn.AvgPool1d):
+    """A `torch.nn.AvgPool1d` that runs :func:`tritonops.avg_pool1d`, and takes all its paddings."""
+
     def __init__(
         self,
         kernel_size: Any,
@@ -106,17 +114,21 @@ class AvgPool1d(torch.nn.AvgPool1d):
 
 
 class AvgPool2d(torch.nn.AvgPool2d):
+    """A `torch.nn.AvgPool2d` that runs :func:`tritonops.avg_pool2d`, and takes all its paddings."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.avg_pool2d(input, *_avg_options(self), self.divisor_override)
 
 
 class AvgPool3d(torch.nn.AvgPool3d):
+    """A `torch.nn.AvgPool3d` that runs :func:`tritonops.avg_pool3d`, and takes all its paddings."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.avg_pool3d(input, *_avg_options(self), self.divisor_override)
 
 
 class LPPool(_LPPoolNd):
-    """`tritonops.lp_pool`."""
+    """A layer for :func:`tritonops.lp_pool` at any rank, which always follows PyTorch's convention."""
 
     def __init__(
         self,
@@ -139,59 +151,77 @@ class LPPool(_LPPoolNd):
 
 
 class LPPool1d(torch.nn.LPPool1d):
+    """A `torch.nn.LPPool1d` that runs :func:`tritonops.lp_pool1d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.lp_pool1d(input, *_lp_options(self))
 
 
 class LPPool2d(torch.nn.LPPool2d):
+    """A `torch.nn.LPPool2d` that runs :func:`tritonops.lp_pool2d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.lp_pool2d(input, *_lp_options(self))
 
 
 class LPPool3d(torch.nn.LPPool3d):
+    """A `torch.nn.LPPool3d` that runs :func:`tritonops.lp_pool3d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.lp_pool3d(input, *_lp_options(self))
 
 
 class AdaptiveMaxPool(_AdaptiveMaxPoolNd):
-    """`tritonops.adaptive_max_pool`."""
+    """A layer for :func:`tritonops.adaptive_max_pool` at any rank, with that function's arguments."""
 
     def forward(self, input: Tensor) -> Any:
         return pooling.adaptive_max_pool(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool1d(torch.nn.AdaptiveMaxPool1d):
+    """A `torch.nn.AdaptiveMaxPool1d` that runs :func:`tritonops.adaptive_max_pool1d`."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.adaptive_max_pool1d(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool2d(torch.nn.AdaptiveMaxPool2d):
+    """A `torch.nn.AdaptiveMaxPool2d` that runs :func:`tritonops.adaptive_max_pool2d`."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.adaptive_max_pool2d(input, _size(self), self.return_indices)
 
 
 class AdaptiveMaxPool3d(torch.nn.AdaptiveMaxPool3d):
+    """A `torch.nn.AdaptiveMaxPool3d` that runs :func:`tritonops.adaptive_max_pool3d`."""
+
     def forward(self, input: Tensor) -> Any:
         return pooling.adaptive_max_pool3d(input, _size(self), self.return_indices)
 
 
 class AdaptiveAvgPool(_AdaptiveAvgPoolNd):
-    """`tritonops.adaptive_avg_pool`."""
+    """A layer for :func:`tritonops.adaptive_avg_pool` at any rank, with that function's arguments."""
 
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool(input, _size(self))
 
 
 class AdaptiveAvgPool1d(torch.nn.AdaptiveAvgPool1d):
+    """A `torch.nn.AdaptiveAvgPool1d` that runs :func:`tritonops.adaptive_avg_pool1d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool1d(input, _size(self))
 
 
 class AdaptiveAvgPool2d(torch.nn.AdaptiveAvgPool2d):
+    """A `torch.nn.AdaptiveAvgPool2d` that runs :func:`tritonops.adaptive_avg_pool2d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool2d(input, _size(self))
 
 
 class AdaptiveAvgPool3d(torch.nn.AdaptiveAvgPool3d):
+    """A `torch.nn.AdaptiveAvgPool3d` that runs :func:`tritonops.adaptive_avg_pool3d`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool3d(input, _size(self))

@@ -15,9 +15,16 @@ from tritonops.nn.normalization import BatchNorm, batch_norm_arguments
 
 
 class SyncBatchNorm(BatchNorm):
-    """As `torch.nn.SyncBatchNorm`, with one all-reduce each way. Batches may differ in size, and may be empty.
+    """A batch norm that trains on the statistics of all the processes in its `process_group`.
 
-    It is no subclass of that one, which DistributedDataParallel refuses on a CPU.
+    It takes the arguments of `torch.nn.SyncBatchNorm`, and makes one all-reduce in forward and one in backward. In
+    evaluation, or without a group of two or more processes, it is a plain :class:`BatchNorm`.
+
+    The batches may differ in size, and may be empty. If all are empty, the running statistics stay as they are. A
+    single value in all the batches together has a variance of zero. There is no second derivative.
+
+    Unlike PyTorch's, it works on CPU tensors too. That is why it is not a subclass of `torch.nn.SyncBatchNorm`, which
+    `DistributedDataParallel` refuses on a CPU.
     """
 
     def __init__(
@@ -44,7 +51,17 @@ class SyncBatchNorm(BatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> Any:
-        """`module`, with each batch norm in it replaced by one of these that shares its parameters and buffers."""
+        """Replace each batch norm in a model by a `SyncBatchNorm` that shares its parameters and buffers.
+
+        A lazy batch norm, or one with a `forward` of its own, is refused.
+
+        Args:
+            module: The model, which is changed in place. Convert it before wrapping it in `DistributedDataParallel`.
+            process_group: The processes that share their statistics. By default it is all of them.
+
+        Returns:
+            The model, or its replacement if it is itself a batch norm.
+        """
         for name, norm in module.named_modules():
             if isinstance(norm, _BatchNorm) and (reason := _why_not_convertible(norm)):
                 raise ArgumentError(

@@ -69,21 +69,52 @@ def compiled(launch: Launch, target: Target) -> Launch:
 def interpret(
     target: str | None = None, sanitize: bool = False, tf32: bool = False
 ) -> contextlib.AbstractContextManager[list[Launch]]:
-    """Run ops on CPU tensors as Triton kernels, in Triton's interpreter, and list their launches.
+    """Run ops on CPU tensors as Triton kernels, in Triton's interpreter, inside a `with` block.
 
-    With a `target`, such as "sm_90", each op gets the variant, tile and grid of that GPU. Without one it gets very
-    large tiles, which is much faster. `sanitize` raises `SanitizerError` on an access outside a tensor, a race, a
-    false hint or an overflow. With `tf32`, an op that would use TF32 on the GPU loses the same bits here.
+    Outside such a block, CPU tensors are computed by plain PyTorch. The mode holds for the whole process, and not just
+    for the calling thread.
+
+    Args:
+        target: The GPU whose kernel variants, tiles and grids to use. It is one of `"sm_80"`, `"sm_86"`, `"sm_89"`,
+            `"sm_90"`, `"sm_100"`, `"sm_120"` and `"gfx942"`. With `None`, the tiles are very large, which leaves the
+            interpreter far fewer programs to step through.
+        sanitize: Whether to raise :class:`SanitizerError` for an access outside a tensor, a race, a floating-point
+            atomic, a false hint to the compiler or an int32 overflow. Fresh tensors are also filled with NaN, so that
+            an element that is never written shows.
+        tf32: Whether an op that would use TF32 on a GPU loses the same bits here.
+
+    Returns:
+        A context manager, which yields a list that gains a :class:`Launch` at each launch.
+
+    Example:
+        >>> with tritonops.interpret(sanitize=True) as launches:
+        ...     y = tritonops.relu(torch.tensor([-1.0, 2.0]))
+        >>> y, [launch.name for launch in launches]
+        (tensor([0., 2.]), ['relu_kernel'])
     """
     chip = named_target("interpret", target) if target is not None else _WITH_TF32 if tf32 else INTERPRETER
     return entered(interpreter_mode(chip, sanitize, tf32))
 
 
 def dry_run(target: str | Target, compile: bool = True) -> contextlib.AbstractContextManager[list[Launch]]:
-    """List the launches that ops on CPU tensors would make on `target`, compile their kernels, and run none.
+    """Plan and compile the kernels that ops on CPU tensors would launch on a GPU, and run none of them.
 
-    Results have the right shapes and strides, and no values. With `compile=False` it only plans, which is far
-    quicker, and each launch's `kernel` is None.
+    It needs no GPU. Inside the `with` block, results have the right shapes and strides, but their values mean nothing.
+    The mode holds for the whole process, and not just for the calling thread.
+
+    Args:
+        target: The name of the GPU, as in :func:`interpret`.
+        compile: Whether to compile each kernel. If false, the launches are only planned, and the `kernel` of each is
+            `None`.
+
+    Returns:
+        A context manager, which yields a list that gains a :class:`Launch` at each launch.
+
+    Example:
+        >>> with tritonops.dry_run("sm_90", compile=False) as launches:
+        ...     y = tritonops.matmul(torch.empty(64, 64), torch.empty(64, 64))
+        >>> [(launch.name, launch.flops) for launch in launches]
+        [('matmul_kernel', 524288)]
     """
     chip = dataclasses.replace(target, device="cpu") if isinstance(target, Target) else named_target("dry_run", target)
     if compile and triton.knobs.runtime.interpret:

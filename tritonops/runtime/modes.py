@@ -45,7 +45,20 @@ def target_for(tensor: torch.Tensor) -> Target | None:
 
 @contextlib.contextmanager
 def record() -> Iterator[list[Launch]]:
-    """Yield a list that grows by one `Launch` for each kernel launch, forward and backward."""
+    """List the kernel launches that are made inside a `with` block, forward and backward.
+
+    It does not change where ops run, so it is the way to see the launches on a GPU. CPU tensors launch nothing, unless
+    :func:`interpret` or :func:`dry_run` is active. Launches from every thread are listed.
+
+    Yields:
+        A list that gains a :class:`Launch` at each launch.
+
+    Example:
+        >>> with tritonops.interpret(), tritonops.record() as launches:  # on a GPU, record() alone will do
+        ...     y = tritonops.relu(torch.ones(4))
+        >>> [launch.name for launch in launches]
+        ['relu_kernel']
+    """
     launches: list[Launch] = []
     open_lists[id(launches)] = launches
     try:

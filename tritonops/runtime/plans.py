@@ -91,7 +91,15 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch, as `interpret`, `dry_run` and `record` list it."""
+    """One kernel launch, as :func:`interpret`, :func:`dry_run` and :func:`record` list it.
+
+    Attributes:
+        name: The name of the kernel.
+        grid: The number of programs along each axis of the grid.
+        flops: The useful floating-point operations, without those spent on the padding of tiles.
+        bytes: The least memory traffic, which counts each operand once.
+        kernel: Triton's `CompiledKernel`, or `None` if nothing was compiled.
+    """
 
     name: str
     grid: Ints

@@ -269,9 +269,21 @@ def open_entrants(problem: GemmProblem) -> list[Winner]:
 
 
 def tune() -> contextlib.AbstractContextManager[None]:
-    """Time the few best plans of each convolution and matmul that meets a GPU inside the block, and keep the fastest.
+    """Time the candidate plans of each dense convolution and matmul inside a `with` block, and keep the fastest.
 
-    The winners go to a cache on disk, and serve later calls and processes, inside `tune()` or not. A plan whose values
-    differ from the portable plan's is rejected. Nothing is timed during graph capture, or for CPU tensors.
+    Tuning is optional. Without it, tiles are chosen by a model of the GPU, much as cuDNN chooses without
+    `torch.backends.cudnn.benchmark`. Run the backward inside the block to tune that too. Nothing is timed for CPU
+    tensors, or during CUDA graph capture.
+
+    Up to eight candidates run on random tensors of their own. One whose values differ from those of the portable plan,
+    which uses no TMA, is rejected with a warning. The winners are stored in `$TRITONOPS_CACHE_DIR`, or else in
+    `~/.cache/tritonops`, and serve later calls and processes, inside `tune()` or not. Another winner sums in another
+    order, so results repeat bit for bit only with the same cache.
+
+    Example:
+        >>> x, weight = torch.ones(1, 8, 3, 3), torch.ones(1, 8, 3, 3)  # move these to a GPU to tune for it
+        >>> with tritonops.tune():
+        ...     tritonops.conv2d(x, weight)
+        tensor([[[[72.]]]])
     """
     return planning_by(Tuner())
