@@ -169,7 +169,7 @@ def resolve(domain: str, op_type: str, opset: int | None) -> tuple[Handler | Non
         )
     if handler is None and not has_body(schema):
         raise OnnxError("the operator is not supported; tritonops.onnx_import.register can add it")
-    if schema is None and handler and not handler.defines and handler.function.__module__.startswith(__package__):
+    if schema is None and handler and not handler.defines and str(handler.function.__module__).startswith(__package__):
         raise OnnxError("the operator does not exist in this opset")
     return handler, schema
 

@@ -138,6 +138,12 @@ def test_it_takes_a_graph_from_symbolic_trace_too():
     assert names(pair.check(kernels=True)) == names(Pair(conv_norm_relu()).check(kernels=True))
 
 
+def test_cuda_graphs_are_not_dropped_in_silence_under_inductor():
+    graph = torch.fx.symbolic_trace(torch.nn.ReLU())
+    with pytest.raises(tritonops.ArgumentError, match="but not both"):
+        tritonops.compile_backend(graph, [], mode="reduce-overhead", options={"inductor": True})
+
+
 def test_inductors_modes_are_refused_by_name():
     compiled = torch.compile(torch.nn.ReLU(), backend=tritonops.compile_backend, mode="max-autotune")
     with pytest.raises(RuntimeError, match="takes no mode or options"):

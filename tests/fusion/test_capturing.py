@@ -177,6 +177,26 @@ def test_caches_never_hold_a_fake():
             torch.testing.assert_close(run(x), expected)
 
 
+NUMBERS_FROM_TENSORS = {
+    "new_full": lambda y, n: y + y.new_full((6, 1), n),
+    "full_like": lambda y, n: y * torch.full_like(y, n),
+    "alpha": lambda y, n: torch.add(y, y.exp(), alpha=n),
+    "slope": lambda y, n: F.leaky_relu(y, n),
+    "bound": lambda y, n: F.hardtanh(y, -n, n),
+    "fill": lambda y, n: F.avg_pool2d(F.pad(y, (1, 1, 1, 1), value=n), 2),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS_FROM_TENSORS)
+def test_a_tensor_in_place_of_a_number_is_read_at_each_call(name):
+    """Ultralytics' detection head fills a tensor with its stride, which is a tensor."""
+    pair = Pair(Net(lambda m, x, n: NUMBERS_FROM_TENSORS[name](m.body(x), n.detach()), body=conv_norm_relu()))
+    with graphs() as made:
+        for value in (0.5, 0.25, 2.0):
+            pair.check(image(), torch.tensor(value, dtype=torch.float64), kernels=True)
+    assert name != "new_full" or (made.captured, made.refused) == (1, [])
+
+
 def test_printing_and_appending_happen_once_for_each_call(capsys):
     seen = []
     for function in (lambda m, x: print("called") or x.exp(), lambda m, x: seen.append(x) or x.exp()):

@@ -34,8 +34,8 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
         example_inputs: The inputs that it was captured with.
         **settings: The `mode` and `options` that were given to `torch.compile`. `mode="reduce-overhead"` replays the
             launches as CUDA graphs. The option `"exclude"` is as in :func:`optimize`, but names need a compiled module
-            and not a function. With the option `"inductor": True`, Inductor compiles whatever our pass leaves, and
-            `mode` has no effect.
+            and not a function. With the option `"inductor": True`, Inductor compiles whatever our pass leaves. That
+            cannot be combined with a `mode`.
 
     Example:
         >>> compiled = torch.compile(lambda x: (x + 1).relu(), backend=tritonops.compile_backend)
@@ -47,6 +47,8 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
     if options or mode not in (None, "default", "reduce-overhead"):
         known = "'reduce-overhead', 'exclude' and 'inductor'"
         raise ArgumentError(f"{_NAME} takes no mode or options but {known}, got {options or mode!r}")
+    if inductor and mode == "reduce-overhead":
+        raise ArgumentError(f"{_NAME} takes the mode 'reduce-overhead' or the option 'inductor', but not both")
     if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
         return optimize(module, exclude=exclude, cuda_graphs=mode == "reduce-overhead")
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu)]

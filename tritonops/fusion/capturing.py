@@ -21,6 +21,7 @@ from torch import fx, nn
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import TorchDynamoException
+from torch.fx.experimental import _config as shape_config
 from torch.utils import _python_dispatch as dispatch
 
 from tritonops.fusion.graph.nodes import module_stack
@@ -121,15 +122,18 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
 @contextlib.contextmanager
 def _tracing(home: nn.Module) -> Iterator[None]:
     """Our settings, and quiet: a refusal is no error, and calls on fake tensors are no work for a profiler to show."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    loggers = map(logging.getLogger, ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"))
     # Dynamo refuses FSDP's flat parameters, which it would have to trace. We capture only what FSDP calls.
     sharded = [vars(module) for module in home.modules() if vars(module).get("_is_fsdp_managed_module")]
-    with compile_lock, torch._dynamo.config.patch(_SETTINGS), warnings.catch_warnings():
+    # As in `full(size, tensor)`, an op may read a number that no result depends on. The graph reads it at each call.
+    unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)
+    with compile_lock, torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo does not know")
-        was_disabled = logger.disabled
+        enabled = [logger for logger in loggers if not logger.disabled]
 
         def switch(on: bool) -> None:
-            logger.disabled = was_disabled or not on
+            for logger in enabled:
+                logger.disabled = not on
             torch.autograd._enable_record_function(on)
             for attributes in sharded:
                 attributes["_is_fsdp_managed_module"] = on
