@@ -226,5 +226,7 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
         "other-layers": [case for case in of("convolution") if case not in layers],
         "channels-first": [case._replace(layout=LAYOUTS[1]) for case in layers],
         "fused-compiled": fused,
-        "autocast": eager_only([case for case in cases if case.suite == "models" and (toy or case.name == "ResNet-50")]),
+        "autocast": eager_only(
+            [case for case in cases if case.suite == "models" and (toy or case.name == "ResNet-50")]
+        ),
     }

@@ -59,6 +59,11 @@ class ImplicitGemm(NamedTuple):
         return self.conv.pitch(self.in_channels)
 
     @property
+    def pixel(self) -> int:
+        """The stride from one pixel of the source to the next."""
+        return self.conv.y_pixel if self.dgrad else self.conv.x_pixel
+
+    @property
     def weight_shape(self) -> Ints:
         """For one group."""
         major, minor = (self.in_channels, self.out_channels) if self.k_outer else (self.out_channels, self.in_channels)
@@ -87,8 +92,8 @@ class ImplicitGemm(NamedTuple):
                 self.source_sizes, self.axes, conv.before, self.positions, strict=True
             )
         )
-        image = conv.groups * self.pitch * math.prod(self.source_sizes)
-        overhang = conv.groups * self.pitch * math.prod(padded)
+        image = self.pixel * math.prod(self.source_sizes)
+        overhang = self.pixel * math.prod(padded)
         return max(conv.batch * image, overhang, conv.groups * math.prod(self.weight_shape))
 
     def store_run(self, pixels: int) -> int:

@@ -46,6 +46,7 @@ def conv_implicit_gemm_pointers(
     RUN_PITCH: tl.constexpr,
     VECTOR: tl.constexpr,
     ROUND: tl.constexpr,
+    PIXEL: tl.constexpr,
     PITCH: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
@@ -76,7 +77,6 @@ def conv_implicit_gemm_pointers(
         coordinate = tl.where(mask, position[a + 1] * axes[a].jump + taps.origin[a], 0)
         base = base * sizes[a] + coordinate
         corner += (tl.where(mask, coordinate, -(2**30)) if a == 0 else coordinate,)
-    PIXEL: tl.constexpr = PROGRAMS[RANK] * PITCH
     base = base * PIXEL + group * PITCH
     weight += group * (WEIGHT_SHAPE[0] * WEIGHT_SHAPE[1] * WEIGHT_SHAPE[2])
 
@@ -153,6 +153,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "RUN_PITCH": math.prod(_run_shape(gemm)),  # the elements of K for each tap of the run's first axis
         "VECTOR": math.gcd(gemm.pitch, config.tile.k, 8),  # channels that lie together, aligned
         "ROUND": rounds,
+        "PIXEL": gemm.pixel,
         "INDEX": index_type(gemm.reach, output.reach),
     }
     main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)

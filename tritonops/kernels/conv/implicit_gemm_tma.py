@@ -180,7 +180,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     while conv.groups > 1 and gemm.in_channels % block_k and block_k > 16:
         block_k //= 2
     if (
-        not tma.is_describable(conv, gemm.source_sizes, gemm.pitch, gemm.axes)
+        not tma.is_describable(gemm)
         or gemm.weight_shape[2] * arithmetic.itemsize % 16
         or (conv.groups > 1 and gemm.in_channels % block_k)  # the last step would read the next group's channels
     ):
@@ -212,7 +212,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     major, taps, minor = gemm.weight_shape
     block: Ints = (tile.k, tile.m) if gemm.k_outer else (tile.m, tile.k)
     weight = TmaDescriptor([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
-    sources = tma.source_descriptors(conv, gemm.source_sizes, conv.groups * gemm.pitch, gemm.axes, (*box, tile.k))
+    sources = tma.source_descriptors(gemm, (*box, tile.k))
     arguments = {
         "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(min(box[-1], tile.n // 2))),
         "box_counts": encode_divisors(tma.box_counts(gemm.positions, box[1:])),

@@ -1,4 +1,4 @@
-"""How the operands of a convolution become those of a dense one, in channels-last (NHWC) order with no gaps.
+"""How the operands of a convolution become those of a dense one, in channels-last (NHWC) order.
 
 Most need at most a transposing copy. Three kinds here, and two in `depth_to_space`, are better solved as another
 convolution than the one asked for.
@@ -7,7 +7,7 @@ Specs here have their channels last: (batch, sizes..., channels) and (filters, t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
@@ -40,9 +40,24 @@ class Packing:
         packed = contiguous((*source.shape[:-1], pitch), source.dtype)
         return Repack.of(self.dense.arithmetic, packed, source, shifts)
 
+    def _gap(self, spec: Spec | None, channels: int) -> int:
+        """Of a slice of channels that the kernels can read as it is, such as a `chunk`. 0 for any other tensor."""
+        if spec is None or is_dense(spec.shape, spec.strides) or not spec.aligned or channels % 8:
+            return 0
+        pixel, width = spec.strides[-2], self.dense.groups * channels
+        is_slice = width == spec.shape[-1] < pixel and is_dense((*spec.shape[:-1], pixel), spec.strides)
+        return pixel - width if is_slice and pixel % 8 == 0 else 0
+
+    def reading(self, x: Spec | None = None, dy: Spec | None = None) -> Packing:
+        """With the gaps of these operands of the dense convolution."""
+        gaps = {"x_gap": self._gap(x, self.dense.channels), "y_gap": self._gap(dy, self.dense.filters)}
+        return replace(self, dense=self.dense._replace(**gaps))  # type: ignore[arg-type]
+
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         """For x or dy, of which the dense convolution has this many channels in a group."""
         groups, pitch = self.dense.groups, self.dense.pitch(channels)
+        if self._gap(spec, channels):
+            return None
         if pitch == channels:
             return self._repack(spec, spec.shape[-1])
         return self._repack(split_axis(spec, -1, (groups, channels)) if groups > 1 else spec, pitch)

@@ -76,6 +76,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         return depthwise.plan(conv, source, weight, output, dgrad)
     if packing.dense is conv:
         packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, output.residual) or packing
+    packing = packing.reading(dy=source) if packing.gemm(dgrad).dgrad else packing.reading(x=source)
 
     gemm, output = packing.gemm(dgrad), packing.output(output)
     rewritten = packing.result(output, gemm)  # if not None, the GEMM writes scratch that a second launch unpacks
@@ -105,6 +106,7 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
         return depthwise_wgrad.plan(conv, x, dy, output)
     if packing.dense is conv and conv.arithmetic.itemsize == 2:
         packing = PixelPairs.of(conv, False) or packing
+    packing = packing.reading(x, dy)
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     output, rewritten = packing.weight_gradient(output)

@@ -28,6 +28,8 @@ class ConvProblem(NamedTuple):
     stride: Ints
     dilation: Ints
     before: Ints
+    x_gap: int = 0  # elements between one pixel and the next, where x is a slice of a wider tensor's channels
+    y_gap: int = 0
 
     @property
     def rank(self) -> int:
@@ -73,6 +75,15 @@ class ConvProblem(NamedTuple):
         """How many channels a packed operand holds for each group. An asynchronous load needs 8 bytes or more."""
         least = 8 // self.arithmetic.itemsize
         return channels if channels % least == 0 else least if channels < least else round_up(channels, 2 * least)
+
+    @property
+    def x_pixel(self) -> int:
+        """The stride from one pixel of a packed x to the next."""
+        return self.groups * self.pitch(self.channels) + self.x_gap
+
+    @property
+    def y_pixel(self) -> int:
+        return self.groups * self.pitch(self.filters) + self.y_gap
 
     def axes(self, dgrad: bool = False) -> tuple[Axis, ...]:
         return tuple(Axis.of(*sizes, dgrad) for sizes in zip(self.kernel, self.stride, self.dilation, strict=True))

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div, dense_strides
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import Axis, ConvProblem
 from tritonops.kernels.gemm.launches import TmaDescriptor
 from tritonops.offline import gates
@@ -25,19 +26,17 @@ def descriptor_count(axes: tuple[Axis, ...]) -> int:
     return math.prod(axis.period for axis in axes)
 
 
-def is_describable(conv: ConvProblem, sizes: Ints, pitch: int, axes: tuple[Axis, ...]) -> bool:
+def is_describable(gemm: ImplicitGemm) -> bool:
     """Descriptors have five axes at most, strides of whole 16 bytes, and are never empty."""
+    conv, sizes, axes = gemm.conv, gemm.source_sizes, gemm.axes
     return (
         conv.arithmetic.tma
         and conv.rank <= 3
-        and pitch * conv.arithmetic.itemsize % 16 == 0
+        and gemm.pitch * conv.arithmetic.itemsize % 16 == 0
         and descriptor_count(axes) <= MOST_DESCRIPTORS
         and all(size >= axis.jump for size, axis in zip(sizes, axes, strict=True))
         and max(conv.batch, *sizes, *conv.before) < 2**29
-        and not any(
-            each and each.may_fault(conv.arithmetic)
-            for each in source_descriptors(conv, sizes, conv.groups * pitch, axes, ())
-        )
+        and not any(each and each.may_fault(conv.arithmetic) for each in source_descriptors(gemm, ()))
     )
 
 
@@ -83,11 +82,10 @@ def snug_shapes(conv: ConvProblem, sizes: Ints, pixels: int) -> list[Ints]:
     return shapes
 
 
-def source_descriptors(
-    conv: ConvProblem, sizes: Ints, channels: int, axes: tuple[Axis, ...], block: Ints
-) -> tuple[TmaDescriptor | None, ...]:
+def source_descriptors(gemm: ImplicitGemm, block: Ints) -> tuple[TmaDescriptor | None, ...]:
     """The descriptors of a packed source, in the order that `select_descriptor` counts them."""
-    batch_stride, *strides, _ = dense_strides((conv.batch, *sizes, channels))
+    conv, sizes, axes, channels = gemm.conv, gemm.source_sizes, gemm.axes, gemm.conv.groups * gemm.pitch
+    batch_stride, *strides, _ = dense_strides((conv.batch, *sizes, gemm.pixel))
     descriptors = []
     for taps in itertools.product(*(range(axis.period) for axis in axes)):
         shape, steps, offset = [conv.batch], [batch_stride], 0

@@ -49,6 +49,8 @@ def conv_wgrad_pointers(
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     FILTER_PITCH: tl.constexpr,
+    X_PIXEL: tl.constexpr,
+    DY_PIXEL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -76,10 +78,10 @@ def conv_wgrad_pointers(
             inside &= is_inside(coordinate, sizes[a])
             source = source * sizes[a] + coordinate
         # Masked lanes stay inside the tensor: a masked load at a negative offset can fault.
-        offsets = tl.where(inside, source, 0) * (PROGRAMS[0] * PITCH) + (group * PITCH + element[RANK + 1])[:, None]
+        offsets = tl.where(inside, source, 0) * X_PIXEL + (group * PITCH + element[RANK + 1])[:, None]
         patches = tl.load(x + offsets, inside, other=0)
 
-        offsets = (pixel[:, None] * PROGRAMS[0] + group) * FILTER_PITCH + column[None, :]
+        offsets = pixel[:, None] * DY_PIXEL + (group * FILTER_PITCH + column)[None, :]
         grads = tl.load(dy + offsets, mask[:, None] & (column < FILTER_PITCH)[None, :], other=0)
         acc = tl.dot(patches, grads, acc, input_precision=PRECISION, out_dtype=acc.dtype)
 
@@ -117,9 +119,9 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "FILTER_PITCH": filter_pitch,
-        "INDEX": index_type(
-            ImplicitGemm.of(conv, dgrad=False).reach, pixels * conv.groups * filter_pitch, output.reach
-        ),
+        "X_PIXEL": conv.x_pixel,
+        "DY_PIXEL": conv.y_pixel,
+        "INDEX": index_type(ImplicitGemm.of(conv, dgrad=False).reach, pixels * conv.y_pixel, output.reach),
         **config.arguments(conv.arithmetic),
     }
     issued = config._replace(steps=steps * config.splits).issued_flops

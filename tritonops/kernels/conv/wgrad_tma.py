@@ -20,6 +20,7 @@ from tritonops.kernels.common.indexing import (
 )
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv import tma
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm import tiling
@@ -64,6 +65,7 @@ def conv_wgrad_tma(
     PROGRAMS: tl.constexpr,
     KERNEL: tl.constexpr,
     PITCHES: tl.constexpr,
+    DY_PIXEL: tl.constexpr,
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -95,7 +97,6 @@ def conv_wgrad_tma(
     # Where each pixel of a box lies in dy, counted from the box's corner.
     sizes, within = decode_sizes(y_sizes, tl.int32), unravel_static(tl.arange(0, BLOCK_K), BOX)[1:]
     row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
-    DY_PIXEL: tl.constexpr = PROGRAMS[0] * PITCHES[1]
     offsets = _pixel_number(within, sizes, INDEX)[:, None] * DY_PIXEL + (group * PITCHES[1] + row)[None, :]
     in_group = ((row < PITCHES[1]) | (PITCHES[1] % BLOCK_M == 0))[None, :]
 
@@ -141,9 +142,7 @@ def configs(conv: ConvProblem, narrow_stores: bool) -> list[GemmConfig]:
     """With `narrow_stores` each element of dw needs an address of its own, and 128 of those spill."""
     # Both operands are transposed blocks, which tensor cores read only of 16-bit types.
     if conv.arithmetic.itemsize != 2 or not (
-        tma.is_describable(conv, conv.x_sizes, conv.pitch(conv.channels), conv.axes())
-        and conv.pitch(conv.filters) % 8 == 0
-        and conv.batch
+        tma.is_describable(ImplicitGemm.of(conv, dgrad=False)) and conv.pitch(conv.filters) % 8 == 0 and conv.batch
     ):
         return []
     sizes = (conv.batch, *conv.y_sizes)
@@ -161,11 +160,11 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     tile, box, axes = config.tile, config.box or (), conv.axes()
     pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
     steps, counts = ceil_div(int(config.steps), config.splits), tma.box_counts(conv.y_sizes, box[1:])
-    y_shape = (conv.batch, *conv.y_sizes, conv.groups * pitches[1])
+    y_shape = (conv.batch, *conv.y_sizes, conv.y_pixel)
     # The last box, of the last split, may lie beyond dy on every axis.
     reach = math.prod(size + edge for size, edge in zip(y_shape, (*box, tile.m), strict=True))
     reach += config.splits * box[0] * math.prod(y_shape[1:])
-    x = tma.source_descriptors(conv, conv.x_sizes, conv.groups * pitches[0], axes, (*box, tile.n))
+    x = tma.source_descriptors(ImplicitGemm.of(conv, dgrad=False), (*box, tile.n))
     arguments = {
         "epilogue": output.epilogue(1),
         "y_sizes": encode_sizes(y_shape[:-1]),
@@ -178,6 +177,7 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "PROGRAMS": _programs(conv, tile),
         "KERNEL": conv.kernel,
         "PITCHES": pitches,
+        "DY_PIXEL": conv.y_pixel,
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "TAPS": tile.dots,
