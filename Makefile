@@ -6,15 +6,15 @@ READY := $(VENV)/.ready
 OLDEST := $(VENV)-oldest
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-slow test-oldest test-exhaustive lint gates gpu gpu-full
+.PHONY: demo test test-slow test-oldest test-exhaustive lint docs gates gpu gpu-full
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --editable '.[test,lint,docs]'
 	touch $@
 
 $(VENV)/.models: $(READY)
-	$(BIN)/pip install --quiet --editable '.[test,lint,models]'
+	$(BIN)/pip install --quiet --editable '.[models]'
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml
@@ -42,6 +42,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --full

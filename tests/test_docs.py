@@ -1,14 +1,13 @@
-"""Every snippet of the manual runs, and every link leads somewhere."""
+"""Every code block of the manual runs, every output that it shows is real, and every link leads somewhere."""
 
 import re
-import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from tests.harness import DEVICE
 from tests.onnx_import.support import floats, parse
@@ -16,25 +15,17 @@ from tritonops.cli import main
 from tritonops.onnx_import import registry
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page):
+    """Their languages and contents. Sphinx's directives are no code."""
+    found = re.findall(r"^```(.*?)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [block for block in found if not block[0].startswith("{")]
 
 
-def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if snippets(page, language)], ids=lambda page: page.name
-    )
-
-
-@pytest.fixture
-def _files_of_a_reader(tmp_path, monkeypatch):
-    """Small stand-ins for the files that the manual names."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_HANDLERS", dict(registry._HANDLERS))
-    monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path / "cache"))
+def write_files_of_a_reader():
+    """Small stand-ins for the files that the manual names. The guides make their own."""
     classifier = """(float[1, 3, H, W] image) => (float[1, 8] logits) {
         c = Conv <strides = [2, 2]> (image, w)
         p = GlobalAveragePool (c)
@@ -47,33 +38,42 @@ def _files_of_a_reader(tmp_path, monkeypatch):
         np.save(name, array)
 
 
-@pages_with("python")
-@pytest.mark.usefixtures("_files_of_a_reader")
-def test_the_python_snippets_run_one_after_another(page):
-    Path("page.py").write_text("\n".join(snippets(page, "python")))
-    runpy.run_path("page.py")
+def run_command(line, capsys):
+    program, *words = shlex.split(line, comments=True)
+    if program == "make":  # CI itself runs these
+        assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+        return
+    assert program == "tritonops"
+    with pytest.raises(SystemExit) as stop:
+        main(words + ["--jobs", "0"] * (words[0] == "bench"))
+    error = capsys.readouterr().err
+    if DEVICE == "cpu" and words[0] == "tune":
+        assert stop.value.code == 1 and "GPU" in error
+    else:
+        assert not stop.value.code, (words, error)
 
 
 @pytest.mark.slow
-@pages_with("sh")
-@pytest.mark.usefixtures("_files_of_a_reader")
-def test_the_commands_run_one_after_another(page, capsys):
-    for program, *words in (shlex.split(line, comments=True) for line in "".join(snippets(page, "sh")).splitlines()):
-        if program == "make":  # CI itself runs these
-            assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-            continue
-        assert program == "tritonops"
-        if words[0] == "report":
-            Path("results").mkdir(exist_ok=True)
-            for name in ("results/benchmarks.json", "new.json", "old.json"):
-                shutil.copy("resnet18.json", name)
-        with pytest.raises(SystemExit) as stop:
-            main(words + ["--jobs", "0"] * (words[0] == "bench"))
-        error = capsys.readouterr().err
-        if DEVICE == "cpu" and words[0] == "tune":
-            assert stop.value.code == 1 and "GPU" in error
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_HANDLERS", dict(registry._HANDLERS))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path / "cache"))
+    if page.parent.name != "guides":
+        write_files_of_a_reader()
+    names, printed = {"__name__": "__main__"}, ""
+    for number, (language, code) in enumerate(blocks(page)):
+        if language == "python":
+            file = tmp_path / f"block_{number}.py"  # Triton reads a kernel's source from its file
+            file.write_text(code)
+            exec(compile(code, file, "exec"), names)
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            for line in code.splitlines():
+                run_command(line, capsys)
         else:
-            assert not stop.value.code, (words, error)
+            assert (language, code) == ("text", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -31,8 +31,15 @@ def _share_of_floor(row: Row) -> float | None:
     return row["floor"] / row["times"][OURS]["device"] if OURS in row.get("times", {}) else None
 
 
+def _share_of_eagers_bytes(row: Row) -> float | None:
+    eagers = row.get("counted", {}).get(EAGER, {}).get("moved")
+    return row["moved"] / eagers if eagers else None
+
+
 def _charts(results: Results, baseline: Results | None) -> list[_Chart]:
     if results.kind == UNTIMED:
+        if all(map(_share_of_eagers_bytes, results.rows.values())):
+            return [_Chart("bytes moved over eager PyTorch's (counted)", _share_of_eagers_bytes, is_ratio=False)]
         return [
             _Chart(
                 "bytes moved over the least (counted)", lambda r: r["moved"] / r["bytes"] if r.get("bytes") else None
