@@ -16,7 +16,13 @@ from torch import Tensor
 
 from tritonops.autograd import activations
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
-from tritonops.autograd.batch_normalization.ops import empty_relu_mask, run_batch_norm, run_with_prelu
+from tritonops.autograd.batch_normalization.ops import (
+    NormArguments,
+    empty_relu_mask,
+    run_batch_norm,
+    run_with_prelu,
+    update_running_stats,
+)
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     FLOAT_DTYPES,
@@ -40,7 +46,7 @@ from tritonops.autograd.scaling import fold_norm, may_fold
 from tritonops.autograd.shapes import cat
 from tritonops.geometry import broadcasts_to
 from tritonops.kernels.common.indexing import accumulator_dtype
-from tritonops.runtime import poisoned, target_for
+from tritonops.runtime import poisoned, spec_of, target_for
 
 
 class LinearLayer(NamedTuple):
@@ -66,6 +72,7 @@ class _Tail(NamedTuple):
     activation: str | None
     slope: Any
     norm_groups: int | None = None
+    defer_norm: bool = False
 
 
 def block(
@@ -79,23 +86,26 @@ def block(
     channels_last: bool = False,
     defer_backward: bool = False,
     return_input: bool = False,
+    defer_norm: bool = False,
     norm_groups: int | None = None,
 ) -> Any:
     """`residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
     After a norm in training, `slope` may be PReLU's tensor.
 
-    Two flags fuse backward passes. Neither suits a value that is written to, or whose own gradient may be asked for.
+    Three flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
 
     - `defer_backward`: the result may be a `Producer`, which only the `input` of a block with a product can take. That
       block's dgrad then applies this one's activation's derivative, and makes the sums for its norm or bias.
     - `return_input`: the result is `(result, input)`. Every other user of the input must take the second in its place.
       Their gradient is then added in dgrad's epilogue.
+    - `defer_norm`: the result may be the `NormArguments` of a norm that is yet to be applied, which only the `residual`
+      of a block can take. That block's norm then applies both in one pass.
 
     With `norm_groups`, a convolution's result is `(y, stats)`, for a group norm of y; 0 stands for an instance norm.
     `stats` is None where that norm had better measure them itself.
     """
     check_activation("block", activation)
-    tail = _Tail(norm, residual, activation, slope, norm_groups)
+    tail = _Tail(norm, residual, activation, slope, norm_groups, defer_norm)
     is_chained = (defer_backward or isinstance(input, Producer)) and not return_input
     if is_onnx_export():
         y = _exported_block(input, product, tail)
@@ -149,7 +159,7 @@ def _conv_block(
 
     can_fuse = fuses and _fuses_backward(call.input)
     fuses = can_fuse and (defer_backward or return_input)
-    defers = fuses and defer_backward and in_epilogue and bool(tail.activation)
+    defers = fuses and defer_backward and in_epilogue and bool(tail.activation or needs_gradient(call.bias))
     defers = defers and (producer is not None or needs_gradient(*arguments[:4]))
     # A cast or a padded copy puts another op between this convolution and its input.
     adds_skip = fuses and return_input and call.input is input and input.requires_grad
@@ -316,7 +326,7 @@ def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backwar
 
 
 def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
-    (weight, bias), (norm, residual, activation, slope, _) = map(prepared, product), tail
+    (weight, bias), (norm, residual, activation, slope) = map(prepared, product), tail[:4]
     is_cast = input.dtype != dtype_under_autocast(input)
     usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
     fits = usual and (residual is None or not is_cast) and _fits(residual, (*input.shape[:-1], weight.shape[0]), input)
@@ -331,7 +341,11 @@ def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
 
 def _run_tail(y: Tensor, stats: Tensor | None, tail: _Tail, defer_backward: bool = False) -> Any:
     """The steps that no product's epilogue has done."""
-    norm, residual, activation, slope, _ = tail
+    if isinstance(tail.residual, NormArguments):
+        if defer_backward and tail.norm and _takes_shortcut(y, tail.norm, tail):
+            return _run_norm(y, stats, tail.norm, tail._replace(residual=tail.residual.input), True, tail.residual)
+        tail = tail._replace(residual=run_batch_norm(tail.residual, None)[0])
+    norm, residual, activation, slope = tail[:4]
     if norm and _fits(residual, y.shape, y):
         return _run_norm(y, stats, norm, tail, defer_backward)
     if norm:
@@ -348,7 +362,24 @@ def _activate(name: str, y: Tensor) -> Tensor:
     return getattr(torch.nn.functional, name)(y)
 
 
-def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_backward: bool) -> Any:
+def _takes_shortcut(z: Tensor, norm: Norm, tail: _Tail) -> bool:
+    """Whether the two norms are alike: on batches of one form, with one eps, and with every gradient wanted."""
+    other: NormArguments = tail.residual
+    pairs: Any = (z, other.input), (norm.weight, other.weight), (norm.bias, other.bias)
+    is_alike = all(needs_gradient(a) and needs_gradient(b) and spec_of(a) == spec_of(b) for a, b in pairs)
+    reads_y = tail.activation and type(tail.slope) is float and derivative_follows_from_y(tail.activation, tail.slope)
+    return bool(is_alike and reads_y and norm.training and norm.running_mean is not None and norm.eps == other.eps)
+
+
+def _run_norm(
+    z: Tensor,
+    stats: Tensor | None,
+    norm: Norm,
+    tail: _Tail,
+    defer_backward: bool,
+    shortcut: NormArguments | None = None,
+) -> Any:
+    """With a `shortcut`, the residual is that norm's input."""
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
@@ -358,7 +389,11 @@ def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_ba
             *batch_norm_arguments("batch_norm", z, norm, extras.but_activation()), tail.slope, batches
         )
     call, update = batch_norm_arguments("batch_norm", z, norm, extras)
-    inputs = z, call.weight, call.bias, call.residual
+    if tail.defer_norm and update and stats is not None and _fuses_backward(z) and is_plain_call((z,)):
+        update_running_stats(*update, stats, batches)
+        return call
+    of_shortcut = (shortcut.weight, shortcut.bias, shortcut.stats) if shortcut else (None, None, None)
+    inputs = z, call.weight, call.bias, call.residual, *of_shortcut[:2]
     # With a residual, dgrad takes the activation's derivative only from y, which the next layer keeps anyway.
     reads_y = call.residual is not None and call.activation is not None
     defers = defer_backward and (not reads_y or derivative_follows_from_y(call.activation, call.slope))
@@ -368,6 +403,7 @@ def _run_norm(z: Tensor, stats: Tensor | None, norm: Norm, tail: _Tail, defer_ba
         return run_batch_norm(call, update, batches)[0]
     relu_mask = empty_relu_mask(call, update)
     with torch.no_grad():
-        y, stats = run_batch_norm(call, update, batches, relu_mask)
+        y, stats = run_batch_norm(call, update, batches, relu_mask, of_shortcut)
     tensors = z, y if reads_y else None, call.weight, call.bias, stats, call.mean, call.var, relu_mask
-    return Producer(y, inputs, Saved(call.eps, call.activation, call.slope, *tensors))
+    shortcuts = (shortcut.input, *of_shortcut) if shortcut else ()
+    return Producer(y, inputs, Saved(call.eps, call.activation, call.slope, *tensors, *shortcuts))

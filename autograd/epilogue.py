@@ -90,14 +90,16 @@ def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]
 
 
 def through_epilogue(
-    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False
+    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False, sums: bool = True
 ) -> tuple[Any, Tensor | None, Tensor | None]:
     """The gradients of the preactivation z, the bias and the residual. `repack` asks for the first channels-last.
 
     `at` is what `remember_epilogue` returned: y or z, at which the activation's derivative is taken.
+    Without `sums`, the bias is left to the caller.
     """
     dy, direct, _ = grads  # a second derivative reaches the preactivation directly, and so does a fused dgrad
     activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
+    wants_bias = wants_bias and sums
     if dy is None and direct is None:
         return None, None, None
     if activation and at is None and dy is not None:

@@ -28,7 +28,7 @@ def _timed(work: Callable[[], object]) -> tuple[float, float]:
 
 def _side(name: str, ahead: bool) -> None:
     """Prints the two times, and how many kernels the step had to compile."""
-    import torchvision  # type: ignore[import-untyped]
+    import torchvision
 
     model = torchvision.models.get_model(name).to(torch.bfloat16, memory_format=torch.channels_last)
     model, x = tritonops.optimize(model), torch.empty(32, 224, 224, 3, dtype=torch.bfloat16).movedim(-1, 1)

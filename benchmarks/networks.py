@@ -45,7 +45,7 @@ class UNet3d(nn.Module):
 
 
 def _resnet50(toy: bool) -> nn.Module:
-    import torchvision  # type: ignore[import-untyped]
+    import torchvision
 
     network = torchvision.models.resnet50()
     # With these at 1, rounding alone changes an untrained network's gradients beyond recognition.

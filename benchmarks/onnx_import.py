@@ -86,7 +86,7 @@ def median_times(*functions: Callable[[], object], rounds: int = 9) -> list[floa
 
 def _export(name: str, path: Path) -> torch.nn.Module:
     """With its batch norms kept, so that the import does the same work as the original."""
-    import torchvision  # type: ignore[import-untyped]
+    import torchvision
 
     network = torchvision.models.get_model(name).eval()
     for tensor in network.state_dict().values():

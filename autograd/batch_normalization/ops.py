@@ -70,10 +70,10 @@ def _form(activation: str | None, shift: bool) -> Form:
     return Form(0, activation, shift)
 
 
-def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, *running_and_mask: Any) -> None:
+def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, **extras: Any) -> None:
     form, parameters = _form(norm.activation, norm.shift), norm.parameters(norm.stats if measured is None else measured)
     options = norm.eps, norm.slope, measured is not None
-    normalize(target, form, y, norm.input, norm.residual, parameters, *options, *running_and_mask)
+    normalize(target, form, y, norm.input, norm.residual, parameters, *options, **extras)
 
 
 class BatchNorm(Operator):
@@ -179,7 +179,7 @@ def batch_norm_backward(grad: Tensor, *args: Any) -> tuple[Maybe, ...]:
 class _UpdateRunningStats(Operator):
     schema = (
         "update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, float momentum, SymInt count, "
-        "bool unbiased, Tensor stats) -> ()"
+        "bool unbiased, Tensor stats, Tensor(c!)? batches=None) -> ()"
     )
 
     @staticmethod
@@ -188,24 +188,27 @@ class _UpdateRunningStats(Operator):
 
     @staticmethod
     def kernels(target: Target, results: None, *args: Any) -> None:
-        move_running(Update(*args[:-1]).running(), args[-1])
+        move_running(Update(*args[:5]).running(*args[6:]), args[5])
 
     @staticmethod
     def reference(*args: Any) -> None:
-        reference.move_running(*Update(*args[:-1]).running()[:4], args[-1])
+        reference.move_running(*Update(*args[:5]).running()[:4], args[5])
+        if (batches := (*args, None)[6]) is not None:
+            batches.add_(1)
 
 
 class _BatchNormAndUpdate(Operator):
     """`BatchNorm` in training, whose last launch also moves the running statistics and adds one to `batches`.
 
     It fills `measured` if there are no `stats`, and `relu_mask` with a bit for each result that is not ≤ 0. PyTorch
-    gives no derivative to an op that writes to an argument.
+    gives no derivative to an op that writes to an argument. With the last three, the residual is normalized too.
     """
 
     schema = (
         f"batch_norm_and_update({_AFFINE}, {_STATISTICS}, {_OPTIONS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
         "float momentum, SymInt count, bool unbiased, Tensor(c!)? batches, Tensor(d!)? measured, "
-        "Tensor(e!)? relu_mask=None) -> Tensor"
+        "Tensor(e!)? relu_mask=None, Tensor? shortcut_gamma=None, Tensor? shortcut_beta=None, "
+        "Tensor? shortcut_stats=None) -> Tensor"
     )
 
     @staticmethod
@@ -214,17 +217,25 @@ class _BatchNormAndUpdate(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, *args: Any) -> None:
-        batches, measured, relu_mask = (*args, None)[17:20]
-        _normalize(target, y, measured, NormArguments(*args[:12]), Update(*args[12:17]).running(batches), relu_mask)
+        batches, measured, relu_mask, gamma, beta, stats = (*args, *[None] * 4)[17:23]
+        options = {"relu_mask": relu_mask, "shortcut": None if stats is None else (gamma, beta, stats, stats)}
+        _normalize(
+            target, y, measured, NormArguments(*args[:12]), running=Update(*args[12:17]).running(batches), **options
+        )
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        (y, stats), (batches, measured, relu_mask) = BatchNorm.reference(*args[:12]), (*args, None)[17:20]
+        norm, (batches, measured, relu_mask, gamma, beta, stats) = (
+            NormArguments(*args[:12]),
+            (*args, *[None] * 4)[17:23],
+        )
+        if stats is not None:
+            shortcut = reference.batch_norm(args[3], gamma, beta, None, tuple(stats), norm.eps, None, 0.0, False)[0]
+            norm = norm._replace(residual=shortcut)
+        y, stats = BatchNorm.reference(*norm)
         if relu_mask is not None:
             relu_mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
-        _UpdateRunningStats.reference(*args[12:17], args[4] if measured is None else measured.copy_(stats))
-        if batches is not None:
-            batches.add_(1)
+        _UpdateRunningStats.reference(*args[12:17], args[4] if measured is None else measured.copy_(stats), batches)
         return y
 
 
@@ -239,9 +250,9 @@ class _UpdatingBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        norm, update, batches, relu_mask = inputs[-1]
+        norm, update, batches, *extras = inputs[-1]
         measured = poisoned(empty_stats(norm.input, norm.input.shape[1])) if norm.stats is None else None
-        results = _forward_and_update(*norm, *update, batches, measured, relu_mask), measured
+        results = _forward_and_update(*norm, *update, batches, measured, *extras), measured
         BatchNorm.setup_context(ctx, norm, results)
         return results
 
@@ -272,16 +283,23 @@ def empty_relu_mask(norm: NormArguments, update: Update | None) -> Maybe:
 
 
 def run_batch_norm(
-    norm: NormArguments, update: Update | None, batches: Maybe = None, relu_mask: Maybe = None
+    norm: NormArguments,
+    update: Update | None,
+    batches: Maybe = None,
+    relu_mask: Maybe = None,
+    shortcut: tuple[Maybe, ...] = (),
 ) -> tuple[Tensor, Maybe]:
-    """The result, and the batch's statistics if it normalizes by them. It also adds one to `batches`."""
+    """The result, and the batch's statistics if it normalizes by them. It also adds one to `batches`.
+
+    `shortcut` is the gamma, beta and statistics that normalize the residual. It needs an `update`, and gradients off.
+    """
     in_one = update is not None and not is_recorded()
     if batches is not None and not (in_one and batches.device == norm.input.device):
         batches.add_(1)
         batches = None
     if _is_cpu_inference(norm):
         return BatchNorm.reference(*norm)[0], None
-    y, measured = _apply(*norm[:4], (norm, update, batches, relu_mask)) if in_one else _forward(*norm)
+    y, measured = _apply(*norm[:4], (norm, update, batches, relu_mask, *shortcut)) if in_one else _forward(*norm)
     if update is not None and not in_one:
         update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
     return y, measured if norm.stats is None else norm.stats

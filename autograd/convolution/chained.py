@@ -62,10 +62,10 @@ def chained_convolution(arguments: tuple[Any, ...], weight: Tensor, producer: Pr
     If it `defers`, its result is a `Producer` in turn, and the backward of its activation and bias is the consumer's.
     """
     x, _, bias, residual, _, _, activation, slope, keeps_z = arguments[:9]
-    x, *of_producer = producer.inputs if producer else (x, None, None, None)
+    x, *of_producer = producer.inputs if producer else (x, *[None] * 5)
     options = arguments, producer, defers
     y, z, stats, x, _ = _apply(x, weight, None if defers else bias, residual, *of_producer, options)
     if defers:
         saved = Saved(0.0, activation, slope, z=z, beta=bias) if keeps_z else Saved(0.0, activation, slope, y=y)
-        y = Producer(y, (z, None, bias, None), saved)
+        y = Producer(y, (z, None, bias, None, None, None), saved)
     return Chained(y, stats, x)

@@ -84,7 +84,7 @@ class Convolution(Operator):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return *convolution_backward(ctx, grads), *[None] * 10
+        return *convolution_backward(ctx, grads), *[None] * 8
 
 
 class ConvolutionGroupStats(Convolution):
@@ -112,7 +112,7 @@ class ConvolutionGroupStats(Convolution):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return *convolution_backward(ctx, grads), *[None] * 11
+        return *convolution_backward(ctx, grads), *[None] * 9
 
 
 def remember_convolution(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Maybe:
@@ -128,35 +128,42 @@ def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -
     """The backward of every convolution: through its epilogue, then wgrad, then dgrad.
 
     `grads` are those of y, of z (its value before the activation) and of the statistics. It returns the gradients of
-    the input, weight, bias and residual, and of the gamma, beta and residual of the input's `Producer`.
+    the input, weight, bias and residual, and of the other five `inputs` of the input's `Producer`.
 
     Only `chained.py` gives a producer or a `skip`. With a producer, the first gradient is that of the producer's z.
     `skip` is the gradient from the input's other users, which dgrad's epilogue adds.
     """
     needs, dy = ctx.needs_input_grad, grads[0] if grads[1] is None else grads[1]
     if dy is None and ctx.producer is None:  # the saved tensors are not needed, and may be freed or updated by now
-        return skip, *[None] * 6
+        return skip, *[None] * 8
     x, weight, y_or_z, *of_producer = ctx.saved_tensors
-    wanted = (needs[0], *needs[4:7])  # without a producer, the last three are numbers or None
+    wanted = (needs[0], *needs[4:9])  # without a producer, the last five are numbers or None
     _, *window, transposed, _ = ctx.geometry  # stride, dilation, padding and groups
 
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
     repack = any(wanted) and needs[1] and dy is not None and dy.stride(1) != 1 and ctx.weight_shape[1] > 1
     repack = repack and not dy.is_meta and target_for(dy) is not None
-    dz, dbias, dresidual = through_epilogue(ctx, y_or_z, grads, 1, repack)
+    # If nothing else needs a pass over dy, wgrad may make the bias's gradient on its way.
+    is_first_order = not torch.is_grad_enabled()
+    sums_dy = is_first_order and needs[1] and needs[2] and not (ctx.activation or repack or transposed)
+    dz, dbias, dresidual = through_epilogue(ctx, y_or_z, grads, 1, repack, sums=not sums_dy)
 
     dweight = None
     if needs[1] and dz is not None:
         operands, kernel = (dz, x) if transposed else (x, dz), tuple(ctx.weight_shape[2:])
         channels_last = prefers_channels_last(ctx.weight_shape, ctx.weight_strides)
         arguments = *operands, ctx.alpha, kernel, *window, channels_last
-        is_cast = ctx.weight_dtype != dz.dtype and not torch.is_grad_enabled()
-        dweight = convolution_wgrad_as(*arguments, ctx.weight_dtype) if is_cast else convolution_wgrad(*arguments)
+        if sums_dy:
+            dweight, dbias = convolution_wgrad_as(*arguments, ctx.weight_dtype, True)
+        elif is_first_order and ctx.weight_dtype != dz.dtype:
+            dweight, _ = convolution_wgrad_as(*arguments, ctx.weight_dtype, False)
+        else:
+            dweight = convolution_wgrad(*arguments)
 
     dx = skip
-    others: list[Maybe] = [None] * 3
+    others: list[Maybe] = [None] * 5
     saved = Saved(*ctx.producer, *of_producer) if of_producer else None
-    if saved and dz is not None and not torch.is_grad_enabled():
+    if saved and dz is not None and is_first_order:
         dx, *others = dgrad_with_dact(dz, weight, skip, *window, not transposed, wanted, *saved)
     elif any(wanted):  # with gradients on, the same steps run as separate ops, which have derivatives
         if dz is not None:
@@ -236,19 +243,33 @@ class ConvolutionWgrad(Operator):
 
 
 class ConvolutionWgradAs(Operator):
-    """`ConvolutionWgrad`, written from the float32 sums straight in the dtype of a weight that autocast has cast."""
+    """`ConvolutionWgrad`, written from the float32 sums straight in the dtype of a weight that autocast has cast.
 
-    schema = ConvolutionWgrad.schema.replace("_wgrad(", "_wgrad_as(").replace(") ->", ", ScalarType dtype) ->")
-    kernels = staticmethod(kernels.wgrad)
+    With `sums_dy` it gives the bias's gradient too. It has no derivative.
+    """
+
+    schema = ConvolutionWgrad.schema.replace("_wgrad(", "_wgrad_as(").replace(
+        ") -> Tensor", ", ScalarType dtype, bool sums_dy) -> (Tensor, Tensor?)"
+    )
 
     @staticmethod
-    def outputs(x: Tensor, dy: Tensor, alpha: float, kernel: Ints, *rest: Any) -> Tensor:
-        groups, channels_last, dtype = rest[-3:]
-        return empty(x, (dy.shape[1], x.shape[1] // groups, *kernel), channels_last, dtype)
+    def outputs(x: Tensor, dy: Tensor, alpha: float, kernel: Ints, *rest: Any) -> tuple[Tensor, Maybe]:
+        groups, channels_last, dtype, sums_dy = rest[-4:]
+        dweight = empty(x, (dy.shape[1], x.shape[1] // groups, *kernel), channels_last, dtype)
+        return dweight, dy.new_empty((dy.shape[1],)) if sums_dy else None
 
     @staticmethod
-    def reference(*arguments: Any) -> Tensor:
-        return reference.wgrad(*arguments[:-1])
+    def kernels(target: Target, results: Any, *arguments: Any) -> None:
+        kernels.wgrad(target, results[0], *arguments, dbias=results[1])
+
+    @staticmethod
+    def reference(x: Tensor, dy: Tensor, *arguments: Any) -> tuple[Tensor, Maybe]:
+        dbias = widened(dy).sum((0, *range(2, dy.ndim))) if arguments[-1] else None
+        return reference.wgrad(x, dy, *arguments[:-2]), dbias
+
+    @staticmethod
+    def flops(*arguments: Any, out_shape: Any) -> int:
+        return ConvolutionWgrad.flops(*arguments[:-2], out_shape=out_shape[0])
 
 
 class Border(Operator):

@@ -27,7 +27,9 @@ from tritonops.kernels import conv
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.gemm.epilogue import Dact
+from tritonops.kernels.norm.batch.columns import Parameters
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
+from tritonops.kernels.norm.batch.with_shortcut import backward_with_shortcut
 from tritonops.reference import convolution as reference
 from tritonops.runtime import Target, poisoned
 
@@ -46,6 +48,11 @@ class Saved(NamedTuple):
     mean: Maybe = None
     var: Maybe = None
     relu_mask: Maybe = None  # one bit for each value, which dgrad can read in place of y
+    # Where the residual is a second batch norm of the same form: its input, its parameters and its statistics.
+    shortcut: Any = None
+    shortcut_gamma: Maybe = None
+    shortcut_beta: Maybe = None
+    shortcut_stats: Maybe = None
 
     @property
     def has_norm(self) -> bool:
@@ -58,7 +65,15 @@ class Saved(NamedTuple):
     def norm_arguments(self, wanted: tuple[bool, ...]) -> tuple[Any, ...]:
         """Those of `BatchNormBackward` after the gradient."""
         tensors = self.z, self.gamma, self.beta, None, self.y, self.stats, self.mean, self.var
-        return *tensors, self.eps, self.activation, self.slope, False, False, wanted
+        return *tensors, self.eps, self.activation, self.slope, False, False, wanted[:4]
+
+    @property
+    def parameters(self) -> Parameters:
+        return norm_parameters(self.gamma, self.beta, self.stats, self.mean, self.var)
+
+    @property
+    def of_shortcut(self) -> Saved:
+        return Saved(self.eps, None, 0.0, self.shortcut, None, *self[-3:])
 
     def split(self, ctx: Any) -> tuple[Maybe, ...]:
         """Returns the tensors to save. Held in `ctx`, they would escape checkpointing and offloading."""
@@ -69,12 +84,13 @@ class Saved(NamedTuple):
 class Producer(NamedTuple):
     """A layer's result, for a convolution that will run that layer's backward.
 
-    `inputs` are the z, gamma, beta and residual of y = activation(norm(z) + residual). Without a norm, z is a
-    convolution's preactivation and beta is that convolution's bias: z includes its value, but passes it no gradient.
+    `inputs` are the z, gamma, beta and residual of y = activation(norm(z) + residual), and then a gamma and beta for a
+    shortcut's norm, if the residual is yet to go through one. Without a norm, z is a convolution's preactivation and
+    beta is that convolution's bias: z includes its value, but passes it no gradient.
     """
 
     y: Tensor
-    inputs: tuple[Tensor, Maybe, Maybe, Maybe]
+    inputs: tuple[Any, ...]
     saved: Saved
     rows: Ints | None = None  # the leading sizes of a linear layer's result, which y holds as one line of pixels
 
@@ -96,23 +112,29 @@ def as_rows(pixels: Tensor, rows: Ints) -> Tensor:
 def producer_backward(dy: Tensor, saved: Saved, wanted: tuple[bool, ...]) -> tuple[Maybe, ...]:
     """The gradients of a producer's inputs, in ops of their own, which have derivatives."""
     if saved.has_norm:
-        return batch_norm_backward(dy, *saved.norm_arguments(wanted))
+        *own, dresidual = batch_norm_backward(dy, *saved.norm_arguments(wanted))
+        if saved.shortcut is None or dresidual is None:
+            return *own, dresidual, None, None
+        return *own, *batch_norm_backward(dresidual, *saved.of_shortcut.norm_arguments((*wanted[3:], False)))[:3]
+    if saved.activation is None:
+        return dy, None, epilogue_backward(dy, None, None, 0.0, 1, 1, False, True, False)[1], None, None, None
     at = saved.like
     if saved.beta is not None and torch.is_grad_enabled():  # adds zero, so that a second derivative reaches the bias
         at = add(at, sub(saved.beta, saved.beta.detach()).view(-1, *[1] * (at.ndim - 2)))
     dz, dbias = epilogue_backward(dy, at, saved.activation, saved.slope, 1, 1, True, wanted[2], is_channels_last(at))
-    return dz, None, dbias, None
+    return dz, None, dbias, None, None, None
 
 
 class _Result(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, gamma: Maybe, beta: Maybe, residual: Maybe, producer: Producer) -> Tensor:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        producer = inputs[-1]
         ctx.save_for_backward(*producer.saved.split(ctx))
         return producer.y.view_as(producer.y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return *producer_backward(dy, Saved(*ctx.producer, *ctx.saved_tensors), ctx.needs_input_grad[:4]), None
+        return *producer_backward(dy, Saved(*ctx.producer, *ctx.saved_tensors), ctx.needs_input_grad[:6]), None
 
 
 class DgradWithDact(Operator):
@@ -121,17 +143,19 @@ class DgradWithDact(Operator):
     schema = (
         "dgrad_with_dact(Tensor dy, Tensor weight, Tensor? skip, int[] stride, int[] dilation, SymInt[] before, "
         "int groups, bool transposed, bool[] wanted, float eps, str? activation, float slope, Tensor? z, Tensor? y, "
-        "Tensor? gamma, Tensor? beta, Tensor? stats, Tensor? mean, Tensor? var, Tensor? relu_mask) "
-        "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
+        "Tensor? gamma, Tensor? beta, Tensor? stats, Tensor? mean, Tensor? var, Tensor? relu_mask, Tensor? shortcut, "
+        "Tensor? shortcut_gamma, Tensor? shortcut_beta, Tensor? shortcut_stats) "
+        "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
     )
 
     @staticmethod
     def outputs(dy: Tensor, *arguments: Any) -> tuple[Maybe, ...]:
         wanted, saved = arguments[7], Saved(*arguments[8:])
         if saved.has_norm:
-            return BatchNormBackward.outputs(dy, *saved.norm_arguments(wanted))
+            vectors = (None if t is None else torch.empty_like(t) for t in (saved.shortcut_gamma, saved.shortcut_beta))
+            return *BatchNormBackward.outputs(dy, *saved.norm_arguments(wanted)), *vectors
         dbias = dy.new_empty((saved.like.shape[1],)) if wanted[2] else None
-        return empty_like(saved.like) if wanted[0] else None, None, dbias, None
+        return empty_like(saved.like) if wanted[0] else None, None, dbias, None, None, None
 
     @staticmethod
     def flops(dy: Any, weight: Any, *arguments: Any, out_shape: Any) -> int:
@@ -139,12 +163,13 @@ class DgradWithDact(Operator):
 
     @staticmethod
     def kernels(target: Target, results: Any, dy: Tensor, weight: Tensor, skip: Maybe, *arguments: Any) -> None:
-        dz, dgamma, dbeta, dresidual = results
+        dz, dgamma, dbeta, dresidual, *dshortcut = results
         (*window, groups, transposed, wanted), saved = arguments[:6], Saved(*arguments[6:])
         # The gradient behind the activation is the residual's. Without one, the norm's backward overwrites it with dz.
         grad = dresidual if dresidual is not None else dz if dz is not None else poisoned(empty_like(saved.like))
-        z, y = (
-            t if t is None or t.stride() == grad.stride() else empty_like(grad).copy_(t) for t in (saved.z, saved.y)
+        z, y, shortcut = (
+            t if t is None or t.stride() == grad.stride() else empty_like(grad).copy_(t)
+            for t in (saved.z, saved.y, saved.shortcut)
         )
         operands, layer = (
             conv.Operands(dy, weight, tuple(window), transposed),
@@ -154,10 +179,16 @@ class DgradWithDact(Operator):
             y = saved.relu_mask
         dgrad: Any = functools.partial(conv.dgrad_with_dact, target, grad, operands, skip)
         if not saved.has_norm:
-            if (sums := dgrad(layer, Dact(z if y is None else y), sums=int(wanted[2]))) is not None:
+            at = None if saved.activation is None else z if y is None else y
+            if (sums := dgrad(layer, Dact(at), sums=int(wanted[2]))) is not None:
                 add_parts(target, sums, (dbeta,))
+        elif shortcut is not None:  # every gradient is wanted, and both betas have the same one
+            norms = tuple(each.parameters for each in (saved, saved.of_shortcut))
+            sums = dgrad(layer._replace(norm=norms[0], eps=saved.eps), Dact(y, z, shortcut, saved.shortcut_stats), 3)
+            sums = add_parts(target, sums, (dbeta, dgamma, *dshortcut))
+            backward_with_shortcut(target, (dz, grad), grad, (z, shortcut), norms, saved.eps, sums)
         elif saved.stats is not None and any(wanted[:3]):
-            norm = norm_parameters(saved.gamma, saved.beta, saved.stats, None, None)
+            norm = saved.parameters
             sums = dgrad(layer._replace(norm=norm, eps=saved.eps), Dact(y, z), sums=2)
             backward_from_sums(target, (dz, dbeta, dgamma), grad, z, norm, saved.eps, sums, z.numel() // z.shape[1])
         else:  # with frozen statistics, the norm's own backward is one pass already, sums and all
@@ -171,10 +202,17 @@ class DgradWithDact(Operator):
         (*geometry, wanted), saved = arguments[:6], Saved(*arguments[6:])
         sizes = tuple(saved.like.shape[2:])
         grad = reference.convolve(dy, weight, None, *EpilogueArguments(skip), sizes, *geometry, False)[0]
-        if saved.has_norm:
-            return BatchNormBackward.reference(grad, *saved.norm_arguments(wanted))
-        dz, dbias = EpilogueBackward.reference(grad, saved.like, saved.activation, saved.slope, 1, 1, True, wanted[2])
-        return dz, None, dbias, None
+        if not saved.has_norm:
+            dz, dbias = EpilogueBackward.reference(
+                grad, saved.like, saved.activation, saved.slope, 1, 1, True, wanted[2]
+            )
+            return dz, None, dbias, None, None, None
+        *own, dresidual = BatchNormBackward.reference(grad, *saved.norm_arguments(wanted))
+        if saved.shortcut is None:
+            return *own, dresidual, None, None
+        return *own, *BatchNormBackward.reference(dresidual, *saved.of_shortcut.norm_arguments((*wanted[3:], False)))[
+            :3
+        ]
 
 
 dgrad_with_dact = register(DgradWithDact)

@@ -218,6 +218,8 @@ class Recording:
             # A view ends the differentiation here, even if one input was computed from another.
             with torch.enable_grad():
                 inputs.append(tensor.clone() if place in self._written else tensor.view_as(tensor))
+        for place in self._cut_off:  # what a block fuses may depend on it
+            inputs[place] = inputs[place].detach().requires_grad_()
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             for settings in self._autocast:

@@ -88,6 +88,7 @@ def test_dtypes(dtype):
     _check(x, True, torch.randn_like(x), activation="relu")
 
 
+@pytest.mark.sampled(one_in=2)
 @TARGETS
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])

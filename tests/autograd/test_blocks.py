@@ -124,8 +124,9 @@ def test_dgrad_does_the_start_of_batch_norms_backward(second):
     model = Chain(SECONDS[second](), residual=second != "depthwise", skip=second != "depthwise")
     model = model.to(memory_format=torch.channels_last)
     names = names_of(compare(model, randn(3, 8, 9, 9, channels_last=True)))
-    assert names.count("batch_norm_backward_kernel") == names.count("partial_sums_kernel") == 1
-    assert names.count("epilogue_backward_kernel") == (model.second.bias is not None)
+    assert names.count("batch_norm_backward_kernel") == 1
+    assert names.count("partial_sums_kernel") == 1 + (second == "depthwise")  # whose wgrad sums the bias's gradient
+    assert names.count("epilogue_backward_kernel") == (second == "3x3")
 
 
 def test_dgrad_does_the_start_of_a_convolutions_backward():

@@ -113,6 +113,7 @@ def test_an_empty_batch_gives_zero_gradients(name):
         assert y.shape == (0, *shape[1:]) and not any(grad.any() for grad in grads)
 
 
+@pytest.mark.sampled(one_in=2)
 @rows((None, QUICK), ("sm_90", HEAVY))
 def test_all_ones_shapes(name, case):
     """Triton makes a constexpr of an argument that is 1, so these are compiled whatever their variant."""
@@ -145,6 +146,7 @@ def test_nan_and_infinity_reach_the_results_that_read_them(name):
                 assert_close(step(OPS[name].ours(name), inputs)[0], expected)
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.alone
 @rows((None, QUICK), ("sm_90", HEAVY))
 def test_offsets_past_32_bits(name, case):

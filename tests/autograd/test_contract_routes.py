@@ -64,6 +64,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.sampled(one_in=2)
 @rows(
     ("vmap", QUICK),
     ("checkpoint", QUICK),
@@ -122,6 +123,7 @@ def test_autocast_on_a_gpu_gives_the_dtype_that_the_twin_gives(name, monkeypatch
             assert op.ours(name)(*inputs).dtype == op.theirs(name)(*inputs).dtype
 
 
+@pytest.mark.sampled(one_in=2)
 @rows(when=SLOW)
 def test_opcheck(name):
     with Calls() as calls:

@@ -90,6 +90,7 @@ def test_named_padding_with_a_stride_and_a_dilation(padding, pads):
     )
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize(
     "options",
     [

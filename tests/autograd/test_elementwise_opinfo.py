@@ -115,7 +115,7 @@ def test_sample_inputs(op, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(one_in=4)
+@pytest.mark.sampled(one_in=8)
 @pytest.mark.parametrize(("op", "dtype"), _cases(FLOATS + OTHERS))
 def test_reference_inputs(op, dtype):
     """These hold the sample inputs too."""

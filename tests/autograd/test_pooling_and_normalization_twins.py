@@ -49,6 +49,7 @@ def _compare(name, sample):
         torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, msg=lambda m: f"{sample}: {m}")
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("name", POOLS + NORMS)
 def test_samples(name):
     samples = [

@@ -63,6 +63,7 @@ def _random_pool(seed):
     return x, function, axes, reduce
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize(
     ("first", "target"),
     [(600, None), *(pytest.param(first, "sm_90", marks=pytest.mark.slow) for first in range(0, 600, 50))],

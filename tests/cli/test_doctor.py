@@ -34,7 +34,7 @@ def test_the_checks_reach_every_kernel_and_every_variant_and_tile_of_the_benchma
         plan.kernel.__name__ for plan in plans
     }
     reached, needed = set().union(*map(checkup.forms, plans)), set()
-    for case in (case for suite in SUITES if suite != "networks" for case in SUITES[suite](False)):
+    for case in (case for suite in SUITES if suite not in ("networks", "models") for case in SUITES[suite](False)):
         if case.dtype == "bf16" and case.suite != "broadcast":  # whose kernels are generated
             work = case.workload("cpu", values=False)
             needed = needed.union(

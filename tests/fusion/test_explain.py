@@ -54,3 +54,15 @@ def test_sizes_and_indices_that_our_ops_compute_have_their_values(like, size):
     model = Net(lambda _, x: torch.ones(int(tritonops.cat([x, tritonops.add(x, 3)])[-1])))
     kernels, _ = count_step(model, (torch.full((size,), 2, dtype=like),), {}, backward=False)
     assert len(kernels) == 3 and kernels[-1] == ("aten::ones", 0, 5 * 4)
+
+
+def test_it_follows_a_gpus_autocast():
+    model, x = conv_norm_relu(8), torch.empty(4, 8, 16, 16)
+    with torch.autocast("cpu", torch.float16):
+        expected = tritonops.explain(model, x).after
+    torch.set_autocast_enabled("cuda", True)  # the context manager would switch itself off without a GPU
+    try:
+        actual = tritonops.explain(model, x).after
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert actual == expected != tritonops.explain(model, x).after

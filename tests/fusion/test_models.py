@@ -28,6 +28,8 @@ def test_a_reduced_form_trains_as_in_eager_mode(name):
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        if hasattr(module, "_requires_grad"):  # Wav2Vec2 would set that flag of its input, which must then be a leaf
+            module._requires_grad = False
     pair = Pair(model)
     launches = pair.check(image(*MODELS[name].toy_shape), kernels=True, tolerance=1e-6)
     assert any("wgrad" in launch.name for launch in launches)

@@ -23,6 +23,10 @@ LAYERS += [
     "F.prelu(m.norms[{i}]({a}), m.norms[{i}].bias)",
     "F.prelu(F.group_norm({a}, 2), m.norms[{i}].bias[:1]).contiguous()",
 ]
+LAYERS += [
+    "m.convs[2](m.norms[{i}](m.convs[{i}]({a})).add(m.norms[{i} - 1](m.convs[1]({b}))).relu())",
+    "m.mlp({a}.repeat(1, 2, 1, 1).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).add({b}.repeat(1, 2, 1, 1))[:, 4:]",
+]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -67,7 +71,8 @@ def check(seed, way):
     exec(source, scope)
     print(source)
     convs, norms = nn.ModuleList(conv(size=size) for size in (1, 3, 3)), nn.ModuleList(nn.BatchNorm2d(4) for _ in "abc")
-    pair = Pair(Net(scope["forward"], convs=convs, norms=norms).train(seed % 3 > 0), way)
+    mlp = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    pair = Pair(Net(scope["forward"], convs=convs, norms=norms, mlp=mlp).train(seed % 3 > 0), way)
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     spy = mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block)

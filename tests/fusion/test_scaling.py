@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 import tritonops
-from tests.fusion.support import Net, Pair, conv, fused, image, step
+from tests.fusion.support import Net, Pair, conv, image, step
 from tests.harness import DEVICE, on_kernels
 
 
@@ -38,11 +38,6 @@ def test_folded(name):
     report = tritonops.explain(layers(forward).to(DEVICE, torch.float64), image())
     on_cublas = [entry.what.replace(" ", "") for entry in report.not_fused if "cuBLAS" in entry.reason]
     assert steps in ["+".join(entry.steps) for entry in report.fused] + on_cublas
-
-
-def test_a_layer_scale_behind_a_permutation_is_left_alone_in_inference():
-    with torch.no_grad():
-        assert fused(layers(FOLDED["layer scale"][0]).to(DEVICE, torch.float64)) == ["mul+add"]
 
 
 def written_scale(m, x):

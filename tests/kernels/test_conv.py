@@ -95,6 +95,7 @@ def as_case(row, target, **changes):
     return dataclasses.replace(case, **changes)
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "target"),

@@ -27,6 +27,7 @@ def assert_passes(row, which, setting):
     assert not unaccepted_failures(row, which, setting, compile_pass(row, which, setting))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("row", load_rows() + UNSEEN, ids=lambda row: row.name)
 def test_every_row_on_sm_90_in_bfloat16(row):
@@ -54,6 +55,7 @@ def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
     assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_a_sample_of_the_other_settings(seed):

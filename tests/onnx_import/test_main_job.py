@@ -12,6 +12,7 @@ from tritonops import onnx_import
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # five minutes in the interpreter; `make gpu` runs it too
 @pytest.mark.filterwarnings("ignore")
 def test_pretrained_resnet18_is_imported_and_trained(tmp_path):
     network, path = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), tmp_path / "resnet18.onnx"

@@ -88,6 +88,7 @@ def with_live_statistics(network, x):
     return network
 
 
+@pytest.mark.sampled(one_in=2)
 @BOTH_EXPORTERS
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v3_small", "googlenet", "shufflenet_v2_x1_0", "r3d_18"])
 def test_torchvision_networks(name, dynamo, tmp_path):

@@ -57,6 +57,14 @@ def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: T
     return block(inner, convs[1], norms[1], skip, "silu")
 
 
+def _with_shortcut(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """The first layers take a filter of any layout as channels-last, and the last one runs their norms' backward."""
+    layer, norms = ConvLayer(first, padding="same"), [Norm(*_statistics(gamma), gamma, beta, True) for _ in range(2)]
+    shortcut = block(x, ConvLayer(second), norms[0], channels_last=True, defer_norm=True)
+    inner = block(x, layer, norms[1], shortcut, "leaky_relu", 0.9, channels_last=True, defer_backward=True)
+    return block(inner, ConvLayer(second))
+
+
 def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
     running = _statistics(gamma)
     return tritonops.batch_norm(x, *running, gamma, beta, residual=residual, **options), *running
@@ -151,6 +159,17 @@ EXAMPLES: dict[str, Example] = {
         for name, weight in _UNITS.items()
         for training in (True, False)
     },
+    "blocks with a normalized shortcut": Example(
+        _with_shortcut, [_IMAGE, Weight(_UNITS["3×3"]), Weight(_UNITS["1×1"]), (32,), (32,)], is_smooth=False
+    ),
+    "conv of a slice": Example(lambda x, weight: tritonops.conv(x[:, 16:], weight), [_IMAGE, Weight((64, 16, 3, 3))]),
+    "conv depthwise with a bias": Example(
+        functools.partial(tritonops.conv, groups=32), [_IMAGE, Weight(_UNITS["depthwise"]), (32,)]
+    ),
+    **{
+        f"interpolate, {mode}": Example(functools.partial(tritonops.interpolate, scale_factor=2, mode=mode), [_IMAGE])
+        for mode in ("nearest", "bilinear")
+    },
     "matmul": Example(tritonops.matmul, [(512, 128), (128, 256)]),
     "matmul, batched and odd": Example(tritonops.matmul, [(3, 33, 45), (3, 45, 70)]),
     "matmul of integers": Example(
@@ -174,6 +193,11 @@ EXAMPLES: dict[str, Example] = {
     "batch norm's statistics across processes": Example(_joined_statistics, [_IMAGE, _IMAGE], backward=False),
     "batch norm, frozen": _normalizing(_IMAGE, added=True, activation="hardswish")._replace(is_smooth=False),
     "shift batch norm": Example(lambda x: tritonops.shift_batch_norm(x, None, None, training=True), [_IMAGE], False),
+    "batch norm + prelu": Example(
+        lambda x, *v: _batch_norm(x, *v[:2], training=True, activation="leaky_relu", negative_slope=v[2]),
+        [_PLANES, (8,), (8,), (8,)],
+        is_smooth=False,
+    ),
     "instance norm": Example(_instance_norm, [_PLANES, (8,), (8,)]),
     "group norm": Example(lambda x, *affine: tritonops.group_norm(x, 4, *affine), [_IMAGE, (32,), (32,)]),
     **{

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +83,22 @@ def run_onnxruntime(model: Path | onnx.ModelProto, inputs: Mapping[str, np.ndarr
         return by_name([output.name for output in session.get_outputs()], session.run(None, dict(inputs)))
     except Exception as error:  # onnxruntime's exception types have no narrower base
         raise ArgumentError(f"--check: onnxruntime cannot run the model: {first_line(error)}") from error
+
+
+def samples_of(inputs: Arrays, batched: Collection[str]) -> list[Arrays]:
+    """For a file that is fixed at a batch of one. A batched input with one sample serves them all."""
+    return [
+        {name: array[[index % len(array)]] if name in batched else array for name, array in inputs.items()}
+        for index in range(max((len(inputs[name]) for name in batched), default=1))
+    ]
+
+
+def joined_like(ours: np.ndarray, samples: list[np.ndarray]) -> np.ndarray:
+    """Along the axis that is longer in `ours`, or a new first one. A result that no sample changes stays single."""
+    if ours.ndim != samples[0].ndim:
+        return np.stack(samples)
+    longer = [axis for axis, size in enumerate(samples[0].shape) if size != ours.shape[axis]]
+    return np.concatenate(samples, longer[0]) if longer else samples[0]
 
 
 class Diagnosis(NamedTuple):

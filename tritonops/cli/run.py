@@ -13,6 +13,7 @@ from tritonops.cli import arrays, checking
 from tritonops.cli.devices import Place, choose_place
 from tritonops.cli.display import say, shape_text, show_table
 from tritonops.errors import ArgumentError
+from tritonops.onnx_import.interface import Port
 
 
 def run(
@@ -62,7 +63,9 @@ def run(
         arrays.write_outputs(output, results)
         say(f"Wrote {output}.")
     if check:
-        _check(model, feeds, results, place, tolerance)
+        declared = onnx_import.load(model, fuse=False)._onnx_inputs if dynamic_batch else ports
+        fixed = [own.name for port, own in zip(ports, declared, strict=True) if _was_freed(port, own)]
+        _check(model, checking.samples_of(feeds, fixed), results, place, tolerance)
 
 
 def _facts(name: str, array: np.ndarray) -> tuple[str, ...]:
@@ -70,12 +73,20 @@ def _facts(name: str, array: np.ndarray) -> tuple[str, ...]:
     return name, str(array.dtype), shape_text(array.shape), *bounds
 
 
-def _check(model: Path, feeds: checking.Arrays, ours: checking.Arrays, place: Place, tolerance: float | None) -> None:
-    theirs = checking.run_onnxruntime(model, feeds)
+def _was_freed(port: Port, declared: Port) -> bool:
+    return port.is_batched and (declared.shape or ())[:1] == (1,)
+
+
+def _check(
+    model: Path, samples: list[checking.Arrays], ours: checking.Arrays, place: Place, tolerance: float | None
+) -> None:
+    feeds, runs = samples[0], [checking.run_onnxruntime(model, sample) for sample in samples]
+    theirs = runs[0]
     if tolerance is None:
         tolerance = 1e-2 if any(array.dtype == np.float16 for array in (*feeds.values(), *ours.values())) else 1e-4
     if ours.keys() != theirs.keys():
         raise ArgumentError(f"--check failed: the outputs are {list(ours)} here and {list(theirs)} in onnxruntime")
+    theirs = {name: checking.joined_like(ours[name], [run[name] for run in runs]) for name in ours}
     gaps = {name: checking.difference(ours[name], theirs[name]) for name in ours}
     worst = max(gaps.values(), default=0.0)
     if worst <= tolerance:

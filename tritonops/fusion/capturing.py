@@ -126,7 +126,7 @@ def _tracing(home: nn.Module) -> Iterator[None]:
     # Dynamo refuses FSDP's flat parameters, which it would have to trace. We capture only what FSDP calls.
     sharded = [vars(module) for module in home.modules() if vars(module).get("_is_fsdp_managed_module")]
     # As in `full(size, tensor)`, an op may read a number that no result depends on. The graph reads it at each call.
-    unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)
+    unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)  # type: ignore[attr-defined]
     with compile_lock, torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo does not know")
         enabled = [logger for logger in loggers if not logger.disabled]

@@ -188,7 +188,9 @@ def count_step(
         copied = _on_cpu(tensor).detach()
         return copied.requires_grad_().clone() if tensor.requires_grad else copied  # a leaf may not be written to
 
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):
+    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"  # a GPU's autocast must reach the copy too
+    autocast = torch.autocast("cpu", torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward), autocast:
         args, kwargs = pytree.tree_map_only(Tensor, example, (args, kwargs))
         with counted(target) as forward_kernels:
             results = model(*args, **kwargs)

@@ -23,9 +23,7 @@ def planned_step(
 
     The model and its arguments may be on any device. Nothing is launched: a copy on the CPU runs without arithmetic.
     """
-    device = "cuda" if _gpu_of(model, args, kwargs) is not None or torch.is_autocast_enabled("cuda") else "cpu"
-    autocast = torch.autocast("cpu", torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-    with autocast, record() as launches:
+    with record() as launches:
         count_step(scratch_copy(model), args, kwargs, backward, target)
     return launches
 

@@ -156,6 +156,12 @@ def module_stack(node: fx.Node) -> dict[int, type]:
     return {int(key.partition("@")[0]): kind for key, (_, kind) in entries if key[0].isdigit()}
 
 
+def permutation_of(node: fx.Node, rank: int) -> list[int] | None:
+    order: Any = node.args[1] if len(node.args) == 2 else node.args[1:]
+    is_known = name_of(node) == "permute" and isinstance(order, (tuple, list)) and not node.kwargs
+    return [axis % rank for axis in order] if is_known and not nodes_in(order) else None
+
+
 def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -54,8 +54,25 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
             continue
         if (len(users) == 1 or may_return_input(value, users)) and _has_work_to_defer(value, users[0]):
             value.update_kwarg("defer_backward", True)
+            _defer_shortcut_norm(value, effects)
         while len(users) > 1 and may_return_input(value, users):
             value = _return_input(users.pop(0), value, users)
+
+
+def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
+    """A batch norm whose result is only the residual of another is applied in that one's pass, forward and backward."""
+    found: Any = block_of(node)
+    shortcut = conv_block_of(found.residual)
+    if found.norm and found.activation and shortcut and shortcut.norm and shortcut[3:5] == (None, None):
+        is_only_residual = only_user(found.residual) and nodes_in(node.args).count(found.residual) == 1
+        if is_only_residual and not effects.obstacle(found.residual, node):
+            found.residual.update_kwarg("defer_norm", True)
+
+
+def maker_of(value: Any) -> Any:
+    """The node itself; or for the first result of a block that also returns its input, that block."""
+    is_first = getattr(value, "target", None) is operator.getitem and value.args[1] == 0
+    return value.args[0] if is_first and getattr(value.args[0], "kwargs", {}).get("return_input") else value
 
 
 def note_results_reached(graph: fx.Graph) -> None:
@@ -86,11 +103,12 @@ def _has_gradient(node: fx.Node) -> bool:
 
 def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     found = block_of(node)
-    if found is None or not (found.norm or found.activation):
+    if found is None:
         return False
     if conv_block_of(consumer):
-        return not isinstance(found.product, LinearLayer)
-    return isinstance(found.product, LinearLayer) and not found.norm
+        has_work = found.norm or found.activation or (found.product and found.product.bias)
+        return bool(has_work) and not isinstance(found.product, LinearLayer)
+    return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm
 
 
 def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:

@@ -68,7 +68,7 @@ def _seed(node: fx.Node) -> Block | None:
     """The block that means what one of our functions does with these arguments, if there is one."""
     name, named = name_of(node), arguments(node)
     if name == "block":
-        is_chained = named["defer_backward"] or named["return_input"]
+        is_chained = named["defer_backward"] or named["defer_norm"] or named["return_input"]
         is_empty = all(named[part] is None for part in Block._fields[1:5])
         return None if is_chained or is_empty else Block(*(named[part] for part in Block._fields))
     if not name.startswith("conv") and name not in ("linear", "matmul", "batch_norm"):

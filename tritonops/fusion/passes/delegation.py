@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.common.weights import prepared
 from tritonops.fusion.graph.nodes import become, nodes_in
+from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.runtime import target_for
 
@@ -65,10 +65,8 @@ def delegate_plain_layers(graph: fx.Graph) -> None:
 
 
 def _is_deferred(value: Any) -> bool:
-    """Whether it may be a `Producer`. A block that also returns its input gives that as its first result."""
-    if getattr(value, "target", None) is operator.getitem and value.args[1] == 0:
-        value = value.args[0]
-    return bool(getattr(value, "kwargs", {}).get("defer_backward"))
+    """Whether it may be a `Producer`."""
+    return bool(getattr(maker_of(value), "kwargs", {}).get("defer_backward"))
 
 
 def _is_pytorchs_too(conv: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import fx
 from tritonops.autograd.normalization import group_norm, layer_norm
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import arguments, call_after, example, is_ours, name_of, nodes_in
+from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 
 _BY_IMAGE = ("group_norm", "instance_norm", "instance_norm_in_layout")
@@ -24,9 +25,7 @@ def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
         named = arguments(node) if is_ours(node) and name_of(node) in _BY_IMAGE else {}
         if not named or named["stats"] is not None or named.get("use_input_stats", True) is not True:
             continue
-        value = conv = named["input"]
-        if value.target is operator.getitem and value.args[1] == 0 and value.args[0].kwargs.get("return_input"):
-            conv = value.args[0]
+        value, conv = named["input"], maker_of(named["input"])
         found, groups = conv_block_of(conv), named.get("num_groups", 0)
         if not found or found.norm or "norm_groups" in conv.kwargs or effects.is_written(value) or nodes_in(groups):
             continue

@@ -5,7 +5,12 @@ from __future__ import annotations
 from torch import fx
 
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.passes.backward import chain_gradients, join_branches, note_results_reached, spell_out_branches
+from tritonops.fusion.passes.backward import (
+    chain_gradients,
+    join_branches,
+    note_results_reached,
+    spell_out_branches,
+)
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
@@ -13,6 +18,7 @@ from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
 from tritonops.fusion.passes.padding import fold_pads
+from tritonops.fusion.passes.pointwise import convolve_before_permutations
 from tritonops.fusion.passes.resizing import fuse_interpolations
 from tritonops.fusion.passes.scaling import fold_scales
 from tritonops.fusion.passes.spelled_out import name_activations
@@ -27,13 +33,16 @@ def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
     swap_functions(graph)
     remove_writes(graph)
     start_blocks(graph)
-    fold_scales(graph, inference)
+    fold_scales(graph)
     share_casts(graph, Effects(graph))
 
     effects = Effects(graph, partial and not inference)
     name_activations(graph, effects)
     fold_pads(graph, effects)
     fuse_interpolations(graph, effects)
+    grow_blocks(graph, effects)
+    convolve_before_permutations(graph, effects)
+    effects = Effects(graph, effects.partial)
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
     if inference:

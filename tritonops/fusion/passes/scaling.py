@@ -22,8 +22,8 @@ from tritonops.fusion.graph.nodes import (
     example,
     is_ours,
     name_of,
-    nodes_in,
     only_user,
+    permutation_of,
     steps,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
@@ -36,15 +36,13 @@ class _Step(NamedTuple):
     vector: Any = None
 
 
-def fold_scales(graph: fx.Graph, inference: bool) -> None:
+def fold_scales(graph: fx.Graph) -> None:
     _drop_unit_scales(graph)
     effects, casts = Effects(graph), set()
     for node in list(graph.nodes):
         found = block_of(node)
         if found and found.product and found[2:5] == (None, None, None) and (run := _run_after(node, found, effects)):
-            # Behind a permutation no epilogue can take in what follows, so only backward gains.
-            if not (inference and any(step.op == "permute" for step in run)):
-                casts |= _fold(node, found, run)
+            casts |= _fold(node, found, run)
         elif node.target is interpolate:
             casts |= _interpolate_narrow(node, effects)
     for node in list(graph.nodes):
@@ -80,7 +78,7 @@ def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
     run: list[_Step] = []
     value, axis = node, like.ndim - (weight.ndim - 1 if is_conv else 1)
     while (user := only_user(value)) and effects.may_keep(user):
-        if order := _permutation(user, like.ndim):
+        if order := permutation_of(user, like.ndim):
             step, axis = _Step(user, "permute"), order.index(axis)
         elif vector := _vector_of(user, value, axis):
             step = _Step(user, name_of(user), vector)
@@ -99,12 +97,6 @@ def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
 def _count(like: Any) -> int:
     """Of elements, without making Dynamo guard on the sizes."""
     return math.prod(size if isinstance(size, int) else size.node.hint or 2 for size in like.shape)
-
-
-def _permutation(node: fx.Node, rank: int) -> list[int] | None:
-    order: Any = node.args[1] if len(node.args) == 2 else node.args[1:]
-    is_known = name_of(node) == "permute" and isinstance(order, (tuple, list)) and not node.kwargs
-    return [axis % rank for axis in order] if is_known and not nodes_in(order) else None
 
 
 def _vector_of(node: fx.Node, value: fx.Node, axis: int) -> fx.Node | None:
@@ -132,6 +124,7 @@ def _fold(node: fx.Node, found: Block, run: list[_Step]) -> set[fx.Node]:
         has_bias = product.bias is not None or not set(ops).isdisjoint(SHIFTS)
         weight, bias = (graph.call_function(operator.getitem, (both, index)) for index in range(2))
     weight.meta["example_value"] = product.weight.meta["example_value"].to(narrow)
+    bias.meta["example_value"] = weight.meta["example_value"].new_empty(weight.meta["example_value"].shape[axis])
     node.update_arg(1, product._replace(weight=weight, bias=bias if has_bias else None))
     node.meta["steps"] = [*steps(node), *ops]
     value = node

@@ -12,9 +12,11 @@ import torch
 
 from tritonops.geometry import Ints
 from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.epilogue import Dact, Extras, Output
+from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import tunable_plan
@@ -35,8 +37,8 @@ def _channels_last(spec: Spec) -> Spec:
 def _problem(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
     (batch, total, *x_sizes), (filters, channels, *kernel) = x.shape, weight.shape
     groups = total // channels
-    sizes = tuple(x_sizes), tuple(y.shape[2:]), tuple(kernel)
-    return ConvProblem(arithmetic, batch, groups, channels, filters // groups, *sizes, *window)
+    sizes, (stride, dilation, before) = (tuple(x_sizes), tuple(y.shape[2:]), tuple(kernel)), window
+    return ConvProblem(arithmetic, batch, groups, channels, filters // groups, *sizes, stride, dilation, before)
 
 
 @tunable_plan
@@ -148,12 +150,12 @@ def dgrad_with_dact(
     target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: NormAct, dact: Dact, sums: int
 ) -> Tensor | None:
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
-    reads = sum(tensor.nbytes for tensor in dact[:2] if tensor is not None) / max(dz.nbytes, 1)
+    reads = sum(tensor.nbytes for tensor in dact[:3] if tensor is not None) / max(dz.nbytes, 1)
     output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
     gemm, parts = operands.plan(target, output), None
     if sums:
         parts = scratch(dz, (sums, gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
-        dact = Dact(*dact[:2], *parts.unbind())
+        dact = Dact(*dact[:4], *parts.unbind())
     extras = Extras(residual=skip, norm=layer.norm, dact=dact)
     gemm.run(target, dz, *operands[:2], extras, slope=layer.slope)
     return parts
@@ -170,8 +172,19 @@ def wgrad(
     dilation: Ints,
     before: Ints,
     *__: Any,
+    dbias: Tensor | None = None,
 ) -> None:
-    """dw = alpha × wgrad. It takes the op's arguments, of which dw's shape and strides already tell the unnamed."""
+    """dw = alpha × wgrad. It takes the op's arguments, of which dw's shape and strides already tell the unnamed.
+
+    `dbias` is the sum of dy. That takes a pass of its own, unless the kernel has dy in registers anyway.
+    """
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
     gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
-    gemm.run(target, dw, x, dy, alpha=alpha)
+    parts = None
+    if dbias is not None and gemm.main.sums_dy:
+        parts = scratch(dy, (1, gemm.main.plan.grid[1], len(dbias)), accumulator_dtype(dy.dtype))
+    elif dbias is not None:
+        epilogue_backward(target, (None, dbias), dy, None, None, 0.0, 1, 1)
+    gemm.run(target, dw, x, dy, alpha=alpha, dy_sums=parts)
+    if parts is not None:
+        add_parts(target, parts, (dbias,))

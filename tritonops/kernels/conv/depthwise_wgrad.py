@@ -43,6 +43,7 @@ def conv_depthwise_wgrad(
     slope: tl.float64,
     x: tl.tensor,
     dy: tl.tensor,
+    dy_sums: tl.tensor,
     epilogue: Epilogue,
     x_layout: Layout,
     dy_layout: Layout,
@@ -67,6 +68,7 @@ def conv_depthwise_wgrad(
     """TOGETHER lines of taps by BLOCK_N filters, summed over one split of the runs.
 
     Each thread keeps sums of its own through the loop. Threads add theirs together once, at the end.
+    If there are `dy_sums`, (splits, FILTERS), the programs of the first line also sum dy there.
     """
     CHUNK: tl.constexpr = len(table.uses[0])
     filter_tile, line_tile = unravel_static(tl.program_id(0), PROGRAMS)
@@ -79,6 +81,7 @@ def conv_depthwise_wgrad(
     sums = ()
     for _ in tl.static_range(TOGETHER * CHUNK):
         sums += (zero_accumulator(BLOCK_M, BLOCK_N, x.dtype.element_ty),)
+    dy_sum = zero_accumulator(BLOCK_M, BLOCK_N, x.dtype.element_ty)
     for step in range(step_count):
         position = unravel((tl.program_id(1) * step_count + step) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
         mask, grads = position[0] < limits[0], ()
@@ -88,6 +91,10 @@ def conv_depthwise_wgrad(
             grads += (
                 unpacked(load_tile(dy, dy_layout, TileIndex(pixel, mask & inside, (filters,), filter_mask), INDEX)),
             )
+        if dy_sums is not None:  # noqa: SIM102, since this one is decided at compile time
+            if line_tile == 0:
+                for r in tl.static_range(len(table.uses)):
+                    dy_sum += grads[r]
         for line in tl.static_range(TOGETHER):
             tap = _first_tap(line_tile * TOGETHER + line, LINES, AXIS, CHUNK)
             columns = load_columns(
@@ -99,6 +106,8 @@ def conv_depthwise_wgrad(
                     total += grads[r] * columns[table.uses[r][t]]
                 sums = replaced(sums, line * CHUNK + t, total)
 
+    if dy_sums is not None:
+        tl.store(dy_sums + tl.program_id(1) * FILTERS + filters, tl.sum(dy_sum, 0), filter_mask & (line_tile == 0))
     for index in tl.static_range(TOGETHER * CHUNK):
         first = _first_tap(line_tile * TOGETHER + index // CHUNK, LINES, AXIS, CHUNK)
         along = first[AXIS] + index % CHUNK + tl.arange(0, 1)
@@ -144,8 +153,7 @@ def plan(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
         }
         variant = "whole filter" * (together > 1) + ", channels-first" * blocking.channels_first
         traffic = x.bytes + dy.bytes + into.bytes
-        return MainLaunch(
-            Plan(conv_depthwise_wgrad, (programs, splits), arguments, traffic, conv.flops, variant=variant)
-        )
+        main = Plan(conv_depthwise_wgrad, (programs, splits), arguments, traffic, conv.flops, variant=variant)
+        return MainLaunch(main, sums_dy=True)
 
     return plan_gemm(target, plan_main, output.viewed(lambda spec: moved(without_axis(spec, -1), 0, -1)), splits)

@@ -8,6 +8,7 @@ Specs here have their channels last: (batch, sizes..., channels) and (filters, t
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
@@ -162,7 +163,7 @@ class Banded(Packing):
         if conv.rank < 2 or conv.kernel[-1] <= 7 or conv.filters > 1 or conv.dilation[-1] > 1 or not conv.is_large:
             return None
         channels, filters = round_up(conv.x_sizes[-1], 16), round_up(conv.y_sizes[-1], 16)
-        others = (
+        others: Any = (
             values[:-1] for values in (conv.x_sizes, conv.y_sizes, conv.kernel, conv.stride, conv.dilation, conv.before)
         )
         dense = ConvProblem(conv.arithmetic, conv.batch, conv.groups, channels, filters, *others)

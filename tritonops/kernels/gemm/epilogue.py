@@ -24,13 +24,16 @@ from tritonops.runtime import Spec
 
 
 class Dact(NamedTuple):
-    """The tensors of the layer that made a convolution's input. The first two have the strides of y."""
+    """The tensors of the layer that made a convolution's input. The first three have the strides of y."""
 
     # Where its activation's derivative is taken, or the bytes of a `relu_mask`. None normalizes `unnormalized` again.
     saved: Any = None
     unnormalized: Any = None  # the input of its batch norm
+    shortcut: Any = None  # the input of a second batch norm, whose result was its residual
+    shortcut_stats: Any = None  # that norm's, (2, channels)
     bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
     scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
+    shortcut_sums: Any = None  # the same for the shortcut
 
 
 class Extras(NamedTuple):
@@ -72,7 +75,7 @@ class Output(NamedTuple):
     keeps_preactivation: bool = False
     reduces: bool = False  # over the rows of each tile, for statistics or sums
     norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
-    dact_reads: float = 0  # in tensors like y, of which a mask is a fraction
+    dact_reads: float | None = None  # in tensors like y, of which a mask is a fraction; None without dact
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
@@ -86,7 +89,7 @@ class Output(NamedTuple):
         written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
         return (
             written
-            + int(self.y.bytes * self.dact_reads)
+            + int(self.y.bytes * (self.dact_reads or 0))
             + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
         )
 
@@ -117,7 +120,7 @@ class Output(NamedTuple):
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
         channels = self.y.shape[-1] // self.pixels if self.reduces or self.pixels > 1 else 0
-        fixed = eps, self.dact_reads > 0, channels, self.pixels, self.activation
+        fixed = eps, self.dact_reads is not None, channels, self.pixels, self.activation
         return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
 
 
@@ -216,6 +219,11 @@ def _dact_epilogue(
         if dact.scale_sums is not None:
             tl.store(dact.scale_sums + part, tl.sum(terms * centered, 0) * rstd, channel.mask)
         tl.store(dact.bias_sums + part, tl.sum(terms, 0), channel.mask)
+        if dact.shortcut is not None:
+            stats = dact.shortcut_stats + channel.ids
+            centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - tl.load(stats, channel.mask, 0)[None, :]
+            rstd = 1 / tl.sqrt(tl.load(stats + epilogue.CHANNELS, channel.mask, 1) + tl.full((), epilogue.EPS, WIDE))
+            tl.store(dact.shortcut_sums + part, tl.sum(terms * centered, 0) * rstd, channel.mask)
 
 
 @triton.jit

@@ -77,6 +77,7 @@ class MainLaunch(NamedTuple):
     # For each operand, its descriptors, with None for a kernel argument that is left empty; or () for a pointer.
     descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
     by_image: bool = False  # whether each of those tiles lies within one image, and they come image by image
+    sums_dy: bool = False  # whether this wgrad can also write each split's part of the bias's gradient
 
 
 class GemmPlan(NamedTuple):
@@ -104,8 +105,12 @@ class GemmPlan(NamedTuple):
         slope: float = 0.0,
         stats: Tensor | None = None,
         group: int = 0,
+        dy_sums: Tensor | None = None,
     ) -> None:
-        """With a `group`, each image has statistics for each run of that many channels. That needs `main.by_image`."""
+        """With a `group`, each image has statistics for each run of that many channels. That needs `main.by_image`.
+
+        `dy_sums` is a last operand, for a plan that has `main.sums_dy`.
+        """
         operands: list[Any] = []
         for tensor, repack, descriptors in zip((left, right), self.repacks, self.main.descriptors, strict=True):
             if repack:
@@ -113,6 +118,7 @@ class GemmPlan(NamedTuple):
                 launch(repack.plan, packed, tensor)
                 tensor = packed
             operands += [each.over(tensor) if each else _UNUSED for each in descriptors] or [tensor]
+        operands += [dy_sums] * self.main.sums_dy
         if stats is not None:
             channels = y.shape[1] if group else stats.shape[1]
             extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, channels), stats.dtype))

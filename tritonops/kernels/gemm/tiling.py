@@ -221,6 +221,5 @@ def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) ->
         for config in configs
         for split in with_splits(arithmetic, config, work.results)
     ]
-    target = arithmetic.target
-    candidates.sort(key=lambda each: (each.cycles + time_model.split_k_cycles(target, each, work), each.issued_flops))
+    candidates.sort(key=lambda c: (c.cycles + time_model.split_k_cycles(arithmetic, c, work), c.issued_flops))
     return picker.get()(candidates)

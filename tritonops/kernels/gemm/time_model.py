@@ -59,10 +59,11 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
     return _overlapped(waves * program, work.bytes / (RATES.dram_bytes * multiprocessors))
 
 
-def split_k_cycles(target: Target, config: GemmConfig, work: Work) -> float:
-    """The launch that adds the partial sums. About half of those are still in L2."""
-    partials = 4 * config.splits * work.results
-    return (config.splits > 1) * (RATES.launch_latency + partials / (2 * RATES.dram_bytes * target.multiprocessors))
+def split_k_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
+    """The launch that adds the partial sums, of which about half are still in L2, and writes the result."""
+    traffic = (4 * config.splits / 2 + arithmetic.itemsize) * work.results
+    streaming = traffic / (RATES.dram_bytes * arithmetic.target.multiprocessors)
+    return (config.splits > 1) * (RATES.launch_latency + streaming)
 
 
 def estimated_seconds(plan: Plan, target: Target) -> float:

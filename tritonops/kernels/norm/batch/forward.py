@@ -43,6 +43,7 @@ def batch_norm_kernel(
     relu_mask: tl.tensor,
     slopes: tl.tensor,
     parameters: tl.tuple,
+    shortcut: tl.tuple,
     running: tl.tuple,
     eps: tl.float64,
     slope: tl.float64,
@@ -54,6 +55,7 @@ def batch_norm_kernel(
     x_layout: tl.tuple,
     residual_layout: tl.tuple,
     steps: tl.tuple,
+    shortcut_steps: tl.tuple,
     MEASURE: tl.constexpr,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -65,7 +67,10 @@ def batch_norm_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all."""
+    """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all.
+
+    `shortcut` holds the parameters of a second norm, which applies to the residual.
+    """
     wait_for_predecessor(PDL)
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
@@ -81,13 +86,21 @@ def batch_norm_kernel(
         update_running(running, column.ids, column.mask & (tl.program_id(1) == 0), mean, var, momentum, correction)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     scale = gamma * rstd
+    if shortcut is not None:
+        other_mean, other_var = load_stats(shortcut, shortcut_steps, column, 1, DTYPE)
+        other_gamma, other_beta, other_rstd = column_terms(
+            shortcut, shortcut_steps, column, other_var, eps, None, False
+        )
+        other_scale, beta = other_gamma * other_rstd, beta + other_beta
     if slopes is not None:
         slope = load_slopes(slopes, column, CHANNELS, SLOPE_STEP)
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end of x is still in cache
         z = (load_tile(x, x_layout, row, column) - mean[None, :]) * scale[None, :] + beta[None, :]
-        if residual is not None:
+        if shortcut is not None:
+            z += (load_tile(residual, residual_layout, row, column) - other_mean[None, :]) * other_scale[None, :]
+        elif residual is not None:
             z += load_tile(residual, residual_layout, row, column).to(DTYPE)
         result = activate(z, slope, ACTIVATION).to(y.dtype.element_ty)
         store_tile(y, y_layout, row, column, result)
@@ -136,6 +149,7 @@ def _plans(
     strides: tuple[Any, ...],
     measure: bool,
     masks: bool,
+    shortcut_strides: tuple[Any, ...] | None,
 ) -> _BatchNormPlans:
     row_axes = form.row_axes(len(x.shape))
     view = MatrixView(row_axes, y=y, x=x, residual=residual)
@@ -151,10 +165,12 @@ def _plans(
         (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
         view.arguments(tile)
         | form.arguments(x)
-        | {"steps": encode_steps(strides), "MEASURE": in_one, **dependent_launch(target)},
+        | {"steps": encode_steps(strides), "shortcut_steps": shortcut_strides and encode_steps(shortcut_strides)}
+        | {"MEASURE": in_one, **dependent_launch(target)},
         bytes=view.bytes + x.bytes * in_one + y.numel // 8 * masks,
         flops=(4 + 4 * in_one) * view.numel,
-        variant=f"{form.variant} {view.variant}{' measuring' * in_one}{' masking' * masks}",
+        variant=f"{form.variant} {view.variant}{' measuring' * in_one}{' masking' * masks}"
+        + " with a shortcut" * bool(shortcut_strides),
     )
     return _BatchNormPlans(statistics, shift_variance, normalize)
 
@@ -172,11 +188,11 @@ def normalize(
     running: Running | None = None,
     relu_mask: torch.Tensor | None = None,
     slopes: torch.Tensor | None = None,
+    shortcut: Parameters | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
-    plans = _plans(
-        target, form, spec_of(y), spec_of(x), spec_of(residual), strides_of(parameters), measure, relu_mask is not None
-    )
+    specs, options = (spec_of(y), spec_of(x), spec_of(residual)), (measure, relu_mask is not None)
+    plans = _plans(target, form, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut))
     stats = parameters[2]
     if plans.statistics:
         column_statistics(target, plans.statistics, x, stats, form.group or 1)
@@ -185,4 +201,5 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    launch(plans.normalize, y, x, residual, relu_mask, slopes, parameters, vectors, eps, slope, momentum, correction)
+    tensors = y, x, residual, relu_mask, slopes, parameters, shortcut, vectors
+    launch(plans.normalize, *tensors, eps, slope, momentum, correction)

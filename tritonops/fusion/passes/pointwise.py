@@ -1,0 +1,66 @@
+"""Turns linear layers between a block's permutations into 1×1 convolutions, as in ConvNeXt.
+
+In `x + mlp(h).permute(0, 3, 1, 2)` the permutation hides the addition from the last layer's epilogue, and that layer
+from the next convolution's dgrad. The same matmuls, as convolutions of the permuted h, fuse with both.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from tritonops.autograd.blocks import ConvLayer, LinearLayer, block
+from tritonops.fusion.graph.effects import Effects
+from tritonops.fusion.graph.nodes import become, example, only_user, permutation_of
+from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.normal_form import addends_of
+
+# In float32, convolutions and matmuls have different switches for TF32.
+_DTYPES = (torch.float16, torch.bfloat16, torch.float64)
+
+
+def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
+    for node in list(graph.nodes):
+        like, total = example(node), only_user(node)
+        if like is None or like.dtype not in _DTYPES or not 3 <= like.ndim <= 5 or total is None:
+            continue
+        order = [0, like.ndim - 1, *range(1, like.ndim - 1)]
+        is_added = addends_of(total) and getattr(example(total), "dtype", None) == like.dtype
+        # An imported graph's examples have no strides, and their dtype may yet change.
+        if not is_added or permutation_of(node, like.ndim) != order or "onnx_node" in node.meta:
+            continue
+        layers: list[fx.Node] = []
+        source: Any = node.args[0]
+        while _is_pointwise(source, like.dtype):
+            layers.append(source)
+            source = source.args[0]
+        if layers and example(source) is not None and not effects.is_written(node):
+            layers[-1].update_arg(0, _view(layers[-1], source, "permute", order))
+            for layer in layers:
+                found: Any = block_of(layer)
+                input, (weight, bias), *rest = found
+                filters = _view(layer, weight, "view", (*example(weight).shape, *[1] * (like.ndim - 2)))  # type: ignore[union-attr]
+                become(layer, block, input, ConvLayer(filters, bias), *rest, channels_last=True)
+                layer.meta["example_value"] = layer.meta["example_value"].permute(order)
+            node.replace_all_uses_with(layers[0])
+            graph.erase_node(node)
+
+
+def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
+    """A linear block with one user, whose widths suit the convolution's matmul."""
+    found = block_of(node)
+    if not (found and isinstance(found.product, LinearLayer) and found[2:4] == (None, None) and only_user(node)):
+        return False
+    weight, bias = map(example, found.product)
+    fits = weight is not None and weight.ndim == 2 and all(type(n) is int and n and n % 8 == 0 for n in weight.shape)
+    fits = fits and (found.product.bias is None or (bias is not None and bias.shape == weight.shape[:1]))  # type: ignore[union-attr]
+    return fits and getattr(example(node), "dtype", None) == dtype
+
+
+def _view(before: fx.Node, value: Any, method: str, argument: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        view = before.graph.call_method(method, (value, argument))
+    view.meta["example_value"] = getattr(value.meta["example_value"], method)(argument)
+    return view
