@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only

@@ -9,7 +9,7 @@ import pytest
 
 from tests.onnx_import.support import assert_same, floats, parse, renamed, run_onnxruntime, small_network
 from tritonops import ArgumentError, onnx_import
-from tritonops.cli import arrays
+from tritonops.cli import arrays, checking
 from tritonops.onnx_import import registry
 
 X = floats(1, 3, 6, 6)
@@ -45,6 +45,16 @@ def test_several_inputs_and_outputs(tritonops_command, inputs):
     assert tritonops_command(f"run pair.onnx {inputs} -o out.npz").code == 0
     saved = np.load("out.npz")
     assert_same([saved["y"], saved["z"]], [np.sqrt(abs(a)) + a, -b.astype(np.int64)])
+
+
+def test_check_gives_onnxruntime_a_freed_batch_sample_by_sample(tritonops_command, monkeypatch):
+    graph = "(float[1, 4] x) => (float[4, 1] y, float z) { y = Transpose (x)  z = ReduceMax <keepdims = 0> (x) }"
+    onnx.save(parse(graph), "fixed.onnx")
+    line = "run fixed.onnx --dynamic-batch --shape x=3,4 --check"
+    assert "Matches onnxruntime" in tritonops_command(line).out
+    run = checking.run_tritonops
+    monkeypatch.setattr(checking, "run_tritonops", lambda *args: (y := run(*args)) | {"y": y["y"][:, ::-1]})
+    assert tritonops_command(line).code == 1
 
 
 def test_check_names_the_first_node_that_differs(tritonops_command, monkeypatch):

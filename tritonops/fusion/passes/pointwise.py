@@ -59,7 +59,7 @@ def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
     return fits and getattr(example(node), "dtype", None) == dtype
 
 
-def _view(before: fx.Node, value: Any, method: str, argument: Any) -> fx.Node:
+def _view(before: fx.Node, value: Any, method: str, argument: Any) -> Any:
     with before.graph.inserting_before(before):
         view = before.graph.call_method(method, (value, argument))
     view.meta["example_value"] = getattr(value.meta["example_value"], method)(argument)
