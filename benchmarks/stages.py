@@ -43,10 +43,12 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
 
     launches = Stage("ResNet-50, each launch's values", ["-m", "benchmarks.launches", *toy], 40, ("torchvision",))
     main_job = tests("ResNet-18 from ONNX", "tests/onnx_import/test_main_job.py", marks="slow", budget=60)
+    refit = Stage("the time model's error", ["-m", "benchmarks.refit", str(folder / "benchmarks.json")], 15)
     stages = [
         launches._replace(is_essential=True),
         timing("ResNet-50 beside eager cuDNN", "resnet50", budget=45)._replace(is_essential=True),
         timing("ResNet-50's layers", "resnet50-layers", budget=30),
+        *[refit] * (not rehearse),
         *tests("the clock, streams and graph capture", "tests/test_device.py", alone=True, budget=25),
         timing("ResNet-50 with CUDA graphs", "resnet50-graphs", budget=30),
         timing("ResNet-50 with float32 weights under autocast", "autocast", budget=45),

@@ -53,7 +53,7 @@ def test_it_tells_what_and_where_and_why_and_changes_nothing():
 def test_sizes_and_indices_that_our_ops_compute_have_their_values(like, size):
     model = Net(lambda _, x: torch.ones(int(tritonops.cat([x, tritonops.add(x, 3)])[-1])))
     kernels, _ = count_step(model, (torch.full((size,), 2, dtype=like),), {}, backward=False)
-    assert len(kernels) == 3 and kernels[-1] == ("aten::ones", 0, 5 * 4)
+    assert len(kernels) == 3 and kernels[-1][:3] == ("aten::ones", 0, 5 * 4)
 
 
 def test_it_follows_a_gpus_autocast():
@@ -66,3 +66,10 @@ def test_it_follows_a_gpus_autocast():
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert actual == expected != tritonops.explain(model, x).after
+
+
+def test_the_estimate_of_a_large_layer_lies_a_little_above_its_floor():
+    model = conv(256, bias=False).to(torch.bfloat16, memory_format=torch.channels_last).eval()
+    report = tritonops.explain(model, torch.empty(128, 28, 28, 256, dtype=torch.bfloat16).movedim(-1, 1))
+    assert report.floor == pytest.approx(2 * 128 * 28**2 * 9 * 256**2 / 798e12)
+    assert report.floor < report.estimate < 1.5 * report.floor and "an estimate, not a timing" in str(report)

@@ -20,6 +20,7 @@ from torch.utils.flop_counter import flop_registry
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.geometry import span
+from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline.modes import dry_run
 from tritonops.runtime import Launch, Plan, Target, modes
 from tritonops.runtime.rehearsal import ALLOCATIONS, Bystander, open_rehearsals, tensors_in
@@ -39,6 +40,7 @@ class Kernel(NamedTuple):
     name: str
     flops: int
     bytes: int
+    seconds: float = 0  # by the time model, for ours
 
 
 class Cost(NamedTuple):
@@ -154,7 +156,7 @@ def counted(target: str | Target = "sm_90") -> Iterator[list[Kernel]]:
 
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
         launch = planning.execute(plan, operands)
-        kernels.append(Kernel(launch.name, launch.flops, launch.bytes))
+        kernels.append(Kernel(launch.name, launch.flops, launch.bytes, estimated_seconds(plan, planning.target)))
         return launch
 
     with dry_run(target, compile=False):

@@ -23,6 +23,7 @@ from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.delegation import REASONS
 from tritonops.fusion.running import runner_of
 from tritonops.fusion.staging import FusedGraph, observers
+from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
 _PLUMBING = ("fold_steps", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
@@ -57,13 +58,17 @@ class Explanation:
             `backward`, each with `launches`, `flops` and `bytes`.
         after: The same costs with fusion.
         left_to_pytorch: How often each of PyTorch's own kernels is still launched.
+        estimate: The seconds that our launches would take on an H100, by a model that no timing has checked.
+        floor: The least seconds that an H100's arithmetic and memory allow for those launches.
     """
 
     fused: tuple[Fused, ...]
     not_fused: tuple[NotFused, ...]
     before: Costs
     after: Costs
-    left_to_pytorch: dict[str, int]  # its kernels that are still launched, and how often
+    left_to_pytorch: dict[str, int]
+    estimate: float = 0
+    floor: float = 0
 
     def __repr__(self) -> str:
         patterns = _grouped([(" + ".join(entry.steps), entry.where) for entry in self.fused])
@@ -75,6 +80,8 @@ class Explanation:
             if before.launches or after.launches or name == "forward":
                 flops, traffic = (f"{_scaled(a)} -> {_scaled(b)}" for a, b in zip(before[1:], after[1:], strict=True))
                 lines.append(f"  {name:<18}{f'{before.launches} -> {after.launches}':>20}{flops:>24}{traffic:>24}")
+        times = f"{self.estimate * 1e3:.3g} ms, and their floor is {self.floor * 1e3:.3g} ms"
+        lines += [f"By an estimate, not a timing, our launches take {times}."] * bool(self.estimate)
         return "\n".join(lines)
 
 
@@ -216,10 +223,13 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
         NotFused(at, what, f"it runs in Python, because {why.reason}") for at, what, why in refusals
     )
     left = collections.Counter(kernel.name for kernel in after[0] + after[1] if kernel.name.startswith("aten::"))
+    ours = [kernel for kernel in after[0] + after[1] if kernel.seconds]
     return Explanation(
         tuple(entry for entry in entries if isinstance(entry, Fused)),
         tuple(entry for entry in entries if isinstance(entry, NotFused)),
         _costs(before),
         _costs(after),
         dict(left.most_common()),
+        sum(kernel.seconds for kernel in ours),
+        sum(floor_seconds(kernel.flops, kernel.bytes) for kernel in ours),
     )
