@@ -11,7 +11,10 @@ from triton.runtime.jit import JITFunction
 import tritonops
 from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, judge, unaccepted_failures
 from benchmarks.shapes import PASSES, Row, load_rows
+from tests.harness import assert_close, on_kernels, randn
+from tests.kernels.conv_cases import planned_as_large
 from tests.kernels.fused_forms import FORMS, compile_form
+from tritonops.kernels.gemm import matmul_plan
 from tritonops.offline import gates
 from tritonops.runtime.targets import TARGETS
 
@@ -105,6 +108,23 @@ def test_small_stems_and_float16_depthwise_use_no_more_stack_than_is_accepted():
     assert_passes(*load_rows("r3d_18.stem"), "fprop", HEADLINE._replace(target="sm_80"))
     assert_passes(Row("unseen", "", 32, 3, 32, (112, 112), (3, 3), (2, 2), (1, 1), (1, 1)), "fprop", HEADLINE)
     assert_passes(*load_rows("efficientnet_b0"), "fprop", HEADLINE._replace(dtype=torch.float16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [(128, 256), (256, 128)])
+def test_the_largest_tiles_of_a_matmul_take_a_residual_and_do_not_spill(tile):
+    def linear(x, weight, bias, residual):
+        return tritonops.linear(x, weight, bias, residual=residual)
+
+    operands = [randn(*shape, dtype=torch.bfloat16) for shape in ((300, 1088), (384, 1088), (384,), (300, 384))]
+    with planned_as_large(lambda all: next(c for c in all if c.tile[:2] == tile)), torch.no_grad():
+        with mock.patch.object(matmul_plan, "_WORTH_TMA", 0), on_kernels():
+            y = linear(*operands)
+        x, weight, bias, residual = (each.double() for each in operands)
+        assert_close(y, x @ weight.T + bias + residual)
+        with tritonops.dry_run("sm_90") as launches:
+            linear(*(torch.empty(shape).bfloat16() for shape in ((2048, 1536), (384, 1536), (384,), (2048, 384))))
+    assert all(map(gates.no_spills, launches)) and all(map(gates.no_race, launches))
 
 
 def test_a_large_matmul_passes_the_tensor_core_gates():

@@ -157,7 +157,8 @@ def _plan_main(
         if fits and steps <= _SHORT_REDUCTION and config.splits == 1 and config.tiles > slots:
             programs, stages = slots, 3
     persistent = programs < config.tiles
-    swap_ab = config.box is not None and bool(output.reduces or output.dact_reads)
+    crowded = output.residual and tile.warps == 8  # in the usual order, the largest tiles spill beside a residual
+    swap_ab = config.box is not None and bool(output.reduces or output.dact_reads or crowded)
     slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize
     arguments = {
