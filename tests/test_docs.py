@@ -79,6 +79,7 @@ def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path, monkeypatch, cap
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r"\]\((?!https?:|\.\.\.)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (file or page.name)).read_text()
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        path = page.parent / (file or page.name)
+        assert path.is_file()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
