@@ -48,6 +48,9 @@ from tritonops.geometry import broadcasts_to
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime import poisoned, spec_of, target_for
 
+# Where a linear layer may run as a 1×1 convolution. In float32 the two have different switches for TF32.
+LINEAR_AS_CONV_DTYPES = (torch.float16, torch.bfloat16, torch.float64)
+
 
 class LinearLayer(NamedTuple):
     weight: Tensor
@@ -308,8 +311,7 @@ def _can_run_as_conv(input: Any, product: LinearLayer, tail: _Tail) -> bool:
         if getattr(tail.residual, "shape", None) != (*rows, weight.shape[0]):
             return False
         dtypes.add(tail.residual.dtype)
-    # In float32 the two have different switches for TF32.
-    return dtypes in ({torch.float16}, {torch.bfloat16}, {torch.float64})
+    return len(dtypes) == 1 and dtypes.issubset(LINEAR_AS_CONV_DTYPES)
 
 
 def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backward: bool) -> Any:
@@ -400,6 +402,7 @@ def _run_norm(
     # With frozen statistics the norm's backward is one pass already, so only a residual's gradient is a gain.
     defers = defers and (norm.training or (reads_y and not needs_gradient(call.mean, call.var)))
     if not (defers and needs_gradient(*inputs) and _fuses_backward(z)):
+        assert shortcut is None  # `_takes_shortcut` implies all of these
         return run_batch_norm(call, update, batches)[0]
     relu_mask = empty_relu_mask(call, update)
     with torch.no_grad():

@@ -59,9 +59,8 @@ def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) ->
     layers = []
     for step in steps:
         _check_window(step)
-        read = [
-            value.weight for part in _all(step) if part.node.op_type != "Identity" for value in part.inputs if value
-        ]
+        users = [part for part in _all(step) if part.node.op_type not in ("Identity", "Shape", "Size")]
+        read = [value.weight for part in users for value in part.inputs if value]
         count = sum(uncounted.pop(index, 0) for index in read if index is not None)
         shape = step.outputs[0].sizes if step.outputs else None
         layers.append(Layer(node_label(step.node), operator_name(step.node), step.place, shape, count, _flops(step)))

@@ -5,6 +5,7 @@ A case that names a target runs that GPU's plans, and compiles each variant. The
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import math
 
 import pytest
@@ -262,7 +263,8 @@ def test_new_batch_and_image_sizes_share_a_few_kernels(name, monkeypatch):
         return True
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip_compiling)
-    with planned(visit=lambda plan, operands: compile_for(TARGETS["sm_90"], plan, operands)):
+    unused = dataclasses.replace(TARGETS["sm_90"], name="unused")  # kernels are kept by this name, so it has none yet
+    with planned(visit=lambda plan, operands: compile_for(unused, plan, operands)):
         for size in range(17, 32, 2):
             keys.append(set())
             step(op.ours(name), op.inputs(values=torch.empty, device="cpu", N=size, H=size + 18), torch.zeros_like)

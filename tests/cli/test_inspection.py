@@ -53,3 +53,10 @@ def test_every_unsupported_node_at_once(tritonops_command):
     assert [problem["operator"] for problem in json.loads(as_json.out)["unsupported"]] == ["local::First", "Second"]
     assert "node 'p' (local::First, opset 1)" in as_text.err
     assert "node 'q' (Second, opset 18)" in as_text.err
+
+
+def test_a_node_that_reads_only_a_weights_shape_has_no_parameters(tritonops_command):
+    text = "(float[2, 6] x) => (float[2, 7] y, int64[2] s) { s = Shape (w)  y = MatMul (x, w) }"
+    onnx.save(parse(text, w=floats(6, 7)), "shaped.onnx")
+    layers = json.loads(tritonops_command("inspect shaped.onnx --json").out)["layers"]
+    assert {layer["operator"]: layer["parameters"] for layer in layers} == {"Shape": 0, "MatMul": 42}

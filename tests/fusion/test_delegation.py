@@ -66,3 +66,9 @@ def test_products_share_one_cast_of_their_input():
         torch.testing.assert_close(tritonops.optimize(model)(x), model(x), rtol=0, atol=2e-3)
     with torch.autocast("cpu", torch.float16):
         assert tritonops.explain(model, x).left_to_pytorch == {"aten::_to_copy": 1}
+
+
+def test_a_float32_linear_layer_after_an_activated_one_has_nothing_to_fuse():
+    model = nn.Sequential(nn.Linear(64, 32), nn.Hardswish(), nn.Linear(32, 16))
+    (entry,) = tritonops.explain(model, torch.empty(8, 64)).not_fused
+    assert entry.where == "2" and "cuBLAS" in entry.reason

@@ -328,3 +328,14 @@ def test_a_convolution_that_gets_no_gradient_may_be_updated_before_backward(befo
                 model.a.weight.add_(1)
             grads.append(torch.autograd.grad(masked.square().sum(), x))
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("activation", [torch.relu, lambda y: y])
+def test_a_first_reader_without_gradients_does_not_cut_off_the_others(activation):
+    def forward(m, x):
+        y = activation(m.a(x))
+        with torch.no_grad():
+            target = m.teacher(y)
+        return m.student(y) - target
+
+    Pair(Net(forward, a=conv(), teacher=conv(), student=conv())).check(kernels=True)

@@ -73,6 +73,12 @@ def test_a_permuted_mlp_takes_in_the_residual(layout):
     assert launched.count("epilogue_backward_kernel") == 1 or layout == torch.contiguous_format
 
 
+def test_a_permuted_linear_layer_takes_an_empty_sequence():
+    pair = Pair(Net(lambda m, x: x + m.fc(x.permute(0, 2, 1)).permute(0, 2, 1), fc=nn.Linear(8, 8)))
+    with on_kernels(target=None, must_launch=False):
+        assert pair.ours(image(2, 8, 0)).shape == (2, 8, 0)
+
+
 def test_a_float32_mlp_keeps_the_precision_of_a_matmul(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with tritonops.dry_run("sm_90", compile=False) as launches, torch.no_grad():

@@ -33,8 +33,8 @@ def headline(results: Results) -> str:
         )
     if results.kind == UNTIMED:
         return (
-            f"NOT TIMED: there is no GPU. Work is counted, floors are a reference H100's, and the other figures are "
-            f"read from the main kernel as compiled for {machine['target']}. {versions}."
+            f"NOT TIMED: there is no GPU. Work is counted, floors and estimates are for an H100, and any gate "
+            f"figures are read from the main kernel as compiled for {machine['target']}. {versions}."
         )
     copy, gemm = machine["ceilings"]["copy"], machine["ceilings"]["bf16"]
     return (
@@ -125,7 +125,7 @@ def _counted_line(row: Row) -> dict[str, str]:
         "pass": row["step"],
         "plan": plan if "launches" in row else "FAILED",
         "GFLOP": figure(row.get("flops") or None, 1e-9),
-        "least MB": figure(row.get("bytes") if plan else None, 1e-6),
+        "least MB": figure(row.get("bytes") if plan and row["suite"] != "layers" else None, 1e-6),
         "moved MB": figure(row.get("moved"), 1e-6),
         "eager MB": figure(eager.get("moved"), 1e-6),
         "launches": " / ".join(str(side["launches"]) for side in (row, eager) if "launches" in side),

@@ -42,7 +42,7 @@ def _show(table: tables.Table) -> None:
 def show_results(results: Results, brief: bool = False) -> None:
     """What a reader needs most comes last, where a terminal leaves it in sight."""
     say()
-    for table in () if brief else tables.details(results):
+    for table in () if brief and results.kind != UNTIMED else tables.details(results):
         _show(table)
     if results.rows and results.kind != UNTIMED:
         _show(tables.summary(results))

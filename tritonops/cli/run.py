@@ -90,7 +90,8 @@ def _check(
     gaps = {name: checking.difference(ours[name], theirs[name]) for name in ours}
     worst = max(gaps.values(), default=0.0)
     if worst <= tolerance:
-        say(f"Matches onnxruntime: the largest difference is {worst:.1e}, and {tolerance:g} is allowed.", "green")
+        share = f"{worst:.1e} of an output's largest value"
+        say(f"Matches onnxruntime: the largest difference is {share}, and {tolerance:g} is allowed.", "green")
         return
     diagnosis = checking.diagnose(model, feeds, place, tolerance)
     if diagnosis.is_rounding:

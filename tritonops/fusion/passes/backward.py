@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from tritonops.autograd.blocks import Branch, LinearLayer, joined
+from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, Branch, LinearLayer, joined
 from tritonops.fusion.graph.effects import Effects, eras, is_fresh
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
@@ -50,7 +50,8 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
             continue
         users = sorted(value.users, key=places.__getitem__)
-        if not _takes_as_input(users[0], value) or era[value] != era[users[-1]]:
+        # An era goes on after a `no_grad` block, so the first user needs a check of its own.
+        if not _takes_as_input(users[0], value) or not era[value] == era[users[0]] == era[users[-1]]:
             continue
         if (len(users) == 1 or may_return_input(value, users)) and _has_work_to_defer(value, users[0]):
             value.update_kwarg("defer_backward", True)
@@ -108,7 +109,9 @@ def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     if conv_block_of(consumer):
         has_work = found.norm or found.activation or (found.product and found.product.bias)
         return bool(has_work) and not isinstance(found.product, LinearLayer)
-    return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm
+    # An imported graph's examples may yet change their dtype.
+    can_chain = "onnx_node" in node.meta or getattr(example(node), "dtype", None) in (None, *LINEAR_AS_CONV_DTYPES)
+    return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm and can_chain
 
 
 def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:

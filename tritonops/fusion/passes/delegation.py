@@ -41,7 +41,8 @@ def channels_first_block(input: Tensor, conv: ConvLayer, *tail: Any) -> Tensor:
     """Our GEMMs read channels-last operands. Weigh the passes that repack them against those an epilogue saves."""
     is_large = input.numel() >= _LARGE and input.ndim == conv.weight.ndim and input.is_contiguous()
     if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
-        x, step = input.numel(), conv.stride if isinstance(conv.stride, int) else math.prod(conv.stride)
+        x, stride = input.numel(), conv.stride
+        step = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)
         y = x // conv.weight.shape[1] * len(conv.weight) // step  # near enough
         repacks = 4 * x + 2 * y if needs_gradient(conv.weight) else 2 * x
         if repacks > 2 * y * any(part is not None for part in tail[:3]):

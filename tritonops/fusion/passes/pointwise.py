@@ -11,25 +11,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from tritonops.autograd.blocks import ConvLayer, LinearLayer, block
+from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import become, example, only_user, permutation_of
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.fusion.passes.normal_form import addends_of
 
-# In float32, convolutions and matmuls have different switches for TF32.
-_DTYPES = (torch.float16, torch.bfloat16, torch.float64)
-
 
 def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
     for node in list(graph.nodes):
         like, total = example(node), only_user(node)
-        if like is None or like.dtype not in _DTYPES or not 3 <= like.ndim <= 5 or total is None:
+        if like is None or like.dtype not in LINEAR_AS_CONV_DTYPES or not 3 <= like.ndim <= 5 or total is None:
             continue
         order = [0, like.ndim - 1, *range(1, like.ndim - 1)]
         is_added = addends_of(total) and getattr(example(total), "dtype", None) == like.dtype
         # An imported graph's examples have no strides, and their dtype may yet change.
         if not is_added or permutation_of(node, like.ndim) != order or "onnx_node" in node.meta:
+            continue
+        if any(type(size) is int and size == 0 for size in like.shape):  # which a convolution would refuse
             continue
         layers: list[fx.Node] = []
         source: Any = node.args[0]
