@@ -6,6 +6,7 @@ import operator
 import random
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from tests.fusion.support import (
     prepared,
 )
 from tests.harness import DEVICE
+from tritonops.fusion.staging import FusedGraph
 
 SCALE = 2.0
 Outputs = collections.namedtuple("Outputs", "features mean")
@@ -396,3 +398,28 @@ def test_threads_may_share_a_model():
     for thread in threads:
         thread.join()
     torch.testing.assert_close(results, [pair.oracle(x)] * 15)
+
+
+def test_two_first_calls_at_once_leave_the_users_dynamo_working():
+    """In PyTorch 2.11 each sets a switch for the whole process, and the later one would restore the earlier's value."""
+    models, x = [tritonops.optimize(prepared(conv())) for _ in range(2)], image()
+    arrived, run = threading.Event(), FusedGraph.run
+
+    def overlapping(graph, *args):
+        if threading.current_thread() is second:
+            arrived.set()
+            first.join()
+        else:
+            second.start()
+            arrived.wait(2)  # in vain, if the second waits its turn
+        return run(graph, *args)
+
+    first, second = (threading.Thread(target=model, args=(x,)) for model in models)
+    with mock.patch.object(FusedGraph, "run", overlapping):
+        first.start()
+        first.join()
+        second.join()
+    seen = []
+    torch.compiler.reset()
+    torch.compile(Net(lambda m, x: print(x.exp())), backend=lambda graph, _: seen.append(graph) or graph)(x)
+    assert seen

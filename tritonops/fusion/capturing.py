@@ -127,7 +127,7 @@ def _tracing(home: nn.Module) -> Iterator[None]:
     sharded = [vars(module) for module in home.modules() if vars(module).get("_is_fsdp_managed_module")]
     # As in `full(size, tensor)`, an op may read a number that no result depends on. The graph reads it at each call.
     unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)  # type: ignore[attr-defined]
-    with compile_lock, torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
+    with torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo does not know")
         enabled = [logger for logger in loggers if not logger.disabled]
 
@@ -213,7 +213,8 @@ class Captures:
         self._classes |= {kind: _marks(kind) for module in home.modules() for kind in type(module).__mro__[:-2]}
         outer, _thread.attempt = _thread.attempt, attempt
         try:
-            with attempt.while_tracing:  # the graph closes it before it runs
+            # The lock lasts through the first run, since `fullgraph` may set a switch for the whole process until then.
+            with compile_lock, attempt.while_tracing:  # the graph closes the second before it runs
                 attempt.while_tracing.enter_context(_tracing(home))
                 return torch.compile(enter, backend=backend, fullgraph=True)(*call)
         except (TorchDynamoException, _NotCompiled) as error:
