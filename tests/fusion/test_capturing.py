@@ -402,7 +402,8 @@ def test_threads_may_share_a_model():
 
 def test_two_first_calls_at_once_leave_the_users_dynamo_working():
     """In PyTorch 2.11 each sets a switch for the whole process, and the later one would restore the earlier's value."""
-    models, x = [tritonops.optimize(prepared(conv())) for _ in range(2)], image()
+    (other, *models), x = [tritonops.optimize(prepared(conv())) for _ in range(3)], image()
+    other(x)  # without a GPU, PyTorch 2.11 crashes once the thread that made its first fake tensor has ended
     arrived, run = threading.Event(), FusedGraph.run
 
     def overlapping(graph, *args):
