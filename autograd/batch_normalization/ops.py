@@ -197,6 +197,17 @@ class _UpdateRunningStats(Operator):
             batches.add_(1)
 
 
+class _UpdateExtras(NamedTuple):
+    """The last arguments of `_BatchNormAndUpdate`. The dispatcher leaves out those that have their defaults."""
+
+    batches: Maybe
+    measured: Maybe
+    relu_mask: Maybe = None
+    shortcut_gamma: Maybe = None
+    shortcut_beta: Maybe = None
+    shortcut_stats: Maybe = None
+
+
 class _BatchNormAndUpdate(Operator):
     """`BatchNorm` in training, whose last launch also moves the running statistics and adds one to `batches`.
 
@@ -217,25 +228,24 @@ class _BatchNormAndUpdate(Operator):
 
     @staticmethod
     def kernels(target: Target, y: Tensor, *args: Any) -> None:
-        batches, measured, relu_mask, gamma, beta, stats = (*args, *[None] * 4)[17:23]
-        options = {"relu_mask": relu_mask, "shortcut": None if stats is None else (gamma, beta, stats, stats)}
-        _normalize(
-            target, y, measured, NormArguments(*args[:12]), running=Update(*args[12:17]).running(batches), **options
-        )
+        norm, update, extras = NormArguments(*args[:12]), Update(*args[12:17]), _UpdateExtras(*args[17:])
+        stats = extras.shortcut_stats
+        shortcut = None if stats is None else (extras.shortcut_gamma, extras.shortcut_beta, stats, stats)
+        running = update.running(extras.batches)
+        _normalize(target, y, extras.measured, norm, running=running, relu_mask=extras.relu_mask, shortcut=shortcut)
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        norm, (batches, measured, relu_mask, gamma, beta, stats) = (
-            NormArguments(*args[:12]),
-            (*args, *[None] * 4)[17:23],
-        )
-        if stats is not None:
-            shortcut = reference.batch_norm(args[3], gamma, beta, None, tuple(stats), norm.eps, None, 0.0, False)[0]
+        norm, update, extras = NormArguments(*args[:12]), Update(*args[12:17]), _UpdateExtras(*args[17:])
+        if extras.shortcut_stats is not None:
+            operands = extras.shortcut_gamma, extras.shortcut_beta, None, extras.shortcut_stats, None, None
+            shortcut, _ = BatchNorm.reference(norm.residual, *operands, norm.eps, None, 0.0, False, False)
             norm = norm._replace(residual=shortcut)
         y, stats = BatchNorm.reference(*norm)
-        if relu_mask is not None:
-            relu_mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
-        _UpdateRunningStats.reference(*args[12:17], args[4] if measured is None else measured.copy_(stats), batches)
+        if (mask := extras.relu_mask) is not None:
+            mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
+        stats = norm.stats if extras.measured is None else extras.measured.copy_(stats)
+        _UpdateRunningStats.reference(*update, stats, extras.batches)
         return y
 
 

@@ -109,13 +109,18 @@ def as_rows(pixels: Tensor, rows: Ints) -> Tensor:
     return pixels.mT.view(*rows, pixels.shape[1])
 
 
+def _norms_backward(backward: Any, dy: Tensor, saved: Saved, wanted: tuple[bool, ...]) -> tuple[Maybe, ...]:
+    """A batch norm's `backward` for the norm, and then for the shortcut's if there is one."""
+    *own, dresidual = backward(dy, *saved.norm_arguments(wanted))
+    if saved.shortcut is None:
+        return *own, dresidual, None, None
+    return *own, *backward(dresidual, *saved.of_shortcut.norm_arguments((*wanted[3:], False)))[:3]
+
+
 def producer_backward(dy: Tensor, saved: Saved, wanted: tuple[bool, ...]) -> tuple[Maybe, ...]:
     """The gradients of a producer's inputs, in ops of their own, which have derivatives."""
     if saved.has_norm:
-        *own, dresidual = batch_norm_backward(dy, *saved.norm_arguments(wanted))
-        if saved.shortcut is None or dresidual is None:
-            return *own, dresidual, None, None
-        return *own, *batch_norm_backward(dresidual, *saved.of_shortcut.norm_arguments((*wanted[3:], False)))[:3]
+        return _norms_backward(batch_norm_backward, dy, saved, wanted)
     if saved.activation is None:
         return dy, None, epilogue_backward(dy, None, None, 0.0, 1, 1, False, True, False)[1], None, None, None
     at = saved.like
@@ -202,17 +207,10 @@ class DgradWithDact(Operator):
         (*geometry, wanted), saved = arguments[:6], Saved(*arguments[6:])
         sizes = tuple(saved.like.shape[2:])
         grad = reference.convolve(dy, weight, None, *EpilogueArguments(skip), sizes, *geometry, False)[0]
-        if not saved.has_norm:
-            dz, dbias = EpilogueBackward.reference(
-                grad, saved.like, saved.activation, saved.slope, 1, 1, True, wanted[2]
-            )
-            return dz, None, dbias, None, None, None
-        *own, dresidual = BatchNormBackward.reference(grad, *saved.norm_arguments(wanted))
-        if saved.shortcut is None:
-            return *own, dresidual, None, None
-        return *own, *BatchNormBackward.reference(dresidual, *saved.of_shortcut.norm_arguments((*wanted[3:], False)))[
-            :3
-        ]
+        if saved.has_norm:
+            return _norms_backward(BatchNormBackward.reference, grad, saved, wanted)
+        dz, dbias = EpilogueBackward.reference(grad, saved.like, saved.activation, saved.slope, 1, 1, True, wanted[2])
+        return dz, None, dbias, None, None, None
 
 
 dgrad_with_dact = register(DgradWithDact)

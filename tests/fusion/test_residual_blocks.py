@@ -119,3 +119,11 @@ def test_nothing_spills(build, width):
         y = model(x)
         y.backward(y.detach())
     assert not [launch.name for launch in launches if not (gates.no_spills(launch) and gates.no_race(launch))]
+
+
+def test_a_backward_on_the_pytorch_path_after_a_forward_on_the_kernels():
+    pair, x = Pair(downsampling()), image(3, 8, 7, 7)
+    with on_kernels(target=None, sanitize=False):
+        y = pair.ours(x)
+    expected = torch.autograd.grad(pair.oracle(x).sin().sum(), list(pair.oracle.parameters()))
+    torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), list(pair.ours.parameters())), expected)
