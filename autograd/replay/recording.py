@@ -81,7 +81,7 @@ class Recording:
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind)) for kind in _DEVICES if torch.is_autocast_enabled(kind)
         ]
-        self._lock = threading.Lock()
+        self._modes, self._lock = modes.modes[-1:], threading.Lock()
         self._backwards: dict[Hashable, _Backward | None] = {}
         self._loan: Callable[[], _Loan | None] = lambda: None
 
@@ -224,6 +224,8 @@ class Recording:
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             for settings in self._autocast:
                 stack.enter_context(torch.autocast(*settings))
+            for mode in () if modes.modes else self._modes:  # on PyTorch's path, blocks would hand on other tensors
+                stack.enter_context(modes.entered(mode))
             results = self._call(inputs)[1]
         pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
         outputs, given = zip(*pairs, strict=True)
