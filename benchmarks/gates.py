@@ -56,6 +56,7 @@ ACCEPTED = {
     ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): 98 / 132,
     ("dcgan.g2", "fprop", HEADLINE, "little waste"): 49 / 32,
     ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): 8,
+    ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): 8,
     ("efficientnet_b0.features.3.1.block.1.0", "fprop", Setting(dtype=torch.float16), "no spills"): 8,
 }
 
