@@ -57,6 +57,12 @@ def test_check_gives_onnxruntime_a_freed_batch_sample_by_sample(tritonops_comman
     assert tritonops_command(line).code == 1
 
 
+def test_check_notices_an_output_with_an_axis_too_many(tritonops_command, monkeypatch):
+    run = checking.run_tritonops
+    monkeypatch.setattr(checking, "run_tritonops", lambda *args: {k: y[None] for k, y in run(*args).items()})
+    assert tritonops_command("run model.onnx --check").code == 1
+
+
 def test_check_names_the_first_node_that_differs(tritonops_command, monkeypatch):
     monkeypatch.setattr(registry, "_HANDLERS", {key: list(found) for key, found in registry._HANDLERS.items()})
     onnx_import.register("Sqrt")(lambda x: x.sqrt() * 1.01)

@@ -65,7 +65,7 @@ def run(
     if check:
         declared = onnx_import.load(model, fuse=False)._onnx_inputs if dynamic_batch else ports
         fixed = [own.name for port, own in zip(ports, declared, strict=True) if _was_freed(port, own)]
-        _check(model, checking.samples_of(feeds, fixed), results, place, tolerance)
+        _check(model, feeds, fixed, results, place, tolerance)
 
 
 def _facts(name: str, array: np.ndarray) -> tuple[str, ...]:
@@ -78,22 +78,25 @@ def _was_freed(port: Port, declared: Port) -> bool:
 
 
 def _check(
-    model: Path, samples: list[checking.Arrays], ours: checking.Arrays, place: Place, tolerance: float | None
+    model: Path, feeds: checking.Arrays, fixed: list[str], ours: checking.Arrays, place: Place, tolerance: float | None
 ) -> None:
-    feeds, runs = samples[0], [checking.run_onnxruntime(model, sample) for sample in samples]
+    """onnxruntime gets the inputs that the file has `fixed` at a batch of one sample by sample."""
+    samples = checking.samples_of(feeds, fixed)
+    runs = [checking.run_onnxruntime(model, sample) for sample in samples]
     theirs = runs[0]
     if tolerance is None:
         tolerance = 1e-2 if any(array.dtype == np.float16 for array in (*feeds.values(), *ours.values())) else 1e-4
     if ours.keys() != theirs.keys():
         raise ArgumentError(f"--check failed: the outputs are {list(ours)} here and {list(theirs)} in onnxruntime")
-    theirs = {name: checking.joined_like(ours[name], [run[name] for run in runs]) for name in ours}
+    if fixed:
+        theirs = {name: checking.joined_like(ours[name], [run[name] for run in runs]) for name in ours}
     gaps = {name: checking.difference(ours[name], theirs[name]) for name in ours}
     worst = max(gaps.values(), default=0.0)
     if worst <= tolerance:
         share = f"{worst:.1e} of an output's largest value"
         say(f"Matches onnxruntime: the largest difference is {share}, and {tolerance:g} is allowed.", "green")
         return
-    diagnosis = checking.diagnose(model, feeds, place, tolerance)
+    diagnosis = checking.diagnose(model, samples[0], place, tolerance)
     if diagnosis.is_rounding:
         say(f"Matches onnxruntime: {diagnosis.text}", "green")
         return
