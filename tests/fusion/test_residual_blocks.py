@@ -1,5 +1,7 @@
 """ResNet's block with a normalized shortcut, and ConvNeXt's block with its permutations."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import tritonops
 from tests.fusion.support import Net, Pair, conv, fused, image, prepared
 from tests.harness import DEVICE, on_kernels
+from tests.kernels.conv_cases import planned_as_large
 from tritonops.offline import gates
 
 JOINT = "batch_norm_backward_with_shortcut_kernel"
@@ -107,6 +110,21 @@ def test_on_the_plans_of_an_h100_under_the_sanitizer(build):
     with on_kernels() as launches:
         pair.check(x)
     assert (JOINT if build is downsampling else "conv_depthwise_wgrad") in names(launches)
+
+
+@pytest.mark.slow
+def test_a_tma_dgrad_makes_the_shortcuts_sums():
+    """float16 against float64, through a kink so slight that it survives rounding."""
+    model = prepared(downsampling(32, size=3, activation=nn.LeakyReLU(0.99))).half()
+    exact, x = copy.deepcopy(model).double(), image(2, 32, 8, 8).half().contiguous(memory_format=torch.channels_last)
+    grad = image(2, 32, 4, 4).half()
+    with planned_as_large(lambda choices: next((c for c in choices if c.box), choices[0])), on_kernels() as launches:
+        tritonops.optimize(model)(x).backward(grad)
+    exact(x.double()).backward(grad.double())
+    assert JOINT in names(launches)
+    assert DEVICE == "cuda" or any("tma" in each.name and "dgrad" in each._plan.variant for each in launches)
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 4e-3 * theirs.grad.norm()
 
 
 @pytest.mark.exhaustive
