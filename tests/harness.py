@@ -14,6 +14,8 @@ from tritonops.runtime.targets import INTERPRETER, TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+IS_HOPPER = DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0)  # as the interpreter's plans are by default
+
 # The error allowed, as a share of the largest expected magnitude: a few roundings of each type.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -20,6 +20,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.forms import Form, flatten, is_watched, planning_state, tensor_forms, unflatten
 from tritonops.autograd.replay.freezing import Options, Prepared
+from tritonops.autograd.replay.merging import merge_launches
 from tritonops.runtime import Target, cuda_graphs, modes, target_for
 from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
 from tritonops.runtime.tape import (
@@ -31,7 +32,6 @@ from tritonops.runtime.tape import (
     as_program,
     blank,
     launches_of,
-    merge_copies,
     split_off_constants,
     without_gemms,
 )
@@ -56,7 +56,8 @@ def compiles(target: Target | None) -> bool:
 
 
 def _program(target: Target | None, tape: Tape) -> Program:
-    tape = merge_copies(without_gemms(tape) if modes.modes and modes.modes[-1].is_dry and not is_watched() else tape)
+    is_dry = modes.modes and modes.modes[-1].is_dry and not is_watched()
+    tape = merge_launches(without_gemms(tape) if is_dry else tape)
     compile_ahead(target, lambda: launches_of(tape))
     return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
 

@@ -6,6 +6,7 @@ import itertools
 import random
 from unittest import mock
 
+import pytest
 import torch
 
 import tritonops
@@ -13,7 +14,7 @@ from tests.harness import check, randn
 from tritonops.kernels.conv.packing import Banded
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.tuner import forget_plans
+from tritonops.kernels.gemm.tuner import forget_plans, planning_by
 
 
 def _taps(kernel, stride, dilation, counts):
@@ -150,3 +151,18 @@ def planned_as_large(pick=None):
             yield
         finally:
             forget_plans()
+
+
+def planned_on_a_small_chip(multiprocessors, is_wanted, pick=lambda configs: configs[0]):
+    """There a small problem takes several waves. `pick` chooses among the wanted candidates, if there are any."""
+
+    def plan(problem):
+        chip = dataclasses.replace(problem.arithmetic.target, multiprocessors=multiprocessors)
+        large = problem._replace(arithmetic=problem.arithmetic._replace(target=chip, as_large=True))
+        return large.plan(lambda ranked: pick([each for each in ranked if is_wanted(each)] or ranked[:1]))
+
+    return planning_by(plan)
+
+
+def seeds(quick, total):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(quick, total))]

@@ -74,13 +74,15 @@ class _Forced:
         ways: dict[Any, tuple[GemmProblem, GemmConfig]] = {}
         for each in (large, large.portable) if arithmetic.tma else (large,):
             for choice in each.candidates():
-                ways.setdefault((choice.tile, choice.box is None), (each, choice))
+                ways.setdefault(
+                    (choice.tile, choice.box is None, not choice.programs, not choice.whole), (each, choice)
+                )
         self.tiles = max(self.tiles, len(ways))
         if not ways:
             return large.plan()
         chosen, choice = list(ways.values())[self.check.tile % len(ways)]
         splits = self.check.split and choice.may_split and choice.steps >= 2 and arithmetic.dtype.is_floating_point
-        return chosen.plan(lambda ranked: choice._replace(splits=1 + splits))
+        return chosen.plan(lambda ranked: choice._replace(splits=choice.splits if choice.whole else 1 + splits))
 
 
 def _workload(check: Check, values: bool) -> Workload:

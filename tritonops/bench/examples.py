@@ -11,7 +11,11 @@ import torch
 
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
+from tritonops.autograd.convolution.ops import convolution_wgrad_as
+from tritonops.autograd.replay.merging import merge_launches
 from tritonops.geometry import Ints
+from tritonops.runtime import target_for
+from tritonops.runtime.tape import Recorder, as_program
 
 Tensor = torch.Tensor
 
@@ -91,6 +95,16 @@ def _at_argmax(x: Tensor, other: Tensor) -> Tensor:
     return torch.ops.tritonops.at_winners(other, *arguments, torch.ops.tritonops.max_pool(x, *arguments, "winners")[1])
 
 
+def _paired_sums(x: Tensor, dy: Tensor) -> Any:
+    """The gradients of a depthwise filter and of its bias, whose last launches become one on a tape."""
+    arguments = 1.0, (3, 3), (1, 1), (1, 1), (1, 1), x.shape[1], True, x.dtype, True
+    if target_for(x) is None:
+        return convolution_wgrad_as(x, dy, *arguments)
+    with Recorder((x, dy)) as recorder:
+        results = [recorder.view(each) for each in convolution_wgrad_as(*recorder.inputs, *arguments)]
+    return as_program(merge_launches(recorder.tape(results)), sanitizes=False)([x, dy])
+
+
 def _random_mask(x: Tensor) -> Tensor:
     return torch.ops.tritonops.dropout_mask(x, torch.tensor(7, device=x.device), [0.3])
 
@@ -166,6 +180,7 @@ EXAMPLES: dict[str, Example] = {
     "conv depthwise with a bias": Example(
         functools.partial(tritonops.conv, groups=32), [_IMAGE, Weight(_UNITS["depthwise"]), (32,)]
     ),
+    "follow-up launches in a pair": Example(_paired_sums, [(8, 32, 16, 16)] * 2, backward=False),
     **{
         f"interpolate, {mode}": Example(functools.partial(tritonops.interpolate, scale_factor=2, mode=mode), [_IMAGE])
         for mode in ("nearest", "bilinear")

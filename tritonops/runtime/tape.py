@@ -5,7 +5,6 @@ A tape knows a tensor as a `View` of a buffer. A buffer is an input, an allocati
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -25,8 +24,6 @@ from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, t
 
 Tensor = torch.Tensor
 Program = Callable[[list[Tensor]], list[Tensor]]  # empties its argument, so that each input is freed after its last use
-
-_MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of whose results must be in memory at once
 
 
 @dataclasses.dataclass(eq=False)
@@ -207,35 +204,6 @@ def without_gemms(tape: Tape) -> Tape:
         for buffer in filter(None, step.results):
             buffer.is_allocated = True
     return tape._replace(steps=[step for step, skip in zip(tape.steps, is_gemm, strict=True) if not skip])
-
-
-def merge_copies(tape: Tape) -> Tape:
-    """Copies of inputs move up to the first of their kind, and copies that are only returned move down to the last.
-
-    The operands of a copy are its destination, a tuple of that, and a tuple of its source.
-    """
-    inputs, uses = set(tape.inputs), collections.Counter(b for s in tape.steps for b in {v.buffer for v in s.views})
-    groups: dict[int, list[Step]] = {}  # by the place that each will run at
-    open_groups: dict[Any, int] = {}
-    for place, step in enumerate(tape.steps):
-        merging = step.function is launch and step.args[0].merging
-        is_early = bool(merging) and step.args[3][0].buffer in inputs
-        if merging and (is_early or uses[step.args[1].buffer] == 1):
-            earlier = open_groups.get((merging[0], is_early), -1)
-            group = groups.get(earlier, [])
-            if 0 < len(group) < _MOST_MERGED and sum(each.args[0].bytes for each in group) < _MOST_MERGED_BYTES:
-                place = earlier if is_early else place
-                groups[place] = [*groups.pop(earlier), step]
-            open_groups[merging[0], is_early] = place
-        groups.setdefault(place, [step])
-    return tape._replace(steps=[_merged(groups[place]) for place in sorted(groups)])
-
-
-def _merged(copies: list[Step]) -> Step:
-    if len(copies) == 1:
-        return copies[0]
-    plan, *operands = copies[0].args[0].merging[0].merge([step.args for step in copies])
-    return Step(launch, (dataclasses.replace(plan, is_bound=True), *operands), {})
 
 
 def launches_of(tape: Tape) -> list[tuple[Plan, tuple[Any, ...]]]:

@@ -19,11 +19,15 @@ def can_mask(tensor: torch.Tensor) -> bool:
 
 @triton.jit
 def _bytes(
-    mask: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor
+    rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor, RUN: tl.constexpr = 1
 ) -> tl.tuple:
-    """Pointers to the bytes of a tile with these offsets, and which of them exist."""
-    first = tl.min(tl.where(column_mask, columns, 2**30).reshape(columns.shape[0] // 8, 8), 1)
-    return mask + ((rows >> 3)[:, None] + (first >> 3)[None, :]), row_mask[:, None] & (first < 2**30)[None, :]
+    """The offsets of a tile's bytes, from those of its elements, and which exist. They come in aligned runs of RUN."""
+    first = tl.min((2 * columns + column_mask).reshape(columns.shape[0] // 8, 8), 1)
+    offsets, exists = (rows >> 3)[:, None] + (first >> 4)[None, :], row_mask[:, None] & (first % 2 == 1)[None, :]
+    if RUN > 1 and columns.shape[0] >= 8 * RUN:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, RUN)), (1, RUN))
+        exists = tl.max_constancy(exists, (1, RUN))
+    return offsets, exists
 
 
 @triton.jit
@@ -31,15 +35,15 @@ def store_relu_mask(
     mask: tl.tensor, y: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor
 ) -> None:
     passes = tl.where(y <= 0, 0, 1).reshape(y.shape[0], y.shape[1] // 8, 8)  # NaN passes, as in `times_derivative`
-    pointers, exists = _bytes(mask, rows, row_mask, columns, column_mask)
-    tl.store(pointers, tl.sum(passes << tl.arange(0, 8), 2).to(tl.uint8), exists)
+    offsets, exists = _bytes(rows, row_mask, columns, column_mask)
+    tl.store(mask + offsets, tl.sum(passes << tl.arange(0, 8), 2).to(tl.uint8), exists)
 
 
 @triton.jit
 def load_relu_mask(
-    mask: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor
+    mask: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor, RUN: tl.constexpr
 ) -> tl.tensor:
     """True where the gradient passes."""
-    pointers, exists = _bytes(mask, rows, row_mask, columns, column_mask)
-    bits = tl.load(pointers, exists, other=0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8))
+    offsets, exists = _bytes(rows, row_mask, columns, column_mask, RUN)
+    bits = tl.load(mask + offsets, exists, other=0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8))
     return bits.reshape(rows.shape[0], columns.shape[0]) != 0

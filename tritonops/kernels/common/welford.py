@@ -23,9 +23,15 @@ PARTS_PER_PROGRAM = 4096
 def tile_welford(values: tl.tensor, row_mask: tl.tensor) -> tl.tuple:
     """The count, and each column's mean and M2, over the unmasked rows of a tile. All are zero if there are none."""
     count = tl.sum(row_mask.to(values.dtype), 0)
-    mean = tl.sum(tl.where(row_mask[:, None], values, 0), 0) / tl.maximum(count, 1)
-    distance = tl.where(row_mask[:, None], values - mean[None, :], 0)
-    return count, mean, tl.sum(distance * distance, 0)
+    if count == values.shape[0]:  # as nearly always; the masks would take more instructions than the sums
+        mean = tl.sum(values, 0) * (1 / values.shape[0])
+        distance = values - mean[None, :]
+        m2 = tl.sum(distance * distance, 0)
+    else:
+        mean = tl.sum(tl.where(row_mask[:, None], values, 0), 0) / tl.maximum(count, 1)
+        distance = tl.where(row_mask[:, None], values - mean[None, :], 0)
+        m2 = tl.sum(distance * distance, 0)
+    return count, mean, m2
 
 
 @triton.jit

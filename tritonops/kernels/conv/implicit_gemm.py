@@ -32,19 +32,16 @@ class ImplicitGemm(NamedTuple):
     sizes: Ints  # of the result
     in_channels: int  # channels that each group sums over
     out_channels: int  # channels that each group gives
+    dgrad: bool
     k_outer: bool
 
     @classmethod
     def of(cls, conv: ConvProblem, dgrad: bool) -> ImplicitGemm:
         if not dgrad:
-            return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False)
+            return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False, False)
         # Tensor cores read a transposed block of 16-bit weights for free, but not one of TF32.
         k_outer = conv.arithmetic.precision != "tf32"
-        return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, k_outer)
-
-    @property
-    def dgrad(self) -> bool:
-        return self.axes[0].step < 0
+        return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, True, k_outer)
 
     @property
     def transposes_weight(self) -> bool:
@@ -121,7 +118,8 @@ class ImplicitGemm(NamedTuple):
         variant += ", rounding" * any(arguments.get("ROUND", ())) + ", all phases" * (
             arguments.get("PHASE_COUNT", 1) > 1
         )
-        grid = (config.tiles, config.splits)
+        variant += ", persistent" * (config.programs > 0)
+        grid = (config.programs or config.tiles, config.splits)
         return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)
 
 

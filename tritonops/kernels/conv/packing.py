@@ -1,14 +1,14 @@
 """How the operands of a convolution become those of a dense one, in channels-last (NHWC) order.
 
-Most need at most a transposing copy. Three kinds here, and two in `depth_to_space`, are better solved as another
-convolution than the one asked for.
+Most need at most a transposing copy. Three kinds here, and those in `depth_to_space` and `space_to_depth`, are better
+solved as another convolution than the one asked for.
 Specs here have their channels last: (batch, sizes..., channels) and (filters, taps..., channels).
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
@@ -49,10 +49,10 @@ class Packing:
         is_slice = width == spec.shape[-1] < pixel and is_dense((*spec.shape[:-1], pixel), spec.strides)
         return pixel - width if is_slice and pixel % 8 == 0 else 0
 
-    def reading(self, x: Spec | None = None, dy: Spec | None = None) -> Packing:
+    def reading(self, x: Spec | None = None, dy: Spec | None = None) -> Self:
         """With the gaps of these operands of the dense convolution."""
-        gaps = {"x_gap": self._gap(x, self.dense.channels), "y_gap": self._gap(dy, self.dense.filters)}
-        return replace(self, dense=self.dense._replace(**gaps))  # type: ignore[arg-type]
+        x_gap, y_gap = self._gap(x, self.dense.channels), self._gap(dy, self.dense.filters)
+        return replace(self, dense=self.dense._replace(x_gap=x_gap, y_gap=y_gap or self.dense.y_gap))
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         """For x or dy, of which the dense convolution has this many channels in a group."""

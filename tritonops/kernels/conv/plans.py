@@ -31,6 +31,7 @@ from tritonops.kernels.conv import (
 from tritonops.kernels.conv.depth_to_space import DepthToSpace, PixelPairs
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.space_to_depth import SpaceToDepth
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
@@ -105,15 +106,22 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)
     if packing.dense is conv and conv.arithmetic.itemsize == 2:
-        packing = PixelPairs.of(conv, False) or packing
-    packing = packing.reading(x, dy)
+        packing = SpaceToDepth.of(conv) or PixelPairs.of(conv, False) or packing
+    if swaps := isinstance(packing, SpaceToDepth):
+        packing = packing.reading(x=dy)
+        repacks = packing.activation(dy, conv.filters), packing.windows(x)
+    else:
+        packing = packing.reading(x, dy)
+        repacks = packing.activation(x, packing.dense.channels), packing.activation(dy, packing.dense.filters)
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     output, rewritten = packing.weight_gradient(output)
     by_tma = wgrad_tma.configs(dense, narrow_stores=not rewritten and output.y.strides[-1] != 1)
+    by_tma += [] if rewritten else list(wgrad_tma.with_tails(dense, by_tma))
     config = _choose(dense, wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
     plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma.plan, dense, config)
-    repacks = packing.activation(x, dense.channels), packing.activation(dy, dense.filters)
-    return plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, repacks, rewritten).doing(
-        conv.flops, config
-    )
+    if config.whole:
+        plan = wgrad_tma.plan_with_tail(dense, config, output)
+    else:
+        plan = plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, rewritten=rewritten)
+    return plan._replace(repacks=repacks, swaps=swaps).doing(conv.flops, config)

@@ -29,7 +29,7 @@ class ConvProblem(NamedTuple):
     dilation: Ints
     before: Ints
     x_gap: int = 0  # elements between one pixel and the next, where x is a slice of a wider tensor's channels
-    y_gap: int = 0
+    y_gap: int = 0  # negative where pixels overlap
 
     @property
     def rank(self) -> int:
@@ -51,7 +51,8 @@ class ConvProblem(NamedTuple):
 
     @property
     def y_bytes(self) -> int:
-        return self.batch * math.prod(self.y_sizes) * self.groups * self.filters * self.arithmetic.itemsize
+        pixel = self.groups * self.filters + min(self.y_gap, 0)
+        return self.batch * math.prod(self.y_sizes) * pixel * self.arithmetic.itemsize
 
     @property
     def weight_bytes(self) -> int:

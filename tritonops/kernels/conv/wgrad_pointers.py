@@ -100,6 +100,9 @@ def configs(conv: ConvProblem) -> list[GemmConfig]:
             tile = tile._replace(k=min(tile.k, 32))  # older chips hold the operands in registers too
         tiles = conv.groups * ceil_div(elements, tile.m) * ceil_div(conv.filters, tile.n)
         found.append(GemmConfig(tile, tiles, ceil_div(pixels, tile.k)))
+    if conv.pitch(conv.channels) * conv.arithmetic.itemsize < 16:
+        # Each 8 bytes have an address and a mask of their own. The count is read from the code of two stems.
+        return [each._replace(load_instructions=13 * (conv.rank + 2)) for each in found]
     return found
 
 

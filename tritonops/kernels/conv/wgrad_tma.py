@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Iterator
 
+import torch
 import triton
 import triton.language as tl
 
-from tritonops.geometry import ceil_div, next_power_of_2
+from tritonops.geometry import ceil_div, merge_axes, next_power_of_2
 from tritonops.kernels.common.indexing import (
     advance,
     constants,
@@ -19,13 +22,15 @@ from tritonops.kernels.common.indexing import (
     unravel_static,
 )
 from tritonops.kernels.common.tile_io import TileIndex
+from tritonops.kernels.common.views import contiguous, moved
 from tritonops.kernels.conv import tma
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
-from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch
+from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile, zero_accumulator
 from tritonops.runtime import Plan
 
@@ -54,11 +59,13 @@ def conv_wgrad_tma(
     x_6: tl.tensor,
     x_7: tl.tensor,
     dy: tl.tensor,
+    partials: tl.tensor,
     epilogue: Epilogue,
     y_sizes: tl.tuple,
     box_counts: tl.tuple,
     before: tl.tuple,
     counts: tl.tuple,
+    share: tl.tuple,
     axes: tl.tuple,
     SOURCES: tl.constexpr,
     BOX: tl.constexpr,
@@ -69,6 +76,7 @@ def conv_wgrad_tma(
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     TAPS: tl.constexpr,
+    TAIL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -80,9 +88,18 @@ def conv_wgrad_tma(
     The taps share each box of dy, which keeps a layer with few channels from waiting on loads. x comes by TMA and dy
     by pointers, as a plain matrix. A box of dy would need a reshape, Triton takes a reshaped left operand through
     registers, and ptxas then overwrites those while a matmul still reads them (triton-lang/triton#9433).
+
+    With a TAIL of (whole, split) tiles of taps, only the latter are split, and only they go to `partials`. Those are
+    the filter's first taps. The grid's second axis then counts the whole tiles of taps, and after them the shares.
     """
     RANK: tl.constexpr = len(axes)
     _, group, row_tile, column_tile, tap_tile = unravel_static(tl.program_id(0), PROGRAMS)
+    limits, split = decode_sizes(counts, tl.int32), tl.program_id(1)  # (steps, boxes along each spatial axis...)
+    steps = limits[0]
+    if TAIL is not None:
+        slot = tl.program_id(1) - TAIL[0]
+        tap_tile, split = tl.where(slot < 0, tl.program_id(1) + TAIL[1], slot % TAIL[1]), tl.maximum(slot, 0) // TAIL[1]
+        steps = tl.where(slot < 0, steps, decode_sizes(share, tl.int32)[0])
     first_filter, first_channel = row_tile * BLOCK_M, column_tile * BLOCK_N
     padding = decode_sizes(before, tl.int32)
     taps, sources, shifts, accs = (), (), (), ()
@@ -101,14 +118,14 @@ def conv_wgrad_tma(
     in_group = ((row < PITCHES[1]) | (PITCHES[1] % BLOCK_M == 0))[None, :]
 
     # The last split may run past the last image, where boxes are all zeros.
-    limits = decode_sizes(counts, tl.int32)  # (steps, boxes along each spatial axis...)
-    box = unravel(tl.program_id(1) * limits[0], box_counts)
-    tl.assume(limits[0] > 0)  # a loop that might not run makes ptxas serialise the matmuls
-    for _ in range(limits[0]):
+    box = unravel(split * steps, box_counts)
+    tl.assume(steps > 0)  # a loop that might not run makes ptxas serialise the matmuls
+    for _ in range(steps):
         corner, inside = (), in_group
         for a in tl.static_range(RANK + 1):
             corner += (box[a] * BOX[a],)
-            inside &= (within[a] < sizes[a] - corner[a])[:, None]
+            if a == 0 or BOX[a] > 1:  # an edge of one pixel never hangs over
+                inside &= (within[a] < sizes[a] - corner[a])[:, None]
         grads = tl.load(dy + _pixel_number(corner, sizes, INDEX) * DY_PIXEL + offsets, inside, other=0).T
         summed = ()
         for t in tl.static_range(TAPS):
@@ -121,7 +138,11 @@ def conv_wgrad_tma(
 
     for t in tl.static_range(TAPS):
         at = TileIndex((group * FILTERS + row,), row < FILTERS, taps[t] + (column,), column < CHANNELS)
-        apply_epilogue(accs[t], 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
+        if TAIL is None or slot < 0:
+            apply_epilogue(accs[t], 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
+        else:
+            first = partials + ((slot * TAPS + t) * (PROGRAMS[0] * FILTERS) + at.rows[0])[:, None] * CHANNELS
+            tl.store(first + column[None, :], accs[t] * alpha.to(tl.float32), at.row_mask[:, None] & at.column_mask)
 
 
 def _tiles(conv: ConvProblem) -> list[GemmTile]:
@@ -156,6 +177,30 @@ def _programs(conv: ConvProblem, tile: GemmTile) -> tuple[int, ...]:
     return conv.groups, ceil_div(conv.filters, tile.m), ceil_div(conv.channels, tile.n), conv.taps // tile.dots
 
 
+def with_tails(conv: ConvProblem, configs: list[GemmConfig]) -> Iterator[GemmConfig]:
+    """Where a few tiles would make a wave of their own, the GPU shares out the steps of those alone, as in stream-K."""
+    slots = conv.arithmetic.target.multiprocessors
+    for config in configs:
+        per_tap = math.prod(_programs(conv, config.tile)[:-1])
+        whole = min(config.tiles // slots * slots // per_tap * per_tap, config.tiles - per_tap)
+        splits = 2 if conv.arithmetic.as_large else min(slots // (config.tiles - whole), int(config.steps) // 4)
+        if whole and splits > 1 and not config.must_split:
+            yield config._replace(whole=whole, splits=splits, may_split=False)
+
+
+def plan_with_tail(conv: ConvProblem, config: GemmConfig, output: Output) -> GemmPlan:
+    """The reduction sees dw as (filters, taps, channels), and only as far as the taps that are split."""
+    (filters, *kernel, channels), (filter_stride, *strides, channel_stride) = output.y.shape, output.y.strides
+    taps = conv.taps * (config.tiles - config.whole) // config.tiles
+    tap_stride = merge_axes(kernel, strides)[1][0][-1]
+    tail = output.y._replace(shape=(filters, taps, channels), strides=(filter_stride, tap_stride, channel_stride))
+    partials = contiguous((config.splits, taps, filters, channels), torch.float32)
+    reduction, _ = plan_split_k_reduction(conv.arithmetic.target, Output(tail), Terms(moved(partials, 1, 2)))
+    main = plan(conv, config, output)
+    both = dataclasses.replace(main.plan, bytes=main.plan.bytes - tail.bytes + partials.bytes)
+    return GemmPlan(main._replace(plan=both, has_tail=True), staging=partials, reduction=reduction)
+
+
 def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     tile, box, axes = config.tile, config.box or (), conv.axes()
     pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
@@ -165,27 +210,36 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     reach = math.prod(size + edge for size, edge in zip(y_shape, (*box, tile.m), strict=True))
     reach += config.splits * box[0] * math.prod(y_shape[1:])
     x = tma.source_descriptors(ImplicitGemm.of(conv, dgrad=False), (*box, tile.n))
+    programs, grid, tail = _programs(conv, tile), (config.tiles, config.splits), None
+    if config.whole:
+        per_tap = math.prod(programs[:-1])
+        tail = config.whole // per_tap, (config.tiles - config.whole) // per_tap
+        programs, grid = (*programs[:-1], 1), (per_tap, tail[0] + tail[1] * config.splits)
     arguments = {
+        **({} if tail else {"partials": None}),
         "epilogue": output.epilogue(1),
         "y_sizes": encode_sizes(y_shape[:-1]),
         "box_counts": encode_divisors(counts),
         "before": encode_sizes(conv.before),
-        "counts": encode_sizes((steps, *counts)),
+        "counts": encode_sizes((int(config.steps) if tail else steps, *counts)),
+        "share": encode_sizes([steps]),
         "axes": constants(axes),
         "SOURCES": tma.descriptor_count(axes),
         "BOX": box,
-        "PROGRAMS": _programs(conv, tile),
+        "PROGRAMS": programs,
         "KERNEL": conv.kernel,
         "PITCHES": pitches,
         "DY_PIXEL": conv.y_pixel,
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "TAPS": tile.dots,
+        "TAIL": tail,
         "INDEX": index_type(output.reach, reach),
         **config.arguments(conv.arithmetic),
     }
-    issued = config._replace(steps=steps * config.splits).issued_flops
-    variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1)
-    grid, traffic = (config.tiles, config.splits), conv.x_bytes + conv.y_bytes + output.bytes
+    split = config._replace(tiles=config.tiles - config.whole, steps=steps * config.splits)
+    issued = config._replace(tiles=config.whole).issued_flops + split.issued_flops
+    variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1) + ", with a tail" * bool(tail)
+    traffic = conv.x_bytes + conv.y_bytes + output.bytes
     main = Plan(conv_wgrad_tma, grid, arguments, traffic, conv.flops, issued, variant)
     return MainLaunch(main, descriptors=(x, ()))

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from tritonops.kernels.common.activations import activate, times_derivative
-from tritonops.kernels.common.indexing import decode_strides, offset_of
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, encode_sizes, offset_of
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.relu_mask import load_relu_mask
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import broadcast, tile_reach
-from tritonops.kernels.common.welford import store_welford, tile_welford
+from tritonops.kernels.common.welford import merge_two, store_welford, tile_welford
 from tritonops.kernels.norm.batch.columns import column_terms, encode_steps, load_stats
 from tritonops.runtime import Spec
 
@@ -57,12 +58,26 @@ class Epilogue(NamedTuple):
     residual: Layout
     bias_stride: int
     norm_steps: Any
+    channels: tuple[int, ...]  # encoded
     # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
     DACT: Any
-    CHANNELS: Any  # read only for statistics, for sums, and with several PIXELS
+    MASK_RUN: Any  # how many bytes of a `relu_mask` one load may take
     PIXELS: Any
     ACTIVATION: Any
+    BY_TMA: Any  # whether y is a pair, of a descriptor and the corner of the tile's box
+
+
+class _ChannelTerms(NamedTuple):
+    """A vector for each, with zeros for those that the epilogue has no use for. The next four are the norm's."""
+
+    bias: tl.tensor
+    mean: tl.tensor
+    factor: tl.tensor
+    shift: tl.tensor
+    rstd: tl.tensor
+    shortcut_mean: tl.tensor
+    shortcut_rstd: tl.tensor
 
 
 class Output(NamedTuple):
@@ -79,6 +94,7 @@ class Output(NamedTuple):
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
+    by_image: bool = False  # each image gets statistics of its own, so no program should sum tiles of several
 
     @property
     def reach(self) -> int:
@@ -109,7 +125,7 @@ class Output(NamedTuple):
     def viewed(self, view: Callable[[Spec], Spec]) -> Output:
         return self._replace(y=view(self.y), residual=self.residual and view(self.residual))
 
-    def epilogue(self, row_axes: int, run: int = 1) -> Epilogue:
+    def epilogue(self, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
         """For a kernel that numbers its rows by the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
 
         def layout(spec: Spec) -> Layout:
@@ -119,9 +135,10 @@ class Output(NamedTuple):
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        channels = self.y.shape[-1] // self.pixels if self.reduces or self.pixels > 1 else 0
-        fixed = eps, self.dact_reads is not None, channels, self.pixels, self.activation
-        return Epilogue(*layouts, bias_stride, steps, *map(tl.constexpr, fixed))
+        channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0
+        mask_run = 4 if has_mask and channels % 32 == 0 else 1
+        fixed = eps, self.dact_reads is not None, mask_run, self.pixels, self.activation, by_tma
+        return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), *map(tl.constexpr, fixed))
 
 
 @triton.jit
@@ -137,65 +154,100 @@ def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _norm_terms(norm: tl.tuple, epilogue: Epilogue, channel: Block, DTYPE: tl.constexpr) -> tl.tuple:
-    """The mean, factor and shift of each column, as rows; and its 1 / sqrt(var + eps)."""
-    mean, var = load_stats(norm, epilogue.norm_steps, channel, 1, DTYPE)
-    eps = tl.full((), epilogue.EPS, DTYPE)
-    gamma, shift, rstd = column_terms(norm, epilogue.norm_steps, channel, var, eps, None, False)
-    return mean[None, :], (gamma * rstd)[None, :], shift[None, :], rstd
+def channel_of(column: tl.tensor, mask: tl.tensor, epilogue: Epilogue) -> Block:
+    if epilogue.PIXELS > 1:
+        column %= decode_sizes(epilogue.channels, tl.int32)[0]
+    return Block(column, mask, (column,))
+
+
+@triton.jit
+def channel_terms(
+    channel: Block, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
+) -> _ChannelTerms:
+    """What is the same for all rows, so that a program with many tiles loads it once."""
+    bias, mean, factor, shift, rstd, shortcut_mean, shortcut_rstd = (tl.zeros(channel.ids.shape, DTYPE),) * 7
+    if extras.bias is not None:
+        bias = tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(DTYPE)
+    if epilogue.EPS is not None:
+        eps = tl.full((), epilogue.EPS, DTYPE)
+        mean, var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, DTYPE)
+        gamma, shift, rstd = column_terms(extras.norm, epilogue.norm_steps, channel, var, eps, None, False)
+        factor = gamma * rstd
+        if epilogue.DACT and extras.dact.shortcut is not None:
+            stats = extras.dact.shortcut_stats + channel.ids
+            shortcut_mean = tl.load(stats, channel.mask, 0)
+            var = tl.load(stats + decode_sizes(epilogue.channels, tl.int32)[0], channel.mask, 1)
+            shortcut_rstd = 1 / tl.sqrt(var + eps)
+    return _ChannelTerms(bias, mean, factor, shift, rstd, shortcut_mean, shortcut_rstd)
+
+
+@triton.jit
+def _rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The empty assembly pins 16-bit results as pairs. Without it they are rounded one by one, in a slow unit, or
+    only after Triton has moved them through shared memory at twice the size.
+    """
+    values = values.to(DTYPE)
+    if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and is_cuda():
+        values = tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, False, 2)
+    return values
 
 
 @triton.jit
 def _forward_epilogue(
     z: tl.tensor,
-    tile: tl.tensor,
     at: TileIndex,
-    channel: Block,
+    terms: _ChannelTerms,
     y: tl.tensor,
     extras: Extras,
     scalars: tl.tuple,
     epilogue: Epilogue,
     INDEX: tl.constexpr,
-) -> None:
+) -> tl.tuple:
+    """Returns the Welford statistics of y as it is stored, after rounding."""
     alpha, beta, slope = scalars
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
     if extras.bias is not None:
-        z += tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(z.dtype)[None, :]
+        z += terms.bias[None, :]
     if epilogue.EPS is not None:
-        mean, factor, shift, _ = _norm_terms(extras.norm, epilogue, channel, z.dtype)
-        z = z * factor + (shift - mean * factor)
+        z = z * terms.factor[None, :] + (terms.shift - terms.mean * terms.factor)[None, :]
     if extras.residual is not None:
         residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
     # Both are rounded before either is stored, which halves the registers that wait.
-    argument, result = z.to(y.dtype.element_ty), activate(z, slope, epilogue.ACTIVATION).to(y.dtype.element_ty)
-    store_tile(y, epilogue.y, result, at, INDEX)
+    STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
+    if extras.preactivation is not None:
+        argument = _rounded(z, STORED)
+    result = _rounded(activate(z, slope, epilogue.ACTIVATION), STORED)
+    if epilogue.BY_TMA:
+        y[0].store(y[1], result.reshape(y[0].block_shape))
+    else:
+        store_tile(y, epilogue.y, result, at, INDEX)
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
-    if extras.welford is not None:  # of y as it is stored, after rounding
-        welford = tile_welford(result.to(z.dtype), at.row_mask)
-        store_welford(extras.welford, tile, welford, channel.ids, channel.mask, epilogue.CHANNELS)
+    sums = no_sums(terms, epilogue)
+    if extras.welford is not None:
+        sums = tile_welford(result.to(z.dtype), at.row_mask)
+    return sums
 
 
 @triton.jit
 def _dact_epilogue(
     grad: tl.tensor,
-    tile: tl.tensor,
     at: TileIndex,
-    channel: Block,
+    terms: _ChannelTerms,
     y: tl.tensor,
     extras: Extras,
     slope: tl.tensor,
     epilogue: Epilogue,
     INDEX: tl.constexpr,
-) -> None:
-    """Store the gradient times the activation's derivative, and this tile's part of the sums that a norm or bias needs.
+) -> tl.tuple:
+    """Store the gradient times the activation's derivative. Returns the three sums of `Dact`, but for their rstd.
 
     It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
     """
     STORED: tl.constexpr = y.dtype.element_ty
-    WIDE: tl.constexpr = tl.float64 if STORED.is_fp64() else tl.float32
+    WIDE: tl.constexpr = terms.mean.dtype
     dact = extras.dact
     grad = grad.to(STORED)
     if extras.residual is not None:
@@ -203,27 +255,80 @@ def _dact_epilogue(
     if dact.saved is not None:
         if dact.saved.dtype.element_ty == tl.uint8:
             rows = offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX))
-            grad = tl.where(load_relu_mask(dact.saved, rows, at.row_mask, at.columns[0], at.column_mask), grad, 0)
+            passes = load_relu_mask(dact.saved, rows, at.row_mask, at.columns[0], at.column_mask, epilogue.MASK_RUN)
+            grad = tl.where(passes, grad, 0)
         else:
             saved = load_tile(dact.saved, epilogue.y, at, INDEX)
             grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
     if dact.unnormalized is not None:
-        mean, factor, shift, rstd = _norm_terms(extras.norm, epilogue, channel, WIDE)
-        centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - mean
+        centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
         if dact.saved is None:
-            grad = times_derivative(grad.to(WIDE), centered * factor + shift, slope, epilogue.ACTIVATION).to(STORED)
+            z = centered * terms.factor[None, :] + terms.shift[None, :]
+            grad = times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION).to(STORED)
     store_tile(y, epilogue.y, grad, at, INDEX)
+    bias_sum, scale_sum, shortcut_sum = no_sums(terms, epilogue)
     if dact.bias_sums is not None:
-        terms = tl.where(at.row_mask[:, None], grad, 0).to(WIDE)
-        part = tl.cast(tile, tl.int64) * epilogue.CHANNELS + channel.ids
+        g = tl.where(at.row_mask[:, None], grad, 0).to(WIDE)
         if dact.scale_sums is not None:
-            tl.store(dact.scale_sums + part, tl.sum(terms * centered, 0) * rstd, channel.mask)
-        tl.store(dact.bias_sums + part, tl.sum(terms, 0), channel.mask)
+            scale_sum = tl.sum(g * centered, 0)
+        bias_sum = tl.sum(g, 0)
         if dact.shortcut is not None:
-            stats = dact.shortcut_stats + channel.ids
-            centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - tl.load(stats, channel.mask, 0)[None, :]
-            rstd = 1 / tl.sqrt(tl.load(stats + epilogue.CHANNELS, channel.mask, 1) + tl.full((), epilogue.EPS, WIDE))
-            tl.store(dact.shortcut_sums + part, tl.sum(terms * centered, 0) * rstd, channel.mask)
+            shortcut_sum = tl.sum(
+                g * (load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]), 0
+            )
+    return bias_sum, scale_sum, shortcut_sum
+
+
+@triton.jit
+def finish_tile(
+    acc: tl.tensor,
+    at: TileIndex,
+    terms: _ChannelTerms,
+    y: tl.tensor,
+    extras: Extras,
+    scalars: tl.tuple,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """Apply the epilogue to a [rows, columns] tile of the accumulator and store it. Returns its sums over the rows.
+
+    Axis 1 of every GEMM's grid is the split-K index, which `at.rows` leaves out.
+    """
+    at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
+    if epilogue.DACT:
+        sums = _dact_epilogue(acc, at, terms, y, extras, scalars[2], epilogue, INDEX)
+    else:
+        sums = _forward_epilogue(acc, at, terms, y, extras, scalars, epilogue, INDEX)
+    return sums
+
+
+@triton.jit
+def no_sums(terms: _ChannelTerms, epilogue: Epilogue) -> tl.tuple:
+    zeros = tl.zeros_like(terms.mean)
+    return zeros if epilogue.DACT else tl.zeros((), zeros.dtype), zeros, zeros
+
+
+@triton.jit
+def merge_sums(left: tl.tuple, right: tl.tuple, epilogue: Epilogue) -> tl.tuple:
+    return (left[0] + right[0], left[1] + right[1], left[2] + right[2]) if epilogue.DACT else merge_two(left, right)
+
+
+@triton.jit
+def store_part(
+    sums: tl.tuple, part: tl.tensor, channel: Block, terms: _ChannelTerms, extras: Extras, epilogue: Epilogue
+) -> None:
+    """Store the sums of some rows as one of the parts that a later launch merges."""
+    channels = decode_sizes(epilogue.channels, tl.int32)[0]
+    if epilogue.DACT:
+        dact, offsets = extras.dact, tl.cast(part, tl.int64) * channels + channel.ids
+        if dact.bias_sums is not None:
+            tl.store(dact.bias_sums + offsets, sums[0], channel.mask)
+        if dact.scale_sums is not None:
+            tl.store(dact.scale_sums + offsets, sums[1] * terms.rstd, channel.mask)
+        if dact.shortcut_sums is not None:
+            tl.store(dact.shortcut_sums + offsets, sums[2] * terms.shortcut_rstd, channel.mask)
+    elif extras.welford is not None:
+        store_welford(extras.welford, part, sums, channel.ids, channel.mask, channels)
 
 
 @triton.jit
@@ -237,17 +342,11 @@ def apply_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """Apply the epilogue to a [rows, columns] tile of the accumulator and store it.
-
-    The last coordinate of a column is its channel. `tile` numbers the tiles of rows, for statistics and sums. Axis 1 of
-    every GEMM's grid is the split-K index, which `at.rows` leaves out.
-    """
-    at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
+    """All of the above for one tile. The last coordinate of a column is its channel, and `tile` numbers the parts."""
     column = at.columns[len(at.columns) - 1]
+    channel = channel_of(column, at.column_mask, epilogue)
     if epilogue.PIXELS > 1:  # each of them counts as a tile of its own
-        tile, column = tile * epilogue.PIXELS + column // epilogue.CHANNELS, column % epilogue.CHANNELS
-    channel = Block(column, at.column_mask, (column,))
-    if epilogue.DACT:
-        _dact_epilogue(acc, tile, at, channel, y, extras, scalars[2], epilogue, INDEX)
-    else:
-        _forward_epilogue(acc, tile, at, channel, y, extras, scalars, epilogue, INDEX)
+        tile = tile * epilogue.PIXELS + column // decode_sizes(epilogue.channels, tl.int32)[0]
+    DTYPE: tl.constexpr = tl.float32 if acc.dtype.primitive_bitwidth < 32 else acc.dtype  # a slice comes rounded
+    terms = channel_terms(channel, extras, epilogue, DTYPE, INDEX)
+    store_part(finish_tile(acc, at, terms, y, extras, scalars, epilogue, INDEX), tile, channel, terms, extras, epilogue)

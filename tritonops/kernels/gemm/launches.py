@@ -78,6 +78,11 @@ class MainLaunch(NamedTuple):
     descriptors: tuple[tuple[TmaDescriptor | None, ...], tuple[TmaDescriptor | None, ...]] = ((), ())
     by_image: bool = False  # whether each of those tiles lies within one image, and they come image by image
     sums_dy: bool = False  # whether this wgrad can also write each split's part of the bias's gradient
+    result: TmaDescriptor | None = None  # if it stores by TMA
+    has_tail: bool = False  # whether it writes most of the result itself, and takes the staging as a last operand
+
+    def written(self, y: Tensor) -> Tensor | TensorDescriptor:
+        return self.result.over(y) if self.result else y
 
 
 class GemmPlan(NamedTuple):
@@ -87,6 +92,7 @@ class GemmPlan(NamedTuple):
     repacks: tuple[Repack | None, Repack | None] = (None, None)
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
     reduction: Plan | None = None  # adds up the splits in `staging`, and applies the epilogue
+    swaps: bool = False  # whether the caller's two operands change places first
 
     def doing(self, flops: int, config: GemmConfig) -> GemmPlan:
         """Note the caller's work, which is all that is useful of a rewritten problem's, and the estimated time."""
@@ -112,7 +118,8 @@ class GemmPlan(NamedTuple):
         `dy_sums` is a last operand, for a plan that has `main.sums_dy`.
         """
         operands: list[Any] = []
-        for tensor, repack, descriptors in zip((left, right), self.repacks, self.main.descriptors, strict=True):
+        given = (right, left) if self.swaps else (left, right)
+        for tensor, repack, descriptors in zip(given, self.repacks, self.main.descriptors, strict=True):
             if repack:
                 packed = scratch(tensor, (repack.size,), repack.dtype)
                 launch(repack.plan, packed, tensor)
@@ -124,11 +131,12 @@ class GemmPlan(NamedTuple):
             extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, channels), stats.dtype))
         if self.staging and self.reduction:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
+            written, tail = (y, [partials]) if self.main.has_tail else (self.main.written(partials), [])
             # alpha comes first, because float16 scratch might not hold the sum without it.
-            launch(self.main.plan, partials, NO_EXTRAS, alpha, 1.0, 0.0, *operands)
+            launch(self.main.plan, written, NO_EXTRAS, alpha, 1.0, 0.0, *operands, *tail)
             launch(self.reduction, y, extras, 1.0, beta, slope, partials)
         else:
-            launch(self.main.plan, y, extras, alpha, beta, slope, *operands)
+            launch(self.main.plan, self.main.written(y), extras, alpha, beta, slope, *operands)
         if stats is not None:
             merge_welford(target, extras.welford, stats, *((group, len(y)) if group else ()))
 

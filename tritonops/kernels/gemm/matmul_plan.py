@@ -12,7 +12,7 @@ import triton.language as tl
 from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, round_up
 from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, encode_strides, index_type
 from tritonops.kernels.common.views import contiguous, moved, narrowed, tile_reach
-from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm import streaming, tiling
 from tritonops.kernels.gemm.epilogue import Extras, Output
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack, TmaDescriptor, plan_gemm
 from tritonops.kernels.gemm.matmul import matmul_kernel
@@ -95,6 +95,13 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
     return form, TmaDescriptor([batch, *shape], [batch_stride, *strides], [1, *block])
 
 
+def _can_stream(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> bool:
+    """Only on Hopper do the tensor cores read b from shared memory and leave the result in registers."""
+    by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, output.y, output.residual or a))
+    suits = arithmetic.target.capability == 90 and arithmetic.itemsize == 2 and output.y.shape[0] == 1
+    return suits and by_rows and _loads_wide(b) and not (output.only_stores or output.by_image)
+
+
 def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool = False) -> GemmPlan:
     """A wgrad's loop does not round to TF32: its bias reaches no further layer."""
     target, (a, b, output) = arithmetic.target, problem
@@ -122,7 +129,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
         block_k = tiling.block_k_for(arithmetic, k)
         tiles = tiling.fitting(arithmetic, (GemmTile(m, n, block_k, warps) for m, n, warps in _TMA_TILES))
         if not output.only_stores and k <= _SHORT_REDUCTION * tiles[0].k:
-            # Such an epilogue is most of the work and cannot be persistent, so a second program must hide it.
+            # Such an epilogue is most of the work, and here only a second program can hide it.
             tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
             tiles = [tile for tile in tiles if tile.m <= 128]
@@ -131,9 +138,13 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
     configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
+    if tma and _can_stream(arithmetic, a, b, output):
+        configs += streaming.configs(arithmetic, k, output)
     traffic = a.bytes + b.bytes + output.bytes
     config = tiling.choose(arithmetic, configs, Work(traffic, output.y.numel))
     plan_main = functools.partial(_plan_main, arithmetic, a, b, config, in_loop)
+    if config.streams:
+        plan_main = functools.partial(streaming.plan, arithmetic, a, b, config)
     return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1])).doing(2 * work, config)
 
 

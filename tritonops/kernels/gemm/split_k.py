@@ -67,12 +67,13 @@ def split_k_reduce_kernel(
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
     INDEX: tl.constexpr,
+    first_program: tl.tuple,
 ) -> None:
     """One [BLOCK_M, BLOCK_N] tile of y. It loads TERMS partial sums at a time, so that a small y keeps memory busy."""
     wait_for_predecessor(PDL)
     partial_width, width = decode_strides(widths, INDEX)
     term_count, row_count = decode_sizes(counts, INDEX)
-    row_tile, column_tile = unravel(tl.program_id(0), column_tiles)
+    row_tile, column_tile = unravel(tl.program_id(0) - decode_sizes(first_program, tl.int32)[0], column_tiles)
     row_tile, column = row_tile.to(INDEX), column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     lane = tl.arange(0, TERMS * BLOCK_M)
     row = row_tile * BLOCK_M + lane % BLOCK_M
@@ -118,6 +119,8 @@ def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tup
         "BLOCK_M": rows,
         "BLOCK_N": columns,
         "INDEX": index_type(output.reach, partials.span + terms * partials.strides[0]),
+        "first_program": encode_sizes([0]),
+        "num_warps": 8,  # as the sum has that it may be paired with
         **dependent_launch(target),
     }
     row_tiles = ceil_div(row_count, rows)

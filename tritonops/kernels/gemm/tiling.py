@@ -98,10 +98,18 @@ class GemmConfig(NamedTuple):
     steps: float  # of one tile's reduction, on average
     box: Ints | None = None  # None for pointers; else TMA, with a box of these many pixels on each axis
     splits: int = 1
+    whole: int = 0  # tiles that are not split, even if the others are
+    load_instructions: float = 13  # of a loop by pointers, for each 16 bytes
     scatter: float = 1  # the bytes of the sectors that its stores touch, over those of one tile
     may_split: bool = True
     must_split: bool = False
+    programs: int = 0  # if given, so many persistent programs share out the tiles
     cycles: float = 0  # estimated
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is for `streaming.py`, whose programs load their right operand only once."""
+        return self.programs > 0 and self.box is None
 
     @property
     def issued_flops(self) -> int:
@@ -145,6 +153,10 @@ def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
     elif target.capability not in (90, 100) and config.box is None:
         stages = max(buffers, 3)  # these tensor cores read registers, which hold one of the stages
     return stages, max(min(room // buffers, wanted), 1)
+
+
+def _together(arithmetic: Arithmetic, config: GemmConfig) -> int:
+    return ceil_div(config.programs, arithmetic.target.multiprocessors) or occupancy(arithmetic, config)[1]
 
 
 def fitting(arithmetic: Arithmetic, tiles: Iterable[GemmTile]) -> list[GemmTile]:
@@ -217,7 +229,7 @@ picker: ContextVar[Callable[[list[GemmConfig]], GemmConfig]] = ContextVar("picke
 def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> GemmConfig:
     """Rank by estimated time alone. Of two that tie, such as two single waves, the one that does less comes first."""
     candidates = [
-        split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, occupancy(arithmetic, split)[1]))
+        split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, _together(arithmetic, split)))
         for config in configs
         for split in with_splits(arithmetic, config, work.results)
     ]

@@ -29,6 +29,7 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 _TENSOR_CORE_MULTIPLY_ADDS = {80: 1024, 90: 2048, 100: 2048}  # of 16-bit values, by compute capability; else 512
+_SCHEDULERS = 4
 
 
 def _overlapped(first: float, second: float) -> float:
@@ -40,28 +41,37 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     tile, rate = config.tile, RATES.plain_multiply_adds
     if arithmetic.on_tensor_cores:
         rate = _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
-    loaded = tile.loaded * arithmetic.itemsize
+    loaded = (tile.m * tile.k if config.streams else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
     read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize
     multiply = max(tile.area * tile.k / rate, (loaded + read) / RATES.shared_bytes)
-    # Pointers cost about 13 instructions for each 16 bytes, on four schedulers.
-    issue = 0 if config.box is not None else (50 * tile.warps + 13 * loaded / 512) / 4
+    issue = 0 if config.box is not None else (50 * tile.warps + config.load_instructions * loaded / 512) / _SCHEDULERS
     return max(_overlapped(multiply, loaded / RATES.l2_bytes), issue) + RATES.exposed * issue
 
 
 def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together: int) -> float:
     """Waves of programs, of which `together` share a multiprocessor, beside the traffic to memory."""
     multiprocessors = arithmetic.target.multiprocessors
-    stored = config.tile.area * (4 if config.splits > 1 else arithmetic.itemsize * config.scatter)
     step = max(step_cycles(arithmetic, config), RATES.step_latency / together)
-    program = -(-config.steps // config.splits) * step + stored / RATES.l2_bytes + RATES.program_latency / together
-    waves = ceil_div(config.tiles * config.splits, multiprocessors)
-    return _overlapped(waves * program, work.bytes / (RATES.dram_bytes * multiprocessors))
+
+    def tile(splits: int) -> float:
+        stored = config.tile.area * (4 if splits > 1 else arithmetic.itemsize * config.scatter)
+        return -(-config.steps // splits) * step + stored / RATES.l2_bytes
+
+    def in_waves(tiles: int, splits: int) -> float:
+        return ceil_div(tiles * splits, multiprocessors) * (tile(splits) + RATES.program_latency / together)
+
+    if config.programs:  # the pipeline fills once, and in a streaming program only after its right operand has come
+        start = (1 + config.streams) * RATES.program_latency
+        busy = start + ceil_div(config.tiles, config.programs) * together * tile(1)
+    else:
+        busy = in_waves(config.whole, 1) + in_waves(config.tiles - config.whole, config.splits)
+    return _overlapped(busy, work.bytes / (RATES.dram_bytes * multiprocessors))
 
 
 def split_k_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
     """The launch that adds the partial sums, of which about half are still in L2, and writes the result."""
-    traffic = (4 * config.splits / 2 + arithmetic.itemsize) * work.results
+    traffic = (4 * config.splits / 2 + arithmetic.itemsize) * work.results * (1 - config.whole / (config.tiles or 1))
     streaming = traffic / (RATES.dram_bytes * arithmetic.target.multiprocessors)
     return (config.splits > 1) * (RATES.launch_latency + streaming)
 

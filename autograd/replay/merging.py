@@ -1,0 +1,79 @@
+"""Fewer launches on a tape: small ones that do not depend on each other share one."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch._ops import OpOverload
+
+from tritonops.kernels.gemm import paired
+from tritonops.runtime import Plan, launch
+from tritonops.runtime.tape import Buffer, Step, Tape
+
+_MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of whose results must be in memory at once
+
+
+def may_merge(plan: Plan, operands: tuple[Any, ...]) -> bool:
+    """If so, another kernel than its own may run it."""
+    return bool(plan.merging) or paired.is_reduction(plan, operands) or paired.is_sum(plan)
+
+
+def merge_launches(tape: Tape) -> Tape:
+    return _pair_follow_ups(_merge_copies(tape))
+
+
+def _last_users(tape: Tape) -> dict[Buffer, Step]:
+    """Among launches and ops. The other steps only serve a count, which runs no kernel."""
+    steps = (step for step in tape.steps if step.function is launch or isinstance(step.function, OpOverload))
+    return {view.buffer: step for step in steps for view in step.views}
+
+
+def _bound(plan: Plan, *operands: Any) -> Step:
+    return Step(launch, (dataclasses.replace(plan, is_bound=True), *operands), {})
+
+
+def _merge_copies(tape: Tape) -> Tape:
+    """Copies of inputs move up to the first of their kind, and copies that are only returned move down to the last.
+
+    The operands of a copy are its destination, a tuple of that, and a tuple of its source.
+    """
+    inputs, last_users = set(tape.inputs), _last_users(tape)
+    groups: dict[int, list[Step]] = {}  # by the place that each will run at
+    open_groups: dict[Any, int] = {}
+    for place, step in enumerate(tape.steps):
+        merging = step.function is launch and step.args[0].merging
+        is_early = bool(merging) and step.args[3][0].buffer in inputs
+        if merging and (is_early or last_users[step.args[1].buffer] is step):
+            earlier = open_groups.get((merging[0], is_early), -1)
+            group = groups.get(earlier, [])
+            if 0 < len(group) < _MOST_MERGED and sum(each.args[0].bytes for each in group) < _MOST_MERGED_BYTES:
+                place = earlier if is_early else place
+                groups[place] = [*groups.pop(earlier), step]
+            open_groups[merging[0], is_early] = place
+        groups.setdefault(place, [step])
+    return tape._replace(steps=[_merged(groups[place]) for place in sorted(groups)])
+
+
+def _merged(copies: list[Step]) -> Step:
+    if len(copies) == 1:
+        return copies[0]
+    return _bound(*copies[0].args[0].merging[0].merge([step.args for step in copies]))
+
+
+def _pair_follow_ups(tape: Tape) -> Tape:
+    """A split-K reduction whose result is only returned moves down to the next sum of parts.
+
+    It stays where it is if another such reduction comes first, so only one layer's partial sums wait in memory.
+    """
+    last_users, steps, waiting = _last_users(tape), list[Step](), dict[Any, Step]()  # by device
+    for step in tape.steps:
+        if step.function is launch:
+            plan, buffer = step.args[0], step.views[0].buffer
+            if paired.is_reduction(plan, step.args[1:]) and buffer.is_allocated and last_users[buffer] is step:
+                waiting[buffer.device] = step
+            elif paired.is_sum(plan) and (reduction := waiting.pop(buffer.device, None)):
+                steps = [each for each in steps if each is not reduction]
+                step = _bound(paired.plan_pair(reduction.args[0], plan), *reduction.args[1:], *step.args[1:])
+        steps.append(step)
+    return tape._replace(steps=steps)

@@ -1,0 +1,62 @@
+"""Two follow-up launches as one: the reduction of a split wgrad, and the next sum of a norm's or a bias's parts.
+
+Each keeps only some of the GPU busy, for a few microseconds. Both run their own code, so their results keep their bits.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
+from tritonops.kernels.common.partial_sums import partial_sums_kernel
+from tritonops.kernels.gemm.epilogue import Extras
+from tritonops.kernels.gemm.split_k import split_k_reduce_kernel
+from tritonops.runtime import Plan
+
+
+@triton.jit
+def paired_sums_kernel(
+    y: tl.tensor,
+    extras: Extras,
+    alpha: tl.float64,
+    beta: tl.float64,
+    slope: tl.float64,
+    splits: tl.tensor,
+    partials: tl.tensor,
+    apart: tl.tuple,
+    zeros: tl.tensor,
+    of_reduction: tl.tuple,
+    of_sum: tl.tuple,
+    first_program: tl.tuple,
+) -> None:
+    """The sum gets the first programs, since the next launch waits for it and it has only a few."""
+    if tl.program_id(0) < decode_sizes(first_program, tl.int32)[0]:
+        partial_sums_kernel(partials, apart, zeros, *of_sum)
+    else:
+        split_k_reduce_kernel(y, extras, alpha, beta, slope, splits, *of_reduction, first_program)
+
+
+def is_reduction(plan: Plan, operands: tuple[Any, ...]) -> bool:
+    """Whether it is a split-K reduction that writes its first operand and nothing else."""
+    return plan.kernel is split_k_reduce_kernel and all(extra is None for extra in operands[1])
+
+
+def is_sum(plan: Plan) -> bool:
+    return plan.kernel is partial_sums_kernel and plan.grid[1:] <= (1,)
+
+
+def _arguments(plan: Plan) -> tuple[Any, ...]:
+    given = (each for each in plan.kernel.params if each.name in plan.arguments and each.name != "first_program")
+    return tuple((tl.constexpr if each.is_constexpr else lambda x: x)(plan.arguments[each.name]) for each in given)
+
+
+def plan_pair(reduction: Plan, sum: Plan) -> Plan:
+    """Its operands are the reduction's, and then the sum's."""
+    options = {name: value for name, value in sum.arguments.items() if name not in sum.kernel.arg_names}
+    arguments = {"of_reduction": _arguments(reduction), "of_sum": _arguments(sum)}
+    arguments |= {"first_program": encode_sizes(sum.grid[:1]), **options}
+    grid, traffic = (reduction.grid[0] + sum.grid[0],), reduction.bytes + sum.bytes
+    return Plan(paired_sums_kernel, grid, arguments, traffic, sum.flops, variant=f"{reduction.variant}; {sum.variant}")
