@@ -125,6 +125,7 @@ def _describe(row: Row, launches: list[Launch]) -> str:
     form = "direct" if "depthwise" in main.name else main.name.removesuffix("_kernel").rpartition("_")[2]
     tile = "×".join(str(arguments[name]) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "TAPS") if name in arguments)
     split = f" /{main.grid[1]}" if main.grid[1:] > (1,) else " P" * arguments.get("PERSISTENT", False)
+    split = " T" if arguments.get("TAIL") else split
     if main._plan.issued_flops:
         loop = f"{gates.issue_load(main).figure:.2f}, {gates.little_waste(main).figure:.2f}"
     else:

@@ -26,7 +26,7 @@ from tritonops.geometry import Ints
 from tritonops.kernels import conv
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.relu_mask import can_mask
-from tritonops.kernels.gemm.epilogue import Dact
+from tritonops.kernels.gemm.output import Dact
 from tritonops.kernels.norm.batch.columns import Parameters
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.kernels.norm.batch.with_shortcut import backward_with_shortcut

@@ -320,3 +320,21 @@ def test_the_first_step_compiles_its_kernels_together(monkeypatch):
         y.backward(torch.empty_like(y))
     assert sorted(plan.kernel.__name__ for plan, _ in batches[0]) == sorted(launch.name for launch in launches)
     torch.testing.assert_close(model.state_dict(), state)
+
+
+@pytest.mark.parametrize("way", ["paired", "its result is read"])
+def test_a_split_wgrads_reduction_joins_the_next_sum_of_parts_and_keeps_its_bits(way):
+    def forward(model, x):
+        weight = model.last.weight if way == "paired" else model.last.weight.sigmoid()
+        return F.conv2d(model.first(x), weight, padding=1)
+
+    model = prepared(Net(forward, first=conv_norm_relu(), last=conv(bias=False))).float()
+    x, grad = image(2, 4, 24, 24).float(), image(2, 4, 24, 24).float()
+    op_by_op, replayed = (tritonops.optimize(copy.deepcopy(model)) for _ in range(2))
+    with on_kernels() as separate, torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+        op_by_op(x).backward(grad)
+    with mock.patch("tritonops.fusion.staging._FEWEST_STAGES", 1), replaying("sm_90") as launches:
+        replayed(x).backward(grad)
+    pairs = sum(launch.name == "paired_sums_kernel" for launch in launches)
+    assert len(launches) == len(separate) - pairs and (pairs > 0 or way != "paired")
+    assert all(map(torch.equal, gradients(op_by_op)[0], gradients(replayed)[0]))

@@ -4,7 +4,7 @@ import torch
 
 import tritonops
 from tritonops.kernels import conv
-from tritonops.kernels.gemm.epilogue import Dact
+from tritonops.kernels.gemm.output import Dact
 from tritonops.runtime.targets import TARGETS
 
 FORMS = ["residual", "statistics", "inference", "dact", "dact with a skip", "dact with a skip and a mask"]

@@ -109,9 +109,10 @@ def no_race(launch: Launch) -> Verdict:
     if kernel.metadata.num_warps > 4:
         races += len(hazards.early_refills(code))
     # A matmul that stays in flight holds a buffer of its own. Triton once gave too few to a tile that feeds two dots.
-    buffers = re.findall(r"ttg.local_alloc.* : \(\) -> !ttg.memdesc<(\d+)(?:x\d+){2,}x\w*f", kernel.asm["ttgir"])
-    if re.search(r"warp_group_dot_wait.*pendings = [1-9]", kernel.asm["ttgir"]):
-        races += sum(int(count) < kernel.metadata.num_stages for count in buffers)
+    ir = kernel.asm["ttgir"]
+    if re.search(r"warp_group_dot_wait.*pendings = [1-9]", ir):
+        buffers = set(re.findall(r"ttg.memdesc_index (%\w+)\[.* : !ttg.memdesc<(\d+)(?:x\d+){2,}x\w*f", ir))
+        races += sum(int(count) < kernel.metadata.num_stages for _, count in buffers)
     return Verdict(races == 0, races, "races")
 
 

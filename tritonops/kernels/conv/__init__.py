@@ -15,9 +15,9 @@ from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import ConvProblem
-from tritonops.kernels.gemm.epilogue import Dact, Extras, Output
 from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
 from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.output import Dact, Extras, Output
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.kernels.norm.batch.columns import Parameters, strides_of

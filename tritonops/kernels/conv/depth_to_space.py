@@ -32,8 +32,8 @@ from tritonops.kernels.conv.packing import Packing, Rewritten
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.tma import MOST_DESCRIPTORS
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.kernels.gemm.time_model import RATES

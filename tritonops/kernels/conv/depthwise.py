@@ -18,8 +18,9 @@ from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of
 from tritonops.kernels.common.views import contiguous, moved, without_axis
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.register_blocking import RegisterBlocking, TapTable, block_pixel, load_columns, replaced
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.runtime import Plan, Spec
 
 

@@ -20,8 +20,9 @@ from tritonops.kernels.conv.register_blocking import (
     replaced,
     unpacked,
 )
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, plan_gemm
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES, zero_accumulator
 from tritonops.runtime import Plan, Spec
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.common.indexing import constants, encode_sizes
 from tritonops.kernels.conv.problem import Axis, ConvProblem
-from tritonops.kernels.gemm.epilogue import Output
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.tiling import GemmConfig
 from tritonops.runtime import Plan
 

@@ -20,8 +20,9 @@ from tritonops.kernels.common.indexing import (
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import GemmConfig, zero_accumulator
 

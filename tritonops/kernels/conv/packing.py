@@ -14,8 +14,8 @@ from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import ConvProblem
-from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack, Unpacking
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tiling import PARTIAL_SUM_BYTES
 from tritonops.kernels.gemm.time_model import RATES

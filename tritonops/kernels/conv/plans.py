@@ -6,8 +6,9 @@
     large, on a GPU with TMA      implicit_gemm_tma.py         wgrad_tma.py
     any other                     implicit_gemm_pointers.py    wgrad_pointers.py
 
-The last row is the textbook implicit GEMM, and the place to start reading. Each of the four files in the last two rows
-has its kernel, `configs` that lists the tiles which fit a problem, and `plan` that gives the kernel's arguments.
+The last row is the textbook implicit GEMM, and the place to start reading. Each kernel of the last two rows comes with
+`configs`, which lists the tiles that fit a problem, and `plan`, which gives its arguments. For TMA those two are in a
+file that ends in `_plan`. A 1×1 convolution with few channels and a long epilogue may go to gemm/streaming.py.
 
 Before an implicit GEMM, a `Packing` may restate the convolution as one that fills its tiles better, which is then
 called the dense one. For most convolutions the two are the same.
@@ -24,18 +25,18 @@ from tritonops.kernels.conv import (
     depthwise,
     depthwise_wgrad,
     implicit_gemm_pointers,
-    implicit_gemm_tma,
+    implicit_gemm_tma_plan,
     wgrad_pointers,
-    wgrad_tma,
+    wgrad_tma_plan,
 )
 from tritonops.kernels.conv.depth_to_space import DepthToSpace, PixelPairs
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.space_to_depth import SpaceToDepth
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
 from tritonops.kernels.gemm.matmul_plan import MatmulProblem, is_wide, plan_merged
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
 from tritonops.kernels.gemm.tiling import GemmConfig, Work
 from tritonops.runtime import Spec
@@ -82,13 +83,13 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     gemm, output = packing.gemm(dgrad), packing.output(output)
     rewritten = packing.result(output, gemm)  # if not None, the GEMM writes scratch that a second launch unpacks
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
-    configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma.configs(gemm, written)
+    configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma_plan.configs(gemm, written)
     config = _choose(packing.dense, *configs, Work(gemm.operand_bytes + written.bytes, written.y.numel))
     arithmetic, by_tma = conv.arithmetic, config.box is not None
     to_round = arithmetic.rounds and conv.is_large and not (by_tma and TMA_ROUNDS)  # which spares the main loop
     repacks = packing.activation(source, gemm.in_channels), packing.weight(weight, gemm, to_round)
     rounds = tuple(arithmetic.rounds and repack is None for repack in repacks)
-    plan_main = implicit_gemm_tma.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
+    plan_main = implicit_gemm_tma_plan.plan if by_tma else functools.partial(implicit_gemm_pointers.plan, rounds=rounds)
     plan = plan_gemm(
         arithmetic.target, functools.partial(plan_main, gemm, config), output, config.splits, repacks, rewritten
     )
@@ -116,12 +117,12 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     output, rewritten = packing.weight_gradient(output)
-    by_tma = wgrad_tma.configs(dense, narrow_stores=not rewritten and output.y.strides[-1] != 1)
-    by_tma += [] if rewritten else list(wgrad_tma.with_tails(dense, by_tma))
+    by_tma = wgrad_tma_plan.configs(dense, narrow_stores=not rewritten and output.y.strides[-1] != 1)
+    by_tma += [] if rewritten else list(wgrad_tma_plan.with_tails(dense, by_tma))
     config = _choose(dense, wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
-    plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma.plan, dense, config)
+    plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma_plan.plan, dense, config)
     if config.whole:
-        plan = wgrad_tma.plan_with_tail(dense, config, output)
+        plan = wgrad_tma_plan.plan_with_tail(dense, config, output)
     else:
         plan = plan_gemm(conv.arithmetic.target, plan_main, output, config.splits, rewritten=rewritten)
     return plan._replace(repacks=repacks, swaps=swaps).doing(conv.flops, config)

@@ -26,11 +26,11 @@ from tritonops.kernels.common.indexing import (
     unravel,
     unravel_static,
 )
-from tritonops.kernels.conv import wgrad_pointers, wgrad_tma
+from tritonops.kernels.conv import wgrad_pointers, wgrad_tma_plan
 from tritonops.kernels.conv.packing import Packing, Rewritten
 from tritonops.kernels.conv.problem import ConvProblem
-from tritonops.kernels.gemm.epilogue import Output
 from tritonops.kernels.gemm.launches import Repack
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tiling import GemmConfig
 from tritonops.kernels.gemm.time_model import step_cycles
@@ -93,8 +93,8 @@ class SpaceToDepth(Packing):
         def cycles(configs: list[GemmConfig]) -> float:
             return min((c.tiles * c.steps * step_cycles(conv.arithmetic, c) for c in configs), default=math.inf)
 
-        as_it_is = wgrad_pointers.configs(conv) + wgrad_tma.configs(conv, False)
-        in_windows = cycles(wgrad_tma.configs(dense, False))
+        as_it_is = wgrad_pointers.configs(conv) + wgrad_tma_plan.configs(conv, False)
+        in_windows = cycles(wgrad_tma_plan.configs(dense, False))
         pays = in_windows < (math.inf if conv.arithmetic.as_large else cycles(as_it_is))
         return cls(conv, dense, (*block, 1, pitch)) if pays else None
 

@@ -23,8 +23,9 @@ from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tiling import GemmConfig, zero_accumulator
 from tritonops.runtime import Plan
 

@@ -21,7 +21,7 @@ from tritonops.kernels.common.indexing import (
 )
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.common.views import contiguous, moved, tile_reach, with_merged_rows
-from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Output
+from tritonops.kernels.gemm.output import NO_EXTRAS, Output
 from tritonops.kernels.gemm.repack import memory_tile
 from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of

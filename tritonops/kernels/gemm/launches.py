@@ -14,7 +14,7 @@ from tritonops.geometry import Ints, dense_strides, span
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import contiguous, with_axis
 from tritonops.kernels.common.welford import merge_welford
-from tritonops.kernels.gemm.epilogue import NO_EXTRAS, Extras, Output
+from tritonops.kernels.gemm.output import NO_EXTRAS, Extras, Output
 from tritonops.kernels.gemm.repack import plan_repack
 from tritonops.kernels.gemm.split_k import Terms, plan_split_k_reduction
 from tritonops.kernels.gemm.tf32 import TMA_ROUNDS

@@ -7,7 +7,8 @@ import triton.language as tl
 
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, size_of, unravel
 from tritonops.kernels.common.tile_io import TileIndex
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.epilogue import apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.output import Epilogue, Extras
 from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import zero_accumulator
 

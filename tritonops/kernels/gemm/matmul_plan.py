@@ -13,9 +13,9 @@ from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, ro
 from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, encode_strides, index_type
 from tritonops.kernels.common.views import contiguous, moved, narrowed, tile_reach
 from tritonops.kernels.gemm import streaming, tiling
-from tritonops.kernels.gemm.epilogue import Extras, Output
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack, TmaDescriptor, plan_gemm
 from tritonops.kernels.gemm.matmul import matmul_kernel
+from tritonops.kernels.gemm.output import Extras, Output
 from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile, Work
 from tritonops.kernels.gemm.tuner import tunable_plan

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
 from tritonops.kernels.common.partial_sums import partial_sums_kernel
-from tritonops.kernels.gemm.epilogue import Extras
+from tritonops.kernels.gemm.output import Extras
 from tritonops.kernels.gemm.split_k import split_k_reduce_kernel
 from tritonops.runtime import Plan
 

@@ -20,7 +20,8 @@ from tritonops.kernels.common.indexing import (
     widen,
 )
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_shifted, load_tile, runs_along_rows
-from tritonops.kernels.gemm.epilogue import Epilogue, Extras, Output, apply_epilogue
+from tritonops.kernels.gemm.epilogue import apply_epilogue
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.repack import encode_widths, memory_tile
 from tritonops.runtime import Plan, Spec, Target
 

@@ -14,18 +14,9 @@ from tritonops.kernels.common.indexing import decode_strides, encode_strides, in
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.common.views import tile_reach
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import (
-    Epilogue,
-    Extras,
-    Output,
-    channel_of,
-    channel_terms,
-    finish_tile,
-    merge_sums,
-    no_sums,
-    store_part,
-)
+from tritonops.kernels.gemm.epilogue import channel_of, channel_terms, finish_tile, merge_sums, no_sums, store_part
 from tritonops.kernels.gemm.launches import MainLaunch
+from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile
 from tritonops.runtime import Plan, Spec
 

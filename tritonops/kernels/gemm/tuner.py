@@ -19,8 +19,8 @@ from triton.errors import TritonError
 from tritonops.geometry import round_up
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm import tiling
-from tritonops.kernels.gemm.epilogue import Extras, Output
 from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.output import Extras, Output
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
 from tritonops.runtime import Spec, Target, cached_plan, tuning_cache
 from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name, relative_error
