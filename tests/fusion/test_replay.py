@@ -318,7 +318,10 @@ def test_the_first_step_compiles_its_kernels_together(monkeypatch):
     with tritonops.dry_run("sm_90") as launches:
         y = tritonops.optimize(model)(torch.empty(2, 4, 6, 6))
         y.backward(torch.empty_like(y))
-    assert sorted(plan.kernel.__name__ for plan, _ in batches[0]) == sorted(launch.name for launch in launches)
+    first, *stages = (sorted(plan.kernel.__name__ for plan, _ in batch) for batch in batches)
+    names, mergeable = sorted(launch.name for launch in launches), ("paired_sums", "partial_sums", "split_k")
+    assert first == [name for name in names if not name.startswith(mergeable)]  # which of those merge, a stage decides
+    assert set(names) == set().union(*stages)
     torch.testing.assert_close(model.state_dict(), state)
 
 

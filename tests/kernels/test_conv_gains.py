@@ -1,7 +1,8 @@
-"""Each kind of tuning, on seeded shapes that are not in shapes.csv. Counted or read from code for sm_90, never timed."""
+"""Each kind of tuning, on seeded shapes that are not in shapes.csv. Counted or read from code for sm_90."""
 
 import collections
 import dataclasses
+import itertools
 import math
 import random
 
@@ -134,7 +135,7 @@ def test_other_residual_networks_gain_as_resnet_50_does(seed):
         model = model.bfloat16().to(memory_format=torch.channels_last)
         x = torch.empty(rng.choice([48, 96, 160]), *images(rng, 160, 260), 3, dtype=torch.bfloat16).movedim(-1, 1)
     eager, ours = (
-        sum(count_step(way(scratch_copy(model)), (x,), {}, backward=True), [])
+        list(itertools.chain(*count_step(way(scratch_copy(model)), (x,), {}, backward=True)))
         for way in (lambda m: m, tritonops.optimize)
     )
     names, layers = collections.Counter(kernel.name for kernel in ours), 3 * sum(depths) + 5

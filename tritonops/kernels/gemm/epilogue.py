@@ -80,7 +80,7 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     only after Triton has moved them through shared memory at twice the size.
     """
     values = values.to(DTYPE)
-    if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and is_cuda():
+    if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and values.numel >= 1024 and is_cuda():
         values = tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, False, 2)
     return values
 
