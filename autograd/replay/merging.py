@@ -15,7 +15,7 @@ _MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of who
 
 
 def may_merge(plan: Plan, operands: tuple[Any, ...]) -> bool:
-    """If so, another kernel than its own may run it."""
+    """Whether a tape might run this launch inside another kernel."""
     return bool(plan.merging) or paired.is_reduction(plan, operands) or paired.is_sum(plan)
 
 

@@ -54,15 +54,20 @@ def in_the_loop(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["residual", "inference", "dact with a skip", "dact with a skip and a mask"])
+@pytest.mark.parametrize(
+    "form", ["residual", "statistics", "inference", "dact with a skip", "dact with a skip and a mask"]
+)
 @pytest.mark.parametrize("seed", seeds(1, 8))
 def test_a_pointwise_convolution_prefetches_the_tiles_of_its_epilogue(seed, form):
     rng = random.Random(f"{seed} {form}")
     channels = (rng.choice([32, 48, 96, 160, 192, 224]), 32 * rng.randint(4, 30))[:: -1 if "dact" in form else 1]
     row = large(lambda: layer(rng.randint(48, 96), *channels, images(rng, 20, 60), 1))
     main = sound_gemm(compile_form(row, form))
-    assert main.name == "streaming_matmul_kernel" and math.prod(main.grid) <= 3 * 132
-    assert not in_the_loop(main)["LDG"] and in_the_loop(main)["BAR"] <= 12
+    assert main.name == "streaming_matmul_kernel"
+    together, threads = math.ceil(math.prod(main.grid) / 132), 32 * main.kernel.metadata.num_warps
+    assert together * threads * sass.resources(main.kernel)["REG"] <= 65536
+    assert together * (main.kernel.metadata.shared + 1024) <= 228 * 1024
+    assert not in_the_loop(main)["LDG"] and in_the_loop(main)["BAR"] <= 13
 
 
 @pytest.mark.slow
@@ -113,6 +118,15 @@ def test_the_wgrad_of_a_last_stage_moves_few_partial_sums():
     assert tails >= 10 and sum(ratio <= 2.5 for ratio in ratios) >= 54
     (row,) = load_rows("resnet50.layer4.1.conv2")
     assert sum(launch.bytes for launch in planned(row, "wgrad")) <= 2.5 * row.bytes(torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(2, 8))
+def test_a_wgrad_with_a_tail_passes_the_gates(seed):
+    rng = random.Random(seed)
+    rows = (layer(128, *(128 * rng.randint(4, 12) for _ in range(2)), images(rng, 6, 10), 3) for _ in range(100))
+    row = next(row for row in rows if "with a tail" in planned(row, "wgrad")[0]._plan.variant)
+    assert gates.issue_load(sound_gemm(compile_pass(row, "wgrad", HEADLINE)))
 
 
 @pytest.mark.parametrize("seed", range(6))

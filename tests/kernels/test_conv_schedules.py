@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import tritonops
-from tests.harness import DEVICE, IS_HOPPER, assert_close, on_kernels, randn
+from tests.harness import DEVICE, IS_HOPPER, assert_close, check, on_kernels, randn
 from tests.kernels.conv_cases import Case, planned_on_a_small_chip, random_case, seeds
+from tritonops.autograd.blocks import ConvLayer, block
 
 pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="these are the plans of sm_90")
 
@@ -62,7 +63,9 @@ def test_a_persistent_program_leaves_the_other_channels_of_a_wider_tensor_alone(
 def test_a_wgrad_splits_only_its_tail(seed):
     rng = random.Random(seed)
     changes = {"channels": rng.choice([40, 64, 72]), "filters": rng.choice([40, 72]), "groups": rng.choice([1, 2])}
-    case = first_case(rng, lambda case: math.prod(case.kernel) in (6, 8, 9, 12), epilogue=True, **changes)
+    case = first_case(
+        rng, lambda case: math.prod(case.kernel) in (6, 8, 9, 12), epilogue=True, channels_last=True, **changes
+    )
     with planned_on_a_small_chip(rng.choice([1, 2]), lambda config: config.whole, rng.choice):
         assert_ran(case.check(), "with a tail")
 
@@ -80,3 +83,17 @@ def test_the_stem_of_resnet_takes_four_taps_of_one_tile():
     case = Case(2, 1, 3, 64, (13, 14), (7, 7), (2, 2), ((3, 3),) * 2, (1, 1), None, torch.float16, False)
     with planned_on_a_small_chip(3, lambda config: config.tile.dots == 4):
         assert_ran(case.check(), "conv_wgrad_tma several taps")
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_dgrad_whose_dact_reads_nothing_is_not_stored_by_tma(bias):
+    def ours(x, first, second, *biases):
+        return block(block(x, ConvLayer(first, *biases, padding=1), defer_backward=True), ConvLayer(second, padding=1))
+
+    def oracle(x, first, second, *biases):
+        return torch.conv2d(torch.conv2d(x, first, *biases, padding=1), second, padding=1)
+
+    x, *weights = (randn(*shape, channels_last=True) for shape in [(3, 40, 9, 20), (40, 40, 3, 3), (40, 40, 3, 3)])
+    inputs = [each.half() for each in (x, *(weight / 20 for weight in weights), *[randn(40)] * bias)]
+    with planned_on_a_small_chip(2, lambda config: config.programs):
+        assert_ran(check(ours, oracle, *inputs), "fprop, persistent")

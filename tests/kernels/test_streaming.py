@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="only sm_90 streams")
 
 
 def streaming(rng):
-    return planned_on_a_small_chip(rng.choice([2, 3]), lambda config: config.streams, rng.choice)
+    return planned_on_a_small_chip(rng.choice([2, 3]), lambda config: config.schedule == "streaming", rng.choice)
 
 
 def streamed(launches):

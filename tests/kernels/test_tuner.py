@@ -203,3 +203,30 @@ def test_processes_that_write_at_once_lose_nothing(cache):
     for writer in writers:
         writer.join()
     assert len(json.loads(cache.read_text())["winners"]) == 45
+
+
+def problems_of(call):
+    problems = []
+    with tritonops.dry_run("sm_90", compile=False), planning_by(lambda each: problems.append(each) or each.plan()):
+        call()
+    return problems
+
+
+def test_a_persistent_plan_competes_with_the_plain_one_and_either_can_be_kept():
+    x, weight = (torch.empty(shape).half().movedim(-1, 1) for shape in ((16, 128, 128, 64), (64, 3, 3, 64)))
+    (problem,) = problems_of(lambda: tritonops.conv2d(x, weight, padding=1))
+    entries = {entry.schedule: entry for entry in tuner.entrants(problem) if entry.box}
+    assert set(entries) == {"", "persistent"}
+    for schedule, entry in entries.items():
+        tuning_cache.keep(H100, problem.size_class, entry)
+        as_a_new_process()
+        with tritonops.dry_run("sm_90", compile=False) as launches:
+            tritonops.conv2d(x, weight, padding=1)
+        assert launches[0]._plan.arguments["PERSISTENT"] == bool(schedule)
+
+
+def test_a_long_activation_is_timed_on_the_kernels_that_it_can_get():
+    x, weight = torch.empty(200_000, 96).half(), torch.empty(384, 96).half()
+    plain, gelu = problems_of(lambda: [tritonops.linear(x, weight, activation=name) for name in (None, "gelu")])
+    assert plain.size_class != gelu.size_class
+    assert tuner.entrants(gelu.simplified) == tuner.entrants(gelu) and tuner.entrants(gelu)[0].schedule == "streaming"

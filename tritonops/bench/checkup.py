@@ -74,9 +74,7 @@ class _Forced:
         ways: dict[Any, tuple[GemmProblem, GemmConfig]] = {}
         for each in (large, large.portable) if arithmetic.tma else (large,):
             for choice in each.candidates():
-                ways.setdefault(
-                    (choice.tile, choice.box is None, not choice.programs, not choice.whole), (each, choice)
-                )
+                ways.setdefault((choice.tile, choice.box is None, choice.schedule), (each, choice))
         self.tiles = max(self.tiles, len(ways))
         if not ways:
             return large.plan()

@@ -172,7 +172,7 @@ def signature(tape: Tape) -> str:
 def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape, Tape]:
     """The steps that depend on these inputs alone, and the rest, which takes their results after its own inputs.
 
-    A launch does not say which operands it writes, but ours write only to buffers that nothing has touched yet.
+    A launch does not say which operands it writes, but in a forward ours write only to untouched buffers.
     """
     constant, seen = set(constant), set(tape.inputs)
     varying = {view.buffer for view in tape.results}

@@ -33,10 +33,12 @@ class Winner(NamedTuple):
     box: Ints | None
     splits: int
     portable: bool = False  # it is a candidate of the portable plan
+    schedule: str = ""  # as in `GemmConfig`
 
     def __str__(self) -> str:
         form = "pointers" if self.box is None else f"TMA {'×'.join(map(str, self.box))}".strip()
-        return f"{'×'.join(map(str, self.tile[:3]))} by {form}" + f" in {self.splits} splits" * (self.splits > 1)
+        how = f" in {self.splits} splits" * (self.splits > 1) + f" ({self.schedule})" * bool(self.schedule)
+        return f"{'×'.join(map(str, self.tile[:3]))} by {form}{how}"
 
 
 def path_for(target: Target) -> Path:
@@ -89,5 +91,7 @@ def _current_name(size_class: str) -> str:
     return _RENAMED_PLANNERS.get(planner, planner) + space + rest
 
 
-def _winner(tile: Any, box: Any, splits: Any, portable: Any) -> Winner:
-    return Winner(tuple(map(int, tile)), None if box is None else tuple(map(int, box)), int(splits), bool(portable))
+def _winner(tile: Any, box: Any, splits: Any, portable: Any, schedule: Any = "") -> Winner:
+    """Release 0.1 had no schedules."""
+    box = None if box is None else tuple(map(int, box))
+    return Winner(tuple(map(int, tile)), box, int(splits), bool(portable), str(schedule))

@@ -22,6 +22,7 @@ def _bytes(
     rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor, RUN: tl.constexpr = 1
 ) -> tl.tuple:
     """The offsets of a tile's bytes, from those of its elements, and which exist. They come in aligned runs of RUN."""
+    # The lowest bit carries the mask, so that one reduction gives both.
     first = tl.min((2 * columns + column_mask).reshape(columns.shape[0] // 8, 8), 1)
     offsets, exists = (rows >> 3)[:, None] + (first >> 4)[None, :], row_mask[:, None] & (first % 2 == 1)[None, :]
     if RUN > 1 and columns.shape[0] >= 8 * RUN:

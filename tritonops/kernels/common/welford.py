@@ -23,15 +23,14 @@ PARTS_PER_PROGRAM = 4096
 def tile_welford(values: tl.tensor, row_mask: tl.tensor) -> tl.tuple:
     """The count, and each column's mean and M2, over the unmasked rows of a tile. All are zero if there are none."""
     count = tl.sum(row_mask.to(values.dtype), 0)
-    if count == values.shape[0]:  # as nearly always; the masks would take more instructions than the sums
-        mean = tl.sum(values, 0) * (1 / values.shape[0])
-        distance = values - mean[None, :]
-        m2 = tl.sum(distance * distance, 0)
-    else:
+    mean = tl.sum(values, 0) * (1 / values.shape[0])
+    if count < values.shape[0]:  # seldom, and the masks would take more instructions than the sums
+        # Without this gather, each thread works out the masks of all its rows from their coordinates, and spills.
+        row_mask = tl.gather(row_mask.to(tl.int32), tl.arange(0, values.shape[0]), 0) > 0
         mean = tl.sum(tl.where(row_mask[:, None], values, 0), 0) / tl.maximum(count, 1)
-        distance = tl.where(row_mask[:, None], values - mean[None, :], 0)
-        m2 = tl.sum(distance * distance, 0)
-    return count, mean, m2
+        values = tl.where(row_mask[:, None], values, mean[None, :])
+    distance = values - mean[None, :]
+    return count, mean, tl.sum(distance * distance, 0)
 
 
 @triton.jit
@@ -66,8 +65,10 @@ def store_welford(
     channels: tl.tensor,
 ) -> None:
     first = partials + tl.cast(tile, tl.int64) * 3 * channels + channel
-    for field in tl.static_range(3):
-        tl.store(first + field * channels, welford[field], channel_mask)
+    count, mean, m2 = welford
+    tl.store(first, count, channel_mask)
+    # As one tile, the other two cross shared memory together, which halves the barriers.
+    tl.store(first[:, None] + (1 + tl.arange(0, 2))[None, :] * channels, tl.join(mean, m2), channel_mask[:, None])
 
 
 @triton.jit

@@ -126,7 +126,7 @@ def convolve_and_measure_groups(target: Target, results: tuple[Any, ...], *argum
     )
     (y, preactivation, stats), operands = results, Operands(source, weight, tuple(window), transposed)
     output, group = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keeps, True), y.shape[1] // groups
-    gemm = operands.plan(target, output._replace(by_image=len(y) > 1))
+    gemm = operands.plan(target, output._replace(sums_by_image=len(y) > 1))
     epilogue = Extras(bias, residual, preactivation), alpha, beta, slope
     if len(y) == 1 or (gemm.main.by_image and len(y) < 2**16):
         gemm.run(target, y, source, weight, *epilogue, stats, group)

@@ -117,9 +117,10 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     output, rewritten = packing.weight_gradient(output)
-    by_tma = wgrad_tma_plan.configs(dense, narrow_stores=not rewritten and output.y.strides[-1] != 1)
-    by_tma += [] if rewritten else list(wgrad_tma_plan.with_tails(dense, by_tma))
-    config = _choose(dense, wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
+    narrow_stores = not rewritten and output.y.strides[-1] != 1
+    by_tma = wgrad_tma_plan.configs(dense, narrow_stores)
+    by_tma += [] if rewritten or narrow_stores else list(wgrad_tma_plan.with_tails(dense, by_tma))
+    config = _choose(dense, [] if swaps else wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
     plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma_plan.plan, dense, config)
     if config.whole:
         plan = wgrad_tma_plan.plan_with_tail(dense, config, output)

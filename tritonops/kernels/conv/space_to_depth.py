@@ -32,8 +32,8 @@ from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.launches import Repack
 from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
-from tritonops.kernels.gemm.tiling import GemmConfig
-from tritonops.kernels.gemm.time_model import step_cycles
+from tritonops.kernels.gemm.tiling import GemmConfig, Work, ranked
+from tritonops.kernels.gemm.time_model import RATES
 from tritonops.runtime import Plan, Spec
 
 
@@ -70,6 +70,13 @@ def space_to_depth_kernel(
     tl.store(packed + pixel * PIXEL + element, values, (pixel < decode_sizes(count, INDEX)[0]) & (element < PIXEL))
 
 
+def _cycles(conv: ConvProblem, configs: list[GemmConfig], packed_bytes: int) -> float:
+    """The estimate for the best of `configs`, after a copy that writes these bytes and reads about as many."""
+    best = ranked(conv.arithmetic, configs, Work(conv.bytes, conv.taps * conv.channels * conv.filters))
+    copy = 2 * packed_bytes / (RATES.dram_bytes * conv.arithmetic.target.multiprocessors)
+    return best[0].cycles + copy if best else math.inf
+
+
 @dataclass(frozen=True)
 class SpaceToDepth(Packing):
     """For wgrad. A window at row h meets dy at row h − tap, so the dense convolution has a dilation of −1."""
@@ -90,12 +97,10 @@ class SpaceToDepth(Packing):
         dense = ConvProblem(conv.arithmetic, conv.batch, 1, conv.filters, window, *sizes, *geometry)
         dense = dense._replace(y_gap=stride * pixel - window)
 
-        def cycles(configs: list[GemmConfig]) -> float:
-            return min((c.tiles * c.steps * step_cycles(conv.arithmetic, c) for c in configs), default=math.inf)
-
         as_it_is = wgrad_pointers.configs(conv) + wgrad_tma_plan.configs(conv, False)
-        in_windows = cycles(wgrad_tma_plan.configs(dense, False))
-        pays = in_windows < (math.inf if conv.arithmetic.as_large else cycles(as_it_is))
+        padded = conv.x_bytes * conv.x_pixel // conv.channels if conv.x_pixel > conv.channels else 0
+        to_beat = math.inf if conv.arithmetic.as_large else _cycles(conv, as_it_is, padded)
+        pays = _cycles(dense, wgrad_tma_plan.configs(dense, False), dense.y_bytes) < to_beat
         return cls(conv, dense, (*block, 1, pitch)) if pays else None
 
     def windows(self, x: Spec) -> Repack:

@@ -119,10 +119,13 @@ def conv_wgrad_tma(
             summed += (tl.dot(grads, pixels, accs[t], input_precision=PRECISION),)
         accs, box = summed, advance(box, limits)
 
-    for t in tl.static_range(TAPS):
-        at = TileIndex((group * FILTERS + row,), row < FILTERS, taps[t] + (column,), column < CHANNELS)
-        if TAIL is None or slot < 0:
+    if TAIL is None or slot < 0:
+        for t in tl.static_range(TAPS):
+            at = TileIndex((group * FILTERS + row,), row < FILTERS, taps[t] + (column,), column < CHANNELS)
             apply_epilogue(accs[t], 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
-        else:
-            first = partials + ((slot * TAPS + t) * (PROGRAMS[0] * FILTERS) + at.rows[0])[:, None] * CHANNELS
-            tl.store(first + column[None, :], accs[t] * alpha.to(tl.float32), at.row_mask[:, None] & at.column_mask)
+    else:
+        ALL_FILTERS: tl.constexpr = PROGRAMS[0] * FILTERS
+        first = partials + (slot * TAPS * ALL_FILTERS + group * FILTERS + row)[:, None] * CHANNELS + column[None, :]
+        for t in tl.static_range(TAPS):
+            exists = (row < FILTERS)[:, None] & (column < CHANNELS)[None, :]
+            tl.store(first + t * ALL_FILTERS * CHANNELS, accs[t] * alpha.to(tl.float32), exists)

@@ -68,7 +68,7 @@ def with_tails(conv: ConvProblem, configs: list[GemmConfig]) -> Iterator[GemmCon
         per_tap = math.prod(_programs(conv, config.tile)[:-1])
         whole = min(config.tiles // slots * slots // per_tap * per_tap, config.tiles - per_tap)
         splits = 2 if conv.arithmetic.as_large else min(slots // (config.tiles - whole), int(config.steps) // 4)
-        if whole and splits > 1 and not config.must_split:
+        if whole and splits > 1:
             yield config._replace(whole=whole, splits=splits, may_split=False)
 
 

@@ -23,15 +23,13 @@ from tritonops.kernels.norm.batch.columns import column_terms, load_stats
 
 
 class _ChannelTerms(NamedTuple):
-    """A vector for each, with zeros for those that the epilogue has no use for. The next four are the norm's."""
+    """A vector for each, with zeros for those that the epilogue has no use for. The middle three are the norm's."""
 
     bias: tl.tensor
     mean: tl.tensor
     factor: tl.tensor
     shift: tl.tensor
-    rstd: tl.tensor
     shortcut_mean: tl.tensor
-    shortcut_rstd: tl.tensor
 
 
 @triton.jit
@@ -58,7 +56,7 @@ def channel_terms(
     channel: Block, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
 ) -> _ChannelTerms:
     """What is the same for all rows, so that a program with many tiles loads it once."""
-    bias, mean, factor, shift, rstd, shortcut_mean, shortcut_rstd = (tl.zeros(channel.ids.shape, DTYPE),) * 7
+    bias, mean, factor, shift, shortcut_mean = (tl.zeros(channel.ids.shape, DTYPE),) * 5
     if extras.bias is not None:
         bias = tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(DTYPE)
     if epilogue.EPS is not None:
@@ -67,11 +65,8 @@ def channel_terms(
         gamma, shift, rstd = column_terms(extras.norm, epilogue.norm_steps, channel, var, eps, None, False)
         factor = gamma * rstd
         if epilogue.DACT and extras.dact.shortcut is not None:
-            stats = extras.dact.shortcut_stats + channel.ids
-            shortcut_mean = tl.load(stats, channel.mask, 0)
-            var = tl.load(stats + decode_sizes(epilogue.channels, tl.int32)[0], channel.mask, 1)
-            shortcut_rstd = 1 / tl.sqrt(var + eps)
-    return _ChannelTerms(bias, mean, factor, shift, rstd, shortcut_mean, shortcut_rstd)
+            shortcut_mean = tl.load(extras.dact.shortcut_stats + channel.ids, channel.mask, 0)
+    return _ChannelTerms(bias, mean, factor, shift, shortcut_mean)
 
 
 @triton.jit
@@ -135,7 +130,7 @@ def _dact_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """Store the gradient times the activation's derivative. Returns the three sums of `Dact`, but for their rstd.
+    """Store the gradient times the activation's derivative. Returns the three sums of `Dact`, not yet times rstd.
 
     It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
     """
@@ -162,9 +157,9 @@ def _dact_epilogue(
     bias_sum, scale_sum, shortcut_sum = no_sums(terms, epilogue)
     if dact.bias_sums is not None:
         g = tl.where(at.row_mask[:, None], grad, 0).to(WIDE)
+        bias_sum = tl.sum(g, 0)
         if dact.scale_sums is not None:
             scale_sum = tl.sum(g * centered, 0)
-        bias_sum = tl.sum(g, 0)
         if dact.shortcut is not None:
             shortcut_sum = tl.sum(
                 g * (load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]), 0
@@ -207,9 +202,7 @@ def merge_sums(left: tl.tuple, right: tl.tuple, epilogue: Epilogue) -> tl.tuple:
 
 
 @triton.jit
-def store_part(
-    sums: tl.tuple, part: tl.tensor, channel: Block, terms: _ChannelTerms, extras: Extras, epilogue: Epilogue
-) -> None:
+def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, epilogue: Epilogue) -> None:
     """Store the sums of some rows as one of the parts that a later launch merges."""
     channels = decode_sizes(epilogue.channels, tl.int32)[0]
     if epilogue.DACT:
@@ -217,9 +210,12 @@ def store_part(
         if dact.bias_sums is not None:
             tl.store(dact.bias_sums + offsets, sums[0], channel.mask)
         if dact.scale_sums is not None:
-            tl.store(dact.scale_sums + offsets, sums[1] * terms.rstd, channel.mask)
+            var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, sums[1].dtype)[1]
+            eps = tl.full((), epilogue.EPS, var.dtype)
+            tl.store(dact.scale_sums + offsets, sums[1] / tl.sqrt(var + eps), channel.mask)
         if dact.shortcut_sums is not None:
-            tl.store(dact.shortcut_sums + offsets, sums[2] * terms.shortcut_rstd, channel.mask)
+            var = tl.load(dact.shortcut_stats + channels + channel.ids, channel.mask, 1)
+            tl.store(dact.shortcut_sums + offsets, sums[2] / tl.sqrt(var + eps), channel.mask)
     elif extras.welford is not None:
         store_welford(extras.welford, part, sums, channel.ids, channel.mask, channels)
 
@@ -242,4 +238,4 @@ def apply_epilogue(
         tile = tile * epilogue.PIXELS + column // decode_sizes(epilogue.channels, tl.int32)[0]
     DTYPE: tl.constexpr = tl.float32 if acc.dtype.primitive_bitwidth < 32 else acc.dtype  # a slice comes rounded
     terms = channel_terms(channel, extras, epilogue, DTYPE, INDEX)
-    store_part(finish_tile(acc, at, terms, y, extras, scalars, epilogue, INDEX), tile, channel, terms, extras, epilogue)
+    store_part(finish_tile(acc, at, terms, y, extras, scalars, epilogue, INDEX), tile, channel, extras, epilogue)

@@ -99,7 +99,7 @@ def _can_stream(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> boo
     """Only on Hopper do the tensor cores read b from shared memory and leave the result in registers."""
     by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, output.y, output.residual or a))
     suits = arithmetic.target.capability == 90 and arithmetic.itemsize == 2 and output.y.shape[0] == 1
-    return suits and by_rows and _loads_wide(b) and not (output.only_stores or output.by_image)
+    return suits and by_rows and _loads_wide(b) and not (output.only_stores or output.sums_by_image)
 
 
 def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool = False) -> GemmPlan:
@@ -143,7 +143,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     traffic = a.bytes + b.bytes + output.bytes
     config = tiling.choose(arithmetic, configs, Work(traffic, output.y.numel))
     plan_main = functools.partial(_plan_main, arithmetic, a, b, config, in_loop)
-    if config.streams:
+    if config.schedule == "streaming":
         plan_main = functools.partial(streaming.plan, arithmetic, a, b, config)
     return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1])).doing(2 * work, config)
 

@@ -72,7 +72,7 @@ class Output(NamedTuple):
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
-    by_image: bool = False  # each image gets statistics of its own, so no program should sum tiles of several
+    sums_by_image: bool = False  # each image gets statistics of its own, so the sums of several tiles must stay apart
 
     @property
     def reach(self) -> int:
@@ -88,10 +88,14 @@ class Output(NamedTuple):
         )
 
     @property
+    def has_dact(self) -> bool:
+        return self.dact_reads is not None
+
+    @property
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
         is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh", "elu", "mish")
-        return not (is_long or self.residual or self.reduces or self.dact_reads)
+        return not (is_long or self.residual or self.reduces or self.has_dact)
 
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
@@ -113,7 +117,7 @@ class Output(NamedTuple):
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0
+        channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0  # only it is a fraction
         mask_run = 4 if has_mask and channels % 32 == 0 else 1
-        fixed = eps, self.dact_reads is not None, mask_run, self.pixels, self.activation, by_tma
+        fixed = eps, self.has_dact, mask_run, self.pixels, self.activation, by_tma
         return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), *map(tl.constexpr, fixed))

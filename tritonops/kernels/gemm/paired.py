@@ -24,8 +24,8 @@ def paired_sums_kernel(
     alpha: tl.float64,
     beta: tl.float64,
     slope: tl.float64,
-    splits: tl.tensor,
-    partials: tl.tensor,
+    split_sums: tl.tensor,
+    parts: tl.tensor,
     apart: tl.tuple,
     zeros: tl.tensor,
     of_reduction: tl.tuple,
@@ -34,9 +34,9 @@ def paired_sums_kernel(
 ) -> None:
     """The sum gets the first programs, since the next launch waits for it and it has only a few."""
     if tl.program_id(0) < decode_sizes(first_program, tl.int32)[0]:
-        partial_sums_kernel(partials, apart, zeros, *of_sum)
+        partial_sums_kernel(parts, apart, zeros, *of_sum)
     else:
-        split_k_reduce_kernel(y, extras, alpha, beta, slope, splits, *of_reduction, first_program)
+        split_k_reduce_kernel(y, extras, alpha, beta, slope, split_sums, *of_reduction, first_program)
 
 
 def is_reduction(plan: Plan, operands: tuple[Any, ...]) -> bool:
@@ -53,10 +53,12 @@ def _arguments(plan: Plan) -> tuple[Any, ...]:
     return tuple((tl.constexpr if each.is_constexpr else lambda x: x)(plan.arguments[each.name]) for each in given)
 
 
-def plan_pair(reduction: Plan, sum: Plan) -> Plan:
+def plan_pair(reduction: Plan, summing: Plan) -> Plan:
     """Its operands are the reduction's, and then the sum's."""
-    options = {name: value for name, value in sum.arguments.items() if name not in sum.kernel.arg_names}
-    arguments = {"of_reduction": _arguments(reduction), "of_sum": _arguments(sum)}
-    arguments |= {"first_program": encode_sizes(sum.grid[:1]), **options}
-    grid, traffic = (reduction.grid[0] + sum.grid[0],), reduction.bytes + sum.bytes
-    return Plan(paired_sums_kernel, grid, arguments, traffic, sum.flops, variant=f"{reduction.variant}; {sum.variant}")
+    options = {name: value for name, value in summing.arguments.items() if name not in summing.kernel.arg_names}
+    arguments = {"of_reduction": _arguments(reduction), "of_sum": _arguments(summing)}
+    arguments |= {"first_program": encode_sizes(summing.grid[:1]), **options}
+    grid, traffic = (reduction.grid[0] + summing.grid[0],), reduction.bytes + summing.bytes
+    return Plan(
+        paired_sums_kernel, grid, arguments, traffic, summing.flops, variant=f"{reduction.variant}; {summing.variant}"
+    )

@@ -18,9 +18,9 @@ from tritonops.kernels.gemm.epilogue import channel_of, channel_terms, finish_ti
 from tritonops.kernels.gemm.launches import MainLaunch
 from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile
-from tritonops.runtime import Plan, Spec
+from tritonops.runtime import Plan, Spec, register_limit
 
-_STAGES = 3  # one tile is on its way while the one before it is finished
+_STAGES = tl.constexpr(3)  # so loads run two tiles ahead
 
 
 @triton.jit
@@ -36,7 +36,6 @@ def streaming_matmul_kernel(
     strides: tl.tuple,
     sizes: tl.tuple,
     K: tl.constexpr,
-    STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -57,7 +56,7 @@ def streaming_matmul_kernel(
     channel = channel_of(column, column < n, epilogue)
     terms = channel_terms(channel, extras, epilogue, tl.float32, INDEX)
     sums, share = no_sums(terms, epilogue), tl.program_id(2)
-    for top in tl.range(share.to(INDEX) * BLOCK_M, m, tl.num_programs(2) * BLOCK_M, num_stages=STAGES):
+    for top in tl.range(share.to(INDEX) * BLOCK_M, m, tl.num_programs(2) * BLOCK_M, num_stages=_STAGES):
         row = top + tl.arange(0, BLOCK_M)
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for k in tl.static_range(0, K, BLOCK_K):
@@ -66,13 +65,18 @@ def streaming_matmul_kernel(
         at = TileIndex((0, row), row < m, (column,), column < n)
         of_tile = finish_tile(acc.T, at, terms, y, extras, (alpha, beta, slope), epilogue, INDEX)
         sums = merge_sums(sums, of_tile, epilogue)
-    store_part(sums, share, channel, terms, extras, epilogue)
+    store_part(sums, share, channel, extras, epilogue)
 
 
 def _shared_bytes(tile: GemmTile, output: Output) -> float:
     """b, the stages of a and of the epilogue's tiles, and a tile on its way out."""
-    read = bool(output.residual) + (output.dact_reads or 0)
-    return 2 * (tile.n * tile.k + _STAGES * tile.m * tile.k + ((_STAGES - 1) * read + 1) * tile.area)
+    read, stages = bool(output.residual) + (output.dact_reads or 0), _STAGES.value
+    return 2 * (tile.n * tile.k + stages * tile.m * tile.k + ((stages - 1) * read + 1) * tile.area)
+
+
+def _registers(output: Output) -> int:
+    """The limit for a thread."""
+    return 255 if output.has_dact else 128
 
 
 def configs(arithmetic: Arithmetic, k: int, output: Output) -> list[GemmConfig]:
@@ -80,8 +84,9 @@ def configs(arithmetic: Arithmetic, k: int, output: Output) -> list[GemmConfig]:
     target, (_, m, n), found = arithmetic.target, output.y.shape, []
     depth = round_up(k, tiling.block_k_for(arithmetic, k))
     for tile in (GemmTile(64, 64, depth, 4), GemmTile(64, 128, depth, 8)):
-        # Two programs' registers fit a multiprocessor, and one's dots then overlap the other's epilogue.
-        together = min(int(target.shared_memory // (_shared_bytes(tile, output) + 1024)), 16 // tile.warps, 3)
+        # Where programs share a multiprocessor, one's dots overlap another's epilogue.
+        by_registers = 65536 // (32 * tile.warps * _registers(output))
+        together = min(int(target.shared_memory // (_shared_bytes(tile, output) + 1024)), by_registers)
         row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
         shares = together * target.multiprocessors // column_tiles
         if 0 < shares < row_tiles:
@@ -94,18 +99,18 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     column_tiles = ceil_div(n, tile.n)
     shares = config.programs // column_tiles
     # The pipeline forms the addresses of tiles beyond the last.
-    beyond = _STAGES * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, output.residual or a))
+    beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, output.residual or a))
     arguments = {
         "epilogue": output.epilogue(2),
         "strides": encode_strides((a.strides[1], *b.strides[1:]), 8),
         "sizes": (*encode_strides([m]), *encode_strides([n], 8)),
         "K": k,
-        "STAGES": _STAGES,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tiling.block_k_for(arithmetic, k),
         "INDEX": index_type(max(tile_reach(a), output.reach) + beyond, tile_reach(b)),
         "num_warps": tile.warps,
+        **register_limit(arithmetic.target, _registers(output)),
     }
     traffic, flops = a.bytes + b.bytes + output.bytes, 2 * m * n * k
     main = Plan(streaming_matmul_kernel, (column_tiles, 1, shares), arguments, traffic, flops, config.issued_flops)

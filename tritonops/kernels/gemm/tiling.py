@@ -107,9 +107,9 @@ class GemmConfig(NamedTuple):
     cycles: float = 0  # estimated
 
     @property
-    def streams(self) -> bool:
-        """Whether it is for `streaming.py`, whose programs load their right operand only once."""
-        return self.programs > 0 and self.box is None
+    def schedule(self) -> str:
+        """How programs get their work, or "" if each takes one tile or one split of a tile."""
+        return "tail" if self.whole else "" if not self.programs else "persistent" if self.box else "streaming"
 
     @property
     def issued_flops(self) -> int:
@@ -227,11 +227,14 @@ picker: ContextVar[Callable[[list[GemmConfig]], GemmConfig]] = ContextVar("picke
 
 
 def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> GemmConfig:
-    """Rank by estimated time alone. Of two that tie, such as two single waves, the one that does less comes first."""
+    return picker.get()(ranked(arithmetic, configs, work))
+
+
+def ranked(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> list[GemmConfig]:
+    """By estimated time alone. Of two that tie, such as two single waves, the one that does less comes first."""
     candidates = [
         split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, _together(arithmetic, split)))
         for config in configs
         for split in with_splits(arithmetic, config, work.results)
     ]
-    candidates.sort(key=lambda c: (c.cycles + time_model.split_k_cycles(arithmetic, c, work), c.issued_flops))
-    return picker.get()(candidates)
+    return sorted(candidates, key=lambda c: (c.cycles + time_model.split_k_cycles(arithmetic, c, work), c.issued_flops))

@@ -41,7 +41,7 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     tile, rate = config.tile, RATES.plain_multiply_adds
     if arithmetic.on_tensor_cores:
         rate = _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
-    loaded = (tile.m * tile.k if config.streams else tile.loaded) * arithmetic.itemsize
+    loaded = (tile.m * tile.k if config.schedule == "streaming" else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
     read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize
     multiply = max(tile.area * tile.k / rate, (loaded + read) / RATES.shared_bytes)
@@ -62,7 +62,7 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
         return ceil_div(tiles * splits, multiprocessors) * (tile(splits) + RATES.program_latency / together)
 
     if config.programs:  # the pipeline fills once, and in a streaming program only after its right operand has come
-        start = (1 + config.streams) * RATES.program_latency
+        start = (2 if config.schedule == "streaming" else 1) * RATES.program_latency
         busy = start + ceil_div(config.tiles, config.programs) * together * tile(1)
     else:
         busy = in_waves(config.whole, 1) + in_waves(config.tiles - config.whole, config.splits)

@@ -70,10 +70,13 @@ class GemmProblem(NamedTuple):
 
     @property
     def simplified(self) -> GemmProblem:
-        """With only those parts of the epilogue that bear on the tile: a tensor to read, and a reduction to make."""
+        """With only those parts of the epilogue that bear on the tile: a tensor to read, a reduction, or its length."""
         output = self.output
         residual = output.residual or (output.y if output.dact_reads else None)
-        return self._replace(output=Output(output.y, residual, reduces=output.reduces))
+        is_long = not (residual or output.reduces or output.only_stores)
+        return self._replace(
+            output=Output(output.y, residual, None, "gelu" if is_long else None, reduces=output.reduces)
+        )
 
     @property
     def size_class(self) -> str:
@@ -81,6 +84,7 @@ class GemmProblem(NamedTuple):
         name = arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")
         tensors = f"{_class_of(self.left)} by {_class_of(self.right)} to {_class_of(output.y)}"
         flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.tma}
+        flags["long epilogue"] = bool(output.activation)
         words = [self.planner.__name__, name, tensors, *map(str, self.rest)]
         return " ".join(words + [flag for flag, value in flags.items() if value])
 
@@ -97,7 +101,11 @@ def _class_of(spec: Spec) -> str:
 def _nearest(winner: Winner, ranked: list[GemmConfig]) -> GemmConfig:
     """Another problem of the size class may offer other boxes and splits, or lack the tile altogether."""
     alike = [each for each in ranked if each.tile == winner.tile and (each.box is None) == (winner.box is None)]
-    return min(alike, key=lambda each: (each.box != winner.box, abs(each.splits - winner.splits)), default=ranked[0])
+
+    def distance(each: GemmConfig) -> tuple[bool, bool, int]:
+        return each.schedule != winner.schedule, each.box != winner.box, abs(each.splits - winner.splits)
+
+    return min(alike, key=distance, default=ranked[0])
 
 
 _cached_planners: list[Any] = []
@@ -161,12 +169,12 @@ def entrants(problem: GemmProblem) -> list[Winner]:
     """The few best candidates, and the portable plan."""
 
     def entry(config: GemmConfig, portable: bool = False) -> Winner:
-        return Winner(tuple(config.tile), config.box, config.splits, portable)
+        return Winner(tuple(config.tile), config.box, config.splits, portable, config.schedule)
 
     ranked = problem.candidates()
     best_of_tile: dict[Any, GemmConfig] = {}
     for config in ranked:
-        best_of_tile.setdefault(config.tile, config)
+        best_of_tile.setdefault((config.tile, config.schedule), config)
     found = list(dict.fromkeys(map(entry, ranked[:_FEW] + list(best_of_tile.values())[:_FEW])))
     if any(winner.box is not None for winner in found):
         found += [entry(config, portable=True) for config in problem.portable.candidates()[:1]]
