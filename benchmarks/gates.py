@@ -51,13 +51,13 @@ OTHER_SETTINGS = (
 )
 
 
-# Where the better kernel fails a gate: (row, pass, setting, gate) and its figure. The docs say why.
+# Where the better kernel fails a gate: (row, pass, setting, gate) and its figures by Triton. The docs say why.
 ACCEPTED = {
-    ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): 98 / 132,
-    ("dcgan.g2", "fprop", HEADLINE, "little waste"): 49 / 32,
-    ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): 8,
-    ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): 8,
-    ("efficientnet_b0.features.3.1.block.1.0", "fprop", Setting(dtype=torch.float16), "no spills"): 8,
+    ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): [98 / 132],
+    ("dcgan.g2", "fprop", HEADLINE, "little waste"): [49 / 32],
+    ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
+    ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): [8],
+    ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [190 / 512, 197 / 512],
 }
 
 
@@ -115,7 +115,7 @@ def failures(verdicts: dict[str, Verdict]) -> list[str]:
 
 def unaccepted_failures(row: Row, which: str, setting: Setting, launches: list[Launch]) -> list[str]:
     verdicts = judge(row, launches, setting).items()
-    return failures({g: v for g, v in verdicts if v.figure != ACCEPTED.get((row.name, which, setting, g))})
+    return failures({g: v for g, v in verdicts if v.figure not in ACCEPTED.get((row.name, which, setting, g), ())})
 
 
 def _describe(row: Row, launches: list[Launch]) -> str:

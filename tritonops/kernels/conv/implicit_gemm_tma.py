@@ -5,20 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.indexing import (
-    advance,
-    decode_sizes,
-    unravel,
-    unravel_static,
-)
+from tritonops.kernels.common.indexing import advance, decode_sizes, unravel, unravel_static
 from tritonops.kernels.common.tile_io import TileIndex
-from tritonops.kernels.conv.implicit_gemm import (
-    Taps,
-    phase_taps,
-    place_in_result,
-    share_of_steps,
-    tap_number,
-)
+from tritonops.kernels.conv.implicit_gemm import Taps, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm.epilogue import apply_epilogue, transposed_slices
 from tritonops.kernels.gemm.output import Epilogue, Extras

@@ -7,16 +7,10 @@ import math
 from collections import Counter
 
 from tritonops.geometry import Ints, ceil_div
-from tritonops.kernels.common.indexing import (
-    encode_divisors,
-    encode_sizes,
-    index_type,
-)
+from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, index_type
 from tritonops.kernels.common.tile_io import runs_along_rows
 from tritonops.kernels.conv import tma
-from tritonops.kernels.conv.implicit_gemm import (
-    ImplicitGemm,
-)
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.implicit_gemm_tma import conv_implicit_gemm_tma
 from tritonops.kernels.conv.problem import Axis
 from tritonops.kernels.gemm import tiling
@@ -26,7 +20,7 @@ from tritonops.kernels.gemm.tiling import GemmConfig, GemmTile
 
 
 def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: int, every_phase: bool) -> Counter[int]:
-    """Along one axis, how many of its phases' boxes `_taps_of_box` leaves with each number of taps."""
+    """Along one axis, how many of its phases' boxes the kernel leaves with each number of taps."""
     boxes, pace, met = ceil_div(positions, edge), edge * axis.jump, Counter[int]()
     for count, origin in (axis.taps(phase, before) for phase in range(axis.phases)):
         changes = Counter({0: 0, boxes: 0} if count or every_phase else {})  # in the number of taps, from box to box

@@ -97,7 +97,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
 
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
-    """The operands of the GEMM are x, then dy."""
+    """The plan is run on x, then dy."""
     if _is_pointwise(conv):
         a, b = with_merged_rows(x, dy, least=0)
         if len(a.shape) == 2 and is_wide(a) and is_wide(b):

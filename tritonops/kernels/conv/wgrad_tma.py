@@ -5,12 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.indexing import (
-    advance,
-    decode_sizes,
-    unravel,
-    unravel_static,
-)
+from tritonops.kernels.common.indexing import advance, decode_sizes, unravel, unravel_static
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm.epilogue import apply_epilogue

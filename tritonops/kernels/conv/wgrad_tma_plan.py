@@ -9,12 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from tritonops.geometry import ceil_div, merge_axes, next_power_of_2
-from tritonops.kernels.common.indexing import (
-    constants,
-    encode_divisors,
-    encode_sizes,
-    index_type,
-)
+from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes, index_type
 from tritonops.kernels.common.views import contiguous, moved
 from tritonops.kernels.conv import tma
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
