@@ -52,7 +52,7 @@ OTHER_SETTINGS = (
 
 
 # Where the better kernel fails a gate: (row, pass, setting, gate) and its figures by Triton. The docs say why.
-ACCEPTED = {
+ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): [98 / 132],
     ("dcgan.g2", "fprop", HEADLINE, "little waste"): [49 / 32],
     ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
