@@ -152,7 +152,7 @@ def _dact_epilogue(
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
         if dact.saved is None:
             z = centered * terms.factor[None, :] + terms.shift[None, :]
-            grad = times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION).to(STORED)
+            grad = _rounded(times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION), STORED)
     store_tile(y, epilogue.y, grad, at, INDEX)
     bias_sum, scale_sum, shortcut_sum = no_sums(terms, epilogue)
     if dact.bias_sums is not None:
@@ -161,9 +161,8 @@ def _dact_epilogue(
         if dact.scale_sums is not None:
             scale_sum = tl.sum(g * centered, 0)
         if dact.shortcut is not None:
-            shortcut_sum = tl.sum(
-                g * (load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]), 0
-            )
+            centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]
+            shortcut_sum = tl.sum(g * centered, 0)
     return bias_sum, scale_sum, shortcut_sum
 
 

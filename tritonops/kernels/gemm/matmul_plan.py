@@ -133,8 +133,10 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
             tiles = [tile for tile in tiles if tile.m <= 128]
-        if output.dact_reads and output.reduces and not output.activation:
-            # Nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
+        is_tight = output.activation != "relu" if output.norm else not output.activation
+        if output.dact_reads and output.reduces and is_tight:
+            # With no activation, nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
+            # Beside a norm's terms, any derivative longer than ReLU's takes the last registers.
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
     configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
