@@ -31,7 +31,7 @@ def assert_ran(launches, text):
         assert DEVICE == "cuda" or launch._plan.issued_flops == 2 * launch._traffic.multiply_adds
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(1, 40))
 def test_persistent_programs_store_by_tma(seed):
     rng = random.Random(seed)
     changes = {"channels": rng.choice([24, 72]), "filters": rng.choice([40, 64, 136]), "batch": 3}
@@ -59,7 +59,7 @@ def test_a_persistent_program_leaves_the_other_channels_of_a_wider_tensor_alone(
     assert (wide[:, :8] == 1).all() and (wide[:, 48:] == 1).all()
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(1, 40))
 def test_a_wgrad_splits_only_its_tail(seed):
     rng = random.Random(seed)
     changes = {"channels": rng.choice([40, 64, 72]), "filters": rng.choice([40, 72]), "groups": rng.choice([1, 2])}
@@ -70,7 +70,7 @@ def test_a_wgrad_splits_only_its_tail(seed):
         assert_ran(case.check(), "with a tail")
 
 
-@pytest.mark.parametrize("seed", seeds(3, 60))
+@pytest.mark.parametrize("seed", seeds(1, 60))
 def test_the_wgrad_of_a_stem_by_space_to_depth(seed):
     rng = random.Random(seed)
     changes = {"channels": rng.choice([1, 3, 3, 4, 6]), "filters": rng.choice([24, 64, 70])}

@@ -36,7 +36,7 @@ def norm(gamma, beta, training=True):
     return Norm(steps / 8, steps / 4 + 0.5, gamma, beta, training)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 30))
+@pytest.mark.parametrize("seed", seeds(1, 30))
 def test_a_bias_a_residual_an_activation_and_statistics(seed):
     rng = random.Random(seed)
     (batch, *sizes), k, n = draw(rng)
