@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 from unittest import mock
 
@@ -12,6 +13,7 @@ import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
+from tritonops.kernels.conv import space_to_depth
 from tritonops.kernels.conv.depth_to_space import PixelPairs
 from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import matmul_plan, tiling
@@ -67,8 +69,14 @@ def check_with_the_plans_of(row, case):
     def pick(choices):
         model = chosen.pop(0)
         same = [each for each in choices if each.tile == model.tile and (each.box is None) == (model.box is None)]
+        same = [each for each in same if bool(each.programs) == bool(model.programs)] or same
         same = [each for each in same if each.box == model.box] or same or choices  # another GPU has other candidates
-        return same[0]._replace(splits=min(model.splits, 2))
+        whole = same[0].tiles - same[0].tiles * model.tile.dots // math.prod(row.kernel) if model.whole else 0
+        return same[0]._replace(splits=min(model.splits, 2), whole=whole)
+
+    def cycles(conv, configs, _):
+        """Space-to-depth wins if it did for the row. Its dense problem is the one with a negative dilation."""
+        return int((conv.dilation[0] < 0) != any(form[0] == "conv_wgrad_tma" for form in wanted)) if configs else 2
 
     few = dataclasses.replace(TARGETS[case.target], multiprocessors=1)  # so that a small matmul is persistent too
     is_huge = gates.floor_seconds(row.flops, row.bytes(torch.bfloat16)) > gates.LARGE_SECONDS
@@ -76,6 +84,7 @@ def check_with_the_plans_of(row, case):
     with (
         planned_as_large(pick),
         mock.patch.object(PixelPairs, "of", PixelPairs.of if is_huge else lambda *_: None),
+        mock.patch.object(space_to_depth, "_cycles", cycles),
         mock.patch.dict(TARGETS, {case.target: few}),
         mock.patch.object(matmul_plan, "_WORTH_TMA", 1 if descriptors else 2**62),
     ):
