@@ -47,7 +47,7 @@ class Planned(NamedTuple):
             return None
         arithmetic, _, size = choose.call_args.args  # the timed pass is planned last
         config = tiling.choose(*choose.call_args.args)
-        return cls(target, plans, (arithmetic, config, size, tiling.occupancy(arithmetic, config)[1]))
+        return cls(target, plans, (arithmetic, config, size, tiling.programs_together(arithmetic, config)))
 
     def microseconds(self, rates: Rates) -> float:
         with mock.patch.object(time_model, "RATES", rates):

@@ -155,7 +155,7 @@ def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
     return stages, max(min(room // buffers, wanted), 1)
 
 
-def _together(arithmetic: Arithmetic, config: GemmConfig) -> int:
+def programs_together(arithmetic: Arithmetic, config: GemmConfig) -> int:
     return ceil_div(config.programs, arithmetic.target.multiprocessors) or occupancy(arithmetic, config)[1]
 
 
@@ -233,7 +233,7 @@ def choose(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) ->
 def ranked(arithmetic: Arithmetic, configs: Iterable[GemmConfig], work: Work) -> list[GemmConfig]:
     """By estimated time alone. Of two that tie, such as two single waves, the one that does less comes first."""
     candidates = [
-        split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, _together(arithmetic, split)))
+        split._replace(cycles=time_model.gemm_cycles(arithmetic, split, work, programs_together(arithmetic, split)))
         for config in configs
         for split in with_splits(arithmetic, config, work.results)
     ]
