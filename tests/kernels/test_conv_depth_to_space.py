@@ -12,7 +12,7 @@ import torch
 import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
-from tests.kernels.conv_cases import Case, planned_as_large, random_case
+from tests.kernels.conv_cases import Case, planned_as_large, random_case, seeds
 from tritonops.kernels.conv import depth_to_space
 from tritonops.offline.modes import dry_run
 
@@ -21,9 +21,7 @@ def is_depth_to_space(launches):
     return "depth_to_space_filter_kernel" in {launch.name for launch in launches}
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(4, 80))]
-)
+@pytest.mark.parametrize("seed", seeds(4, 80))
 def test_random_geometry_with_few_channels_on_one_side(seed):
     rng = random.Random(seed)
     while True:
@@ -53,9 +51,7 @@ def test_the_dgrad_of_a_stem_loads_its_gradient_a_few_times():
     assert loaded < 7 * torch.Size(row.shapes[2]).numel()  # one pixel at a time, it is once for each of 49 taps
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 40))]
-)
+@pytest.mark.parametrize("seed", seeds(3, 40))
 def test_random_geometry_with_32_channels_in_pairs_of_pixels(seed):
     rng = random.Random(seed)
     while True:

@@ -15,6 +15,7 @@ from benchmarks.gates import HEADLINE, compile_pass, failures, hazard_verdicts
 from benchmarks.shapes import PASSES, Row, load_rows
 from tests.kernels.conv_cases import seeds
 from tests.kernels.fused_forms import compile_form
+from tritonops.bench.examples import EXAMPLES
 from tritonops.fusion.counting import count_step, scratch_copy
 from tritonops.offline import gates, sass
 
@@ -127,6 +128,15 @@ def test_a_wgrad_with_a_tail_passes_the_gates(seed):
     rows = (layer(128, *(128 * rng.randint(4, 12) for _ in range(2)), images(rng, 6, 10), 3) for _ in range(100))
     row = next(row for row in rows if "with a tail" in planned(row, "wgrad")[0]._plan.variant)
     assert gates.issue_load(sound_gemm(compile_pass(row, "wgrad", HEADLINE)))
+
+
+@pytest.mark.slow
+def test_a_pair_of_follow_up_launches_passes_the_gates():
+    x, dy = (torch.empty(32, 56, 56, 32, dtype=torch.bfloat16).movedim(-1, 1) for _ in range(2))
+    with tritonops.dry_run("sm_90") as launches:
+        EXAMPLES["follow-up launches in a pair"].function(x, dy)
+    (pair,) = [launch for launch in launches if launch.name == "paired_sums_kernel"]
+    assert gates.builds(pair) and gates.no_spills(pair) and not failures(hazard_verdicts([pair]))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,6 +1,6 @@
 """Two follow-up launches as one: the reduction of a split wgrad, and the next sum of a norm's or a bias's parts.
 
-Each keeps only some of the GPU busy, for a few microseconds. Both run their own code, so their results keep their bits.
+Each keeps only some of the GPU busy. Both run their own code, so their results keep their bits.
 """
 
 from __future__ import annotations
