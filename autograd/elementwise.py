@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.common.arguments import autocast
+from tritonops.autograd.common.arguments import widened
 from tritonops.autograd.common.generated import Named, define, require_number
 from tritonops.codegen.builder import FUNCTIONS
 from tritonops.codegen.formula import Formula
@@ -147,9 +147,8 @@ def pow(input: Operand, exponent: Operand, *, out: torch.Tensor | None = None) -
         >>> tritonops.pow(torch.tensor([2, 3]), 2)
         tensor([4, 9])
     """
-    tensors = [operand for operand in (input, exponent) if isinstance(operand, torch.Tensor)]
-    if out is None and any(tensor.is_cuda for tensor in tensors) and torch.is_autocast_enabled("cuda"):
-        input, exponent = (autocast(x, dtype=torch.float32)[0] if torch.is_tensor(x) else x for x in (input, exponent))
+    if out is None:
+        input, exponent = (widened("pow.Tensor_Tensor", x)[0] if torch.is_tensor(x) else x for x in (input, exponent))
     if isinstance(input, torch.Tensor):
         check_exponent(input.dtype, exponent)
     return _pow(input, exponent, out=out)

@@ -16,12 +16,12 @@ from torch import Tensor
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     Maybe,
-    autocast,
     check_dtype,
     check_tensors,
     empty,
     is_channels_last,
     require_tensors,
+    widened,
 )
 from tritonops.autograd.common.exporting import exported_as, is_onnx_export
 from tritonops.autograd.common.operator import Operator, register
@@ -200,6 +200,13 @@ def _checked(
     return Resizing(per_axis(op, "size", values, rank), scales, mode, rank > 1 and is_channels_last(input))
 
 
+def _aten_name(mode: str, rank: int) -> str:
+    """The ATen op that `F.interpolate` calls. PyTorch stops at three axes."""
+    rank = min(rank, 3)
+    kind = mode.replace("-", "_") if mode.startswith("nearest") else ("linear", "bilinear", "trilinear")[rank - 1]
+    return f"{'_' * (mode == 'nearest-exact')}upsample_{kind}{rank}d"
+
+
 @exported_as(exporting.interpolate)
 def interpolate(
     input: Tensor,
@@ -236,7 +243,7 @@ def interpolate(
         tensor([[[0., 1., 3., 4.]]])
     """
     resizing = _checked(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    return _forward(autocast(input, dtype=torch.float32)[0] if input.is_cuda else input, None, *resizing)
+    return _forward(widened(_aten_name(mode, input.ndim - 2), input)[0], None, *resizing)
 
 
 def interpolate_add(input: Tensor, residual: Maybe, **options: Any) -> Tensor:

@@ -12,6 +12,7 @@ from tritonops.errors import ArgumentError
 from tritonops.geometry import dense_strides, prefers_channels_last
 from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.runtime.autocast import device_of, has_rule
 
 Maybe = torch.Tensor | None
 
@@ -52,14 +53,14 @@ def check_activation(op: str, activation: str | None) -> None:
 
 def dtype_under_autocast(tensor: torch.Tensor) -> torch.dtype:
     """What `autocast` would give it."""
-    device = "cuda" if tensor.is_cuda else "cpu"
+    device = device_of(tensor)
     is_cast = torch.is_autocast_enabled(device) and tensor.dtype in FLOAT_DTYPES[:3]
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
 def autocast(first: torch.Tensor, *others: torch.Tensor | None, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
     """Inside an autocast region, cast floating tensors but float64 to `dtype`, by default the region's own."""
-    device = "cuda" if first.is_cuda else "cpu"
+    device = device_of(first)
     if not torch.is_autocast_enabled(device):
         return first, *others
     dtype = dtype or torch.get_autocast_dtype(device)
@@ -67,6 +68,11 @@ def autocast(first: torch.Tensor, *others: torch.Tensor | None, dtype: torch.dty
         tensor.to(dtype) if tensor is not None and tensor.dtype in FLOAT_DTYPES[:3] else tensor
         for tensor in (first, *others)
     )
+
+
+def widened(op: str, first: torch.Tensor, *others: torch.Tensor | None) -> tuple[Any, ...]:
+    """Cast the tensors to float32 where autocast does so for the ATen op of this name."""
+    return autocast(first, *others, dtype=torch.float32) if has_rule(op, first) else (first, *others)
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:

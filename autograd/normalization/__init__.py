@@ -22,11 +22,11 @@ from tritonops.autograd.batch_normalization.ops import update_running_stats
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
     Maybe,
-    autocast,
     check_activation,
     check_dtype,
     check_tensors,
     is_channels_last,
+    widened,
 )
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.norm_prelu import norm_prelu, suits_norm
@@ -78,8 +78,7 @@ def layer_norm(
     shape = tuple(normalized_shape)
     if not shape or tuple(input.shape[-len(shape) :]) != shape:
         raise ArgumentError(f"{op}: normalized_shape must be the last sizes of {tuple(input.shape)}, got {shape}")
-    if input.is_cuda:
-        input, weight, bias = autocast(input, weight, bias, dtype=torch.float32)
+    input, weight, bias = widened(op, input, weight, bias)
     check_dtype(op, "input", input)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
@@ -120,8 +119,8 @@ def group_norm(
     op = "group_norm"
     check_activation(op, activation)
     check_tensors(op, input=input, weight=weight, bias=bias)
-    if input.is_cuda and not isinstance(negative_slope, Tensor):  # autocast would narrow it again for PReLU
-        input, weight, bias = autocast(input, weight, bias, dtype=torch.float32)
+    if not isinstance(negative_slope, Tensor):  # autocast would narrow it again for PReLU
+        input, weight, bias = widened(op, input, weight, bias)
     check_channel_vectors(op, input, weight=weight, bias=bias)
     (groups,) = per_axis(op, "num_groups", num_groups, 1)
     if input.shape[1] % groups:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tritonops.autograd.common import exporting
-from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, empty, is_channels_last
+from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last, widened
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.errors import ArgumentError
@@ -93,6 +92,6 @@ def local_response_norm(
         raise ArgumentError(f"{op}: window must be 'torch' or 'onnx', got {window!r}")
     (size,) = per_axis(op, "size", size, 1)
     before = size // 2 if window == "torch" else (size - 1) // 2
-    if input.is_cuda or input.ndim > 3:  # where autocast gives PyTorch's result in float32
-        (input,) = autocast(input, dtype=torch.float32)
+    for step in (f"avg_pool{min(input.ndim - 1, 3)}d", "pow.Tensor_Scalar"):  # PyTorch's is made of these
+        (input,) = widened(step, input)
     return _forward(input, before, size - 1 - before, float(alpha) / size, float(beta), float(k))

@@ -14,6 +14,7 @@ from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
+from tritonops.runtime.autocast import has_rule
 
 
 class Softmax(Operator):
@@ -83,7 +84,7 @@ def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: to
     if is_onnx_export():
         return getattr(torch, op)(input, dim, dtype=dtype)
     is_half = input.dtype in (torch.float16, torch.bfloat16)
-    if dtype is None and is_half and input.is_cuda and torch.is_autocast_enabled("cuda"):
+    if dtype is None and is_half and has_rule(f"{op}.int", input):
         dtype = torch.float32
     to_float32 = is_half and dtype == torch.float32
     if dtype is not None and not to_float32:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.common import exporting
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, is_channels_last
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_dtype, is_channels_last, widened
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.elementwise import mul
 from tritonops.autograd.fused import fuse
@@ -24,8 +24,6 @@ OutputSize = int | Sequence[int | None]
 _ORDERED_DTYPES = (*FLOAT_DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Where PyTorch's own pool gives a channels-first result whatever its input.
 _ALWAYS_CHANNELS_FIRST = ("avg_pool3d", "lp_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "max_pool1d")
-# Where autocast on a CPU runs it in float32.
-_FLOAT32_ON_CPU = ("avg_pool3d", "lp_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "max_pool3d")
 
 _magnitude = fuse(lambda input: input.abs())
 _negative_magnitude = fuse(lambda input: -input.abs())
@@ -98,8 +96,7 @@ def _pool(
 
     Unless `any_order`, the pooled axes must keep their order, as for indices.
     """
-    if op in _FLOAT32_ON_CPU and input.is_cpu:
-        (input,) = autocast(input, dtype=torch.float32)
+    (input,) = widened(op.replace("lp_", "avg_"), input)  # PyTorch's Lp pool is an average pool of powers.
     kernel_size = where.kernel_size if isinstance(where, Sliding) else None
     across_channels = rank is None and isinstance(kernel_size, (tuple, list)) and len(kernel_size) == input.ndim - 1
     across_channels = across_channels and input.ndim > 1
@@ -175,6 +172,5 @@ def norm(
     if abs(power) == math.inf:
         peak = maximum(op, rank, (_magnitude if power > 0 else _negative_magnitude)(input), where, return_indices=False)
         return peak if power > 0 else mul(peak, -1)
-    if input.is_cuda:
-        (input,) = autocast(input, dtype=torch.float32)
+    (input,) = widened("pow.Tensor_Scalar", input)
     return _pool(op, rank, input, where, lambda *args: ops.lp_pool(*args, power, absolute))

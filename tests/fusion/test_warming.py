@@ -19,6 +19,7 @@ import tritonops
 from tests.harness import DEVICE
 from tritonops.fusion.warming import planned_step
 from tritonops.offline import ahead
+from tritonops.offline.cuda_autocast import cuda_autocast
 from tritonops.runtime import Plan
 from tritonops.runtime.targets import TARGETS
 
@@ -28,6 +29,7 @@ H100 = TARGETS["sm_90"]
 SCRIPT = """
 import glob, os, threading, time, torch, triton, tritonops
 from tritonops.offline import ahead
+from tritonops.offline.cuda_autocast import cuda_autocast
 
 def last(job, compile=ahead._Job.compile):
     deadline = time.monotonic() + 200
@@ -88,7 +90,7 @@ def test_the_planned_step_is_the_real_one_and_changes_nothing(training, autocast
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0, check_device=False)
     assert all(weight.grad is None for weight in model.parameters()) and torch.equal(generator, torch.get_rng_state())
     with tritonops.dry_run("sm_90", compile=False) as launches, torch.set_grad_enabled(training):
-        with torch.autocast("cpu", torch.bfloat16, autocast):
+        with cuda_autocast(), torch.autocast("cpu", torch.bfloat16, autocast):
             y = tritonops.optimize(plain)(x)
         if training:
             y.backward(torch.empty_like(y))

@@ -21,6 +21,7 @@ from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.geometry import span
 from tritonops.kernels.gemm.time_model import estimated_seconds
+from tritonops.offline.cuda_autocast import cuda_autocast
 from tritonops.offline.modes import dry_run
 from tritonops.runtime import Launch, Plan, Target, modes
 from tritonops.runtime.rehearsal import ALLOCATIONS, Bystander, open_rehearsals, tensors_in
@@ -119,7 +120,10 @@ class _AtenCounter(Bystander):
         if function.namespace != "aten" or function.is_view or op in _FREE or torch.Tag.inplace_view in function.tags:
             return function(*args, **kwargs)
         costly = op in flop_registry or any(tensor.numel() > _SMALL for tensor in tensors_in(args))
-        result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
+        try:
+            result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
+        except NotImplementedError:  # A CPU lacks some of a GPU's kernels in half precision.
+            result = _without_arithmetic(function, args, kwargs)
         if _traffic(result) and not open_rehearsals:
             passes = _passes(op, args, kwargs, result)
             flops = _flops(op, args, kwargs, result)
@@ -151,7 +155,10 @@ def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) ->
 
 @contextlib.contextmanager
 def counted(target: str | Target = "sm_90") -> Iterator[list[Kernel]]:
-    """Yield a list of the kernels that ops on CPU tensors would launch on `target`. Large results are rubbish."""
+    """Yield a list of the kernels that ops on CPU tensors would launch on `target`, under a GPU's autocast rules.
+
+    Large results are rubbish.
+    """
     kernels: list[Kernel] = []
 
     def execute(plan: Plan, operands: tuple[Any, ...]) -> Launch:
@@ -161,7 +168,7 @@ def counted(target: str | Target = "sm_90") -> Iterator[list[Kernel]]:
 
     with dry_run(target, compile=False):
         planning = modes.modes[-1]
-    with modes.entered(modes.Mode(planning.target, execute, fill_in=_fill_in)), _AtenCounter(kernels):
+    with cuda_autocast(), modes.entered(modes.Mode(planning.target, execute, fill_in=_fill_in)), _AtenCounter(kernels):
         yield kernels
 
 
@@ -190,15 +197,13 @@ def count_step(
         copied = _on_cpu(tensor).detach()
         return copied.requires_grad_().clone() if tensor.requires_grad else copied  # a leaf may not be written to
 
-    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"  # a GPU's autocast must reach the copy too
-    autocast = torch.autocast("cpu", torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward), autocast:
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):
         args, kwargs = pytree.tree_map_only(Tensor, example, (args, kwargs))
         with counted(target) as forward_kernels:
             results = model(*args, **kwargs)
         roots = [result for result in tensors_in(results) if result.requires_grad]
         grads = [_blank(torch.empty_like(root)) for root in roots]
-        with counted(target) as backward_kernels:
+        with counted(target) as backward_kernels, torch._C._DisableAutocast():
             if backward and roots:
                 torch.autograd.backward(roots, grads)
     return forward_kernels, backward_kernels

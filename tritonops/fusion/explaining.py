@@ -160,7 +160,7 @@ def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
         yield NotFused(where, names[0] if has_tail else " + ".join(names), REASONS[node.target])
         yield from [Fused(where, tuple(names[1:]))] * has_tail
     elif is_chain(node) and not kernels:
-        reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, since autocast may cast them")
+        reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, as an operand is of a subclass")
     elif apart:
         yield from (Fused(where, tuple(names[a:b])) for a, b in itertools.pairwise([0, *apart, len(names)]))
         reasons.append(f"{names[apart[0]]} ran apart, as the operands' shapes or dtypes do not fit one kernel")

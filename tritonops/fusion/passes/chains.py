@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from tritonops.autograd.fused import fuse
 from tritonops.codegen import builder
-from tritonops.codegen.expression import DTYPES
+from tritonops.codegen.expression import DTYPES, HALVES
 from tritonops.errors import ArgumentError
+from tritonops.fusion.graph.autocast import is_widened
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
-    NEVER_AUTOCAST,
     REDUCTIONS,
     become,
     example,
@@ -28,6 +29,7 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.replacements import suits_kernels
 from tritonops.runtime import modes
+from tritonops.runtime.autocast import rules_of
 
 # Bounds on one kernel, which keep it in registers.
 _MOST_STEPS = 32
@@ -54,46 +56,66 @@ def _filled(argument: Any, values: list[Any]) -> Any:
     return values[argument.index] if isinstance(argument, _Slot) else argument
 
 
-def _run(chain: Sequence[_Step], operands: Sequence[Any], symbolic: bool) -> Any:
+def _call(step: _Step, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a step, with the values in its slots."""
+    args = tuple([_filled(arg, values) for arg in step.args])
+    return args, {key: _filled(arg, values) for key, arg in step.kwargs.items()}
+
+
+def _run(chain: Sequence[_Step], operands: Sequence[Any]) -> Tensor:
+    """Take the steps one by one, on PyTorch's kernels."""
     values = list(operands)
-    for name, function, args, kwargs in chain:
-        args = tuple([_filled(arg, values) for arg in args])
-        kwargs = {key: _filled(arg, values) for key, arg in kwargs.items()}
-        if not symbolic:
-            values.append(function(*args, **kwargs))
-        elif name == "rdiv":
+    for step in chain:
+        args, kwargs = _call(step, values)
+        values.append(step.function(*args, **kwargs))
+    return values[-1]
+
+
+def _expression(chain: Sequence[_Step], operands: Sequence[Any], autocast_device: str | None) -> Any:
+    """Take the steps on the generator's values, with the casts that autocast makes on that device."""
+    values = list(operands)
+    for step in chain:
+        args, kwargs = _call(step, values)
+        if autocast_device and _is_widened(step, values, autocast_device):
+            args, kwargs = pytree.tree_map_only(_is_half, lambda value: value.float(), (args, kwargs))
+        if step.name == "rdiv":
             values.append(builder.call("div", *args[::-1]))
-        elif name == "where" and function is Tensor.where:
+        elif step.function is Tensor.where:
             values.append(args[0].where(*args[1:], **kwargs))
         else:
-            values.append(builder.call(name, *args, **kwargs))
+            values.append(builder.call(step.name, *args, **kwargs))
     return values[-1]
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, builder.Value) and value.dtype in HALVES
+
+
+def _is_widened(step: _Step, values: list[Any], device: str) -> bool:
+    call = _call(step, values)
+    return pytree.tree_any(_is_half, call) and is_widened(step.function, *call, device)
 
 
 def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
     """It takes the steps one by one for a tracer, on a CPU, where that is quicker, and if the generator refuses."""
 
-    def expression(*operands: Any) -> Any:
-        return _run(chain, operands, symbolic=True)
+    def expression(autocast: tuple[str, str] | None, *operands: Any) -> Any:
+        return _expression(chain, operands, autocast and autocast[0])
 
     def run_chain(*operands: Any) -> Tensor:
         if not (torch.compiler.is_compiling() or refusals) and _EAGER_TYPES.issuperset(map(type, operands)):
-            on_gpu = any(isinstance(operand, Tensor) and operand.is_cuda for operand in operands)
-            is_cast = follows_autocast and torch.is_autocast_enabled("cuda" if on_gpu else "cpu")
-            is_cast = is_cast and any(getattr(operand, "itemsize", 0) == 2 for operand in operands)  # it only widens
-            if (on_gpu or modes.modes) and not is_cast:
+            device = "cuda" if any(isinstance(each, Tensor) and each.is_cuda for each in operands) else "cpu"
+            if device == "cuda" or modes.modes:
                 try:
-                    return kernel(*operands)
+                    return kernel((device, rules_of[device]) if torch.is_autocast_enabled(device) else None, *operands)
                 except (ArgumentError, TypeError, IndexError) as error:
-                    result = _run(chain, operands, symbolic=False)  # raises, if the fault lies with the operands
+                    result = _run(chain, operands)  # raises, if the fault lies with the operands
                     refusals.append(str(error))
                     return result
-        return _run(chain, operands, symbolic=False)
+        return _run(chain, operands)
 
-    names = list(dict.fromkeys(step.name for step in chain))
-    expression.__name__ = "_".join(names[:4])
+    expression.__name__ = "_".join(list(dict.fromkeys(step.name for step in chain))[:4])
     run_chain.__name__ = run_chain.__qualname__ = f"chain_{expression.__name__}"
-    follows_autocast = not NEVER_AUTOCAST.issuperset(names)
     kernel = fuse(expression)
     refusals: list[str] = []
     run_chain.refusals = refusals  # type: ignore[attr-defined]

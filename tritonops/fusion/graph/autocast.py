@@ -1,0 +1,63 @@
+"""What autocast does to a call in a graph, by PyTorch's own rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import symbolic_convert
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tritonops.autograd.common.arguments import widened
+from tritonops.codegen.builder import Value
+from tritonops.runtime.autocast import RULED_OPS
+
+
+def is_widened(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: str) -> bool:
+    """Whether the autocast that is now on changes the dtype of this call's result, were its tensors on `device`.
+
+    The tensors may be the generator's values, as only dtypes and ranks matter. The call is tried on fakes, since a
+    name does not tell: on a GPU, `1 / x` is float32 where `y / x` is not.
+    """
+
+    def fake(tensor: Any) -> Any:
+        if isinstance(tensor, Value) and tensor.is_number:
+            return 2.0 if tensor.dtype.is_floating_point else 2
+        return torch.empty((2,) * tensor.ndim, dtype=tensor.dtype, device=device)
+
+    with _disable_current_modes(), FakeTensorMode():
+        args, kwargs = pytree.tree_map_only((Tensor, Value), fake, (args, kwargs))
+        with torch._C._DisableAutocast():
+            plain = function(*args, **kwargs)
+        return function(*args, **kwargs).dtype != plain.dtype
+
+
+def _is_tracing_for_us() -> bool:
+    """Whether Dynamo is capturing a graph for one of our backends."""
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    backend = tracer and getattr(tracer.output.compiler_fn, "compiler_fn", None)
+    return (getattr(getattr(backend, "func", backend), "__module__", None) or "").startswith("tritonops.")
+
+
+def _resize(name: str, decomposition: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return decomposition(widened(name, input)[0] if _is_tracing_for_us() else input, *args, **kwargs)
+
+
+def _make_examples_follow_autocast() -> None:
+    """Correct the dtype that Dynamo gives an interpolation under autocast, in the graphs that it captures for us.
+
+    Dynamo decomposes that op before autocast has seen it. The wrong dtype would reach every later example, and the
+    model's own code wherever it reads `y.dtype`.
+    """
+    for name in RULED_OPS["cuda"] | RULED_OPS["cpu"]:
+        if op := getattr(getattr(torch.ops.aten, name, None), "vec", None):
+            op.py_kernels |= {key: functools.partial(_resize, name, each) for key, each in op.py_kernels.items()}
+            op._dispatch_cache.clear()
+
+
+_make_examples_follow_autocast()
