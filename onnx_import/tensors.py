@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
@@ -44,6 +47,7 @@ NARROW_RANGES: dict[int, tuple[int, int]] = {
 }
 STORAGE_DTYPES = DTYPES | {kind: torch.int8 if low else torch.uint8 for kind, (low, _) in NARROW_RANGES.items()}
 
+UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -63,6 +67,35 @@ def torch_dtype(element_type: int) -> torch.dtype:
 def signed_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits as signed integers, which every torch operation accepts."""
     return tensor.view(_SAME_WIDTH[tensor.element_size()])
+
+
+def with_unsigned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function that moves, adds or multiplies elements take uint16 to uint64, for which torch has few kernels.
+
+    It gets their bits as signed integers. Its result has the type of its first argument.
+    """
+
+    @functools.wraps(function)
+    def wrapped(x: torch.Tensor, *inputs: Any, **attributes: Any) -> Any:
+        if x.dtype not in UNSIGNED:
+            return function(x, *inputs, **attributes)
+        signed = [signed_view(each) if getattr(each, "dtype", None) == x.dtype else each for each in (x, *inputs)]
+        return function(*signed, **attributes).to(signed[0].dtype).view(x.dtype)
+
+    return wrapped
+
+
+def sortable(x: torch.Tensor) -> torch.Tensor:
+    """Map uint16 to uint64 to signed integers of the same order, by flipping the top bit. Other types stay."""
+    if x.dtype not in UNSIGNED:
+        return x
+    bits = signed_view(x)
+    return bits ^ torch.iinfo(bits.dtype).min
+
+
+def from_sortable(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undo `sortable` for a tensor that was of `dtype`."""
+    return (x ^ torch.iinfo(x.dtype).min).view(dtype) if dtype in UNSIGNED else x
 
 
 def divided(tensor: torch.Tensor, number: float) -> torch.Tensor:

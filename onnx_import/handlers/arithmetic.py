@@ -15,7 +15,7 @@ from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.reduction import log_softmax_axis
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.tensors import FLOATS, INTEGERS, signed_view
+from tritonops.onnx_import.tensors import DTYPES, FLOATS, INTEGERS, UNSIGNED, signed_view
 
 # Operators that are one op under another name. Those of the first table also take a Python number.
 _WITH_NUMBERS = {
@@ -28,7 +28,7 @@ _ON_KERNELS = {
     **{"Min": "minimum", "Max": "maximum"},
 }
 _ON_TORCH = (
-    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
     "IsNaN", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Sqrt", "Tan",
 )  # fmt: skip
 
@@ -70,6 +70,11 @@ for _op_type in _ON_KERNELS:
     lower(_op_type, place="kernels")(_on_kernels)
 for _op_type in _ON_TORCH:
     lower(_op_type)(_on_torch)
+
+
+@lower("Abs")
+def abs_(ctx: NodeContext, x: Value) -> fx.Node | Value:
+    return x if DTYPES.get(x.element_type) in UNSIGNED else ctx.call(torch.abs, x)
 
 
 @lower("Sub", place="kernels")
@@ -139,7 +144,7 @@ def clip(ctx: NodeContext, x: Value, min: Any = None, max: Any = None) -> fx.Nod
 
 @register("Sign")
 def sign(x: Tensor) -> Tensor:
-    return torch.where(x != x, x, torch.sign(x))
+    return x.bool().to(x.dtype) if x.dtype in UNSIGNED else torch.where(x != x, x, torch.sign(x))
 
 
 @register("IsInf")

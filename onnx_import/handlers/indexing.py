@@ -8,11 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
+import tritonops
 from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.tensors import UNSIGNED, from_sortable, sortable, with_unsigned
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -24,6 +26,7 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
 
 
 @register("Slice")
+@with_unsigned
 def slice_(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
@@ -50,6 +53,7 @@ def gather(ctx: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> fx.N
     return ctx.call(take, x, indices, axis)
 
 
+@with_unsigned
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     (axis,) = positive_axes([axis], x.ndim)
     index: Any = (*[slice(None)] * axis, indices.reshape(-1).long())
@@ -58,11 +62,13 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 @register("GatherElements")
+@with_unsigned
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, _from_start(indices, x.shape[axis]))
 
 
 @register("GatherND")
+@with_unsigned
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batch, inner = math.prod(x.shape[:batch_dims]), indices.shape[batch_dims:-1]
     rows = torch.arange(batch, device=x.device).reshape(batch, 1).expand(batch, math.prod(inner))
@@ -77,13 +83,20 @@ def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
     indices, updates = _from_start(indices, x.shape[axis]), updates.to(x.dtype)
-    if reduction == "none":
-        return x.scatter(axis, indices, updates)
-    if x.dtype == torch.bool:  # which `scatter_reduce` does not take on a GPU
+    if reduction != "none" and x.dtype == torch.bool:  # which `scatter_reduce` does not take on a GPU
         return scatter_elements(x.int(), indices, updates, axis=axis, reduction=reduction).bool()
     if reduction == "mean" and not x.is_floating_point():
-        counts = torch.ones_like(x).scatter_add(axis, indices, torch.ones_like(updates))
-        return x.scatter_add(axis, indices, updates).div(counts, rounding_mode="floor")
+        counts = _scatter(torch.ones_like(x), axis, indices, torch.ones_like(updates), "add")
+        return tritonops.div(_scatter(x, axis, indices, updates, "add"), counts, rounding_mode="floor")
+    if reduction in ("max", "min"):
+        return from_sortable(_scatter(sortable(x), axis, indices, sortable(updates), reduction), x.dtype)
+    return _scatter(x, axis, indices, updates, reduction)
+
+
+@with_unsigned
+def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return x.scatter(axis, indices, updates)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
@@ -101,6 +114,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduct
 
 
 @register("TensorScatter")
+@with_unsigned
 def tensor_scatter(
     cache: Tensor,
     update: Tensor,
@@ -126,17 +140,23 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 @register("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    return x.nonzero().T
+    return (x.bool() if x.dtype in UNSIGNED else x).nonzero().T
 
 
 @register("OneHot")
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
     depth = int(depth)
     hits = _from_start(indices.long(), depth).unsqueeze(-1) == torch.arange(depth, device=indices.device)
-    return torch.where(hits, values[1], values[0]).movedim(-1, axis)
+    return _chosen(values, hits).movedim(-1, axis)
+
+
+@with_unsigned
+def _chosen(values: Tensor, hits: Tensor) -> Tensor:
+    return torch.where(hits, values[1], values[0])
 
 
 @register("ReverseSequence")
+@with_unsigned
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Tensor:
@@ -149,14 +169,14 @@ def reverse_sequence(
 @register("TopK")
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     """By a stable sort, as among equal elements the one with the lower index must come first."""
-    values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
-    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+    values, indices = sortable(x).sort(dim=axis, descending=bool(largest), stable=True)
+    return from_sortable(values.narrow(axis, 0, k), x.dtype), indices.narrow(axis, 0, k)
 
 
 @register("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x = x.reshape(-1) if axis is None else x
-    _, inverse, counts = torch.unique(x.detach(), return_inverse=True, return_counts=True, dim=axis)
+    _, inverse, counts = torch.unique(sortable(x.detach()), return_inverse=True, return_counts=True, dim=axis)
     positions = torch.arange(inverse.numel(), device=x.device)
     first = torch.zeros_like(counts).scatter_reduce(0, inverse, positions, "amin", include_self=False)
     if not sorted:

@@ -14,7 +14,7 @@ from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers.shapes import positive_axes
 from tritonops.onnx_import.registry import lower, register
-from tritonops.onnx_import.tensors import FLOATS, divided
+from tritonops.onnx_import.tensors import FLOATS, divided, from_sortable, sortable, with_unsigned
 
 # Each reduces the given axes, of which there is at least one, and keeps them.
 Reducer = Callable[[Tensor, list[int]], Tensor]
@@ -24,6 +24,7 @@ def _real(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
 
 
+@with_unsigned
 def _sum(x: Tensor, axes: list[int]) -> Tensor:
     return x.sum(axes, keepdim=True)
 
@@ -33,6 +34,7 @@ def _average(x: Tensor, axes: list[int]) -> Tensor:
     return divided(_sum(_real(x), axes), math.prod([x.shape[axis] for axis in axes]))
 
 
+@with_unsigned
 def _prod(x: Tensor, axes: list[int]) -> Tensor:
     for axis in axes:
         x = x.prod(axis, keepdim=True)
@@ -41,7 +43,7 @@ def _prod(x: Tensor, axes: list[int]) -> Tensor:
 
 def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
     if all(x.shape[axis] != 0 for axis in axes):
-        return x.amax(axes, keepdim=True) if largest else x.amin(axes, keepdim=True)
+        return from_sortable((torch.amax if largest else torch.amin)(sortable(x), axes, keepdim=True), x.dtype)
     if x.is_floating_point():
         bounds: tuple[float, float] = (-math.inf, math.inf)
     else:
@@ -65,9 +67,9 @@ reduce_sum = _reduction("Sum", _sum)
 _reduction("Prod", _prod)
 reduce_max = _reduction("Max", lambda x, axes: _extreme(x, axes, largest=True))
 _reduction("Min", lambda x, axes: _extreme(x, axes, largest=False))
-_reduction("L1", lambda x, axes: _sum(x.abs(), axes))
+_reduction("L1", lambda x, axes: _sum(x.abs() if x.dtype.is_signed else x, axes))
 _reduction("L2", lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, keepdim=True))
-_reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
+_reduction("SumSquare", with_unsigned(lambda x, axes: _sum(x * x, axes)))
 _reduction("LogSum", lambda x, axes: _sum(_real(x), axes).log())
 _reduction("LogSumExp", lambda x, axes: _real(x).logsumexp(axes, keepdim=True))
 _mean = _reduction("Mean", _average)
@@ -113,6 +115,7 @@ def log_softmax_axis(shifted: fx.Node | None, log: fx.Node | None) -> int | None
 
 
 def _position(find: Callable[..., Tensor], x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
+    x = sortable(x)
     if last:
         return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
     return find(x, axis, bool(keepdims))
@@ -139,10 +142,12 @@ def _running(scan: Callable[..., Tensor], neutral: int, x: Tensor, axis: int, ex
 
 
 @register("CumSum")
+@with_unsigned
 def cum_sum(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     return _running(torch.cumsum, 0, x, axis, exclusive, reverse)
 
 
 @register("CumProd")
+@with_unsigned
 def cum_prod(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     return _running(torch.cumprod, 1, x, axis, exclusive, reverse)

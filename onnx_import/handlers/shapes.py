@@ -17,6 +17,7 @@ from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.registry import lower, register
+from tritonops.onnx_import.tensors import with_unsigned
 
 
 def positive_axes(axes: list[int], rank: int) -> list[int]:
@@ -168,6 +169,7 @@ def _source_positions(positions: Tensor, size: int, mode: str) -> Tensor:
 
 
 @register("DepthToSpace")
+@with_unsigned
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     if mode == "CRD":
         return F.pixel_shuffle(x, blocksize)
@@ -177,11 +179,13 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 
 
 @register("SpaceToDepth")
+@with_unsigned
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     y = F.pixel_unshuffle(x, blocksize)
     return y if mode == "CRD" else y.unflatten(1, (x.shape[1], blocksize**2)).transpose(1, 2).flatten(1, 2)
 
 
 @register("Trilu")
+@with_unsigned
 def trilu(x: Tensor, k: int | None = None, *, upper: int = 1) -> Tensor:
     return x.triu(k or 0) if upper else x.tril(k or 0)

@@ -14,7 +14,7 @@ from tritonops import geometry
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.registry import register
-from tritonops.onnx_import.tensors import divided
+from tritonops.onnx_import.tensors import divided, with_unsigned
 
 _ROI_ELEMENTS = 1 << 22  # gathered at once: enough to keep a GPU busy, and little beside a detector's feature maps
 
@@ -43,6 +43,7 @@ def _tap_positions(window: geometry.Window, sizes: geometry.Ints, device: torch.
 
 
 @register("Col2Im")
+@with_unsigned
 def col2im(
     columns: Tensor,
     image_shape: list[int],

@@ -126,3 +126,52 @@ def test_benchmark_results_are_shown_and_compared(name, files, capsys):
         main(["report", *[str(FILES / f"{name}.json")] * files])
     output = capsys.readouterr().out
     assert stop.value.code == 0 and all(which in output for which in ("fprop", "dgrad", "wgrad"))
+
+
+IMPORTED = [(commit, name) for commit in ("f4c118b", "54e47a7") for name in ("merged", "folded", "half", "buffers")]
+IMPORTED += [(commit, name) for commit in ("f4c118b", "54e47a7") for name in ("biases", "quantized")]
+IMPORTED += [("54e47a7", "new_biases"), ("54e47a7", "new_folded")]
+
+
+def assert_same_results(module, case):
+    inputs = [x.to(DEVICE) for x in case["inputs"]]
+    with on_kernels(target=None, sanitize=False):
+        y = module.to(DEVICE).eval()(*inputs)
+    assert y.dtype == case["y"].dtype
+    assert_close(y, case["y"].double())
+
+
+@pytest.mark.parametrize("commit, name", [*IMPORTED, ("54e47a7", "unnamed_batch")])
+def test_a_pickle_keeps_the_tensors_and_layers_that_its_file_had_then(commit, name, tmp_path):
+    case = stored(f"{commit}/imported")[name]
+    torch.testing.assert_close(case["module"].state_dict(), case["state"], rtol=0, atol=0)
+    assert_same_results(case["module"], case)
+    if not case["options"]:
+        onnx_import.save(case["module"], tmp_path / "again.onnx")
+        assert_same_results(onnx_import.load(tmp_path / "again.onnx"), case)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("commit, name", IMPORTED)
+def test_a_checkpoint_from_before_the_keys_and_dtypes_changed(commit, name, assign):
+    case = stored(f"{commit}/imported")[name]
+    module = onnx_import.load(case["file"], **case["options"])
+    for key, channels in case["replaced"].items():
+        module.set_submodule(key, torch.nn.Conv2d(4, channels, 1))
+    module.load_state_dict(case["state"], assign=assign)
+    assert_same_results(module, case)
+
+
+def test_an_optimized_model_of_the_second_release():
+    case, fresh = stored("54e47a7/optimized"), tritonops.optimize(programs.Residual())
+    fresh.load_state_dict(case["state"])
+    for module in (case["module"], fresh):
+        assert_same_results(module, {"inputs": [case["x"]], "y": case["y"]})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14" or DEVICE == "cuda", reason="written by torch 2.14, for a CPU")
+def test_the_exported_programs_of_the_second_release():
+    optimized, merged = stored("54e47a7/optimized"), stored("54e47a7/imported")["merged"]
+    for name, x, y in (("optimized", optimized["x"], optimized["y"]), ("merged", *merged["inputs"], merged["y"])):
+        with on_kernels(target=None, sanitize=False):
+            assert_close(torch.export.load(FILES / f"54e47a7/{name}.pt2").module()(x), y.double())
