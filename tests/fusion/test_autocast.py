@@ -163,10 +163,6 @@ def test_explain_follows_a_gpus_rules_and_gives_the_cpu_its_own_back():
 
     def forward(model, x):
         assert model.norm(x).dtype == torch.float32 and F.avg_pool3d(x, 1).dtype == outside(model.norm, x).dtype == HALF
-            torch.float,
-            HALF,
-            HALF,
-        )
         return x + 1
 
     model, x = Net(forward, norm=nn.GroupNorm(2, 4, affine=False)), example().cpu()
