@@ -55,6 +55,11 @@ def compiles(target: Target | None) -> bool:
     return target is not None and (modes.modes[-1].compiles if target.device == "cpu" else True)
 
 
+def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """Keep a rehearsed backward off autograd's threads. They have no CUDA context until a kernel is launched there."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def _program(target: Target | None, tape: Tape) -> Program:
     is_dry = modes.modes and modes.modes[-1].is_dry and not is_watched()
     tape = merge_launches(without_gemms(tape) if is_dry else tape)
@@ -199,7 +204,7 @@ class Recording:
         recorder = Recorder([grad for grad in grads if grad is not None], self.saved)
         wanted = [place for place, leaf in enumerate(self._leaves) if leaf.requires_grad]
         try:
-            with torch._C._DisableAutocast(), recorder:
+            with torch._C._DisableAutocast(), on_this_thread(), recorder:
                 leaves = [self._leaves[place] for place in wanted]
                 results = torch.autograd.grad(edges, leaves, recorder.inputs, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
             views = {p: recorder.view(grad) for p, grad in zip(wanted, results, strict=True) if grad is not None}

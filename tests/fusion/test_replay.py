@@ -199,6 +199,20 @@ def test_planning_the_first_step_runs_no_op_that_writes_unannounced_or_asserts(m
     Pair(residual_network()).check(kernels=True)
 
 
+def test_a_backward_is_rehearsed_on_the_callers_thread(monkeypatch):
+    """On autograd's own, a matmul would come before any launch, and cuBLAS would warn that it found no context."""
+    monkeypatch.setattr("tritonops.fusion.staging.compiles", lambda target: True)
+    grad, threaded = torch.autograd.grad, []
+
+    def spy(*args, **kwargs):
+        threaded.append(torch.autograd.is_multithreading_enabled())
+        return grad(*args, **kwargs)
+
+    with mock.patch("torch.autograd.grad", spy), replaying():
+        tritonops.optimize(prepared(conv_norm_relu()))(image())
+    assert len(threaded) > 1 and not any(threaded)
+
+
 def test_random_numbers_are_fresh_and_backward_uses_the_same():
     ours = tritonops.optimize(Net(lambda m, x: F.dropout(x * 2, 0.5) * 3 + torch.rand_like(x).sign()))
     x, masks = image().requires_grad_(), []

@@ -1,7 +1,9 @@
 """The gates on what the convolutions compile to. `make gates` covers every row in every setting."""
 
 import dataclasses
+import pathlib
 import random
+import re
 from unittest import mock
 
 import pytest
@@ -125,6 +127,21 @@ def test_the_largest_tiles_of_a_matmul_take_a_residual_and_do_not_spill(tile):
         with tritonops.dry_run("sm_90") as launches:
             linear(*(torch.empty(shape).bfloat16() for shape in ((2048, 1536), (384, 1536), (384,), (2048, 384))))
     assert all(map(gates.no_spills, launches)) and all(map(gates.no_race, launches))
+
+
+@pytest.mark.parametrize(("target", "driver", "is_pinned"), [("sm_90", None, True), ("gfx942", "cuda", False)])
+def test_a_kernel_follows_its_target_and_not_the_driver_that_compiles_it(target, driver, is_pinned):
+    a, b = torch.empty(64, 40, dtype=torch.float16), torch.empty(40, 56, dtype=torch.float16)
+    live = mock.patch("triton.language.target_info.driver")
+    with live as found, tritonops.dry_run(target) as launches:
+        found.active.get_current_target.return_value.backend = driver
+        tritonops.matmul(a, b)
+    assert ("inline_asm" in launches[-1].kernel.asm["ttir"]) == is_pinned
+
+
+def test_no_kernel_asks_the_driver_for_its_target():
+    sources = pathlib.Path(tritonops.kernels.__file__).parent.rglob("*.py")
+    assert not [path.name for path in sources if re.search(r"target_info|driver\.active", path.read_text())]
 
 
 def test_a_large_matmul_passes_the_tensor_core_gates():

@@ -16,7 +16,7 @@ from tritonops.autograd.blocks import block
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.freezing import Options
 from tritonops.autograd.replay.merging import may_merge
-from tritonops.autograd.replay.recording import compile_ahead, compiles
+from tritonops.autograd.replay.recording import compile_ahead, compiles, on_this_thread
 from tritonops.autograd.replay.stage import Stage
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
@@ -73,7 +73,8 @@ class FusedGraph:
         with contextlib.suppress(Exception), torch.random.fork_rng([first.device] * first.is_cuda), rehearsal:
             results = [result for result in tensors_in(self.module.forward(*args)) if result.requires_grad]
             leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
-            torch.autograd.grad(results, leaves, list(map(torch.empty_like, results)), allow_unused=True)
+            with on_this_thread():
+                torch.autograd.grad(results, leaves, list(map(torch.empty_like, results)), allow_unused=True)
         compile_ahead(target_for(first), lambda: [each for each in rehearsal.launches if not may_merge(*each)])
 
     def _cut(self, training: bool) -> Callable[..., Any]:

@@ -138,7 +138,7 @@ def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: b
     index = index_type(blocking.reach(source), output.reach + 8 * max(output.y.strides), packed.numel)
     arguments = {
         **blocking.arguments(),
-        "epilogue": output.epilogue(1 + conv.rank),
+        "epilogue": output.epilogue(conv.arithmetic.target, 1 + conv.rank),
         "layout": layout_of(source, 1 + conv.rank),
         "tail": constants(blocking.table(along % blocking.chunk)) if along % blocking.chunk else None,
         "LINES": tuple(1 if a == blocking.axis else size for a, size in enumerate(conv.kernel)),

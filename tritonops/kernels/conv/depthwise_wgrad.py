@@ -139,7 +139,7 @@ def plan(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     def plan_main(into: Output) -> MainLaunch:
         arguments = {
             **blocking.arguments(),
-            "epilogue": into.epilogue(conv.rank),
+            "epilogue": into.epilogue(target, conv.rank),
             "x_layout": layout_of(x, 1 + conv.rank),
             "dy_layout": layout_of(dy, 1 + conv.rank),
             "steps": encode_sizes([steps]),

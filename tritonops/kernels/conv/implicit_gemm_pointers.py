@@ -146,7 +146,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
     """`rounds` says which operands the loop must round to TF32."""
     conv, column_tiles = gemm.conv, ceil_div(gemm.out_channels, config.tile.n)
     arguments = {
-        "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(config.tile.m)),
+        "epilogue": output.epilogue(conv.arithmetic.target, 1 + conv.rank, gemm.store_run(config.tile.m)),
         "positions": encode_divisors(gemm.positions),
         # The grid's sizes after its first, the tiles of pixels. So in the kernel PROGRAMS[RANK] counts the groups.
         "PROGRAMS": (*gemm.phases, conv.groups, column_tiles),

@@ -108,7 +108,9 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     sources = tma.source_descriptors(gemm, (*box, tile.k))
     persistent = config.programs > 0
     arguments = {
-        "epilogue": output.epilogue(1 + conv.rank, gemm.store_run(min(box[-1], tile.n // 2)), persistent),
+        "epilogue": output.epilogue(
+            conv.arithmetic.target, 1 + conv.rank, gemm.store_run(min(box[-1], tile.n // 2)), persistent
+        ),
         "tiles": encode_sizes([config.tiles]),
         "PERSISTENT": persistent,
         "box_counts": encode_divisors(tma.box_counts(gemm.positions, box[1:])),

@@ -111,7 +111,9 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     tile, pitch, filter_pitch = config.tile, conv.pitch(conv.channels), conv.pitch(conv.filters)
     pixels, steps = conv.batch * math.prod(conv.y_sizes), max(ceil_div(int(config.steps), config.splits), 1)
     arguments = {
-        "epilogue": output.viewed(lambda spec: moved(spec, 0, -1)).epilogue(conv.rank + 1, math.gcd(pitch, tile.m)),
+        "epilogue": output.viewed(lambda spec: moved(spec, 0, -1)).epilogue(
+            conv.arithmetic.target, conv.rank + 1, math.gcd(pitch, tile.m)
+        ),
         "x_sizes": encode_sizes(conv.x_sizes),
         "y_sizes": encode_divisors(conv.y_sizes),
         "before": encode_sizes(conv.before),

@@ -96,7 +96,7 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         programs, grid = (*programs[:-1], 1), (per_tap, tail[0] + tail[1] * config.splits)
     arguments = {
         **({} if tail else {"partials": None}),
-        "epilogue": output.epilogue(1),
+        "epilogue": output.epilogue(conv.arithmetic.target, 1),
         "y_sizes": encode_sizes(y_shape[:-1]),
         "box_counts": encode_divisors(counts),
         "before": encode_sizes(conv.before),

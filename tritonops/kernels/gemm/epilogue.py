@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
 
 from tritonops.kernels.common.activations import activate, times_derivative
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of
@@ -70,12 +69,12 @@ def channel_terms(
 
 
 @triton.jit
-def _rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _rounded(values: tl.tensor, DTYPE: tl.constexpr, epilogue: Epilogue) -> tl.tensor:
     """The empty assembly pins 16-bit results as pairs. Without it they are rounded one by one, in a slow unit, or
     only after Triton has moved them through shared memory at twice the size.
     """
     values = values.to(DTYPE)
-    if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and values.numel >= 1024 and is_cuda():
+    if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and values.numel >= 1024 and epilogue.HAS_PTX:
         values = tl.inline_asm_elementwise("", "=r,0", [values], values.dtype, False, 2)
     return values
 
@@ -105,8 +104,8 @@ def _forward_epilogue(
     # Both are rounded before either is stored, which halves the registers that wait.
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
     if extras.preactivation is not None:
-        argument = _rounded(z, STORED)
-    result = _rounded(activate(z, slope, epilogue.ACTIVATION), STORED)
+        argument = _rounded(z, STORED, epilogue)
+    result = _rounded(activate(z, slope, epilogue.ACTIVATION), STORED, epilogue)
     if epilogue.BY_TMA:
         y[0].store(y[1], result.reshape(y[0].block_shape))
     else:
@@ -152,7 +151,7 @@ def _dact_epilogue(
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
         if dact.saved is None:
             z = centered * terms.factor[None, :] + terms.shift[None, :]
-            grad = _rounded(times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION), STORED)
+            grad = _rounded(times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION), STORED, epilogue)
     store_tile(y, epilogue.y, grad, at, INDEX)
     bias_sum, scale_sum, shortcut_sum = no_sums(terms, epilogue)
     if dact.bias_sums is not None:

@@ -175,7 +175,7 @@ def _plan_main(
     slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize
     arguments = {
-        "epilogue": output.epilogue(len(batch) + 1, tile.m // slices),
+        "epilogue": output.epilogue(arithmetic.target, len(batch) + 1, tile.m // slices),
         "a_strides": encode_strides(a.strides, width),
         "b_strides": encode_strides(b.strides, width),
         "sizes": encode_strides((m, n, k), width),

@@ -11,7 +11,7 @@ from tritonops.kernels.common.indexing import encode_sizes
 from tritonops.kernels.common.tile_io import Layout, layout_of
 from tritonops.kernels.common.views import broadcast, tile_reach
 from tritonops.kernels.norm.batch.columns import encode_steps
-from tritonops.runtime import Spec
+from tritonops.runtime import Spec, Target
 
 
 class Dact(NamedTuple):
@@ -56,6 +56,7 @@ class Epilogue(NamedTuple):
     PIXELS: Any
     ACTIVATION: Any
     BY_TMA: Any  # whether y is a pair, of a descriptor and the corner of the tile's box
+    HAS_PTX: Any  # whether the target takes inline PTX
 
 
 class Output(NamedTuple):
@@ -107,7 +108,7 @@ class Output(NamedTuple):
     def viewed(self, view: Callable[[Spec], Spec]) -> Output:
         return self._replace(y=view(self.y), residual=self.residual and view(self.residual))
 
-    def epilogue(self, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
+    def epilogue(self, target: Target, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
         """For a kernel that numbers its rows by the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
 
         def layout(spec: Spec) -> Layout:
@@ -119,5 +120,5 @@ class Output(NamedTuple):
         layouts = layout(self.y), layout(self.residual or self.y)
         channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0  # only it is a fraction
         mask_run = 4 if has_mask and channels % 32 == 0 else 1
-        fixed = eps, self.has_dact, mask_run, self.pixels, self.activation, by_tma
+        fixed = eps, self.has_dact, mask_run, self.pixels, self.activation, by_tma, target.backend == "cuda"
         return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), *map(tl.constexpr, fixed))

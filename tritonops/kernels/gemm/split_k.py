@@ -107,7 +107,7 @@ def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tup
     transposing = runs_along_rows(output.y.strides, row_axes) or partials.strides[-1] > 1
     rows, columns = memory_tile(target, row_count, width, transposing, 4096 // terms)
     arguments = {
-        "epilogue": output.epilogue(row_axes),
+        "epilogue": output.epilogue(target, row_axes),
         "layout": layout_of(partials, len(partials.shape) - 1),
         "term_sizes": encode_divisors(term_sizes),
         "row_sizes": encode_divisors(row_sizes[1:]),

@@ -101,7 +101,7 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     # The pipeline forms the addresses of tiles beyond the last.
     beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, output.residual or a))
     arguments = {
-        "epilogue": output.epilogue(2),
+        "epilogue": output.epilogue(arithmetic.target, 2),
         "strides": encode_strides((a.strides[1], *b.strides[1:]), 8),
         "sizes": (*encode_strides([m]), *encode_strides([n], 8)),
         "K": k,
