@@ -43,7 +43,7 @@ class Setting(NamedTuple):
 
 HEADLINE = Setting()
 OTHER_SETTINGS = (
-    *(Setting(target) for target in ("sm_80", "sm_86", "sm_100", "gfx942")),
+    *(Setting(target) for target in ("sm_80", "sm_86", "sm_100", "sm_120", "gfx942")),
     Setting(dtype=torch.float16),
     Setting(dtype=torch.float32),
     Setting(dtype=torch.float32, tf32=True),
@@ -74,7 +74,11 @@ def compile_pass(row: Row, which: str, setting: Setting) -> list[Launch]:
 
 
 def hazard_verdicts(launches: list[Launch]) -> dict[str, Verdict]:
-    checks = {"no race": gates.no_race, "no dropped constants": gates.no_dropped_constants}
+    checks = {
+        "no race": gates.no_race,
+        "no dropped constants": gates.no_dropped_constants,
+        "no lost registers": gates.no_lost_registers,
+    }
     return {name: max(map(gate, launches), key=lambda verdict: verdict.figure) for name, gate in checks.items()}
 
 
@@ -82,7 +86,7 @@ def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdi
     """The gates that apply to this problem in this setting."""
     main = max(launches, key=lambda launch: launch.flops)
     verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
-    if setting.target in ("sm_90", "sm_80"):
+    if setting.target in ("sm_90", "sm_80", "sm_120"):
         verdicts["no spills"] = max(map(gates.no_spills, launches), key=lambda verdict: verdict.figure)
     if setting.target == "sm_90":
         verdicts |= hazard_verdicts(launches)

@@ -69,6 +69,16 @@ def test_nan_passes_and_ties_go_to_the_first_as_in_pytorch(name, channels_last):
         assert_close(dx, _gradient_of_sum(functools.partial(pool, F), x.cpu().contiguous()))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_padding_never_wins_over_negative_integers_that_load_as_vectors(dtype, channels_last):
+    x = (randn(2, 16, 6, 16, channels_last=channels_last).sigmoid() * -100 - 2).to(dtype)
+    windows = [("max_pool2d", 3, 1, 1), ("max_pool2d", (5, 15), 1, (2, 7)), ("adaptive_max_pool2d", 1)]
+    for name, *window in [*windows, ("adaptive_max_pool2d", (4, 5))]:
+        with on_kernels():
+            assert_close(getattr(tritonops, name)(x, *window), getattr(F, name)(x.cpu().double(), *window))
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, pytest.param(torch.int64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MAX_POOLS)
 def test_integers(name, dtype):

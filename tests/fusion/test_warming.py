@@ -137,3 +137,37 @@ def test_this_process_does_the_work_of_workers_that_die(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     launches = [(Plan(fill_kernel, (1,), {"SIZE": 2**power}, 0), [torch.empty(8)]) for power in range(5)]
     assert ahead.compile_ahead(H100, launches, jobs=4) == 5
+
+
+def test_ranks_with_one_list_start_on_different_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    launches = [(Plan(fill_kernel, (1,), {"SIZE": 2**power}, 0), [torch.empty(8)]) for power in range(6)]
+    orders = []
+    monkeypatch.setattr(ahead._Job, "compile", lambda job: orders[-1].append(job.key) or True)
+    for rank in range(3):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        orders.append([])
+        assert ahead.compile_ahead(H100, launches, jobs=1) == 6
+    assert len({key for order in orders for key in order[:2]}) == 6 == len(set(orders[2]))
+
+
+@pytest.mark.parametrize(
+    "files, ranks, expected",
+    [
+        ({}, 1, 64),
+        ({"cpu.max": "max 100000"}, 4, 16),
+        ({"cpu.max": "750000 100000"}, 2, 4),
+        ({"cpu.max": "50000 100000"}, 2, 1),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 1, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 1, 64),
+    ],
+)
+def test_the_share_of_cores_keeps_to_a_containers_quota(files, ranks, expected, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(ahead, "_CONTROL_GROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert ahead.cores() == expected

@@ -6,12 +6,14 @@ Usage: python -m tests.runtime.mock_launches FOLDER ROW..., where the rows are t
 import collections
 import concurrent.futures
 import ctypes
+import dataclasses
 import os
 import re
 import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -20,6 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tritonops
 from tests.autograd.ops import OPS
+from tritonops.offline import ahead
 from tritonops.runtime import Launch, launching, modes
 from tritonops.runtime.targets import TARGETS
 
@@ -38,10 +41,20 @@ def install_mock(folder):
     torch.cuda.current_device = lambda: 0
     torch.cuda.set_device = lambda device: cuda.cuCtxSetCurrent(ctypes.c_void_p(1))
     torch.cuda.get_device_capability = lambda device: (9, 0)
+    compile_ahead_of_the_driver()
     driver = CudaDriver()
     driver.get_current_stream = lambda device: 0
     triton.runtime.driver.set_active(driver)
     return cuda
+
+
+def compile_ahead_of_the_driver():
+    """As a model's first call does, for a launch with descriptors that comes again below."""
+    card = dataclasses.replace(TARGETS["sm_90"], card="mock")
+    with tritonops.dry_run(card, compile=False) as launches:
+        tritonops.matmul(*[torch.empty(2048, 2048, dtype=torch.bfloat16)] * 2)
+    with mock.patch.object(ahead._Job, "is_cached", return_value=False):
+        assert ahead.compile_planned(card, launches, jobs=1)
 
 
 def parameters(kind, value):

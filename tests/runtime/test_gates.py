@@ -117,6 +117,37 @@ def test_the_searches_follow_the_back_edge_and_count_groups():
     assert hazards.early_refills(loop_of(*body)) and not hazards.early_refills(loop_of(*body, "BAR.SYNC 0x0"))
 
 
+@triton.jit
+def four_dots(y, x, NARROW: tl.constexpr):
+    """Two wide operands each meet a narrow one and each other, and their product feeds a fourth dot."""
+    row, inner, column = tl.arange(0, 64)[:, None], tl.arange(0, 128), tl.arange(0, NARROW)
+    first, second = tl.load(x + row * 128 + inner), tl.load(x + (row + 64) * 128 + inner)
+    narrow = x + (column[:, None] + 128) * 128 + inner
+    both = tl.dot(first, second.T).to(tl.bfloat16)
+    upper, lower = tl.dot(first, tl.load(narrow).T), tl.dot(second, tl.load(narrow + 8192).T)
+    upper += tl.dot(both, tl.load(x + (row + 256) * 128 + column))
+    tl.store(y + row * 128 + column, upper)
+    tl.store(y + (row + 64) * 128 + column, lower)
+
+
+def test_no_lost_registers_fails_on_what_ptxas_12_8_makes_of_narrow_dots():
+    x = torch.empty(1, dtype=torch.bfloat16)
+    with tritonops.dry_run("sm_90") as launches:
+        launch(Plan(four_dots, (1,), {"NARROW": 32}, bytes=0), x, x)
+    assert gates.no_lost_registers(matmul())
+    assert gates.no_lost_registers(*launches).passed != triton.__version__.startswith(("3.6", "3.7"))
+
+
+def test_a_uniform_register_counts_as_written_if_any_path_writes_it():
+    matmul, pair = "HGMMA.64x8x16.F32 R0, R8, gdesc[UR4], R0", "ULDC.64 UR6, c[0x0][0x208]"
+    assert not hazards.unwritten_reads(loop_of(matmul, pair))
+    assert hazards.unwritten_reads(loop_of(matmul, "UMOV UR6, 0x0"))
+    assert hazards.unwritten_reads(loop_of(pair, "HGMMA.64x8x16.F32 R0, gdesc[UR4], R0"))
+    lower, upper = "UIADD3 UR{}, UP0, UR6, 0x40, URZ", "UIADD3.X UR5, UR{}, 0x0, URZ, UP0, !UPT"
+    for result, source, faults in ((4, 7, 0), (4, 6, 1), (6, 6, 0)):
+        assert len(hazards.adds_of_one_half_twice(loop_of(lower.format(result), upper.format(source)))) == faults
+
+
 def test_a_packed_add_that_lost_its_constant_is_found():
     code = loop_of("VIADD.16x2 R5, R4, 0x10001", "VIADD.16x2 R4, R4, 0x0", "VIADD R4, R4, 0x0")
     assert hazards.packed_adds_of_zero(code) == {code[1]}

@@ -18,6 +18,7 @@ from tests.harness import DEVICE
 from tritonops.kernels.gemm.launches import TmaDescriptor
 from tritonops.offline import compiler
 from tritonops.runtime import Plan, launching, relaunching, targets
+from tritonops.runtime.tape import Recorder, as_program
 
 FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "group_norm", "dropout"]
 
@@ -118,3 +119,23 @@ def test_one_switch_keeps_to_tritons_documented_launch(monkeypatch):
         for _ in range(2):
             relaunching.launch_kernel(0, plan, (descriptor.over(torch.empty(64)),))
     assert call.call_count == checks.call_count == 2
+
+
+def test_that_switch_reaches_the_descriptors_of_a_tape(monkeypatch):
+    x = torch.empty(2048, 2048, dtype=torch.bfloat16)
+    with tritonops.dry_run("sm_90", compile=False):
+        with Recorder([x]) as recorder:
+            y = tritonops.matmul(*recorder.inputs * 2)
+        program = as_program(recorder.tape([recorder.view(y)]), sanitizes=False)
+        for is_plain in (False, True):
+            monkeypatch.setattr(relaunching, "PLAIN_LAUNCH", is_plain)
+            program([x])
+            with mock.patch.object(TensorDescriptor, "__post_init__") as checks:
+                program([x])
+            assert checks.called == is_plain
+
+
+@pytest.mark.parametrize("version, has_tma", [("3.6.0", False), ("3.7.1", True)])
+def test_sm_120_loads_through_pointers_where_triton_would_call_the_driver(version, has_tma, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    assert targets.TARGETS["sm_120"].has_tma == has_tma and targets.TARGETS["sm_100"].has_tma

@@ -41,6 +41,8 @@ def copy_kernel(y, x, stride, FAULT: tl.constexpr):
         tl.atomic_add(y, 1.0)
     elif FAULT == "undefined lanes":
         value += tl.sum(value) * 0
+    elif FAULT == "negative other":
+        value += tl.load(x.to(tl.pointer_type(tl.int8)) + lane, lane < 0, -100)
     elif FAULT == "unwritten":
         mask = index < 11
     tl.store(y + index, value, mask)
@@ -67,6 +69,7 @@ def test_a_right_kernel_passes_and_is_counted():
         ("load past the end", "loads outside x"),
         ("load between rows", "loads outside x"),
         ("negative masked lane", "negative offset in x"),
+        ("negative other", "a negative `other`"),
         ("false multiple_of", "false hint: tl.multiple_of"),
         ("false max_contiguous", "false hint: tl.max_contiguous"),
         ("overflow", "int32 overflow"),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import linecache
+import math
 import os
 import pickle
 import pkgutil
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -31,13 +33,29 @@ from tritonops.runtime import relaunching
 from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import Target
 
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
 _FEW = 3  # So few kernels compile here in the time that a worker needs to start.
 _FAILED, _WORKED = b"\0", b"\1"  # No import prints these.
 
 
 def cores() -> int:
-    """This process's share of the machine, where torchrun has started several."""
-    return max(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    """This process's share of the machine, or of its container's quota, where torchrun has started several."""
+    usable = min(len(os.sched_getaffinity(0)), _quota())
+    return max(math.ceil(usable) // _local_rank()[1], 1)
+
+
+def _quota() -> float:
+    """The cores' worth of time that a container allows, by version 2 or version 1 of the control groups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # Without a limit, the quota is "max" or -1.
+            quota, period = (int(word) for name in names for word in (_CONTROL_GROUP / name).read_text().split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
+
+
+def _local_rank() -> tuple[int, int]:
+    """This process's number among those that torchrun has started on this machine, and their count."""
+    return int(os.environ.get("LOCAL_RANK") or 0), int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 class _NotCached(Exception):
@@ -74,6 +92,8 @@ class _Job(NamedTuple):
                 from triton.backends.nvidia import driver as nvidia
 
                 if hasattr(nvidia, "make_launcher"):  # Triton 3.6 has the C compiler build one for each signature.
+                    if nvidia.PyCUtensorMap is None:  # A launcher keeps this type as it finds it when it is loaded.
+                        nvidia.CudaUtils()
                     nvidia.CudaLauncher(kernel.src, kernel.metadata)
         except Exception:
             return False
@@ -109,7 +129,7 @@ def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]
         return 0
     try:
         missing = missing_kernels(target, launches)
-        done = _compile_all(missing, jobs or cores()) if missing else 0
+        done = _compile_all(_own_share_first(missing), jobs or cores()) if missing else 0
     except Exception as error:  # A launch must not depend on Triton's private names, or on starting a process.
         warnings.warn(f"tritonops: cannot compile ahead, so each launch will compile: {error!r}", stacklevel=2)
         return 0
@@ -121,6 +141,12 @@ def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]
 def compile_planned(target: Target, launches: Iterable[Launch], jobs: int | None = None) -> int:
     """`compile_ahead` for the list of `dry_run(target, compile=False)`, less what other threads launched on a GPU."""
     return compile_ahead(target, [(each._plan, each._operands) for each in launches if each.kernel is None], jobs)
+
+
+def _own_share_first(missing: Sequence[_Job]) -> list[_Job]:
+    """Order the jobs so that ranks with one list compile different kernels, and then find the others in the cache."""
+    rank, ranks = _local_rank()
+    return [job for turn in range(ranks) for job in missing[(rank + turn) % ranks :: ranks]]
 
 
 def _compile_all(missing: Sequence[_Job], jobs: int) -> int:

@@ -122,6 +122,13 @@ def no_dropped_constants(launch: Launch) -> Verdict:
     return Verdict(count == 0, count, "packed 16-bit adds of zero")
 
 
+def no_lost_registers(launch: Launch) -> Verdict:
+    """ptxas 12.8 can build a matmul's descriptor from the wrong uniform register (triton-lang/triton#11366)."""
+    code = sass.instructions(launch.kernel)
+    count = len(hazards.unwritten_reads(code) | hazards.adds_of_one_half_twice(code))
+    return Verdict(count == 0, count, "reads of a wrong uniform register")
+
+
 def issue_load(launch: Launch) -> Verdict:
     """Instructions in the main loop for each of its tensor-core cycles, on sm_90."""
     loop = _steady_loop(launch)

@@ -14,17 +14,28 @@ from tritonops.offline.sass import Code, Instruction
 _MOST_GROUPS = 64  # more than any wait names, so that a search through a loop without a wait ends
 
 
+def _successors(code: Code) -> Callable[[int], list[int]]:
+    """A function from the place of an instruction to the places of those that can run next."""
+    position = {line.address: index for index, line in enumerate(code)}
+
+    def successors(index: int) -> list[int]:
+        line = code[index]
+        call = re.search(r"0x\w+", line.operands) if line.name == "CALL" else None  # It returns, so it falls through.
+        jump = int(call[0], 16) if call else line.destination
+        following = [index + 1] if line.falls_through and index + 1 < len(code) else []
+        return following + ([position[jump]] if jump is not None and jump in position else [])
+
+    return successors
+
+
 def _reached(code: Code, start: int, step: Callable[[Instruction, int], int | None]) -> Iterator[Instruction]:
     """The instructions that can follow `code[start]`. `step` updates a path's count, or ends the path with None."""
-    position = {line.address: index for index, line in enumerate(code)}
-    seen, frontier = set(), [(start, 0)]
+    successors, seen, frontier = _successors(code), set(), [(start, 0)]
     while frontier:
         index, count = frontier.pop()
-        line = code[index]
-        if (after := step(line, count)) is None:
+        if (after := step(code[index], count)) is None:
             continue
-        following = [index + 1] if line.falls_through and index + 1 < len(code) else []
-        for next_index in following + ([] if line.destination is None else [position[line.destination]]):
+        for next_index in successors(index):
             if (next_index, after) not in seen:
                 seen.add((next_index, after))
                 frontier.append((next_index, after))
@@ -46,8 +57,7 @@ def overwritten_operands(code: Code) -> set[Instruction]:
     """The instructions that write a register from which a matmul in flight may still read its left operand."""
     found = set()
     for index, line in enumerate(code):
-        if line.name == "HGMMA" and (left := re.match(r"R\d+, R(\d+),", line.operands)):
-            operand = set(range(int(left[1]), int(left[1]) + 4))
+        if operand := set(line.left_registers):
             found |= {other for other in _reached(code, index, _groups_closed) if operand.intersection(other.written)}
     return found
 
@@ -68,6 +78,35 @@ def early_refills(code: Code) -> set[Instruction]:
         other for index in waits for other in _reached(code, index, lambda line, _: None if line.name == "BAR" else 0)
     )
     return {line for line in reached if line.name in ("UTMALDG", "LDGSTS")}
+
+
+def unwritten_reads(code: Code) -> set[Instruction]:
+    """The instructions that read a uniform register which nothing has written, on any path to them."""
+    successors, registers = _successors(code), [line.uniform_registers for line in code]
+    written: dict[int, set[int]] = {0: set()}
+    frontier = [0]
+    while frontier:
+        index = frontier.pop()
+        after = written[index] | registers[index][1]
+        for following in successors(index):
+            if following not in written or after - written[following]:
+                written[following] = written.get(following, set()) | after
+                frontier.append(following)
+    return {code[index] for index, before in written.items() if registers[index][0] - before}
+
+
+def adds_of_one_half_twice(code: Code) -> set[Instruction]:
+    """The upper halves of 64-bit uniform adds that read the same register as their lower halves did."""
+    found, lower = set(), dict[str, int]()  # the register that each carry came from, while it keeps its value
+    for line in code:
+        upper = re.match(r"UR\d+, UR(\d+), .*(UP\d), !UPT", line.operands) if line.opcode == "UIADD3.X" else None
+        if upper and lower.get(upper[2]) == int(upper[1]):
+            found.add(line)
+        if line.opcode == "UIADD3" and (add := re.match(r"UR\d+, (UP\d), (?:UR(\d+))?", line.operands)):
+            lower[add[1]] = int(add[2] or -1)
+        overwritten = line.uniform_registers[1]
+        lower = {carry: register for carry, register in lower.items() if register not in overwritten}
+    return found
 
 
 def packed_adds_of_zero(code: Code) -> set[Instruction]:

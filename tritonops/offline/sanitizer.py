@@ -165,6 +165,8 @@ class Sanitizer:
             view.first_reader[elements] = np.minimum(view.first_reader[elements], self.program)
             self.traffic.loaded += elements.size * view.itemsize
         dtype = pointers.get_element_ty()
+        if other is not None and dtype.is_int() and dtype.primitive_bitwidth < 32 and (other.data < 0).any():
+            self._fail("a negative `other` in a load of small integers, which Triton packs wrongly; use load_or")
         # Compiled code leaves these lanes undefined. The interpreter takes an `other` of one zero for None.
         if other is None and dtype.is_floating() and pointers.data.size > 1:
             ones = np.full(pointers.data.shape, -1, f"i{dtype.primitive_bitwidth // 8}")

@@ -17,6 +17,7 @@ import triton
 _LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)\s*([^;]*);", re.MULTILINE)
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 _PAIRS = ("CS2R", "DADD", "DMUL", "DFMA")  # these write two registers
+_WITHOUT_RESULT = ("BAR", "WARPSYNC", "NANOSLEEP")  # these read their first operand
 
 
 class Instruction(NamedTuple):
@@ -65,6 +66,25 @@ class Instruction(NamedTuple):
         elif {"64", "WIDE", "F64"} & set(parts) or self.name in _PAIRS or (self.name == "LDSM" and parts[-1] == "2"):
             count = 2
         return range(int(first[1]), int(first[1]) + count)
+
+    @property
+    def uniform_registers(self) -> tuple[set[int], set[int]]:
+        """The numbers of the uniform registers, which a whole warp shares, that it reads and that it writes."""
+        skipped = r"(?:U?P\w+, )?" if self.name in ("R2UR", "ULOP3", "ELECT") else ""
+        result = None if self.name in _WITHOUT_RESULT else re.match(skipped + r"UR(\d+)", self.operands)
+        width = 2 if {"64", "WIDE"} & set(self.opcode.split(".")) else 1
+        read = set()
+        for found in re.finditer(r"(gdesc\[)?UR(\d+)", self.operands[result.end() if result else 0 :]):
+            # A matmul's descriptors are two pairs. A left operand in registers does without the first.
+            span = range(2 if self.left_registers else 0, 4) if found[1] else range(1 + (self.opcode == "UIADD3.64"))
+            read |= {int(found[2]) + offset for offset in span}
+        return read, {int(result[1]) + offset for offset in range(width)} if result else set()
+
+    @property
+    def left_registers(self) -> range:
+        """The registers that hold the left operand of a warpgroup matmul, unless that is in shared memory."""
+        left = re.match(r"R\d+, R(\d+),", self.operands) if self.name == "HGMMA" else None
+        return range(int(left[1]), int(left[1]) + 4) if left else range(0)
 
 
 Code = Sequence[Instruction]

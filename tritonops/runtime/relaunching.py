@@ -18,6 +18,18 @@ PLAIN_LAUNCH = os.environ.get("TRITONOPS_PLAIN_LAUNCH", "") not in ("", "0")
 _MOST_FORMS = 8  # of one plan. An integer operand that keeps changing takes Triton's own path.
 
 
+def descriptor_like(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:
+    """A descriptor over `base`, with the fields of one that has passed the constructor's checks.
+
+    Those checks cost more than encoding does, and a plan has fixed all that they look at.
+    """
+    if PLAIN_LAUNCH:
+        return TensorDescriptor(**fields | {"base": base})
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__ = {**fields, "base": base}
+    return descriptor
+
+
 def _form(operand: Any) -> Any:
     """At least all that Triton specialises a kernel on, for an NVIDIA GPU."""
     if operand is None:

@@ -21,6 +21,7 @@ from tritonops.geometry import Ints, span
 from tritonops.runtime.launching import launch, poisoned
 from tritonops.runtime.plans import Plan
 from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, tensors_in, tiny
+from tritonops.runtime.relaunching import descriptor_like
 
 Tensor = torch.Tensor
 Program = Callable[[list[Tensor]], list[Tensor]]  # empties its argument, so that each input is freed after its last use
@@ -215,17 +216,10 @@ def launches_of(tape: Tape) -> list[tuple[Plan, tuple[Any, ...]]]:
                 value.buffer.dtype, bool((value.buffer.start + value.offset) * value.buffer.dtype.itemsize % 16)
             )
         if isinstance(value, Descriptor):
-            return _descriptor(value.fields, operand(value.base))
+            return descriptor_like(value.fields, operand(value.base))
         return tuple.__new__(type(value), map(operand, value)) if isinstance(value, tuple) else value
 
     return [(step.args[0], operand(step.args[1:])) for step in tape.steps if step.function is launch]
-
-
-def _descriptor(fields: dict[str, Any], base: Tensor) -> TensorDescriptor:
-    """The rehearsal has been through the constructor's checks."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__ = {**fields, "base": base}
-    return descriptor
 
 
 class _Writer:
@@ -242,7 +236,7 @@ class _Writer:
             self.contexts += [functools.partial(torch.cuda.device, device.index)] * (device.type == "cuda")
         self.names = {buffer: f"t{number}" for number, buffer in enumerate(tape.inputs)}
         self.scope: dict[str, Any] = {"launch": launch, "empty": torch.empty_strided, "poisoned": poisoned}
-        self.scope |= {"descriptor": _descriptor, "new": tuple.__new__, "tensors_in": tensors_in}
+        self.scope |= {"descriptor": descriptor_like, "new": tuple.__new__, "tensors_in": tensors_in}
         self.lines = [f"[{', '.join(self.names.values())}] = inputs", "inputs.clear()"]
 
     def constant(self, value: Any) -> str:

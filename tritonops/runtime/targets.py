@@ -36,8 +36,11 @@ class Target:
 
     @property
     def has_tma(self) -> bool:
-        """Whether it has the Tensor Memory Accelerator (TMA), which copies blocks through tensor descriptors."""
-        return self.capability >= 90
+        """Whether kernels can use its Tensor Memory Accelerator (TMA), which copies blocks through descriptors.
+
+        For sm_120, Triton 3.6 compiles each such copy to a call into the driver, around which registers spill.
+        """
+        return self.capability >= 90 and not (self.capability >= 120 and triton.__version__.startswith("3.6."))
 
     @property
     def is_interpreter(self) -> bool:

@@ -154,3 +154,14 @@ def is_inside(coordinate: tl.tensor, size: tl.tensor) -> tl.tensor:
     """0 <= coordinate < size, in one comparison."""
     UNSIGNED: tl.constexpr = tl.uint64 if size.dtype == tl.int64 else tl.uint32
     return coordinate.to(size.dtype).to(UNSIGNED) < size.to(UNSIGNED)
+
+
+@triton.jit
+def load_or(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`tl.load`, for an `other` that may be negative. In a vector of 8- or 16-bit integers, Triton would make it -1."""
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
+    if DTYPE.is_int() and DTYPE.primitive_bitwidth < 32:
+        values = tl.where(mask, tl.load(pointers, mask, 0), other).to(DTYPE)
+    else:
+        values = tl.load(pointers, mask, other)
+    return values

@@ -9,6 +9,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from tritonops.kernels.common.indexing import load_or
+
 
 @triton.constexpr_function
 def _vector_at(position: int, first: int, stop: int, width: int) -> int:
@@ -64,7 +66,7 @@ def load_run(
     for position in tl.static_range(FIRST, STOP):
         if _vector_at(position, FIRST, STOP, WIDTH) > 0:
             pointers, mask = _vector(line, origin + position, _vector_at(position, FIRST, STOP, WIDTH))
-            values += _unstack(tl.load(pointers, mask, other), _vector_at(position, FIRST, STOP, WIDTH))
+            values += _unstack(load_or(pointers, mask, other), _vector_at(position, FIRST, STOP, WIDTH))
     return values
 
 

@@ -50,12 +50,9 @@ class TmaDescriptor:
         if self._checked is None:
             rounding = {"round_f32_to_tf32": True} if TMA_ROUNDS and tensor.dtype == torch.float32 else {}
             descriptor = TensorDescriptor(tensor, self.shape, self.strides, self.block, **rounding)
-            self._checked = None if relaunching.PLAIN_LAUNCH else vars(descriptor) | {"base": None}
+            self._checked = vars(descriptor) | {"base": None}
             return descriptor
-        # The constructor's checks cost more than encoding does, and the plan has fixed all that they look at.
-        descriptor = object.__new__(TensorDescriptor)
-        descriptor.__dict__ = {**self._checked, "base": tensor}
-        return descriptor
+        return relaunching.descriptor_like(self._checked, tensor)
 
 
 class Repack(NamedTuple):

@@ -22,6 +22,7 @@ from tritonops.kernels.common.indexing import (
     encode_divisors,
     encode_sizes,
     encode_strides,
+    load_or,
     unravel,
     widen,
 )
@@ -102,7 +103,7 @@ def looped_pool_kernel(
             source += (tl.where(within, corner[axis] + taps[axis] * dilation[axis], 0),)
             inside &= within
             index = index * sizes[axis] + source[axis]
-        value = term(tl.load(pointers_to(x, x_layout, plane, source), inside, NEUTRAL), number, KIND, POWER)
+        value = term(load_or(pointers_to(x, x_layout, plane, source), inside, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
             value = tl.where(inside, value, 0)
         total, best_at = combine(total, best_at, value, index, KIND, argmax is not None)

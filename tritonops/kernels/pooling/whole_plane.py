@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
+from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes, load_or
 from tritonops.kernels.common.matrix_view import (
     MatrixView,
     block_of,
@@ -81,7 +81,7 @@ def global_pool_kernel(
     for tile in range(tl.program_id(1), tl.cdiv(count, BLOCK_ROWS), tl.num_programs(1)):
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         mask = tile_mask(row, column)
-        value = term(tl.load(tile_pointers(x, x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
+        value = term(load_or(tile_pointers(x, x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
             value = tl.where(mask, value, 0)
         total, best_at = combine(total, best_at, value, row.ids[:, None], KIND, argmax is not None)
@@ -115,7 +115,7 @@ def global_pool_merge_kernel(
     best_at = place
     if argmax is not None:
         best_at = tl.load(part_argmax + place, mask, count)
-    result, index = _reduce_rows(tl.load(parts + place, mask, NEUTRAL), best_at, count, KIND)
+    result, index = _reduce_rows(load_or(parts + place, mask, NEUTRAL), best_at, count, KIND)
     tl.store(y + column, finish(result, _plane_divisor(count, number, KIND), number, KIND, POWER), column < columns)
     if argmax is not None:
         tl.store(argmax + column, index, column < columns)
