@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tritonops.runtime import cuda_graphs
+from tritonops.runtime.streams import StreamOrder, is_capturing
 from tritonops.runtime.tape import Program, Tape, signature
 
 Tensor = torch.Tensor
@@ -37,6 +39,7 @@ class Prepared:
         self._seen: Any = None
         self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
         self._values: list[Tensor] = []
+        self._lock, self._order = threading.Lock(), StreamOrder()
         _everywhere.add(self)
         _watch_optimizers()
 
@@ -49,13 +52,23 @@ class Prepared:
 
     def __call__(self, weights: list[Tensor]) -> list[Tensor]:
         now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_version, weights))
-        if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
-            kept, self._values = self._values if self._options.cuda_graphs else [], []  # a graph knows their addresses
-            values = self._prepare([weight.detach() for weight in weights])
-            cuda_graphs.overwrite(kept, values)
-            self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
-            self._values, self._seen = kept or values, now
-        return self._values
+        with self._lock:
+            if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
+                if weights and is_capturing(weights[0]):  # The values exist only once the caller's graph has run.
+                    return self._prepare([weight.detach() for weight in weights])
+                self._renew(weights)
+                self._seen = now
+            self._order.before_reading(self._values)
+            return self._values
+
+    def _renew(self, weights: list[Tensor]) -> None:
+        kept = self._values if self._options.cuda_graphs else []  # A graph knows their addresses.
+        self._values, self._seen = kept, None
+        values = self._prepare([weight.detach() for weight in weights])
+        self._values = kept or values
+        self._order.before_writing(self._values)
+        cuda_graphs.overwrite(kept, values)
+        self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
 
 
 @functools.cache

@@ -67,10 +67,6 @@ def _program(target: Target | None, tape: Tape) -> Program:
     return as_program(tape, sanitizes=bool(modes.modes) and modes.modes[-1].poison)
 
 
-class _Loan:
-    """A CUDA graph has one set of saved tensors. It belongs to the forward that holds this."""
-
-
 class Recording:
     """`function` takes the `held` first tensors, which are weights, and then the others as `form` arranges them."""
 
@@ -89,7 +85,6 @@ class Recording:
         ]
         self._modes, self._lock = modes.modes[-1:], threading.Lock()
         self._backwards: dict[Hashable, _Backward | None] = {}
-        self._loan: Callable[[], _Loan | None] = lambda: None
 
         tape = self._rehearse(Recorder(tensors), [each.requires_grad and torch.is_grad_enabled() for each in tensors])
         target = target_for(next((tensor for tensor in tensors if tensor.is_cuda), tensors[0]))
@@ -165,11 +160,10 @@ class Recording:
             inputs += self._prepared([tensors[place] for place in self._sources])
         if self._written:
             torch._C._increment_version([tensors[place] for place in self._written])
-        if self._graph and self._loan() is None and (values := self._graph(inputs)) is not None:
+        if self._graph and (values := self._graph(inputs, count, loan := cuda_graphs.Loan())) is not None:
             if ctx is not None:
-                ctx.loan = _Loan()
-                self._loan = weakref.ref(ctx.loan)
-            return cuda_graphs.copies(values[:count]), values[count:]
+                ctx.loan = loan
+            return values[:count], values[count:]
         values = self._run(inputs)
         for place in self._aliases:
             values[place] = values[place].detach()
@@ -271,8 +265,8 @@ class _Backward:
         )
 
     def __call__(self, inputs: list[Tensor], is_graphed: bool) -> list[Tensor | None]:
-        own = self._graph(inputs) if is_graphed else None
-        grads = [*(self._program(inputs) if own is None else cuda_graphs.copies(own)), None]
+        replayed = self._graph(inputs, len(self._places), cuda_graphs.Loan()) if is_graphed else None
+        grads = [*(self._program(inputs) if replayed is None else replayed), None]
         return [grads[place] for place in self._places]
 
 

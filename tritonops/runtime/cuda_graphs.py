@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,8 +10,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tritonops.geometry import span
+from tritonops.runtime import stream_capture
 from tritonops.runtime.modes import open_lists, record
 from tritonops.runtime.plans import Launch
+from tritonops.runtime.streams import StreamOrder, is_capturing
 from tritonops.runtime.tape import Program, Tape, blank
 
 Tensor = torch.Tensor
@@ -25,18 +28,9 @@ def can_capture(tape: Tape) -> bool:
     return len(devices) == 1 and devices.pop().type == "cuda"
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether the caller is capturing a graph of its own."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def capture(program: Program, inputs: list[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
-    """What replays the program on these very tensors, and the tensors that it then fills."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs[0].device)
-    # The first context restores the device and the stream even if the capture fails. Other threads may go on.
-    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        results = program(inputs)
-    return graph.replay, results
+    """Return what replays the program on these very tensors, and the tensors that it then fills."""
+    return stream_capture.capture(lambda: program(inputs), inputs[0].device)
 
 
 def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -57,10 +51,12 @@ def _span_of(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
+class Loan:
+    """While a caller keeps this, the tensors that a graph has lent to it stay as they are."""
+
+
 class Graphed:
-    """A graph reads and writes fixed addresses. So the inputs that are not `fixed` are copied in, and the results of
-    `__call__` are the graph's own tensors, which the next call overwrites.
-    """
+    """Runs a program as a graph, which reads and writes fixed addresses. Inputs that are not `fixed` are copied in."""
 
     def __init__(self, program: Program, fixed: Sequence[bool], rivals: weakref.WeakSet[Graphed]) -> None:
         self._program, self._fixed, self._rivals = program, fixed, rivals  # those that have captured, for other shapes
@@ -70,28 +66,48 @@ class Graphed:
         self._slots: list[Tensor] = []
         self._results: list[Tensor] = []
         self._launches: list[Launch] = []
+        self._threads: set[int] = set()  # that have run the program, and so have its kernels and cuBLAS's handle
+        self._lock, self._order = threading.Lock(), StreamOrder()
+        self._loan: Callable[[], Loan | None] = lambda: None
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor] | None:
-        """None if the caller must run the program itself, as it must the first time, which loads the kernels."""
+    def __call__(self, inputs: list[Tensor], copied: int, loan: Loan) -> list[Tensor] | None:
+        """Return the results, or None if the caller must run the program itself, as it must the first time.
+
+        The first `copied` results are copies. The others are the graph's own tensors, which are lent against `loan`.
+        """
+        if is_capturing(inputs[0]) or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            if self._loan() is not None or not self._run(inputs):
+                return None
+            self._loan = weakref.ref(loan)
+            return copies(self._results[:copied]) + self._results[copied:]
+        finally:
+            self._lock.release()
+
+    def _run(self, inputs: list[Tensor]) -> bool:
+        """Replay the graph, after capturing it if the time has come. Returns whether it ran."""
         addresses = [tensor.data_ptr() for tensor, fixed in zip(inputs, self._fixed, strict=True) if fixed]
         moving = [tensor for tensor, fixed in zip(inputs, self._fixed, strict=True) if not fixed]
-        if is_capturing(inputs[0]):
-            return None
         if addresses != self._addresses:
             if self._replay and self._captures == _MOST_CAPTURES:
                 warnings.warn("tritonops: weights keep moving, so a stage now runs without a CUDA graph", stacklevel=2)
             self._addresses, self._replay, self._slots, self._results = addresses, None, [], []
-            return None
+            self._threads, self._order = set(), StreamOrder()
         if self._replay is None:
-            if self._captures >= _MOST_CAPTURES or not self._capture(inputs, moving):
-                return None
+            is_warm = threading.get_ident() in self._threads
+            self._threads.add(threading.get_ident())
+            if not is_warm or self._captures >= _MOST_CAPTURES or not self._capture(inputs, moving):
+                return False
+            self._order.before_writing(self._slots or self._results)
         else:
+            self._order.before_writing(self._slots or self._results)
             overwrite(self._slots, moving)
             for launches in tuple(open_lists.values()):
                 launches += self._launches
         assert self._replay is not None
         self._replay()
-        return self._results
+        return True
 
     def _capture(self, inputs: list[Tensor], moving: list[Tensor]) -> bool:
         if self not in self._rivals and len(self._rivals) >= _MOST_SHAPES:
