@@ -22,6 +22,10 @@ $(OLDEST)/.ready: pyproject.toml
 	$(OLDEST)/bin/pip install --quiet --no-compile --editable '.[test]' torch==2.11.0 onnx==1.23.0 onnx-ir==1.0.0
 	touch $@
 
+$(OLDEST)/triton-3.7.1: $(OLDEST)/.ready
+	$(OLDEST)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $@ triton==3.7.1
+	touch $@
+
 demo: $(READY)
 	$(BIN)/python -m tritonops demo
 
@@ -34,9 +38,10 @@ test-slow: $(VENV)/.models
 test-exhaustive: $(VENV)/.models
 	$(BIN)/python $(PYTEST) -m exhaustive
 
-test-oldest: $(OLDEST)/.ready
+test-oldest: $(OLDEST)/triton-3.7.1
 	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/runtime tests/autograd/test_blocks.py tests/cli/test_demo.py
 	$(OLDEST)/bin/python -m benchmarks.gates resnet50
+	PYTHONPATH=$< $(OLDEST)/bin/python -m benchmarks.gates resnet50
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -51,7 +56,7 @@ gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --networks
 
 # These two install nothing, so that they run offline with the machine's own Python. They write to $OUT, or results/.
-GPU_OPTIONS = $(if $(LIMIT),--seconds $(LIMIT)) $(if $(FRESH),--fresh) $(if $(REHEARSE),--rehearse)
+GPU_OPTIONS = $(STAGES) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(REHEARSE),--rehearse)
 
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)

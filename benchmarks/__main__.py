@@ -52,7 +52,7 @@ def benchmarks(
     unknown = [name for name in suites or () if name not in (*known, "all")]
     complaint = f"unknown suite {', '.join(map(repr, unknown))}; the suites and waves are {', '.join(known)} and all"
     waves = [known[name] for name in names if name in known]
-    if len(waves) > 1 and not rehearse:  # every suite in bfloat16 before any in another dtype
+    if is_all and not rehearse:  # every suite in bfloat16 before any in another dtype
         waves = [
             [case for case in wave if (case.dtype == "bf16") == first] for first in (True, False) for wave in waves
         ]
@@ -77,7 +77,7 @@ def benchmarks(
     name = "rehearsal" if rehearse else "benchmarks" if torch.cuda.is_available() else "not-timed"
     out = out or results_folder() / f"{name}.json"
     run_and_show(waves, running.Options(out, rehearse, target, gates, tune, resume, seconds, jobs))
-    if rehearse and not resume and Results.read(out).rows:
+    if rehearse and not suites and Results.read(out).rows:
         report(out, baseline=out, plot=out.with_suffix(".png"))
         report(out, plot=out.with_suffix(".png"), brief=True)
     if unknown:

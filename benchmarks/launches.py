@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 import tritonops
 from benchmarks.networks import network_cases
+from tritonops.autograd.common.generated import Generated
 from tritonops.autograd.common.operator import Operator
 from tritonops.bench.cases import Workload, switches
 from tritonops.bench.measuring import compile_cases, plan_text
@@ -44,17 +45,24 @@ def _fault(actual: Tensor, expected: Tensor) -> str | None:
     return f"{outliers:,} of {actual.numel():,} elements are far off" if outliers > _OUTLIERS * actual.numel() else None
 
 
-def _widened(value: Any, device: str | None = None) -> Any:
+def _mask_fault(mask: Tensor, y: Tensor) -> str | None:
+    """Compare a ReLU's mask with the result beside it. PyTorch's result would round a few bits the other way."""
+    bits = (mask.view(-1, 1) >> torch.arange(8, dtype=torch.uint8, device=mask.device)).bitwise_and_(1)
+    wrong = int((bits.bool() == (y.movedim(1, -1).reshape(-1, 8) <= 0)).sum())
+    return f"{wrong:,} bits of the ReLU's mask disagree with its result" if wrong else None
+
+
+def _copied(value: Any, device: str | None = None, widen: bool = False) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return value.detach().to(device, torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+    return value.detach().to(device, torch.float32 if widen and value.is_floating_point() else None, copy=True)
 
 
 def _by_pytorch(definition: type[Operator], args: list[Any]) -> tuple[list[Any], list[Any]]:
     """The reference's results, and its arguments afterwards. Some references, such as the pools', need the CPU."""
 
     def on(device: str | None) -> tuple[list[Any], list[Any]]:
-        copies = [_widened(arg, device) for arg in args]
+        copies = [_copied(arg, device) for arg in args]
         with torch.no_grad(), switches(tf32=False):
             return pytree.tree_leaves(definition.reference(*copies)), copies
 
@@ -89,7 +97,8 @@ class _Inspector:
     ) -> None:
         if self._is_inside:
             return kernels(target, results, *args)
-        wide, self._is_inside = [_widened(arg) for arg in args], True
+        # An expression names the dtypes of its operands, and its reference computes in float32 anyway.
+        wide, self._is_inside = [_copied(arg, widen=not issubclass(definition, Generated)) for arg in args], True
         with tritonops.record() as launches:
             kernels(target, results, *args)
         self._is_inside = False
@@ -99,7 +108,10 @@ class _Inspector:
             expected, written = _by_pytorch(definition, wide)
             pairs = list(zip(pytree.tree_leaves(results), expected, strict=True))
             pairs += zip(args, written, strict=True) if "!" in definition.schema else ()  # It writes to an argument.
-            faults = [_fault(a.detach(), e.to(a.device)) for a, e in pairs if isinstance(a, Tensor)]
+            names = (argument.name for argument in torch._C.parse_schema(definition.schema).arguments)
+            mask = dict(zip(names, args, strict=False)).get("relu_mask") if "!" in definition.schema else None
+            faults = [_fault(a.detach(), e.to(a.device)) for a, e in pairs if isinstance(a, Tensor) and a is not mask]
+            faults += [] if mask is None else [_mask_fault(mask, pairs[0][0])]
         except Exception as error:  # An illegal access shows here, at the first wait for the GPU.
             error.add_note(f"FAILED {name}: {type(error).__name__}")
             raise
@@ -145,14 +157,16 @@ def faults_of(work: Workload, repeats: int) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a toy network, in the interpreter")
-    toy = parser.parse_args().rehearse
+    parser.add_argument("--repeats", type=int, help="of the step, to catch races; by default 50")
+    options = parser.parse_args()
+    toy, repeats = options.rehearse, options.repeats or (2 if options.rehearse else 50)
     if not toy and not torch.cuda.is_available():
         sys.exit("error: PyTorch sees no GPU; --rehearse goes through the motions without one")
     case = next(case for case in network_cases(toy) if (case.name, case.step) == ("ResNet-50", "training"))
     if not toy:
         print(f"Compiled {next(compile_cases([case], device_target(0), cores()))} kernels.")
     with tritonops.interpret() if toy else contextlib.nullcontext():
-        faults = faults_of(case.workload("cpu" if toy else "cuda"), repeats=2 if toy else 50)
+        faults = faults_of(case.workload("cpu" if toy else "cuda"), repeats)
     for fault in faults:
         print(f"FAILED {fault}")
     return bool(faults)

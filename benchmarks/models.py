@@ -234,20 +234,21 @@ MODELS = {
 }
 
 
-def _under_autocast(model: nn.Module, x: Tensor) -> Any:
-    with torch.autocast(x.device.type, torch.bfloat16):
+def _under_autocast(dtype: torch.dtype, model: nn.Module, x: Tensor) -> Any:
+    with torch.autocast(x.device.type, dtype):
         return model(x)
 
 
 def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
     """Inference is frozen. Random layers are off where values are compared, as their masks would differ."""
-    model = MODELS[name].build(toy).to(make.device).train(training)
+    model = make._replace(dtype=torch.float32).module(MODELS[name].build(toy)).train(training)
     for module in model.modules() if make.values else ():
         if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
             module.eval()
     x = make.noise(*(MODELS[name].toy_shape if toy else MODELS[name].shape), dtype=torch.float32)
     ours = tritonops.optimize(copy.deepcopy(model), freeze=not training)
-    contenders = Calling(ours, _under_autocast), Calling(copy.deepcopy(model), _under_autocast)
+    call = functools.partial(_under_autocast, make.dtype)
+    contenders = Calling(ours, call), Calling(copy.deepcopy(model), call)
     options = {"exact": model, "is_smooth": False, "is_deep": True, "prepares": not training}
     return Workload(*contenders, [x], [] if training else None, **options)  # type: ignore[arg-type]
 

@@ -190,9 +190,19 @@ def matmul(toy: bool) -> Iterator[Case]:
         yield Case("matmul", name, step, dtype, "", build, rivals=(EAGER, COMPILED) if fused else (EAGER,))
 
 
+def _under_autocast(toy: bool) -> list[Case]:
+    return [case for case in model_cases(toy) if toy or case.name == "ResNet-50"]
+
+
+def _in_float16(toy: bool) -> list[Case]:
+    """ResNet-50 as cuDNN serves it best. PyTorch gives it the batch norms in float16, but not in bfloat16."""
+    changes: dict[str, Any] = {"suite": "networks", "dtype": "fp16", "layout": CHANNELS_LAST, "group": ""}
+    return [case._replace(name=f"{case.name} under autocast", **changes) for case in _under_autocast(toy)]
+
+
 SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
     "convolution": convolution,
-    "networks": network_cases,
+    "networks": lambda toy: itertools.chain(network_cases(toy), _in_float16(toy)),
     "models": model_cases,
     "batch_norm": batch_norm,
     "pooling": pooling,
@@ -219,6 +229,7 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
     others = of("pooling", "max_pool2d") + of("lrn", _text(STEM)) + of("broadcast", "add") + of("matmul", "4096")[:1]
     return {
         "resnet50": eager_only(network),
+        "resnet50-fp16": eager_only(_in_float16(toy)),
         "resnet50-layers": layers,
         "resnet50-graphs": [case._replace(rivals=(EAGER, GRAPHED)) for case in network],
         "resnet50-compiled": network,
@@ -226,7 +237,5 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
         "other-layers": [case for case in of("convolution") if case not in layers],
         "channels-first": [case._replace(layout=LAYOUTS[1]) for case in layers],
         "fused-compiled": fused,
-        "autocast": eager_only(
-            [case for case in cases if case.suite == "models" and (toy or case.name == "ResNet-50")]
-        ),
+        "autocast": eager_only(_under_autocast(toy)),
     }

@@ -23,6 +23,11 @@ def test_it_says_where_it_ran_and_finds_a_kernel_that_writes_nothing(tritonops_c
     assert sick.code == 1 and "FAILED local response over 4, beta 0.6, bf16 channels-last: the error is 1" in sick.out
 
 
+def test_it_fails_if_it_checked_nothing(tritonops_command):
+    done = tritonops_command("doctor --match 0.6 --jobs 0 --seconds 0")
+    assert done.code == 1 and "nothing was checked" in done.err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sm_90", "sm_80"])
 def test_the_checks_reach_every_kernel_and_every_variant_and_tile_of_the_benchmarks(name):

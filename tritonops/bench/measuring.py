@@ -28,7 +28,7 @@ from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import compiled
 from tritonops.offline.patches import Patches
-from tritonops.runtime import Launch, Plan, Target
+from tritonops.runtime import Launch, Plan, Target, cuda_graphs
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
 
@@ -147,7 +147,7 @@ def _capture(function: Callable[..., Any], work: Workload, machine: Machine) -> 
     run, captures = dataclasses.replace(work, inputs=[-each for each in work.inputs]).step(function), []
     with Patches() as patches, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*without a CUDA graph")
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", lambda end, graph: captures.append(end(graph)))
+        patches.wrap(cuda_graphs, "capture", lambda capture, *args: captures.append(args[0]) or capture(*args))
         for _ in range(_CAPTURING_CALLS if machine.target.card else 1):
             run()
     if machine.target.card and not captures:

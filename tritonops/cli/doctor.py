@@ -96,3 +96,5 @@ def _sum_up(checks: list[Check], chip: Target, outcomes: Iterator[Outcome]) -> N
         say(f"The time was up with {left} checks left.")
     if failures:
         raise ArgumentError(f"{len(failures)} checks failed. TRITONOPS_PORTABLE=1 avoids the TMA kernels")
+    if not passed:
+        raise ArgumentError("nothing was checked; give it more --seconds")
