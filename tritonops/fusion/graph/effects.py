@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -120,6 +121,14 @@ class Effects:
                 self._join([node, *(source for source in shared if not _is_size(source))])
         self._writes = {node: {self.memory(target) for target in written_by(node)} for node in graph.nodes}
         self._last_write = {memory: self._places[node] for node, some in self._writes.items() for memory in some}
+        # These lists are in the graph's order, so that `obstacle` need not walk past the nodes that cannot be one.
+        self._unknown = list(filter(is_unknown, graph.nodes))
+        self._writers: dict[fx.Node, list[fx.Node]] = {}
+        self._writers_of_inputs: list[fx.Node] = []
+        self._members: dict[fx.Node, list[fx.Node]] = {}
+        for node, memories in self._writes.items():
+            self._members.setdefault(self.memory(node), []).append(node)
+            self._note_writes(node, memories)
 
     def _join(self, nodes: Sequence[fx.Node]) -> None:
         roots = dict.fromkeys(map(self.memory, nodes))
@@ -153,18 +162,24 @@ class Effects:
     def obstacle(self, node: fx.Node, anchor: fx.Node, among: Collection[fx.Node] = ()) -> str:
         """Why `node` cannot run where the later `anchor` does, or nothing. Those `among` move too."""
         reads, writes = {self.memory(value) for value in node.all_input_nodes}, self._writes.get(node, set())
-        between = node.next
-        while between is not anchor:
-            if between not in among:
-                if is_unknown(between):
-                    return f"{steps(between)[0]}, which the pass does not know, comes in between"
-                written = self._writes.get(between, set())
-                if reads & written or (any(map(_is_shared_input, written)) and any(map(_is_input, reads))):
-                    return f"{steps(between)[0]} writes to one of its inputs in between"
-                if writes and any(self.memory(value) in writes for value in between.all_input_nodes):
-                    return f"{steps(between)[0]} reads its statistics in between"
-            between = between.next
-        return ""
+        span = node, anchor, among
+        writers = [self._writers.get(memory, []) for memory in reads]
+        writers += [self._writers_of_inputs] if any(map(_is_input, reads)) else []
+        readers = [user for memory in writes for value in self._members.get(memory, [memory]) for user in value.users]
+        found = [
+            *((each, ", which the pass does not know, comes") for each in _first(self._unknown, *span, is_unknown)),
+            *((each, " writes to one of its inputs") for some in writers for each in _first(some, *span)),
+            *((each, " reads its statistics") for each in _first(sorted(readers), *span)),
+        ]
+        if not found:
+            return ""
+        between, deed = min(found, key=lambda pair: pair[0])
+        return f"{steps(between)[0]}{deed} in between"
+
+    def _note_writes(self, node: fx.Node, memories: set[fx.Node]) -> None:
+        lists = [self._writers.setdefault(memory, []) for memory in memories]
+        for writers in lists + [self._writers_of_inputs] * any(map(_is_shared_input, memories)):
+            bisect.insort(writers, node)
 
     def absorb(self, anchor: fx.Node, nodes: Sequence[fx.Node]) -> None:
         """Erase `nodes`, which are in order, now that `anchor` does their work."""
@@ -175,8 +190,20 @@ class Effects:
         if "onnx_node" in anchor.meta:  # an error may be that of any of them
             anchor.meta["onnx_node"] = " + ".join(dict.fromkeys(node.meta["onnx_node"] for node in (*nodes, anchor)))
         for node in reversed(nodes):
-            self._writes[anchor] |= self._writes.pop(node, set())
+            moved = self._writes.pop(node, set()) - self._writes[anchor]
+            self._writes[anchor] |= moved
+            self._note_writes(anchor, moved)
             anchor.graph.erase_node(node)
+
+
+def _first(
+    nodes: Sequence[fx.Node], start: fx.Node, end: fx.Node, among: Collection[fx.Node], wanted: Any = bool
+) -> list[fx.Node]:
+    """Find the first `wanted` one of the sorted `nodes` between `start` and `end`, as a list."""
+    for place in range(bisect.bisect_right(nodes, start), bisect.bisect_left(nodes, end)):
+        if not nodes[place]._erased and nodes[place] not in among and wanted(nodes[place]):
+            return [nodes[place]]
+    return []
 
 
 def _is_input(memory: fx.Node) -> bool:

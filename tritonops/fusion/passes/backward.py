@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import itertools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -41,10 +43,15 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
     results = results_reached(graph)
 
-    def may_return_input(value: fx.Node, users: list[fx.Node]) -> bool:
-        # Or the backward of another head would run through this convolution, which may be spent or updated by then.
-        same_heads = all(results[user] <= results[users[0]] for user in users if _has_gradient(user))
-        return same_heads and conv_block_of(users[0]) is not None and _takes_as_input(users[0], value)
+    def count_returning(value: fx.Node, users: list[fx.Node]) -> int:
+        """How many of the first users are convolutions that may each hand the value on to the next user."""
+        heads = (results[user] if _has_gradient(user) else 0 for user in reversed(users))
+        later = list(itertools.accumulate(heads, operator.or_))[::-1]
+        for count, user in enumerate(users[:-1]):
+            # Or the backward of another head would run through this convolution, which may be spent or updated by then.
+            if later[count] & ~results[user] or conv_block_of(user) is None or not _takes_as_input(user, value):
+                return count
+        return len(users) - 1
 
     for value in reversed(list(graph.nodes)):
         if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
@@ -53,11 +60,14 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         # An era goes on after a `no_grad` block, so the first user needs a check of its own.
         if not _takes_as_input(users[0], value) or not era[value] == era[users[0]] == era[users[-1]]:
             continue
-        if (len(users) == 1 or may_return_input(value, users)) and _has_work_to_defer(value, users[0]):
+        count = count_returning(value, users)
+        if (len(users) == 1 or count) and _has_work_to_defer(value, users[0]):
             value.update_kwarg("defer_backward", True)
             _defer_shortcut_norm(value, effects)
-        while len(users) > 1 and may_return_input(value, users):
-            value = _return_input(users.pop(0), value, users)
+        handed_on = value
+        for place, user in enumerate(users if count else ()):
+            user.replace_input_with(value, handed_on)
+            handed_on = _return_input(user, handed_on) if place < count else handed_on
 
 
 def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
@@ -82,17 +92,16 @@ def note_results_reached(graph: fx.Graph) -> None:
         node.meta["results"] = results
 
 
-def results_reached(graph: fx.Graph) -> dict[fx.Node, set[int]]:
-    """For each node, the places of those results of the graph whose backward gets to it."""
-    reached: dict[fx.Node, set[int]] = {}
+def results_reached(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each node, the results of the graph whose backward gets to it, as a bit for each."""
+    places = {node: place for place, node in enumerate(graph.output_node().all_input_nodes)}
+    reached: dict[fx.Node, int] = {}
     for node in reversed(graph.nodes):
-        found = reached[node] = set()
-        for user in node.users:
-            if user.op == "output":
-                found.add(nodes_in(user.args).index(node))
-            elif _has_gradient(user):
-                found |= reached[user]
-        found &= node.meta.get("results", found)
+        masks = [1 << places[node]] if node in places else []
+        masks += [reached[user] for user in node.users if user.op != "output" and _has_gradient(user)]
+        found = functools.reduce(operator.or_, masks) if masks else 0
+        noted = node.meta.get("results", found)
+        reached[node] = found if found == noted else found & noted  # equal masks stay one object
     return reached
 
 
@@ -114,14 +123,12 @@ def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm and can_chain
 
 
-def _return_input(conv: fx.Node, value: fx.Node, others: list[fx.Node]) -> fx.Node:
+def _return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
     conv.update_kwarg("return_input", True)
     again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
     for new, old in (again, value), (result, conv):
         new.meta |= {key: old.meta[key] for key in ("example_value",) if key in old.meta}
     conv.replace_all_uses_with(result, lambda user: user not in (again, result))
-    for other in others:
-        other.replace_input_with(value, again)
     return again
 
 
@@ -129,8 +136,8 @@ def join_branches(graph: fx.Graph, effects: Effects) -> None:
     """`cat` along channels of convolutions that nothing else reads."""
     for node in graph.nodes:
         parts = parts_along_channels(node)
-        members = [part for part in parts if _is_branch(part, parts)]
-        members = [part for part in members if not effects.obstacle(part, node)]
+        single = [part for part, count in collections.Counter(parts).items() if count == 1]
+        members = dict.fromkeys(part for part in single if _is_branch(part) and not effects.obstacle(part, node))
         # A part that is no branch costs a launch of its own, where one cat copies them all.
         if len(parts) - len(members) > 1 or not members:
             continue
@@ -151,9 +158,9 @@ def parts_along_channels(node: fx.Node) -> list[Any]:
     return list(named["tensors"]) if along_channels and is_plain else []
 
 
-def _is_branch(part: fx.Node, parts: Sequence[fx.Node]) -> bool:
+def _is_branch(part: fx.Node) -> bool:
     found = conv_block_of(part)
-    return found is not None and found.residual is None and bool(only_user(part)) and parts.count(part) == 1
+    return found is not None and found.residual is None and bool(only_user(part))
 
 
 def _branch(node: fx.Node) -> Branch:
