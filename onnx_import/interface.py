@@ -21,7 +21,7 @@ class Port(NamedTuple):
     kind: Literal["tensor", "sequence", "optional", "other"]
     element_type: int
     shape: tuple[int | str, ...] | None
-    is_batched: bool = False  # an input whose first axis `dynamic_batch` has freed
+    batch_axis: int | None = None  # of an input, if `dynamic_batch` has freed it
 
     @classmethod
     def of(cls, value: ir.Value) -> Port:
@@ -43,6 +43,10 @@ class Port(NamedTuple):
         return cls(name, kind, tensor.elem_type, sizes if tensor.HasField("shape") else None)
 
     @property
+    def is_batched(self) -> bool:
+        return self.batch_axis is not None
+
+    @property
     def dtype(self) -> torch.dtype | None:
         return DTYPES.get(self.element_type)
 
@@ -54,6 +58,13 @@ class Port(NamedTuple):
     @property
     def shape_text(self) -> str:
         return "any shape" if self.shape is None else "(" + printable(", ".join(map(str, self.shape))) + ")"
+
+    @property
+    def declaration(self) -> str:
+        """The name, type and shape, with the type as ONNX's text syntax has it: `'x': float[batch, 3]`."""
+        element = onnx.TensorProto.DataType.Name(self.element_type).lower()
+        sizes = "" if self.shape is None else f"[{self.shape_text[1:-1]}]"
+        return f"{self.name!r}: {element}{sizes}" if self.kind == "tensor" else f"{self.name!r}: {self.kind}({element})"
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -81,7 +92,8 @@ def bind_inputs(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str,
 
 def check_batch(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
     """The first batched input sets the number of samples. A later one may also hold one sample, to be broadcast."""
-    batched = [(port.name, given.shape[0]) for port, given in zip(ports, inputs, strict=True) if port.is_batched]
+    pairs = zip(ports, inputs, strict=True)
+    batched = [(port.name, given.shape[port.batch_axis]) for port, given in pairs if port.batch_axis is not None]
     for name, size in batched[1:]:
         if size != batched[0][1] and size != 1:
             raise InputError(f"input {name!r} has a batch of {size}, but {batched[0][0]!r} has one of {batched[0][1]}")

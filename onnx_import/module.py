@@ -18,11 +18,15 @@ from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
 from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code
-from tritonops.onnx_import.errors import OnnxError, first_line, printable
+from tritonops.onnx_import.checkpoints import VERSION, adapt_checkpoint
+from tritonops.onnx_import.editing import current_outputs, current_port
+from tritonops.onnx_import.errors import InputError, OnnxError, first_line, printable
 from tritonops.onnx_import.files.parsing import ParsedModel
 from tritonops.onnx_import.files.reading import Source
 from tritonops.onnx_import.files.storage import split_model
 from tritonops.onnx_import.interface import Port, bind_inputs, check_batch, check_input
+from tritonops.onnx_import.layers.blocks import link_blocks
+from tritonops.onnx_import.layers.channels import input_channels
 from tritonops.onnx_import.layers.finding import LayerSpec, find_layers
 from tritonops.onnx_import.layers.modules import make_layer
 from tritonops.onnx_import.layers.tree import Folder, Holder, Survey, Tree, attach, folder_at
@@ -35,6 +39,7 @@ _DERIVED = (
     "_onnx_inputs",
     "_onnx_outputs",
     "_onnx_stems",
+    "_onnx_defaults",
     "_onnx_tree",
     "_onnx_opened",
     "_onnx_variants",
@@ -54,13 +59,24 @@ class Origin(NamedTuple):
     dynamic_batch: bool
     fuse: bool
     is_cut: bool = False  # by `outputs`, whose types the skeleton does not declare
+    version: int = 1  # `load` gives `VERSION`; what version 0.1 has pickled is built as it was then
 
     def parse(self) -> tuple[ParsedModel, list[LayerSpec]]:
         model = ParsedModel(self.skeleton, self.spare)
         return model, find_layers(model, self.held, is_reserved)
 
-    def build(self, model: ParsedModel, specs: Sequence[LayerSpec], opened: Sequence[int] = ()) -> Program:
-        return build_program(Build(model, self.held, Batch() if self.dynamic_batch else None, specs, opened), self.fuse)
+    def build(
+        self, model: ParsedModel, specs: Sequence[LayerSpec], opened: Sequence[int] = (), given: Sequence[str] = ()
+    ) -> Program:
+        for index in opened:
+            ordinals: set[int | None] = {self.held[each].ordinal for each in specs[index].tensors.values()}
+            for name in given:
+                if model.ordinal(model.defaults[name].const_value) in ordinals:  # type: ignore[arg-type]
+                    raise InputError(f"input {name!r} is a weight of {specs[index].key!r}, which is hooked or changed")
+        return build_program(Build(model, self.held, self.batch(), specs, opened, given), self.fuse)
+
+    def batch(self) -> Batch | None:
+        return Batch(by_name=self.version > 1) if self.dynamic_batch else None
 
 
 class OnnxModule(Holder):
@@ -80,15 +96,20 @@ class OnnxModule(Holder):
     _onnx_tree: Tree
     _onnx_inputs: tuple[Port, ...]
     _onnx_outputs: tuple[Port, ...]
-    _onnx_stems: dict[str, str]  # for an input that a convolution reads, that layer's key
+    _onnx_stems: dict[str, tuple[str, int]]  # for an input that a convolution reads, its key and the channels' axis
+    _onnx_defaults: frozenset[str]  # the inputs that have an initializer as their default
+    _version = VERSION
 
     def __init__(self, origin: Origin, tensors: Sequence[torch.Tensor], model: ParsedModel) -> None:
         super().__init__()
         vars(self).update(_onnx_origin=origin, _onnx_mode=None, training=False)
         self._onnx_options = Options()
-        for held, tensor in zip(origin.held, tensors, strict=True):
+        specs = find_layers(model, origin.held, is_reserved)
+        flat = {spec.flat_bias for spec in specs}
+        for index, (held, tensor) in enumerate(zip(origin.held, tensors, strict=True)):
+            tensor.data = tensor.data.flatten() if index in flat else tensor.data
             attach(self, held.key, tensor)
-        self._onnx_build(model, find_layers(model, origin.held, is_reserved), None)
+        self._onnx_build(model, specs, None)
 
     def _onnx_build(self, model: ParsedModel, specs: Sequence[LayerSpec], keys: Sequence[str | None] | None) -> None:
         """`keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers."""
@@ -97,13 +118,17 @@ class OnnxModule(Holder):
         self._onnx_opened, self._onnx_variants = (), _Variants(self._onnx_origin, program.module)
         self._onnx_tree = tree = Tree(keys or [held.key for held in self._onnx_origin.held], specs)
         reads = [(call.first.inputs[0], spec.key) for spec in specs if spec.op_type == "Conv" for call in spec.calls]
-        self._onnx_stems = {str(x.name): key for x, key in reads if x is not None and x in model.inputs}
+        stems = [(input_channels(x, model.integers), key) for x, key in reads]
+        self._onnx_stems = {found[0]: (key, found[1]) for found, key in stems if found}
+        self._onnx_defaults = frozenset(model.defaults)
         for index, spec in enumerate(specs if keys is None else ()):
             *parts, name = spec.key.split(".")
             like, folder = tree.tensor(self, next(iter(spec.tensors.values()))), folder_at(self, [*parts, name])
             if type(folder) is Folder:  # in a pickle of version 0.1, it may have been replaced
                 layer = make_layer(spec, program.ranks.get(index), like, folder, tree.keys, self)
                 folder_at(self, parts)._modules[name] = layer
+        if keys is None:
+            link_blocks(self, model, self._onnx_origin.held, specs, is_reserved)
 
     def _with_fusion(self, fuse: bool) -> OnnxModule:
         """The same weights, layers and modes, fused or not. `tritonops.explain` compares the two."""
@@ -111,7 +136,7 @@ class OnnxModule(Holder):
         vars(other).update(vars(self), _modules=dict(self._modules))
         other._onnx_origin, other._onnx_opened = self._onnx_origin._replace(fuse=fuse), survey(self).opened
         other._onnx_variants = _Variants(other._onnx_origin, self._onnx_program)
-        other._onnx_program = other._onnx_variants.build(other._onnx_opened)
+        other._onnx_program = other._onnx_variants.build(other._onnx_opened).module
         return other
 
     @property
@@ -131,20 +156,23 @@ class OnnxModule(Holder):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on inputs given by position or by ONNX name. Several outputs are returned as a tuple."""
-        inputs = bind_inputs(self._onnx_inputs, args, kwargs)
+        ports, named = self._onnx_inputs, tuple(sorted(self._onnx_defaults.intersection(kwargs))) if kwargs else ()
+        program, weights, modes = program_call(self, named)
+        if named:
+            ports = self._onnx_variants.programs[survey(self).opened, named].inputs
+        inputs = bind_inputs(ports, args, kwargs)
         device = getattr(self._onnx_program, marker_name(torch.bool)).device
-        for port, given in zip(self._onnx_inputs, inputs, strict=True):
+        for port, given in zip(ports, inputs, strict=True):
             is_new = port.name in self._onnx_stems and isinstance(given, torch.Tensor) and not port.fits(given.shape)
             check_input(current_port(self, port) if is_new else port, given, current_dtype(self, port), device)
         if self._onnx_origin.dynamic_batch and len(inputs) > 1:
-            check_batch(self._onnx_inputs, inputs)
-        program, weights, modes = program_call(self)
+            check_batch(ports, inputs)
         try:
             outputs = _runnable(self, program)(weights, modes, *inputs)
         except (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             if torch.compiler.is_compiling() or isinstance(error, torch.OutOfMemoryError):
                 raise
-            node = printable(_culprit(self, program, inputs, error))
+            node = printable(_culprit(self, program, inputs, named, error))
             raise OnnxError(f"{f'node {node}' if node else 'the model'} failed: {first_line(error)}") from error
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -153,7 +181,7 @@ class OnnxModule(Holder):
         if mode and any(p.dtype == torch.float16 and p.requires_grad for p in self.parameters()):
             warnings.warn(
                 "this model's parameters are float16, in which Adam gives NaN and small updates are lost; "
-                "load it with dtype=torch.float32, and train it under torch.autocast",
+                "load it without a dtype, or with dtype=torch.float32 and train it under torch.autocast",
                 stacklevel=2,
             )
         return self
@@ -162,12 +190,14 @@ class OnnxModule(Holder):
         self._onnx_variants.programs.clear()  # they are no submodules, so their constants would stay behind
         return super()._apply(fn, recurse)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *rest: Any) -> None:
+        adapt_checkpoint(self, state_dict, prefix, local_metadata.get("version"))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{port.name!r}: {port.type_text} {port.shape_text}" for port in ports)
-            for ports in (self._onnx_inputs, self._onnx_outputs)
-        )
-        return f"OnnxModule({inputs} -> {outputs})"
+        inputs = [current_port(self, port) for port in self._onnx_inputs]
+        takes, gives = (", ".join(port.declaration for port in ports) for ports in (inputs, current_outputs(self)))
+        return f"OnnxModule({takes} -> {gives})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle keeps the ONNX graph rather than the generated code, which later versions may change."""
@@ -210,42 +240,43 @@ def survey(module: OnnxModule) -> Survey:
     return module._onnx_tree.survey(module)
 
 
-def program_call(module: OnnxModule) -> ProgramCall:
+def program_call(module: OnnxModule, given: tuple[str, ...] = ()) -> ProgramCall:
+    """`given` names the inputs with a default that the program is to take, after the usual ones."""
     tree, program = module._onnx_tree, module._onnx_program
     modules, opened, modes = tree.survey(module)
-    if opened != module._onnx_opened:
-        _add_variant(module._onnx_variants.number, opened)
-        program = module._onnx_variants.programs[opened]
+    if opened != module._onnx_opened or given:
+        _add_variant(module._onnx_variants.number, opened, given)
+        program = module._onnx_variants.programs[opened, given].module
     weights = tree.tensors(modules, program.reads)  # type: ignore[arg-type]
     return ProgramCall(program, weights + [modules[number] for number in tree.layers] if opened else weights, modes)
 
 
 class _Variants:
-    """The programs that call some of the layers, by those layers' indices. Their constants follow those of `usual`."""
+    """The programs that call some layers or take some inputs that have defaults. Their constants follow `usual`'s."""
 
     live: ClassVar[weakref.WeakValueDictionary[int, _Variants]] = weakref.WeakValueDictionary()
     numbers: ClassVar[Iterator[int]] = itertools.count()
 
     def __init__(self, origin: Origin, usual: fx.GraphModule) -> None:
         self.origin, self.usual, self.number = origin, usual, next(self.numbers)
-        self.programs: dict[tuple[int, ...], fx.GraphModule] = {}
+        self.programs: dict[tuple[tuple[int, ...], tuple[str, ...]], Program] = {}
         self.live[self.number] = self
 
-    def build(self, opened: Sequence[int]) -> fx.GraphModule:
+    def build(self, opened: Sequence[int], given: Sequence[str] = ()) -> Program:
         """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            program = self.origin.build(*self.origin.parse(), opened).module
-            _convert(program, _markers(self.usual))
+            program = self.origin.build(*self.origin.parse(), opened, given)
+            _convert(program.module, _markers(self.usual))
         return program
 
 
-def _add_variant(number: int, opened: tuple[int, ...]) -> bool:
+def _add_variant(number: int, opened: tuple[int, ...], given: tuple[str, ...]) -> bool:
     """Dynamo runs this and does not trace it. In torch 2.11 that needs constant arguments, hence the number."""
     variants = _Variants.live[number]
-    if opened not in variants.programs:
+    if (opened, given) not in variants.programs:
         if len(variants.programs) == _MAX_VARIANTS:
             del variants.programs[next(iter(variants.programs))]
-        variants.programs[opened] = variants.build(opened)
+        variants.programs[opened, given] = variants.build(opened, given)
     return True
 
 
@@ -264,11 +295,13 @@ def _convert(program: fx.GraphModule, markers: Mapping[torch.dtype, torch.Tensor
         setattr(program, name, buffer.to(markers[torch.bool].device, dtype))
 
 
-def _culprit(module: OnnxModule, program: fx.GraphModule, inputs: Sequence[Any], error: Exception) -> str:
+def _culprit(
+    module: OnnxModule, program: fx.GraphModule, inputs: Sequence[Any], given: tuple[str, ...], error: Exception
+) -> str:
     """The node that has raised `error`. If it is one of several that are fused, a run without fusion tells which."""
     nodes = failing_node(program, error)
     if " + " in nodes:
-        program, weights, modes = program_call(module._with_fusion(False))
+        program, weights, modes = program_call(module._with_fusion(False), given)
         weights = [w.clone() if isinstance(w, torch.Tensor) and not w.requires_grad else w for w in weights]
         try:
             with torch.no_grad():
@@ -283,15 +316,6 @@ def is_reserved(part: str, depth: int) -> bool:
     # torch.export moves the keys into a GraphModule, so its attributes count too.
     own = hasattr(OnnxModule, part) or hasattr(fx.GraphModule, part) or part == "meta"
     return hasattr(_BLANK, part) or part.startswith("_onnx_") or (depth == 0 and own)
-
-
-def current_port(module: OnnxModule, port: Port) -> Port:
-    """The input with as many channels as the convolution that reads it takes now."""
-    stem = module.get_submodule(module._onnx_stems[port.name]) if port.name in module._onnx_stems else _BLANK
-    conv: Any = next((part for part in stem.modules() if isinstance(part, nn.modules.conv._ConvNd)), None)
-    if conv is None or conv.transposed or port.shape is None or len(port.shape) < 2 or isinstance(port.shape[1], str):
-        return port
-    return port._replace(shape=(port.shape[0], conv.weight.shape[1] * conv.groups, *port.shape[2:]))
 
 
 def current_dtype(module: OnnxModule, port: Port) -> torch.dtype | None:
@@ -320,7 +344,8 @@ def load(
         model: A path, the bytes of a file, a binary file object, or a `ModelProto`, which is left unchanged. External
             data needs a path, or a file object that has one.
         fuse: Whether neighbouring nodes share a kernel, as in :func:`tritonops.optimize`.
-        dtype: The floating-point type to hold the weights and to compute in, instead of the file's.
+        dtype: The floating-point type to hold the weights and to compute in, instead of the file's. Without it, a
+            file of half precision computes in that, and its weights are held in float32 so that they can train.
         dynamic_batch: Whether to accept any batch size where the file has fixed one. Each sample gets what the file
             computes for it alone.
         trainable: A mapping from ONNX names of tensors to whether they are Parameters. It overrides the importer's
@@ -360,7 +385,7 @@ def load(
     for held in choice.held:
         large.pop(held.ordinal, None)
     origin = Origin(
-        skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None
+        skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None, VERSION
     )
     module = OnnxModule(origin, choice.tensors, parsed)
     module._onnx_options = Options(freeze, cuda_graphs)

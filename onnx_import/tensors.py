@@ -20,6 +20,7 @@ FLOATS: dict[int, torch.dtype] = {
     TensorProto.FLOAT16: torch.float16,
     TensorProto.BFLOAT16: torch.bfloat16,
 }
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT8S: dict[int, torch.dtype] = {
     TensorProto.FLOAT8E4M3FN: torch.float8_e4m3fn,
     TensorProto.FLOAT8E4M3FNUZ: torch.float8_e4m3fnuz,

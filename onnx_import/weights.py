@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +12,21 @@ import onnx_ir as ir
 import torch
 
 from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.files.fixed import Flow, is_basis
+from tritonops.onnx_import.files.merged import statistics_to_part, weights_to_part
 from tritonops.onnx_import.files.parsing import ParsedModel, constants
 from tritonops.onnx_import.files.provenance import Notes
-from tritonops.onnx_import.files.roles import Role, Use, float_role, uses
+from tritonops.onnx_import.files.roles import Role, float_role, uses
 from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS
-from tritonops.onnx_import.tensors import FLOATS, STORAGE_DTYPES
+from tritonops.onnx_import.quantized import Quantization, quantization_of
+from tritonops.onnx_import.tensors import FLOATS, HALVES, INTEGERS, NARROW_RANGES, STORAGE_DTYPES
 
 _MAX_KEY_DEPTH = 32
+_HELD_ROLES = ("weight", "statistic", "fixed")
 
 Path = tuple[str, ...]  # the parts of a key
+_Stored = dict[int, tuple[ir.TensorProtocol, list[ir.Value]]]
+_Floats = dict[int, tuple[torch.Tensor, Quantization | None]]
 
 
 class Weight(NamedTuple):
@@ -30,8 +37,8 @@ class Weight(NamedTuple):
         key: Its key in `state_dict()`. That is `None` for an unused tensor, and for a small constant, which is part of
             the code.
         shape: Its shape in the file.
-        role: What the graph uses it as: `"weight"`, `"statistic"`, `"mask"`, `"scalar"`, `"setting"`, `"not float"` or
-            `"unused"`.
+        role: What the graph uses it as: `"weight"`, `"statistic"`, `"fixed"`, `"mask"`, `"scalar"`, `"setting"`,
+            `"not float"` or `"unused"`.
         trainable: Whether it was loaded as a Parameter.
     """
 
@@ -45,13 +52,16 @@ class Weight(NamedTuple):
 class Held(NamedTuple):
     """A parameter or buffer of the module, and the tensor of the file that it started as.
 
-    A running statistic that the file shares with something else is held as a copy, so that training changes nothing
-    but it. `copied_for` then lists its readers, as (first output of the batch norm, input).
+    A statistic or a weight that an exporter has merged with an equal tensor is held as a copy, so that training changes
+    nothing but it. `copied_for` then lists its readers, as (first output of the node, input).
     """
 
     key: str
     ordinal: int
     copied_for: tuple[tuple[str, int], ...] = ()
+    role: Role | None = None  # None in the pickles of version 0.1, whose layers must be found as they were then
+    is_widened: bool = False  # held as float32, where the file has half precision
+    quantization: Quantization | None = None  # held as floats, where the file has integers
 
 
 class Choice(NamedTuple):
@@ -66,24 +76,38 @@ def choose_weights(
     """`trainable` overrides the choice by name. `is_reserved` tells the parts of a key that torch cannot hold."""
     weights: list[Weight] = []
     entries: list[tuple[int, Held, torch.Tensor]] = []
-    notes = Notes(model.graph)
-    for ordinal, (tensor, values) in _stored_values(model).items():
-        name, kind, shape = values[0].name or "", tensor.raw.data_type, tuple(tensor.raw.dims)
+    notes, stored = Notes(model.graph), _stored_values(model)
+    floats = _float_values(model, stored, trainable)
+    roles = _roles(model, notes, stored, floats)
+
+    def add(name: str, held: Held, data: torch.Tensor | None, trained: bool) -> None:
+        proto = model.protos[held.ordinal]
+        if data is not None:
+            # In half precision Adam gives NaN, small updates are lost, and a variance overflows.
+            held = held._replace(is_widened=proto.data_type in HALVES and (trained or held.role in _HELD_ROLES))
+            data = data.float() if held.is_widened else data
+            entries.append((len(weights), held, torch.nn.Parameter(data) if trained else data))
+        weights.append(Weight(name, None, tuple(proto.dims), held.role or "unused", trained))
+
+    for ordinal, (tensor, values) in stored.items():
+        name, role = values[0].name or "", roles.get(ordinal, "not float")
         readers = [use for value in values for use in uses(value)]
-        if kind not in STORAGE_DTYPES or not readers:
-            weights.append(Weight(name, None, shape, "not float" if readers else "unused", False))
+        if tensor.raw.data_type not in STORAGE_DTYPES or not readers:
+            add(name, Held(name, ordinal, role=role if readers else "unused"), None, False)
             continue
-        data = model.values(tensor)
-        role = float_role(name, values, data, notes.provenance(values[0])) if kind in FLOATS else "not float"
-        trained = trainable.get(name, role == "weight") and kind in FLOATS
-        if trained or role in ("weight", "statistic") or data.numel() > MAX_FOLDED_ELEMENTS:
-            entries.append((len(weights), Held(name, ordinal), torch.nn.Parameter(data) if trained else data))
-        weights.append(Weight(name, None, shape, role, trained))
-        for group in _statistics_to_copy(readers, trained):
+        data, quantization = floats.pop(ordinal, (None, None))
+        trained = trainable.get(name, role == "weight") and data is not None
+        if data is None or (quantization and not trained):
+            data, quantization, role = model.values(tensor), None, "not float"
+        is_held = trained or role in _HELD_ROLES or data.numel() > MAX_FOLDED_ELEMENTS
+        add(name, Held(name, ordinal, role=role, quantization=quantization), data if is_held else None, trained)
+        parts = statistics_to_part(readers, trained)
+        if role == "weight" and not quantization and len(values) == 1:
+            parts += weights_to_part(model, notes, values[0], data, readers)
+        for copy_name, group, copy_role in parts:
             slots = tuple((use.node.outputs[0].name or "", use.slot) for use in group if use.node and use.node.outputs)
-            copy_name = group[0].value.name or ""
-            entries.append((len(weights), Held(copy_name, ordinal, slots), data.clone()))
-            weights.append(Weight(copy_name, None, shape, "statistic", False))
+            is_trained = copy_role == "weight" and trainable.get(copy_name, trained)
+            add(copy_name, Held(copy_name, ordinal, slots, copy_role), data.clone(), is_trained)
     _check_overrides(trainable, weights)
     keys = _keys([held.key for _, held, _ in entries], is_reserved)
     for (index, _, _), key in zip(entries, keys, strict=True):
@@ -92,23 +116,47 @@ def choose_weights(
     return Choice(weights, held, [tensor for _, _, tensor in entries])
 
 
-def _stored_values(model: ParsedModel) -> dict[int, tuple[ir.TensorProtocol, list[ir.Value]]]:
+def _stored_values(model: ParsedModel) -> _Stored:
     """By ordinal, each initializer or Constant and its values: one, or one for each call of its function."""
-    found: dict[int, tuple[ir.TensorProtocol, list[ir.Value]]] = {}
+    found: _Stored = {}
     for tensor, value in constants(model.graph):
         if (ordinal := model.ordinal(tensor)) is not None:
             found.setdefault(ordinal, (tensor, []))[1].append(value)
     return found
 
 
-def _statistics_to_copy(readers: Sequence[Use], trained: bool) -> list[list[Use]]:
-    """Exporters merge tensors that happen to be equal, such as a new batch norm's scale and variance."""
-    groups: dict[tuple[ir.Value, int], list[Use]] = {}
-    for use in readers:
-        if use.is_statistic:
-            groups.setdefault((use.value, use.slot), []).append(use)
-    ordered = sorted(groups.values(), key=lambda group: not group[0].value.is_initializer())
-    return ordered if trained or not all(use.is_statistic for use in readers) else ordered[1:]
+def _float_values(model: ParsedModel, stored: _Stored, trainable: Mapping[str, bool]) -> _Floats:
+    """By ordinal, the values of the float tensors, and of the integer ones that stand for floats."""
+    steady = {value: n for n, (_, values) in stored.items() for value in values if not trainable.get(value.name or "")}
+    for value, ordinal in list(steady.items()):
+        steady |= {use.value: ordinal for use in uses(value)}
+    floats: _Floats = {}
+    for ordinal, (tensor, values) in stored.items():
+        kind, readers = tensor.raw.data_type, [use for value in values for use in uses(value)]
+        if kind in FLOATS and readers:
+            floats[ordinal] = model.values(tensor), None
+        elif (kind in INTEGERS or kind in NARROW_RANGES) and (quantization := quantization_of(readers, steady)):
+            with contextlib.suppress(RuntimeError, IndexError, TypeError):  # the node says what is wrong with it
+                scale = model.values(stored[quantization.scale][0]).float()
+                data = quantization.to_floats(model.values(tensor), lambda n: model.values(stored[n][0]))
+                if scale.all() and data.isfinite().all() and data.shape == tuple(tensor.raw.dims):
+                    floats[ordinal] = data, quantization
+    return floats
+
+
+def _roles(model: ParsedModel, notes: Notes, stored: _Stored, floats: _Floats) -> dict[int, Role]:
+    roles: dict[int, Role] = {}
+    unsure = {}
+    for ordinal, (data, quantization) in floats.items():
+        values = stored[ordinal][1]
+        name = (values[0].name or "").removesuffix("_quantized" if quantization else "")
+        roles[ordinal] = float_role(name, values, data, provenance := notes.provenance(values[0]))
+        if roles[ordinal] == "weight" and provenance == "unknown":
+            unsure[ordinal] = name, values, data
+    bases = [value for each in unsure.values() if is_basis(*each) for value in each[1]]
+    tables = [value for _, values, data in unsure.values() if data.squeeze().ndim > 1 for value in values]
+    flow = Flow(model.graph, bases, tables)
+    return roles | {ordinal: flow.role(*each) for ordinal, each in unsure.items()}
 
 
 def _check_overrides(trainable: Mapping[str, bool], weights: Sequence[Weight]) -> None:
@@ -118,7 +166,7 @@ def _check_overrides(trainable: Mapping[str, bool], weights: Sequence[Weight]) -
         if name not in names:
             raise OnnxError(f"trainable names {name!r}, which is no initializer or Constant of the model")
         if wanted and name not in trained:
-            raise OnnxError(f"{name!r} cannot be trained: it is not a float tensor that the graph uses")
+            raise OnnxError(f"{name!r} cannot be trained: it is not a float tensor or a quantized weight that is used")
 
 
 def key_path(name: str, is_reserved: Callable[[str, int], bool]) -> Path:

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import onnx_ir as ir
 from torch import fx
 
 from tritonops.onnx_import.batching import samples
-from tritonops.onnx_import.batching.rules import NoRule, Trial, repeated_axes
+from tritonops.onnx_import.batching.inputs import first_axes, free_batch_axes
+from tritonops.onnx_import.batching.rules import Edit, NoRule, Trial, repeated_axes
 from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.emitter import Emitter
 from tritonops.onnx_import.building.values import Value
@@ -22,23 +24,20 @@ class Batch:
     size: fx.Node
     fixed: int  # the file's own batch size
 
-    def start(self, emit: Emitter, inputs: Sequence[Value]) -> None:
-        """Mark the inputs whose first axis is the batch. One of shape (1,) beside an image is taken as a setting."""
-        others = [value.sizes[0] for value in inputs if value.sizes and len(value.sizes) > 1]
-        for first, least_rank in ((1, 2), (None, 2), *((size, 1) for size in others[:1]), (1, 1), (None, 1)):
-            batched = [v for v in inputs if v.sizes and v.sizes[0] == first != 0 and len(v.sizes) >= least_rank]
-            if batched:
-                break
-        else:
-            raise OnnxError(
-                "dynamic_batch needs an input that is declared with two axes or more, or with a first size of 1"
-            )
-        self.fixed, self.size = first or 1, emit.size(batched[0], 0)
-        for value in batched:
-            assert value.type is not None
-            value.type.tensor_type.shape.dim[0].dim_value = self.fixed
-            value.batch_axis = 0
-        self._inputs = inputs
+    def __init__(self, by_name: bool = True) -> None:
+        self.by_name = by_name
+        self.edits: dict[ir.Node, list[Edit]] = {}
+        self.by_sample: list[str] = []  # what runs so, and why
+
+    def start(self, emit: Emitter, inputs: Sequence[Value], ports: Sequence[Port]) -> None:
+        """Mark the batch axes of the inputs."""
+        self.axes = (self.by_name and free_batch_axes(ports)) or first_axes(ports)
+        first, axis = next(iter(self.axes.items()))
+        declared = (ports[first].shape or ())[axis]
+        self.fixed, self.size = declared if isinstance(declared, int) else 1, emit.size(inputs[first], axis)
+        for index, axis in self.axes.items():
+            inputs[index].type.tensor_type.shape.dim[axis].dim_value = self.fixed  # type: ignore[union-attr]
+            inputs[index].batch_axis = axis
         self._repeated: dict[Any, set[int]] = {}  # for values that no sample bears on, the axes that only repeat them
 
     def follow(self, ctx: NodeContext, inputs: list[Value | None], attributes: dict[str, Any]) -> list[int | None]:
@@ -65,6 +64,7 @@ class Batch:
                 continue
             inputs[:], ctx.types = trial.inputs, attempt.types
             attributes.update(trial.attributes)
+            self.edits[ctx.node] = trial.edits
             return result
         raise failures[0]
 
@@ -94,26 +94,30 @@ class Batch:
         self, emit: Emitter, inputs: Sequence[Port], outputs: Sequence[Port], results: list[Value]
     ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
         """The ports with their batch axes free. Replaces the `results` whose samples are joined otherwise."""
-        names = {
-            port.shape[0] for port, value in zip(inputs, self._inputs, strict=True) if value.is_batched and port.shape
-        }
-        axes = [self._output_axis(*pair, names - {"?"}) for pair in zip(outputs, results, strict=True)]
+        axes = self.output_axes(inputs, outputs, results)
         for index, (port, value, axis) in enumerate(zip(outputs, results, axes, strict=True)):
             if not value.failed and (axis is None or axis != value.batch_axis):
                 results[index] = Value(
                     value.type, emit.call(samples.join_samples, self.listed(emit, value), axis, port.name)
                 )
         freed = [
-            port if value.batch_axis is None else _freed(port, 0)._replace(is_batched=True)
-            for port, value in zip(inputs, self._inputs, strict=True)
+            _freed(port, self.axes[index])._replace(batch_axis=self.axes[index]) if index in self.axes else port
+            for index, port in enumerate(inputs)
         ]
         return tuple(freed), tuple(map(_freed, outputs, axes))
 
+    def output_axes(self, inputs: Sequence[Port], outputs: Sequence[Port], results: list[Value]) -> list[int | None]:
+        """The axis along which each output's samples are joined, as `join_samples` takes it."""
+        sizes = {(inputs[index].shape or ())[axis] for index, axis in self.axes.items()} - {"?"}
+        return [self._output_axis(*pair, sizes) for pair in zip(outputs, results, strict=True)]
+
     def _output_axis(self, port: Port, value: Value, batch_sizes: set[int | str]) -> int | None:
-        """As `join_samples` takes it."""
         if port.kind != "tensor" or (self.fixed > 1 and value.batch_axis is None):
             raise OnnxError(f"dynamic_batch finds no axis to stack the samples along in the output {port.name!r}")
         sizes: list[Any] = list(port.shape or () if value.sizes is None else value.sizes)
+        named = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str) and size in batch_sizes]
+        if self.by_name and len(named) == 1 and len(sizes) == len(port.shape or ()) and sizes[named[0]] == 1:
+            return named[0]
         if self.fixed > 1 or (value.batch_axis is not None and not value.batch_moved and sizes[value.batch_axis] == 1):
             return value.batch_axis
         if port.shape is None and (value.sizes is None or sizes[:1] == [None]):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import fx
@@ -69,6 +69,20 @@ def repeated_axes(ctx: NodeContext, inputs: Sequence[Value | None], known: Mappi
     return set(range(rank)) if op_type == "ConstantOfShape" else set()
 
 
+class Edit(NamedTuple):
+    """A change that a node's input needs for a batch. `save` makes the same change in the file.
+
+    It is to repeat the value along `axis`, to move its samples there, or to stack them along a new first axis. For a
+    list of sizes, it is to set the one at `axis` to `number`, or to that many for each sample.
+    """
+
+    kind: Literal["repeat", "move", "stack", "offset", "set", "set for each", "ends"]
+    slot: int
+    value: Value
+    axis: int = 0
+    number: int = 0
+
+
 @dataclass
 class Trial:
     """One attempt to run a node on the whole batch. It changes its own copies of the inputs, attributes and types."""
@@ -79,6 +93,7 @@ class Trial:
     size: fx.Node  # of the batch
     fixed: int  # the file's own batch size
     repeated: Mapping[Any, set[int]]
+    edits: list[Edit] = field(default_factory=list)
 
     @property
     def rank(self) -> int:
@@ -135,10 +150,12 @@ class Trial:
             _require(self.fixed == 1 or fits, f"{getattr(source, 'name', '')!r} may differ from sample to sample")
             node = self.ctx.call(samples.repeat_for_batch, value, self.size, axis, self.fixed)
             self.inputs[slot] = Value(value.type, node, batch_axis=axis)
+            self.edits.append(Edit("repeat", slot, value, axis))
         elif value.batch_axis != axis:
             _require(self.fixed == 1, "its inputs have the batch on another axis")
             node = self.ctx.call(samples.move_batch, value, self.size, value.batch_axis, axis)
             self.inputs[slot] = replace(value, node=node, batch_axis=axis, batch_moved=True)
+            self.edits.append(Edit("move", slot, value, axis))
 
     def _share(self, axes: Mapping[int, int]) -> int:
         """The inputs at these slots hold the samples along these axes, at one size, and the others hold none."""
@@ -213,7 +230,9 @@ class Trial:
                 )
             else:
                 node = self.ctx.call(samples.samples_first, value, self.size, value.batch_axis)
+            self.edits.append(Edit("stack", slot, value))
             if slot == 1:
+                self.edits.append(Edit("offset", slot, value, axis, self.inputs[0].sizes[axis]))
                 node = self.ctx.call(samples.offset_indices, node, axis, self.inputs[0].sizes[axis])
             self.inputs[slot] = Value(node=node)
         return axis
@@ -250,17 +269,19 @@ class Trial:
             return axis + grown if touched[0] < axis else axis
         return axis - sum(position < axis for position in touched) if grown else axis
 
-    def _set(self, slot: int, index: int, element: Any) -> None:
+    def _set(self, slot: int, index: int, number: int, for_each: bool = False) -> None:
+        self.edits.append(Edit("set for each" if for_each else "set", slot, self.inputs[slot], index, number))
         elements = _numbers(self.inputs, slot)
-        elements[index] = element
+        elements[index] = number
+        if for_each:
+            elements[index] = self.size if number == 1 else self.ctx.emit.once(operator.mul, self.size, number)
         self.inputs[slot] = host_value(elements, self.inputs[slot].element_type)
 
     def _for_batch(self, slot: int, index: int) -> None:
         """Scale a size that the file has written down for its own batch size."""
         size = _numbers(self.inputs, slot)[index]
         _require((expected(size) or 0) > 0, "the size of the batch axis is not known at load")
-        each = expected(size) // self.fixed
-        self._set(slot, index, self.size if each == 1 else self.ctx.emit.once(operator.mul, self.size, each))
+        self._set(slot, index, expected(size) // self.fixed, for_each=True)
 
     def _reshape(self, old: int, rank: int) -> int:
         """The samples stay apart on the first axis of the result that has as many elements before it."""
@@ -297,6 +318,7 @@ class Trial:
             _require(is_whole, "it works along the batch axis")
             if "ends" in self.attributes:
                 self.attributes["ends"] = [*ends[:at], _TO_THE_END, *ends[at + 1 :]]
+                self.edits.append(Edit("ends", 0, self.inputs[0], at, _TO_THE_END))
             else:
                 self._set(2, at, _TO_THE_END)
         return axis

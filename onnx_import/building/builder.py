@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ from tritonops.onnx_import.errors import OnnxError, Problem, first_line
 from tritonops.onnx_import.files.parsing import ParsedModel, graphs_of, node_label, operator_name
 from tritonops.onnx_import.layers.finding import LayerSpec
 from tritonops.onnx_import.registry import Handler, Place
+from tritonops.onnx_import.tensors import HALVES
 from tritonops.onnx_import.weights import Held
 
 _SIZED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression", "SplitToSequence")
@@ -51,6 +53,7 @@ class Build:
     batch: Batch | None = None
     layers: Sequence[LayerSpec] = ()
     opened: Collection[int] = ()  # the layers that the program calls, which follow the held tensors in its `weights`
+    given: Sequence[str] = ()  # the inputs that the program takes after the usual ones, in place of their defaults
     problems: list[Problem] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -61,13 +64,18 @@ class Build:
         self.modes = {call.first: index for index, spec in enumerate(norms, 1) for call in spec.calls}
         self.ranks: dict[int, int | None] = {}  # of each layer's input
         self.stored: dict[int, Value] = {}  # by ordinal
-        self.copies: dict[tuple[str, int], Value] = {}
-        for index, held in enumerate(self.held):
-            proto = self.model.protos[held.ordinal]
-            value = Value(tensor_type(proto.data_type, proto.dims), weight=index, name=held.key)
-            self.copies |= dict.fromkeys(held.copied_for, value)
-            if not held.copied_for:
-                self.stored[held.ordinal] = value
+        self.copies = {reader: index for index, held in enumerate(self.held) for reader in held.copied_for}
+        self.indices = {held.ordinal: index for index, held in enumerate(self.held) if not held.copied_for}
+        self.flat = {spec.flat_bias for spec in self.layers}
+        self.weights: dict[int, Value] = {}  # by index, the held tensors in the file's type and shape
+
+    def as_held(self, index: int) -> Value:
+        """A held tensor in the type and shape that the module has it in."""
+        held = self.held[index]
+        proto = self.model.protos[held.ordinal]
+        sizes = [math.prod(proto.dims)] if index in self.flat else proto.dims
+        kind = tensor_type(onnx.TensorProto.FLOAT if held.is_widened else proto.data_type, sizes)
+        return Value(kind, weight=index, name=held.key, is_dequantized=held.quantization is not None)
 
 
 @dataclass
@@ -109,6 +117,8 @@ class Builder:
         ordinal = self.build.model.ordinal(tensor)
         if ordinal in self.build.stored:
             return self.build.stored[ordinal]
+        if ordinal in self.build.indices:
+            return self._weight(self.build.indices[ordinal])
         values, element_type = self.build.model.values(tensor), tensor.raw.data_type
         if fits_host(values):
             value = literal_value(values, element_type)
@@ -117,6 +127,31 @@ class Builder:
         if ordinal is not None:
             self.build.stored[ordinal] = value
         return value
+
+    def _weight(self, index: int, is_flat: bool = False) -> Value:
+        """A held tensor in the file's type, and unless `is_flat` in the file's shape."""
+        if index in self.build.weights and not is_flat:
+            return self.build.weights[index]
+        value, proto = self.build.as_held(index), self.build.model.protos[self.build.held[index].ordinal]
+
+        def changed(sizes: Any, method: str, argument: Any) -> Value:
+            node = self.emit.root.method(method, value, argument)
+            node.meta["replayable"] = True
+            return replace(value, type=tensor_type(proto.data_type, sizes), node=node)
+
+        if value.element_type != proto.data_type:
+            value = changed(value.sizes, "to", self.emit.root.dtype(proto.data_type))
+        if is_flat:
+            return value
+        self.build.weights[index] = (
+            value if value.sizes == tuple(proto.dims) else changed(proto.dims, "view", [*proto.dims])
+        )
+        return self.build.weights[index]
+
+    def as_held(self, value: Value) -> Value:
+        """A weight without the cast to the file's half precision. Any other value stays as it is."""
+        is_cast = value.weight is not None and self.build.held[value.weight].is_widened
+        return self.build.as_held(value.weight) if is_cast and value.weight not in self.build.flat else value  # type: ignore[arg-type]
 
     def mode(self, node: ir.Node) -> fx.Node:
         """True or False after `train` or `eval` on the node's layer, or on the model if it has none; None before."""
@@ -145,12 +180,16 @@ class Builder:
 
     def _inputs(self, node: ir.Node) -> list[Value | None]:
         inputs = [None if value is None else self._look_up(value) for value in node.inputs]
-        if node.op_type == "BatchNormalization" and node.outputs:
-            name = node.outputs[0].name or ""
-            inputs = [self.build.copies.get((name, slot), value) for slot, value in enumerate(inputs)]
+        for slot in range(len(inputs) if node.outputs and self.defines is None else 0):
+            if (index := self.build.copies.get((node.outputs[0].name or "", slot))) is not None:
+                inputs[slot] = self._weight(index)
         if node.op_type in ("Conv", "ConvTranspose", "Gemm") and node in self.build.calls:
-            has_bias = "bias" in self.build.layers[self.build.calls[node][0]].tensors
-            inputs = inputs if has_bias else inputs[:2]  # without the zeros that exporters write in its place
+            layer, call = self.build.calls[node]
+            spec = self.build.layers[layer]
+            if call.last is not node or "bias" not in spec.tensors:
+                del inputs[2:]  # the zeros that exporters write for a bias
+            if call.last is not node and spec.flat_bias is not None:
+                inputs.append(self._weight(spec.flat_bias, is_flat=True))
         while inputs and inputs[-1] is None:
             inputs.pop()
         return inputs
@@ -179,10 +218,12 @@ class Builder:
             return [Value() for _ in node.outputs], None
         if not node.outputs:
             raise OnnxError("it has no outputs")
+        layer, call = self.build.calls.get(node, (-1, None))
+        if call and node is not call.first and (layer in self.build.opened or "Conv" in call.first.op_type):
+            return [inputs[call.last_slot] or Value()], "kernels"  # the layer's first node has added the bias
         ctx = NodeContext(node, self.opsets[node.domain], infer_types(node, schema, inputs, self.opsets), self)
         owner = self.defines or node
         self.emit.origin = f"{node_label(owner)!r} ({owner.op_type})"
-        layer, call = self.build.calls.get(node, (-1, None))
         if call and node is call.first:
             self.build.ranks[layer] = (inputs[call.slot] or Value()).rank
         if (handler is None or handler.defines) and layer not in self.build.opened:
@@ -207,12 +248,11 @@ class Builder:
         return outputs, ctx.place
 
     def _call_layer(self, ctx: NodeContext, inputs: list[Any]) -> Value:
-        """The result of a node of an opened layer. The call at a MatMul has already added its Add's bias."""
+        """The result of the first node of an opened layer."""
         index, call = self.build.calls[ctx.node]
-        if ctx.node is not call.first:
-            return inputs[ctx.node.inputs.index(call.first.outputs[0])]
         layer = self.emit.item("weights", len(self.build.held) + index, self.build.layers[index].key)
-        return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot]))
+        half = [self.emit.dtype(ctx.element_type)] if ctx.element_type in HALVES else []
+        return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot], *half))
 
     def _batched_outer_values(self, node: ir.Node) -> dict[str | None, Value]:
         """Those that the node's subgraphs read, by name."""
@@ -237,6 +277,7 @@ class Builder:
         assert batch is not None
         if batch.fixed > 1:
             raise OnnxError(f"dynamic_batch cannot free the batch size {batch.fixed}, as {reason}; export it at size 1")
+        batch.by_sample.append(f"node {node_label(self.defines or node)!r} runs sample by sample, as {reason}")
         emit = Emitter(self.emit)
         batched = dict.fromkeys(value for value in (*inputs, *outer.values()) if value and value.is_batched)
         single: dict[Any, Value] = {value: Value(value.type, emit.argument("sample")) for value in batched}

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build, Step
 from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.files.parsing import ParsedModel, node_label
-from tritonops.onnx_import.files.storage import graphs, stored_tensors
+from tritonops.onnx_import.files.storage import graphs, pending_number
 from tritonops.onnx_import.handlers.shapes import intact_axes
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.weights import Held
@@ -29,11 +30,16 @@ def _onnx_objection(model: onnx.ModelProto) -> str | None:
     return None
 
 
-def _walk(model: onnx.ModelProto, empty: Collection[int]) -> tuple[list[Value], list[Step]]:
-    """`empty` are the `id`s of the tensors whose values are not in `model`."""
+def build_of(model: onnx.ModelProto, batch: Batch | None = None) -> Build:
+    """What a walk needs, for a model whose pending tensors do not have their values yet."""
     parsed = ParsedModel(model.SerializeToString(), {})
-    held = [Held("", ordinal) for ordinal, tensor in enumerate(stored_tensors(model)) if id(tensor) in empty]
-    return walk(Build(parsed, held), [Port.of(value) for value in parsed.inputs])[1:]
+    held = [Held("", ordinal) for ordinal, tensor in enumerate(parsed.protos) if pending_number(tensor) is not None]
+    return Build(parsed, held, batch)
+
+
+def _walk(model: onnx.ModelProto) -> tuple[list[Value], list[Step]]:
+    build = build_of(model)
+    return walk(build, [Port.of(value) for value in build.model.inputs])[1:]
 
 
 def _reshapes(steps: Sequence[Step]) -> Iterator[tuple[str, Value, Value]]:
@@ -52,8 +58,8 @@ class Before(NamedTuple):
     intact: dict[str, dict[int, int]]  # for each Reshape, its `intact_axes`
 
     @classmethod
-    def of(cls, model: onnx.ModelProto, empty: Collection[int]) -> Before:
-        reshapes = _reshapes(_walk(model, empty)[1])
+    def of(cls, model: onnx.ModelProto) -> Before:
+        reshapes = _reshapes(_walk(model)[1])
         intact = {name: intact_axes(x.sizes, np.ravel(shape.host).tolist()) for name, x, shape in reshapes}  # type: ignore[arg-type]
         return cls(not _onnx_objection(model), intact)
 
@@ -84,7 +90,7 @@ def _mend_a_reshape(model: onnx.ModelProto, steps: Sequence[Step], intact: dict[
     return False
 
 
-def declare_sizes(model: onnx.ModelProto, empty: Collection[int], earlier: Before) -> None:
+def declare_sizes(model: onnx.ModelProto, earlier: Before) -> None:
     """Mend Reshape nodes and the outputs' shapes. Sizes that do not fit each other are refused."""
     graph, before = model.graph, [Port.of_proto(output.name, output.type) for output in model.graph.output]
     sizes = {tensor.name: tensor for tensor in graph.initializer}
@@ -96,9 +102,9 @@ def declare_sizes(model: onnx.ModelProto, empty: Collection[int], earlier: Befor
             if info.type.tensor_type.HasField("shape") and info.name not in sizes:
                 info.type.tensor_type.ClearField("shape")
 
-    results, steps = _walk(model, empty)
+    results, steps = _walk(model)
     while _mend_a_reshape(model, steps, earlier.intact):
-        results, steps = _walk(model, empty)
+        results, steps = _walk(model)
     for step in steps:
         _check_sizes(step)
     if earlier.is_valid and (objection := _onnx_objection(model)):

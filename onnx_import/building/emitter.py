@@ -28,8 +28,12 @@ def as_tensor(elements: Sequence[Any], shape: Sequence[int], dtype: torch.dtype,
     return torch.stack([torch.full((), element, dtype=dtype, device=device) for element in elements]).reshape(shape)
 
 
-def call_layer(layer: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    return layer(x)
+def call_layer(layer: nn.Module, x: torch.Tensor, half: torch.dtype | None = None) -> torch.Tensor:
+    """In a file of half precision, the layer computes in the type of its weights, and its result is cast to `half`."""
+    if half is None or half.itemsize > 2:
+        return layer(x)
+    weight = next(layer.parameters(), getattr(layer, "running_mean", None))
+    return layer(x.to(weight.dtype) if weight is not None and x.is_floating_point() else x).to(half)
 
 
 def identifier(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto
 from torch import fx
 
 import tritonops
@@ -15,7 +16,7 @@ from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.handlers import activations, reduction, shapes
 from tritonops.onnx_import.handlers.modes import BatchNorm
 from tritonops.onnx_import.handlers.windows import pairs
-from tritonops.onnx_import.tensors import DTYPES, FLOATS
+from tritonops.onnx_import.tensors import DTYPES, FLOATS, HALVES
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 # Handlers that never look at a tensor's values, so that what they launch can be recorded once.
@@ -45,7 +46,7 @@ def _describe(node: fx.Node) -> None:
         node.meta["example_value"] = torch.empty((), dtype=DTYPES[value.element_type], device="cpu").expand(value.sizes)  # type: ignore[arg-type]
     is_handler = str(getattr(node.target, "__module__", "")).startswith("tritonops.onnx_import")
     node.meta["pure"] = node.op == "call_module" or (is_handler and node.target is not call_layer)
-    node.meta["replayable"] = node.target in _REPLAYABLE
+    node.meta.setdefault("replayable", node.target in _REPLAYABLE)
 
 
 def _translate(module: fx.GraphModule, node: fx.Node) -> None:
@@ -67,8 +68,9 @@ def _translate(module: fx.GraphModule, node: fx.Node) -> None:
 
 def _translate_batch_norm(layer: BatchNorm, node: fx.Node) -> None:
     """Its mode, the last argument, still decides at each call whether the norm is training."""
-    types = {_value(argument).element_type for argument in node.args[:5]}
-    if layer.returns_statistics or len(types) > 1 or not types <= FLOATS.keys():
+    given, *others = (_value(argument).element_type for argument in node.args[:5])
+    is_mixed = set(others) != {given} and not (given in HALVES and set(others) == {TensorProto.FLOAT})
+    if layer.returns_statistics or is_mixed or given not in FLOATS:
         return
     with node.graph.inserting_before(node):
         norm = node.graph.call_method("as_norm", (node.graph.get_attr(str(node.target)), *node.args[1:]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -47,6 +48,8 @@ def infer_types(
     inferred: dict[str, onnx.TypeProto] = {}
     if schema is not None:
         _check_arity(node, schema, inputs)
+        if node.op_type == "GroupNormalization":  # ONNX infers nothing for it, and refuses the one of opset 18
+            return [copy.copy(given["i0"].type)]
         if not any(graphs_of(node)) and all(value.type is not None for value in given.values()):
             if schema.since_version < _INFERRED_AS_OF.get(node.op_type, 0):
                 schema = onnx.defs.get_schema(node.op_type, _INFERRED_AS_OF[node.op_type])

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import fx
 
@@ -33,24 +34,30 @@ class Program(NamedTuple):
     ranks: dict[int, int | None]  # of each layer's input
 
 
+def _formal_inputs(build: Build) -> list[ir.Value]:
+    return [*build.model.inputs, *(build.model.defaults[name] for name in build.given)]
+
+
 def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], list[Step]]:
     """Build every node that can be built, for inputs of the shapes in `ports`. `build` collects the problems."""
-    emit, inputs = Emitter(), []
-    for port, formal in zip(ports, build.model.inputs, strict=True):
+    emit, inputs, count = Emitter(), [], len(build.model.inputs)
+    for port, formal in zip(ports, _formal_inputs(build), strict=True):
         kind = declared_type(formal)
         if port.kind == "tensor" and port.element_type:
             sizes = None if port.shape is None else [size if isinstance(size, int) else None for size in port.shape]
             kind = tensor_type(port.element_type, sizes)
         inputs.append(Value(kind, emit.argument(port.name)))
     if build.batch:
-        build.batch.start(emit, inputs)
+        build.batch.start(emit, inputs, ports)
+    for name, value in zip(build.given, inputs[count:], strict=True):
+        build.stored[build.model.ordinal(build.model.defaults[name].const_value)] = value  # type: ignore[index, arg-type]
     builder = Builder(build, emit, build.model.opsets, build.batch)
-    return emit, builder.inline(build.model.graph, inputs), builder.steps
+    return emit, builder.inline(build.model.graph, inputs[:count]), builder.steps
 
 
 def build_program(build: Build, fuse: bool) -> Program:
     """The module's `reads` lists the held tensors that it needs."""
-    inputs, outputs = tuple(map(Port.of, build.model.inputs)), tuple(map(Port.of, build.model.graph.outputs))
+    inputs, outputs = tuple(map(Port.of, _formal_inputs(build))), tuple(map(Port.of, build.model.graph.outputs))
     emit, results, _ = walk(build, inputs)
     if build.problems:
         raise UnsupportedError(build.problems)

@@ -28,6 +28,7 @@ class Value:
     weight: int | None = None
     host: np.ndarray | None = None
     name: str = ""
+    is_dequantized: bool = False  # whether the weight is held as the floats that its integers stand for
     # Only for `dynamic_batch`, where `type` is that of the file's own batch:
     batch_axis: int | None = None  # along which the samples are joined
     batch_moved: bool = False  # whether that axis is our choice, and maybe not the one that the file means

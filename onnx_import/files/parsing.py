@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,8 @@ from tritonops.onnx_import import registry
 from tritonops.onnx_import.errors import OnnxError, first_line
 from tritonops.onnx_import.files.reading import subgraphs
 from tritonops.onnx_import.files.storage import Body, bodies, graphs, stored_tensors
-from tritonops.onnx_import.limits import MAX_NESTING, MAX_NODES
-from tritonops.onnx_import.tensors import decode, from_numpy
+from tritonops.onnx_import.limits import MAX_FOLDED_ELEMENTS, MAX_NESTING, MAX_NODES
+from tritonops.onnx_import.tensors import decode, element_count, from_numpy
 
 
 class ParsedModel:
@@ -30,6 +31,10 @@ class ParsedModel:
         _check_names(proto)
         _spell_default_domain(proto)
         _check_size(proto)
+        self.producer = proto.producer_name
+        self._own_nodes = collections.Counter(
+            (node.op_type, *node.output[:1]) for graph in graphs(proto) for node in graph.node
+        )
         self.opsets = {entry.domain: entry.version for entry in proto.opset_import}
         self.graph = _inlined_graph(proto, self.opsets)
         _check_sources(self.graph)
@@ -38,6 +43,12 @@ class ParsedModel:
         except ValueError as error:
             raise OnnxError("the graph has a cycle: a node depends on its own output") from error
         self.inputs = [value for value in self.graph.inputs if not value.is_initializer()]
+        # The inputs that have an initializer as their default.
+        self.defaults = {value.name or "": value for value in self.graph.inputs if value.is_initializer()}
+
+    def is_in_the_file(self, node: ir.Node) -> bool:
+        """Whether the node's first output tells it from all others, and it does not come from a local function."""
+        return bool(node.outputs) and self._own_nodes[node.op_type, node.outputs[0].name] == 1
 
     def ordinal(self, tensor: ir.TensorProtocol) -> int | None:
         """None for a tensor that is not the file's own, but comes from an operator's definition."""
@@ -47,9 +58,30 @@ class ParsedModel:
         if not isinstance(tensor.raw, onnx.TensorProto):
             raise OnnxError(f"tensor {tensor.name!r} holds strings, which torch does not have")
         ordinal = self.ordinal(tensor)
-        if ordinal is not None and ordinal in self._large:
-            return self._large[ordinal]
-        return from_numpy(decode(tensor.raw))
+        return from_numpy(decode(tensor.raw)) if ordinal is None else self.values_at(ordinal)
+
+    def values_at(self, ordinal: int) -> torch.Tensor:
+        return self._large[ordinal] if ordinal in self._large else from_numpy(decode(self.protos[ordinal]))
+
+    def is_inline(self, ordinal: int) -> bool:
+        """Whether the tensor is so small that the skeleton has its values."""
+        return element_count(self.protos[ordinal]) <= MAX_FOLDED_ELEMENTS
+
+    def integers(self, value: ir.Value | None) -> list[int] | None:
+        """The elements of a small integer tensor that the file stores; None for any other value."""
+        node = None if value is None else value.producer()
+        while node is not None and node.op_type in ("Identity", "Cast") and node.inputs and node.inputs[0] is not None:
+            value, node = node.inputs[0], node.inputs[0].producer()
+        held = getattr(value, "const_value", None)
+        if node is not None and node.op_type == "Constant":
+            held = next((attribute.value for attribute in node.attributes.values()), None)
+        if (
+            isinstance(held, ir.serde.TensorProtoTensor)
+            and held.dtype.is_integer()
+            and held.size <= MAX_FOLDED_ELEMENTS
+        ):
+            return self.values(held).reshape(-1).tolist()
+        return list(held) if isinstance(held, (tuple, list)) else None
 
 
 def node_label(node: ir.Node) -> str:
@@ -155,13 +187,41 @@ def _inlined_graph(proto: onnx.ModelProto, opsets: dict[str, int]) -> ir.Graph:
         for identifier in called:
             model.functions[identifier].sort()
         if called:
-            InlinePass()(model)
+            InlinePass(_Numbering(model.graph))(model)
     except Exception as error:  # onnx-ir reports a malformed proto with many types, nested in each other
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise OnnxError(f"the model is malformed: {first_line(cause)}") from error
     return model.graph
+
+
+class _Numbering:
+    """Gives a function's nodes and values new names before each call of it is inlined.
+
+    The inliner would choose the same ones, but counts up from 2 for each, which is quadratic in the calls.
+    """
+
+    def __init__(self, graph: ir.Graph) -> None:
+        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+        self.taken = {("val", value.name) for value in values} | {("node", node.name) for node in graph}
+        self.stems: dict[ir.Node | ir.Value, str] = {}
+        self.counts: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def __call__(self, function: ir.Function) -> bool:
+        for node in function.all_nodes():
+            self._rename("node", node)
+            for value in node.outputs:
+                self._rename("val", value)
+        return True
+
+    def _rename(self, kind: str, item: ir.Node | ir.Value) -> None:
+        name = stem = self.stems.setdefault(item, item.name or kind)
+        while (kind, name) in self.taken:
+            self.counts[kind, stem] += 1
+            name = f"{stem}_{self.counts[kind, stem] + 1}"
+        self.taken.add((kind, name))
+        item.name = name
 
 
 def _adopt_opset(function: onnx.FunctionProto, entry: onnx.OperatorSetIdProto, version: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from tritonops.onnx_import.files.provenance import Provenance
 from tritonops.onnx_import.registry import MICROSOFT
 
-Role = Literal["weight", "statistic", "mask", "scalar", "setting", "not float", "unused"]
+Role = Literal["weight", "statistic", "fixed", "mask", "scalar", "setting", "not float", "unused"]
 
 _ALL = range(1 << 31)
 
@@ -56,14 +56,15 @@ _HANDED_ON = frozenset({
 })  # fmt: skip
 # So do these, but their first input is more often zeros or ones to be filled in than a weight.
 _EDITS = frozenset({"Scatter", "ScatterElements", "ScatterND", "Trilu"})
-_GEMMS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+REARRANGING = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
+GEMMS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # Only its name tells a single learned number from an epsilon. PaddlePaddle's end in `.w_0`, `.b_0` and so on.
 _LEARNED_NAME = re.compile(r"(weight|bias|gamma|beta|logit_scale|\.[wb]_\d+)$")
 # How the TorchScript exporter names what was no parameter in PyTorch: anchors, an image's mean, a table of positions.
 _TRACED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 # How either exporter names a tensor that it has made up.
 _UNNAMED = re.compile(rf"^val_\d+$|{_TRACED_CONSTANT.pattern}")
-_NORMS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
+NORMS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 
 
 class Use(NamedTuple):
@@ -127,7 +128,9 @@ def _role_outside_layers(name: str, values: list[ir.Value], tensor: torch.Tensor
     ]
     if not operands or any(_is_beside(use, "Mul", ("DynamicQuantizeLinear",)) for use in operands):
         return "setting"
-    bias = tensor.ndim > 0 and any(_is_beside(use, "Add", _GEMMS) for use in operands)
+    bias = tensor.ndim > 0 and any(
+        _is_beside(use, "Add", GEMMS) or (tensor.squeeze().ndim < 2 and product_before(use)) for use in operands
+    )
     if tensor.numel() <= 1:
         # GPT-2 and its kin call the fill of their attention mask `masked_bias`.
         learned = _LEARNED_NAME.search(name) and not (tensor <= -100).all()
@@ -141,6 +144,23 @@ def _in(slots: dict[str, range | tuple[int, ...]], use: Use, domain: str = "") -
     return use.node is not None and use.node.domain == domain and use.slot in slots.get(use.node.op_type, ())
 
 
+def is_layer(node: ir.Node) -> bool:
+    """Whether the operator is one that usually has weights."""
+    return node.op_type in {"": _WEIGHT_SLOTS, MICROSOFT: _MICROSOFT_WEIGHT_SLOTS}.get(node.domain, ())
+
+
+def product_before(use: Use) -> ir.Node | None:
+    """The convolution or matrix product whose result the used value is added to, if there is one."""
+    if use.node is None or not use.at(("Add",), (0, 1)) or len(use.node.inputs) != 2:
+        return None
+    value, is_direct = use.node.inputs[1 - use.slot], True
+    while value is not None and (node := value.producer()) is not None and node.inputs:
+        if node.op_type in GEMMS and len(node.inputs) > 1:
+            return node if is_direct or len(node.inputs) == 2 else None
+        value, is_direct = node.inputs[0] if node.op_type in REARRANGING else None, False
+    return None
+
+
 def _is_foreign(node: ir.Node) -> bool:
     return bool(node.domain) and not (node.domain == MICROSOFT and _MICROSOFT_QUANTIZED.match(node.op_type))
 
@@ -150,7 +170,7 @@ def _is_filler(use: Use, name: str, tensor: torch.Tensor) -> bool:
 
     That includes the instance norm of a reshaped input, which is how exporters write the first half of a group norm.
     """
-    if use.node is None or not use.at(_NORMS, (1, 2)):
+    if use.node is None or not use.at(NORMS, (1, 2)):
         return False
     source = None if use.node.inputs[0] is None else use.node.inputs[0].producer()
     grouped = use.node.op_type == "InstanceNormalization" and source is not None and source.op_type == "Reshape"

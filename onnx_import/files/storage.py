@@ -6,6 +6,7 @@ known by its ordinal: its place in `stored_tensors`.
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,6 +42,23 @@ def graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     return [body for body in bodies(model.graph) if isinstance(body, onnx.GraphProto)]
 
 
+class FreshNames:
+    """Called with a name, gives one like it that no node or value of the model has yet."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        items = [item for graph in graphs(model) for item in (*graph.initializer, *graph.input, *graph.node)]
+        self.taken = {name for item in items for name in (item.name, *getattr(item, "output", ()))}
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def __call__(self, stem: str) -> str:
+        name = stem
+        while name in self.taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self.taken.add(name)
+        return name
+
+
 def stored_tensors(model: onnx.ModelProto) -> list[TensorProto]:
     """Every tensor of the model. Pickles refer to this order."""
     tensors: list[TensorProto] = []
@@ -58,6 +76,16 @@ def stored_tensors(model: onnx.ModelProto) -> list[TensorProto]:
 def clear_data(proto: TensorProto) -> None:
     for field in (*_DATA_FIELDS, "external_data", "data_location"):
         proto.ClearField(field)
+
+
+def mark_pending(proto: TensorProto, number: int) -> None:
+    """Note in a tensor that its values are yet to be written, and which they are. The note survives copying."""
+    clear_data(proto)
+    proto.external_data.add(key="pending", value=str(number))
+
+
+def pending_number(proto: TensorProto) -> int | None:
+    return next((int(entry.value) for entry in proto.external_data if entry.key == "pending"), None)
 
 
 def split_model(source: Source, outputs: Sequence[str] | None = None) -> tuple[bytes, dict[int, torch.Tensor]]:

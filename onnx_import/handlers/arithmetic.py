@@ -23,13 +23,13 @@ _WITH_NUMBERS = {
     **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"},
 }
 _ON_KERNELS = {
-    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not", "Where": "where"},
+    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not"},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
     **{"Min": "minimum", "Max": "maximum"},
 }
 _ON_TORCH = (
-    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
-    "IsNaN", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Sqrt", "Tan",
+    "Acos", "Acosh", "Asin", "Asinh", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
+    "IsNaN", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Tan",
 )  # fmt: skip
 
 
@@ -72,6 +72,63 @@ for _op_type in _ON_TORCH:
     lower(_op_type)(_on_torch)
 
 
+def _operands_of(value: Value, *functions: Any) -> tuple[Any, ...]:
+    """The arguments of the call that gives `value`, if that is a plain call of one of `functions`."""
+    node = value.node
+    return node.args if node is not None and node.target in functions and not node.kwargs else ()
+
+
+def _replaced(ctx: NodeContext, x: Any, condition: Any, number: float) -> fx.Node:
+    return ctx.call(tritonops.where, condition, number, x)
+
+
+def _root(ctx: NodeContext, function: Any, x: Value, *exponent: float) -> fx.Node:
+    """A root whose gradient at 0 is 0, as that of PyTorch's norms and magnitudes is, for which exporters write it."""
+    floors = _operands_of(x, tritonops.add) or _operands_of(x, tritonops.clamp)[:2]
+    if x.element_type not in FLOATS or any(isinstance(each, float) and each > 0 for each in floors):
+        return ctx.call(function, x, *exponent)
+    is_zero = ctx.call(tritonops.eq, x, 0.0)
+    return _replaced(ctx, ctx.call(function, _replaced(ctx, x, is_zero, 1.0), *exponent), is_zero, 0.0)
+
+
+@lower("Sqrt")
+def sqrt(ctx: NodeContext, x: Value) -> fx.Node:
+    return _root(ctx, torch.sqrt, x)
+
+
+@lower("Where", place="kernels")
+def where(ctx: NodeContext, condition: Value, chosen: Value, otherwise: Value) -> fx.Node:
+    """A quotient or logarithm is not taken of 0 where it is not chosen, since its gradient would be NaN even there."""
+
+    def guarded(branch: Value, is_first: bool) -> Value | fx.Node:
+        operands = _operands_of(branch, tritonops.div, torch.log, torch.reciprocal)
+        if branch.node is None or not operands or not isinstance(last := operands[-1], fx.Node):
+            return branch
+        safe = ctx.call(tritonops.where, condition, *((last, 1.0) if is_first else (1.0, last)))
+        return ctx.call(branch.node.target, *operands[:-1], safe)  # type: ignore[arg-type]
+
+    return ctx.call(tritonops.where, condition, guarded(chosen, True), guarded(otherwise, False))
+
+
+@lower("Atan")
+def atan(ctx: NodeContext, x: Value) -> fx.Node:
+    """Exporters write `atan2` as the Atan of a quotient."""
+    operands = _operands_of(x, tritonops.div)
+    if operands and all(isinstance(each, fx.Node) for each in operands):
+        return ctx.call(atan_of_quotient, *operands)
+    return ctx.call(torch.atan, x)
+
+
+def atan_of_quotient(y: Tensor, x: Tensor) -> Tensor:
+    """`atan(y / x)` with the gradient of `atan2`, which is finite where `x` is 0."""
+    angle = torch.atan(y.detach() / x.detach())
+    if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
+        return angle
+    origin = (x == 0) & (y == 0)
+    turn = torch.atan2(torch.where(origin, 0, y), torch.where(origin, 1, x))
+    return angle + (turn - turn.detach())
+
+
 @lower("Abs")
 def abs_(ctx: NodeContext, x: Value) -> fx.Node | Value:
     return x if DTYPES.get(x.element_type) in UNSIGNED else ctx.call(torch.abs, x)
@@ -105,6 +162,8 @@ def mod(ctx: NodeContext, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.
 def pow_(ctx: NodeContext, base: Value, exponent: Value) -> fx.Node:
     """The result has the base's type, whatever the exponent's."""
     number = operand(exponent, base)
+    if base.element_type in FLOATS and isinstance(number, float) and 0 < number < 1:
+        return _root(ctx, tritonops.pow, base, number)
     if base.element_type in FLOATS and (number is not exponent or exponent.element_type == base.element_type):
         return ctx.call(tritonops.pow, base, number)
     return ctx.call(mixed_pow, base, exponent)

@@ -13,6 +13,7 @@ from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.registry import lower
+from tritonops.onnx_import.tensors import HALVES
 
 Mode = bool | None  # what `train` or `eval` has set; None until then, when a node does what the file says
 
@@ -98,6 +99,7 @@ def batch_normalization(
     if ctx.uses(3) or ctx.uses(4):
         raise OnnxError("the outputs saved_mean and saved_var, whose meaning ONNX leaves open, are not supported")
     training = bool(training_mode) if ctx.opset >= 14 else any(output.name for output in ctx.node.outputs[1:])
+    scale, bias, mean, var = map(ctx.scope.as_held, (scale, bias, mean, var))
     tracks = mean.weight is not None and var.weight is not None
     mode = None if training and _measures_mean(ctx) else ctx.scope.mode(ctx.node)
     layer = BatchNorm(epsilon, 1 - momentum, training, tracks, ctx.uses(1) or ctx.uses(2))
@@ -108,6 +110,8 @@ def batch_normalization(
         arguments = [rows, *(ctx.emit.method("view", value, -1) for value in arguments[1:])]
     result = ctx.emit.submodule("batch_norm", layer, *arguments, mode)
     outputs = ctx.unpack(result, 3) if layer.returns_statistics else [result]
+    if layer.returns_statistics and (kind := Value(ctx.types[1] or ctx.types[-1]).element_type) in HALVES:
+        outputs[1:] = [ctx.emit.method("to", each, ctx.emit.dtype(kind)) for each in outputs[1:]]
     if flat:
         return [ctx.emit.method("reshape_as", y, like) for y, like in zip(outputs, (x, mean, var), strict=False)]
     return outputs

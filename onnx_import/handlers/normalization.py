@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 import tritonops
 from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.values import Value
+from tritonops.onnx_import.files.roles import uses
 from tritonops.onnx_import.handlers.shapes import flatten
 from tritonops.onnx_import.registry import lower, register
 
@@ -50,7 +52,7 @@ def instance_normalization(ctx: NodeContext, x: Value, scale: Value, bias: Value
     return ctx.call(tritonops.group_norm, x, ctx.emit.size(scale, 0), scale, bias, epsilon)
 
 
-@lower("GroupNormalization", since=21, place="kernels")
+@lower("GroupNormalization", since=18, place="kernels")
 def group_normalization(
     ctx: NodeContext,
     x: Value,
@@ -61,7 +63,15 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> fx.Node:
+    if ctx.opset < 21:
+        return ctx.call(group_norm_by_groups, x, num_groups, scale, bias, epsilon)
     return ctx.call(tritonops.group_norm, x, num_groups, scale, bias, epsilon)
+
+
+def group_norm_by_groups(x: Tensor, groups: int, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Before opset 21, the scale and the bias have one element for each group."""
+    scale, bias = (each[:, None].expand(-1, x.shape[1] // each.shape[0]).reshape(-1) for each in (scale, bias))
+    return tritonops.group_norm(x, groups, scale, bias, epsilon)
 
 
 @lower("LRN", place="kernels")
@@ -81,6 +91,9 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tens
 @lower("LogSoftmax", place="kernels")
 @lower("Hardmax")
 def softmax(ctx: NodeContext, x: Value, *, axis: int | None = None) -> fx.Node:
+    """A row of only -inf gives NaN. Where a Where then puts that right, as in attention, the row gets no gradient."""
+    if any(use.at(("Where",), (1, 2)) for use in uses(ctx.node.outputs[0], frozenset({"Identity", "Cast"}))):
+        x = Value(x.type, ctx.call(tritonops.where, ctx.call(tritonops.eq, x, -math.inf), -math.inf, x))
     function: Any = {"Softmax": tritonops.softmax, "LogSoftmax": tritonops.log_softmax}.get(ctx.node.op_type, hardmax)
     axis = axis if axis is not None else -1 if ctx.opset >= 13 else 1
     if ctx.opset >= 13 or axis == -1 or axis + 1 == x.rank:

@@ -83,7 +83,9 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> fx.Node:
     levels: Value | fx.Node = x
-    if x.node is not None and x.node.target is quantize and x.node.kwargs["target"] not in FLOAT8S:
+    if x.is_dequantized:
+        levels = ctx.call(weight_levels, x, scale, zero, axis, block_size, x.element_type)
+    elif x.node is not None and x.node.target is quantize and x.node.kwargs["target"] not in FLOAT8S:
         levels = ctx.call(straight_through, x, *x.node.args)
     dtype = ctx.emit.dtype(output_dtype) if output_dtype else None
     return ctx.call(dequantize, levels, scale, zero, axis, block_size, dtype)
@@ -95,6 +97,16 @@ def straight_through(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | No
         return levels
     scaled, offset = _in_steps(x, scale, zero, axis, block)
     return levels.float() + torch.where(scaled.round() + offset == levels.float(), scaled - scaled.detach(), 0)
+
+
+def weight_levels(weight: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int, target: int) -> Tensor:
+    """The integers of type `target` nearest to a float weight, as floats, with the straight-through gradient."""
+    limits = torch.iinfo(STORAGE_DTYPES[target])
+    wide = torch.float64 if limits.bits > 16 else torch.float32  # float32 cannot tell all of a bias's integers apart
+    scaled = weight.to(wide) / _spread(scale.to(wide), weight, axis, block)
+    rounded = scaled.detach().round() + (0 if zero is None else _spread(zero.to(wide), weight, axis, block))
+    levels = rounded.clamp(*NARROW_RANGES.get(target, (limits.min, limits.max)))
+    return levels + torch.where(rounded == levels, scaled - scaled.detach(), 0) if scaled.requires_grad else levels
 
 
 def dequantize(

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
+from onnx import TensorProto
 
 from tritonops.onnx_import import registry
 from tritonops.onnx_import.files.parsing import ParsedModel, constants, node_label
+from tritonops.onnx_import.layers.channels import Place, axes_of, moved
 from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Path, key_path
 
@@ -20,11 +24,13 @@ _PLAIN = ("INT", "INTS", "FLOAT", "STRING")
 
 
 class Call(NamedTuple):
-    """One use of a layer. It starts at input `slot` of `first`, and ends at `last`: that node, or a MatMul's Add."""
+    """One use of a layer. It starts at input `slot` of `first`, and ends at `last`: that node, or its bias's Add."""
 
     first: ir.Node
     slot: int
     last: ir.Node
+    last_slot: int = 0  # at which the Add gets the product
+    shaping: tuple[ir.Node, ...] = ()  # the nodes that reshape the bias for the Add
 
 
 class LayerSpec(NamedTuple):
@@ -34,6 +40,16 @@ class LayerSpec(NamedTuple):
     settings: dict[str, Any]  # the node's attributes; for a MatMul or Gemm, also how the weight lies
     calls: list[Call]
     shared: frozenset[int]  # those of its tensors that other nodes read too
+    is_named_by_node: bool = False
+
+    @property
+    def has_separate_bias(self) -> bool:
+        return any(call.first is not call.last for call in self.calls)
+
+    @property
+    def flat_bias(self) -> int | None:
+        """The index of a convolution's separate bias. It is held as a vector, whatever shape the file's Add needs."""
+        return self.tensors["bias"] if self.has_separate_bias and "Conv" in self.op_type else None
 
 
 class _Source(NamedTuple):
@@ -48,7 +64,7 @@ class _Weights:
     """Which values of a graph are held tensors, looking through Identity and a matrix's Transpose."""
 
     def __init__(self, model: ParsedModel, held: Sequence[Held]) -> None:
-        self.model, self.protos = model, [model.protos[entry.ordinal] for entry in held]
+        self.model, self.held, self.protos = model, held, [model.protos[entry.ordinal] for entry in held]
         sources = [(_Source(index, entry.key), entry) for index, entry in enumerate(held)]
         self.copies = {reader: source for source, entry in sources for reader in entry.copied_for}
         by_ordinal = {entry.ordinal: source for source, entry in sources if not entry.copied_for}
@@ -80,6 +96,9 @@ class _Weights:
 
     def sizes(self, source: _Source) -> list[int]:
         return list(self.protos[source.index].dims)
+
+    def held_type(self, source: _Source) -> int:
+        return TensorProto.FLOAT if self.held[source.index].is_widened else self.protos[source.index].data_type
 
     def is_left_out(self, node: ir.Node, slot: int, fill: int) -> bool:
         """Whether an input is missing, or is the ones or zeros that exporters write in its place."""
@@ -117,38 +136,92 @@ def _inputs_as_slots(node: ir.Node, weights: _Weights) -> _Found | None:
     return _Found(Call(node, 0, node), sources, _attributes(node))
 
 
+def _added_to(node: ir.Node, weights: _Weights, place: Place, width: int) -> tuple[ir.Node, int, Place] | None:
+    """The Add that alone gets the node's result, at most in another layout; its slot; and where the channels are."""
+    value = node.outputs[0]
+    while len(found := list(value.uses())) == 1 and not value.is_graph_output():
+        user, slot = found[0]
+        if user.domain or user.graph is not node.graph:
+            break
+        if user.op_type == "Add":
+            return user, slot, place
+        # A bias for the last axis can only be added if a Reshape has kept that axis.
+        is_kept = user.op_type == "Reshape" and (width == 1 or place.axis == -1)
+        following = Place(-1, None) if is_kept else moved(user, place, weights.model.integers)
+        if slot or following is None:
+            break
+        value, place = user.outputs[0], following
+    return None
+
+
+def _reshaped(node: ir.Node, slot: int, weights: _Weights) -> tuple[_Source, list[int], tuple[ir.Node, ...]] | None:
+    """The held tensor at an input, the sizes that it arrives with, and the nodes that have given it those."""
+    steps: list[ir.Node] = []
+    while (source := weights.at(node, slot)) is None:
+        value = node.inputs[slot]
+        maker = None if value is None else value.producer()
+        if value is None or maker is None or maker.op_type not in ("Identity", "Reshape", "Unsqueeze"):
+            return None
+        if len(value.uses()) > 1 or value.is_graph_output():
+            return None
+        steps.append(node := maker)
+        slot = 0
+    sizes = weights.sizes(source)
+    for step in reversed(steps):
+        if step.op_type == "Reshape":
+            target = weights.model.integers(step.inputs[1]) or [0]
+            sizes = [math.prod(sizes) if size == -1 else size for size in target]
+        elif step.op_type == "Unsqueeze":
+            axes = axes_of(step, weights.model.integers) or []
+            sizes = list(np.expand_dims(np.broadcast_to(0, sizes), tuple(axes)).shape) if axes else [0]
+    return source, sizes, tuple(steps)
+
+
+def _with_separate_bias(found: _Found, weights: _Weights, place: Place, width: int) -> _Found:
+    """Take in the Add of a bias, for a product that has none of its own."""
+    node = found.call.first
+    added = None if "bias" in found.sources else _added_to(node, weights, place, width)
+    bias = added and _reshaped(added[0], 1 - added[1], weights)
+    if not added or not bias:
+        return found
+    (add, slot, (axis, rank)), (source, sizes, shaping) = added, bias
+    fits = math.prod(sizes) == width and len(sizes) <= (rank or len(sizes)) and not source.transposed
+    if not fits or not sizes or (width > 1 and (len(sizes) < -axis or sizes[axis] != width)):
+        return found
+    if "Conv" not in node.op_type and weights.sizes(source)[-1:] != [width]:
+        return found
+    is_matmuls = node.op_type == "MatMul" and add.inputs[slot] is node.outputs[0] and not shaping
+    if weights.held[source.index].role != "weight" and not is_matmuls:
+        return found
+    return _Found(Call(node, 0, add, slot, shaping), found.sources | {"bias": source}, found.settings)
+
+
 def _convolution(node: ir.Node, weights: _Weights) -> _Found | None:
     found = _inputs_as_slots(node, weights)
     if found is None or "weight" not in found.sources or len(weights.sizes(found.sources["weight"])) < 3:
         return None
     same = str(found.settings.get("auto_pad")).startswith("SAME")
-    return (
-        None
-        if found.settings.get("output_shape") or (same and any(found.settings.get("output_padding", ())))
-        else found
-    )
+    if found.settings.get("output_shape") or (same and any(found.settings.get("output_padding", ()))):
+        return None
+    sizes = weights.sizes(found.sources["weight"])
+    width = sizes[0] if node.op_type == "Conv" else sizes[1] * found.settings.get("group", 1)
+    return _with_separate_bias(found, weights, Place(1 - len(sizes), len(sizes)), width)
 
 
 def _linear(node: ir.Node, weights: _Weights) -> _Found | None:
     found = _inputs_as_slots(node, weights)
     if found is None or "weight" not in found.sources or found.settings.pop("transA", 0):
         return None
-    call, sources, settings = found
+    _, sources, settings = found
     settings["fan_in_fan_out"] = bool(settings.pop("transB", 0)) == sources["weight"].transposed
     rows, columns = weights.sizes(sources["weight"])
     width = columns if settings["fan_in_fan_out"] else rows
-
-    def is_bias(source: _Source) -> bool:
-        sizes = weights.sizes(source)
-        return sizes[-1:] == [width] and set(sizes[:-1]) <= {1} and not source.transposed
-
-    uses = list(node.outputs[0].uses())
-    if node.op_type == "MatMul" and len(uses) == 1 and not node.outputs[0].is_graph_output():
-        add, slot = uses[0]
-        bias = weights.at(add, 1 - slot) if (add.domain, add.op_type, add.graph) == ("", "Add", node.graph) else None
-        if bias and is_bias(bias):
-            call, sources["bias"] = Call(node, 0, add), bias
-    return _Found(call, sources, settings) if "bias" not in sources or is_bias(sources["bias"]) else None
+    if "bias" in sources:
+        sizes = weights.sizes(sources["bias"])
+        return found if sizes[-1:] == [width] and set(sizes[:-1]) <= {1} and not sources["bias"].transposed else None
+    if node.op_type == "Gemm" and settings.get("beta", 1) != 1:  # by which the layer would scale a bias
+        return found
+    return _with_separate_bias(found, weights, Place(-1, 2 if node.op_type == "Gemm" else None), width)
 
 
 def _norm(node: ir.Node, weights: _Weights) -> _Found | None:
@@ -189,7 +262,7 @@ def _find(node: ir.Node, weights: _Weights) -> _Found | None:
         return None
     with contextlib.suppress(ValueError, TypeError, LookupError):  # the builder says what is wrong with such a node
         if found := _FINDERS[node.op_type](node, weights):
-            (element_type,) = {weights.protos[source.index].data_type for source in found.sources.values()}
+            (element_type,) = {weights.held_type(source) for source in found.sources.values()}
             is_upright = "fan_in_fan_out" in found.settings or not any(s.transposed for s in found.sources.values())
             return found if element_type in FLOATS and is_upright else None
     return None
@@ -216,8 +289,9 @@ class _Places:
         blocked = any(path[: depth + 1] in self.ends for depth in range(len(path)))
         return bool(path) and not blocked and self.contents.get(path, set()) <= set(own)
 
-    def choose(self, found: _Found) -> str:
-        """A prefix of the layer's weights that holds nothing else, or else the node's name."""
+    def choose(self, found: _Found) -> tuple[str, bool]:
+        """A prefix of the layer's weights that holds nothing else, or else the node's name; and whether it is that."""
+        is_named_by_node = False
         for source in found.sources.values():
             path = () if source.name.startswith("/") else key_path(source.name, self.is_reserved)[:-1]
             homes = [(slot, self.paths[source.index]) for slot, source in found.sources.items()]
@@ -225,13 +299,13 @@ class _Places:
             if self._is_free(path, own):
                 break
         else:
-            name = node_label(found.call.first)
+            name, is_named_by_node = node_label(found.call.first), True
             path = key_path(name, self.is_reserved)
             while not self._is_free(path):
                 self.repeats[name] += 1
                 path = key_path(f"{name}_{self.repeats[name]}".replace(".", "_"), self.is_reserved)
         self._take(path)
-        return ".".join(path)
+        return ".".join(path), is_named_by_node
 
 
 def _may_keep(slot: str, name: str) -> bool:
@@ -248,13 +322,12 @@ def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[
             identity = repr((node.op_type, found.sources, found.settings))
             if identity not in layers:
                 tensors = {slot: source.index for slot, source in found.sources.items()}
-                layers[identity] = LayerSpec(
-                    places.choose(found), node.op_type, tensors, found.settings, [], frozenset()
-                )
+                key, is_by_node = places.choose(found)
+                layers[identity] = LayerSpec(key, node.op_type, tensors, found.settings, [], frozenset(), is_by_node)
             layers[identity].calls.append(found.call)
     specs = []
     for spec in layers.values():
-        nodes = {node for call in spec.calls for node in (call.first, call.last)}
+        nodes = {node for call in spec.calls for node in (call.first, call.last, *call.shaping)}
         specs.append(
             spec._replace(shared=frozenset(i for i in spec.tensors.values() if not weights.readers[i] <= nodes))
         )

@@ -21,10 +21,12 @@ from tritonops.onnx_import.layers.finding import SLOTS, LayerSpec
 
 
 def parameters_with_borrowed(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
-    """`parameters()`, and those that the layers in `module` borrow, so that freezing a layer freezes its weights."""
+    """`parameters()`, and those that its layers and blocks have elsewhere, so that freezing one freezes its weights."""
     layers = [layer for layer in (module.modules() if recurse else [module]) if isinstance(layer, Layer)]
     borrowed = [getattr(layer, slot) for layer in layers for slot in SLOTS if layer._onnx_borrows(slot)]
     found = [*nn.Module.parameters(module, recurse), *borrowed]
+    for part in module.modules() if recurse else ():
+        found += part._onnx_outliers() if hasattr(type(part), "_onnx_outliers") else ()  # type: ignore[operator]
     return iter(dict.fromkeys(tensor for tensor in found if isinstance(tensor, nn.Parameter)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -37,8 +37,18 @@ class Holder(nn.Module):
     """A module above imported layers, which notices when one is replaced, or is given what the graph never reads."""
 
     _onnx_deleted: frozenset[str] = frozenset()  # names that the graph reads again once they are assigned
+    _onnx_links: Mapping[str, str] = {}  # other names for layers that lie elsewhere, with their keys
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._onnx_links:
+            return vars(self).get("_onnx_root", self).get_submodule(self._onnx_links[name])
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._onnx_links:
+            parent, _, leaf = self._onnx_links[name].rpartition(".")
+            setattr(vars(self).get("_onnx_root", self).get_submodule(parent), leaf, value)
+            return
         if isinstance(value, nn.Module) or name in SETTINGS or (name in SLOTS and isinstance(value, nn.Parameter)):
             self._onnx_warn_if_new(name)
         if value is None or isinstance(value, nn.Module):
@@ -48,6 +58,9 @@ class Holder(nn.Module):
             self._onnx_mode = value
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
+        if name in self._onnx_links:
+            setattr(self, name, module)
+            return
         self._onnx_warn_if_new(name)
         _replace(self, name, module)
         super().add_module(name, module)
@@ -60,13 +73,13 @@ class Holder(nn.Module):
 
     def _onnx_name(self, index: int) -> str:
         """As in the `nn.Sequential` that it was, whose modules without weights are gone."""
-        numbers = sorted(int(name) for name in self._modules if name.isdecimal())
+        numbers = sorted(int(name) for name in (*self._modules, *self._onnx_links) if name.isdecimal())
         if index not in numbers and (index != -1 or not numbers):
-            raise IndexError(f"there is no submodule {index} among {list(self._modules)}")
+            raise IndexError(f"there is no submodule {index} among {[*self._modules, *self._onnx_links]}")
         return str(numbers[-1] if index == -1 else index)
 
     def __getitem__(self, index: int) -> Any:
-        return self._modules[self._onnx_name(index)]
+        return getattr(self, self._onnx_name(index))
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
         setattr(self, self._onnx_name(index), module)
@@ -88,11 +101,22 @@ _ADVICE = "Use a layer inside it, or load(..., outputs=[...]) for an inner value
 class Folder(Holder):
     """A prefix that several names share, such as `layer1`. The graph does not tell where that block begins."""
 
+    _onnx_root: Any  # the model, if the block has links or is lent tensors
+    _onnx_lent: tuple[int, ...] = ()  # the held tensors that only this block reads, and that lie elsewhere
+
     parameters = parameters_with_borrowed
+
+    def _onnx_outliers(self) -> Iterator[Tensor]:
+        """The block's tensors that are not among its submodules."""
+        for name in self._onnx_links:
+            yield from getattr(self, name).parameters()
+        for index in self._onnx_lent:
+            yield self._onnx_root._onnx_tree.tensor(self._onnx_root, index)
 
     def _onnx_warn(self, hook: Any) -> Any:
         if not isinstance(hook, WEIGHT_HOOKS):
-            text = f"this submodule only groups {[*self._modules, *self._parameters]}, so its hooks never run"
+            parts = [*self._modules, *self._onnx_links, *self._parameters]
+            text = f"this submodule only groups {parts}, so its hooks never run"
             warnings.warn(f"{text}. {_ADVICE}", stacklevel=3)
         return hook
 
@@ -146,6 +170,11 @@ def _check_folder(name: str, old: Folder, new: nn.Module | None) -> None:
                 f"{place!r} is no layer, but only holds {held}, so a {kind} in its place would never be called. "
                 "Assign new Parameters to it, or cut the graph before it with load(..., outputs=[...])"
             )
+    folders = [part for part in old.modules() if isinstance(part, Folder)]
+    if any(part._onnx_links or part._onnx_lent for part in folders):
+        raise OnnxError(
+            f"{name!r} is no layer, but only groups what lies elsewhere, so it cannot be replaced. {_ADVICE}"
+        )
     has = set() if new is None else {*arriving, *new.state_dict()}
     text = f"{name!r} is no layer, but only groups {[f'{name}.{part}' for part in parts[:4]]}{'...' * (len(parts) > 4)}"
     if not has.issuperset(parts):

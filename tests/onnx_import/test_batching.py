@@ -2,8 +2,11 @@
 
 import copy
 import random
+import tempfile
+import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -58,10 +61,24 @@ def joined(samples):
     return np.concatenate(samples, shape.index(1)) if 1 in shape else np.stack(samples)
 
 
+def run_saved(module, *inputs):
+    """onnxruntime's results for the saved file. None if it keeps its batch, which only a part by sample excuses."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        onnx_import.save(module, path := f"{folder}/saved.onnx")
+        said = [str(each.message) for each in caught if "keeps the batch size" in str(each.message)]
+        assert bool(said) == ("by_sample" in module.code) and all("sample by sample" in each for each in said), said
+        if said:
+            assert onnx.load(path).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
+        return None if said else run_onnxruntime(path, *inputs)
+
+
 def assert_per_sample(model, x):
     """Returns the nodes that run sample by sample."""
     module = copy.deepcopy(load(model, dynamic_batch=True))
     assert_same(run(module, x), [joined([run_onnxruntime(model, sample[None])[0] for sample in x])])
+    if saved := run_saved(module, x):
+        assert_same(saved, run(module, x))
     return module.code.count("= self.by_sample")
 
 
@@ -169,6 +186,7 @@ def test_a_batch_fixed_at_another_size_is_freed_where_the_rules_allow():
     module = load(fixed_at(2, nodes), dynamic_batch=True)
     for size in (1, 3):
         assert_same(run(module, floats(size, 4, 6)), run_onnxruntime(fixed_at(size, nodes), floats(size, 4, 6)))
+        assert_same(run_saved(module, floats(size, 4, 6)), run(module, floats(size, 4, 6)))
     for nodes in ("y = Softmax <axis = 0> (x)", "y = Mul (x, own)", "y = ReduceSum (x)"):
         with pytest.raises(onnx_import.OnnxError, match="dynamic_batch"):
             load(fixed_at(2, nodes), dynamic_batch=True)
@@ -227,9 +245,11 @@ def random_graph(rng, batch):
 def test_random_graphs_give_each_sample_its_own_result(seeds):
     x = floats(3, 4, 6)
     for model in filter(None, (random_graph(random.Random(seed), 1) for seed in seeds)):
-        (y,), samples = run(load(model, dynamic_batch=True), x), [run_onnxruntime(model, one[None])[0] for one in x]
+        module = load(model, dynamic_batch=True)
+        (y,), samples = run(module, x), [run_onnxruntime(model, one[None])[0] for one in x]
         axes = [axis for axis, size in enumerate(samples[0].shape) if size == 1 and y.shape[axis] == 3]
         assert_same([y], [np.concatenate(samples, axes[0]) if 1 in samples[0].shape else np.stack(samples)])
+        assert_same(run_saved(module, x) or [y], [y])
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.exhaustive)])
@@ -243,6 +263,7 @@ def test_random_graphs_fixed_at_two_are_right_or_refused(seeds):
         axis = np.argmax(np.subtract(run(module, x)[0].shape, run(module, x[:1])[0].shape))
         first, second = (run_onnxruntime(model, pair)[0] for pair in (x[:2], x[[2, 0]]))
         assert_same(run(module, x), [np.concatenate([first, np.split(second, 2, axis)[0]], axis)])
+        assert_same(run_saved(module, x), run(module, x))
         accepted += 1
     assert accepted > 5
 
@@ -251,3 +272,55 @@ def test_inputs_must_agree_on_the_number_of_samples():
     text = "(float[1, 3] a, float[1, 3] b) => (float[1, 3] y, float[1, 1] z) { y = Relu (a)  z = ReduceMean (b) }"
     with pytest.raises(onnx_import.InputError, match="'b' has a batch of 4, but 'a' has one of 2"):
         run(load(parse(text), dynamic_batch=True), floats(2, 3), floats(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("declared", "nodes", "given"),
+    [
+        ("float[batch, 6] x, float[2, batch, 6] z", "p = MatMul (x, w)  y = Add (p, z)", [(3, 6), (2, 3, 6)]),
+        ("float[2, N, 6] z, float[N, 6] x", "p = MatMul (x, w)  y = Add (p, z)", [(2, 2, 6), (2, 6)]),
+        ("float[N, T, 6] x, float[T, T] z", "y = MatMul (z, x)", [(3, 3, 6), (3, 3)]),
+        ("float[1, 6] z, float[N, 4, 6] x", "y = Add (x, z)", [(1, 6), (3, 4, 6)]),
+        ("float[batch, 6] x, float[1, 6] z", "y = Add (x, z)", [(3, 6), (1, 6)]),
+        ("float[T, batch, 6] x, float[batch] z", "u = Unsqueeze (z, one)  y = Mul (x, u)", [(2, 3, 6), (3,)]),
+        ("float[?, 6] x, float[?, 6] z", "y = Add (x, z)", [(3, 6), (3, 6)]),
+    ],
+)
+def test_a_free_batch_is_followed_by_its_name(declared, nodes, given):
+    model, inputs = parse(f"({declared}) => (float[] y) {{ {nodes} }}", **CONSTANTS), [floats(*each) for each in given]
+    module, expected = load(model, dynamic_batch=True), run_onnxruntime(model, *inputs)
+    assert_same(run(module, *inputs), expected)
+    assert_same(run_saved(module, *inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "declared",
+    ["float[?, 6] x, float[2, ?, 6] z", "float[?, ?, 6] x, float[?, ?] z", "float[batch, 6] x, float[batch, batch] z"],
+)
+def test_an_ambiguous_batch_is_refused(declared):
+    with pytest.raises(onnx_import.OnnxError, match="cannot tell where input 'z'"):
+        load(parse(f"({declared}) => (float[] y) {{ y = Add (x, z) }}"), dynamic_batch=True)
+
+
+def test_a_batch_is_freed_inside_functions_and_in_the_declared_shapes(tmp_path):
+    model = parse(
+        """(float[1, 4, 6] x) => (float[1, 24] y, float[6] z) {
+            g = Softsign (x)  y = local.Flat (g)  r = ReduceSum <keepdims = 0> (x, one)  z = Reshape (r, rest)
+        }
+        <domain: "local", opset_import: ["" : 18]>
+        Flat (p) => (q) {
+            to = Constant <value = int64[2] {1, 24}> ()  k = Constant <value = float[2, 1, 1] {2, 3}> ()
+            first = Constant <value = int64 {1}> ()  gain = Gather (k, first)  m = Mul (p, gain)  q = Reshape (m, to)
+        }""",
+        **CONSTANTS,
+    )
+    module, x = load(model, dynamic_batch=True), floats(3, 4, 6)
+    module.k.data += 1
+    onnx_import.save(module, tmp_path / "free.onnx")
+    onnx.checker.check_model(tmp_path / "free.onnx", full_check=True)
+    assert repr(load(tmp_path / "free.onnx")) == repr(module)
+    for results in (
+        run_onnxruntime(tmp_path / "free.onnx", x),
+        run(load(tmp_path / "free.onnx", dynamic_batch=True), x),
+    ):
+        assert_same(results, run(module, x))

@@ -243,3 +243,10 @@ def test_roi_align_has_gradients_for_the_image_and_the_regions():
     module = load(one_node("RoiAlign", inputs, fed=3, sampling_ratio=2, output_height=2), dtype=torch.float64)
     x, regions = (tensor(array).double().requires_grad_() for array in inputs[:2])
     assert torch.autograd.gradcheck(module, (x, regions, tensor(inputs[2])), fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("opset", [18, 20])
+def test_a_group_norm_with_a_scale_for_each_group(opset):
+    x = floats(2, 6, 3)
+    model = one_node("GroupNormalization", [x, floats(2), floats(2, seed=1)], opset, num_groups=2)
+    assert_matches_onnxruntime(model, x)

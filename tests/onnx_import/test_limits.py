@@ -4,10 +4,12 @@ import re
 import resource
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper
 
 from tests.onnx_import.support import floats, ints, parse, run
@@ -84,3 +86,33 @@ def test_within_half_a_gigabyte_and_twenty_seconds():
 def test_deep_models_within_the_limits():
     np.testing.assert_array_equal(run(calling_functions(60, 1), floats(2))[0], -floats(2))
     np.testing.assert_array_equal(run(nested_branches(25), floats(2), True)[0], -floats(2))
+
+
+def side_by_side(count, last):
+    """Convolutions of one input, which are all outputs or are joined by the node `last`."""
+    names = [f"c{index}" for index in range(count)]
+    nodes = "  ".join(f"{name} = Conv (x, w)" for name in names) + (
+        f"  y = {last} ({', '.join(names)})" if last else ""
+    )
+    outputs = "float[] y" if last else ", ".join(f"float[] {name}" for name in names)
+    return parse(f"(float[1, 2, 3] x) => ({outputs}) {{ {nodes} }}", w=floats(2, 2, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda times: calling_functions(8 + times.bit_length(), 2),
+        lambda times: side_by_side(250 * times, "Concat <axis = 1>"),
+        lambda times: side_by_side(250 * times, "Sum"),
+        lambda times: side_by_side(250 * times, ""),
+    ],
+    ids=["functions", "branches", "addends", "outputs"],
+)
+def test_loading_takes_linear_time(make):
+    seconds = []
+    for model in (make(1), make(1), make(16)):
+        start = time.process_time()
+        onnx_import.load(model)
+        seconds.append(time.process_time() - start)
+    assert seconds[2] < 3 * 16 * seconds[1], seconds

@@ -170,3 +170,15 @@ def test_code_reads_as_calls_of_the_public_ops():
     assert "conv = tritonops.conv(x, layers_0_weight, None, padding = (1, 1))" in code
     assert "linear = tritonops.linear(dropout_0, fc_weight, fc_bias)" in code
     compile(code, "code", "exec")
+
+
+def test_an_input_with_a_default_may_be_given_by_name():
+    text = "(float[2, 3] x, float[3] w, int64[2] to) => (float[] y) { m = Mul (x, w)  y = Reshape (m, to) }"
+    module, x = load(parse(text, w=floats(3), to=np.int64([3, 2]))), tensor(floats(2, 3))
+    w, to = tensor(floats(3, seed=1)), tensor([6, 1])
+    assert module.input_names == ("x",)
+    torch.testing.assert_close(module(x, w=w), (x * w).reshape(3, 2))
+    torch.testing.assert_close(module(to=to, w=w, x=x), (x * w).reshape(6, 1))
+    torch.testing.assert_close(module(x), (x * module.w).reshape(3, 2))
+    with pytest.raises(onnx_import.InputError, match=r"'w' must have shape \(3\)"):
+        module(x, w=w[:2])

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 
 import onnx
 import pytest
@@ -122,3 +123,55 @@ def test_a_model_over_two_gigabytes(tmp_path):
     (result,) = run_onnxruntime(tmp_path / "tuned.onnx", [0, rows - 1])
     assert result.mean(1).tolist() == [0, 3]
     (tmp_path / "tuned.onnx.data").unlink()
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """A module that is saved as if it were over 2 GB."""
+    monkeypatch.setattr(saving, "_PROTOBUF_LIMIT", 1000)
+    return load(small_network())
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_an_interrupt_at_the_rename_leaves_one_whole_model(large, is_renamed, tmp_path, monkeypatch):
+    def interrupted(*paths, replace=os.replace):
+        if is_renamed:
+            replace(*paths)
+        raise KeyboardInterrupt
+
+    onnx_import.save(large, tmp_path / "m.onnx")
+    expected = run(large, X), run(train_step(large, X), X)
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        onnx_import.save(large, tmp_path / "m.onnx")
+    assert_same(run_onnxruntime(tmp_path / "m.onnx", X), expected[is_renamed])
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_each_save_removes_the_last_ones_data_unless_a_backup_needs_it(large, tmp_path, monkeypatch):
+    path, first = tmp_path / "m.onnx", run(large, X)
+    onnx_import.save(large, path)
+    shutil.copy(path, tmp_path / "backup")
+    for _ in range(4):
+        onnx_import.save(train_step(large, X), path)
+        assert len(os.listdir(tmp_path)) == 4
+    assert_same(run_onnxruntime(tmp_path / "backup", X), first)
+    monkeypatch.undo()
+    onnx_import.save(large, path)
+    assert sorted(os.listdir(tmp_path)) == ["backup", "m.onnx", "m.onnx.data"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_the_data_file_gets_the_models_permissions(large, mode, tmp_path):
+    (path := tmp_path / "m.onnx").touch()
+    path.chmod(mode)
+    onnx_import.save(large, path)
+    assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [mode, mode]
+
+
+def test_a_pipe_or_a_folder_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path, message in ((tmp_path / "pipe", "pipe or a device"), (tmp_path, "directory")):
+        with pytest.raises(OSError, match=message):
+            onnx_import.save(load(small_network()), path)
+    assert [each.is_fifo() for each in tmp_path.iterdir()] == [True]

@@ -87,7 +87,7 @@ def saved_results(module, folder, *inputs):
     results = run_onnxruntime(folder / "saved.onnx", *inputs)
     for output, result in zip(onnx.load(folder / "saved.onnx").graph.output, results, strict=True):
         declared = [dim.dim_value or dim.dim_param for dim in output.type.tensor_type.shape.dim]
-        assert declared[1:] == list(result.shape[1:]) and declared[0] in ("N", len(result))
+        assert declared[1:] == list(result.shape[1:]) and declared[0] in ("N", "batch", len(result))
     assert_same(run(folder / "saved.onnx", *inputs), results, 1e-4)
     return results
 
@@ -340,7 +340,7 @@ def test_a_reshape_behind_a_new_head_follows_its_width(batch, shape, tmp_path):
     module.head = nn.Conv1d(2, 3, 1).to(DEVICE)
     expected = run(module.head, x)[0].mean(2)
     assert_same(run(module, x), [expected])
-    assert_same(saved_results(module, tmp_path, x[:1]), [expected[:1]])
+    assert_same(saved_results(module, tmp_path, x), [expected])
 
 
 def test_a_reshape_that_splits_the_old_width_is_refused(tmp_path):
@@ -496,3 +496,57 @@ def test_a_cut_drops_the_inputs_and_unsupported_nodes_behind_it():
 def test_training_in_float16_warns():
     with pytest.warns(UserWarning, match="dtype=torch.float32.*autocast"):
         Pair("named", dtype=torch.float16).model.train()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("[head] c = Conv (x, w)  r = Reshape (b, to)  y = Add (c, r)", (4,)),
+        ("[head] c = Conv (x, w)  i = Identity (c)  y = Add (b, i)", (1, 4, 1, 1)),
+        ("[head] c = ConvTranspose (x, w)  u = Unsqueeze (b, ends)  y = Add (c, u)", (4,)),
+        ("[head] c = Conv (x, w)  t = Transpose <perm = [0, 2, 3, 1]> (c)  a = Add (t, b)"
+         "  y = Transpose <perm = [0, 3, 1, 2]> (a)", (4,)),
+    ],
+)  # fmt: skip
+def test_a_layer_includes_the_add_of_its_bias(nodes, shape, tmp_path):
+    arrays = {"w": floats(4, 4, 1, 1), "b": floats(*shape), "to": ints(1, 4, 1, 1), "ends": ints(1, 2)}
+    model, x = parse(f"(float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] y) {{ {nodes} }}", **arrays), floats(2, 4, 4, 4)
+    module = load(model)
+    with on_kernels(target=None):
+        assert_same(run(module, x), run_onnxruntime(model, x))
+    for bias in (module.head.bias, nn.Parameter(tensor(floats(4, seed=1)))):
+        module.head.bias = bias
+        for results in (run(module, x), saved_results(module, tmp_path, x)):
+            assert_same(results, run(module.head, x))
+    module.head = nn.Conv2d(4, 3, 1).to(DEVICE)
+    assert list(module.state_dict()) == ["head.weight", "head.bias"]
+    for results in (run(module, x), saved_results(module, tmp_path, x)):
+        assert_same(results, run(module.head, x))
+
+
+@pytest.mark.parametrize("product", ["MatMul (x, w)", "Gemm (x, w)"])
+def test_a_linear_layer_includes_a_bias_that_is_added_later(product, tmp_path):
+    text = f"(float[N, 3] x) => (float[N, 1] y) {{ [head] p = {product}  i = Identity (p)  y = Add (i, b) }}"
+    module, x = load(parse(text, w=floats(3, 1), b=floats(1))), floats(2, 3)
+    module.head = nn.Linear(3, 2).to(DEVICE)
+    for results in (run(module, x), saved_results(module, tmp_path, x)):
+        assert_same(results, run(module.head, x))
+
+
+def test_what_is_added_along_another_axis_is_no_bias():
+    text = "(float[N, 4, 4] x) => (float[N, 4, 4] y) { [head] c = Conv (x, w)  y = Add (c, b) }"
+    assert load(parse(text, w=floats(4, 4, 1), b=floats(4))).head.bias is None
+
+
+def test_a_stem_behind_other_layouts_changes_the_input_and_repr(tmp_path):
+    nodes = """s = Mul (x, half)  u = Unsqueeze (s, one)  t = Transpose <perm = [0, 3, 1, 2]> (u)
+               [stem] y = Conv (t, w)"""
+    arrays = {"w": floats(4, 3, 1, 2), "half": np.float32(0.5), "one": ints(1)}
+    module, x = load(parse(f"(float[N, 5, 3] x) => (float[N, 4, 1, 4] y) {{ {nodes} }}", **arrays)), floats(2, 5, 7)
+    assert repr(module) == "OnnxModule('x': float[N, 5, 3] -> 'y': float[N, 4, 1, 4])"
+    module.stem = nn.Conv2d(7, 2, 1).to(DEVICE)
+    for results in (run(module, x), saved_results(module, tmp_path, x)):
+        assert_same(results, run(module.stem, x.transpose(0, 2, 1)[:, :, None] / 2))
+    assert repr(module) == "OnnxModule('x': float[N, 5, 7] -> 'y': float[N, 2, 1, 5])"
+    module.stem = nn.Sequential(module.stem, nn.Mish())
+    assert repr(module).endswith("'y': float)")

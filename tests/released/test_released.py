@@ -135,7 +135,7 @@ IMPORTED += [("54e47a7", "new_biases"), ("54e47a7", "new_folded")]
 
 def assert_same_results(module, case):
     inputs = [x.to(DEVICE) for x in case["inputs"]]
-    with on_kernels(target=None, sanitize=False):
+    with on_kernels(target=None, sanitize=False, must_launch=not case.get("replaced")):
         y = module.to(DEVICE).eval()(*inputs)
     assert y.dtype == case["y"].dtype
     assert_close(y, case["y"].double())

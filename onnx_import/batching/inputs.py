@@ -1,0 +1,76 @@
+"""Decides which inputs of a model hold the batch, and on which axis."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tritonops.onnx_import.errors import OnnxError
+from tritonops.onnx_import.interface import Port
+
+_BATCH = re.compile(r"(?i).*batch.*|b|bs")
+_TIME = re.compile(r"(?i).*(seq|time|len|frame|step).*|t")
+# Names that a tool has made up for each free size in turn, so that two of them may well be one size.
+_NAMELESS = re.compile(r"\?|unk__\d+|(p2o\.)?DynamicDimension\.\d+|.*_dynamic_axes_\d+")
+
+_Shape = tuple[int | str, ...]
+
+
+def first_axes(ports: Sequence[Port]) -> dict[int, int]:
+    """By their places, the inputs whose first axis is the batch. One of shape (1,) beside an image is a setting."""
+    firsts = {index: None if isinstance(p.shape[0], str) else p.shape[0] for index, p in enumerate(ports) if p.shape}
+    wide = [index for index in firsts if len(ports[index].shape or ()) > 1]
+    for size, among in ((1, wide), (None, wide), *((firsts[i], firsts) for i in wide[:1]), (1, firsts), (None, firsts)):
+        if batched := [index for index in among if firsts[index] == size != 0]:
+            return dict.fromkeys(batched, 0)
+    raise OnnxError("dynamic_batch needs an input that is declared with two axes or more, or with a first size of 1")
+
+
+def free_batch_axes(ports: Sequence[Port]) -> dict[int, int]:
+    """By the inputs' places, the axes of a batch that the file has left free. Empty if the file has fixed it."""
+    shapes = {index: port.shape for index, port in enumerate(ports) if port.shape}
+    if (found := _leader(shapes)) is None:
+        return {}
+    leader, axis = found
+    name = str(shapes[leader][axis])
+    is_nameless = bool(_NAMELESS.fullmatch(name))
+    axes = {index: shape.index(name) for index, shape in shapes.items() if name in shape and name != "?"}
+    axes = axes or {leader: axis}
+    # A name that a batched input has on another axis is certain not to be the batch.
+    others = {size for index in axes for size in shapes[index]} - {"?", name}
+    for index, shape in shapes.items():
+        free = [(at, size) for at, size in enumerate(shape) if isinstance(size, str) and size not in others]
+        free = [(at, size) for at, size in free if size == "?" or not (_TIME.fullmatch(size) or shape.count(size) > 1)]
+        if index in axes:
+            is_clear = name == "?" or shape.count(name) == 1
+        elif not free:
+            is_clear = True
+        elif is_nameless and free[0][0] == 0 and _NAMELESS.fullmatch(free[0][1]):
+            is_clear, axes[index] = len(free) == 1 or len(shape) == len(shapes[leader]), 0
+        else:
+            is_clear = bool(_BATCH.fullmatch(name)) and not any(
+                _BATCH.fullmatch(size) or _NAMELESS.fullmatch(size) for _, size in free
+            )
+        if not is_clear:
+            raise OnnxError(
+                f"dynamic_batch cannot tell where input {ports[index].name!r} of shape {ports[index].shape_text} has "
+                f"the batch of {ports[leader].name!r}, {ports[leader].shape_text}. That batch is free already, so load "
+                "the file without dynamic_batch, or give the batch one name in all the inputs"
+            )
+    return dict(sorted(axes.items()))
+
+
+def _leader(shapes: dict[int, _Shape]) -> tuple[int, int] | None:
+    """The first input that has a free batch, and its axis."""
+    for index, shape in shapes.items():
+        for axis, size in enumerate(shape):
+            if isinstance(size, str) and _BATCH.fullmatch(size):
+                return index, axis
+    wide = {index: shape for index, shape in shapes.items() if len(shape) > 1}
+    for index, shape in wide.items():
+        if isinstance(shape[0], str) and not _TIME.fullmatch(shape[0]):
+            # After an image of batch 1, a free size counts boxes or the like. After a mask, it is the batch.
+            is_late = any(other[0] == 1 and len(other) >= len(shape) for at, other in wide.items() if at < index)
+            return None if is_late else (index, 0)
+    timed = [(index, shape) for index, shape in wide.items() if isinstance(shape[0], str) and isinstance(shape[1], str)]
+    return next(((index, 1) for index, shape in timed if str(shape[1]).lower() == "n"), None)

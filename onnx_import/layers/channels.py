@@ -1,0 +1,76 @@
+"""Follows the axis of a layer's channels through the nodes that only rearrange a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+# The integers of a value that the file stores, or None.
+Integers = Callable[[ir.Value | None], list[int] | None]
+
+_ELEMENTWISE = ("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Pad", "QuantizeLinear", "DequantizeLinear")
+
+
+class Place(NamedTuple):
+    axis: int  # counted from the end, and so negative
+    rank: int | None
+
+
+def axes_of(node: ir.Node, integers: Integers) -> list[int] | None:
+    """The axes of a Squeeze or an Unsqueeze."""
+    if "axes" in node.attributes:
+        return list(node.attributes["axes"].as_ints())
+    return integers(node.inputs[1]) if len(node.inputs) > 1 else None
+
+
+def moved(node: ir.Node, place: Place, integers: Integers) -> Place | None:
+    """Where an axis of the node's first input is in its result. None if it may be split, merged or gone."""
+    if node.op_type == "Identity":
+        return place
+    if place.rank is None:
+        return None
+    axis, rank = place.axis + place.rank, place.rank
+    if node.op_type == "Transpose":
+        order = list(node.attributes.get_ints("perm") or reversed(range(rank)))
+        return Place(order.index(axis) - rank, rank) if axis in order else None
+    axes = axes_of(node, integers) if node.op_type in ("Squeeze", "Unsqueeze") else None
+    if axes and node.op_type == "Unsqueeze":
+        rank += len(axes)
+        added = {each % rank for each in axes}
+        return Place([each for each in range(rank) if each not in added][axis] - rank, rank)
+    if axes and axis not in (removed := {each % rank for each in axes}):
+        return Place(place.axis + sum(each > axis for each in removed), rank - len(removed))
+    return None
+
+
+def input_channels(value: ir.Value | None, integers: Integers) -> tuple[str, int] | None:
+    """The input of the model and its axis that become axis 1 of `value`, if it is that input in another layout."""
+    steps: list[ir.Node] = []
+    while value is not None and (node := value.producer()) is not None:
+        if node.domain or node.op_type not in (*_ELEMENTWISE, "Transpose", "Squeeze", "Unsqueeze"):
+            return None
+        if node.op_type == "Pad" and not _pads_only_edges(node, integers):
+            return None
+        steps += [] if node.op_type in _ELEMENTWISE else [node]
+        value = next((each for each in node.inputs if each is not None and not _is_stored(each)), None)
+    if value is None or not value.is_graph_input() or value.shape is None:
+        return None
+    for axis in range(rank := len(value.shape)):
+        place: Place | None = Place(axis - rank, rank)
+        for node in reversed(steps):
+            place = place and moved(node, place, integers)
+        if place and place.axis + (place.rank or 0) == 1:
+            return value.name or "", axis
+    return None
+
+
+def _pads_only_edges(node: ir.Node, integers: Integers) -> bool:
+    """Whether a Pad leaves the second axis or the last as it is, and so the channels in either layout."""
+    pads = node.attributes.get_ints("pads") or (len(node.inputs) > 1 and integers(node.inputs[1]))
+    return bool(pads) and any(not any(pads[axis :: len(pads) // 2]) for axis in (1, len(pads) // 2 - 1))  # type: ignore[arg-type, index]
+
+
+def _is_stored(value: ir.Value) -> bool:
+    return value.is_initializer() or getattr(value.producer(), "op_type", "") == "Constant"
