@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,27 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tritonops.fusion.graph.nodes import name_of
 
+# The parts of a size's formula that can be written as nodes, by the names of their classes in SymPy and PyTorch.
+_STEPS = {"Add", "Mul", "Pow", "PowByNatural", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Min", "Max"}
+_STEPS |= {"IntTrueDiv", "FloatTrueDiv", "ToFloat", "FloorToInt", "CeilToInt", "TruncToInt"}
+
+
+def _rounding(function: Any) -> Any:
+    return staticmethod(lambda size, _: size.tracer.create_proxy("call_function", function, (size,), {}))
+
+
+class _AsNodes(PythonReferenceAnalysis):
+    """The steps at which PyTorch's class cannot take a proxy."""
+
+    int_truediv: Any = staticmethod(operator.truediv)
+    floor_to_int, ceil_to_int, trunc_to_int = map(_rounding, (math.floor, math.ceil, math.trunc))
+
+
+def _can_be_computed(formula: Any, symbols: Collection[Any]) -> bool:
+    if formula in symbols or formula.is_Number:
+        return True
+    return type(formula).__name__ in _STEPS and all(_can_be_computed(part, symbols) for part in formula.args)
+
 
 def sizes_before(node: fx.Node, sizes: Sequence[Any]) -> list[Any] | None:
     """Each size as an int, or as a new node that computes it from the graph's inputs. None if one cannot be."""
@@ -20,10 +43,10 @@ def sizes_before(node: fx.Node, sizes: Sequence[Any]) -> list[Any] | None:
     symbols = {size.node.expr: fx.Proxy(each, tracer) for size, each in inputs if isinstance(size, torch.SymInt)}
     results = []
     for size in sizes:
-        if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= symbols.keys():
+        if isinstance(size, torch.SymInt) and not _can_be_computed(size.node.expr, symbols):
             return None
         with node.graph.inserting_before(node):
-            value = size if isinstance(size, int) else sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+            value = size if isinstance(size, int) else sympy_interp(_AsNodes, symbols, size.node.expr)
         if isinstance(value, fx.Proxy):
             value.node.meta.setdefault("example_value", size)
         results.append(value.node if isinstance(value, fx.Proxy) else int(value))
