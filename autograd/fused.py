@@ -14,11 +14,12 @@ import torch
 
 from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.generated import as_number, constant_under_compile, draw_seed, fused
+from tritonops.autograd.common.guarding import guard_on
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
 from tritonops.codegen.plans import program_for
-from tritonops.codegen.tracing import Traced, captured, trace
+from tritonops.codegen.tracing import Traced, is_ours, outside_state, trace
 from tritonops.runtime import target_for
 from tritonops.runtime.targets import TARGETS
 
@@ -31,7 +32,7 @@ class FusedFunction:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._fused_function = function
         self._traces: dict[Any, Traced] = {}
         self._token = uuid.uuid4().hex
         _BY_TOKEN[self._token] = self
@@ -39,7 +40,7 @@ class FusedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_nested = any(isinstance(value, Value) for value in (*args, *kwargs.values()))
         if is_nested or is_onnx_export():
-            return self._function(*args, **kwargs)
+            return self._fused_function(*args, **kwargs)
         (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
             tensors.append(draw_seed(_device_of(tensors)))
@@ -72,9 +73,9 @@ class FusedFunction:
         return _traced(self._token, tuple(signature), tuple(kwargs)), tensors, scalars
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name = getattr(self._function, "__qualname__", "")
+        name = getattr(self._fused_function, "__qualname__", "")
         is_decorated = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_decorated else (fuse, (self._function,))
+        return name if is_decorated else (fuse, (self._fused_function,))
 
 
 def _device_of(tensors: list[torch.Tensor]) -> torch.device:
@@ -84,24 +85,36 @@ def _device_of(tensors: list[torch.Tensor]) -> torch.device:
 
 @constant_under_compile
 def _traced(token: str, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
+    traced = _current_trace(token, signature, keywords)
+    if torch._guards.TracingContext.try_get() and not is_ours(_BY_TOKEN[token]._fused_function):
+        text = "a fused function reads something that has changed"
+        guard_on(lambda _: token in _BY_TOKEN and _current_trace(token, signature, keywords) == traced, text)
+    return traced
+
+
+def _current_trace(token: str, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
     owner = _BY_TOKEN[token]
-    key = (signature, keywords, torch.get_default_dtype(), captured(owner._function))
+    state = outside_state(owner._fused_function, [entry[1] for entry in signature if entry[0] == "constant"])
+    key = (signature, keywords, torch.get_default_dtype(), state)
     try:
         traced = owner._traces.get(key)
     except TypeError as error:
         raise TypeError(f"fuse: an argument must be a tensor, a number or a hashable constant; {error}") from None
     if traced is None:
-        traced = owner._traces[key] = trace(owner._function, signature, keywords)
+        traced = trace(owner._fused_function, signature, keywords)
+        if state is not None:
+            owner._traces[key] = traced
     return traced
 
 
 def fuse(function: Callable[..., Any]) -> FusedFunction:
     """Turn a function of tensors and numbers into a differentiable op that runs as one generated kernel.
 
-    The function is traced once for each combination of dtypes, ranks and constant arguments. Pass a number that changes
-    as an argument, because any other number is compiled into the kernel. Half-precision values are held in float32 from
-    the load to the store, so a chain rounds once where eager PyTorch rounds at each step. A long reduction over few
-    rows takes more than one launch. :doc:`fuse` lists what the function may contain.
+    The function is traced for each combination of dtypes, ranks and constant arguments, and again when anything else
+    that it reads has changed. Pass a number that changes often as an argument, because each value of any other number
+    is compiled into a kernel of its own. Half-precision values are held in float32 from the load to the store, so a
+    chain rounds once where eager PyTorch rounds at each step. A long reduction over few rows takes more than one
+    launch. :doc:`fuse` lists what the function may contain.
 
     Args:
         function: A function made of operators, PyTorch's elementwise functions, and reductions over one shared set of

@@ -1,6 +1,8 @@
+import functools
 import json
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
+from tritonops.autograd import fused
 from tritonops.codegen.builder import Builder
 
 
@@ -71,6 +74,70 @@ def test_a_kept_axis_may_be_contiguous_in_one_operand_only():
     x, y = randn(2, 8, 1100), randn(2, 1100, 8).mT
     with on_kernels():
         assert_close(tritonops.fuse(function)(x, y), function(x.double(), y.double()))
+
+
+class Settings:
+    def __init__(self):
+        self.scale, self.table = 2.0, {"scale": 2.0}
+
+    def apply(self, x):
+        return x * self.scale
+
+    __call__ = apply
+
+
+def through_a_helper(settings):
+    def scale():
+        return settings.scale
+
+    return lambda x: x * scale()
+
+
+def through_a_fused_function(settings):
+    inner = tritonops.fuse(lambda x: x * settings.scale)
+    return lambda x: inner(x) + 0
+
+
+READERS = {
+    "an attribute": lambda s: lambda x: x * s.scale,
+    "a choice of objects": lambda s: lambda x: x * (s if x.ndim else math).scale,
+    "a dict": lambda s: lambda x: x * s.table["scale"],
+    "getattr": lambda s: lambda x: x * getattr(s, "scale", 1),
+    "a comprehension": lambda s: lambda x: [x * s.scale for _ in range(1)][0],  # noqa: RUF015
+    "a helper": through_a_helper,
+    "a fused function": through_a_fused_function,
+    "a default": lambda s: lambda x, s=s: x * s.scale,
+    "a method": lambda s: s.apply,
+    "an object": lambda s: s,
+    "a partial": lambda s: functools.partial(Settings.apply, s),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", READERS)
+def test_whatever_it_reads_is_followed(name, is_compiled):
+    settings, x = Settings(), randn(8)
+    function = tritonops.fuse(READERS[name](settings))
+    torch.compiler.reset()
+    call = torch.compile(lambda x: function(x), backend="eager", fullgraph=True) if is_compiled else function
+    for settings.scale in (2.0, 3.0, 2.0):
+        settings.table["scale"] = settings.scale
+        with on_kernels(target=None, sanitize=False):
+            assert_close(call(x), x.double() * settings.scale)
+
+
+def test_an_object_that_is_passed_in_is_followed():
+    function, settings, x = tritonops.fuse(lambda x, s: x * s.scale), Settings(), randn(8)
+    for settings.scale in (2.0, 3.0):
+        assert_close(function(x, settings), x.double() * settings.scale)
+
+
+def test_a_function_of_plain_values_is_traced_once():
+    settings, x = Settings(), randn(8)
+    function = tritonops.fuse(lambda x: F.gelu(gate(x, x, x)) * settings.scale * max(math.pi, 1))
+    with mock.patch.object(fused, "trace", wraps=fused.trace) as trace:
+        function(x), function(x)
+    assert trace.call_count == 1
 
 
 def test_a_captured_number_that_changes_is_followed():
@@ -315,7 +382,7 @@ def test_a_damaged_expression_is_refused(damage):
 def test_a_chain_longer_than_the_limit_on_recursion(steps):
     def long(x):
         for _ in range(steps):
-            x = x + 0.001 * x.sin()
+            x = x + 0.001 * x.abs()
         return x - x.mean(-1, keepdim=True)
 
     check(tritonops.fuse(long), long, randn(2, 8, dtype=torch.float64), target=None, sanitize=False)
