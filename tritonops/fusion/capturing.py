@@ -12,18 +12,21 @@ import logging
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.guards import is_recompiles_enabled, recompiles_log
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _python_dispatch as dispatch
 
+from tritonops.fusion.blind_spots import Watch
 from tritonops.fusion.graph.nodes import module_stack
 
 _MOST_ATTEMPTS = 16  # for one function. After that, only the graphs that it has are used
@@ -34,6 +37,7 @@ _SETTINGS = {
     # These two would skip the guards below a dict that is unchanged, and so miss `.to()` or a frozen parameter.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     "rewrite_assert_with_torch_assert": False,  # an assert on the device would end the CUDA context
     "optimize_ddp": False,
     "error_on_recompile": False,
@@ -41,6 +45,9 @@ _SETTINGS = {
 _numbers = itertools.count()
 
 Lowering = Callable[[fx.GraphModule], Callable[..., Any]]
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a function, its args and its kwargs
+State = Callable[[], Hashable]  # what a refusal is taken to depend on
+Watching = Callable[[types.CodeType], Watch]
 
 
 @dataclass
@@ -55,9 +62,25 @@ class Refusal:
 @dataclass
 class _Attempt:
     lower: Lowering
+    watching: Watching
+    graphs: list[Callable[..., Any]] = field(default_factory=list)
     while_tracing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     layer: int = 0
     places: dict[int, int] = field(default_factory=dict)  # of the layers of `in_turn`, by id
+
+
+class _Entry(NamedTuple):
+    """One capture. It owns the graph and the watch, to which Dynamo has only weak references, as it frees nothing."""
+
+    code: types.CodeType
+    run: Callable[..., Any]
+    graphs: list[Callable[..., Any]]
+    watch: Watch
+
+    def check(self, call: Call) -> Any:
+        """Dynamo's verdict on whether the graph serves `call`."""
+        arguments = dict(zip(self.code.co_varnames, call, strict=False))
+        return _debug_get_cache_entry_list(self.code)[0].guard_manager.check_verbose(arguments)
 
 
 class _Thread(threading.local):
@@ -101,9 +124,11 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
                 # Dynamo would freeze what its backward reads, and leave that backward without a derivative.
                 attempt.layer = next((attempt.places[key] for key in module_stack(node) if key in attempt.places), 0)
                 raise NotImplementedError("it calls a torch.autograd.Function")
-    run = attempt.lower(module)
+    attempt.graphs.append(attempt.lower(module))
+    owned: Any = weakref.ref(attempt.graphs[-1])
 
     def run_graph(*inputs: Any) -> Any:
+        run = owned()
         if _thread.attempt:
             _thread.attempt.while_tracing.close()
         if not (modes := _thread.dispatch_modes):
@@ -153,41 +178,33 @@ def _reason(error: Exception) -> str:
     return f"{text} ({own[-1].filename.rpartition('/')[2]}:{own[-1].lineno})" if own else text
 
 
-def _marks(kind: type[nn.Module]) -> tuple[Any, int]:
-    """Dynamo misses a forward that is replaced on its class and, in PyTorch 2.11, an attribute that is added there."""
-    return vars(kind).get("forward"), len(vars(kind))
-
-
 class Captures:
     """The graphs of one function of one module, and the states in which it was refused."""
 
     def __init__(self) -> None:
         self._name = f"capture_{next(_numbers)}"  # by this name, Dynamo remembers which sizes have changed
-        self._entries: list[tuple[types.CodeType, Callable[..., Any]]] = []
+        self._entries: list[_Entry] = []
         self._refusals: dict[Hashable, Refusal] = {}
-        self._classes: dict[type[nn.Module], Any] = {}
         self._stale_at_once = 0  # of the latest captures
 
-    def call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
-        """The result of `call`, which is (function, args, kwargs); or a `Refusal`, and then nothing has run."""
+    def call(self, home: nn.Module, state: State, lower: Lowering, call: Call, watching: Watching = Watch) -> Any:
+        """The result of `call`, or a `Refusal`, and then nothing has run."""
         if not torch._C._len_torch_dispatch_stack():
-            return self._call(call, home, state, lower)
+            return self._call(home, state, lower, call, watching)
         outer = _thread.dispatch_modes
         try:
             with dispatch._disable_current_modes() as _thread.dispatch_modes:
-                return self._call(call, home, state, lower)
+                return self._call(home, state, lower, call, watching)
         finally:
             _thread.dispatch_modes = outer
 
     def forget(self, refusal: Refusal) -> None:
         self._refusals = {key: each for key, each in self._refusals.items() if each is not refusal}
 
-    def _call(self, call: tuple[Any, ...], home: nn.Module, state: Callable[[], Hashable], lower: Lowering) -> Any:
-        if any(_marks(kind) != marks for kind, marks in self._classes.items()):
-            self._entries, self._refusals, self._classes = [], {}, {}
-        for _, run in self._entries:  # oldest first, so that a checkpoint's second forward gets the graph of its first
+    def _call(self, home: nn.Module, state: State, lower: Lowering, call: Call, watching: Watching) -> Any:
+        for entry in self._entries:  # oldest first, so that a checkpoint's second forward gets the graph of its first
             try:
-                return run(*call)
+                return entry.run(*call)
             except _NotCompiled:
                 pass
         refusal = self._refusals.get(key := state())
@@ -196,32 +213,37 @@ class Captures:
         self._refusals.pop(key, None)
         if self._stale_at_once >= 2:
             return Refusal("each call changes something that it depends on, such as a counter or a list")
-        self._entries = [entry for entry in self._entries if _debug_get_cache_entry_list(entry[0])]  # after a reset
+        self._entries = [entry for entry in self._entries if _debug_get_cache_entry_list(entry.code)]  # after a reset
         if len(self._entries) + len(self._refusals) >= _MOST_ATTEMPTS:
             return Refusal(f"it has been traced {_MOST_ATTEMPTS} times, as its arguments or attributes keep changing")
-        result = self._capture(call, home, _Attempt(lower))
+        if self._entries and is_recompiles_enabled():
+            failures = ["; ".join(entry.check(call).verbose_code_parts) for entry in self._entries]
+            recompiles_log.debug(
+                "Recompiling %s, as these guards failed:\n- %s", type(home).__name__, "\n- ".join(failures)
+            )
+        result = self._capture(call, home, _Attempt(lower, watching))
         if isinstance(result, Refusal):
             # Many a first call sets something up, so the second gets a chance, unless a checkpoint repeats the first.
             result.is_final = bool(refusal or torch._C._autograd._top_saved_tensors_default_hooks(True))
             self._refusals[key] = result
         return result
 
-    def _capture(self, call: tuple[Any, ...], home: nn.Module, attempt: _Attempt) -> Any:
+    def _capture(self, call: Call, home: nn.Module, attempt: _Attempt) -> Any:
         code = _enter.__code__.replace(co_name=self._name)
         enter = types.FunctionType(code, dict(globals()))  # Dynamo keeps the graph in the function's globals
         attempt.places = {id(layer): index for index, layer in enumerate(call[1][0])} if call[0] is in_turn else {}
-        self._classes |= {kind: _marks(kind) for module in home.modules() for kind in type(module).__mro__[:-2]}
+        watch = attempt.watching(code)
         outer, _thread.attempt = _thread.attempt, attempt
         try:
             # The lock lasts through the first run, since `fullgraph` may set a switch for the whole process until then.
             with compile_lock, attempt.while_tracing:  # the graph closes the second before it runs
                 attempt.while_tracing.enter_context(_tracing(home))
+                attempt.while_tracing.enter_context(watch.installed())
                 return torch.compile(enter, backend=backend, fullgraph=True)(*call)
         except (TorchDynamoException, _NotCompiled) as error:
-            return Refusal(f"Dynamo cannot capture it: {_reason(error)}", attempt.layer)
+            return Refusal(watch.refusal or f"Dynamo cannot capture it: {_reason(error)}", attempt.layer)
         finally:
             _thread.attempt = outer
-            for entry in _debug_get_cache_entry_list(code):
-                self._entries.append((code, torch._dynamo.run(enter)))
-                holds = entry.guard_manager.check(dict(zip(code.co_varnames, call, strict=False)))
-                self._stale_at_once = 0 if holds else self._stale_at_once + 1
+            if _debug_get_cache_entry_list(code):
+                self._entries.append(_Entry(code, torch._dynamo.run(enter), attempt.graphs, watch))
+                self._stale_at_once = 0 if self._entries[-1].check(call).result else self._stale_at_once + 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from tritonops.fusion.staging import FusedGraph
 
 # Takes the id and the class of each module that is being called at a node, outermost first.
 IsExcluded = Callable[[Mapping[int, type]], bool]
+_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "set_autocast_enabled")
 
 
 def fuse_captured(module: fx.GraphModule, names: Mapping[int, str], is_excluded: IsExcluded, partial: bool) -> None:
@@ -79,7 +81,32 @@ def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
             node.meta.pop("reason", None)
     module.recompile()
     _LazyGraphModule.force_recompile(module)  # or its forward would go through `__call__`, and so through global hooks
-    return FusedGraph(module, options)
+    graph = FusedGraph(module, options)
+    switches = any(getattr(node.target, "__name__", "") in _SWITCHES for node in module.graph.nodes)
+    return _switches_restored()(graph.__call__) if switches else graph
+
+
+@contextlib.contextmanager
+def _switches_restored() -> Iterator[None]:
+    """In a graph, `no_grad` and `autocast` are switches, and an error would skip the one that ends the block."""
+    casts = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")]
+    has_gradients, depth = torch.is_grad_enabled(), _autocast_depth()
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(has_gradients)
+        for kind, is_enabled, dtype in casts:
+            torch.set_autocast_enabled(kind, is_enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        for _ in range(_autocast_depth() - depth):
+            torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
+        raise
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _checkpointed(body: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:

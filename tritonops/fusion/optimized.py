@@ -16,11 +16,12 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree as pytree
 
 from tritonops.autograd.common.operator import is_transformed
 from tritonops.fusion.exclusion import Pattern, checked_patterns
-from tritonops.fusion.running import Runner, Swapping, runner_of
+from tritonops.fusion.running import Runner, Swapping, is_forward_mode, runner_of
 from tritonops.runtime import modes, target_for
 
 M = TypeVar("M", bound=nn.Module)
@@ -84,7 +85,7 @@ def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling():
             if _is_fused_by_the_backend():
                 return function(self, *args, **kwargs)
-        elif torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or not has_use_for_kernels(self, args, kwargs):
+        elif _needs_pytorchs_ops() or not has_use_for_kernels(self, args, kwargs):
             return function(self, *args, **kwargs)
         elif not (torch.compiler.is_exporting() or is_transformed()):
             whole = name == "forward" or (not has_loop and any(map(_is_batch, (*args, *kwargs.values()))))
@@ -93,6 +94,11 @@ def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
             return function(self, *args, **kwargs)
 
     return method
+
+
+def _needs_pytorchs_ops() -> bool:
+    is_traced = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or is_fx_symbolic_tracing()
+    return is_traced or is_forward_mode()
 
 
 def _is_batch(value: Any) -> bool:
@@ -109,8 +115,11 @@ def _method_names(base: type[nn.Module]) -> list[str]:
     ]
 
 
-@functools.cache
 def _optimized_class(base: Any) -> Any:
+    """There is one for each base. It is found among the subclasses, since a cache would keep the base for ever."""
+    for kind in type.__subclasses__(base):
+        if vars(kind).get("_tritonops_base") is base:
+            return kind
     members = {
         "__slots__": ("_tritonops_runner",),  # all else is in the `__dict__` that it shares with the original
         "__module__": __name__,

@@ -13,15 +13,24 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
+from tritonops.autograd.common.operator import is_transformed
 from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
-from tritonops.fusion.capturing import Captures, Refusal, in_turn
+from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
 from tritonops.fusion.lowering import as_function, fuse_captured
-from tritonops.fusion.passes.replacements import replacement_of
+from tritonops.fusion.passes.replacements import _REPLACEMENTS, replacement_of
+from tritonops.fusion.subclasses import as_one_op, as_plain, holds_plain_data, meta_tensor_in
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
+
+
+def is_forward_mode() -> bool:
+    """Whether forward-mode derivatives are being taken, as by `jvp` or `hessian`. Only PyTorch's ops have those."""
+    return forward_ad._current_level >= 0
 
 
 class Swapping(TorchFunctionMode):
@@ -29,7 +38,12 @@ class Swapping(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        replacement = replacement_of(function, args, kwargs)
+        if not torch.compiler.is_compiling() and function in _REPLACEMENTS:
+            if any(map(holds_plain_data, types)):
+                return NotImplemented  # the subclass goes first, and this mode gets the call that it then makes
+            if not torch._C._is_torch_function_enabled():
+                args, kwargs = pytree.tree_map(as_plain, (args, kwargs))
+        replacement = None if is_forward_mode() else replacement_of(function, args, kwargs)
         if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
             return function(*args, **kwargs)
         try:
@@ -101,7 +115,7 @@ def _diverted_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if id(module) in _thread.visit.excluded or not _follows_recomputation():
         with _on_pytorch():
             return module._call_impl(*args, **kwargs)
-    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule) or is_transformed():
         return module._call_impl(*args, **kwargs)
     if not has_hooks(module):
         return _diverted_forward(module, *args, **kwargs)
@@ -200,7 +214,7 @@ class Runner:
             value = layers[result.layer](self._run_layers(visit, module, start, culprit, value))
             return self._run_layers(visit, module, culprit + 1, stop, value)
 
-    def _run_captured(self, visit: _Visit | None, module: nn.Module, part: Hashable, call: tuple[Any, ...]) -> Any:
+    def _run_captured(self, visit: _Visit | None, module: nn.Module, part: Hashable, call: Call) -> Any:
         name = visit.names.get(id(module), "") if visit else ""
 
         def state() -> Hashable:
@@ -214,13 +228,15 @@ class Runner:
             fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack), visit is not None)
             return as_function(graph, self.replay)
 
+        given = meta_tensor_in(call)
+        run = functools.partial(self._captures[name, part, given is None].call, module, state, lower)
         if any(GLOBAL_HOOKS) and module._modules:  # Dynamo does not notice one that is registered after it has traced
             result = Refusal("there are global module hooks")
-        elif torch._C._len_torch_function_stack():  # a graph has nothing left to swap
-            with _on_pytorch():
-                result = self._captures[name, part].call(call, module, state, lower)
+        elif given is not None or torch._C._len_torch_function_stack():
+            with _on_pytorch():  # a graph has nothing left to swap
+                result = run(call) if given is None else as_one_op(run, call, given)
         else:
-            result = self._captures[name, part].call(call, module, state, lower)
+            result = run(call)
         if self.refusals is not None and isinstance(result, Refusal):
             self.refusals.append((name, type(module).__name__, result))
         return result
