@@ -16,6 +16,8 @@ from tritonops.autograd.common.arguments import check_activation, empty, empty_s
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
+from tritonops.autograd.fused import fuse
+from tritonops.codegen.derivatives import THIRD_DERIVATIVES
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.gemm import epilogue_backward as kernels
@@ -130,6 +132,11 @@ def behind_activation(grad: Tensor, at: Tensor | None, activation: str | None, s
     )[0]
 
 
+@fuse
+def _times_third_derivative(activation: str, grad: Tensor, dy: Tensor, z: Tensor) -> Tensor:
+    return grad * dy * THIRD_DERIVATIVES[activation](z)
+
+
 class EpilogueBackward(Operator):
     """dz = dy × the activation's first or second derivative at z, and the sum of dz for each channel."""
 
@@ -154,8 +161,6 @@ class EpilogueBackward(Operator):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        if ctx.order > 1:
-            raise NotImplementedError("tritonops has no third derivative of a fused activation")
         (dy, z), (grad, sum_grad) = ctx.saved_tensors, grads
         if sum_grad is not None:
             spread = sum_grad.expand(dy.movedim(ctx.channel_axis, -1).shape).movedim(-1, ctx.channel_axis)
@@ -166,8 +171,10 @@ class EpilogueBackward(Operator):
         def times(factor: Tensor, order: int) -> Tensor:
             return behind_activation(factor, z, ctx.activation, ctx.slope, order)
 
-        curved = ctx.needs_input_grad[1] and ctx.activation not in ("relu", "relu6", "leaky_relu")
-        return times(grad, 1), times(mul(grad, dy), 2) if curved else None, *[None] * 7
+        dz = None
+        if ctx.needs_input_grad[1] and ctx.activation in THIRD_DERIVATIVES:
+            dz = times(mul(grad, dy), 2) if ctx.order == 1 else _times_third_derivative(ctx.activation, grad, dy, z)
+        return times(grad, ctx.order), dz, *[None] * 7
 
 
 epilogue_backward = register(EpilogueBackward)

@@ -1,4 +1,4 @@
-"""Second derivatives of the norms and softmax.
+"""Second and higher derivatives of the norms and softmax.
 
 They are rare enough to need no kernels of their own. Each backward op is said again here in generated ops, and the
 generator differentiates those.
@@ -48,8 +48,9 @@ class Restated(Operator):
 
         if not wanted or all(grad is None for grad in grads):
             return (None,) * len(arguments)
-        results, pull_back = torch.func.vjp(results_with_gradients, wanted)[:2]
-        (found,) = pull_back({place: _widened(grads[place]).reshape(value.shape) for place, value in results.items()})
+        with torch._C._DisableAutocast():
+            results, pull_back = torch.func.vjp(results_with_gradients, wanted)[:2]
+            (found,) = pull_back({place: _widened(grads[place]).reshape(y.shape) for place, y in results.items()})
         return tuple(found.get(place) for place in range(len(arguments)))
 
 

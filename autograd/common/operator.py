@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import register_flop_formula
 
+from tritonops.autograd.common.samples import is_batched, map_over_batch, sample_by_sample
 from tritonops.runtime import poisoned, target_for
 from tritonops.runtime.modes import modes
 from tritonops.runtime.rehearsal import Bystander, current_rehearsal
@@ -79,6 +80,17 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def holds_plain_data(kind: type) -> bool:
+    """Whether this is a subclass of Tensor that adds only Python, so that a kernel may read its memory."""
+    is_subclass = issubclass(kind, torch.Tensor) and kind not in PLAIN_TYPES
+    return is_subclass and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def as_plain(value: Any) -> Any:
+    """A subclass may override any method that an op calls, so the op gets a plain view of it."""
+    return value.as_subclass(torch.Tensor) if holds_plain_data(type(value)) else value
+
+
 def register(definition: type[Operator]) -> Callable[..., Any]:
     """Define `torch.ops.tritonops.<name>`, and return the function that takes each call by the quickest right route."""
     name = _LIBRARY.define(definition.schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -109,7 +121,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         return (*results[:fixed], list(results[fixed:])) if takes_list else results
 
     def op_vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
-        results, out_dims = _map_over_batch(call_op, info, spread(in_dims), *spread(args))
+        results, out_dims = map_over_batch(call_op, info, spread(in_dims), *spread(args))
         return as_returned(results), as_returned(out_dims)
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
@@ -128,11 +140,16 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
                 return apply(*args)
             return run(definition, *args)
-        if not torch.compiler.is_compiling() and is_transformed():
+        if torch.compiler.is_compiling():
+            return call_op(*args)
+        if is_transformed():
             return definition.apply(*args)
-        return call_op(*args)
+        return sample_by_sample(call, args) if is_batched(args) else call_op(*args)
 
-    _LIBRARY.impl(name, lambda *args: as_returned(run(definition, *spread(args))), "CompositeExplicitAutograd")
+    def compute(*args: Any) -> Any:
+        return as_returned(run(definition, *map(as_plain, spread(args))))
+
+    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args: as_returned(definition.outputs(*spread(args))), lib=_LIBRARY)
     if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
@@ -141,7 +158,7 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         register_flop_formula(op.overloadpacket)(definition.flops)
     REFERENCES[op] = lambda *args: as_returned(definition.reference(*spread(args)))
     definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
-    definition.vmap = staticmethod(functools.partial(_map_over_batch, call))  # type: ignore[method-assign]
+    definition.vmap = staticmethod(functools.partial(map_over_batch, call))  # type: ignore[method-assign]
     return call
 
 
@@ -187,25 +204,3 @@ def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any
             return result.copy_(value)
         value = value.as_strided(shape, strides)  # they differ only where a stride means nothing
     return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
-
-
-def _map_over_batch(call: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
-    """The vmap rule of every op: one call for each sample."""
-
-    def sample(arg: Any, axis: Any, index: int) -> Any:
-        if not isinstance(axis, int):
-            return arg
-        # An empty batch has no sample, so its sum stands in for one, to learn the shapes of the results.
-        return arg.select(axis, index) if info.batch_size else arg.sum(axis, dtype=arg.dtype)
-
-    def stacked(results: Any) -> torch.Tensor | None:
-        return None if results[0] is None else torch.stack(list(results))[: info.batch_size]
-
-    calls = [
-        call(*(sample(arg, axis, index) for arg, axis in zip(args, in_dims, strict=True)))
-        for index in range(max(info.batch_size, 1))
-    ]
-    if not isinstance(calls[0], tuple):
-        return stacked(calls), None if calls[0] is None else 0
-    results = tuple(stacked(column) for column in zip(*calls, strict=True))
-    return results, tuple(None if result is None else 0 for result in results)

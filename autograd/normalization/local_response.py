@@ -10,6 +10,7 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last, widened
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.second_derivatives import Restated
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
 from tritonops.reference import normalization as reference
@@ -44,9 +45,10 @@ class LocalResponseNorm(Operator):
         return _backward(grad, *ctx.saved_tensors, *ctx.response), None, None, None, None, None
 
 
-class _LocalResponseNormBackward(Operator):
+class _LocalResponseNormBackward(Restated):
     schema = f"local_response_norm_backward(Tensor grad, Tensor input, {_RESPONSE}) -> Tensor"
     reference = staticmethod(reference.local_response_backward)
+    restated, varying = staticmethod(lambda *args: (reference.local_response_backward(*args),)), 2
 
     @staticmethod
     def outputs(grad: Tensor, input: Tensor, *_: Any) -> Tensor:
@@ -69,8 +71,8 @@ def local_response_norm(
 ) -> Tensor:
     """Divide each element by `(k + alpha / size × sum(x ** 2)) ** beta`, summing over neighbouring channels.
 
-    It adds `window` to `torch.nn.functional.local_response_norm`, and has no second derivative. Forward and backward
-    are one kernel each. For a `size` above 11, the work of backward grows with the square of `size`.
+    It adds `window` to `torch.nn.functional.local_response_norm`. Forward and backward are one kernel each.
+    For a `size` above 11, the work of backward grows with the square of `size`.
 
     Args:
         input: A floating-point tensor of shape `(N, C, *spatial)`.

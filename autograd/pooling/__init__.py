@@ -97,7 +97,7 @@ def lp_pool(
     """Take the p-norm of each window, over any number of spatial axes.
 
     Compared with `torch.nn.functional.lp_pool2d` and its kin, it adds any rank, windows across channels and the
-    keywords from `padding` on, but it needs a batch axis. It has no second derivative, and it takes an infinite
+    keywords from `padding` on, but it needs a batch axis. It takes an infinite
     `norm_type`, which PyTorch 2.11 does not handle. Where the norm is zero, so is its gradient.
 
     Args:
@@ -185,7 +185,7 @@ def global_avg_pool(input: Tensor) -> Tensor:
 def global_lp_pool(input: Tensor, norm_type: float) -> Tensor:
     """Take the p-norm of each channel of each sample, as `sum(abs(x) ** p) ** (1 / p)`.
 
-    The spatial axes stay, with size 1. It has no second derivative.
+    The spatial axes stay, with size 1.
 
     Args:
         input, norm_type: As in :func:`lp_pool`.

@@ -6,6 +6,7 @@ after, one entry per axis each, joined into one list. An empty one stands for an
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.second_derivatives import Restated
 from tritonops.geometry import Ints, Window
 from tritonops.kernels.pooling import is_ordinary, pool, pool_backward
 from tritonops.kernels.pooling.reductions import Reduction
@@ -204,11 +206,24 @@ class LpPool(Operator):
         return _lp_pool_backward(grad, lp_pool(input, *ctx.arguments), input, window, *norm), *[None] * 5
 
 
-class _LpPoolBackward(Operator):
+class _LpPoolBackward(Restated):
     schema = (
         "lp_pool_backward(Tensor grad, Tensor output, Tensor input, SymInt[] window, float norm_type, bool absolute) "
         "-> Tensor"
     )
+    varying = 3
+
+    @staticmethod
+    def restated(grad: Tensor, y: Tensor, x: Tensor, window: Ints, power: float, absolute: bool) -> tuple[Tensor]:
+        def power_of(base: Tensor, exponent: float) -> Tensor:
+            """Zero at zero, and so are its derivatives."""
+            return (base.masked_fill(base == 0, 1) ** exponent).masked_fill(base == 0, 0)
+
+        geometry = _window(window)
+        divisor = 1 if geometry and absolute else None  # else it is PyTorch's average, times the size of a window
+        shares = grad * power_of(y, 1 - power) * (divisor or math.prod(geometry.kernel if geometry else x.shape[2:]))
+        slope = x.sign() * power_of(x.abs(), power - 1) if absolute else x ** (power - 1)
+        return (_avg_pool_backward(shares, *_backward_arguments(x, window), True, divisor) * slope,)
 
     @staticmethod
     def outputs(grad: Tensor, y: Tensor, input: Tensor, *_: Any) -> Tensor:

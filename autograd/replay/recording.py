@@ -6,9 +6,9 @@ what its ops saved are now results of the forward's tape. A rehearsal of the tem
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -21,8 +21,9 @@ from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.forms import Form, flatten, is_watched, planning_state, tensor_forms, unflatten
 from tritonops.autograd.replay.freezing import Options, Prepared
 from tritonops.autograd.replay.merging import merge_launches
+from tritonops.autograd.replay.template import Template, running_on, unpack
 from tritonops.runtime import Target, cuda_graphs, modes, target_for
-from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
+from tritonops.runtime.rehearsal import Unrehearsable
 from tritonops.runtime.tape import (
     Buffer,
     Program,
@@ -39,8 +40,7 @@ from tritonops.runtime.tape import (
 Tensor = torch.Tensor
 
 _MOST_BACKWARDS = 4  # tapes for one forward: the incoming gradients may have other strides, or be missing
-_DEVICES = ("cuda", "cpu")
-_version = operator.attrgetter("_version")
+_NOTHING = contextlib.nullcontext()
 
 
 def compile_ahead(target: Target | None, launches: Callable[[], Any]) -> None:
@@ -53,11 +53,6 @@ def compile_ahead(target: Target | None, launches: Callable[[], Any]) -> None:
 def compiles(target: Target | None) -> bool:
     """Whether a launch for this target will compile its kernel."""
     return target is not None and (modes.modes[-1].compiles if target.device == "cpu" else True)
-
-
-def on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """Keep a rehearsed backward off autograd's threads. They have no CUDA context until a kernel is launched there."""
-    return torch.autograd.set_multithreading_enabled(False)
 
 
 def _program(target: Target | None, tape: Tape) -> Program:
@@ -79,14 +74,11 @@ class Recording:
         options: Options,
         graphs: weakref.WeakSet[cuda_graphs.Graphed],
     ) -> None:
-        self._function, self._form, self._held = function, form, held
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind)) for kind in _DEVICES if torch.is_autocast_enabled(kind)
-        ]
-        self._modes, self._lock = modes.modes[-1:], threading.Lock()
+        self._held, self._lock = held, threading.Lock()
         self._backwards: dict[Hashable, _Backward | None] = {}
 
-        tape = self._rehearse(Recorder(tensors), [each.requires_grad and torch.is_grad_enabled() for each in tensors])
+        needs_gradient = [each.requires_grad and torch.is_grad_enabled() for each in tensors]
+        tape = self._rehearse(function, form, Recorder(tensors), needs_gradient)
         target = target_for(next((tensor for tensor in tensors if tensor.is_cuda), tensors[0]))
         self._prepared: Prepared | None = None
         if options.freeze and not torch.is_grad_enabled():
@@ -106,13 +98,9 @@ class Recording:
             forms = [(view.shape, view.strides, view.buffer.dtype, view.buffer.device, 0) for view, _ in pairs]
             self._backward_for(target, [edge and blank(*form) for form, edge in zip(forms, self._edges, strict=True)])
 
-    def _call(self, tensors: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
-        """The form of the result, and the tensors in it that are not inputs. The form counts the inputs first."""
-        found = {id(tensor): (place, tensor) for place, tensor in enumerate(tensors)}
-        result = self._function(*tensors[: self._held], *unflatten(self._form, tensors[self._held :]))
-        return flatten(result, found), [tensor for _, tensor in list(found.values())[len(tensors) :]]
-
-    def _rehearse(self, recorder: Recorder, needs_gradient: list[bool]) -> Tape:
+    def _rehearse(
+        self, function: Callable[..., Any], form: Form, recorder: Recorder, needs_gradient: list[bool]
+    ) -> Tape:
         saved: dict[Buffer, int] = {}
 
         def pack(tensor: Tensor) -> tuple[int, View]:
@@ -121,15 +109,18 @@ class Recording:
 
         inputs = [tensor.requires_grad_(needs) for tensor, needs in zip(recorder.inputs, needs_gradient, strict=True)]
         versions = [0 if tensor.is_inference() else tensor._version for tensor in inputs]
-        hooks = saved_tensors_hooks(pack, _unpack)
+        hooks = saved_tensors_hooks(pack, unpack)
         with hooks if any(needs_gradient) else contextlib.nullcontext(), recorder:
-            self._result_form, results = self._call(inputs)
+            result = function(*inputs[: self._held], *unflatten(form, inputs[self._held :]))
+        found = {id(tensor): (place, tensor) for place, tensor in enumerate(inputs)}
+        self._result_form = flatten(result, found)  # it counts the inputs first
+        results = [tensor for _, tensor in list(found.values())[len(inputs) :]]
         self._written = [p for p, each in enumerate(inputs) if not each.is_inference() and each._version != versions[p]]
         views = [recorder.view(result) for result in results]
         tape = recorder.tape(views + [buffer.whole for buffer in saved])
 
         self._edges = [get_gradient_edge(result) if result.requires_grad else None for result in results]
-        self._leaves = inputs
+        self._leaves, self._detaches = inputs, any(needs_gradient)
         for leaf in inputs:
             leaf.data = leaf.new_empty(0)
         self.is_differentiable, self.saved = any(self._edges), list(saved)
@@ -146,7 +137,8 @@ class Recording:
 
     def __call__(self, tensors: tuple[Tensor, ...]) -> Any:
         if not self.is_differentiable:
-            return unflatten(self._result_form, (*tensors, *self._forward(tensors, None)[0]))
+            with torch.no_grad() if self._detaches else _NOTHING:  # a tape has no step for a `detach`
+                return unflatten(self._result_form, (*tensors, *self._forward(tensors, None)[0]))
         inputs = list(tensors)
         for place in self._cut_off:
             inputs[place] = inputs[place].detach()
@@ -178,12 +170,13 @@ class Recording:
         is_plain = (
             target and not (torch.is_grad_enabled() or torch.is_anomaly_enabled()) and is_plain_call(tuple(given))
         )
-        if (backward := self._backward_for(target, grads) if target and is_plain else None) is None:
-            return self._recomputed(ctx, grads)
         is_graphed = hasattr(ctx, "loan")
+        if (backward := self._backward_for(target, grads) if target and is_plain else None) is None:
+            saved = [each.detach().clone() if is_graphed else each.detach() for each in saved]  # to outlive the loan
+            return Template(self._edges, self._leaves, ctx.inputs).gradients(saved, grads)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained; the tape then frees each after its last use
         saved += given
-        return backward(saved, is_graphed)
+        return backward(saved, is_graphed, ctx.inputs)
 
     def _backward_for(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
         given = [grad for grad in grads if grad is not None]
@@ -198,7 +191,7 @@ class Recording:
         recorder = Recorder([grad for grad in grads if grad is not None], self.saved)
         wanted = [place for place, leaf in enumerate(self._leaves) if leaf.requires_grad]
         try:
-            with torch._C._DisableAutocast(), on_this_thread(), recorder:
+            with running_on(None), recorder:
                 leaves = [self._leaves[place] for place in wanted]
                 results = torch.autograd.grad(edges, leaves, recorder.inputs, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
             views = {p: recorder.view(grad) for p, grad in zip(wanted, results, strict=True) if grad is not None}
@@ -206,37 +199,11 @@ class Recording:
             return None
         distinct = {view: place for place, view in enumerate(dict.fromkeys(views.values()))}
         places = [distinct[views[place]] if place in views else -1 for place in range(len(self._leaves))]
-        program = _program(target, recorder.tape(list(distinct)))
-        return _Backward(program, places, [True] * len(self.saved) + [False] * len(edges))
-
-    def _recomputed(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The slow way, which has derivatives of its own: run the function again op by op, and differentiate that."""
-        inputs = []
-        for place, (tensor, counter, version) in enumerate(zip(*ctx.inputs, strict=True)):
-            if place not in self._written and counter._version != version:
-                raise RuntimeError("a tensor that a second derivative needs has been modified by an inplace operation")
-            # A view ends the differentiation here, even if one input was computed from another.
-            with torch.enable_grad():
-                inputs.append(tensor.clone() if place in self._written else tensor.view_as(tensor))
-        for place in self._cut_off:  # what a block fuses may depend on it
-            inputs[place] = inputs[place].detach().requires_grad_()
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), contextlib.ExitStack() as stack:
-            for settings in self._autocast:
-                stack.enter_context(torch.autocast(*settings))
-            for mode in () if modes.modes else self._modes:  # on PyTorch's path, blocks would hand on other tensors
-                stack.enter_context(modes.entered(mode))
-            results = self._call(inputs)[1]
-        pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
-        outputs, given = zip(*pairs, strict=True)
-        wanted = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad[1:], strict=True) if needs]
-        found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=create_graph, allow_unused=True))
-        return [next(found) if needs else None for needs in ctx.needs_input_grad[1:]]
-
-
-def _unpack(entry: tuple[int, View]) -> Tensor:
-    recorder: Any = current_rehearsal()
-    return entry[1].of(recorder.blank_for(entry[0]))
+        tape = recorder.tape(list(distinct))
+        # Autograd can tell that one tensor has several users, but not that two tensors have one memory.
+        users = collections.Counter(view.buffer for view in {*distinct, *(buffer.whole for buffer in tape.inputs)})
+        shared = [place for place, view in views.items() if users[view.buffer] > 1]
+        return _Backward(_program(target, tape), places, shared, [True] * len(self.saved) + [False] * len(edges))
 
 
 def _leaves_below(nodes: list[Any]) -> set[int]:
@@ -257,17 +224,20 @@ def _as_it_is_now(tensor: Tensor) -> Tensor:
 
 
 class _Backward:
-    def __init__(self, program: Program, places: list[int], fixed: list[bool]) -> None:
-        self._program, self._places, self._graph = (
-            program,
-            places,
-            cuda_graphs.Graphed(program, fixed, weakref.WeakSet()),
-        )
+    """`places` has each input's gradient among the results, or -1. The `shared` ones are views of another's memory."""
 
-    def __call__(self, inputs: list[Tensor], is_graphed: bool) -> list[Tensor | None]:
+    def __init__(self, program: Program, places: list[int], shared: list[int], fixed: list[bool]) -> None:
+        self._program, self._places, self._shared = program, places, shared
+        self._graph = cuda_graphs.Graphed(program, fixed, weakref.WeakSet())
+
+    def __call__(self, inputs: list[Tensor], is_graphed: bool, owners: Sequence[Tensor]) -> list[Any]:
         replayed = self._graph(inputs, len(self._places), cuda_graphs.Loan()) if is_graphed else None
-        grads = [*(self._program(inputs) if replayed is None else replayed), None]
-        return [grads[place] for place in self._places]
+        values = [*(self._program(inputs) if replayed is None else replayed), None]
+        grads: list[Any] = [values[place] for place in self._places]
+        for place in self._shared:
+            if owners[place].is_leaf:  # autograd would make `.grad` of it without a copy
+                grads[place] = grads[place].clone()
+        return grads
 
 
 class Replay(torch.autograd.Function):
@@ -278,9 +248,7 @@ class Replay(torch.autograd.Function):
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*[each for each, edge in zip(results, recording._edges, strict=True) if not edge])
         ctx.set_materialize_grads(False)
-        # Only the slow way reads the inputs. Saved, they could not be written to even where PyTorch allows it.
-        counters = (*tensors[: recording._held], *[tensor.detach() for tensor in tensors[recording._held :]])
-        ctx.recording, ctx.inputs = recording, (kept, counters, list(map(_version, tensors)))
+        ctx.recording, ctx.inputs = recording, kept  # only their history is read, so they may be written to
         return tuple(results)
 
     @staticmethod

@@ -218,7 +218,7 @@ def test_gradients_and_no_silently_wrong_second_derivative(name):
         return
     theirs = op.ours(name) if op.oracle is RANDOM else op.theirs(name)
     with on_kernels(None, sanitize=False):
-        if any(word in name for word in ("lp_", "local_response", "shift_batch")) and "infinity" not in name:
+        if "shift_batch" in name:
             with pytest.raises(NotImplementedError):
                 second_derivatives(op.ours(name), inputs)
             return

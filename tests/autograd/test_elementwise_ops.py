@@ -17,15 +17,6 @@ from tritonops.codegen.formula import Formula
 from tritonops.runtime import target_for
 
 
-def test_a_third_derivative_is_right_or_raises():
-    x = randn(3).requires_grad_()
-    y = tritonops.gelu(x)
-    for _ in range(2):
-        (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="gelu"):
-        y.sum().backward()
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["add", "mul", "div", "prelu", "maximum", "relu", "sigmoid", "gelu"])
 def test_half_gradients(name, dtype):
@@ -65,11 +56,11 @@ def test_minimum_of_many_is_one_launch():
     assert [launch.name for launch in launches].count("minimum_kernel") == 1
 
 
-def test_clamp_passes_the_gradient_at_a_bound_and_not_at_nan():
+def test_clamp_has_pytorchs_gradient_at_a_bound_and_at_nan():
     x = torch.tensor([-1, 0, 1, 2, 3, math.nan], device=DEVICE, requires_grad=True)
     with on_kernels(None):
         tritonops.clamp(x, 0, 2).sum().backward()
-    assert x.grad.tolist() == [0, 1, 1, 1, 0, 0]
+    assert torch.equal(x.grad, *torch.autograd.grad(x.clamp(0, 2).sum(), x))
 
 
 def test_prelu_with_the_slope_on_the_trailing_axes():

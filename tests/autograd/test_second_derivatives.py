@@ -80,3 +80,23 @@ def test_nested_transforms_and_half_precision():
     with on_kernels(None):
         actual = curvature(tritonops, x), *bend(tritonops, x.half(), weight, along)
     assert_all_close(actual, (curvature(F, x), *bend(F, x.half().double(), weight.double(), along.double())))
+
+
+THRICE = {
+    "batch_norm": lambda x: tritonops.batch_norm(x, None, None, training=True, activation="silu"),
+    "instance_norm": tritonops.instance_norm,
+    "layer_norm": lambda x: tritonops.layer_norm(x, (3,)),
+    "lp_pool": lambda x: tritonops.lp_pool(x, 3, 2, 1, padding=1),
+    "global_lp_pool": lambda x: tritonops.global_lp_pool(x, 3),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", THRICE)
+def test_a_third_derivative_that_pytorch_lacks_agrees_with_finite_differences(name):
+    def slope(x):
+        return torch.autograd.grad(THRICE[name](x).sin().sum(), x, create_graph=True)
+
+    x = (randn(2, 2, 3, dtype=torch.float64).abs() + 0.5).requires_grad_()
+    with on_kernels(None, sanitize=False):
+        assert torch.autograd.gradgradcheck(slope, x, fast_mode=True)

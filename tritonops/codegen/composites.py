@@ -10,6 +10,7 @@ import torch
 from tritonops.codegen.builder import FUNCTIONS, Value, builder_of, call
 from tritonops.codegen.functions import fusable, pow_, refuse_inplace, where
 from tritonops.codegen.primitives import Promotion
+from tritonops.codegen.ties import share_at_a_tie
 
 
 @fusable
@@ -85,6 +86,12 @@ def nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = No
     return where(input.isnan(), 0 if nan is None else nan, finite)
 
 
+def _ignoring_nan(name: str, wins: Any, input: Any, other: Any) -> Value:
+    chosen = where(wins | other.isnan(), input, other)
+    # Of two equal operands, `maximum` gives each half of the gradient.
+    return chosen if share_at_a_tie(name, 2) == 1 else where(input == other, input.maximum(other), chosen)
+
+
 FUNCTIONS |= {
     "square": lambda input: pow_(input, 2),
     "reciprocal": lambda input: 1 / input,
@@ -99,8 +106,8 @@ FUNCTIONS |= {
     "log_sigmoid": lambda input: -softplus(-input, threshold=40),
     "softsign": lambda input: input / (1 + input.abs()),
     "tanhshrink": lambda input: input - input.tanh(),
-    "fmax": lambda input, other: where((input >= other) | other.isnan(), input, other),
-    "fmin": lambda input, other: where((input <= other) | other.isnan(), input, other),
+    "fmax": lambda input, other: _ignoring_nan("fmax", input >= other, input, other),
+    "fmin": lambda input, other: _ignoring_nan("fmin", input <= other, input, other),
     "heaviside": lambda input, values: where(input == 0, values, (input > 0).to(input.dtype)),
 }
 FUNCTIONS["_threshold"] = threshold  # the name under which torch.nn.functional defines it

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tritonops.codegen.builder import Builder, Value
 from tritonops.codegen.expression import CONVERSIONS, INPUTS, Expression, Node
 from tritonops.codegen.functions import where
+from tritonops.codegen.ties import shared_as_in_pytorch
 from tritonops.geometry import Ints, axis_order
 from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.runtime import cached_plan
@@ -31,11 +32,48 @@ def _activation(name: str) -> Rule:
 
 def _activation_backward(name: str) -> Rule:
     def rule(g: Value, y: Value, incoming: Value, x: Value, *slope: Value) -> list[Value]:
-        bends = name not in ("relu", "leaky_relu", "relu6")
+        bends = name in THIRD_DERIVATIVES
         curvature = g * incoming * g.builder.apply(f"{name}_curvature", x) if bends else g.zeros_like()
         return [g.builder.apply(f"{name}_backward", g, x, *slope), curvature]
 
     return rule
+
+
+def _third_of_silu(x: Any) -> Any:
+    s = x.sigmoid()
+    return s * (1 - s) * (3 * (1 - 2 * s) + x * (1 - 6 * s * (1 - s)))
+
+
+def _third_of_mish(x: Any) -> Any:
+    s, t = x.sigmoid(), x.softplus().tanh()
+    slope, bend = s * (1 - t * t), 1 - s - 2 * t * s  # of t, and the derivative of that slope over the slope
+    return slope * (3 * bend + x * (bend * bend - s * (1 - s) * (1 + 2 * t) - 2 * s * slope))
+
+
+# Of the activations that bend. They are made of functions that have derivatives, so every higher order follows.
+THIRD_DERIVATIVES: dict[str, Callable[[Any], Any]] = {
+    "silu": _third_of_silu,
+    "gelu": lambda x: x * (x * x - 4) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
+    "sigmoid": lambda x: (slope := x.sigmoid() * (1 - x.sigmoid())) * (1 - 6 * slope),
+    "tanh": lambda x: (1 - x.tanh() ** 2) * (6 * x.tanh() ** 2 - 2),
+    "hardswish": lambda x: x.zeros_like(),
+    "elu": lambda x: x.builder.apply("elu_curvature", x),
+    "mish": _third_of_mish,
+}
+
+
+def _curvature(name: str) -> Rule:
+    return lambda g, y, x: [g * THIRD_DERIVATIVES[name](x)]
+
+
+def _clamp(name: str) -> Rule:
+    return lambda g, y, *operands: shared_as_in_pytorch(name, g, *operands)
+
+
+def _atan2(g: Any, y: Any, a: Any, b: Any) -> list[Value]:
+    square = a * a + b * b
+    scaled = where(square == 0, 0, g / where(square == 0, 1, square))
+    return [scaled * b, -scaled * a]
 
 
 def _extreme(g: Any, y: Any, x: Any) -> list[Value]:
@@ -51,6 +89,7 @@ def _m2(g: Any, y: Any, x: Any) -> list[Value]:
 RULES: dict[str, Rule] = {
     **{name: _activation(name) for name in ACTIVATIONS},
     **{f"{name}_backward": _activation_backward(name) for name in ACTIVATIONS},
+    **{f"{name}_curvature": _curvature(name) for name in THIRD_DERIVATIVES},
     **dict.fromkeys(("trunc_divide", "floor_divide", "sign", "floor", "ceil", "trunc", "round"), _zeros),
     **dict.fromkeys((*CONVERSIONS, "expand", "stochastic_round"), lambda g, y, *args: [g]),
     "add": lambda g, y, a, b: [g, g],
@@ -85,7 +124,7 @@ RULES: dict[str, Rule] = {
     "asin": lambda g, y, x: [g * (1 - x * x).rsqrt()],
     "acos": lambda g, y, x: [-g * (1 - x * x).rsqrt()],
     "atan": lambda g, y, x: [g / (1 + x * x)],
-    "atan2": lambda g, y, a, b: [g * b / (a * a + b * b), -g * a / (a * a + b * b)],
+    "atan2": _atan2,
     "sinh": lambda g, y, x: [g * x.cosh()],
     "cosh": lambda g, y, x: [g * x.sinh()],
     "asinh": lambda g, y, x: [g * (x * x + 1).rsqrt()],
@@ -95,13 +134,7 @@ RULES: dict[str, Rule] = {
     "tanh": lambda g, y, x: [g * (1 - y * y)],
     "minimum": lambda g, y, a, b: [_shared(g, a, b, a > b), _shared(g, a, b, a < b)],
     "maximum": lambda g, y, a, b: [_shared(g, a, b, a < b), _shared(g, a, b, a > b)],
-    "clamp_min": lambda g, y, x, low: [where(x >= low, g, 0), where(x < low, g, 0)],
-    "clamp_max": lambda g, y, x, high: [where(x <= high, g, 0), where(x > high, g, 0)],
-    "clamp": lambda g, y, x, low, high: [
-        where((x >= low) & (x <= high), g, 0),
-        where((x < low) & (low <= high), g, 0),
-        where((x > high) | (high < low), g, 0),
-    ],
+    **{name: _clamp(name) for name in ("clamp", "clamp_min", "clamp_max")},
     "prelu": lambda g, y, x, slope: [where(x > 0, g, g * slope), where(x > 0, 0, g * x)],
     "where": lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
     "sum": lambda g, y, x: [g.builder.expand(g, x)],
@@ -195,9 +228,10 @@ def sum_to(value: Value, spread: tuple[bool, ...], target: tuple[bool, ...]) -> 
 
 
 def _packed(builder: Builder, found: dict[int, Value], first_result: int, from_results: bool) -> Derivative:
-    computed = {value.index: value for value in found.values() if value.node.op != "tensor"}
-    slots = {index: first_result + place for place, index in enumerate(computed)}
-    gradients = {operand: slots.get(value.index, value.node.attribute) for operand, value in found.items()}
+    """Operands share a gradient only if one `Value` was handed on to both, as PyTorch hands on one tensor."""
+    computed = {id(value): value for value in found.values() if value.node.op != "tensor"}
+    slots = {key: first_result + place for place, key in enumerate(computed)}
+    gradients = {operand: slots.get(id(value), value.node.attribute) for operand, value in found.items()}
     if not computed:
         return Derivative(None, (), (), frozenset(), gradients, from_results)
     expression = builder.finish(list(computed.values()))

@@ -16,8 +16,9 @@ from tritonops.autograd.blocks import block
 from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.replay.freezing import Options
 from tritonops.autograd.replay.merging import may_merge
-from tritonops.autograd.replay.recording import compile_ahead, compiles, on_this_thread
+from tritonops.autograd.replay.recording import compile_ahead, compiles
 from tritonops.autograd.replay.stage import Stage
+from tritonops.autograd.replay.template import on_this_thread
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
 from tritonops.fusion.passes.backward import results_reached

@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch import fx
 
 from tritonops.autograd import activations
+from tritonops.codegen.ties import share_at_a_tie
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import become, example, is_number, name_of, nodes_in, only_user
 from tritonops.fusion.passes.normal_form import activation_of, addends_of
@@ -36,6 +37,11 @@ def name_activations(graph: fx.Graph, effects: Effects) -> None:
                 effects.absorb(node, inner)
                 node.meta["steps"] = [function.__name__]
                 break
+
+
+def _is_flat_at_its_bounds(clamp: fx.Node) -> bool:
+    """Whether its gradient there is zero, as in hardswish. ONNX defines no gradient."""
+    return "onnx_node" in clamp.meta or share_at_a_tie("clamp_min", 1) == 0
 
 
 class _Match:
@@ -84,7 +90,7 @@ class _Match:
             return activations.hardswish, 1.0
         if activation_of(value) == ("relu6", 0.01) and self.enters(value, name_of(value)):
             return (activations.hardswish, 1 / 6) if self.shifted(operand, 3) is x else None
-        if value.args[1:] == (0, 1) and self.enters(value, "clamp"):
+        if value.args[1:] == (0, 1) and _is_flat_at_its_bounds(value) and self.enters(value, "clamp"):
             return (activations.hardswish, 1.0) if self.is_multiple(self.shifted(operand, 0.5), x, 1 / 6) else None
         erf = self.shifted(value, 1)
         if self.enters(erf, "erf") and erf.args and self.is_multiple(erf.args[0], x, math.sqrt(0.5)):
