@@ -194,7 +194,7 @@ def test_scratch_is_one_copy_of_each_operand_and_64_mib_of_partial_sums():
                 scratch.reset_mock()
                 run()
             made = [(torch.Size(call.args[1]).numel(), call.args[2]) for call in scratch.call_args_list]
-            assert len(made) <= 3
+            assert len([size for size, _ in made if size > 1]) <= 3  # beside the flag for NaN
             assert all(4 * size <= 2**26 for size, dtype in made if dtype == torch.float32), (row.name, which)
 
 

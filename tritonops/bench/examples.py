@@ -41,6 +41,14 @@ def _conv(x: Ints, weight: Ints, transposed: bool = False, **options: Any) -> Ex
     )
 
 
+def _conv_of_a_nan(x: Tensor, weight: Tensor) -> Any:
+    """fprop and dgrad in a form that inserts zeros, and so computes the layer again."""
+    x, groups = x.clone(), x.shape[1] // weight.shape[1]
+    x[0, 0, 2, 2] = math.nan
+    results = (each(x, weight, padding=1, groups=groups) for each in (tritonops.conv, tritonops.conv_transpose))
+    return tuple(y.nan_to_num(1.0) for y in results)
+
+
 def _conv_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Any:
     options = {"alpha": 0.5, "residual": residual, "beta": 2, "activation": "silu", "return_stats": True}
     groups = x.shape[1] // weight.shape[1]
@@ -149,6 +157,8 @@ EXAMPLES: dict[str, Example] = {
     "conv stem": _conv((2, 3, 20, 20), (64, 3, 7, 7), padding=3, stride=2),
     "conv patches": _conv((2, 3, 32, 32), (128, 3, 16, 16), stride=16),
     "conv in groups": _conv((2, 64, 8, 8), (64, 4, 3, 3), padding=1, groups=16),
+    "conv in groups, of a NaN": Example(_conv_of_a_nan, [(2, 64, 8, 8), Weight((64, 4, 3, 3))], backward=False),
+    "conv, 32 channels, of a NaN": Example(_conv_of_a_nan, [(2, 32, 8, 8), Weight((32, 32, 3, 3))], backward=False),
     "conv transposed": _conv((2, 64, 6, 6), (64, 32, 4, 4), transposed=True, padding=1, stride=2),
     "conv depthwise 3×3": _conv((2, 32, 14, 14), (32, 1, 3, 3), padding=1, groups=32),
     "conv depthwise, stride 2": _conv((2, 32, 15, 15), (32, 1, 5, 5), padding=2, stride=2, groups=32),

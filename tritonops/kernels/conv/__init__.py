@@ -139,11 +139,18 @@ _statistics_plan = cached_plan(statistics_plan)
 
 
 def convolve_normalized(
-    target: Target, y: Tensor, operands: Operands, bias: Tensor | None, residual: Tensor | None, layer: NormAct
+    target: Target,
+    y: Tensor,
+    operands: Operands,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    layer: NormAct,
+    preactivation: Tensor | None = None,
 ) -> None:
     """y = activation(batch norm with known statistics of (convolution + bias) + residual), in one launch."""
-    output = Output(spec_of(y), spec_of(residual), spec_of(bias), layer.activation, norm=layer.planned_norm)
-    extras = Extras(bias, residual, norm=layer.norm)
+    forms = spec_of(y), spec_of(residual), spec_of(bias)
+    output = Output(*forms, layer.activation, preactivation is not None, norm=layer.planned_norm)
+    extras = Extras(bias, residual, preactivation, norm=layer.norm)
     operands.plan(target, output).run(target, y, *operands[:2], extras, slope=layer.slope)
 
 

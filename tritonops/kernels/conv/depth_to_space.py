@@ -101,6 +101,7 @@ class DepthToSpace(Packing):
 
     real: ImplicitGemm
     block_axes: tuple[BlockAxis, ...]
+    inserts_zeros = True
 
     @classmethod
     def of(cls, conv: ConvProblem, dgrad: bool) -> Packing | None:

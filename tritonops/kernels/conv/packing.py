@@ -8,7 +8,7 @@ Specs here have their channels last: (batch, sizes..., channels) and (filters, t
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from tritonops.geometry import Ints, is_dense, round_up
 from tritonops.kernels.common.views import contiguous, moved, narrowed, permuted, split_axis, with_axis, without_axis
@@ -30,6 +30,7 @@ class Packing:
 
     asked: ConvProblem
     dense: ConvProblem
+    inserts_zeros: ClassVar[bool] = False  # into the filter, where they meet real values
 
     def gemm(self, dgrad: bool) -> ImplicitGemm:
         return ImplicitGemm.of(self.dense, dgrad)
@@ -119,6 +120,8 @@ def _same_memory(output: Output) -> Unpacking:
 class BlockDiagonal(Packing):
     """Small groups fill a tile only together, as one group whose filter is zero off its diagonal blocks."""
 
+    inserts_zeros = True
+
     @classmethod
     def of(cls, conv: ConvProblem) -> Packing | None:
         width, widest = max(conv.channels, conv.filters), 64 if conv.arithmetic.on_tensor_cores else 16
@@ -157,6 +160,8 @@ class Banded(Packing):
     Along the last axis, one line of the filter is a banded matrix from x's columns to y's. So the columns serve as
     the channels of a grouped convolution over the other axes, with one group for each real channel.
     """
+
+    inserts_zeros = True
 
     @classmethod
     def of(cls, conv: ConvProblem) -> Packing | None:

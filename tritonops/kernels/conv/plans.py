@@ -30,8 +30,10 @@ from tritonops.kernels.conv import (
     wgrad_tma_plan,
 )
 from tritonops.kernels.conv.depth_to_space import DepthToSpace, PixelPairs
+from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.repair import plan_repair
 from tritonops.kernels.conv.space_to_depth import SpaceToDepth
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
@@ -80,7 +82,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, output.residual) or packing
     packing = packing.reading(dy=source) if packing.gemm(dgrad).dgrad else packing.reading(x=source)
 
-    gemm, output = packing.gemm(dgrad), packing.output(output)
+    gemm, asked, output = packing.gemm(dgrad), output, packing.output(output)
     rewritten = packing.result(output, gemm)  # if not None, the GEMM writes scratch that a second launch unpacks
     written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
     configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma_plan.configs(gemm, written)
@@ -93,6 +95,10 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     plan = plan_gemm(
         arithmetic.target, functools.partial(plan_main, gemm, config), output, config.splits, repacks, rewritten
     )
+    if packing.inserts_zeros:
+        plan = plan._replace(
+            repair=plan_repair(ImplicitGemm.of(conv, dgrad), source, weight, asked, plan.main.row_tiles)
+        )
     return plan.doing(conv.flops, config)
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.common.activations import activate, times_derivative
-from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, widen
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.relu_mask import load_relu_mask
 from tritonops.kernels.common.tile_io import TileIndex, load_tile, store_tile
@@ -60,9 +60,15 @@ def channel_terms(
         bias = tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(DTYPE)
     if epilogue.EPS is not None:
         eps = tl.full((), epilogue.EPS, DTYPE)
-        mean, var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, DTYPE)
+        _, _, means, _ = extras.norm
+        if means is None:
+            var = tl.full(channel.ids.shape, 1, DTYPE)
+        else:
+            mean, var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, DTYPE)
         gamma, shift, rstd = column_terms(extras.norm, epilogue.norm_steps, channel, var, eps, None, False)
         factor = gamma * rstd
+        if not epilogue.DACT:  # a mean of zero takes nothing away, even if the factor is infinite
+            shift -= tl.where(mean == 0, 0, mean * factor)
         if epilogue.DACT and extras.dact.shortcut is not None:
             shortcut_mean = tl.load(extras.dact.shortcut_stats + channel.ids, channel.mask, 0)
     return _ChannelTerms(bias, mean, factor, shift, shortcut_mean)
@@ -97,7 +103,7 @@ def _forward_epilogue(
     if extras.bias is not None:
         z += terms.bias[None, :]
     if epilogue.EPS is not None:
-        z = z * terms.factor[None, :] + (terms.shift - terms.mean * terms.factor)[None, :]
+        z = z * terms.factor[None, :] + terms.shift[None, :]
     if extras.residual is not None:
         residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
@@ -166,6 +172,12 @@ def _dact_epilogue(
 
 
 @triton.jit
+def _flag_nan(flag: tl.tensor, sums: tl.tensor) -> None:
+    total = tl.sum(sums, 0)
+    tl.atomic_or(flag, 1, total != total, sem="relaxed")
+
+
+@triton.jit
 def finish_tile(
     acc: tl.tensor,
     at: TileIndex,
@@ -181,10 +193,14 @@ def finish_tile(
     Axis 1 of every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
+    if extras.nan_flag is not None and not epilogue.REDUCES:
+        _flag_nan(extras.nan_flag, tl.sum(widen(acc), 1))
     if epilogue.DACT:
         sums = _dact_epilogue(acc, at, terms, y, extras, scalars[2], epilogue, INDEX)
     else:
         sums = _forward_epilogue(acc, at, terms, y, extras, scalars, epilogue, INDEX)
+    if extras.nan_flag is not None and epilogue.REDUCES:  # these sums show a NaN at no further cost in registers
+        _flag_nan(extras.nan_flag, sums[0 if epilogue.DACT else 1])
     return sums
 
 

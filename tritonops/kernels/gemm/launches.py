@@ -82,14 +82,22 @@ class MainLaunch(NamedTuple):
         return self.result.over(y) if self.result else y
 
 
+class Repair(NamedTuple):
+    """The launches around a convolution that multiplies by inserted zeros. `conv/repair.py` explains them."""
+
+    lowering: Plan
+    plan: Plan
+
+
 class GemmPlan(NamedTuple):
-    """The launches in the order of `run`: a repack for each operand that needs one, `main`, and `reduction`."""
+    """The launches in the order of `run`: a repack for each operand that needs one, `main`, `reduction`, `repair`."""
 
     main: MainLaunch
     repacks: tuple[Repack | None, Repack | None] = (None, None)
     staging: Spec | None = None  # scratch that `main` writes, if not the result itself
     reduction: Plan | None = None  # adds up the splits in `staging`, and applies the epilogue
     swaps: bool = False  # whether the caller's two operands change places first
+    repair: Repair | None = None
 
     def doing(self, flops: int, config: GemmConfig) -> GemmPlan:
         """Note the caller's work, which is all that is useful of a rewritten problem's, and the estimated time."""
@@ -126,14 +134,20 @@ class GemmPlan(NamedTuple):
         if stats is not None:
             channels = y.shape[1] if group else stats.shape[1]
             extras = extras._replace(welford=scratch(y, (self.main.row_tiles, 3, channels), stats.dtype))
+        flagging = extras
+        if self.repair:
+            flagging = extras._replace(nan_flag=scratch(y, (1,), torch.int32))
+            launch(self.repair.lowering, flagging.nan_flag)
         if self.staging and self.reduction:
             partials = scratch(y, self.staging.shape, self.staging.dtype)
             written, tail = (y, [partials]) if self.main.has_tail else (self.main.written(partials), [])
             # alpha comes first, because float16 scratch might not hold the sum without it.
             launch(self.main.plan, written, NO_EXTRAS, alpha, 1.0, 0.0, *operands, *tail)
-            launch(self.reduction, y, extras, 1.0, beta, slope, partials)
+            launch(self.reduction, y, flagging, 1.0, beta, slope, partials)
         else:
-            launch(self.main.plan, self.main.written(y), extras, alpha, beta, slope, *operands)
+            launch(self.main.plan, self.main.written(y), flagging, alpha, beta, slope, *operands)
+        if self.repair:
+            launch(self.repair.plan, y, extras, alpha, beta, slope, left, right, flagging.nan_flag)
         if stats is not None:
             merge_welford(target, extras.welford, stats, *((group, len(y)) if group else ()))
 

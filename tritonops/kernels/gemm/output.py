@@ -36,6 +36,7 @@ class Extras(NamedTuple):
     welford: Any = None  # written: the count, mean and M2 of each tile's channels
     norm: Any = None  # a batch norm's `Parameters`: applied, or with `dact` differentiated
     dact: Any = None
+    nan_flag: Any = None  # an int32 that is set to 1 if a result is NaN
 
 
 NO_EXTRAS = Extras()
@@ -52,6 +53,7 @@ class Epilogue(NamedTuple):
     # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
     DACT: Any
+    REDUCES: Any
     MASK_RUN: Any  # how many bytes of a `relu_mask` one load may take
     PIXELS: Any
     ACTIVATION: Any
@@ -120,5 +122,14 @@ class Output(NamedTuple):
         layouts = layout(self.y), layout(self.residual or self.y)
         channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0  # only it is a fraction
         mask_run = 4 if has_mask and channels % 32 == 0 else 1
-        fixed = eps, self.has_dact, mask_run, self.pixels, self.activation, by_tma, target.backend == "cuda"
+        fixed = (
+            eps,
+            self.has_dact,
+            self.reduces,
+            mask_run,
+            self.pixels,
+            self.activation,
+            by_tma,
+            target.backend == "cuda",
+        )
         return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), *map(tl.constexpr, fixed))

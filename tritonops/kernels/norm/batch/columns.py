@@ -40,19 +40,18 @@ class Form(NamedTuple):
         return f"{kind} {self.activation}{' shift' * self.shift}{' slopes' * (self.slope_step is not None)}"
 
 
-# Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two.
+# Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two, or for a GEMM's
+# epilogue both be None.
 Parameters = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor, torch.Tensor]
 
 
 def strides_of(parameters: Parameters) -> tuple[Any, ...]:
-    weight, bias, mean, var = parameters
-    affine = None if weight is None else weight.stride(), None if bias is None else bias.stride()
-    return *affine, mean.stride(), var.stride()
+    return tuple([None if vector is None else vector.stride() for vector in parameters])
 
 
 def encode_steps(strides: tuple[Any, ...]) -> tuple[Any, ...]:
     """The step along each of the four vectors, and the offset of the first variance."""
-    offset = strides[3][0] if len(strides[3]) == 2 else 0
+    offset = strides[3][0] if len(strides[3] or ()) == 2 else 0
     return *(vector and vector[-1] for vector in strides), *encode_sizes([offset])
 
 
