@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd import activations
-from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
+from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments, statistics_of_now
 from tritonops.autograd.batch_normalization.ops import (
     NormArguments,
     empty_relu_mask,
@@ -35,14 +35,14 @@ from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import is_plain_call, is_recorded
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
-from tritonops.autograd.convolution.chained import chained_convolution
+from tritonops.autograd.convolution.chained import Unfolded, chained_convolution
 from tritonops.autograd.convolution.ops import ConvolutionNorm, convolution_norm, run_convolution
 from tritonops.autograd.convolution.producer import Producer, Saved, as_pixels, as_rows
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import EpilogueArguments, derivative_follows_from_y
 from tritonops.autograd.fused import fuse
 from tritonops.autograd.matmuls import linear
-from tritonops.autograd.scaling import fold_norm, may_fold
+from tritonops.autograd.scaling import Affine, Scaling, folded, may_fold
 from tritonops.autograd.shapes import cat
 from tritonops.geometry import broadcasts_to
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -62,7 +62,7 @@ class Branch(NamedTuple):
 
     input: Tensor
     product: ConvLayer
-    norm: Norm | None = None
+    norm: Norm | Scaling | None = None
     activation: str | None = None
     slope: float = 0.01
 
@@ -70,7 +70,7 @@ class Branch(NamedTuple):
 class _Tail(NamedTuple):
     """The steps of a block after its product."""
 
-    norm: Norm | None
+    norm: Any  # a `Norm`, a `Scaling` or None
     residual: Any
     activation: str | None
     slope: Any
@@ -81,7 +81,7 @@ class _Tail(NamedTuple):
 def block(
     input: Any,
     product: ConvLayer | LinearLayer | None = None,
-    norm: Norm | None = None,
+    norm: Norm | Scaling | None = None,
     residual: Any = None,
     activation: str | None = None,
     slope: float = 0.01,
@@ -93,7 +93,7 @@ def block(
     norm_groups: int | None = None,
 ) -> Any:
     """`residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
-    After a norm in training, `slope` may be PReLU's tensor.
+    After a norm in training, `slope` may be PReLU's tensor. After a product, `norm` may be a `Scaling`.
 
     Three flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
 
@@ -109,7 +109,7 @@ def block(
     """
     check_activation("block", activation)
     tail = _Tail(norm, residual, activation, slope, norm_groups, defer_norm)
-    is_chained = (defer_backward or isinstance(input, Producer)) and not return_input
+    is_chained = (defer_backward or isinstance(input, Producer) or isinstance(norm, Scaling)) and not return_input
     if is_onnx_export():
         y = _exported_block(input, product, tail)
         result: Any = y if norm_groups is None else (y, None)
@@ -128,7 +128,9 @@ def _exported_block(y: Tensor, product: ConvLayer | LinearLayer | None, tail: _T
         y = exporting.convolve("conv", None, y, product)
     elif product is not None:
         y = torch.nn.functional.linear(y, *product)
-    if norm := tail.norm:
+    if isinstance(tail.norm, Scaling):
+        y = tail.norm.applied(y, product.weight.ndim - 2)  # type: ignore[union-attr]
+    elif isinstance(norm := tail.norm, Norm):
         y = torch.nn.functional.batch_norm(y, *norm[:5], norm.momentum or 0.0, norm.eps)
     return _run_tail(y, None, tail._replace(norm=None))
 
@@ -140,13 +142,16 @@ def _conv_block(
     producer = input if isinstance(input, Producer) and _reads_as_it_is(conv, input) else None
     if isinstance(input, Producer):
         input = input.y if producer else input.result()
+    tail, unfolded = _scaling_as_norm(input, conv, tail), None
     if tail.norm and _folds_norm(input, conv, tail.norm, producer is not None or needs_gradient(tail.residual)):
-        weight, bias = fold_norm(conv.weight, conv.bias, int(conv.transposed), dtype_under_autocast(input), tail.norm)
+        with torch.no_grad():
+            unfolded = Unfolded(*_prepared(conv, channels_last)[:2], tail.norm)
+        weight, bias = folded(conv.weight, conv.bias, int(conv.transposed), dtype_under_autocast(input), tail.norm)
         conv, tail = conv._replace(weight=weight, bias=bias), tail._replace(norm=None)
     call = _checked(input, conv, channels_last)
     fits = _fits(tail.residual, call.shape, call.input)
     if tail.norm and fits and producer is None and _can_infer(call, tail):
-        return convolution_norm(*_inference_arguments(call, tail)), input
+        return convolution_norm(*_inference_arguments(call, tail))[0], input
 
     in_epilogue, fuses = fits and tail.norm is None, call.is_batched and math.prod(call.shape) > 0
     if in_epilogue:
@@ -168,15 +173,25 @@ def _conv_block(
     adds_skip = fuses and return_input and call.input is input and input.requires_grad
     # As an input of the same node, the weight gets its gradient straight in its own dtype and layout.
     skips_cast = can_fuse and call.weight is not conv.weight and needs_gradient(conv.weight)
-    if producer or defers or adds_skip or skips_cast:
+    if producer or defers or adds_skip or skips_cast or unfolded:
         weight = conv.weight if skips_cast else call.weight
         arguments = (arguments[0], call.weight.detach(), *arguments[2:]) if skips_cast else arguments
-        y, stats, x = chained_convolution(arguments, weight, producer, defers)
+        y, stats, x = chained_convolution(arguments, weight, producer, defers, unfolded)
         input = x if producer or adds_skip else input
     else:
         y, _, stats = run_convolution(arguments)
+    if isinstance(tail.norm, Scaling):
+        y, tail = tail.norm.applied(y, y.ndim - 2), tail._replace(norm=None)
     y = call.as_asked(y) if in_epilogue else _run_tail(call.as_asked(y), stats, tail, defer_backward)
     return y if tail.norm_groups is None else (y, stats), input
+
+
+def _scaling_as_norm(x: Tensor, conv: ConvLayer, tail: _Tail) -> _Tail:
+    """Make a frozen norm of a `Scaling`, where our kernels can store its result in the convolution's dtype."""
+    if not isinstance(tail.norm, Scaling) or is_recorded() or x.ndim != conv.weight.ndim or not _is_on_kernels(x):
+        return tail
+    dtype = dtype_under_autocast(x)
+    return tail._replace(norm=tail.norm.as_norm(dtype)) if tail.norm.result_dtype(dtype) == dtype else tail
 
 
 def _groups_to_measure(call: ConvCall, groups: int | None) -> int:
@@ -187,11 +202,14 @@ def _groups_to_measure(call: ConvCall, groups: int | None) -> int:
     return groups if groups < channels or math.prod(call.shape[2:]) >= 4096 else 0
 
 
-def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+def _prepared(conv: ConvLayer, channels_last: bool) -> ConvLayer:
     """A filter's layout would also decide the result's, so it changes only where that is channels-last anyway."""
-    weight = prepared(conv.weight, channels_last and conv.groups == 1)
-    conv = conv._replace(weight=weight, bias=prepared(conv.bias))
-    return checked("conv_transpose" if conv.transposed else "conv", None, input, conv, channels_last)
+    return conv._replace(weight=prepared(conv.weight, channels_last and conv.groups == 1), bias=prepared(conv.bias))
+
+
+def _checked(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+    op = "conv_transpose" if conv.transposed else "conv"
+    return checked(op, None, input, _prepared(conv, channels_last), channels_last)
 
 
 def _reads_as_it_is(conv: ConvLayer, producer: Producer) -> bool:
@@ -228,19 +246,20 @@ def _can_infer(call: ConvCall, tail: _Tail) -> bool:
     return norm is None or _is_frozen(norm, call.shape[1], x.dtype, x.device)
 
 
-def _is_frozen(norm: Norm, channels: int, dtype: torch.dtype, device: torch.device) -> bool:
+def _is_frozen(norm: Norm | Scaling, channels: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether it has frozen statistics, and suits such an input. If it does not, `batch_norm` says what is wrong."""
+    if isinstance(norm, Scaling):
+        return False
     dtypes, vectors = (dtype, accumulator_dtype(dtype)), [vector for vector in norm[:4] if vector is not None]
     fit = all(vector.shape == (channels,) and vector.dtype in dtypes and vector.device == device for vector in vectors)
-    return (
-        fit and not norm.training and norm.running_mean is not None and norm.running_var is not None and norm.eps >= 0
-    )
+    has_statistics = norm.running_mean is not None and norm.running_var is not None
+    return fit and not norm.training and (has_statistics or isinstance(norm, Affine)) and norm.eps >= 0
 
 
 def _folds_norm(x: Tensor, conv: ConvLayer, norm: Norm, is_tracked: bool) -> bool:
-    """In training, a frozen norm costs least as part of the weight: nothing is stored for it, and no pass is made."""
+    """For backward, a frozen norm costs least as part of the weight: nothing is stored for it, and no pass is made."""
     weight, bias = conv[:2]
-    if norm.training or not _fuses_backward(x) or needs_gradient(norm.running_mean, norm.running_var):
+    if norm.training or not _fuses_backward(x) or needs_gradient(*norm[:2]):
         return False
     if not (is_tracked or needs_gradient(x, weight, bias, *norm)) or (conv.transposed and conv.groups != 1):
         return False
@@ -248,20 +267,20 @@ def _folds_norm(x: Tensor, conv: ConvLayer, norm: Norm, is_tracked: bool) -> boo
     fit = all(t is None or (dtype_under_autocast(t), t.device) == (dtype, x.device) for t in (weight, bias))
     fit = fit and x.ndim == weight.ndim and (bias is None or bias.shape == (channels,))
     is_large = x.numel() * channels >= weight.numel() * x.shape[1] if fit else False
-    return fit and _is_frozen(norm, channels, dtype, x.device) and may_fold(weight, dtype, [norm.weight], is_large)
+    return fit and _is_frozen(norm, channels, dtype, x.device) and may_fold(weight, dtype, is_large)
 
 
 def _inference_arguments(call: ConvCall, tail: _Tail) -> tuple[Any, ...]:
     norm = tail.norm or Norm(None, None)
     of_norm = norm.weight, norm.bias, norm.running_mean, norm.running_var, float(norm.eps)
     operands = call.input, call.weight, call.bias, tail.residual
-    return *operands, *of_norm, tail.activation, float(tail.slope), *call.geometry
+    return *operands, *of_norm, tail.activation, float(tail.slope), False, *call.geometry
 
 
 def joined(branches: Sequence[Branch | Tensor], channels_last: bool = False) -> Tensor:
     """`cat` along channels. Where no gradient is needed, each convolution writes straight into the result."""
     parts = [] if is_recorded() else [_checked(*b[:2], channels_last) if isinstance(b, Branch) else b for b in branches]
-    tails = [_Tail(b.norm, None, b.activation, b.slope) if isinstance(b, Branch) else None for b in branches]
+    tails = [_tail_of(branch) if isinstance(branch, Branch) else None for branch in branches]
     if not (parts and _can_join(parts, tails)):
         results = [
             block(*part[:3], None, *part[3:], channels_last=channels_last) if isinstance(part, Branch) else part
@@ -274,8 +293,12 @@ def joined(branches: Sequence[Branch | Tensor], channels_last: bool = False) -> 
         if isinstance(part, Tensor):
             cat([part], out=out)
         elif tail and (target := target_for(y)):
-            ConvolutionNorm.kernels(target, out, *_inference_arguments(part, tail))
+            ConvolutionNorm.kernels(target, (out, None), *_inference_arguments(part, tail))
     return y
+
+
+def _tail_of(branch: Branch) -> _Tail:
+    return _scaling_as_norm(branch.input, branch.product, _Tail(branch.norm, None, branch.activation, branch.slope))
 
 
 def _can_join(parts: list[Any], tails: list[_Tail | None]) -> bool:
@@ -294,13 +317,19 @@ def _can_join(parts: list[Any], tails: list[_Tail | None]) -> bool:
 
 
 def _can_run_as_conv(input: Any, product: LinearLayer, tail: _Tail) -> bool:
-    """Whether a 1×1 convolution runs the same matmuls. Its backward can be fused, and a matmul's cannot."""
+    """Whether a 1×1 convolution runs the same matmuls. Its backward and a scale can be fused, unlike a matmul's."""
     weight, bias = product
     if isinstance(input, Producer):
         x, rows, width = input.y, input.rows, input.y.shape[1:2]
     else:
         x, rows, width = input, tuple(input.shape[:-1]) if input.is_contiguous() else None, input.shape[-1:]
-    if tail.norm or not rows or not _fuses_backward(x) or not weight.is_contiguous() or not weight.numel():
+    gains = _is_on_kernels(x) and not is_recorded() if isinstance(tail.norm, Scaling) else _fuses_backward(x)
+    if (
+        isinstance(tail.norm, Norm)
+        or not (rows and gains and x.numel())
+        or not weight.is_contiguous()
+        or not weight.numel()
+    ):
         return False
     if weight.shape[1:] != width or any(size % 8 for size in weight.shape):
         return False
@@ -329,6 +358,8 @@ def _linear_as_conv(input: Any, product: LinearLayer, tail: _Tail, defer_backwar
 
 def _linear_block(input: Tensor, product: LinearLayer, tail: _Tail) -> Tensor:
     (weight, bias), (norm, residual, activation, slope) = map(prepared, product), tail[:4]
+    if isinstance(norm, Scaling):
+        return _run_tail(norm.applied(linear(input, weight, bias), 0), None, tail._replace(norm=None))
     is_cast = input.dtype != dtype_under_autocast(input)
     usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
     fits = usual and (residual is None or not is_cast) and _fits(residual, (*input.shape[:-1], weight.shape[0]), input)
@@ -382,6 +413,10 @@ def _run_norm(
     shortcut: NormArguments | None = None,
 ) -> Any:
     """With a `shortcut`, the residual is that norm's input."""
+    if isinstance(norm, Affine):
+        norm = norm.with_statistics()
+    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual):
+        norm = statistics_of_now(norm)
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))

@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.ops import NormArguments, Update
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, Maybe, check_activation, check_dtype, check_tensors
+from tritonops.autograd.common.arguments import (
+    FLOAT_DTYPES,
+    Maybe,
+    check_activation,
+    check_dtype,
+    check_tensors,
+)
+from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.reductions import broadcast_to
+from tritonops.autograd.fused import fuse
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -105,6 +113,20 @@ def checked_operands(op: str, input: Tensor, norm: Norm, extras: NormExtras) -> 
     if extras.stats is not None:
         check_stats(op, input, extras.stats, input.shape[1])
     return None if extras.residual is None else _checked_residual(op, input, extras.residual)
+
+
+@fuse
+def _copies(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    return mean.clone(), var.clone()
+
+
+def statistics_of_now(norm: Norm) -> Norm:
+    """With copies of its running statistics, which a forward in training may move before this one's backward."""
+    mean, var = norm[:2]
+    if mean is None or var is None or is_recorded():
+        return norm
+    mean, var = _copies(mean, var)
+    return norm._replace(running_mean=mean, running_var=var)
 
 
 def batch_norm_arguments(

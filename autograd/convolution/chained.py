@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonops.autograd.batch_normalization.arguments import Norm
 from tritonops.autograd.common.arguments import Maybe
-from tritonops.autograd.convolution.ops import convolution_backward, remember_convolution, run_convolution
+from tritonops.autograd.convolution.ops import (
+    convolution_backward,
+    convolution_norm,
+    remember_convolution,
+    run_convolution,
+)
 from tritonops.autograd.convolution.producer import Producer, Saved
 
 
@@ -18,13 +24,27 @@ class Chained(NamedTuple):
     input: Tensor  # the gradient of this copy is added in dgrad's epilogue
 
 
+class Unfolded(NamedTuple):
+    """A layer's own weight and bias, and the frozen norm after it."""
+
+    weight: Tensor
+    bias: Maybe
+    norm: Norm
+
+    def convolve(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`Convolution` on `arguments`, which have the norm folded in, but with the norm applied to the accumulator."""
+        x, _, _, residual, _, _, activation, slope, keeps_z, _, *geometry = arguments
+        of_norm = self.norm.weight, self.norm.bias, self.norm.running_mean, self.norm.running_var, float(self.norm.eps)
+        return *convolution_norm(x, *self[:2], residual, *of_norm, activation, slope, keeps_z, *geometry), None
+
+
 class _ChainedConvolution(torch.autograd.Function):
     """`Convolution`, as a function of its own operands and those of the producer of its input, if it has one."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        arguments, producer, defers = inputs[-1]
-        y, z, stats = run_convolution(arguments)
+        arguments, producer, defers, unfolded = inputs[-1]
+        y, z, stats = unfolded.convolve(arguments) if unfolded else run_convolution(arguments)
         x = arguments[0].view_as(arguments[0])
         at = remember_convolution(ctx, arguments, (y, z, stats))
         if defers:
@@ -54,16 +74,23 @@ class _ChainedConvolution(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _ChainedConvolution).apply
 
 
-def chained_convolution(arguments: tuple[Any, ...], weight: Tensor, producer: Producer | None, defers: bool) -> Chained:
+def chained_convolution(
+    arguments: tuple[Any, ...],
+    weight: Tensor,
+    producer: Producer | None,
+    defers: bool,
+    unfolded: Unfolded | None = None,
+) -> Chained:
     """`Convolution` on `arguments`, whose input is the y of `producer` if there is one.
 
     The filter among them is `weight`, which takes the gradient, or a copy of it in another dtype or layout.
 
     If it `defers`, its result is a `Producer` in turn, and the backward of its activation and bias is the consumer's.
+    With `unfolded`, the weight and bias among the arguments serve only the backward.
     """
     x, _, bias, residual, _, _, activation, slope, keeps_z = arguments[:9]
     x, *of_producer = producer.inputs if producer else (x, *[None] * 5)
-    options = arguments, producer, defers
+    options = arguments, producer, defers, unfolded
     y, z, stats, x, _ = _apply(x, weight, None if defers else bias, residual, *of_producer, options)
     if defers:
         saved = Saved(0.0, activation, slope, z=z, beta=bias) if keeps_z else Saved(0.0, activation, slope, y=y)

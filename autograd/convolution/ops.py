@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from tritonops.autograd.batch_normalization.ops import BatchNorm
 from tritonops.autograd.common.arguments import Maybe, empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator, register
 from tritonops.autograd.convolution.producer import Saved, dgrad_with_dact, producer_backward
@@ -30,6 +29,7 @@ from tritonops.kernels import conv as kernels
 from tritonops.kernels.conv import pad as pad_kernels
 from tritonops.reference import convolution as reference
 from tritonops.reference.batch_normalization import widened
+from tritonops.reference.epilogue import finish
 from tritonops.runtime import Target, target_for
 
 
@@ -175,33 +175,42 @@ def convolution_backward(ctx: Any, grads: tuple[Any, ...], skip: Maybe = None) -
 
 
 class ConvolutionNorm(Operator):
-    """activation(batch norm with frozen statistics of (convolution + bias) + residual), in one launch. No gradient."""
+    """activation(frozen batch norm of (convolution + bias) + residual), and the activation's argument. No gradient.
+
+    Without a `mean` and a `var`, the norm only multiplies by `gamma` and adds `beta`.
+    """
 
     schema = (
         "convolution_norm(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor? gamma, Tensor? beta, "
-        f"Tensor? mean, Tensor? var, float eps, str? activation, float slope, {_GEOMETRY}) -> Tensor"
+        f"Tensor? mean, Tensor? var, float eps, str? activation, float slope, bool keep_preactivation, {_GEOMETRY}) "
+        "-> (Tensor, Tensor?)"
     )
     flops = staticmethod(_flops)
 
     @staticmethod
-    def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        return _empty_result(input, weight, Geometry(*arguments[9:]))
+    def outputs(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
+        y = _empty_result(input, weight, Geometry(*arguments[10:]))
+        return epilogue_outputs(y, 1, EpilogueArguments(keep_preactivation=arguments[9]))[:2]
 
     @staticmethod
-    def kernels(target: Target, y: Tensor, input: Tensor, weight: Tensor, *arguments: Any) -> None:
-        """y may be a slice of a larger tensor. Without a `mean` there is no norm."""
+    def kernels(target: Target, results: Any, input: Tensor, weight: Tensor, *arguments: Any) -> None:
+        """y may be a slice of a larger tensor."""
         bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
-        geometry = Geometry(*arguments[9:])
+        geometry = Geometry(*arguments[10:])
         window = geometry.stride, geometry.dilation, geometry.before
-        layer = kernels.NormAct(activation, slope, None if mean is None else (gamma, beta, mean, var), eps)
+        norm = None if gamma is None and mean is None else (gamma, beta, mean, var)
         operands = kernels.Operands(input, weight, window, geometry.transposed)
-        kernels.convolve_normalized(target, y, operands, bias, residual, layer)
+        layer = kernels.NormAct(activation, slope, norm, eps)
+        kernels.convolve_normalized(target, results[0], operands, bias, residual, layer, results[1])
 
     @staticmethod
-    def reference(input: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    def reference(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Any, ...]:
         bias, residual, gamma, beta, mean, var, eps, activation, slope = arguments[:9]
-        z = reference.convolve(input, weight, bias, *EpilogueArguments(), *arguments[9:])[0]
-        return BatchNorm.reference(z, gamma, beta, residual, None, mean, var, eps, activation, slope, False, False)[0]
+        z = widened(reference.convolve(input, weight, bias, *EpilogueArguments(), *arguments[10:])[0]).movedim(1, -1)
+        z = z if mean is None else (z - mean) * (widened(var) + eps).rsqrt()
+        z = (z if gamma is None else z * gamma).movedim(-1, 1)
+        y, z, _ = finish(z, 1, beta, *EpilogueArguments(residual, activation=activation, slope=slope))
+        return y, z.clone()
 
 
 class ConvolutionWgrad(Operator):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import types
 from unittest import mock
 
@@ -78,6 +79,12 @@ def step(function, model, inputs, keywords):
         "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
         "state": dict(model.state_dict()),
     }, (pytree.tree_structure(results), [strides_that_matter(tensor) for tensor in tensors])
+
+
+def sharing(tensors):
+    """The pairs of places at which these have one memory."""
+    given = [(place, tensor) for place, tensor in enumerate(tensors) if tensor is not None]
+    return {(i, j) for (i, a), (j, b) in itertools.combinations(given, 2) if torch._C._is_alias_of(a, b)}
 
 
 def strides_that_matter(tensor):

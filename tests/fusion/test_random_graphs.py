@@ -1,6 +1,8 @@
-"""Seeded random programs with shuffled, repeated and unused inputs, shared values, views and writes."""
+"""Seeded random programs with shuffled, repeated and unused inputs, shared values, views, writes and scales."""
 
+import copy
 import inspect
+import itertools
 import random
 from unittest import mock
 
@@ -10,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonops
-from tests.fusion.support import Net, Pair, compiled, conv, image
+from tests.fusion.support import Net, Pair, compiled, conv, image, sharing, step
+from tests.harness import DEVICE, on_kernels
 from tritonops.autograd import blocks
 
 INPUTS = 4
@@ -26,6 +29,12 @@ LAYERS += [
 LAYERS += [
     "m.convs[2](m.norms[{i}](m.convs[{i}]({a})).add(m.norms[{i} - 1](m.convs[1]({b}))).relu())",
     "m.mlp({a}.repeat(1, 2, 1, 1).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).add({b}.repeat(1, 2, 1, 1))[:, 4:]",
+]
+# Parameters that are viewed and summed, so that one gradient would serve several.
+LAYERS += [
+    "F.conv2d({a}, m.convs[1].weight + m.delta.view(4, 4, 3, 3), padding=1)",
+    "{a} + (m.table[None] + m.offset.view(1, 4, 5, 5))",
+    "m.table * {a} + m.offset.view(4, 5, 5) * {a}",
 ]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
@@ -72,7 +81,9 @@ def check(seed, way):
     print(source)
     convs, norms = nn.ModuleList(conv(size=size) for size in (1, 3, 3)), nn.ModuleList(nn.BatchNorm2d(4) for _ in "abc")
     mlp = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-    pair = Pair(Net(scope["forward"], convs=convs, norms=norms, mlp=mlp).train(seed % 3 > 0), way)
+    shapes = {"delta": (4, 36), "table": (4, 5, 5), "offset": (100,)}
+    tables = {name: nn.Parameter(0.2 * torch.randn(shape)) for name, shape in shapes.items()}
+    pair = Pair(Net(scope["forward"], convs=convs, norms=norms, mlp=mlp, **tables).train(seed % 3 > 0), way)
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     spy = mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block)
@@ -83,6 +94,21 @@ def check(seed, way):
     assert len(calls) >= source.count("convs")
     last = [calls[-1]["tail"], *(call.args[2] for call in run_tail.call_args_list[-1:])]  # a norm may take the sum in
     assert any(tail.residual is not None and tail.activation == "relu" for tail in last)
+    if any(parameter.grad is not None for parameter in pair.oracle.parameters()):
+        accumulate_and_clip(pair, inputs)
+
+
+def accumulate_and_clip(pair, inputs):
+    """Add a second step's gradients to those of the first, where PyTorch gives each a memory of its own."""
+    ours, theirs = ([parameter.grad for parameter in model.parameters()] for model in (pair.model, pair.oracle))
+    assert sharing(ours) <= sharing(theirs)
+    if sharing(theirs):
+        return
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(None, sanitize=False, must_launch=model is pair.ours):
+            sum(y.sin().sum() for y in model(*[x.clone().requires_grad_().clone() for x in inputs])).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
 
 
 def is_differentiable(pair, inputs):
@@ -98,7 +124,7 @@ def is_differentiable(pair, inputs):
     return True
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 36))])
+@pytest.mark.parametrize("seed", [*range(9), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(9, 36))])
 def test_through_optimize(seed):
     check(seed, tritonops.optimize)
 
@@ -106,3 +132,52 @@ def test_through_optimize(seed):
 @pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 110))])
 def test_through_the_backend(seed):
     check(seed, compiled)
+
+
+# A value in the units of m.scales[{i}] and m.shifts[{i}] may pass through these, and keeps its units.
+IN_UNITS = ["{y}.relu()", "F.max_pool2d({y}, 3, 1, 1)", "F.leaky_relu({y}, 0.1)", "F.avg_pool2d({y}, 1)", "{y}[:]"]
+IN_UNITS += ["{y} + m.convs[0](x) * m.scales[{i}]"]
+UNITS = [(500.0, 101325.0), (0.5, 288.0), (1e-7, 0.0), (3e4, 0.0), (1.0, 0.1)]
+
+
+def spread_of(tensor):
+    """Within a channel, so that a large shift does not count."""
+    return tensor.std((0, 2, 3)).mean() if tensor.ndim == 4 else tensor.abs().mean()
+
+
+def scaled_program(seed):
+    """Each layer is scaled and shifted. It then is a result, goes through another op, or goes on to a convolution."""
+    rng, lines, results = random.Random(seed), ["def forward(m, x):"], []
+    for layer in range(3):
+        y, i = f"y{layer}", rng.randrange(len(UNITS))
+        lines.append(f"    {y} = m.convs[{layer}](x) * m.scales[{i}] + m.shifts[{i}]")
+        lines += [f"    {y} = " + rng.choice(IN_UNITS).format(y=y, i=i) for _ in range(rng.randrange(3))]
+        ends = [f"({y} - m.shifts[{i}]) / m.scales[{i}]", "x"] + [f"m.convs[0]({y})"] * (2 if UNITS[i][0] == 1 else 0)
+        lines.append(f"    x = {rng.choice(ends)}")
+        results += [y] * (lines[-1].endswith("= x") or rng.random() < 0.3)
+    return "\n".join([*lines, f"    return m.convs[1](x), {', '.join(results)}"])
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
+def test_large_and_small_scales_under_autocast(seed):
+    """Results are as near to float64's as PyTorch's own are, and so are the gradients where those are finite."""
+    source, scope, dtype = scaled_program(seed), {"F": F}, (torch.float16, torch.bfloat16)[seed % 2]
+    exec(source, scope)
+    print(source)
+    spread = (torch.rand(4, 1, 1) + 0.5 for _ in itertools.count())
+    scales, shifts = (nn.ParameterList(value * next(spread) for value in part) for part in zip(*UNITS, strict=True))
+    model = Net(scope["forward"], convs=nn.ModuleList(conv() for _ in range(3)), scales=scales, shifts=shifts)
+    model, x = model.to(DEVICE), image().float()
+    scales.requires_grad_(seed % 4 > 1), shifts.requires_grad_(False)
+    exact, eager = copy.deepcopy(model).double(), copy.deepcopy(model)
+    found = [step(exact, exact, [x.double()], {})[0]]
+    with torch.autocast(DEVICE, dtype):
+        found.append(step(eager, eager, [x], {})[0])
+        with on_kernels(None, sanitize=False):
+            found.append(step(tritonops.optimize(model), model, [x], {})[0])
+    assert not sharing([parameter.grad for parameter in model.parameters()])
+    for wanted, theirs, ours in zip(*([*each["results"], *each["gradients"].values()] for each in found), strict=True):
+        assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
+        if theirs is not None and theirs.isfinite().all():  # medians, since a few kinks fall the other way
+            errors = [(each - wanted).abs().median() for each in (ours, theirs)]
+            assert ours.isfinite().all() and errors[0] <= 3 * errors[1] + 0.01 * spread_of(wanted)

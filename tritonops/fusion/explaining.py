@@ -26,7 +26,7 @@ from tritonops.fusion.staging import FusedGraph, observers
 from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
-_PLUMBING = ("fold_steps", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
+_PLUMBING = ("private", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
 
 
 class Fused(NamedTuple):

@@ -14,6 +14,7 @@ from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of, steps
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.chains import is_chain
+from tritonops.fusion.passes.exposure import private
 from tritonops.geometry import Ints, prefers_channels_last
 
 # These take any strides, and return views or copies that are as good as each other to a reader.
@@ -42,7 +43,7 @@ def with_gradient_layout(tensor: Any) -> Any:
     if not (isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     if tensor.ndim > 2 and tensor.is_contiguous() and not torch.compiler.is_dynamo_compiling():
-        tensor = tensor.view_as(tensor)
+        tensor = torch.ops.aten.alias.default(tensor)  # a view's backward would hide that a gradient is shared
         tensor.register_hook(lambda grad: None if grad is None else grad.contiguous())
     return tensor
 
@@ -134,7 +135,7 @@ def _has_fixed_layout(node: fx.Node) -> bool:
 def _is_tolerant(node: fx.Node, users_are: bool, effects: Effects) -> bool:
     """Whether nobody could tell by this call that its inputs have another layout."""
     name = name_of(node)
-    if name in VIEWS:  # restoring a view would part it from its base
+    if name in VIEWS or node.target is private:  # restoring a view would part it from its base
         return users_are and not effects.is_written(node)
     if name in _COPIES or name in _FIXED:
         return not effects.is_written(node) or is_fresh(node)

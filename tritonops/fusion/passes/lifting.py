@@ -24,6 +24,7 @@ from tritonops.autograd import (
     shapes,
 )
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, become, example, name_of
+from tritonops.fusion.passes.examples import undo_later_reshapes
 from tritonops.fusion.passes.sizes import sizes_before
 from tritonops.geometry import Window
 
@@ -45,6 +46,7 @@ _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueez
 
 def lift_ops(graph: fx.Graph) -> None:
     """From last to first, so that a batch norm lets go of a product's statistics before the product is met."""
+    undo_later_reshapes(graph)  # this is the first step that reads the examples
     for node in reversed(graph.nodes):
         if node.target in _ATTRIBUTES:
             node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])

@@ -14,39 +14,41 @@ from tritonops.fusion.passes.backward import (
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
+from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
 from tritonops.fusion.passes.padding import fold_pads
 from tritonops.fusion.passes.pointwise import convolve_before_permutations
 from tritonops.fusion.passes.resizing import fuse_interpolations
-from tritonops.fusion.passes.scaling import fold_scales
+from tritonops.fusion.passes.scaling import fuse_scales
 from tritonops.fusion.passes.spelled_out import name_activations
 
 
 def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
-    """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour.
-
-    With `partial`, it is a part of a model whose other code may write to its results.
-    """
+    """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour."""
+    writable = writable_memories(graph)
     drop_idle_calls(graph)
     swap_functions(graph)
     remove_writes(graph)
     start_blocks(graph)
-    fold_scales(graph)
+    name_activations(graph, Effects(graph))
+    fuse_scales(graph)
     share_casts(graph, Effects(graph))
 
-    effects = Effects(graph, partial and not inference)
-    name_activations(graph, effects)
+    effects = Effects(graph)
     fold_pads(graph, effects)
     fuse_interpolations(graph, effects)
     grow_blocks(graph, effects)
     convolve_before_permutations(graph, effects)
-    effects = Effects(graph, effects.partial)
+    effects = Effects(graph)
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
     if inference:
         join_branches(graph, effects)
+    if writable:
+        copy_writable_tensors(graph, writable)
+        effects = Effects(graph)
     note_results_reached(graph)
     fuse_chains(graph, effects)
     note_what_is_left(graph)

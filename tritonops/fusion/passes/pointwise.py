@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
+from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import become, example, only_user, permutation_of
 from tritonops.fusion.passes.blocks import block_of
@@ -50,7 +51,9 @@ def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
 def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
     """A linear block with one user, whose widths suit the convolution's matmul."""
     found = block_of(node)
-    if not (found and isinstance(found.product, LinearLayer) and found[2:4] == (None, None) and only_user(node)):
+    if not (found and isinstance(found.product, LinearLayer) and found.residual is None and only_user(node)):
+        return False
+    if found.norm and not isinstance(found.norm, Scaling):
         return False
     weight, bias = map(example, found.product)
     fits = weight is not None and weight.ndim == 2 and all(type(n) is int and n and n % 8 == 0 for n in weight.shape)
