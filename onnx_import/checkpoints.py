@@ -19,6 +19,7 @@ def adapt_checkpoint(module: OnnxModule, state: dict[str, Any], prefix: str, ver
         return
     origin, tree = module._onnx_origin, module._onnx_tree
     model, specs = origin.parse()
+    given = dict(state)
     _follow_links(module, state, prefix)
     keys = {index: prefix + key for index, key in enumerate(tree.keys) if key}
     indices = {entry.ordinal: index for index, entry in enumerate(origin.held) if not entry.copied_for}
@@ -56,8 +57,10 @@ def adapt_checkpoint(module: OnnxModule, state: dict[str, Any], prefix: str, ver
     for index, spec in separate.items():
         old, new = prefix + origin.held[index].key, f"{prefix}{spec.key}.bias"
         if index not in keys and new in state and type(module.get_submodule(spec.key)) not in LAYER_CLASSES:
-            if old in state and old != new:
-                state[new] = state[new] + state.pop(old).flatten()
+            if old in given and given[old] is not state[new]:
+                bias = state[new] + given[old].flatten()
+                del state[old]
+                state[new] = bias
             elif index in lone and version == 1 and spec.op_type != "MatMul":
                 state[new] = state[new] + model.values_at(origin.held[index].ordinal).item()
 

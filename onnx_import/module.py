@@ -26,8 +26,7 @@ from tritonops.onnx_import.files.reading import Source
 from tritonops.onnx_import.files.storage import split_model
 from tritonops.onnx_import.interface import Port, bind_inputs, check_batch, check_input
 from tritonops.onnx_import.layers.blocks import link_blocks
-from tritonops.onnx_import.layers.channels import input_channels
-from tritonops.onnx_import.layers.finding import LayerSpec, find_layers
+from tritonops.onnx_import.layers.finding import LayerSpec, find_layers, find_stems
 from tritonops.onnx_import.layers.modules import make_layer
 from tritonops.onnx_import.layers.tree import Folder, Holder, Survey, Tree, attach, folder_at
 from tritonops.onnx_import.tensors import FLOATS
@@ -98,7 +97,6 @@ class OnnxModule(Holder):
     _onnx_outputs: tuple[Port, ...]
     _onnx_stems: dict[str, tuple[str, int]]  # for an input that a convolution reads, its key and the channels' axis
     _onnx_defaults: frozenset[str]  # the inputs that have an initializer as their default
-    _version = VERSION
 
     def __init__(self, origin: Origin, tensors: Sequence[torch.Tensor], model: ParsedModel) -> None:
         super().__init__()
@@ -113,13 +111,11 @@ class OnnxModule(Holder):
 
     def _onnx_build(self, model: ParsedModel, specs: Sequence[LayerSpec], keys: Sequence[str | None] | None) -> None:
         """`keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers."""
-        program = self._onnx_origin.build(model, specs)
+        program, self._version = self._onnx_origin.build(model, specs), self._onnx_origin.version
         self._onnx_program, self._onnx_inputs, self._onnx_outputs = program.module, program.inputs, program.outputs
         self._onnx_opened, self._onnx_variants = (), _Variants(self._onnx_origin, program.module)
         self._onnx_tree = tree = Tree(keys or [held.key for held in self._onnx_origin.held], specs)
-        reads = [(call.first.inputs[0], spec.key) for spec in specs if spec.op_type == "Conv" for call in spec.calls]
-        stems = [(input_channels(x, model.integers), key) for x, key in reads]
-        self._onnx_stems = {found[0]: (key, found[1]) for found, key in stems if found}
+        self._onnx_stems = find_stems(model, self._onnx_origin.held, specs)
         self._onnx_defaults = frozenset(model.defaults)
         for index, spec in enumerate(specs if keys is None else ()):
             *parts, name = spec.key.split(".")
@@ -382,8 +378,10 @@ def load(
     skeleton, large = split_model(model, outputs)
     parsed = ParsedModel(skeleton, large)
     choice = choose_weights(parsed, trainable or {}, is_reserved)
-    for held in choice.held:
+    for held, tensor in zip(choice.held, choice.tensors, strict=True):
         large.pop(held.ordinal, None)
+        if held.is_widened and dtype is None:
+            tensor.data = tensor.data.float()
     origin = Origin(
         skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None, VERSION
     )

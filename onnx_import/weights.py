@@ -85,7 +85,6 @@ def choose_weights(
         if data is not None:
             # In half precision Adam gives NaN, small updates are lost, and a variance overflows.
             held = held._replace(is_widened=proto.data_type in HALVES and (trained or held.role in _HELD_ROLES))
-            data = data.float() if held.is_widened else data
             entries.append((len(weights), held, torch.nn.Parameter(data) if trained else data))
         weights.append(Weight(name, None, tuple(proto.dims), held.role or "unused", trained))
 

@@ -68,7 +68,11 @@ def _leader(shapes: dict[int, _Shape]) -> tuple[int, int] | None:
                 return index, axis
     wide = {index: shape for index, shape in shapes.items() if len(shape) > 1}
     for index, shape in wide.items():
-        if isinstance(shape[0], str) and not _TIME.fullmatch(shape[0]):
+        if (
+            isinstance(shape[0], str)
+            and not _TIME.fullmatch(shape[0])
+            and (shape[0] == "?" or shape[0] not in shape[1:])
+        ):
             # After an image of batch 1, a free size counts boxes or the like. After a mask, it is the batch.
             is_late = any(other[0] == 1 and len(other) >= len(shape) for at, other in wide.items() if at < index)
             return None if is_late else (index, 0)

@@ -78,6 +78,11 @@ def _operands_of(value: Value, *functions: Any) -> tuple[Any, ...]:
     return node.args if node is not None and node.target in functions and not node.kwargs else ()
 
 
+def _is_computed(operand: Any) -> bool:
+    """Whether an argument is a tensor, and no number or constant from the host."""
+    return isinstance(operand, fx.Node) and "onnx_value" in operand.meta and operand.meta["onnx_value"].host is None
+
+
 def _replaced(ctx: NodeContext, x: Any, condition: Any, number: float) -> fx.Node:
     return ctx.call(tritonops.where, condition, number, x)
 
@@ -102,7 +107,7 @@ def where(ctx: NodeContext, condition: Value, chosen: Value, otherwise: Value) -
 
     def guarded(branch: Value, is_first: bool) -> Value | fx.Node:
         operands = _operands_of(branch, tritonops.div, torch.log, torch.reciprocal)
-        if branch.node is None or not operands or not isinstance(last := operands[-1], fx.Node):
+        if branch.node is None or not operands or not _is_computed(last := operands[-1]):
             return branch
         safe = ctx.call(tritonops.where, condition, *((last, 1.0) if is_first else (1.0, last)))
         return ctx.call(branch.node.target, *operands[:-1], safe)  # type: ignore[arg-type]
@@ -114,7 +119,7 @@ def where(ctx: NodeContext, condition: Value, chosen: Value, otherwise: Value) -
 def atan(ctx: NodeContext, x: Value) -> fx.Node:
     """Exporters write `atan2` as the Atan of a quotient."""
     operands = _operands_of(x, tritonops.div)
-    if operands and all(isinstance(each, fx.Node) for each in operands):
+    if operands and all(map(_is_computed, operands)):
         return ctx.call(atan_of_quotient, *operands)
     return ctx.call(torch.atan, x)
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 Integers = Callable[[ir.Value | None], list[int] | None]
 
 _ELEMENTWISE = ("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Pad", "QuantizeLinear", "DequantizeLinear")
+_MOST_STEPS = 32  # between an input and its first convolution; it keeps loading linear
 
 
 class Place(NamedTuple):
@@ -45,31 +46,23 @@ def moved(node: ir.Node, place: Place, integers: Integers) -> Place | None:
     return None
 
 
-def input_channels(value: ir.Value | None, integers: Integers) -> tuple[str, int] | None:
-    """The input of the model and its axis that become axis 1 of `value`, if it is that input in another layout."""
+def input_channels(value: ir.Value | None, count: int, integers: Integers) -> tuple[str, int] | None:
+    """The input of the model and its axis that become the `count` channels of `value`, if there is one."""
     steps: list[ir.Node] = []
-    while value is not None and (node := value.producer()) is not None:
+    while value is not None and (node := value.producer()) is not None and len(steps) < _MOST_STEPS:
         if node.domain or node.op_type not in (*_ELEMENTWISE, "Transpose", "Squeeze", "Unsqueeze"):
             return None
-        if node.op_type == "Pad" and not _pads_only_edges(node, integers):
-            return None
-        steps += [] if node.op_type in _ELEMENTWISE else [node]
+        steps.append(node)
         value = next((each for each in node.inputs if each is not None and not _is_stored(each)), None)
     if value is None or not value.is_graph_input() or value.shape is None:
         return None
     for axis in range(rank := len(value.shape)):
         place: Place | None = Place(axis - rank, rank)
-        for node in reversed(steps):
+        for node in (step for step in reversed(steps) if step.op_type not in _ELEMENTWISE):
             place = place and moved(node, place, integers)
-        if place and place.axis + (place.rank or 0) == 1:
+        if place and place.axis + (place.rank or 0) == 1 and value.shape[axis] == count:
             return value.name or "", axis
     return None
-
-
-def _pads_only_edges(node: ir.Node, integers: Integers) -> bool:
-    """Whether a Pad leaves the second axis or the last as it is, and so the channels in either layout."""
-    pads = node.attributes.get_ints("pads") or (len(node.inputs) > 1 and integers(node.inputs[1]))
-    return bool(pads) and any(not any(pads[axis :: len(pads) // 2]) for axis in (1, len(pads) // 2 - 1))  # type: ignore[arg-type, index]
 
 
 def _is_stored(value: ir.Value) -> bool:

@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from tritonops.onnx_import import registry
 from tritonops.onnx_import.files.parsing import ParsedModel, constants, node_label
-from tritonops.onnx_import.layers.channels import Place, axes_of, moved
+from tritonops.onnx_import.layers.channels import Place, axes_of, input_channels, moved
 from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Path, key_path
 
@@ -332,3 +332,14 @@ def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[
             spec._replace(shared=frozenset(i for i in spec.tensors.values() if not weights.readers[i] <= nodes))
         )
     return specs
+
+
+def find_stems(model: ParsedModel, held: Sequence[Held], specs: Sequence[LayerSpec]) -> dict[str, tuple[str, int]]:
+    """For each input whose channels a convolution reads, that layer's key and the input's axis."""
+    stems = {}
+    for spec in (spec for spec in specs if spec.op_type == "Conv"):
+        channels = model.protos[held[spec.tensors["weight"]].ordinal].dims[1] * spec.settings.get("group", 1)
+        for call in spec.calls:
+            if found := input_channels(call.first.inputs[0], channels, model.integers):
+                stems[found[0]] = spec.key, found[1]
+    return stems

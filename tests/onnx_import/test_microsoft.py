@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from onnx import TensorProto, helper
 
-from tests.harness import on_kernels
+from tests.harness import DEVICE, on_kernels
 from tests.onnx_import.support import assert_same, floats, load, one_node, run, run_onnxruntime, tensor
 from tritonops import onnx_import
 from tritonops.onnx_import import registry
@@ -188,7 +188,8 @@ def table(cases):
 def test_a_float_operator_matches_on_the_kernels_and_trains_and_saves(case, tmp_path):
     model, fed = model_of(*case)
     module = load(model)
-    with on_kernels(target=None, sanitize=False):
+    is_delegated = DEVICE == "cuda" and model.graph.node[0].op_type in ("FusedGemm", "FusedMatMul")  # to cuBLAS
+    with on_kernels(target=None, sanitize=False, must_launch=not is_delegated):
         assert_same(run(module, *fed), run_onnxruntime(model, *fed))
 
     weights = [each.name for each in model.graph.initializer if each.data_type == TensorProto.FLOAT]

@@ -155,8 +155,8 @@ def quantized(kind):
 
 @pytest.mark.parametrize("kind", ["INT8", "UINT8", "INT4"])
 def test_integer_weights_train_and_are_saved_as_integers(kind, tmp_path):
-    module, x = load(model := quantized(kind)), floats(5, 6)
-    plain = load(model, trainable={"levels": False, "sums": False})
+    module, x = load(model := quantized(kind), fuse=False), floats(5, 6)  # fused, a plain GEMM is cuBLAS's
+    plain = load(model, fuse=False, trainable={"levels": False, "sums": False})
     assert dict(module.named_parameters()).keys() == {"levels", "sums"} and not list(plain.parameters())
     with on_kernels(target=None):
         assert_same(run(module, x), run(plain, x), 0)

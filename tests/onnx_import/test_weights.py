@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import on_kernels
+from tests.harness import DEVICE, on_kernels
 from tests.onnx_import.support import (
     assert_matches_onnxruntime,
     assert_same,
@@ -42,7 +42,7 @@ def test_each_weight_is_one_parameter(nodes, expected):
     model = parse(f"(float[3, 2, 2] x) => (float[3, 2, 2] y) {{ {nodes} }}", order=ints(1, 0), **weights)
     module = load(model)
     assert parameter_names(module) == set(module.state_dict()) == expected
-    with on_kernels(target=None):
+    with on_kernels(target=None, must_launch=DEVICE == "cpu" or "MatMul" not in nodes):  # a plain GEMM is cuBLAS's
         assert_matches_onnxruntime(model, floats(3, 2, 2))
         module(tensor(floats(3, 2, 2))).square().sum().backward()
     assert all(parameter.grad.abs().sum() > 0 for parameter in module.parameters())

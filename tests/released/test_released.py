@@ -160,6 +160,8 @@ def test_a_checkpoint_from_before_the_keys_and_dtypes_changed(commit, name, assi
         module.set_submodule(key, torch.nn.Conv2d(4, channels, 1))
     module.load_state_dict(case["state"], assign=assign)
     assert_same_results(module, case)
+    module.load_state_dict(case["module"].state_dict())  # from the pickle, which keeps its old keys
+    assert_same_results(module, case)
 
 
 def test_an_optimized_model_of_the_second_release():

@@ -104,13 +104,9 @@ def is_fresh(node: fx.Node) -> bool:
 
 
 class Effects:
-    """It stays true while nodes are merged into the last of them by `absorb`.
+    """It stays true while nodes are merged into the last of them by `absorb`."""
 
-    With `partial`, Python code that the pass cannot see goes on with the graph's results.
-    """
-
-    def __init__(self, graph: fx.Graph, partial: bool = False) -> None:
-        self.partial = partial
+    def __init__(self, graph: fx.Graph) -> None:
         self._parents: dict[fx.Node, fx.Node] = {}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         inputs = [node for node in graph.nodes if node.op == "placeholder" and not _has_own_memory(node)]
@@ -153,11 +149,7 @@ class Effects:
 
     def may_keep(self, node: fx.Node) -> bool:
         """Whether a kernel in its place may keep its operands or its result for backward, as PyTorch's might not."""
-        if any(self.is_written(value, after=node) for value in (node, *node.all_input_nodes)):
-            return False
-        # Our kernels take the derivative of these from the result, and PyTorch's from the input.
-        keeps_result = steps(node)[-1] in ("leaky_relu", "relu6", "hardtanh") and not node.meta.get("was_in_place")
-        return not (self.partial and keeps_result and any(user.op == "output" for user in node.users))
+        return not any(self.is_written(value, after=node) for value in (node, *node.all_input_nodes))
 
     def obstacle(self, node: fx.Node, anchor: fx.Node, among: Collection[fx.Node] = ()) -> str:
         """Why `node` cannot run where the later `anchor` does, or nothing. Those `among` move too."""
