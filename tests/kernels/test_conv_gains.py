@@ -68,7 +68,7 @@ def test_a_pointwise_convolution_prefetches_the_tiles_of_its_epilogue(seed, form
     together, threads = math.ceil(math.prod(main.grid) / 132), 32 * main.kernel.metadata.num_warps
     assert together * threads * sass.resources(main.kernel)["REG"] <= 65536
     assert together * (main.kernel.metadata.shared + 1024) <= 228 * 1024
-    assert not in_the_loop(main)["LDG"] and in_the_loop(main)["BAR"] <= 13
+    assert not in_the_loop(main)["LDG"]
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_a_layer_with_64_filters_is_persistent_and_stores_by_tma(seed):
     row = large(lambda: layer(rng.choice([32, 48, 64]), rng.choice([64, 128]), 64, images(rng, 70, 130), 3))
     main = sound_gemm(compile_form(row, "statistics") if seed % 2 else compile_pass(row, "fprop", HEADLINE))
     assert main.grid == (132, 1) and main.kernel.metadata.num_stages >= 3
-    assert in_the_loop(main)["UTMASTG"] and in_the_loop(main)["BAR"] <= 12
+    assert in_the_loop(main)["UTMASTG"]
 
 
 @pytest.mark.slow

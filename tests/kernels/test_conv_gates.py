@@ -42,7 +42,7 @@ def test_every_row_on_sm_90_in_bfloat16(row):
 
 @pytest.mark.slow
 def test_channels_that_are_odd_multiples_of_64_fail_only_the_gate_for_waste():
-    """docs/kernels.md explains why: by the time model, the tiles that would waste nothing wait for L2."""
+    """By the time model, the tiles that would waste nothing wait for L2."""
     row = Row("unseen", "", 12, 192, 320, (45, 77), (3, 3), (1, 1), (2, 2), (2, 2))
     verdicts = {which: judge(row, compile_pass(row, which, HEADLINE), HEADLINE) for which in PASSES}
     assert all(gates.pop("little waste").figure < 1.8 for gates in verdicts.values())

@@ -171,6 +171,7 @@ def _plan_main(
             programs, stages = slots, 3
     persistent = programs < config.tiles
     crowded = output.residual and tile.warps == 8  # in the usual order, the largest tiles spill beside a residual
+    # Swapped, a thread holds many rows of one column, and a sum over the rows takes few shuffles.
     swap_ab = config.box is not None and bool(output.reduces or output.dact_reads or crowded)
     slices = output.slices(tile.per_thread) if swap_ab else 1
     width = 16 // arithmetic.itemsize
