@@ -3,7 +3,8 @@
 from tritonops.autograd.activations import Gelu, GeluTanh, Hardswish, LeakyRelu, Prelu, Relu, Relu6, Sigmoid, Silu, Tanh
 from tritonops.autograd.batch_normalization.ops import BatchNorm
 from tritonops.autograd.common.generated import Fused
-from tritonops.autograd.convolution.ops import Border, Convolution, ConvolutionWgrad
+from tritonops.autograd.convolution.ops import Border as Border
+from tritonops.autograd.convolution.ops import Convolution, ConvolutionWgrad
 from tritonops.autograd.elementwise import (
     Add,
     BitwiseAnd,
@@ -35,7 +36,7 @@ from tritonops.autograd.elementwise import (
     TruncDivide,
     Where,
 )
-from tritonops.autograd.epilogue import EpilogueBackward
+from tritonops.autograd.epilogue import EpilogueBackward as EpilogueBackward
 from tritonops.autograd.interpolation import Interpolate
 from tritonops.autograd.matmuls import Matmul
 from tritonops.autograd.normalization import GroupNorm, LayerNorm
@@ -54,6 +55,7 @@ from tritonops.autograd.randomness import (
 )
 from tritonops.autograd.shapes import Cat, Reshape
 
+# Border and EpilogueBackward are internal. They are imported only because pickles of version 0.1.0 may name them.
 __all__ = [
     "Add",
     "AvgPool",
@@ -63,7 +65,6 @@ __all__ = [
     "BitwiseNot",
     "BitwiseOr",
     "BitwiseXor",
-    "Border",
     "Cat",
     "Clamp",
     "ClampMax",
@@ -73,7 +74,6 @@ __all__ = [
     "Div",
     "Dropout",
     "DropoutMask",
-    "EpilogueBackward",
     "Eq",
     "FloorDivide",
     "Fmod",

@@ -24,12 +24,11 @@ _MOST_INPUTS = 64
 class _Power(Named):
     """A simple exponent, such as 2, becomes part of the formula."""
 
-    @classmethod
-    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        formula, operands = super().unpack(args)
-        if type(operands[1]) in (int, float) and operands[1] in SIMPLE_POWERS:
-            return _simple_power(operands[1]), operands[:1]
-        return formula, operands
+    def program(self) -> tuple[Any, Sequence[Any]]:
+        formula, (input, exponent) = super().program()
+        if type(exponent) in (int, float) and exponent in SIMPLE_POWERS:
+            return _simple_power(exponent), (input,)
+        return formula, (input, exponent)
 
 
 @functools.lru_cache(typed=True)

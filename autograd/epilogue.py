@@ -1,6 +1,6 @@
-"""What convolutions and matmuls share: the arguments, results and backward of their epilogue.
+"""The checks, the results and the backward of the epilogue that convolutions and matmuls share.
 
-Both ops take (left, right, bias, *EpilogueArguments, ...), and give (y, preactivation, stats).
+Both ops give (y, preactivation, stats).
 """
 
 from __future__ import annotations
@@ -13,45 +13,34 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.common.arguments import check_activation, empty, empty_stats, is_channels_last
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.fused import fuse
 from tritonops.codegen.derivatives import THIRD_DERIVATIVES
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
+from tritonops.kernels.arguments import IDENTITY, Activation, Epilogue, Maybe
 from tritonops.kernels.gemm import epilogue_backward as kernels
 from tritonops.reference import epilogue as reference
+from tritonops.runtime import Target
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
-SCHEMA = (
-    "Tensor? bias, Tensor? residual, float alpha, float beta, str? activation, float slope, "
-    "bool keep_preactivation, bool return_stats"
-)
+Results = tuple[Tensor, Maybe, Maybe]
 
 
 def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
-    """Piecewise linear activations put y on the same piece as their argument, so backward needs nothing more."""
+    """Whether backward needs only y. A piecewise linear activation puts y on the same piece as its argument."""
     return activation in (None, "relu", "relu6") or (activation == "leaky_relu" and slope >= 0)
 
 
-class EpilogueArguments(NamedTuple):
-    """y = activation(alpha × GEMM + bias + beta × residual)."""
-
-    residual: Tensor | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    activation: str | None = None
-    slope: float = 0.0
-    keep_preactivation: bool = False
-    return_stats: bool = False
-
-
-def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: EpilogueArguments) -> EpilogueArguments:
-    """A caller's epilogue for a result of this shape, as the op takes it."""
-    residual, alpha, beta, activation, slope, _, return_stats = given
-    check_activation(op, activation)
+def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: Epilogue, bias: Maybe) -> Epilogue:
+    """Check a caller's epilogue for a result of this shape, and return it as the op takes it, with this bias."""
+    residual, alpha, beta, activation = given.residual, given.alpha, given.beta, given.activation
+    name, slope = activation.name, activation.slope
+    check_activation(op, name)
     if residual is not None:
         if not broadcasts_to(residual.shape, shape):
             raise ArgumentError(
@@ -61,75 +50,77 @@ def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: E
             raise ArgumentError(f"{op}: residual has dtype {residual.dtype}; it must be the input's, {dtype}")
     if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and isinstance(slope, _NUMBERS)):
         named = {"alpha": alpha, "beta": beta, "negative_slope": slope}
-        name = next(name for name, value in named.items() if not isinstance(value, _NUMBERS))
-        raise TypeError(f"{op}: {name} must be a Python number, got {type(named[name]).__name__}")
-    if return_stats and not holds(math.prod(shape) > 0):
+        wrong = next(key for key, value in named.items() if not isinstance(value, _NUMBERS))
+        raise TypeError(f"{op}: {wrong} must be a Python number, got {type(named[wrong]).__name__}")
+    if given.return_stats and not holds(math.prod(shape) > 0):
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
-    keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation, slope)
-    return EpilogueArguments(residual, float(alpha), float(beta), activation, float(slope), keep, bool(return_stats))
+    keep = torch.is_grad_enabled() and not derivative_follows_from_y(name, activation.slope)
+    activation = activation if type(slope) is float else activation._replace(slope=float(slope))
+    return Epilogue(bias, residual, float(alpha), float(beta), activation, keep, bool(given.return_stats))
 
 
-def epilogue_outputs(y: Tensor, channel_axis: int, epilogue: EpilogueArguments) -> tuple[Any, ...]:
+def epilogue_outputs(y: Tensor, channel_axis: int, epilogue: Epilogue) -> Results:
     preactivation = y.new_empty_strided(y.shape, y.stride()) if epilogue.keep_preactivation else None
     return y, preactivation, empty_stats(y, y.shape[channel_axis]) if epilogue.return_stats else None
 
 
-def needed_operands(inputs: tuple[Any, ...]) -> tuple[Tensor | None, Tensor | None]:
-    """Left and right, each only if the other's gradient is needed."""
-    left, right = inputs[:2]
-    return left if right.requires_grad else None, right if left.requires_grad else None
+class KeptEpilogue(NamedTuple):
+    """What the backward of an epilogue reads."""
+
+    at: Maybe  # y or the preactivation, at which the activation's derivative is taken
+    alpha: float
+    beta: float
+    activation: Activation
+    residual_shape: Any
+
+    @staticmethod
+    def of(ctx: Any, epilogue: Epilogue, output: Results) -> KeptEpilogue:
+        (y, preactivation, stats), activation, residual = output, epilogue.activation, epilogue.residual
+        ctx.set_materialize_grads(False)
+        if stats is not None:
+            ctx.mark_non_differentiable(stats)
+        at = y if activation.name and derivative_follows_from_y(activation.name, activation.slope) else preactivation
+        return KeptEpilogue(at, epilogue.alpha, epilogue.beta, activation, None if residual is None else residual.shape)
+
+    def backward(
+        self, needs: Names, dy: Maybe, dz: Maybe, channel_axis: int, repack: bool = False, sums: bool = True
+    ) -> tuple[Maybe, Gradients]:
+        """Return the whole gradient of the preactivation z, and those of the epilogue's own tensors.
+
+        `dz` is what reaches z directly, from a second derivative or a fused dgrad. `repack` asks for a channels-last
+        result. Without `sums`, the bias is left to the caller.
+        """
+        at, activation, wants_bias, dbias = self.at, self.activation, sums and "bias" in needs, None
+        if dy is not None and activation.name and at is None:
+            raise RuntimeError(
+                f"this {activation.name} was traced with gradients off, and kept nothing for its derivative"
+            )
+        if dz is not None:
+            dy = dz if dy is None else add(dz, behind_activation(dy, at, activation))
+            at, activation = None, IDENTITY
+        if dy is None:
+            return None, {}
+        wants_dz = bool(activation.name or repack)
+        if wants_dz or wants_bias:
+            channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
+            op = EpilogueBackwardOp(dy, at, activation, 1, channel_axis, wants_dz, wants_bias, channels_last)
+            dz, dbias = op.run()
+            dy = dy if dz is None else dz
+        if "residual" not in needs:
+            return dy, {"bias": dbias}
+        dresidual = sum_to_shape(dy, self.residual_shape)
+        return dy, {"bias": dbias, "residual": dresidual if self.beta == 1 else mul(dresidual, self.beta)}
 
 
-def remember_epilogue(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> Tensor | None:
-    """Returns the tensor to save: the one from which the activation's derivative is taken."""
-    residual, ctx.alpha, ctx.beta, ctx.activation, ctx.slope = inputs[3:8]
-    y, preactivation, stats = output
-    ctx.residual_shape = None if residual is None else residual.shape
-    ctx.set_materialize_grads(False)
-    if stats is not None:
-        ctx.mark_non_differentiable(stats)
-    return y if ctx.activation and derivative_follows_from_y(ctx.activation, ctx.slope) else preactivation
-
-
-def through_epilogue(
-    ctx: Any, at: Tensor | None, grads: tuple[Any, ...], channel_axis: int, repack: bool = False, sums: bool = True
-) -> tuple[Any, Tensor | None, Tensor | None]:
-    """The gradients of the preactivation z, the bias and the residual. `repack` asks for the first channels-last.
-
-    `at` is what `remember_epilogue` returned: y or z, at which the activation's derivative is taken.
-    Without `sums`, the bias is left to the caller.
-    """
-    dy, direct, _ = grads  # a second derivative reaches the preactivation directly, and so does a fused dgrad
-    activation, (wants_bias, wants_residual) = ctx.activation, ctx.needs_input_grad[2:4]
-    wants_bias = wants_bias and sums
-    if dy is None and direct is None:
-        return None, None, None
-    if activation and at is None and dy is not None:
-        raise RuntimeError(f"this {activation} was traced with gradients off, and kept nothing for its derivative")
-    if direct is not None:
-        if dy is not None:
-            direct = add(direct, behind_activation(dy, at, activation, ctx.slope))
-        dy, at, activation = direct, None, None
-    dz = dbias = None
-    if activation or repack or wants_bias:
-        channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
-        wanted = bool(activation or repack), wants_bias
-        dz, dbias = epilogue_backward(dy, at, activation, ctx.slope, 1, channel_axis, *wanted, channels_last)
-    dz = dy if dz is None else dz
-    if not wants_residual:
-        return dz, dbias, None
-    dresidual = sum_to_shape(dz, ctx.residual_shape)
-    return dz, dbias, dresidual if ctx.beta == 1 else mul(dresidual, ctx.beta)
-
-
-def behind_activation(grad: Tensor, at: Tensor | None, activation: str | None, slope: float, order: int = 1) -> Tensor:
-    """grad × a derivative of the activation, in the layout of `at`."""
-    if activation is None or at is None:
+def behind_activation(grad: Tensor, at: Maybe, activation: Activation, order: int = 1) -> Any:
+    """Multiply `grad` by a derivative of the activation, in the layout of `at`."""
+    if activation.name is None or at is None:
         return grad
     channels_last = is_channels_last(at)
-    return epilogue_backward(
-        grad, at, activation, slope, order, 1 if channels_last else -1, True, False, channels_last
-    )[0]
+    dz, _ = EpilogueBackwardOp(
+        grad, at, activation, order, 1 if channels_last else -1, True, False, channels_last
+    ).run()
+    return dz
 
 
 @fuse
@@ -137,44 +128,51 @@ def _times_third_derivative(activation: str, grad: Tensor, dy: Tensor, z: Tensor
     return grad * dy * THIRD_DERIVATIVES[activation](z)
 
 
-class EpilogueBackward(Operator):
+class EpilogueBackwardOp(Operator, name="epilogue_backward"):
     """dz = dy × the activation's first or second derivative at z, and the sum of dz for each channel."""
 
-    schema = (
-        "epilogue_backward(Tensor dy, Tensor? z, str? activation, float slope, int order, int channel_axis, "
-        "bool wants_dz, bool wants_sum, bool channels_last) -> (Tensor?, Tensor?)"
-    )
-    kernels = staticmethod(kernels.epilogue_backward)
-    reference = staticmethod(reference.epilogue_backward)
+    dy: Tensor
+    z: Maybe
+    activation: Activation
+    order: int
+    channel_axis: int
+    wants_dz: bool
+    wants_sum: bool
+    channels_last: bool
 
-    @staticmethod
-    def outputs(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
-        channel_axis, wants_dz, wants_sum, channels_last = arguments[-4:]
-        dz = empty(dy, dy.shape, channels_last) if wants_dz else None
-        return dz, dy.new_empty((dy.shape[channel_axis],)) if wants_sum else None
+    def outputs(self) -> tuple[Maybe, Maybe]:
+        dy = self.dy
+        dz = empty(dy, dy.shape, self.channels_last) if self.wants_dz else None
+        return dz, dy.new_empty((dy.shape[self.channel_axis],)) if self.wants_sum else None
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.activation, ctx.slope, ctx.order, ctx.channel_axis = inputs[2:6]
+    def kernels(self, target: Target, results: Any) -> None:
+        name, slope = self.activation.name, self.activation.slope
+        kernels.epilogue_backward(target, results, self.dy, self.z, name, slope, self.order, self.channel_axis)
+
+    def reference(self) -> Any:
+        return reference.epilogue_backward(
+            self.dy, self.z, self.activation, self.order, self.channel_axis, self.wants_sum
+        )
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
+        save(ctx, self)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        (dy, z), (grad, sum_grad) = ctx.saved_tensors, grads
+    def backward(ctx: Any, needs: Names, grad: Maybe, sum_grad: Maybe) -> Gradients:
+        op: EpilogueBackwardOp = saved(ctx)[0]
+        dy, z, activation, dz = op.dy, op.z, op.activation, None
         if sum_grad is not None:
-            spread = sum_grad.expand(dy.movedim(ctx.channel_axis, -1).shape).movedim(-1, ctx.channel_axis)
+            spread = sum_grad.expand(dy.movedim(op.channel_axis, -1).shape).movedim(-1, op.channel_axis)
             grad = spread if grad is None else add(grad, spread)
         if grad is None or z is None:
-            return grad, *[None] * 8
-
-        def times(factor: Tensor, order: int) -> Tensor:
-            return behind_activation(factor, z, ctx.activation, ctx.slope, order)
-
-        dz = None
-        if ctx.needs_input_grad[1] and ctx.activation in THIRD_DERIVATIVES:
-            dz = times(mul(grad, dy), 2) if ctx.order == 1 else _times_third_derivative(ctx.activation, grad, dy, z)
-        return times(grad, ctx.order), dz, *[None] * 7
+            return {"dy": grad}
+        if "z" in needs and activation.name in THIRD_DERIVATIVES:
+            if op.order == 1:
+                dz = behind_activation(mul(grad, dy), z, activation, 2)
+            else:
+                dz = _times_third_derivative(activation.name, grad, dy, z)
+        return {"z": dz, "dy": behind_activation(grad, z, activation, op.order)}
 
 
-epilogue_backward = register(EpilogueBackward)
+EpilogueBackward = EpilogueBackwardOp.function

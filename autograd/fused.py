@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.generated import as_number, constant_under_compile, draw_seed, fused
+from tritonops.autograd.common.generated import FusedOp, as_number, constant_under_compile, draw_seed
 from tritonops.autograd.common.guarding import guard_on
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
@@ -44,7 +44,7 @@ class FusedFunction:
         (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
             tensors.append(draw_seed(_device_of(tensors)))
-        results = fused(text, tuple(scalars) or None, *tensors)
+        results = FusedOp(text, tuple(scalars) or None, tuple(tensors)).run()
         return results[0] if form == "tensor" else list(results) if form == "list" else results
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
-    Maybe,
     check_dtype,
     check_tensors,
     empty,
@@ -24,19 +23,19 @@ from tritonops.autograd.common.arguments import (
     widened,
 )
 from tritonops.autograd.common.exporting import exported_as, is_onnx_export
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add
-from tritonops.autograd.shapes import Cat, cat
+from tritonops.autograd.shapes import CatOp, cat
 from tritonops.errors import ArgumentError
-from tritonops.geometry import Ints, PerAxis, broadcasts_to, per_axis
+from tritonops.geometry import PerAxis, broadcasts_to, per_axis
+from tritonops.kernels.arguments import Maybe, SymInts
 from tritonops.reference import interpolation as reference
 from tritonops.runtime import Target
 
 # Each mode of the function, and the number of spatial axes that it insists on.
 MODES = {"nearest": None, "nearest-exact": None, "linear": None, "bilinear": 2, "trilinear": 3}
-
-_RESIZING = "SymInt[] sizes, float[] scales, str mode, bool channels_last"
 
 
 class UnsupportedModeError(ArgumentError, NotImplementedError):
@@ -46,7 +45,7 @@ class UnsupportedModeError(ArgumentError, NotImplementedError):
 class Resizing(NamedTuple):
     """The arguments that the ops share."""
 
-    sizes: Ints  # the result's spatial sizes
+    sizes: SymInts  # the result's spatial sizes
     scales: tuple[float, ...]
     mode: str
     channels_last: bool
@@ -57,6 +56,9 @@ class Resizing(NamedTuple):
     def result(self, like: Tensor, channels: int) -> Tensor:
         return empty(like, (like.shape[0], channels, *self.sizes), self.channels_last)
 
+    def reference(self, input: Tensor, backward: bool = False) -> Tensor:
+        return reference.resize(input, self.sizes, self.scales, self.mode, backward)
+
 
 def _kernels() -> Any:
     from tritonops.kernels.resize import interpolate  # on first use, to keep `import tritonops` quick
@@ -64,100 +66,91 @@ def _kernels() -> Any:
     return interpolate
 
 
-class Interpolate(Operator):
+class InterpolateOp(Operator, name="interpolate"):
     """The input resized, plus a residual that broadcasts to that."""
 
-    schema = f"interpolate(Tensor input, Tensor? residual, {_RESIZING}) -> Tensor"
+    input: Tensor
+    residual: Maybe
+    resizing: Resizing
+
+    def outputs(self) -> Tensor:
+        return self.resizing.result(self.input, self.input.shape[1])
+
+    def kernels(self, target: Target, y: Tensor) -> None:
+        _kernels().interpolate(target, y, self.input, self.residual, self.resizing.scales, self.resizing.mode)
+
+    def reference(self) -> Tensor:
+        y = self.resizing.reference(self.input)
+        return y if self.residual is None else y + self.residual
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.back = self.resizing.undone(self.input)
+        ctx.residual_shape = None if self.residual is None else self.residual.shape
 
     @staticmethod
-    def outputs(input: Tensor, residual: Maybe, *resizing: Any) -> Tensor:
-        return Resizing(*resizing).result(input, input.shape[1])
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        return {
+            "residual": sum_to_shape(grad, ctx.residual_shape) if "residual" in needs else None,
+            "input": _InterpolateBackwardOp(grad, ctx.back).run() if "input" in needs else None,
+        }
+
+
+class _InterpolateBackwardOp(Operator, name="interpolate_backward"):
+    """The transpose of `InterpolateOp`, so each is the other's derivative. `sizes` are those of the forward's input."""
+
+    grad: Tensor
+    resizing: Resizing
+
+    def outputs(self) -> Tensor:
+        return self.resizing.result(self.grad, self.grad.shape[1])
+
+    def kernels(self, target: Target, dx: Tensor) -> None:
+        _kernels().interpolate_backward(target, dx, self.grad, self.resizing.scales, self.resizing.mode)
+
+    def reference(self) -> Tensor:
+        return self.resizing.reference(self.grad, backward=True)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.back = self.resizing.undone(self.grad)
 
     @staticmethod
-    def kernels(target: Target, y: Tensor, input: Tensor, residual: Maybe, *resizing: Any) -> None:
-        _kernels().interpolate(target, y, input, residual, *resizing[1:3])
-
-    @staticmethod
-    def reference(input: Tensor, residual: Maybe, *resizing: Any) -> Tensor:
-        y = reference.resize(input, *resizing[:3])
-        return y if residual is None else y + residual
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        input, residual, *resizing = inputs
-        ctx.back, ctx.residual_shape = Resizing(*resizing).undone(input), None if residual is None else residual.shape
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        wants_input, wants_residual = ctx.needs_input_grad[:2]
-        dresidual = sum_to_shape(grad, ctx.residual_shape) if wants_residual else None
-        return _backward(grad, *ctx.back) if wants_input else None, dresidual, *[None] * 4
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        return {"grad": InterpolateOp(grad, None, ctx.back).run()}
 
 
-class _InterpolateBackward(Operator):
-    """The transpose of `Interpolate`, so each is the other's derivative. `sizes` are those of the forward's input."""
-
-    schema = f"interpolate_backward(Tensor grad, {_RESIZING}) -> Tensor"
-
-    @staticmethod
-    def outputs(grad: Tensor, *resizing: Any) -> Tensor:
-        return Resizing(*resizing).result(grad, grad.shape[1])
-
-    @staticmethod
-    def kernels(target: Target, dx: Tensor, grad: Tensor, *resizing: Any) -> None:
-        _kernels().interpolate_backward(target, dx, grad, *resizing[1:3])
-
-    @staticmethod
-    def reference(grad: Tensor, sizes: Ints, scales: tuple[float, ...], mode: str, _: bool) -> Tensor:
-        return reference.resize(grad, sizes, scales, mode, backward=True)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.back = Resizing(*inputs[1:]).undone(inputs[0])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _forward(grad, None, *ctx.back), *[None] * 4
-
-
-class _InterpolateCat(Operator):
+class _InterpolateCatOp(Operator, name="interpolate_cat"):
     """`cat` along channels, of tensors of one dtype. The one at `place` is resized on its way into the result."""
 
-    schema = f"interpolate_cat({_RESIZING}, int place, Tensor[] tensors) -> Tensor"
+    resizing: Resizing
+    place: int
+    tensors: tuple[Tensor, ...]
+
+    def outputs(self) -> Tensor:
+        return self.resizing.result(self.tensors[self.place], sum(tensor.shape[1] for tensor in self.tensors))
+
+    def kernels(self, target: Target, y: Tensor) -> None:
+        before, input, after = self.tensors[: self.place], self.tensors[self.place], self.tensors[self.place + 1 :]
+        first, own, last = y.split([sum(t.shape[1] for t in group) for group in (before, [input], after)], 1)
+        CatOp(1, before).kernels(target, first)
+        InterpolateOp(input, None, self.resizing).kernels(target, own)
+        CatOp(1, after).kernels(target, last)
+
+    def reference(self) -> Tensor:
+        parts = list(self.tensors)
+        parts[self.place] = self.resizing.reference(parts[self.place]).to(parts[self.place].dtype)
+        return torch.cat(parts, 1)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.place, ctx.back = self.place, self.resizing.undone(self.tensors[self.place])
+        ctx.widths = [tensor.shape[1] for tensor in self.tensors]
 
     @staticmethod
-    def outputs(*arguments: Any) -> Tensor:
-        return Resizing(*arguments[:4]).result(arguments[5], sum(tensor.shape[1] for tensor in arguments[5:]))
-
-    @staticmethod
-    def kernels(target: Target, y: Tensor, *arguments: Any) -> None:
-        _, scales, mode, _, place, *tensors = arguments
-        groups = tensors[:place], [tensors[place]], tensors[place + 1 :]
-        before, own, after = y.split([sum(tensor.shape[1] for tensor in group) for group in groups], 1)
-        Cat.kernels(target, before, 1, *groups[0])
-        _kernels().interpolate(target, own, tensors[place], None, scales, mode)
-        Cat.kernels(target, after, 1, *groups[2])
-
-    @staticmethod
-    def reference(sizes: Ints, scales: tuple[float, ...], mode: str, _: bool, place: int, *tensors: Tensor) -> Tensor:
-        resized = reference.resize(tensors[place], sizes, scales, mode).to(tensors[place].dtype)
-        return torch.cat([*tensors[:place], resized, *tensors[place + 1 :]], 1)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.place, *tensors = inputs[4:]
-        ctx.back, ctx.widths = Resizing(*inputs[:4]).undone(tensors[ctx.place]), [t.shape[1] for t in tensors]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        pairs = zip(grad.split(ctx.widths, 1), ctx.needs_input_grad[5:], strict=True)
-        grads = [view if needed else None for view, needed in pairs]
-        if grads[ctx.place] is not None:
-            grads[ctx.place] = _backward(grads[ctx.place], *ctx.back)
-        return *[None] * 5, *grads
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        views = grad.split(ctx.widths, 1)
+        return {at: _InterpolateBackwardOp(views[at], ctx.back).run() if at == ctx.place else views[at] for at in needs}
 
 
-_forward, _backward, _forward_into_cat = map(register, (Interpolate, _InterpolateBackward, _InterpolateCat))
+Interpolate = InterpolateOp.function
 
 
 def _checked(
@@ -243,24 +236,24 @@ def interpolate(
         tensor([[[0., 1., 3., 4.]]])
     """
     resizing = _checked(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    return _forward(widened(_aten_name(mode, input.ndim - 2), input)[0], None, *resizing)
+    return InterpolateOp(widened(_aten_name(mode, input.ndim - 2), input)[0], None, resizing).run()
 
 
 def interpolate_add(input: Tensor, residual: Maybe, **options: Any) -> Tensor:
-    """For the fusion pass: `interpolate(input, **options) + residual`, which autocast does not widen."""
+    """Compute `interpolate(input, **options) + residual` for the fusion pass. Autocast does not widen it."""
     if is_onnx_export():
         y = interpolate(input, **options)
     else:
         resizing = _checked(input, **options)
         shape = (*input.shape[:2], *resizing.sizes)
         if residual is not None and _is_like(residual, input) and broadcasts_to(residual.shape, shape):
-            return _forward(input, residual, *resizing)
-        y = _forward(input, None, *resizing)
+            return InterpolateOp(input, residual, resizing).run()
+        y = InterpolateOp(input, None, resizing).run()
     return y if residual is None else add(y, residual)
 
 
 def interpolate_cat(tensors: Sequence[Tensor], place: int, **options: Any) -> Tensor:
-    """The same for `cat(tensors, 1)`, in which the tensor at `place` is interpolated first."""
+    """Compute `cat(tensors, 1)` with the tensor at `place` interpolated first. It is for the fusion pass."""
     input, others = tensors[place], [*tensors[:place], *tensors[place + 1 :]]
     if not is_onnx_export():
         resizing = _checked(input, **options)
@@ -268,7 +261,7 @@ def interpolate_cat(tensors: Sequence[Tensor], place: int, **options: Any) -> Te
             _is_like(t, input) and (*t.shape[:1], *t.shape[2:]) == (input.shape[0], *resizing.sizes) for t in others
         ):
             channels_last = resizing.channels_last and all(map(is_channels_last, others))
-            return _forward_into_cat(*resizing[:3], channels_last, place, *tensors)
+            return _InterpolateCatOp(resizing._replace(channels_last=channels_last), place, tuple(tensors)).run()
     return cat([*tensors[:place], interpolate_add(input, None, **options), *tensors[place + 1 :]], 1)
 
 

@@ -11,31 +11,26 @@ from torch import Tensor
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, autocast, check_dtype, check_tensors, require_tensors
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import broadcast_to, sum_to_shape
-from tritonops.autograd.epilogue import (
-    SCHEMA,
-    EpilogueArguments,
-    checked_epilogue,
-    epilogue_outputs,
-    needed_operands,
-    remember_epilogue,
-    through_epilogue,
-)
+from tritonops.autograd.epilogue import KeptEpilogue, Results, checked_epilogue, epilogue_outputs
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, broadcast_shapes, holds, surely
+from tritonops.kernels.arguments import Activation, Epilogue, Maybe
 from tritonops.kernels.gemm import matmul_plan as kernels
 from tritonops.reference import matmul as reference
+from tritonops.runtime import Target
 
 _INTEGER_DTYPES = tuple(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 
 
 def _plain(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    return _matmul(a, b, None, *EpilogueArguments(alpha=alpha))[0]
+    return MatmulOp(a, b, Epilogue(alpha=alpha)).run()[0]
 
 
 def _summed_product(a: Tensor, b: Tensor, alpha: float, shape: torch.Size, transposed: bool) -> Tensor:
-    """a @ b, summed over the batch axes that `shape` lacks, and laid out transposed if its operand was."""
+    """Compute a @ b, summed over the batch axes that `shape` lacks, and laid out transposed if its operand was."""
     if transposed:
         return _summed_product(b.mT, a.mT, alpha, torch.Size((*shape[:-2], shape[-1], shape[-2])), False).mT
     if len(shape) == 2 and a.ndim > 2:  # one long reduction, in place of a product for each batch and their sum
@@ -43,40 +38,50 @@ def _summed_product(a: Tensor, b: Tensor, alpha: float, shape: torch.Size, trans
     return sum_to_shape(_plain(a, b, alpha), shape)
 
 
-class Matmul(Operator):
+class MatmulOp(Operator, name="matmul"):
     """(batch..., m, k) @ (batch..., k, n) with the epilogue, whose channels are the last axis. Batches broadcast."""
 
-    schema = f"matmul(Tensor a, Tensor b, {SCHEMA}) -> (Tensor, Tensor?, Tensor?)"
-    kernels = staticmethod(kernels.matmul)
-    reference = staticmethod(reference.matmul)
+    a: Tensor
+    b: Tensor
+    epilogue: Epilogue
 
-    @staticmethod
-    def outputs(a: Tensor, b: Tensor, bias: Tensor | None, *epilogue: Any) -> tuple[Any, ...]:
+    @property
+    def shape(self) -> Ints:
+        a, b = self.a, self.b
         batch = a.shape[:-2] if b.ndim == 2 else broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
-        return epilogue_outputs(a.new_empty((*batch, a.shape[-2], b.shape[-1])), -1, EpilogueArguments(*epilogue))
+        return *batch, a.shape[-2], b.shape[-1]
+
+    def outputs(self) -> Results:
+        return epilogue_outputs(self.a.new_empty(self.shape), -1, self.epilogue)
+
+    def kernels(self, target: Target, results: Results) -> None:
+        bias, residual, alpha, beta, activation, _, _ = self.epilogue
+        kernels.matmul(target, results, self.a, self.b, bias, residual, alpha, beta, activation.name, activation.slope)
+
+    def reference(self) -> Any:
+        return reference.matmul(self.a, self.b, self.epilogue)
+
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.a.shape[-1]
+
+    def setup_context(self, ctx: Any, output: Results) -> None:
+        a, b, epilogue = self.a, self.b, KeptEpilogue.of(ctx, self.epilogue, output)
+        save(ctx, a if b.requires_grad else None, b if a.requires_grad else None, epilogue)
+        ctx.a_form, ctx.b_form = [(operand.shape, operand.stride(-2) < operand.stride(-1)) for operand in (a, b)]
 
     @staticmethod
-    def flops(a: Ints, *_: Any, out_shape: Any) -> int:
-        return 2 * math.prod(out_shape[0]) * a[-1]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*needed_operands(inputs), remember_epilogue(ctx, inputs, output))
-        ctx.forms = [(operand.shape, operand.stride(-2) < operand.stride(-1)) for operand in inputs[:2]]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        a, b, at = ctx.saved_tensors
-        dz, dbias, dresidual = through_epilogue(ctx, at, grads, -1)
-        da = db = None
-        if ctx.needs_input_grad[0] and dz is not None:
-            da = _summed_product(dz, b.mT, ctx.alpha, *ctx.forms[0])
-        if ctx.needs_input_grad[1] and dz is not None:
-            db = _summed_product(a.mT, dz, ctx.alpha, *ctx.forms[1])
-        return da, db, dbias, dresidual, *[None] * 6
+    def backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, _: Maybe) -> Gradients:
+        epilogue: KeptEpilogue
+        a, b, epilogue = saved(ctx)
+        dz, grads = epilogue.backward(needs, dy, dz, -1)
+        if "a" in needs and dz is not None:
+            grads["a"] = _summed_product(dz, b.mT, epilogue.alpha, *ctx.a_form)
+        if "b" in needs and dz is not None:
+            grads["b"] = _summed_product(a.mT, dz, epilogue.alpha, *ctx.b_form)
+        return grads
 
 
-_matmul = register(Matmul)
+Matmul = MatmulOp.function
 
 
 def matmul(
@@ -109,14 +114,14 @@ def matmul(
     """
     require_tensors("matmul", input=input, other=other)
     check_tensors("matmul", input=input, other=other, residual=residual, out=out)
-    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    epilogue = Epilogue(None, residual, alpha, beta, Activation(activation, negative_slope), False, return_stats)
     if out is None:
-        return _multiply("matmul", input, other, None, epilogue)
+        return _multiply("matmul", input, other, epilogue)
     check_dtype("matmul", "out", out, (input.dtype,))
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, other, residual, out)):
         raise ArgumentError("matmul: out= does not support autograd, but an argument requires a gradient")
     with torch.autocast(out.device.type, enabled=False):  # as in PyTorch, `out` decides the dtype
-        result = _multiply("matmul", input, other, None, epilogue)
+        result = _multiply("matmul", input, other, epilogue)
     y = result[0] if return_stats else result
     out.resize_(y.shape).copy_(y)
     return (out, result[1]) if return_stats else out
@@ -157,13 +162,13 @@ def linear(
         one_row = input.ndim == 1 and bias.ndim == 2  # to PyTorch, a vector is a matrix of one row
         residual = bias.squeeze(0) if one_row else bias
         bias, beta = None, 1
-    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
-    return _multiply("linear", input, weight.t(), bias, epilogue)
+    epilogue = Epilogue(bias, residual, alpha, beta, Activation(activation, negative_slope), False, return_stats)
+    return _multiply("linear", input, weight.t(), epilogue)
 
 
 @exported_as(exporting.multiply)
-def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, epilogue: EpilogueArguments) -> Any:
-    a, b, bias, residual = autocast(a, b, bias, epilogue.residual)
+def _multiply(op: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> Any:
+    a, b, bias, residual = autocast(a, b, epilogue.bias, epilogue.residual)
     batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)
     clash = not all(surely(left == 1) or surely(right == 1) or holds(left == right) for left, right in batches)
     if clash or not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
@@ -173,9 +178,9 @@ def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epil
     batch = broadcast_shapes(op, a.shape[:-2], b.shape[:-2])
     rows, columns = tuple(a.shape[-2:-1]), tuple(b.shape[-1:]) if b.ndim > 1 else ()
     shape = (*batch, *rows, *columns)
-    epilogue = checked_epilogue(op, shape, a.dtype, epilogue._replace(residual=residual))
-    _, alpha, beta, activation, _, _, return_stats = epilogue
-    if not a.is_floating_point() and (alpha != 1 or beta != 1 or activation or return_stats):
+    epilogue = checked_epilogue(op, shape, a.dtype, epilogue._replace(residual=residual), bias)
+    alpha, beta, return_stats = epilogue.alpha, epilogue.beta, epilogue.return_stats
+    if not a.is_floating_point() and (alpha != 1 or beta != 1 or epilogue.activation.name or return_stats):
         raise ArgumentError(f"{op}: alpha, beta, activation and return_stats need a floating dtype, got {a.dtype}")
     if return_stats and not columns:
         raise ArgumentError(f"{op}: return_stats needs a second operand with columns, got shape {tuple(b.shape)}")
@@ -183,12 +188,14 @@ def _multiply(op: str, a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Epil
         check_dtype(op, "bias", bias, (a.dtype,))
         if tuple(bias.shape) not in (columns, (1,), ()):
             raise ArgumentError(f"{op}: bias must have shape {columns}, got {tuple(bias.shape)}")
-        bias = bias if bias.ndim and bias.shape == columns else broadcast_to(bias, columns or (1,))
+        if not (bias.ndim and bias.shape == columns):
+            epilogue = epilogue._replace(bias=broadcast_to(bias, columns or (1,)))
 
     # A vector is a matrix of one row or one column, which the result then loses.
     if residual is not None and not (rows and columns):
         residual = broadcast_to(residual, shape).reshape(*batch, *(rows or (1,)), *(columns or (1,)))
+        epilogue = epilogue._replace(residual=residual)
     a, b = a if rows else a.unsqueeze(0), b if columns else b.unsqueeze(1)
-    y, _, stats = _matmul(a, b, bias, residual, *epilogue[1:])
+    y, _, stats = MatmulOp(a, b, epilogue).run()
     y = y if rows and columns else y.view(shape)
     return (y, stats) if return_stats else y

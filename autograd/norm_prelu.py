@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
-from tritonops.autograd.common.arguments import Maybe, dtype_under_autocast, empty, empty_stats, is_channels_last
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.arguments import dtype_under_autocast, empty, empty_stats, is_channels_last
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.kernels.arguments import Maybe, SymInt
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form
 from tritonops.kernels.norm.batch.forward import normalize
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
-
-_OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor slopes"
 
 
 def suits_norm(input: Tensor, slopes: Tensor) -> bool:
@@ -29,73 +29,78 @@ def suits_norm(input: Tensor, slopes: Tensor) -> bool:
     )
 
 
-def _form(input: Tensor, slopes: Tensor, groups: int) -> Form:
-    step = slopes.stride(0) if slopes.numel() > 1 else 0
-    return Form(input.shape[1] // groups if groups else 0, "leaky_relu", slope_step=step)
+class PreluOperands(NamedTuple):
+    """The tensors of prelu(normalized input + residual) that get gradients."""
+
+    input: Tensor
+    weight: Maybe
+    bias: Maybe
+    residual: Maybe
+    slopes: Tensor
+
+    def form(self, groups: int) -> Form:
+        step = self.slopes.stride(0) if self.slopes.numel() > 1 else 0
+        return Form(self.input.shape[1] // groups if groups else 0, "leaky_relu", slope_step=step)
 
 
-class NormPrelu(Operator):
+class NormPreluOp(Operator, name="norm_prelu"):
     """prelu(normalized input + residual), and the input's statistics unless they are given as `stats`."""
 
-    schema = (
-        f"norm_prelu({_OPERANDS}, Tensor? stats, SymInt groups, float eps, bool channels_last) -> (Tensor, Tensor?)"
-    )
-    reference = staticmethod(reference.norm_prelu)
+    operands: PreluOperands
+    stats: Maybe
+    groups: SymInt
+    eps: float
+    channels_last: bool
 
-    @staticmethod
-    def outputs(input: Tensor, *arguments: Any) -> tuple[Tensor, Maybe]:
-        stats, groups, _, channels_last = arguments[4:]
-        measured = empty_stats(input, input.shape[0] * groups if groups else input.shape[1]) if stats is None else None
-        return empty(input, input.shape, channels_last), measured
+    def outputs(self) -> tuple[Tensor, Maybe]:
+        x = self.operands.input
+        sets = x.shape[0] * self.groups if self.groups else x.shape[1]
+        return empty(x, x.shape, self.channels_last), empty_stats(x, sets) if self.stats is None else None
 
-    @staticmethod
-    def kernels(target: Target, results: Any, input: Tensor, *arguments: Any) -> None:
-        (y, measured), (weight, bias, residual, slopes, stats, groups, eps, _) = results, arguments
-        parameters = (weight, bias, *[measured if stats is None else stats] * 2)
-        form = _form(input, slopes, groups)
-        normalize(target, form, y, input, residual, parameters, eps, measure=stats is None, slopes=slopes)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        stats, ctx.groups, ctx.eps = inputs[5:8]
-        if stats is None:
-            ctx.mark_non_differentiable(stats := output[1])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:5], stats)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
-        if grad is None:
-            return (None,) * 9
-        (*operands, stats), wanted = ctx.saved_tensors, ctx.needs_input_grad[:5]
-        if torch.is_grad_enabled():
-            return *second.norm_prelu_backward(grad, operands, ctx.groups, ctx.eps, wanted), *[None] * 4
-        return *_backward(grad, *operands, stats, ctx.groups, ctx.eps, wanted), *[None] * 4
-
-
-class _NormPreluBackward(Operator):
-    schema = (
-        f"norm_prelu_backward(Tensor grad, {_OPERANDS}, Tensor stats, SymInt groups, float eps, bool[] wanted) "
-        "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
-    )
-    reference = staticmethod(reference.norm_prelu_backward)
-
-    @staticmethod
-    def outputs(grad: Tensor, *arguments: Any) -> tuple[Maybe, ...]:
-        layout = is_channels_last(arguments[0])
-        pairs = zip(arguments[:5], arguments[-1], strict=True)
-        return tuple(empty(like, like.shape, layout) if wanted else None for like, wanted in pairs)
-
-    @staticmethod
-    def kernels(target: Target, results: Any, grad: Tensor, *arguments: Any) -> None:
-        dx, dweight, dbias, dresidual, dslopes = results
-        input, weight, bias, residual, slopes, stats, groups, eps, _ = arguments
-        form, gradients = _form(input, slopes, groups), (dx, dresidual, dbias, dweight, None)
+    def kernels(self, target: Target, results: Any) -> None:
+        (y, measured), (x, weight, bias, residual, slopes) = results, self.operands
+        form, stats = self.operands.form(self.groups), measured if self.stats is None else self.stats
         parameters = weight, bias, stats, stats
-        normalize_backward(
-            target, form, gradients, grad, input, parameters, eps, saved=residual, slopes=(slopes, dslopes)
-        )
+        normalize(target, form, y, x, residual, parameters, self.eps, measure=self.stats is None, slopes=slopes)
+
+    def reference(self) -> Any:
+        return reference.norm_prelu(*self.operands, self.groups, self.eps)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        (_, measured), ctx.groups, ctx.eps = output, self.groups, self.eps
+        if measured is not None:
+            ctx.mark_non_differentiable(measured)
+        ctx.set_materialize_grads(False)
+        save(ctx, self.operands, self.stats if measured is None else measured)
+
+    @staticmethod
+    def backward(ctx: Any, needs: Names, grad: Maybe, _: Any) -> Gradients:
+        if grad is None:
+            return {}
+        (operands, stats), wanted = saved(ctx), tuple(name for name in needs if name != "stats")
+        if torch.is_grad_enabled():
+            return second.norm_prelu_backward(grad, operands._asdict(), ctx.groups, ctx.eps, wanted)
+        results = _NormPreluBackwardOp(grad, operands, stats, ctx.groups, ctx.eps, wanted).run()
+        return dict(zip(PreluOperands._fields, results, strict=True))
 
 
-norm_prelu = register(NormPrelu)
-_backward = register(_NormPreluBackward)
+class _NormPreluBackwardOp(Operator, name="norm_prelu_backward"):
+    grad: Tensor
+    operands: PreluOperands
+    stats: Tensor
+    groups: SymInt
+    eps: float
+    wanted: Names
+
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
+        layout, pairs = is_channels_last(self.operands.input), self.operands._asdict().items()
+        return tuple(empty(t, t.shape, layout) if name in self.wanted else None for name, t in pairs)  # type: ignore[return-value]
+
+    def kernels(self, target: Target, results: Any) -> None:
+        (dx, dweight, dbias, dresidual, dslopes), (x, weight, bias, residual, slopes) = results, self.operands
+        form, gradients = self.operands.form(self.groups), (dx, dresidual, dbias, dweight, None)
+        operands = self.grad, x, (weight, bias, self.stats, self.stats)
+        normalize_backward(target, form, gradients, *operands, self.eps, saved=residual, slopes=(slopes, dslopes))
+
+    def reference(self) -> Any:
+        return reference.norm_prelu_backward(self.grad, self.operands, self.stats, self.groups, self.eps)

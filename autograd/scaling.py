@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm, statistics_of_now
-from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.fused import fuse
+from tritonops.kernels.arguments import Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 SCALES, SHIFTS = ("mul", "div"), ("add", "sub")
@@ -25,7 +25,7 @@ class Affine(Norm):
 
     def with_statistics(self) -> Norm:
         mean, var = _neutral_statistics(self.weight.detach())  # type: ignore[union-attr]
-        return Norm(mean, var, *self[2:])
+        return Norm(mean, var, self.weight, self.bias, eps=self.eps)
 
 
 class Scaling(NamedTuple):
@@ -44,14 +44,14 @@ class Scaling(NamedTuple):
         return dtype if self.may_narrow else functools.reduce(torch.promote_types, dtypes, dtype)
 
     def as_norm(self, dtype: torch.dtype) -> Affine:
-        """For a result in `dtype`."""
+        """Merge the steps into one scale and one shift, for a result in `dtype`."""
         wide, vectors = accumulator_dtype(dtype), [vector.reshape(-1) for vector in self.vectors]
         if self.ops not in (("mul",), ("mul", "add")) or any(vector.dtype not in (dtype, wide) for vector in vectors):
             vectors = _scale_and_shift(wide, self.ops, *vectors)
         return Affine(None, None, *vectors, eps=0.0)  # type: ignore[arg-type, misc]
 
     def applied(self, y: Tensor, trailing_axes: int) -> Tensor:
-        """In a pass of its own, for a `y` with this many axes after its channels."""
+        """Apply the steps in a pass of their own, to a `y` with this many axes after its channels."""
         vectors = [vector.reshape(-1, *[1] * trailing_axes) for vector in self.vectors]
         return _applied(y, self.result_dtype(y.dtype), self.ops, *vectors)
 
@@ -76,7 +76,7 @@ def _neutral_statistics(like: Any) -> tuple[Any, Any]:
 
 
 def may_fold(weight: Tensor, dtype: torch.dtype, is_large: bool) -> bool:
-    """`is_large` says that the activations outweigh the weight. If they do not, only a cast makes the fold free.
+    """Whether a fold pays. Unless the activations outweigh the weight (`is_large`), only a cast makes it free.
 
     float16 lacks the range: a weight times 1e-6 would be zero there, and stop every gradient.
     """
@@ -95,8 +95,10 @@ def _fold(weight: Any, bias: Any, dtype: torch.dtype, eps: float, mean: Any, var
 
 
 def folded(weight: Tensor, bias: Maybe, axis: int, dtype: torch.dtype, norm: Norm) -> tuple[Tensor, Maybe]:
-    """The weight and bias, in `dtype`, of a layer and a frozen norm in one. The weight's `axis` has the channels."""
+    """Fold a frozen norm into a layer's weight and bias, in `dtype`. The weight's `axis` has the channels."""
     shape = (-1, *[1] * (weight.ndim - 1 - axis))
-    bias, *vectors = (each if each is None else each.reshape(shape) for each in (bias, *statistics_of_now(norm)[:4]))
+    bias, *vectors = (
+        each if each is None else each.reshape(shape) for each in (bias, *statistics_of_now(norm).vectors)
+    )
     weight, *shift = _fold(weight, bias, dtype, norm.eps, *vectors)
     return weight, shift[0].reshape(-1) if shift else None

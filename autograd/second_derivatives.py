@@ -6,55 +6,59 @@ generator differentiates those.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from tritonops.autograd.activations import prelu
-from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.epilogue import behind_activation
 from tritonops.autograd.fused import fuse
 from tritonops.geometry import Ints
+from tritonops.kernels.arguments import Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
+
+if TYPE_CHECKING:
+    from tritonops.autograd.batch_normalization.ops import NormArguments
+    from tritonops.autograd.normalization.ops import GroupNormOp
 
 
 class Restated(Operator):
     """A backward op whose own derivative is that of `restated`, which gives the same results."""
 
-    restated: ClassVar[Callable[..., Any]]  # (*arguments) -> results, in any shape and dtype; None for a constant one
-    varying: ClassVar[int]  # how many of the first arguments have gradients
+    constant: ClassVar[Names] = ("stats",)  # the tensors that get no gradient
 
-    @classmethod
-    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def restated(self) -> Any:
+        """Compute the results in any shape and dtype, with None for one that is constant."""
+        raise NotImplementedError
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
-        ctx.options = [None if isinstance(value, Tensor) else value for value in inputs]
+        save(ctx, self)
 
     @classmethod
-    def backward(cls, ctx: Any, *grads: Any) -> Any:
-        pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
-        arguments = [option if tensor is None else _widened(tensor) for tensor, option in pairs]
-        wanted = {place: arguments[place] for place in range(cls.varying) if ctx.needs_input_grad[place]}
+    def backward(cls, ctx: Any, needs: Names, *grads: Any) -> Gradients:
+        leaves = zip(cls.layout.names, saved(ctx)[0].flat(), strict=True)
+        arguments = {name: widened(value) if isinstance(value, Tensor) else value for name, value in leaves}
+        wanted = {name: arguments[name] for name in needs if name not in cls.constant}
 
-        def results_with_gradients(varied: dict[int, Tensor]) -> dict[int, Tensor]:
-            results = cls.restated(*[varied.get(place, value) for place, value in enumerate(arguments)])
-            pairs = enumerate(zip(results, grads, strict=False))
+        def results_with_gradients(varied: dict[str, Tensor]) -> dict[int, Tensor]:
+            pairs = enumerate(zip(cls.from_flat(*(arguments | varied).values()).restated(), grads, strict=False))
             return {place: value for place, (value, grad) in pairs if value is not None and grad is not None}
 
         if not wanted or all(grad is None for grad in grads):
-            return (None,) * len(arguments)
+            return {}
         with torch._C._DisableAutocast():
             results, pull_back = torch.func.vjp(results_with_gradients, wanted)[:2]
-            (found,) = pull_back({place: _widened(grads[place]).reshape(y.shape) for place, y in results.items()})
-        return tuple(found.get(place) for place in range(len(arguments)))
+            (found,) = pull_back({place: widened(grads[place]).reshape(y.shape) for place, y in results.items()})
+        return found
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.to(accumulator_dtype(tensor.dtype))
 
 
@@ -82,7 +86,7 @@ def _scaled(x: Tensor, mean: Tensor | float, var: Tensor, eps: float) -> Tensor:
 
 
 @fuse
-def _behind_softmax(grad: Tensor, y: Tensor, axes: Ints, log: bool) -> Tensor:
+def behind_softmax(grad: Tensor, y: Tensor, axes: Ints, log: bool) -> Tensor:
     if log:
         return grad - y.exp() * grad.sum(axes, keepdim=True)
     return y * (grad - (grad * y).sum(axes, keepdim=True))
@@ -101,60 +105,49 @@ def _affine_gradients(grad: Tensor, standardized: Tensor, shape: Ints) -> tuple[
     return sum_to_shape(mul(grad, standardized), shape), sum_to_shape(grad, shape)
 
 
-def _norm_backward(grad: Tensor, x: Tensor, weight: Maybe, axes: Ints, shape: Ints, eps: float) -> tuple[Tensor, ...]:
-    """Of a norm over `axes`, whose weight and bias broadcast as this `shape`."""
+def norm_backward(grad: Tensor, x: Tensor, weight: Maybe, axes: Ints, shape: Ints, eps: float) -> tuple[Tensor, ...]:
+    """Restate the backward of a norm over `axes`, whose weight and bias broadcast as this `shape`."""
     dx = _behind_standardizing(_times(grad, weight, shape), x, axes, eps)
     return dx, *_affine_gradients(grad, _standardized(x, axes, eps), shape)
 
 
-def layer_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, *options: Any) -> Any:
-    count, eps, _ = options
-    return _norm_backward(grad, input, weight, tuple(range(-count, 0)), tuple(input.shape[-count:]), eps)
+def group_norm_backward(grad: Tensor, norm: GroupNormOp) -> tuple[Tensor, ...]:
+    split = norm.groups, norm.input.shape[1] // norm.groups
+    grad, x = grad.unflatten(1, split), norm.input.unflatten(1, split)
+    axes, shape = tuple(range(2, x.ndim)), (*split, *[1] * (x.ndim - 3))
+    if norm.activation.name:
+        z = _affine(_standardized(x, axes, norm.eps), norm.weight, norm.bias, shape)
+        grad = behind_activation(grad, z, norm.activation)
+    return norm_backward(grad, x, norm.weight, axes, shape, norm.eps)
 
 
-def group_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, *options: Any) -> Any:
-    groups, eps, activation, slope, _ = options
-    split = groups, input.shape[1] // groups
-    grad, x = grad.unflatten(1, split), input.unflatten(1, split)
-    axes, shape = tuple(range(2, x.ndim)), (*split, *[1] * (input.ndim - 2))
-    if activation:
-        grad = behind_activation(grad, _affine(_standardized(x, axes, eps), weight, bias, shape), activation, slope)
-    return _norm_backward(grad, x, weight, axes, shape, eps)
-
-
-def batch_norm_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *rest: Any) -> Any:
-    at, _, mean, var, eps, activation, slope, fix_gamma, shift, _ = rest
-    if shift:
+def batch_norm_backward(grad: Tensor, norm: NormArguments, at: Maybe) -> tuple[Maybe, ...]:
+    if norm.shift:
         raise NotImplementedError("tritonops has no second derivative of shift_batch_norm")
-    axes, shape = (0, *range(2, input.ndim)), (input.shape[1], *[1] * (input.ndim - 2))
-    weight = None if fix_gamma else weight
-    frozen = None if mean is None else (mean.reshape(shape), var.reshape(shape))
-    standardized = _scaled(input, *frozen, eps) if frozen else _standardized(input, axes, eps)
-    if activation and at is None:
-        at = _affine(standardized, weight, bias, shape)
-        at = at if residual is None else add(at, residual)
-    grad = behind_activation(grad, at, activation, slope)
+    x, eps, weight = norm.input, norm.eps, norm.gamma
+    axes, shape = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
+    frozen = None if norm.mean is None or norm.var is None else (norm.mean.reshape(shape), norm.var.reshape(shape))
+    standardized = _scaled(x, *frozen, eps) if frozen else _standardized(x, axes, eps)
+    if norm.activation.name and at is None:
+        at = _affine(standardized, weight, norm.bias, shape)
+        at = at if norm.residual is None else add(at, norm.residual)
+    grad = behind_activation(grad, at, norm.activation)
     scaled = _times(grad, weight, shape)
-    dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, input, axes, eps)
+    dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, x, axes, eps)
     dweight, dbias = _affine_gradients(grad, standardized, shape)
-    return dx, None if fix_gamma else dweight, dbias, grad
+    return dx, None if norm.fix_gamma else dweight, dbias, grad
 
 
-def norm_prelu_backward(grad: Tensor, operands: list[Any], groups: int, eps: float, wanted: tuple[bool, ...]) -> Any:
-    """The gradients of `NormPrelu`, from generated ops that have derivatives of their own."""
+def norm_prelu_backward(grad: Tensor, operands: Gradients, groups: int, eps: float, wanted: Names) -> Gradients:
+    """Compute the gradients of `NormPreluOp`'s operands in generated ops, which have derivatives of their own."""
 
-    def forward(varied: dict[int, Tensor]) -> Tensor:
-        given = [varied.get(place, operand) for place, operand in enumerate(operands)]
-        wide: list[Any] = [None if each is None else _widened(each) for each in given]
+    def forward(varied: Gradients) -> Tensor:
+        wide: list[Any] = [None if each is None else widened(each) for each in (operands | varied).values()]
         x, weight, bias, residual, slopes = wide
         sets, axes = (x.unflatten(1, (groups, -1)), range(2, x.ndim + 1)) if groups else (x, (0, *range(2, x.ndim)))
         z = _affine(_standardized(sets, tuple(axes), eps).reshape(x.shape), weight, bias, (-1, *[1] * (x.ndim - 2)))
         return prelu(z if residual is None else add(z, residual), slopes).to(grad.dtype)
 
     with torch.autocast(grad.device.type, enabled=False):
-        (found,) = torch.func.vjp(forward, {place: operands[place] for place in range(5) if wanted[place]})[1](grad)
-    return tuple(found.get(place) for place in range(5))
-
-
-def softmax_backward(grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> tuple[Tensor]:
-    return (_behind_softmax(*torch.atleast_1d(grad, y), (axis,), log),)
+        (found,) = torch.func.vjp(forward, {name: operands[name] for name in wanted})[1](grad)
+    return found

@@ -15,7 +15,8 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd.common.destinations import into
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.common.operator import Operator, is_plain_call, register
+from tritonops.autograd.common.operator import Operator, is_plain_call
+from tritonops.autograd.common.records import Gradients, Names
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
@@ -23,6 +24,7 @@ from tritonops.codegen.expression import DTYPES, WIDE_UNSIGNED
 from tritonops.codegen.formula import Formula
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, dense_strides, holds, merge_axes, surely
+from tritonops.kernels.arguments import SymInts
 from tritonops.kernels.common.concatenation import plan_cat
 from tritonops.runtime import Target, launch, spec_of
 
@@ -30,15 +32,18 @@ _DTYPES = tuple(DTYPES.values())
 
 
 def _takes_part(tensor: torch.Tensor) -> bool:
-    """As in PyTorch, a tensor of shape (0,) may be joined to any other."""
+    """Whether its shape must agree with the others'. As in PyTorch, (0,) may be joined to any."""
     return tensor.dim() != 1 or tensor.shape[0] != 0
 
 
-class Cat(Operator):
-    schema = "cat(int dim, Tensor[] tensors) -> Tensor"
+class CatOp(Operator, name="cat"):
+    """The tensors joined along `dim`."""
 
-    @staticmethod
-    def outputs(dim: int, *tensors: torch.Tensor) -> torch.Tensor:
+    dim: int
+    tensors: tuple[torch.Tensor, ...]
+
+    def outputs(self) -> torch.Tensor:
+        dim, tensors = self.dim, self.tensors
         dtypes = {tensor.dtype for tensor in tensors}
         if len(dtypes) > 1 and dtypes.intersection(WIDE_UNSIGNED):
             raise ArgumentError(f"cat: got dtypes {sorted(map(str, dtypes))}; uint16, uint32 and uint64 join no other")
@@ -59,34 +64,28 @@ class Cat(Operator):
         )
         return empty(first, shape, channels_last, functools.reduce(torch.promote_types, dtypes))
 
-    @staticmethod
-    def kernels(target: Target, y: torch.Tensor, dim: int, *tensors: torch.Tensor) -> None:
-        if parts := tuple([tensor for tensor in tensors if tensor.numel()]):
-            for plan, batch in plan_cat(spec_of(y), tuple(map(spec_of, parts)), dim % y.dim(), target):
+    def kernels(self, target: Target, y: torch.Tensor) -> None:
+        if parts := tuple([tensor for tensor in self.tensors if tensor.numel()]):
+            for plan, batch in plan_cat(spec_of(y), tuple(map(spec_of, parts)), self.dim % y.dim(), target):
                 launch(plan, y, parts[batch])
 
     kernels_into = kernels
 
-    @staticmethod
-    def reference(dim: int, *tensors: torch.Tensor) -> torch.Tensor:
-        return torch.cat(tensors, dim)
+    def reference(self) -> torch.Tensor:
+        return torch.cat(self.tensors, self.dim)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.dim = self.dim % output.dim()
+        ctx.sizes = [tensor.shape[ctx.dim] if _takes_part(tensor) else None for tensor in self.tensors]
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.dim = inputs[0] % output.dim()
-        ctx.sizes = [tensor.shape[ctx.dim] if _takes_part(tensor) else None for tensor in inputs[1:]]
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        """Each gradient is a view, so nothing is launched."""
+    def backward(ctx: Any, needs: Names, grad: torch.Tensor) -> Gradients:
+        """Return views, so that nothing is launched."""
         views = grad.split([size or 0 for size in ctx.sizes], ctx.dim)
-        wanted = zip(views, ctx.sizes, ctx.needs_input_grad[1:], strict=True)
-        return None, *(
-            None if not needed else view.flatten() if size is None else view for view, size, needed in wanted
-        )
+        return {place: views[place].flatten() if ctx.sizes[place] is None else views[place] for place in needs}
 
 
-_cat = register(Cat)
+Cat = CatOp.function
 
 
 @exported_as(torch.cat)
@@ -124,16 +123,16 @@ def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | No
                 f"cat: the tensor of shape {tuple(tensors[0].shape)} is on {tensors[0].device} but the one of shape "
                 f"{tuple(tensor.shape)} is on {tensor.device}; use one device"
             )
-    args = (operator.index(dim), *tensors)
+    op = CatOp(operator.index(dim), tuple(tensors))
     if out is None:
-        return _cat(*args)
-    if is_plain_call((out, *args)) and any(_overlaps(out, tensor) for tensor in tensors):
+        return op.run()
+    if is_plain_call((out, *tensors)) and any(_overlaps(out, tensor) for tensor in tensors):
         raise ArgumentError("cat: unsupported operation: an input and out refer to a single memory location")
-    return into("cat", Cat, _cat, args, out)
+    return into("cat", op, out)
 
 
 def _overlaps(out: torch.Tensor, tensor: torch.Tensor) -> bool:
-    """Like PyTorch, this judges only tensors without gaps. For others, `into` writes through a copy."""
+    """Whether two tensors without gaps overlap. PyTorch judges no others, and `into` writes those through a copy."""
     if out is tensor or not isinstance(out, torch.Tensor) or not (out.is_contiguous() and tensor.is_contiguous()):
         return out is tensor
     return out.data_ptr() < tensor.data_ptr() + tensor.nbytes and tensor.data_ptr() < out.data_ptr() + out.nbytes
@@ -142,35 +141,33 @@ def _overlaps(out: torch.Tensor, tensor: torch.Tensor) -> bool:
 _COPY = Formula("reshape", lambda input: input)
 
 
-class Reshape(Operator):
+class ReshapeOp(Operator, name="reshape"):
     """The copy that `reshape` makes where no view will do."""
 
-    schema = "reshape(Tensor input, SymInt[] shape) -> Tensor"
+    input: torch.Tensor
+    shape: SymInts
+
+    def outputs(self) -> torch.Tensor:
+        if math.prod(self.shape) != self.input.numel():
+            raise _impossible(self.input, self.shape, "the numbers of elements differ")
+        return self.input.new_empty(self.shape)
+
+    def kernels(self, target: Target, y: torch.Tensor) -> None:
+        x = self.input
+        plans.run(with_result_strides(bind(_COPY, (x,)), dense_strides(x.shape)), target, (x,), (y,))
+
+    def reference(self) -> torch.Tensor:
+        return self.input.reshape(self.shape)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.shape = tuple(self.input.shape)
 
     @staticmethod
-    def outputs(input: torch.Tensor, shape: Ints) -> torch.Tensor:
-        if math.prod(shape) != input.numel():
-            raise _impossible(input, shape, "the numbers of elements differ")
-        return input.new_empty(shape)
-
-    @staticmethod
-    def kernels(target: Target, y: torch.Tensor, input: torch.Tensor, shape: Ints) -> None:
-        plans.run(with_result_strides(bind(_COPY, (input,)), dense_strides(input.shape)), target, (input,), (y,))
-
-    @staticmethod
-    def reference(input: torch.Tensor, shape: Ints) -> torch.Tensor:
-        return input.reshape(shape)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.shape = tuple(inputs[0].shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return reshape(grad, ctx.shape, allowzero=True), None
+    def backward(ctx: Any, needs: Names, grad: torch.Tensor) -> Gradients:
+        return {"input": reshape(grad, ctx.shape, allowzero=True)}
 
 
-_reshape = register(Reshape)
+Reshape = ReshapeOp.function
 
 
 @exported_as(exporting.reshape)
@@ -194,7 +191,7 @@ def reshape(input: torch.Tensor, shape: Sequence[int], *, allowzero: bool = Fals
     sizes = _resolved(
         input, [size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in shape], allowzero
     )
-    return input.reshape(sizes) if _is_viewable(input, sizes) else _reshape(input, sizes)
+    return input.reshape(sizes) if _is_viewable(input, sizes) else ReshapeOp(input, sizes).run()
 
 
 def _impossible(input: torch.Tensor, shape: Sequence[Any], reason: str) -> ArgumentError:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -64,7 +63,7 @@ def _by_pytorch(definition: type[Operator], args: list[Any]) -> tuple[list[Any],
     def on(device: str | None) -> tuple[list[Any], list[Any]]:
         copies = [_copied(arg, device) for arg in args]
         with torch.no_grad(), switches(tf32=False):
-            return pytree.tree_leaves(definition.reference(*copies)), copies
+            return pytree.tree_leaves(definition.from_flat(*copies).reference()), copies
 
     with contextlib.suppress(RuntimeError):
         return on(None)
@@ -88,19 +87,18 @@ class _Inspector:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with Patches() as patches:
-            for definition, kernels in [(each, each.kernels) for each in _operators() if hasattr(each, "kernels")]:
-                patches.set(definition, "kernels", staticmethod(functools.partial(self._check, definition, kernels)))
+            for definition, kernels in [(each, each.kernels) for each in _operators() if hasattr(each, "schema")]:
+                patches.set(definition, "kernels", lambda *args, kernels=kernels: self._check(kernels, *args))
             yield
 
-    def _check(
-        self, definition: type[Operator], kernels: Callable[..., None], target: Target, results: Any, *args: Any
-    ) -> None:
+    def _check(self, kernels: Callable[..., None], op: Operator, target: Target, results: Any) -> None:
         if self._is_inside:
-            return kernels(target, results, *args)
+            return kernels(op, target, results)
+        definition, args = type(op), op.flat()
         # An expression names the dtypes of its operands, and its reference computes in float32 anyway.
         wide, self._is_inside = [_copied(arg, widen=not issubclass(definition, Generated)) for arg in args], True
         with tritonops.record() as launches:
-            kernels(target, results, *args)
+            kernels(op, target, results)
         self._is_inside = False
         shapes = ", ".join("×".join(map(str, arg.shape)) for arg in args[:2] if isinstance(arg, Tensor))
         name = f"{definition.schema.partition('(')[0]} of {shapes} ({', '.join(plan_text(e._plan) for e in launches)})"
@@ -108,8 +106,7 @@ class _Inspector:
             expected, written = _by_pytorch(definition, wide)
             pairs = list(zip(pytree.tree_leaves(results), expected, strict=True))
             pairs += zip(args, written, strict=True) if "!" in definition.schema else ()  # It writes to an argument.
-            names = (argument.name for argument in torch._C.parse_schema(definition.schema).arguments)
-            mask = dict(zip(names, args, strict=False)).get("relu_mask") if "!" in definition.schema else None
+            mask = getattr(op, "relu_mask", None)
             faults = [_fault(a.detach(), e.to(a.device)) for a, e in pairs if isinstance(a, Tensor) and a is not mask]
             faults += [] if mask is None else [_mask_fault(mask, pairs[0][0])]
         except Exception as error:  # An illegal access shows here, at the first wait for the GPU.

@@ -22,7 +22,7 @@ def forward_former_homes(*packages: types.ModuleType) -> None:
 
     def find(name: str) -> Any:
         for package in packages:
-            if name in package.__all__:
+            if name in (*package.__all__, *vars(package)) and not name.startswith("_"):
                 return getattr(package, name)
         raise AttributeError(name)
 

@@ -7,16 +7,17 @@ from torch import Tensor
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
 from tritonops.autograd.batch_normalization.ops import run_batch_norm, run_with_prelu
 from tritonops.autograd.common import exporting
-from tritonops.autograd.common.arguments import Maybe
 from tritonops.autograd.common.exporting import exported_as
+from tritonops.kernels.arguments import Activation, Maybe
 
 
 @exported_as(exporting.batch_norm)
 def _normalize(op: str, input: Tensor, norm: Norm, extras: NormExtras, fix_gamma: bool) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), norm, extras._replace(residual=None, stats=None), fix_gamma).view(0)
-    if extras.is_prelu:
-        return run_with_prelu(*batch_norm_arguments(op, input, norm, extras.but_activation(), fix_gamma), extras.slope)
+    if extras.activation.is_prelu:
+        call, update = batch_norm_arguments(op, input, norm, extras.but_activation(), fix_gamma)
+        return run_with_prelu(call, update, extras.activation.slope)
     return run_batch_norm(*batch_norm_arguments(op, input, norm, extras, fix_gamma))[0]
 
 
@@ -72,7 +73,8 @@ def batch_norm(
                 [1.]])
     """
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps, unbiased_running_var)
-    return _normalize("batch_norm", input, norm, NormExtras(residual, activation, negative_slope, stats), fix_gamma)
+    extras = NormExtras(residual, Activation(activation, negative_slope), stats)
+    return _normalize("batch_norm", input, norm, extras, fix_gamma)
 
 
 def shift_batch_norm(
@@ -110,4 +112,5 @@ def shift_batch_norm(
                 [ 0.7500]])
     """
     norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps, unbiased_running_var)
-    return _normalize("shift_batch_norm", input, norm, NormExtras(residual, activation, negative_slope), fix_gamma)
+    extras = NormExtras(residual, Activation(activation, negative_slope))
+    return _normalize("shift_batch_norm", input, norm, extras, fix_gamma)

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.ops import NormArguments, Update
-from tritonops.autograd.common.arguments import (
-    FLOAT_DTYPES,
-    Maybe,
-    check_activation,
-    check_dtype,
-    check_tensors,
-)
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_activation, check_dtype, check_tensors
 from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.reductions import broadcast_to
 from tritonops.autograd.fused import fuse
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 
@@ -36,25 +31,24 @@ class Norm(NamedTuple):
     unbiased: bool = True
     batches: Tensor | None = None  # a module's num_batches_tracked, which grows by one in training
 
+    @property
+    def vectors(self) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+        return self.running_mean, self.running_var, self.weight, self.bias
+
 
 class NormExtras(NamedTuple):
     """What our batch norm takes beyond PyTorch's: activation(norm(input) + residual), with the input's `stats`."""
 
     residual: Maybe = None
-    activation: str | None = None
-    slope: Any = 0.01
+    activation: Activation = IDENTITY
     stats: Maybe = None
 
-    @property
-    def is_prelu(self) -> bool:
-        return self.activation == "leaky_relu" and isinstance(self.slope, Tensor)
-
     def but_activation(self) -> NormExtras:
-        return NormExtras(self.residual, None, 0.0, self.stats)
+        return NormExtras(self.residual, IDENTITY, self.stats)
 
 
 def check_channel_vectors(op: str, input: Tensor, **vectors: Maybe) -> None:
-    """`input` is a float (N, C, ...) tensor. Each vector is None, or has C elements of its type or in float32."""
+    """Check that `input` is a float (N, C, ...) tensor, and that each vector has C elements of its type or float32."""
     if not isinstance(input, Tensor) or input.dtype not in FLOAT_DTYPES or input.ndim < 2:
         check_tensors(op, input=input)
         check_dtype(op, "input", input)
@@ -104,10 +98,10 @@ def check_stats(op: str, input: Tensor, stats: Tensor, sets: int) -> None:
 
 def checked_operands(op: str, input: Tensor, norm: Norm, extras: NormExtras) -> Maybe:
     """Check what every batch norm takes. Returns the residual in the shape of the input."""
-    mean, var, weight, bias, training, _, eps = norm[:7]
+    (mean, var, weight, bias), training, eps = norm.vectors, norm.training, norm.eps
     check_channel_vectors(op, input, running_mean=mean, running_var=var, weight=weight, bias=bias)
     check_running(op, mean, var, required=not training)
-    check_activation(op, extras.activation)
+    check_activation(op, extras.activation.name)
     if eps < 0 or (training and eps == 0):
         raise ArgumentError(f"{op}: eps must be positive in training and at least 0 otherwise, got {eps}")
     if extras.stats is not None:
@@ -121,8 +115,8 @@ def _copies(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def statistics_of_now(norm: Norm) -> Norm:
-    """With copies of its running statistics, which a forward in training may move before this one's backward."""
-    mean, var = norm[:2]
+    """Copy the running statistics, which a forward in training may move before this one's backward."""
+    mean, var = norm.running_mean, norm.running_var
     if mean is None or var is None or is_recorded():
         return norm
     mean, var = _copies(mean, var)
@@ -134,7 +128,9 @@ def batch_norm_arguments(
 ) -> tuple[NormArguments, Update | None]:
     """Check a caller's arguments, and give those of `run_batch_norm`."""
     tensors = input, norm.weight, norm.bias, checked_operands(op, input, norm, extras)
-    options = float(norm.eps), extras.activation, float(extras.slope), bool(fix_gamma), op == "shift_batch_norm"
+    activation = extras.activation
+    activation = activation if type(activation.slope) is float else activation._replace(slope=float(activation.slope))
+    options = float(norm.eps), activation, bool(fix_gamma), op == "shift_batch_norm"
     mean, var = norm.running_mean, norm.running_var
     if not norm.training:
         return NormArguments(*(tensors + (None, mean, var) + options)), None

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.activations import prelu
-from tritonops.autograd.common.arguments import Maybe, empty_like, empty_stats, is_channels_last
-from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded, register
+from tritonops.autograd.common.arguments import empty_like, empty_stats, is_channels_last
+from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded
+from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.epilogue import derivative_follows_from_y
-from tritonops.autograd.norm_prelu import norm_prelu, suits_norm
+from tritonops.autograd.norm_prelu import NormPreluOp, PreluOperands, suits_norm
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form, Parameters
@@ -22,47 +24,79 @@ from tritonops.kernels.norm.batch.running import Running, move_running
 from tritonops.reference import batch_normalization as reference
 from tritonops.runtime import Target, poisoned, target_for
 
-_AFFINE = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
-_STATISTICS = "Tensor? stats, Tensor? mean, Tensor? var"
-_OPTIONS = "float eps, str? activation, float negative_slope, bool fix_gamma, bool shift"
+AS_RELEASED = {"slope": "negative_slope"}  # in the norms' schemas
 
 
 class NormArguments(NamedTuple):
-    """Those of `BatchNorm`."""
+    """activation(normalized input + residual). It normalizes by a frozen `mean` and `var`, or else by the batch."""
 
     input: Tensor
     weight: Maybe
     bias: Maybe
     residual: Maybe
-    stats: Any
-    mean: Any
-    var: Any
+    stats: Maybe  # the batch's, if they are known
+    mean: Maybe
+    var: Maybe
     eps: float
-    activation: str | None
-    slope: float
-    fix_gamma: bool
-    shift: bool
+    activation: Activation = IDENTITY
+    fix_gamma: bool = False
+    shift: bool = False
 
-    def parameters(self, stats: Maybe) -> Parameters:
-        return norm_parameters(None if self.fix_gamma else self.weight, self.bias, stats, self.mean, self.var)
+    @property
+    def gamma(self) -> Maybe:
+        return None if self.fix_gamma else self.weight
+
+    @property
+    def mean_var(self) -> Any:
+        """The statistics to normalize by, or None if they are yet to be measured."""
+        return (self.mean, self.var) if self.mean is not None else None if self.stats is None else tuple(self.stats)
+
+    def parameters(self, measured: Maybe = None) -> Parameters:
+        stats = self.stats if measured is None else measured
+        mean, var = (stats, stats) if self.mean is None else (self.mean, self.var)
+        return self.gamma, self.bias, mean, var  # type: ignore[return-value]
+
+    def normalize(self, target: Target, y: Tensor, measured: Maybe, **extras: Any) -> None:
+        form, options = _form(self.activation.name, self.shift), (self.eps, self.activation.slope, measured is not None)
+        normalize(target, form, y, self.input, self.residual, self.parameters(measured), *options, **extras)
+
+    def reference(self) -> tuple[Tensor, Any]:
+        operands = self.input, self.gamma, self.bias, self.residual
+        return reference.batch_norm(*operands, self.mean_var, self.eps, self.activation, self.shift)
+
+
+class Shortcut(NamedTuple):
+    """A second batch norm in training, which the residual is yet to go through. Without `stats` there is none."""
+
+    gamma: Annotated[Maybe, "Tensor? shortcut_gamma=None"] = None
+    beta: Annotated[Maybe, "Tensor? shortcut_beta=None"] = None
+    stats: Annotated[Maybe, "Tensor? shortcut_stats=None"] = None
+
+    def norm(self, input: Tensor, eps: float) -> NormArguments:
+        return NormArguments(input, self.gamma, self.beta, None, self.stats, None, None, eps)
+
+    def parameters(self) -> Parameters | None:
+        return None if self.stats is None else (self.gamma, self.beta, self.stats, self.stats)
+
+
+NO_SHORTCUT = Shortcut()
 
 
 class Update(NamedTuple):
-    """Running statistics, and how they move towards those of a batch of `count` values a channel."""
+    """Running statistics, and how they move towards those of a batch of `values` values a channel."""
 
-    mean: Tensor
-    var: Tensor
+    running_mean: Annotated[Tensor, "Tensor(a!) {}"]
+    running_var: Annotated[Tensor, "Tensor(b!) {}"]
     momentum: float
-    count: int  # type: ignore[assignment]
+    values: Annotated[int, "SymInt count"]
     unbiased: bool
 
-    def running(self, batches: Maybe = None) -> Running:
-        correction = self.count / (self.count - 1) if self.unbiased else 1.0
-        return Running(self.mean, self.var, self.momentum, correction, batches)
+    @property
+    def correction(self) -> float:
+        return self.values / (self.values - 1) if self.unbiased else 1.0
 
-
-def norm_parameters(gamma: Maybe, beta: Maybe, stats: Any, mean: Any, var: Any) -> Parameters:
-    return (gamma, beta, stats, stats) if mean is None else (gamma, beta, mean, var)
+    def running(self, batches: Maybe) -> Running:
+        return Running(self.running_mean, self.running_var, self.momentum, self.correction, batches)
 
 
 @functools.cache
@@ -70,209 +104,163 @@ def _form(activation: str | None, shift: bool) -> Form:
     return Form(0, activation, shift)
 
 
-def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, **extras: Any) -> None:
-    form, parameters = _form(norm.activation, norm.shift), norm.parameters(norm.stats if measured is None else measured)
-    options = norm.eps, norm.slope, measured is not None
-    normalize(target, form, y, norm.input, norm.residual, parameters, *options, **extras)
-
-
-class BatchNorm(Operator):
+class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
     """activation(normalized input + residual), and the batch's statistics if it had to measure them.
 
     It normalizes by the frozen `mean` and `var` if they are given, else by the batch's `stats` if those are.
     """
 
-    schema = f"batch_norm({_AFFINE}, {_STATISTICS}, {_OPTIONS}) -> (Tensor, Tensor?)"
+    norm: NormArguments
 
-    @staticmethod
-    def outputs(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, stats: Maybe, mean: Maybe, *_: Any) -> Any:
-        return empty_like(input), empty_stats(input, input.shape[1]) if stats is None and mean is None else None
+    def outputs(self) -> tuple[Tensor, Maybe]:
+        x, measures = self.norm.input, self.norm.stats is None and self.norm.mean is None
+        return empty_like(x), empty_stats(x, x.shape[1]) if measures else None
 
-    @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        _normalize(target, results[0], results[1], NormArguments(*args))
+    def kernels(self, target: Target, results: Any) -> None:
+        self.norm.normalize(target, *results)
 
-    @staticmethod
-    def reference(*args: Any) -> Any:
-        input, weight, bias, residual, stats, mean, var, eps, activation, slope, fix_gamma, shift = args
-        mean_var = (mean, var) if mean is not None else None if stats is None else tuple(stats)
-        weight = None if fix_gamma else weight
-        return reference.batch_norm(input, weight, bias, residual, mean_var, eps, activation, slope, shift)
+    def reference(self) -> Any:
+        return self.norm.reference()
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        input, weight, bias, residual, stats, mean, var, _, activation, slope = inputs[:10]
-        y, measured = output
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        norm, (y, measured) = self.norm, output
         if measured is not None:
             ctx.mark_non_differentiable(measured)
-            stats = measured
         # The activation's argument is made again from the input. With a residual, y is the better one to read where
         # it will do, since the next layer keeps y anyway.
-        if residual is None or activation is None:
-            residual = y = None
-        elif derivative_follows_from_y(activation, slope):
-            residual = None
-        else:
-            y = None
+        reads = norm.residual is not None and norm.activation.name is not None
+        reads_y = reads and derivative_follows_from_y(norm.activation.name, norm.activation.slope)
+        residual, stats = norm.residual if reads and not reads_y else None, norm.stats if measured is None else measured
         ctx.set_materialize_grads(False)
-        ctx.options = inputs[7:]
-        ctx.save_for_backward(input, weight, bias, residual, y, stats, mean, var)
+        save(ctx, norm._replace(residual=residual, stats=stats), y if reads_y else None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
-        if True in ctx.needs_input_grad[5:7]:
+    def backward(ctx: Any, needs: Names, grad: Maybe, _: Any) -> Gradients:
+        if "mean" in needs or "var" in needs:
             raise RuntimeError("batch_norm: there is no gradient for running_mean or running_var; detach them")
         if grad is None:
-            return (None,) * 12
-        return *batch_norm_backward(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:4]), *(None,) * 8
+            return {}
+        norm, y = saved(ctx)
+        return BatchNormBackwardOp(grad, norm, y, needs).gradients()
 
 
-class BatchNormBackward(second.Restated):
+class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
     """The `wanted` gradients of the input, the weight, the bias and the residual."""
 
-    schema = (
-        f"batch_norm_backward(Tensor grad, {_AFFINE}, Tensor? output, {_STATISTICS}, {_OPTIONS}, bool[] wanted) "
-        "-> (Tensor?, Tensor?, Tensor?, Tensor?)"
-    )
-    restated, varying = staticmethod(second.batch_norm_backward), 5
+    grad: Tensor
+    norm: NormArguments
+    output: Maybe
+    wanted: Names
+    constant = "stats", "mean", "var", "output"
 
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Any:
-        wanted = rest[-1]
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+        x, weight, bias, wanted = self.norm.input, self.norm.weight, self.norm.bias, self.wanted
         return (
-            empty_like(input) if wanted[0] else None,
-            torch.empty_like(weight) if wanted[1] else None,
-            torch.empty_like(bias) if wanted[2] else None,
-            empty_like(input) if wanted[3] else None,
+            empty_like(x) if "input" in wanted else None,
+            torch.empty_like(weight) if "weight" in wanted and weight is not None else None,
+            torch.empty_like(bias) if "bias" in wanted and bias is not None else None,
+            empty_like(x) if "residual" in wanted else None,
         )
 
-    @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        grad, input, weight, bias, residual, y, stats, mean, var, eps, activation, slope, fix_gamma, shift, _ = args
-        dx, dweight, dbias, dresidual = results
-        gradients = (dx, dresidual, dbias, None, dweight) if fix_gamma else (dx, dresidual, dbias, dweight, None)
-        parameters = norm_parameters(None if fix_gamma else weight, bias, stats, mean, var)
-        form, kept, frozen = _form(activation, shift), residual if y is None else y, mean is not None
-        normalize_backward(target, form, gradients, grad, input, parameters, eps, slope, kept, y is not None, frozen)
-
-    @staticmethod
-    def reference(*args: Any) -> Any:
-        grad, input, weight, bias, residual, y, stats, mean, var, eps, activation, slope, fix_gamma, shift, wanted = (
-            args
+    def kernels(self, target: Target, results: Any) -> None:
+        (dx, dweight, dbias, dresidual), norm, y = results, self.norm, self.output
+        gradients = (dx, dresidual, dbias, None, dweight) if norm.fix_gamma else (dx, dresidual, dbias, dweight, None)
+        form, operands = _form(norm.activation.name, norm.shift), (self.grad, norm.input, norm.parameters())
+        kept, frozen = norm.residual if y is None else y, norm.mean is not None
+        normalize_backward(
+            target, form, gradients, *operands, norm.eps, norm.activation.slope, kept, y is not None, frozen
         )
-        frozen = mean is not None
-        mean_var, weight = (mean, var) if frozen else tuple(stats), None if fix_gamma else weight
+
+    def reference(self) -> Any:
+        norm = self.norm
+        tensors = self.grad, norm.input, norm.gamma, norm.bias, norm.residual, self.output, norm.mean_var
         dx, dweight, dbias, dresidual = reference.batch_norm_backward(
-            grad, input, weight, bias, residual, y, mean_var, eps, activation, slope, shift, frozen, wanted[0]
+            *tensors, norm.eps, norm.activation, norm.shift, norm.mean is not None, "input" in self.wanted
         )
-        return dx, torch.zeros_like(dweight) if fix_gamma else dweight, dbias, dresidual
+        return dx, torch.zeros_like(dweight) if norm.fix_gamma else dweight, dbias, dresidual
 
-
-def batch_norm_backward(grad: Tensor, *args: Any) -> tuple[Maybe, ...]:
-    """`BatchNormBackward`. Without an activation the residual's gradient is `grad` itself, and costs nothing."""
-    *operands, activation, slope, fix_gamma, shift, (*others, wants_residual) = args
-    wanted = (*others, wants_residual and activation is not None)
-    grads = _backward(grad, *operands, activation, slope, fix_gamma, shift, wanted) if True in wanted else (None,) * 4
-    return (*grads[:3], grad) if wants_residual and activation is None else grads
-
-
-class _UpdateRunningStats(Operator):
-    schema = (
-        "update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, float momentum, SymInt count, "
-        "bool unbiased, Tensor stats, Tensor(c!)? batches=None) -> ()"
-    )
+    def restated(self) -> Any:
+        return second.batch_norm_backward(self.grad, self.norm, self.output)
 
     @staticmethod
-    def outputs(*_: Any) -> None:
+    def named(results: Any) -> Gradients:
+        return dict(zip(_DIFFERENTIABLE, results, strict=True))
+
+    def gradients(self) -> Gradients:
+        """Run the op. Without an activation the residual's gradient is `grad` itself, and costs nothing."""
+        if "residual" in self.wanted and self.norm.activation.name is None:
+            wanted = tuple(name for name in self.wanted if name != "residual")
+            others = BatchNormBackwardOp(self.grad, self.norm, self.output, wanted).gradients()
+            return others | {"residual": self.grad}
+        return {} if set(self.wanted).isdisjoint(_DIFFERENTIABLE) else self.named(self.run())
+
+
+_DIFFERENTIABLE = "input", "weight", "bias", "residual"
+
+
+class UpdateRunningStatsOp(Operator, name="update_running_stats"):
+    """Moves the running statistics, and adds one to `batches`."""
+
+    update: Update
+    stats: Annotated[Any, "Tensor {}"]
+    batches: Annotated[Maybe, "Tensor(c!)? {}=None"] = None
+
+    def outputs(self) -> None:
         return None
 
-    @staticmethod
-    def kernels(target: Target, results: None, *args: Any) -> None:
-        move_running(Update(*args[:5]).running(*args[6:]), args[5])
+    def kernels(self, target: Target, results: None) -> None:
+        move_running(self.update.running(self.batches), self.stats)
 
-    @staticmethod
-    def reference(*args: Any) -> None:
-        reference.move_running(*Update(*args[:5]).running()[:4], args[5])
-        if (batches := (*args, None)[6]) is not None:
-            batches.add_(1)
-
-
-class _UpdateExtras(NamedTuple):
-    """The last arguments of `_BatchNormAndUpdate`. The dispatcher leaves out those that have their defaults."""
-
-    batches: Maybe
-    measured: Maybe
-    relu_mask: Maybe = None
-    shortcut_gamma: Maybe = None
-    shortcut_beta: Maybe = None
-    shortcut_stats: Maybe = None
+    def reference(self) -> None:
+        update = self.update
+        reference.move_running(update.running_mean, update.running_var, update.momentum, update.correction, self.stats)
+        if self.batches is not None:
+            self.batches.add_(1)
 
 
-class _BatchNormAndUpdate(Operator):
-    """`BatchNorm` in training, whose last launch also moves the running statistics and adds one to `batches`.
+class _BatchNormAndUpdateOp(Operator, name="batch_norm_and_update", renamed=AS_RELEASED):
+    """Batch norm in training, whose last launch also moves the running statistics and adds one to `batches`.
 
-    It fills `measured` if there are no `stats`, and `relu_mask` with a bit for each result that is not ≤ 0. PyTorch
-    gives no derivative to an op that writes to an argument. With the last three, the residual is normalized too.
+    It fills `measured` if there are no `stats`, and `relu_mask` with a bit for each result that is not ≤ 0.
     """
 
-    schema = (
-        f"batch_norm_and_update({_AFFINE}, {_STATISTICS}, {_OPTIONS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
-        "float momentum, SymInt count, bool unbiased, Tensor(c!)? batches, Tensor(d!)? measured, "
-        "Tensor(e!)? relu_mask=None, Tensor? shortcut_gamma=None, Tensor? shortcut_beta=None, "
-        "Tensor? shortcut_stats=None) -> Tensor"
-    )
+    norm: NormArguments
+    update: Update
+    batches: Annotated[Maybe, "Tensor(c!)? {}"]
+    measured: Annotated[Maybe, "Tensor(d!)? {}"]
+    relu_mask: Annotated[Maybe, "Tensor(e!)? {}=None"]
+    shortcut: Shortcut
 
-    @staticmethod
-    def outputs(input: Tensor, *_: Any) -> Tensor:
-        return empty_like(input)
+    def outputs(self) -> Tensor:
+        return empty_like(self.norm.input)
 
-    @staticmethod
-    def kernels(target: Target, y: Tensor, *args: Any) -> None:
-        norm, update, extras = NormArguments(*args[:12]), Update(*args[12:17]), _UpdateExtras(*args[17:])
-        stats = extras.shortcut_stats
-        shortcut = None if stats is None else (extras.shortcut_gamma, extras.shortcut_beta, stats, stats)
-        running = update.running(extras.batches)
-        _normalize(target, y, extras.measured, norm, running=running, relu_mask=extras.relu_mask, shortcut=shortcut)
+    def kernels(self, target: Target, y: Tensor) -> None:
+        running, shortcut = self.update.running(self.batches), self.shortcut.parameters()
+        self.norm.normalize(target, y, self.measured, running=running, relu_mask=self.relu_mask, shortcut=shortcut)
 
-    @staticmethod
-    def reference(*args: Any) -> Tensor:
-        norm, update, extras = NormArguments(*args[:12]), Update(*args[12:17]), _UpdateExtras(*args[17:])
-        if extras.shortcut_stats is not None:
-            operands = extras.shortcut_gamma, extras.shortcut_beta, None, extras.shortcut_stats, None, None
-            shortcut, _ = BatchNorm.reference(norm.residual, *operands, norm.eps, None, 0.0, False, False)
-            norm = norm._replace(residual=shortcut)
-        y, stats = BatchNorm.reference(*norm)
-        if (mask := extras.relu_mask) is not None:
+    def reference(self) -> Tensor:
+        norm = self.norm
+        if self.shortcut.stats is not None and norm.residual is not None:
+            norm = norm._replace(residual=self.shortcut.norm(norm.residual, norm.eps).reference()[0])
+        y, stats = norm.reference()
+        if (mask := self.relu_mask) is not None:
             mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
-        stats = norm.stats if extras.measured is None else extras.measured.copy_(stats)
-        _UpdateRunningStats.reference(*update, stats, extras.batches)
+        stats = norm.stats if self.measured is None else self.measured.copy_(stats)
+        UpdateRunningStatsOp(self.update, stats, self.batches).reference()
         return y
 
 
-_forward = register(BatchNorm)
-_backward = register(BatchNormBackward)
-update_running_stats = register(_UpdateRunningStats)
-_forward_and_update = register(_BatchNormAndUpdate)
+def _normalize_and_update(ctx: Any, arguments: tuple[Any, ...], *_: Any) -> Any:
+    norm, update, batches, relu_mask, shortcut = arguments
+    measured = poisoned(empty_stats(norm.input, norm.input.shape[1])) if norm.stats is None else None
+    results = _BatchNormAndUpdateOp(norm, update, batches, measured, relu_mask, shortcut).run(), measured
+    BatchNormOp(norm).setup_context(ctx, results)
+    return results
 
 
-class _UpdatingBatchNorm(torch.autograd.Function):
-    """Gives `_BatchNormAndUpdate` the derivative of `BatchNorm`."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        norm, update, batches, *extras = inputs[-1]
-        measured = poisoned(empty_stats(norm.input, norm.input.shape[1])) if norm.stats is None else None
-        results = _forward_and_update(*norm, *update, batches, measured, *extras), measured
-        BatchNorm.setup_context(ctx, norm, results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
-        return BatchNorm.backward(ctx, grad, None)[:5]
-
-
-# `Function.apply` only prepares for transforms, and `is_recorded` has ruled those out.
-_apply = super(torch.autograd.Function, _UpdatingBatchNorm).apply
+BatchNorm = BatchNormOp.function
+# PyTorch gives no derivative to an op that writes to an argument, so this lends it that of `BatchNormOp`.
+_updating = eager_function("_UpdatingBatchNorm", _DIFFERENTIABLE, _normalize_and_update, BatchNormOp.backward)
 
 
 def _is_cpu_inference(norm: NormArguments) -> bool:
@@ -285,8 +273,8 @@ def _is_cpu_inference(norm: NormArguments) -> bool:
 
 
 def empty_relu_mask(norm: NormArguments, update: Update | None) -> Maybe:
-    """For `run_batch_norm` to fill, if it can and if backward would otherwise read y."""
-    x, reads_y = norm.input, norm.activation == "relu" and norm.residual is not None
+    """Allocate a mask for `run_batch_norm` to fill, if it can and if backward would otherwise read y."""
+    x, reads_y = norm.input, norm.activation.name == "relu" and norm.residual is not None
     if reads_y and update is not None and not is_recorded() and can_mask(x):
         return x.new_empty(x.numel() // 8, dtype=torch.uint8)
     return None
@@ -297,31 +285,36 @@ def run_batch_norm(
     update: Update | None,
     batches: Maybe = None,
     relu_mask: Maybe = None,
-    shortcut: tuple[Maybe, ...] = (),
+    shortcut: Shortcut = NO_SHORTCUT,
 ) -> tuple[Tensor, Maybe]:
-    """The result, and the batch's statistics if it normalizes by them. It also adds one to `batches`.
+    """Return the result, and the batch's statistics if it normalizes by them. It also adds one to `batches`.
 
-    `shortcut` is the gamma, beta and statistics that normalize the residual. It needs an `update`, and gradients off.
+    A `shortcut` needs an `update`, and gradients off.
     """
     in_one = update is not None and not is_recorded()
     if batches is not None and not (in_one and batches.device == norm.input.device):
         batches.add_(1)
         batches = None
     if _is_cpu_inference(norm):
-        return BatchNorm.reference(*norm)[0], None
-    y, measured = _apply(*norm[:4], (norm, update, batches, relu_mask, *shortcut)) if in_one else _forward(*norm)
-    if update is not None and not in_one:
-        update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
+        return norm.reference()[0], None
+    if in_one:
+        operands = norm.input, norm.weight, norm.bias, norm.residual
+        y, measured = _updating((norm, update, batches, relu_mask, shortcut), *operands)
+    else:
+        y, measured = BatchNormOp(norm).run()
+        if update is not None:
+            UpdateRunningStatsOp(update, measured if norm.stats is None else norm.stats.detach()).run()
     return y, measured if norm.stats is None else norm.stats
 
 
 def run_with_prelu(norm: NormArguments, update: Update | None, slopes: Tensor, batches: Maybe = None) -> Tensor:
-    """`run_batch_norm` without an activation, and then PReLU."""
+    """Run a batch norm that has no activation, and then PReLU."""
     if norm.mean is not None or norm.fix_gamma or norm.shift or not suits_norm(norm.input, slopes):
         return prelu(run_batch_norm(norm, update, batches)[0], slopes)
-    y, measured = norm_prelu(*norm[:4], slopes, norm.stats, 0, norm.eps, is_channels_last(norm.input))
+    operands = PreluOperands(norm.input, norm.weight, norm.bias, norm.residual, slopes)
+    y, measured = NormPreluOp(operands, norm.stats, 0, norm.eps, is_channels_last(norm.input)).run()
     if batches is not None:
         batches.add_(1)
     if update is not None:
-        update_running_stats(*update, measured if norm.stats is None else norm.stats.detach())
+        UpdateRunningStatsOp(update, measured if norm.stats is None else norm.stats.detach()).run()
     return y

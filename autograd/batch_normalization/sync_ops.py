@@ -5,7 +5,7 @@ The size of the whole batch never leaves the device, so the host waits for nothi
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,11 @@ from torch import Tensor
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, checked_operands
-from tritonops.autograd.common.arguments import Maybe, empty, is_channels_last
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.arguments import empty, is_channels_last
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, by_position
 from tritonops.autograd.elementwise import div
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form
@@ -25,120 +27,140 @@ from tritonops.kernels.norm.batch.running import Running
 from tritonops.reference import sync_batch_normalization as reference
 from tritonops.runtime import Target
 
-_OPERANDS = "Tensor grad, Tensor input, Tensor? weight, Tensor? bias"
-_OPTIONS = "Tensor stats, float eps, str? activation, float slope"
 
-
-class _Message(Operator):
+class _MessageOp(Operator, name="sync_batch_norm_message"):
     """(processes, 3, C): zeros, but for the count, mean and M2 of `input` in row `rank`."""
 
-    schema = "sync_batch_norm_message(Tensor input, Tensor? stats, int rank, int processes) -> Tensor"
-    reference = staticmethod(reference.message)
+    input: Tensor
+    stats: Maybe
+    rank: int
+    processes: int
 
-    @staticmethod
-    def outputs(input: Tensor, stats: Maybe, rank: int, processes: int) -> Tensor:
-        return input.new_empty((processes, 3, input.shape[1]), dtype=accumulator_dtype(input.dtype))
+    def outputs(self) -> Tensor:
+        return self.input.new_empty((self.processes, 3, self.input.shape[1]), dtype=accumulator_dtype(self.input.dtype))
 
-    @staticmethod
-    def kernels(target: Target, message: Tensor, input: Tensor, stats: Maybe, rank: int, _: int) -> None:
+    def kernels(self, target: Target, message: Tensor) -> None:
         from tritonops.kernels.norm.batch import joined
 
-        joined.write_message(target, message, input, stats, rank)
+        joined.write_message(target, message, self.input, self.stats, self.rank)
+
+    def reference(self) -> Tensor:
+        return reference.message(self.input, self.stats, self.rank, self.processes)
 
 
-class _Join(Operator):
+class _JoinOp(Operator, name="sync_batch_norm_join"):
     """The whole batch's statistics and each channel's count, from the sum of all messages."""
 
-    schema = (
-        "sync_batch_norm_join(Tensor messages, Tensor(a!)? running_mean, Tensor(b!)? running_var, float momentum) "
-        "-> (Tensor, Tensor)"
-    )
-    reference = staticmethod(reference.join)
+    messages: Tensor
+    running_mean: Annotated[Any, "Tensor(a!)? {}"]
+    running_var: Annotated[Any, "Tensor(b!)? {}"]
+    momentum: float
 
-    @staticmethod
-    def outputs(messages: Tensor, *_: Any) -> Any:
-        return messages.new_empty((2, messages.shape[2])), messages.new_empty(messages.shape[2:])
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        return self.messages.new_empty((2, self.messages.shape[2])), self.messages.new_empty(self.messages.shape[2:])
 
-    @staticmethod
-    def kernels(target: Target, results: Any, messages: Tensor, mean: Any, var: Any, momentum: float) -> None:
+    def kernels(self, target: Target, results: tuple[Tensor, Tensor]) -> None:
         from tritonops.kernels.norm.batch import joined
 
-        running = None if mean is None else Running(mean, var, momentum, 1.0)
-        joined.join_messages(results[0], results[1], messages.contiguous(), running)
+        running = (
+            None if self.running_mean is None else Running(self.running_mean, self.running_var, self.momentum, 1.0)
+        )
+        joined.join_messages(*results, self.messages.contiguous(), running)
+
+    def reference(self) -> Any:
+        return reference.join(self.messages, self.running_mean, self.running_var, self.momentum)
 
 
-class _Sums(Operator):
+class _SumsOp(Operator, name="sync_batch_norm_sums"):
     """This process's (2, C) dbeta and dgamma; and if a residual lay under an activation, the gradient behind that."""
 
-    schema = f"sync_batch_norm_sums({_OPERANDS}, Tensor? residual, {_OPTIONS}) -> (Tensor, Tensor?)"
-    reference = staticmethod(reference.sums)
+    grad: Tensor
+    input: Tensor
+    weight: Maybe
+    bias: Maybe
+    residual: Maybe
+    stats: Tensor
+    eps: float
+    activation: Activation
 
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *options: Any) -> Any:
-        behind = None if residual is None else empty(input, input.shape, is_channels_last(input))
-        return options[0].new_empty(options[0].shape), behind
+    def outputs(self) -> tuple[Tensor, Maybe]:
+        x = self.input
+        behind = None if self.residual is None else empty(x, x.shape, is_channels_last(x))
+        return self.stats.new_empty(self.stats.shape), behind
 
-    @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        (sums, behind), (grad, input, weight, bias, residual, stats, eps, activation, slope) = results, args
-        gradients, parameters = (None, behind, sums[0], sums[1], None), (weight, bias, stats, stats)
-        normalize_backward(target, Form(0, activation), gradients, grad, input, parameters, eps, slope, residual)
+    def kernels(self, target: Target, results: Any) -> None:
+        ((dbeta, dgamma), behind), form = results, Form(0, self.activation.name)
+        operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
+        gradients = None, behind, dbeta, dgamma, None
+        normalize_backward(target, form, gradients, *operands, self.eps, self.activation.slope, self.residual)
+
+    def reference(self) -> Any:
+        operands = self.grad, self.input, self.weight, self.bias, self.residual
+        return reference.sums(*operands, self.stats, self.eps, self.activation)
 
 
-class _InputGradient(Operator):
+class _InputGradientOp(Operator, name="sync_batch_norm_backward"):
     """dx, given the whole batch's dbeta and dgamma over its count."""
 
-    schema = f"sync_batch_norm_backward({_OPERANDS}, Tensor means, {_OPTIONS}) -> Tensor"
-    reference = staticmethod(reference.input_gradient)
+    grad: Tensor
+    input: Tensor
+    weight: Maybe
+    bias: Maybe
+    means: Tensor
+    stats: Tensor
+    eps: float
+    activation: Activation
 
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, *_: Any) -> Tensor:
-        return empty(input, input.shape, is_channels_last(input))
+    def outputs(self) -> Tensor:
+        return empty(self.input, self.input.shape, is_channels_last(self.input))
 
-    @staticmethod
-    def kernels(target: Target, dx: Tensor, *args: Any) -> None:
-        grad, input, weight, bias, means, stats, eps, activation, slope = args
-        parameters, sums = (weight, bias, stats, stats), means.contiguous().unsqueeze(1)
-        backward_from_sums(target, (dx, None, None), grad, input, parameters, eps, sums, 1, activation, slope)
+    def kernels(self, target: Target, dx: Tensor) -> None:
+        operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
+        sums, activation = self.means.contiguous().unsqueeze(1), self.activation
+        backward_from_sums(target, (dx, None, None), *operands, self.eps, sums, 1, activation.name, activation.slope)
+
+    def reference(self) -> Tensor:
+        operands = self.grad, self.input, self.weight, self.bias
+        return reference.input_gradient(*operands, self.means, self.stats, self.eps, self.activation)
 
 
-_message, _join, _sums, _input_gradient = map(register, (_Message, _Join, _Sums, _InputGradient))
+def _backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+    (input, weight, bias, residual, stats, count), activation = ctx.saved_tensors, ctx.activation
+    sums, behind = _SumsOp(grad, input, weight, bias, residual, stats, ctx.eps, activation).run()
+    if behind is not None:
+        grad, activation = behind, IDENTITY
+    # As in PyTorch, the parameters get this process's share, which DistributedDataParallel then averages.
+    grads = {"bias": sums[0], "weight": sums[1], "residual": grad}
+    if "input" in needs:
+        means = div(sums, count)
+        dist.all_reduce(means, group=ctx.group)
+        grads["input"] = _InputGradientOp(grad, input, weight, bias, means, stats, ctx.eps, activation).run()
+    return {name: grads[name] for name in needs}
 
 
 class _Normalize(torch.autograd.Function):
     """Normalizes by the whole batch's statistics, and takes the gradient through them."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *rest: Any) -> Tensor:
-        stats, count, ctx.eps, ctx.activation, ctx.slope, ctx.group = rest
-        ctx.save_for_backward(input, weight, bias, residual if ctx.activation else None, stats, count)
-        fused: Any = {"activation": ctx.activation, "negative_slope": ctx.slope, "residual": residual}
+    def forward(ctx: Any, input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, *constants: Any) -> Tensor:
+        stats, count, ctx.eps, name, slope, ctx.group = constants
+        ctx.activation = Activation(name, slope)
+        ctx.save_for_backward(input, weight, bias, residual if name else None, stats, count)
+        fused: Any = {"activation": name, "negative_slope": slope, "residual": residual}
         return batch_norm(input, stats[0], stats[1], weight, bias, eps=ctx.eps, **fused)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        input, weight, bias, residual, stats, count = ctx.saved_tensors
-        needs, activation = ctx.needs_input_grad, ctx.activation
-        sums, behind = _sums(grad, input, weight, bias, residual, stats, ctx.eps, activation, ctx.slope)
-        if behind is not None:
-            grad, activation = behind, None
-        dx = None
-        if needs[0]:
-            means = div(sums, count)
-            dist.all_reduce(means, group=ctx.group)
-            dx = _input_gradient(grad, input, weight, bias, means, stats, ctx.eps, activation, ctx.slope)
-        # As in PyTorch, the parameters get this process's share, which DistributedDataParallel then averages.
-        return dx, sums[1] if needs[1] else None, sums[0] if needs[2] else None, grad if needs[3] else None, *[None] * 6
+    backward = staticmethod(by_position(_backward, ("input", "weight", "bias", "residual")))
 
 
 def sync_batch_norm(input: Tensor, norm: Norm, extras: NormExtras, group: Any) -> Tensor:
-    """`batch_norm` in training, over the inputs of all processes of `group`. `stats` are those of this one's input."""
-    if extras.is_prelu:
-        return prelu(sync_batch_norm(input, norm, extras.but_activation(), group), extras.slope)
+    """Run `batch_norm` in training over the inputs of all processes of `group`. `stats` are those of this one's."""
+    activation = extras.activation
+    if activation.is_prelu:
+        return prelu(sync_batch_norm(input, norm, extras.but_activation(), group), activation.slope)
     residual = checked_operands("SyncBatchNorm", input, norm, extras)
     known = None if extras.stats is None else extras.stats.detach()
-    messages = _message(input.detach(), known, dist.get_rank(group), dist.get_world_size(group))
+    messages = _MessageOp(input.detach(), known, dist.get_rank(group), dist.get_world_size(group)).run()
     dist.all_reduce(messages, group=group)
-    whole = _join(messages, norm.running_mean, norm.running_var, float(norm.momentum or 0.0))
-    options = float(norm.eps), extras.activation, float(extras.slope), group
+    whole = _JoinOp(messages, norm.running_mean, norm.running_var, float(norm.momentum or 0.0)).run()
+    options = float(norm.eps), activation.name, float(activation.slope), group
     return _Normalize.apply(input, norm.weight, norm.bias, residual, *whole, *options)

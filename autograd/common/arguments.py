@@ -14,8 +14,6 @@ from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime.autocast import device_of, has_rule
 
-Maybe = torch.Tensor | None
-
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 _cached_strides = functools.lru_cache(maxsize=4096)(dense_strides)

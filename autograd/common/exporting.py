@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops.autograd.common.arguments import Maybe
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, Padding, Sliding, Window, make_window, per_axis
+from tritonops.kernels.arguments import Activation, Epilogue, Maybe
 from tritonops.reference.activations import activate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,7 +43,7 @@ def exported_as(plain: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def _constants(sizes: Sequence[Any]) -> Ints:
-    """TorchScript's tracer gives sizes as tensors, and warns when one is read. A weight's never change."""
+    """Read a weight's sizes, which never change. TorchScript's tracer gives them as tensors, and would warn."""
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
         return tuple(int(size) for size in sizes)
 
@@ -51,7 +51,7 @@ def _constants(sizes: Sequence[Any]) -> Ints:
 def _window(
     op: str, sizes: Ints, kernel: Any, stride: Any, padding: Padding, dilation: Any, transposed: bool
 ) -> Window:
-    """At a stride of 1 no padding depends on the size, and so it can be an attribute of the operator."""
+    """Resolve the padding. At a stride of 1 none depends on the size, and so it can be an operator's attribute."""
     strides = per_axis(op, "stride", stride, len(sizes))
     sizes = tuple(1 if step == 1 else size for size, step in zip(sizes, strides, strict=True))
     return make_window(op, sizes, kernel, strides, padding, dilation, transposed)
@@ -75,16 +75,20 @@ def _per_channel(vector: Tensor, like: Tensor, axis: int = 1) -> Tensor:
     return vector.reshape(-1, *[1] * (like.ndim - 1 - axis))
 
 
-def _epilogue(product: Tensor, bias: Maybe, channel_axis: int, epilogue: Any) -> Any:
-    """`product` includes the bias, which alpha must not scale."""
-    residual, alpha, beta, activation, slope, _, return_stats = epilogue
+def _activate(z: Tensor, activation: Activation) -> Tensor:
+    return activate(z, activation.name, activation.slope)
+
+
+def _epilogue(product: Tensor, bias: Maybe, channel_axis: int, epilogue: Epilogue) -> Any:
+    """Apply an epilogue to a product that includes the bias, which alpha must not scale."""
+    residual, alpha, beta = epilogue.residual, epilogue.alpha, epilogue.beta
     z, channel_axis = product, channel_axis % max(product.ndim, 1)
     if alpha != 1:
         z = z * alpha if bias is None else z * alpha + _per_channel(bias, z, channel_axis) * (1 - alpha)
     if residual is not None:
         z = z + (residual if beta == 1 else residual * beta)
-    y = activate(z, activation, slope)
-    if not return_stats:
+    y = _activate(z, epilogue.activation)
+    if not epilogue.return_stats:
         return y
     axes = [axis for axis in range(y.ndim) if axis != channel_axis]
     return y, torch.stack([y.mean(axes), y.var(axes, unbiased=False)])
@@ -109,22 +113,22 @@ def convolve(op: str, _: int | None, input: Tensor, layer: Any, epilogue: Any = 
     return y if epilogue is None else _epilogue(y, bias, -1 - rank, epilogue)
 
 
-def multiply(op: str, a: Tensor, b: Tensor, bias: Maybe, epilogue: Any) -> Any:
-    return _epilogue(F.linear(a, b.t(), bias) if op == "linear" else a @ b, bias, -1, epilogue)
+def multiply(op: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> Any:
+    return _epilogue(F.linear(a, b.t(), epilogue.bias) if op == "linear" else a @ b, epilogue.bias, -1, epilogue)
 
 
 def batch_norm(op: str, input: Tensor, norm: Any, fused: Any, fix_gamma: bool = False) -> Tensor:
-    (mean, var, weight, bias, training, momentum, eps), (residual, activation, slope, _) = norm[:7], fused
-    weight = None if fix_gamma else weight
+    mean, var, bias, training, eps = norm.running_mean, norm.running_var, norm.bias, norm.training, norm.eps
+    weight = None if fix_gamma else norm.weight
     if op == "batch_norm":
-        z = F.batch_norm(input, mean, var, weight, bias, training, momentum or 0.0, eps)
+        z = F.batch_norm(input, mean, var, weight, bias, training, norm.momentum or 0.0, eps)
     else:
         axes = [0, *range(2, input.ndim)]
         centered = input - _per_channel(input.mean(axes) if training else mean, input)
         var = (centered * _power_of_2(centered)).mean(axes) if training else var
         scale = _power_of_2((var + eps).rsqrt()) * (1 if weight is None else _power_of_2(weight))
         z = centered * _per_channel(scale, input) + (0 if bias is None else _per_channel(bias, input))
-    return activate(z if residual is None else z + residual, activation, slope)
+    return _activate(z if fused.residual is None else z + fused.residual, fused.activation)
 
 
 def _power_of_2(value: Tensor) -> Tensor:
@@ -137,8 +141,11 @@ def group_norm(
     return activate(F.group_norm(*args, **kwargs), activation, negative_slope)
 
 
-def instance_norm(input: Tensor, norm: Any, activation: str | None, slope: float, *_: Any) -> Tensor:
-    return activate(F.instance_norm(input, *norm[:7]), activation, slope)
+def instance_norm(input: Tensor, norm: Any, activation: Activation, *_: Any) -> Tensor:
+    mean, var, weight, bias = norm.vectors
+    return _activate(
+        F.instance_norm(input, mean, var, weight, bias, norm.training, norm.momentum, norm.eps), activation
+    )
 
 
 def local_response_norm(
@@ -151,9 +158,10 @@ def local_response_norm(
 
 
 def _window_sums(x: Tensor, window: Window, outputs: Ints) -> Tensor:
-    """Over the last axes. One stride more of padding holds the window that `ceil_mode` adds."""
+    """Sum each window over the last axes. One stride more of padding holds the window that `ceil_mode` adds."""
     x = _pad(x, window.before, tuple(after + step for after, step in zip(window.after, window.stride, strict=True)))
-    for axis, (count, kernel, stride, dilation) in enumerate(zip(outputs, *window[:3], strict=True), -len(outputs)):
+    steps = window.kernel, window.stride, window.dilation
+    for axis, (count, kernel, stride, dilation) in enumerate(zip(outputs, *steps, strict=True), -len(outputs)):
         rest = (slice(None),) * (-1 - axis)
         taps = [slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride) for tap in range(kernel)]
         x = functools.reduce(torch.add, [x[cast(Any, (..., tap, *rest))] for tap in taps])

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import torch
 
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.destinations import in_place, into
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.operator import Operator, register, shares_memory
+from tritonops.autograd.common.operator import Operator, shares_memory
+from tritonops.autograd.common.records import Gradients, Names
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
 from tritonops.codegen.builder import FusionError, Value
 from tritonops.codegen.derivatives import derivative, partial_derivative
 from tritonops.codegen.expression import parse
 from tritonops.codegen.formula import Formula
+from tritonops.kernels.arguments import Maybe
 from tritonops.reference.expressions import evaluate
 from tritonops.runtime import Target
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_Numbers = Annotated[Any, "Scalar[]? {}"]
 _NUMBER_TYPES = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OF_NUMBERS_TOO = ("add", "sub", "mul", "div", "trunc_divide", "floor_divide")  # as in PyTorch
 
@@ -34,56 +38,41 @@ def constant_under_compile(function: F) -> F:
 
 
 class Generated(Operator):
-    """A subclass says how its arguments hold an expression's operands."""
+    """An op that runs an expression. A subclass says how its fields hold the operands, of which tensors come first."""
 
-    first_operand: ClassVar[int] = 0  # the place of operand 0 among the arguments
     several_results: ClassVar[bool] = False
 
-    @classmethod
-    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        """The expression or formula, and its operands."""
+    def program(self) -> tuple[Any, Sequence[Any]]:
+        """Return the expression or formula, and its operands."""
         raise NotImplementedError
 
-    @classmethod
-    def outputs(cls, *args: Any) -> Any:
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for dtype, shape, strides, device in bind(*cls.unpack(args)).results
-        ]
-        return tuple(results) if cls.several_results else results[0]
+    def outputs(self) -> torch.Tensor:
+        ((dtype, shape, strides, device),) = bind(*self.program()).results
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    @classmethod
-    def kernels(cls, target: Target, results: Any, *args: Any) -> None:
-        program, operands = cls.unpack(args)
-        plans.run(bind(program, operands), target, operands, results if cls.several_results else (results,))
+    def kernels(self, target: Target, results: Any) -> None:
+        program, operands = self.program()
+        plans.run(bind(program, operands), target, operands, results if self.several_results else (results,))
 
-    @classmethod
-    def kernels_into(cls, target: Target, out: torch.Tensor, *args: Any) -> None:
-        program, operands = cls.unpack(args)
+    def kernels_into(self, target: Target, out: torch.Tensor) -> None:
+        program, operands = self.program()
         plans.run(with_result_strides(bind(program, operands), out.stride()), target, operands, (out,))
 
-    @classmethod
-    def reference(cls, *args: Any) -> Any:
-        program, operands = cls.unpack(args)
+    def reference(self) -> Any:
+        program, operands = self.program()
         results = evaluate(bind(program, operands), operands)
-        if not cls.several_results:
+        if not self.several_results:
             return results[0]
         shared = [any(shares_memory(a, b) for b in results[:place]) for place, a in enumerate(results)]
         return tuple(result.clone() if repeat else result for result, repeat in zip(results, shared, strict=True))
 
-    @classmethod
-    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        program, operands = cls.unpack(inputs)
-        ctx.places = cls.first_operand, len(inputs)
-        _save(ctx, bind(program, operands), operands, output if cls.several_results else (output,))
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        program, operands = self.program()
+        _save(ctx, bind(program, operands), operands, output if self.several_results else (output,))
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        first, count = ctx.places
-        gradients: list[torch.Tensor | None] = [None] * count
-        for operand, gradient in _gradients(ctx, grads).items():
-            gradients[first + operand] = gradient
-        return tuple(gradients)
+    @classmethod
+    def backward(cls, ctx: Any, needs: Names, *grads: Any) -> Gradients:
+        return _gradients(ctx, cls.layout.tensor_names, grads)
 
 
 def _save(ctx: Any, binding: Binding, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
@@ -105,7 +94,7 @@ def _save(ctx: Any, binding: Binding, operands: Sequence[Any], results: Sequence
         ctx.forms = {slot: (values[slot].shape, values[slot].dtype) for slot in plan.tensors if slot < len(values)}
 
 
-def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+def _gradients(ctx: Any, names: Names, grads: Sequence[Maybe]) -> Gradients:
     plan, first = ctx.derivative or derivative(*ctx.problem), ctx.problem[1].operands + len(grads)
     slots = {first + place: grad for place, grad in enumerate(grads) if grad is not None}
     if len(slots) < len(grads):
@@ -118,24 +107,30 @@ def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> dict[int, torc
             shape, dtype = ctx.forms[slot]
             slots[slot] = torch.empty((), dtype=dtype, device=device).expand(shape)
         passed = tuple([ctx.numbers[slot] for slot in plan.numbers]) or None
-        results = fused(plan.expression.text, passed, *[slots[slot] for slot in plan.tensors])
+        results = FusedOp(plan.expression.text, passed, tuple([slots[slot] for slot in plan.tensors])).run()
         slots.update(enumerate(results, first + len(grads)))
-    return {operand: slots[slot] for operand, slot in plan.gradients.items()}
+    return {names[operand] if names else operand: slots[slot] for operand, slot in plan.gradients.items()}
 
 
-class Fused(Generated):
+class FusedOp(Generated, name="fused"):
     """Any expression of the generator, given as text. Its operands are the tensors, then the numbers."""
 
-    schema = "fused(str expression, Scalar[]? numbers, Tensor[] tensors) -> Tensor[]"
-    first_operand = 2
+    expression: str
+    numbers: _Numbers
+    tensors: tuple[torch.Tensor, ...]
     several_results = True
 
-    @classmethod
-    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        return parse(args[0]), args[2:] + tuple(args[1] or ())
+    def program(self) -> tuple[Any, Sequence[Any]]:
+        return parse(self.expression), self.tensors + tuple(self.numbers or ())
+
+    def outputs(self) -> tuple[torch.Tensor, ...]:  # type: ignore[override]
+        forms = bind(*self.program()).results
+        return tuple(
+            [torch.empty_strided(shape, strides, dtype=dtype, device=on) for dtype, shape, strides, on in forms]
+        )
 
 
-fused = register(Fused)
+Fused = FusedOp.function
 
 
 def as_number(op: str, value: Any, operands: Sequence[Any]) -> Any:
@@ -174,43 +169,48 @@ class Named(Generated):
     """
 
     formula: ClassVar[Formula]
-    arity: ClassVar[int]
 
-    @classmethod
-    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        tensors = args[: cls.arity]
-        if len(args) == cls.arity or not args[-1]:
-            return cls.formula, tensors
-        rest = iter(args[-1])
-        return cls.formula, (*[next(rest) if tensor is None else tensor for tensor in tensors], *rest)
+    def program(self: Any) -> tuple[Any, Sequence[Any]]:
+        tensors = self.layout.tensors(self)
+        if not self.numbers:
+            return self.formula, tensors
+        rest = iter(self.numbers)
+        return self.formula, (*[next(rest) if tensor is None else tensor for tensor in tensors], *rest)
+
+
+@functools.cache
+def _with_fields(base: type[Named], names: tuple[str, ...]) -> type:
+    fields = {**dict.fromkeys(names, Maybe), "numbers": Annotated[Any, "Scalar[]? {}=None"]}
+    return type(base.__name__, (base,), {"__annotations__": fields})
 
 
 class Variadic(Generated):
     """A formula of any number of operands, whose order does not matter."""
 
     formula: ClassVar[Formula]
-    first_operand = 1
+    numbers: _Numbers
+    inputs: tuple[torch.Tensor, ...]
 
-    @classmethod
-    def unpack(cls, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        return cls.formula, args[1:] + tuple(args[0] or ())
+    def program(self) -> tuple[Any, Sequence[Any]]:
+        return self.formula, self.inputs + tuple(self.numbers or ())
 
 
 def define(
-    name: str, operands: str, function: Callable[..., Value], base: type[Named] = Named, saves_input: bool = True
-) -> tuple[type[Operator], Callable[..., torch.Tensor]]:
+    name: str, operands: str, function: Callable[..., Value], base: Any = Named, saves_input: bool = True
+) -> tuple[Any, Callable[..., torch.Tensor]]:
     """Make `torch.ops.tritonops.<name>` of a function of values. `operands` is a list of names, or "*inputs".
 
     Returns its autograd.Function, and a function that calls it on any mix of tensors and numbers. With
     `inplace=True`, that copies the input first if the backward `saves_input`.
     """
-    names, is_variadic = operands.split(), operands.startswith("*")
-    fixed = "".join(f"Tensor? {operand}, " for operand in names) + "Scalar[]? numbers=None"
-    schema = f"{name}({f'Scalar[]? numbers, Tensor[] {operands[1:]}' if is_variadic else fixed}) -> Tensor"
-    members = {"schema": schema, "formula": Formula(name, function), "arity": len(names)}
-    members |= {"__doc__": f"`torch.ops.tritonops.{schema}`", "__module__": "tritonops.autograd"}
-    definition = type(name.title().replace("_", ""), (Variadic if is_variadic else base,), members)
-    call, arity = register(definition), len(names)
+    names, is_variadic = tuple(operands.split()), operands == "*inputs"
+    members = {
+        "formula": Formula(name, function),
+        "__doc__": f"`torch.ops.tritonops.{name}`",
+        "__module__": "tritonops.autograd",
+    }
+    parent, arity = Variadic if is_variadic else _with_fields(base, names), len(names)
+    definition: Any = type(name.title().replace("_", "") + "Op", (parent,), members, name=name)
 
     def apply(*values: Any, out: torch.Tensor | None = None, inplace: bool = False) -> Any:
         tensors: list[Any] = []
@@ -234,11 +234,11 @@ def define(
             return exporting.elementwise(name, values[:count], values[count:], out, inplace)
         passed = tuple([as_number(name, value, values) for value in scalars]) if scalars else None
         if is_variadic:
-            args = (passed, *[tensor for tensor in tensors if tensor is not None])
+            op = definition(passed, tuple([tensor for tensor in tensors if tensor is not None]))
         else:
-            args = (*tensors[:arity], passed)
+            op = definition(*tensors[:arity], passed)
         if inplace:
-            return in_place(name, definition, call, args, saves_input)
-        return call(*args) if out is None else into(name, definition, call, args, out)
+            return in_place(name, op, saves_input)
+        return op.run() if out is None else into(name, op, out)
 
-    return definition, apply
+    return definition.function, apply

@@ -1,18 +1,21 @@
-"""From one definition: a custom op, its fake, a torch.autograd.Function, a vmap rule and a fast eager route."""
+"""Makes of one definition a custom op, its fake, a torch.autograd.Function, a vmap rule and a fast eager route."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import re
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, get_args, get_type_hints
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import register_flop_formula
 
+from tritonops.autograd.common.records import Gradients, Layout, Names, by_position, eager_function, layout_of
 from tritonops.autograd.common.samples import is_batched, map_over_batch, sample_by_sample
-from tritonops.runtime import poisoned, target_for
+from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.modes import modes
 from tritonops.runtime.rehearsal import Bystander, current_rehearsal
 
@@ -26,27 +29,79 @@ REFERENCES: dict[Any, Callable[..., Any]] = {}
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-class Operator(torch.autograd.Function):
-    """The definition of an op. Pass a subclass to `register`.
+_R = TypeVar("_R", covariant=True)
 
-    All its functions take the arguments of `schema` by position, with sequences of ints as tuples. A last argument
-    of type `Tensor[]` arrives spread out, as `*tensors`. Results are one tensor or a tuple, in which a `Tensor?` may
-    be None. They have the same shapes and strides on every path, so backward may run in another mode than forward.
+
+class _Returning(Protocol[_R]):
+    def outputs(self) -> _R: ...
+
+
+@dataclass_transform()
+class Operator:
+    """One call of an op. A subclass's fields are the op's arguments, and its methods define the op.
+
+    `class MirrorOp(Operator, name="mirror")` defines `torch.ops.tritonops.mirror`, and `MirrorOp(x).run()` calls it.
+    The schema lists the leaves of the fields, and the results that `outputs` is annotated with. Results have the same
+    shapes and strides on every path, so backward may run in another mode than forward.
     """
 
+    layout: ClassVar[Layout]
     schema: ClassVar[str]
-    outputs: ClassVar[Callable[..., Any]]  # (*arguments) -> empty results; also serves as the fake
-    kernels: ClassVar[Callable[..., None]]  # (target, results, *arguments): fills the results
-    reference: ClassVar[Callable[..., Any]]  # (*arguments) -> results, in any layout and dtype
-    flops: ClassVar[Callable[..., int]]  # optional, for FlopCounterMode: (*arguments as shapes, out_shape)
+    function: ClassVar[Any]  # the op as a torch.autograd.Function, which takes the schema's arguments
+    dispatch: ClassVar[Any]  # calls the custom op with those
+    record: ClassVar[Any]  # (op, *tensors): computes the op, and adds a node to autograd's graph
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        pass
+    def __init_subclass__(cls: Any, name: str = "", renamed: dict[str, str] | None = None) -> None:
+        """`renamed` gives the schema other names for some leaves."""
+        if any("ClassVar" not in str(hint) for hint in cls.__annotations__.values()):
+            cls.layout = layout_of(dataclasses.dataclass(cls, repr=False, eq=False))
+        if name:
+            _register(cls, name, renamed or {})
+
+    def outputs(self) -> Any:
+        """Allocate the results. This also serves as the fake."""
+        raise NotImplementedError
+
+    def kernels(self, target: Target, results: Any) -> None:
+        """Fill the results."""
+        raise NotImplementedError
+
+    def reference(self) -> Any:
+        """Compute the results in plain PyTorch, in any layout and dtype."""
+        raise NotImplementedError
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        """Keep in `ctx` what backward needs."""
 
     @classmethod
-    def backward(cls, ctx: Any, *grads: Any) -> Any:
+    def backward(cls, ctx: Any, needs: Names, /, *grads: Any, **_: Any) -> Gradients:
+        """Return the gradients of the leaves that `needs` names. One that is left out is zero."""
         raise NotImplementedError(f"tritonops has no derivative of this order: {cls.schema.partition('(')[0]} has none")
+
+    @classmethod
+    def from_flat(cls, *args: Any) -> Self:
+        return cls.layout.build(cls, *args)
+
+    def flat(self) -> tuple[Any, ...]:
+        """Return the schema's arguments, with a last `Tensor[]` spread out."""
+        return self.layout.flat(self)
+
+    def run(self: _Returning[_R]) -> _R:
+        """Call the op by the quickest right route."""
+        op: Any = self
+        tensors = op.layout.tensors(op)
+        if is_plain_call(tensors):
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+                return op.record(op, *tensors)
+            return compute(op)
+        args = op.flat()
+        if torch.compiler.is_compiling():
+            return op.dispatch(*args)
+        if is_transformed():
+            return op.function.apply(*args)
+        if is_batched(args):
+            return sample_by_sample(lambda *sample: op.from_flat(*sample).run(), args)
+        return op.dispatch(*args)
 
 
 def is_plain_call(args: tuple[Any, ...]) -> bool:
@@ -87,18 +142,26 @@ def holds_plain_data(kind: type) -> bool:
 
 
 def as_plain(value: Any) -> Any:
-    """A subclass may override any method that an op calls, so the op gets a plain view of it."""
+    """Return a plain view of a subclass of Tensor, which may override any method that an op calls."""
     return value.as_subclass(torch.Tensor) if holds_plain_data(type(value)) else value
 
 
-def register(definition: type[Operator]) -> Callable[..., Any]:
-    """Define `torch.ops.tritonops.<name>`, and return the function that takes each call by the quickest right route."""
-    name = _LIBRARY.define(definition.schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _returns(definition: type[Operator]) -> str:
+    """Write the results of a schema, from the annotation of `outputs`."""
+    hint = get_type_hints(definition.outputs)["return"]
+    names = {torch.Tensor: "Tensor", torch.Tensor | None: "Tensor?", tuple[torch.Tensor, ...]: "Tensor[]"}
+    return names.get(hint) or f"({', '.join(names[each] for each in get_args(hint))})"
+
+
+def _register(definition: type[Operator], name: str, renamed: dict[str, str]) -> None:
+    """Define the custom op and the Functions of a subclass of `Operator`."""
+    layout = definition.layout
+    parameters = re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), layout.parameters)
+    definition.schema = f"{name}({parameters}) -> {_returns(definition)}"
+    _LIBRARY.define(definition.schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.tritonops, name).default
-    schema = op._schema
-    fixed = len(schema.arguments) - 1
-    takes_list = str(schema.arguments[-1].type) == "List[Tensor]"
-    gives_list = [str(result.type) for result in schema.returns] == ["List[Tensor]"]
+    fixed, takes_list, gives_list = len(layout.names), "Tensor[]" in parameters, definition.schema.endswith("Tensor[]")
+    backward = by_position(definition.backward, layout.names)
 
     def call_op(*args: Any) -> Any:
         results = op(*args[:fixed], list(args[fixed:])) if takes_list else op(*args)
@@ -108,72 +171,68 @@ def register(definition: type[Operator]) -> Callable[..., Any]:
         flat = (*args[:fixed], *args[fixed]) if takes_list else args
         return tuple(tuple(arg) if isinstance(arg, list) else arg for arg in flat)
 
+    def called(args: tuple[Any, ...]) -> Any:
+        return definition.from_flat(*spread(args))
+
     def as_returned(values: Any) -> Any:
         return list(values) if gives_list else values
 
     def setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        definition.setup_context(ctx, spread(inputs), tuple(output) if gives_list else output)
+        called(inputs).setup_context(ctx, tuple(output) if gives_list else output)
 
     def op_backward(ctx: Any, *grads: Any) -> Any:
         if takes_list:  # PyTorch nests these flags as the schema does, and puts its own back afterwards
             ctx.needs_input_grad = spread(ctx.needs_input_grad)
-        results = definition.backward(ctx, *(grads[0] if gives_list else grads))
+        results = backward(ctx, *(grads[0] if gives_list else grads))
         return (*results[:fixed], list(results[fixed:])) if takes_list else results
 
     def op_vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
         results, out_dims = map_over_batch(call_op, info, spread(in_dims), *spread(args))
         return as_returned(results), as_returned(out_dims)
 
-    def eager_forward(ctx: Any, *args: Any) -> Any:
-        results = run(definition, *args)
-        definition.setup_context(ctx, args, results)
-        return results
+    def op_forward(*args: Any) -> Any:
+        return as_returned(compute(definition.from_flat(*map(as_plain, spread(args)))))
 
-    # A Function without setup_context costs a fifth of one with it.
-    members = {"forward": staticmethod(eager_forward), "backward": staticmethod(definition.backward)}
-    eager: Any = type(definition.__name__, (torch.autograd.Function,), members)
-
-    apply = super(torch.autograd.Function, eager).apply  # `Function.apply` only prepares for transforms
-
-    def call(*args: Any) -> Any:
-        if is_plain_call(args):
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-                return apply(*args)
-            return run(definition, *args)
-        if torch.compiler.is_compiling():
-            return call_op(*args)
-        if is_transformed():
-            return definition.apply(*args)
-        return sample_by_sample(call, args) if is_batched(args) else call_op(*args)
-
-    def compute(*args: Any) -> Any:
-        return as_returned(run(definition, *map(as_plain, spread(args))))
-
-    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, lambda *args: as_returned(definition.outputs(*spread(args))), lib=_LIBRARY)
-    if not schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
+    _LIBRARY.impl(name, op_forward, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, lambda *args: as_returned(called(args).outputs()), lib=_LIBRARY)
+    if not op._schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
     if hasattr(definition, "flops"):
-        register_flop_formula(op.overloadpacket)(definition.flops)
-    REFERENCES[op] = lambda *args: as_returned(definition.reference(*spread(args)))
-    definition.forward = staticmethod(call_op)  # type: ignore[method-assign]
-    definition.vmap = staticmethod(functools.partial(map_over_batch, call))  # type: ignore[method-assign]
-    return call
+        register_flop_formula(op.overloadpacket, get_raw=True)(lambda *args, out_val: called(args).flops())
+    REFERENCES[op] = lambda *args: as_returned(called(args).reference())
+
+    methods: dict[str, Any] = {
+        "forward": call_op,
+        "setup_context": lambda ctx, inputs, output: definition.from_flat(*inputs).setup_context(ctx, output),
+        "backward": backward,
+        "vmap": functools.partial(map_over_batch, lambda *args: definition.from_flat(*args).run()),
+    }
+    members = {key: getattr(definition, key) for key in ("schema", "__doc__", "__module__")}
+    members |= {key: staticmethod(method) for key, method in methods.items()}
+    title = definition.__name__.removesuffix("Op")
+    definition.function, definition.dispatch = type(title, (torch.autograd.Function,), members), staticmethod(call_op)
+    definition.record = eager_function(title, layout.tensor_names, _recorded, definition.backward)
 
 
-def run(definition: type[Operator], *args: Any) -> Any:
-    """The op's results, from its kernels or its reference, with no record for autograd."""
-    results = definition.outputs(*args)
+def _recorded(ctx: Any, op: Operator, *_: Any) -> Any:
+    results = compute(op)
+    op.setup_context(ctx, results)
+    return results
+
+
+def compute(op: Operator) -> Any:
+    """Return the op's results, from its kernels or its reference, with no record for autograd."""
+    results = op.outputs()
     several = type(results) is tuple
     # Results come first: an argument may be a CPU scalar beside GPU tensors.
     anchor = results[0] if several and results else results
     if not isinstance(anchor, torch.Tensor):
-        anchor = next(each for each in (*(results if several else ()), *args) if isinstance(each, torch.Tensor))
+        anchor = next(each for each in (*(results if several else ()), *op.flat()) if isinstance(each, torch.Tensor))
     target = target_for(anchor)
     if target is None:
         with torch._C._DisableAutocast():
-            values = definition.reference(*args)
+            values, args = op.reference(), op.layout.tensors(op)
         if several:
             return tuple(_conformed(result, value, args) for result, value in zip(results, values, strict=True))
         return _conformed(results, values, args)
@@ -181,17 +240,17 @@ def run(definition: type[Operator], *args: Any) -> Any:
         for result in results if several else (results,):
             if result is not None:
                 poisoned(result)
-    definition.kernels(target, results, *args)
+    op.kernels(target, results)
     if modes and modes[-1].fill_in:
         if rehearsal := current_rehearsal():
-            rehearsal.note(modes[-1].fill_in, definition, results, args)
+            rehearsal.note(modes[-1].fill_in, type(op), results, op.flat())
         else:
-            modes[-1].fill_in(definition, results, args)
+            modes[-1].fill_in(type(op), results, op.flat())
     return results
 
 
 def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any, ...]) -> torch.Tensor | None:
-    """The reference's `value` with the strides and dtype of `result`, and sharing no memory with an argument."""
+    """Return the reference's `value` with the strides and dtype of `result`, and sharing no memory with an argument."""
     if result is None:
         return None
     shape, strides = result.shape, result.stride()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.common.generated import constant_under_compile, fused
+from tritonops.autograd.common.generated import FusedOp, constant_under_compile
 from tritonops.codegen.builder import Builder
 from tritonops.codegen.derivatives import sum_to
 from tritonops.errors import ArgumentError
@@ -26,7 +26,7 @@ def sum_to_shape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     spread, target = (tuple([not surely(size == 1) for size in sizes]) for sizes in (tensor.shape, shape))
     if spread == (False,) * extra + target:
         return tensor.view(shape) if extra else tensor
-    return fused(_sum_text(tensor.dtype, spread, target), None, tensor)[0]
+    return FusedOp(_sum_text(tensor.dtype, spread, target), None, (tensor,)).run()[0]
 
 
 class _Broadcast(torch.autograd.Function):
@@ -38,11 +38,12 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.shape = inputs[0].shape
+        tensor, _ = inputs
+        ctx.shape = tensor.shape
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return sum_to_shape(grads[0], ctx.shape), None
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return sum_to_shape(grad, ctx.shape), None
 
 
 def broadcast_to(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

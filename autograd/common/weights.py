@@ -7,37 +7,37 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, dtype_under_autocast, empty
-from tritonops.autograd.common.operator import Operator, is_plain_call, register
+from tritonops.autograd.common.operator import Operator, is_plain_call
+from tritonops.autograd.common.records import Gradients, Names
 from tritonops.kernels.gemm import cast as kernels
-from tritonops.runtime import target_for
+from tritonops.runtime import Target, target_for
 
 Tensor = torch.Tensor
 
 
-class Cast(Operator):
+class _CastOp(Operator, name="cast"):
     """A dense tensor in `dtype`. With `channels_last` it must be contiguous, and the result has that layout."""
 
-    schema = "cast(Tensor input, ScalarType dtype, bool channels_last) -> Tensor"
-    kernels = staticmethod(kernels.cast)
+    input: Tensor
+    dtype: torch.dtype
+    channels_last: bool
+
+    def outputs(self) -> Tensor:
+        x = self.input
+        return empty(x, x.shape, True, self.dtype) if self.channels_last else torch.empty_like(x, dtype=self.dtype)
+
+    def kernels(self, target: Target, y: Tensor) -> None:
+        kernels.cast(target, y, self.input, self.dtype, self.channels_last)
+
+    def reference(self) -> Tensor:
+        return self.input.to(self.dtype)
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.dtype = self.input.dtype
 
     @staticmethod
-    def outputs(input: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
-        return empty(input, input.shape, True, dtype) if channels_last else torch.empty_like(input, dtype=dtype)
-
-    @staticmethod
-    def reference(input: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
-        return input.to(dtype)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.dtype = inputs[0].dtype
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return _converted(grads[0], ctx.dtype, False), None, None
-
-
-_cast = register(Cast)
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        return {"input": _converted(grad, ctx.dtype, False)}
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
@@ -47,11 +47,11 @@ def _converted(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tenso
     if dtype == tensor.dtype and not channels_last:
         return tensor
     is_dense = tensor.is_contiguous() or (tensor.ndim > 1 and tensor.movedim(1, -1).is_contiguous())
-    return _cast(tensor, dtype, channels_last) if is_dense else tensor.to(dtype)
+    return _CastOp(tensor, dtype, channels_last).run() if is_dense else tensor.to(dtype)
 
 
 def prepared(weight: Any, is_dense_filter: bool = False) -> Any:
-    """What autocast would make of `weight`. A tape merges these launches, or with `freeze` runs them only once."""
+    """Cast `weight` as autocast would. A tape merges these launches, or with `freeze` runs them only once."""
     if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
         return weight
     dtype = dtype_under_autocast(weight)

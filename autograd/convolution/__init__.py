@@ -17,24 +17,23 @@ from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.operator import PLAIN_TYPES, is_recorded
 from tritonops.autograd.convolution.arguments import ConvLayer, checked
-from tritonops.autograd.convolution.ops import convolution
-from tritonops.autograd.epilogue import EpilogueArguments
 from tritonops.autograd.replay.stage import Stage, stage_for_repeated
 from tritonops.geometry import Padding, PerAxis
+from tritonops.kernels.arguments import Activation, Epilogue
 from tritonops.runtime import modes
 
-_NONE = EpilogueArguments()
+_NONE = Epilogue()
 
 
 @exported_as(exporting.convolve)
-def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments = _NONE) -> Any:
+def _convolve(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: Epilogue = _NONE) -> Any:
     if epilogue is _NONE and (stage := _stage_of(op, rank, input, layer)):
         return stage((layer.weight,), layer.bias, input)
     return _convolve_op_by_op(op, rank, input, layer, epilogue)
 
 
 def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Stage | None:
-    """A shortcut that saves host time: it records the launches of a call that keeps coming, and replays them.
+    """Return a stage that replays the launches of a call that keeps coming, which saves host time.
 
     A stage keeps its input until backward, so it is used only where a convolution does too: if the weight trains and
     nothing is cast.
@@ -43,7 +42,7 @@ def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Sta
         return None
     if not (layer.weight.requires_grad and torch.is_grad_enabled()) or torch._C._is_any_autocast_enabled():
         return None
-    options = layer[2:]
+    options = layer.options
 
     def function(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         return _convolve_op_by_op(op, rank, input, ConvLayer(weight, bias, *options), _NONE)
@@ -53,12 +52,12 @@ def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Sta
     return stage_for_repeated(key, function) if is_on_kernels else None
 
 
-def _convolve_op_by_op(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: EpilogueArguments) -> Any:
+def _convolve_op_by_op(op: str, rank: int | None, input: Tensor, layer: ConvLayer, epilogue: Epilogue) -> Any:
     call = checked(op, rank, input, layer)
     if epilogue.residual is not None:
         check_tensors(op, input=input, residual=epilogue.residual)
         epilogue = epilogue._replace(residual=autocast(epilogue.residual)[0])
-    y, _, stats = convolution(*call.arguments(op, epilogue))
+    y, _, stats = call.op(op, epilogue).run()
     return (call.as_asked(y), stats) if epilogue.return_stats else call.as_asked(y)
 
 
@@ -113,7 +112,7 @@ def conv(
         >>> tritonops.conv(torch.ones(1, 1, 4), torch.ones(1, 1, 3), padding=[(2, 0)], alpha=3, activation="relu6")
         tensor([[[3., 6., 6., 6.]]])
     """
-    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    epilogue = Epilogue(None, residual, alpha, beta, Activation(activation, negative_slope), False, return_stats)
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, padding_mode)
     return _convolve("conv", None, input, layer, epilogue)
 
@@ -154,7 +153,7 @@ def conv_transpose(
         >>> tritonops.conv_transpose(torch.ones(1, 1, 2), torch.ones(1, 1, 3), stride=2, padding="same_upper")
         tensor([[[1., 1., 2., 1.]]])
     """
-    epilogue = EpilogueArguments(residual, alpha, beta, activation, negative_slope, False, return_stats)
+    epilogue = Epilogue(None, residual, alpha, beta, Activation(activation, negative_slope), False, return_stats)
     layer = ConvLayer(weight, bias, stride, padding, dilation, groups, "zeros", True, output_padding)
     return _convolve("conv_transpose", None, input, layer, epilogue)
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
 from tritonops.autograd.common.operator import PLAIN_TYPES
-from tritonops.autograd.convolution.ops import Geometry, pad
-from tritonops.autograd.epilogue import EpilogueArguments, checked_epilogue
+from tritonops.autograd.convolution.ops import BorderOp, ConvolutionOp
+from tritonops.autograd.epilogue import checked_epilogue
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
+from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -30,6 +31,11 @@ class ConvLayer(NamedTuple):
     transposed: bool = False
     output_padding: PerAxis = 0
 
+    @property
+    def options(self) -> tuple[Any, ...]:
+        _, _, *options = self
+        return tuple(options)
+
 
 class ConvCall(NamedTuple):
     """A convolution whose arguments are checked, cast, batched and, in any mode but zeros, padded."""
@@ -40,10 +46,10 @@ class ConvCall(NamedTuple):
     shape: tuple[int, ...]  # of the result as its caller sees it
     geometry: Geometry
 
-    def arguments(self, op: str, epilogue: EpilogueArguments) -> tuple[Any, ...]:
-        """Those of the `Convolution` op."""
-        epilogue = checked_epilogue(op, self.shape, self.input.dtype, epilogue)
-        return self.input, self.weight, self.bias, *epilogue, *self.geometry
+    def op(self, name: str, epilogue: Epilogue) -> ConvolutionOp:
+        """Check a caller's epilogue, and return the op that has it and this layer's bias."""
+        epilogue = checked_epilogue(name, self.shape, self.input.dtype, epilogue, self.bias)
+        return ConvolutionOp(self.input, self.weight, epilogue, self.geometry)
 
     @property
     def is_batched(self) -> bool:
@@ -58,8 +64,8 @@ _accepted: dict[Any, tuple[tuple[int, ...], Geometry]] = {}
 
 
 def checked(op: str, rank: int | None, input: Tensor, layer: ConvLayer, channels_last: bool = False) -> ConvCall:
-    """`rank` is None for any. `channels_last` asks for that layout whatever the operands have."""
-    weight, bias, options = layer.weight, layer.bias, layer[2:]
+    """Check a call. `rank` is None for any. `channels_last` asks for that layout whatever the operands have."""
+    weight, bias, options = layer.weight, layer.bias, layer.options
     is_traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
     if is_traced or not {type(input), type(weight), type(weight if bias is None else bias)}.issubset(PLAIN_TYPES):
         return _check(op, rank, input, layer, channels_last)
@@ -115,9 +121,11 @@ def _check(op: str, rank: int | None, input: Tensor, layer: ConvLayer, channels_
         _check_padding(op, x, window, padding_mode)
         if any(window.before) or any(window.after):
             # The padded copy is also the channels-last one that a dense convolution would make.
-            x = pad(x, window.before, window.after, padding_mode, False, channels_last or weight.shape[1] > 1)
+            x = BorderOp(
+                x, window.before, window.after, padding_mode, False, channels_last or weight.shape[1] > 1
+            ).run()
             before = (0,) * len(before)
-    geometry = Geometry(sizes, window.stride, window.dilation, before, groups, transposed, channels_last)
+    geometry = Geometry(sizes, ConvWindow(window.stride, window.dilation, before, groups), transposed, channels_last)
     return ConvCall(x, weight, bias, shape, geometry)
 
 

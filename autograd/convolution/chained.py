@@ -4,95 +4,60 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from tritonops.autograd.batch_normalization.arguments import Norm
-from tritonops.autograd.common.arguments import Maybe
-from tritonops.autograd.convolution.ops import (
-    convolution_backward,
-    convolution_norm,
-    remember_convolution,
-    run_convolution,
-)
-from tritonops.autograd.convolution.producer import Producer, Saved
+from tritonops.autograd.common.records import Gradients, Names, eager_function, save
+from tritonops.autograd.convolution.ops import ConvolutionNormOp, ConvolutionOp, Layer, convolution_backward
+from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
+from tritonops.autograd.epilogue import KeptEpilogue
+from tritonops.kernels.arguments import Maybe
 
 
-class Chained(NamedTuple):
-    result: Any  # a tensor, or a `Producer`
-    stats: Maybe
-    input: Tensor  # the gradient of this copy is added in dgrad's epilogue
+class ChainedConvolution(NamedTuple):
+    """A convolution as a function of its own operands, and of those of the layer that produced its input."""
+
+    conv: ConvolutionOp
+    weight: Tensor  # takes the gradient; the filter of `conv` may be a copy of it in another dtype or layout
+    producer: Producer | None  # whose y is the input of `conv`
+    defers: bool  # the result is a `Producer` in turn, whose consumer runs the backward of the activation and the bias
+    unfolded: ConvolutionNormOp | None  # gives the results, if the weight and bias of `conv` have a norm folded in
+
+    def run(self) -> tuple[Any, Maybe, Tensor]:
+        """Return the result, its statistics, and a view of the input whose gradient dgrad's epilogue adds."""
+        epilogue = self.conv.epilogue
+        input, *of_producer = self.producer.inputs if self.producer else ProducerInputs(self.conv.input)
+        bias = None if self.defers else epilogue.bias
+        y, z, stats, x, _ = _apply(self, input, self.weight, bias, epilogue.residual, *of_producer)
+        if self.defers:
+            activation, bias = epilogue.activation, epilogue.bias
+            kept = Saved(activation, z=z, beta=bias) if epilogue.keep_preactivation else Saved(activation, y=y)
+            y = Producer(y, ProducerInputs(z, beta=bias), kept)
+        return y, stats, x
 
 
-class Unfolded(NamedTuple):
-    """A layer's own weight and bias, and the frozen norm after it."""
-
-    weight: Tensor
-    bias: Maybe
-    norm: Norm
-
-    def convolve(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`Convolution` on `arguments`, which have the norm folded in, but with the norm applied to the accumulator."""
-        x, _, _, residual, _, _, activation, slope, keeps_z, _, *geometry = arguments
-        of_norm = self.norm.weight, self.norm.bias, self.norm.running_mean, self.norm.running_var, float(self.norm.eps)
-        return *convolution_norm(x, *self[:2], residual, *of_norm, activation, slope, keeps_z, *geometry), None
-
-
-class _ChainedConvolution(torch.autograd.Function):
-    """`Convolution`, as a function of its own operands and those of the producer of its input, if it has one."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        arguments, producer, defers, unfolded = inputs[-1]
-        y, z, stats = unfolded.convolve(arguments) if unfolded else run_convolution(arguments)
-        x = arguments[0].view_as(arguments[0])
-        at = remember_convolution(ctx, arguments, (y, z, stats))
-        if defers:
-            ctx.mark_non_differentiable(y)
-            # Where the derivative follows from y, z was never stored. A tensor without values takes its gradient.
-            at, z = None, y.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
-        needs = ctx.needs_input_grad
-        # A producer's y has no history. Saved as a result of this Function, it has one for second derivatives.
-        input = (x if producer else arguments[0]) if needs[1] else None
-        weight = arguments[1]
-        if weight is not inputs[1]:  # a prepared copy, which gets its history in the same way
-            ctx.weight_strides, ctx.weight_dtype = inputs[1].stride(), inputs[1].dtype
-            weight = weight.view_as(weight)
-        of_producer = producer.saved.split(ctx) if producer else ()
-        ctx.save_for_backward(input, weight if needs[0] or producer else None, at, *of_producer)
-        return y, z, stats, x, None if weight is inputs[1] else weight
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        dx, dweight, *others = convolution_backward(ctx, grads[:3], skip=grads[3])
-        if grads[4] is not None:
-            dweight = grads[4] if dweight is None else dweight + grads[4]
-        return dx, dweight, *others, None
+def _forward(ctx: Any, chain: ChainedConvolution, *_: Any) -> Any:
+    conv, producer, trained = chain.conv, chain.producer, chain.weight
+    y, z, stats = output = (chain.unfolded or conv).run()
+    x, epilogue = conv.input.view_as(conv.input), KeptEpilogue.of(ctx, conv.epilogue, output)
+    if chain.defers:
+        ctx.mark_non_differentiable(y)
+        # Where the derivative follows from y, z was never stored. A tensor without values takes its gradient.
+        epilogue, z = epilogue._replace(at=None), y.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
+    # A producer's y and a copied filter have no history. As results they get one, for second derivatives.
+    input = (x if producer else conv.input) if trained.requires_grad else None
+    weight = trained if conv.weight is trained else conv.weight.view_as(conv.weight)
+    ctx.layer = Layer(conv.geometry, x.shape, trained.shape, trained.stride(), trained.dtype, producer is not None)
+    save(ctx, input, weight if producer or conv.input.requires_grad else None, epilogue, producer and producer.saved)
+    return y, z, stats, x, None if weight is trained else weight
 
 
-# `Function.apply` only prepares for transforms, and the caller has ruled those out.
-_apply = super(torch.autograd.Function, _ChainedConvolution).apply
+def _backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, _: Maybe, skip: Maybe, dcopy: Maybe) -> Gradients:
+    grads = convolution_backward(ctx, needs, dy, dz, skip)
+    if dcopy is not None:
+        dweight = grads.get("weight")
+        grads["weight"] = dcopy if dweight is None else dweight + dcopy
+    return grads
 
 
-def chained_convolution(
-    arguments: tuple[Any, ...],
-    weight: Tensor,
-    producer: Producer | None,
-    defers: bool,
-    unfolded: Unfolded | None = None,
-) -> Chained:
-    """`Convolution` on `arguments`, whose input is the y of `producer` if there is one.
-
-    The filter among them is `weight`, which takes the gradient, or a copy of it in another dtype or layout.
-
-    If it `defers`, its result is a `Producer` in turn, and the backward of its activation and bias is the consumer's.
-    With `unfolded`, the weight and bias among the arguments serve only the backward.
-    """
-    x, _, bias, residual, _, _, activation, slope, keeps_z = arguments[:9]
-    x, *of_producer = producer.inputs if producer else (x, *[None] * 5)
-    options = arguments, producer, defers, unfolded
-    y, z, stats, x, _ = _apply(x, weight, None if defers else bias, residual, *of_producer, options)
-    if defers:
-        saved = Saved(0.0, activation, slope, z=z, beta=bias) if keeps_z else Saved(0.0, activation, slope, y=y)
-        y = Producer(y, (z, None, bias, None, None, None), saved)
-    return Chained(y, stats, x)
+_INPUTS = tuple(dict.fromkeys(("input", "weight", "bias", "residual", *ProducerInputs._fields)))
+_apply = eager_function("_ChainedConvolution", _INPUTS, _forward, _backward)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,24 +17,17 @@ from tritonops.autograd.batch_normalization.arguments import (
     check_stats,
     checked_momentum,
 )
-from tritonops.autograd.batch_normalization.ops import update_running_stats
+from tritonops.autograd.batch_normalization.ops import Update, UpdateRunningStatsOp
 from tritonops.autograd.common import exporting
-from tritonops.autograd.common.arguments import (
-    Maybe,
-    check_activation,
-    check_dtype,
-    check_tensors,
-    is_channels_last,
-    widened,
-)
+from tritonops.autograd.common.arguments import check_activation, check_dtype, check_tensors, is_channels_last, widened
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.norm_prelu import norm_prelu, suits_norm
-from tritonops.autograd.normalization import ops
+from tritonops.autograd.norm_prelu import NormPreluOp, PreluOperands, suits_norm
 from tritonops.autograd.normalization.local_response import local_response_norm
-from tritonops.autograd.normalization.ops import GroupNorm, LayerNorm
+from tritonops.autograd.normalization.ops import GroupNorm, GroupNormFromStatsOp, GroupNormOp, LayerNorm, LayerNormOp
 from tritonops.autograd.normalization.softmaxes import log_softmax, softmax
 from tritonops.errors import ArgumentError
 from tritonops.geometry import holds, per_axis
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 # Pickles name the two classes in this module.
@@ -85,7 +77,7 @@ def layer_norm(
             check_dtype(op, name, tensor, tuple(dict.fromkeys((input.dtype, accumulator_dtype(input.dtype)))))
             if tensor.shape != shape:
                 raise ArgumentError(f"{op}: {name} must have normalized_shape {shape}, got {tuple(tensor.shape)}")
-    return ops.layer_norm(input, weight, bias, len(shape), float(eps))[0]
+    return LayerNormOp(input, weight, bias, len(shape), float(eps)).run()[0]
 
 
 @exported_as(exporting.group_norm)
@@ -130,31 +122,23 @@ def group_norm(
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     channels_last = input.ndim > 3 and is_channels_last(input)
-    return _normalize_groups(input, weight, bias, groups, float(eps), activation, negative_slope, channels_last, stats)[
-        0
-    ]
+    fused = Activation(activation, negative_slope)
+    return _normalize_groups(GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last), stats)[0]
 
 
-def _normalize_groups(input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, *options: Any) -> Any:
-    """The result and the statistics."""
-    activation, slope, channels_last, stats = options
+def _normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
+    """Run a group norm whose activation is still the caller's. Returns the result and the statistics."""
+    x, activation = op.input, op.activation
     if stats is not None:
-        check_stats("group_norm", input, stats, input.shape[0] * groups)
-    is_prelu = activation == "leaky_relu" and isinstance(slope, Tensor)
-    if is_prelu and suits_norm(input, slope):
-        y, measured = norm_prelu(input, weight, bias, None, slope, stats, groups, eps, channels_last)
+        check_stats("group_norm", x, stats, x.shape[0] * op.groups)
+    if activation.is_prelu and suits_norm(x, activation.slope):
+        operands = PreluOperands(x, op.weight, op.bias, None, activation.slope)
+        y, measured = NormPreluOp(operands, stats, op.groups, op.eps, op.channels_last).run()
         return y, measured if stats is None else stats
-    arguments = (
-        input,
-        weight,
-        bias,
-        groups,
-        eps,
-        *((None, 0.0) if is_prelu else (activation, float(slope))),
-        channels_last,
-    )
-    y, stats = ops.group_norm(*arguments) if stats is None else (ops.group_norm_from_stats(*arguments, stats), stats)
-    return prelu(y, slope) if is_prelu else y, stats
+    if type(activation.slope) is not float:
+        op.activation = IDENTITY if activation.is_prelu else activation._replace(slope=float(activation.slope))
+    y, stats = op.run() if stats is None else (GroupNormFromStatsOp(op, stats).run(), stats)
+    return prelu(y, activation.slope) if activation.is_prelu else y, stats
 
 
 def instance_norm(
@@ -187,7 +171,7 @@ def instance_norm(
         tensor([[[0., 1.]]])
     """
     norm = Norm(running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    return _instance_norm(input, norm, activation, negative_slope, False, stats)
+    return _instance_norm(input, norm, Activation(activation, negative_slope), False, stats)
 
 
 def instance_norm_in_layout(
@@ -199,30 +183,28 @@ def instance_norm_in_layout(
     slope: float | Tensor,
     stats: Maybe = None,
 ) -> Tensor:
-    """For the fusion pass: `instance_norm` without running statistics, which keeps a channels-last input's layout."""
-    return _instance_norm(
-        input, Norm(None, None, weight, bias, True, 0.0, eps), activation, slope, is_channels_last(input), stats
-    )
+    """Run `instance_norm` for the fusion pass: without running statistics, and keeping a channels-last layout."""
+    norm = Norm(None, None, weight, bias, True, 0.0, eps)
+    return _instance_norm(input, norm, Activation(activation, slope), is_channels_last(input), stats)
 
 
 @exported_as(exporting.instance_norm)
-def _instance_norm(
-    input: Tensor, norm: Norm, activation: str | None, slope: float | Tensor, channels_last: bool, stats: Maybe
-) -> Tensor:
-    op, (running_mean, running_var, weight, bias, use_input_stats, momentum, eps) = "instance_norm", norm[:7]
-    check_activation(op, activation)
-    check_channel_vectors(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    check_running(op, running_mean, running_var, required=not use_input_stats)
-    if not use_input_stats:
-        vectors = running_mean, running_var, weight, bias
-        return batch_norm(input, *vectors, eps=eps, activation=activation, negative_slope=slope).contiguous()
+def _instance_norm(input: Tensor, norm: Norm, activation: Activation, channels_last: bool, stats: Maybe) -> Tensor:
+    op, (mean, var, weight, bias) = "instance_norm", norm.vectors
+    check_activation(op, activation.name)
+    check_channel_vectors(op, input, running_mean=mean, running_var=var, weight=weight, bias=bias)
+    check_running(op, mean, var, required=not norm.training)
+    if not norm.training:
+        y = batch_norm(input, *norm.vectors, eps=norm.eps, activation=activation.name, negative_slope=activation.slope)
+        return y.contiguous()
     count = math.prod(input.shape[2:])
     if count == 1:
         raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
-    update = None if running_mean is None else (running_mean, running_var, checked_momentum(op, momentum), count, True)
-    y, stats = _normalize_groups(
-        input, weight, bias, input.shape[1], float(eps), activation, slope, channels_last, stats
+    update = (
+        None if mean is None or var is None else Update(mean, var, checked_momentum(op, norm.momentum), count, True)
     )
+    groups = GroupNormOp(input, weight, bias, input.shape[1], float(norm.eps), activation, channels_last)
+    y, stats = _normalize_groups(groups, stats)
     if update is not None and count:
-        update_running_stats(*update, stats)
+        UpdateRunningStatsOp(update, stats).run()
     return y

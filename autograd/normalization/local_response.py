@@ -9,60 +9,66 @@ from torch import Tensor
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last, widened
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.second_derivatives import Restated
 from tritonops.errors import ArgumentError
 from tritonops.geometry import per_axis
+from tritonops.kernels.arguments import Maybe
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
-_RESPONSE = "int before, int after, float alpha, float beta, float k"
 
-
-class LocalResponseNorm(Operator):
+class LocalResponseNormOp(Operator, name="local_response_norm"):
     """x / (k + alpha × Σ x²)^beta, summed from `before` channels below each one to `after` above it."""
 
-    schema = f"local_response_norm(Tensor input, {_RESPONSE}) -> Tensor"
-    reference = staticmethod(reference.local_response)
+    input: Tensor
+    before: int
+    after: int
+    alpha: float
+    beta: float
+    k: float
 
-    @staticmethod
-    def outputs(input: Tensor, *_: Any) -> Tensor:
-        return empty(input, input.shape, is_channels_last(input))
+    def outputs(self) -> Tensor:
+        return empty(self.input, self.input.shape, is_channels_last(self.input))
 
-    @staticmethod
-    def kernels(target: Target, y: Tensor, input: Tensor, *response: Any) -> None:
+    def kernels(self, target: Target, y: Tensor) -> None:
+        self.launch(target, y)
+
+    def launch(self, target: Target, result: Tensor, grad: Maybe = None) -> None:
         from tritonops.kernels.norm.local_response import Response, local_response
 
-        local_response(target, Response(*response), y, input)
+        local_response(target, Response(*self.layout.options(self)), result, self.input, grad)
+
+    def reference(self) -> Tensor:
+        return reference.local_response(*self.flat())
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        save(ctx, self)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.response = inputs[1:]
-        ctx.save_for_backward(inputs[0])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(grad, *ctx.saved_tensors, *ctx.response), None, None, None, None, None
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        return {"input": _LocalResponseNormBackwardOp(grad, *saved(ctx)).run()}
 
 
-class _LocalResponseNormBackward(Restated):
-    schema = f"local_response_norm_backward(Tensor grad, Tensor input, {_RESPONSE}) -> Tensor"
-    reference = staticmethod(reference.local_response_backward)
-    restated, varying = staticmethod(lambda *args: (reference.local_response_backward(*args),)), 2
+class _LocalResponseNormBackwardOp(Restated, name="local_response_norm_backward"):
+    grad: Tensor
+    norm: LocalResponseNormOp
 
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, *_: Any) -> Tensor:
-        return LocalResponseNorm.outputs(input)
+    def outputs(self) -> Tensor:
+        return self.norm.outputs()
 
-    @staticmethod
-    def kernels(target: Target, dx: Tensor, grad: Tensor, input: Tensor, *response: Any) -> None:
-        from tritonops.kernels.norm.local_response import Response, local_response
+    def kernels(self, target: Target, dx: Tensor) -> None:
+        self.norm.launch(target, dx, self.grad)
 
-        local_response(target, Response(*response), dx, input, grad)
+    def reference(self) -> Tensor:
+        return reference.local_response_backward(*self.flat())
+
+    def restated(self) -> tuple[Tensor]:
+        return (self.reference(),)
 
 
-_forward = register(LocalResponseNorm)
-_backward = register(_LocalResponseNormBackward)
+LocalResponseNorm = LocalResponseNormOp.function
 
 
 @exported_as(exporting.local_response_norm)
@@ -96,4 +102,4 @@ def local_response_norm(
     before = size // 2 if window == "torch" else (size - 1) // 2
     for step in (f"avg_pool{min(input.ndim - 1, 3)}d", "pow.Tensor_Scalar"):  # PyTorch's is made of these
         (input,) = widened(step, input)
-    return _forward(input, before, size - 1 - before, float(alpha) / size, float(beta), float(k))
+    return LocalResponseNormOp(input, before, size - 1 - before, float(alpha) / size, float(beta), float(k)).run()

@@ -3,160 +3,177 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
-from tritonops.autograd.common.arguments import Maybe, empty, empty_stats, is_channels_last
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.batch_normalization.ops import AS_RELEASED
+from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_last
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.kernels.arguments import Activation, Maybe, SymInt
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form
 from tritonops.kernels.norm.batch.forward import normalize
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 
-_AFFINE = "Tensor input, Tensor? weight, Tensor? bias"
-_GROUPS = "SymInt groups, float eps, str? activation, float negative_slope"
-_GRADIENTS = "bool[] wanted) -> (Tensor?, Tensor?, Tensor?)"
+_DIFFERENTIABLE = "input", "weight", "bias"
 
 
-def _empty_gradients(input: Tensor, weight: Any, bias: Any, wanted: Sequence[bool], channels_last: bool) -> Any:
+def _empty_gradients(norm: Any, wanted: Names, channels_last: bool) -> tuple[Maybe, Maybe, Maybe]:
     return (
-        empty(input, input.shape, channels_last) if wanted[0] else None,
-        weight.new_empty(weight.shape) if wanted[1] else None,
-        bias.new_empty(bias.shape) if wanted[2] else None,
+        empty(norm.input, norm.input.shape, channels_last) if "input" in wanted else None,
+        norm.weight.new_empty(norm.weight.shape) if "weight" in wanted else None,
+        norm.bias.new_empty(norm.bias.shape) if "bias" in wanted else None,
     )
 
 
-def _save_inputs_and_stats(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.options = inputs[3:7]
-    ctx.save_for_backward(*inputs[:3], output[1])
+def _gradients(backward: Any, ctx: Any, needs: Names, grad: Maybe) -> Gradients:
+    return {} if grad is None else dict(zip(_DIFFERENTIABLE, backward(grad, *saved(ctx), needs).run(), strict=True))
 
 
-def _gradients(backward: Any, ctx: Any, grad: Maybe) -> Any:
-    needs = ctx.needs_input_grad
-    grads = () if grad is None else backward(grad, *ctx.saved_tensors, *ctx.options, needs[:3])
-    return *grads, *(None,) * (len(needs) - len(grads))
+class _Norm(Operator):
+    """A norm that returns its statistics, and keeps them and its arguments for backward."""
+
+    input: Tensor
+    weight: Maybe
+    bias: Maybe
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        _, stats = output
+        ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)
+        save(ctx, self, stats)
 
 
-class LayerNorm(Operator):
+class LayerNormOp(_Norm, name="layer_norm"):
     """The input normalized over its last `axes` axes, and the (2, lines) means and biased variances."""
 
-    schema = f"layer_norm({_AFFINE}, int axes, float eps) -> (Tensor, Tensor)"
-    reference = staticmethod(reference.layer_norm)
-    setup_context = staticmethod(_save_inputs_and_stats)
+    axes: int
+    eps: float
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        return empty(self.input, self.input.shape), empty_stats(self.input, math.prod(self.input.shape[: -self.axes]))
+
+    def kernels(self, target: Target, results: tuple[Tensor, Tensor]) -> None:
+        from tritonops.kernels.norm.layer import layer_norm
+
+        layer_norm(target, self.axes, *results, self.input, self.weight, self.bias, self.eps)
+
+    def reference(self) -> Any:
+        return reference.layer_norm(self.input, self.weight, self.bias, self.axes, self.eps)
 
     @staticmethod
-    def outputs(input: Tensor, weight: Maybe, bias: Maybe, axes: int, eps: float) -> Any:
-        return empty(input, input.shape), empty_stats(input, math.prod(input.shape[:-axes]))
-
-    @staticmethod
-    def kernels(target: Target, results: Any, input: Tensor, weight: Maybe, bias: Maybe, axes: int, eps: float) -> None:
-        from tritonops.kernels.norm import layer as layer_kernels
-
-        layer_kernels.layer_norm(target, axes, results[0], results[1], input, weight, bias, eps)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
-        return _gradients(_layer_norm_backward, ctx, grad)
+    def backward(ctx: Any, needs: Names, grad: Maybe, _: Any) -> Gradients:
+        return _gradients(_LayerNormBackwardOp, ctx, needs, grad)
 
 
-class _LayerNormBackward(second.Restated):
-    schema = f"layer_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, int axes, float eps, {_GRADIENTS}"
-    reference = staticmethod(reference.layer_norm_backward)
-    restated, varying = staticmethod(second.layer_norm_backward), 4
+class _LayerNormBackwardOp(second.Restated, name="layer_norm_backward"):
+    grad: Tensor
+    norm: LayerNormOp
+    stats: Tensor
+    wanted: Names
 
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-        return _empty_gradients(input, weight, bias, rest[-1], channels_last=False)
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe]:
+        return _empty_gradients(self.norm, self.wanted, channels_last=False)
 
-    @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        from tritonops.kernels.norm import layer as layer_kernels
+    def kernels(self, target: Target, results: Any) -> None:
+        from tritonops.kernels.norm.layer import layer_norm_backward
 
-        grad, input, weight, _, stats, axes, eps, _ = args
-        layer_kernels.layer_norm_backward(target, axes, results, grad, input, weight, stats.contiguous(), eps)
+        norm, stats = self.norm, self.stats.contiguous()
+        layer_norm_backward(target, norm.axes, results, self.grad, norm.input, norm.weight, stats, norm.eps)
+
+    def reference(self) -> Any:
+        norm, mask = self.norm, [name in self.wanted for name in _DIFFERENTIABLE]
+        tensors = self.grad, norm.input, norm.weight, norm.bias, self.stats
+        return reference.layer_norm_backward(*tensors, norm.axes, norm.eps, mask)
+
+    def restated(self) -> Any:
+        norm = self.norm
+        axes, shape = tuple(range(-norm.axes, 0)), tuple(norm.input.shape[-norm.axes :])
+        return second.norm_backward(self.grad, norm.input, norm.weight, axes, shape, norm.eps)
 
 
-class GroupNorm(Operator):
+class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
     """activation(input normalized in `groups` groups of channels), and the (2, N × groups) statistics."""
 
-    schema = f"group_norm({_AFFINE}, {_GROUPS}, bool channels_last) -> (Tensor, Tensor)"
-    setup_context = staticmethod(_save_inputs_and_stats)
+    groups: SymInt
+    eps: float
+    activation: Activation
+    channels_last: bool
+
+    @property
+    def form(self) -> Form:
+        return Form(self.input.shape[1] // self.groups, self.activation.name)
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        x = self.input
+        return empty(x, x.shape, self.channels_last), empty_stats(x, x.shape[0] * self.groups)
+
+    def kernels(self, target: Target, results: Any) -> None:
+        if self.input.shape[1]:
+            self.normalize(target, *results)
+
+    def normalize(self, target: Target, y: Tensor, stats: Tensor, measure: bool = True) -> None:
+        parameters = self.weight, self.bias, stats, stats
+        normalize(target, self.form, y, self.input, None, parameters, self.eps, self.activation.slope, measure)
+
+    def reference(self) -> Any:
+        return reference.group_norm(self.input, self.weight, self.bias, self.groups, self.eps, self.activation)
 
     @staticmethod
-    def outputs(input: Tensor, weight: Maybe, bias: Maybe, groups: int, *options: Any) -> Any:
-        return empty(input, input.shape, channels_last=options[-1]), empty_stats(input, input.shape[0] * groups)
+    def backward(ctx: Any, needs: Names, grad: Maybe, _: Any) -> Gradients:
+        return _gradients(_GroupNormBackwardOp, ctx, needs, grad)
+
+
+class GroupNormFromStatsOp(Operator, name="group_norm_from_stats", renamed=AS_RELEASED):
+    """A group norm that is given the statistics that it would measure. Its gradient is still the whole one."""
+
+    norm: GroupNormOp
+    stats: Tensor
+
+    def outputs(self) -> Tensor:
+        return empty(self.norm.input, self.norm.input.shape, self.norm.channels_last)
+
+    def kernels(self, target: Target, y: Tensor) -> None:
+        self.norm.normalize(target, y, self.stats, measure=False)
+
+    def reference(self) -> Tensor:
+        return self.norm.reference()[0]
+
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        save(ctx, self.norm, self.stats)
 
     @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        (y, stats), (input, weight, bias, groups, eps, activation, slope, _) = results, args
-        if input.shape[1]:
-            form = Form(input.shape[1] // groups, activation)
-            normalize(target, form, y, input, None, (weight, bias, stats, stats), eps, slope)
-
-    @staticmethod
-    def reference(*args: Any) -> Any:
-        return reference.group_norm(*args[:-1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Maybe, _: Any) -> Any:
-        return _gradients(_group_norm_backward, ctx, grad)
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        return _gradients(_GroupNormBackwardOp, ctx, needs, grad)
 
 
-class _GroupNormFromStats(Operator):
-    """`GroupNorm`, given the statistics that it would measure. Its gradient is still the whole one."""
+class _GroupNormBackwardOp(second.Restated, name="group_norm_backward"):
+    grad: Tensor
+    norm: GroupNormOp
+    stats: Tensor
+    wanted: Names
 
-    schema = f"group_norm_from_stats({_AFFINE}, {_GROUPS}, bool channels_last, Tensor stats) -> Tensor"
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe]:
+        return _empty_gradients(self.norm, self.wanted, is_channels_last(self.norm.input))
 
-    @staticmethod
-    def outputs(input: Tensor, *arguments: Any) -> Tensor:
-        return empty(input, input.shape, channels_last=arguments[-2])
+    def kernels(self, target: Target, results: Any) -> None:
+        (dx, dweight, dbias), norm = results, self.norm
+        if norm.input.shape[1]:
+            parameters = norm.weight, norm.bias if norm.activation.name else None, self.stats, self.stats
+            gradients, operands = (dx, None, dbias, dweight, None), (self.grad, norm.input, parameters)
+            normalize_backward(target, norm.form, gradients, *operands, norm.eps, norm.activation.slope)
 
-    @staticmethod
-    def kernels(target: Target, y: Tensor, *args: Any) -> None:
-        input, weight, bias, groups, eps, activation, slope, _, stats = args
-        form = Form(input.shape[1] // groups, activation)
-        normalize(target, form, y, input, None, (weight, bias, stats, stats), eps, slope, measure=False)
+    def reference(self) -> Any:
+        norm, mask = self.norm, [name in self.wanted for name in _DIFFERENTIABLE]
+        tensors = self.grad, norm.input, norm.weight, norm.bias, self.stats
+        return reference.group_norm_backward(*tensors, norm.groups, norm.eps, norm.activation, mask)
 
-    @staticmethod
-    def reference(*args: Any) -> Tensor:
-        return reference.group_norm(*args[:-2])[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.options = inputs[3:7]
-        ctx.save_for_backward(*inputs[:3], inputs[-1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _gradients(_group_norm_backward, ctx, grad)
+    def restated(self) -> Any:
+        return second.group_norm_backward(self.grad, self.norm)
 
 
-class _GroupNormBackward(second.Restated):
-    schema = f"group_norm_backward(Tensor grad, {_AFFINE}, Tensor stats, {_GROUPS}, {_GRADIENTS}"
-    reference = staticmethod(reference.group_norm_backward)
-    restated, varying = staticmethod(second.group_norm_backward), 4
-
-    @staticmethod
-    def outputs(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-        return _empty_gradients(input, weight, bias, rest[-1], is_channels_last(input))
-
-    @staticmethod
-    def kernels(target: Target, results: Any, *args: Any) -> None:
-        (dx, dweight, dbias), (grad, input, weight, bias, stats, groups, eps, activation, slope, _) = results, args
-        if input.shape[1]:
-            form = Form(input.shape[1] // groups, activation)
-            parameters = (weight, bias if activation else None, stats, stats)
-            normalize_backward(target, form, (dx, None, dbias, dweight, None), grad, input, parameters, eps, slope)
-
-
-layer_norm = register(LayerNorm)
-_layer_norm_backward = register(_LayerNormBackward)
-group_norm = register(GroupNorm)
-group_norm_from_stats = register(_GroupNormFromStats)
-_group_norm_backward = register(_GroupNormBackward)
+LayerNorm, GroupNorm = LayerNormOp.function, GroupNormOp.function

@@ -11,62 +11,65 @@ from torch import Tensor
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.common.arguments import check_dtype, check_tensors
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import Gradients, Names
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
 from tritonops.runtime.autocast import has_rule
 
 
-class Softmax(Operator):
+class SoftmaxOp(Operator, name="softmax"):
     """Softmax along `axis`, or its logarithm. With `to_float32`, half-precision input gives a float32 result."""
 
-    schema = "softmax(Tensor input, int axis, bool log, bool to_float32) -> Tensor"
+    input: Tensor
+    axis: int
+    log: bool
+    to_float32: bool
 
-    @staticmethod
-    def outputs(input: Tensor, axis: int, log: bool, to_float32: bool) -> Tensor:
-        return input.new_empty(input.shape, dtype=torch.float32 if to_float32 else None)
+    def outputs(self) -> Tensor:
+        return self.input.new_empty(self.input.shape, dtype=torch.float32 if self.to_float32 else None)
 
-    @staticmethod
-    def kernels(target: Target, y: Tensor, input: Tensor, axis: int, log: bool, _: bool) -> None:
+    def kernels(self, target: Target, y: Tensor) -> None:
         from tritonops.kernels.norm import softmax as kernels
 
-        kernels.softmax(target, axis % max(input.ndim, 1), log, y, input)
+        kernels.softmax(target, self.axis % max(y.ndim, 1), self.log, y, self.input)
 
-    @staticmethod
-    def reference(input: Tensor, axis: int, log: bool, _: bool) -> Tensor:
-        return reference.softmax(input, axis, log)
+    def reference(self) -> Tensor:
+        return reference.softmax(self.input, self.axis, self.log)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.arguments = (*inputs[1:3], inputs[0].dtype)
+    def setup_context(self, ctx: Any, output: Any) -> None:
+        ctx.axis, ctx.log, ctx.dtype = self.axis, self.log, self.input.dtype
         ctx.save_for_backward(output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(grad, *ctx.saved_tensors, *ctx.arguments), None, None, None
+    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
+        (y,) = ctx.saved_tensors
+        return {"input": _SoftmaxBackwardOp(grad, y, ctx.axis, ctx.log, ctx.dtype).run()}
 
 
-class _SoftmaxBackward(second.Restated):
-    schema = "softmax_backward(Tensor grad, Tensor output, int axis, bool log, ScalarType input_dtype) -> Tensor"
-    restated, varying = staticmethod(second.softmax_backward), 2
+class _SoftmaxBackwardOp(second.Restated, name="softmax_backward"):
+    grad: Tensor
+    output: Tensor
+    axis: int
+    log: bool
+    input_dtype: torch.dtype
 
-    @staticmethod
-    def outputs(grad: Tensor, y: Tensor, axis: int, log: bool, dtype: torch.dtype) -> Tensor:
-        return y.new_empty(y.shape, dtype=dtype)
+    def outputs(self) -> Tensor:
+        return self.output.new_empty(self.output.shape, dtype=self.input_dtype)
 
-    @staticmethod
-    def kernels(target: Target, dx: Tensor, grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> None:
+    def kernels(self, target: Target, dx: Tensor) -> None:
         from tritonops.kernels.norm import softmax as kernels
 
-        kernels.softmax(target, axis % max(y.ndim, 1), log, dx, grad, y)
+        kernels.softmax(target, self.axis % max(dx.ndim, 1), self.log, dx, self.grad, self.output)
 
-    @staticmethod
-    def reference(grad: Tensor, y: Tensor, axis: int, log: bool, _: torch.dtype) -> Tensor:
-        return reference.softmax_backward(grad, y, axis, log)
+    def reference(self) -> Tensor:
+        return reference.softmax_backward(self.grad, self.output, self.axis, self.log)
+
+    def restated(self) -> tuple[Tensor]:
+        return (second.behind_softmax(*torch.atleast_1d(self.grad, self.output), (self.axis,), self.log),)
 
 
-_forward = register(Softmax)
-_backward = register(_SoftmaxBackward)
+Softmax = SoftmaxOp.function
 
 
 def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: torch.dtype | None) -> Tensor:
@@ -90,7 +93,7 @@ def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: to
     if dtype is not None and not to_float32:
         input = input.to(dtype)
     check_dtype(op, "input", input)
-    return _forward(input, dim % rank, op == "log_softmax", to_float32)
+    return SoftmaxOp(input, dim % rank, op == "log_softmax", to_float32).run()
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_dtype, is_ch
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.elementwise import mul
 from tritonops.autograd.fused import fuse
-from tritonops.autograd.pooling import ops
+from tritonops.autograd.pooling.ops import AvgPoolOp, Divisor, LpPoolOp, MaxPoolOp, Pooling
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, Sliding, make_window, per_axis
 
@@ -30,7 +30,7 @@ _negative_magnitude = fuse(lambda input: -input.abs())
 
 
 def _is_known_equal(kernel: Ints, sizes: Ints) -> bool:
-    """Without a guard, which would make a traced graph refuse the one size that equals the kernel's."""
+    """Compare them without a guard, which would make a traced graph refuse the one size that equals the kernel's."""
     if not torch.compiler.is_compiling():
         return kernel == sizes
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -89,7 +89,7 @@ def _pool(
     rank: int | None,
     input: Tensor,
     where: Sliding | OutputSize,
-    call: Callable[..., Any],
+    call: Callable[[Tensor, Pooling], Any],
     any_order: bool = True,
 ) -> Any:
     """Bring `input` to the form (N, C, *pooled axes), and `call` an op on it. `rank` is None for any.
@@ -108,7 +108,7 @@ def _pool(
         raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
     if not across_channels and input.ndim - 1 != rank:
         channels_last = op not in _ALWAYS_CHANNELS_FIRST and is_channels_last(input)
-        return call(input, *_geometry(op, tuple(input.shape[2:]), rank is not None, where), channels_last)
+        return call(input, Pooling(*_geometry(op, tuple(input.shape[2:]), rank is not None, where), channels_last))
     outputs, window = _geometry(op, tuple(input.shape[1:]), rank is not None, where)
     if across_channels and any_order and is_channels_last(input):
         # Pool with the channels as the last axis, where they lie in memory.
@@ -116,9 +116,9 @@ def _pool(
         window = tuple(
             window[start + (axis + 1) % axes] for start in range(0, len(window), axes) for axis in range(axes)
         )
-        pooled = call(input.movedim(1, -1).unsqueeze(1), (*outputs[1:], outputs[0]), window, False)
+        pooled = call(input.movedim(1, -1).unsqueeze(1), Pooling((*outputs[1:], outputs[0]), window, False))
         return pooled.squeeze(1).movedim(-1, 1)
-    results = call(input.unsqueeze(1), outputs, window, False)
+    results = call(input.unsqueeze(1), Pooling(outputs, window, False))
     return tuple(result.squeeze(1) for result in results) if isinstance(results, tuple) else results.squeeze(1)
 
 
@@ -133,9 +133,9 @@ def maximum(op: str, rank: int | None, input: Tensor, where: Sliding | OutputSiz
     _check_input(op, input, _ORDERED_DTYPES)
     keep = "indices" if return_indices else "winners" if input.requires_grad and torch.is_grad_enabled() else None
 
-    def call(*args: Any) -> Any:
-        results = ops.max_pool(*args, keep)
-        return tuple(results) if return_indices else results[0]
+    def call(x: Tensor, pooling: Pooling) -> Any:
+        y, indices = MaxPoolOp(x, pooling, keep).run()
+        return (y, indices) if return_indices else y
 
     # Which of equal values is first depends on the order of the axes, unless the window has only one.
     kernel_size = where.kernel_size if isinstance(where, Sliding) else None
@@ -158,7 +158,8 @@ def average(
             raise TypeError(f"{op}: divisor_override must be an int or None, got {divisor_override!r}")
         if divisor_override == 0:
             raise ArgumentError(f"{op}: divisor_override must not be zero; None counts the window's elements")
-    return _pool(op, rank, input, where, lambda *args: ops.avg_pool(*args, bool(count_include_pad), divisor_override))
+    divisor = Divisor(bool(count_include_pad), divisor_override)
+    return _pool(op, rank, input, where, lambda x, pooling: AvgPoolOp(x, pooling, divisor).run())
 
 
 @exported_as(exporting.lp_pool)
@@ -173,4 +174,4 @@ def norm(
         peak = maximum(op, rank, (_magnitude if power > 0 else _negative_magnitude)(input), where, return_indices=False)
         return peak if power > 0 else mul(peak, -1)
     (input,) = widened("pow.Tensor_Scalar", input)
-    return _pool(op, rank, input, where, lambda *args: ops.lp_pool(*args, power, absolute))
+    return _pool(op, rank, input, where, lambda x, pooling: LpPoolOp(x, pooling, power, absolute).run())

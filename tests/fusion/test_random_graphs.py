@@ -1,7 +1,6 @@
 """Seeded random programs with shuffled, repeated and unused inputs, shared values, views, writes and scales."""
 
 import copy
-import inspect
 import itertools
 import random
 from unittest import mock
@@ -86,14 +85,14 @@ def check(seed, way):
     pair = Pair(Net(scope["forward"], convs=convs, norms=norms, mlp=mlp, **tables).train(seed % 3 > 0), way)
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
-    spy = mock.patch.object(blocks, "_conv_block", wraps=blocks._conv_block)
-    tails = mock.patch.object(blocks, "_run_tail", wraps=blocks._run_tail)
-    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as conv_block, tails as run_tail:
+    spy = mock.patch.object(blocks, "Tail", wraps=blocks.Tail)
+    convs = mock.patch.object(blocks, "conv_block", wraps=blocks.conv_block)
+    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as tails, convs as conv_block:
         pair.check(*inputs, kernels=True)
-    calls = [inspect.signature(blocks._conv_block).bind(*call.args).arguments for call in conv_block.call_args_list]
-    assert len(calls) >= source.count("convs")
-    last = [calls[-1]["tail"], *(call.args[2] for call in run_tail.call_args_list[-1:])]  # a norm may take the sum in
-    assert any(tail.residual is not None and tail.activation == "relu" for tail in last)
+    assert conv_block.call_count >= source.count("convs")
+    made = [blocks.Tail(*call.args) for call in tails.call_args_list]
+    last = [conv_block.call_args.args[2], *made[-1:]]  # a norm may take the sum in
+    assert any(tail.residual is not None and tail.activation.name == "relu" for tail in last)
     if any(parameter.grad is not None for parameter in pair.oracle.parameters()):
         accumulate_and_clip(pair, inputs)
 

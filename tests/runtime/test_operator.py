@@ -10,7 +10,7 @@ import triton.language as tl
 
 import tritonops
 from tests.harness import DEVICE, check, on_kernels, randn
-from tritonops.autograd.common.operator import Operator, register
+from tritonops.autograd.common.operator import Operator
 from tritonops.runtime import Plan, launch
 
 
@@ -23,44 +23,37 @@ def product_kernel(y, factors, scale: tl.float64, count, BLOCK: tl.constexpr):
     tl.store(y + index, value, index < count)
 
 
-class Product(Operator):
-    schema = "toy_product(float scale, bool twice, Tensor[] factors) -> (Tensor, Tensor?)"
+class ProductOp(Operator, name="toy_product"):
+    scale: float
+    twice: bool
+    factors: tuple[torch.Tensor, ...]
 
-    @staticmethod
-    def outputs(scale, twice, *factors):
-        return tuple(factors[0].new_empty(factors[0].shape) if wanted else None for wanted in (True, twice))
+    def outputs(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return tuple(
+            self.factors[0].new_empty(self.factors[0].shape) if wanted else None for wanted in (True, self.twice)
+        )
 
-    @staticmethod
-    def kernels(target, results, scale, twice, *factors):
-        count = factors[0].numel()
+    def kernels(self, target, results):
+        count = self.factors[0].numel()
         plan = Plan(product_kernel, (triton.cdiv(count, 64),), {"count": count, "BLOCK": 64}, bytes=0, flops=count)
-        for y in results[: 1 + twice]:
-            launch(plan, y, tuple(factor.contiguous() for factor in factors), scale)
+        for y in results[: 1 + self.twice]:
+            launch(plan, y, tuple(factor.contiguous() for factor in self.factors), self.scale)
+
+    def reference(self):
+        return self.scale * math.prod(self.factors), self.scale * math.prod(self.factors)
+
+    def setup_context(self, ctx, output):
+        ctx.scale = self.scale
+        ctx.save_for_backward(*self.factors)
 
     @staticmethod
-    def reference(scale, twice, *factors):
-        return scale * math.prod(factors), scale * math.prod(factors)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.scale = inputs[0]
-        ctx.save_for_backward(*inputs[2:])
-
-    @staticmethod
-    def backward(ctx, grad, _):
+    def backward(ctx, needs, grad, _):
         saved = ctx.saved_tensors
-        grads = [
-            product(ctx.scale, False, grad, *saved[:index], *saved[index + 1 :])[0] if needed else None
-            for index, needed in enumerate(ctx.needs_input_grad[2:])
-        ]
-        return None, None, *grads
-
-
-product = register(Product)
+        return {at: ProductOp(ctx.scale, False, (grad, *saved[:at], *saved[at + 1 :])).run()[0] for at in needs}
 
 
 def ours(a, b):
-    return product(0.1, False, a, b, a)[0]
+    return ProductOp(0.1, False, (a, b, a)).run()[0]
 
 
 def oracle(a, b):
@@ -88,7 +81,7 @@ class _Module(torch.nn.Module):
 
 
 ROUTES = {
-    "function": (lambda a, b: Product.apply(0.1, False, a, b, a)[0], oracle),
+    "function": (lambda a, b: ProductOp.function.apply(0.1, False, a, b, a)[0], oracle),
     "compile": (_gradient(torch.compile(ours, fullgraph=True, backend="aot_eager")), _gradient(oracle)),
     "export": (_gradient(lambda a, b: torch.export.export(_Module(), (a, b)).module()(a, b)), _gradient(oracle)),
     "vmap": (torch.vmap(ours), oracle),

@@ -11,9 +11,10 @@ import torch
 
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
-from tritonops.autograd.convolution.ops import convolution_wgrad_as
+from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
 from tritonops.autograd.replay.merging import merge_launches
 from tritonops.geometry import Ints
+from tritonops.kernels.arguments import ConvWindow
 from tritonops.runtime import target_for
 from tritonops.runtime.tape import Recorder, as_program
 
@@ -105,11 +106,15 @@ def _at_argmax(x: Tensor, other: Tensor) -> Tensor:
 
 def _paired_sums(x: Tensor, dy: Tensor) -> Any:
     """The gradients of a depthwise filter and of its bias, whose last launches become one on a tape."""
-    arguments = 1.0, (3, 3), (1, 1), (1, 1), (1, 1), x.shape[1], True, x.dtype, True
+
+    def gradients(x: Tensor, dy: Tensor) -> Any:
+        wgrad = ConvolutionWgradOp(x, dy, 1.0, (3, 3), ConvWindow((1, 1), (1, 1), (1, 1), x.shape[1]), True)
+        return ConvolutionWgradAsOp(wgrad, x.dtype, True).run()
+
     if target_for(x) is None:
-        return convolution_wgrad_as(x, dy, *arguments)
+        return gradients(x, dy)
     with Recorder((x, dy)) as recorder:
-        results = [recorder.view(each) for each in convolution_wgrad_as(*recorder.inputs, *arguments)]
+        results = [recorder.view(each) for each in gradients(*recorder.inputs)]
     return as_program(merge_launches(recorder.tape(results)), sanitizes=False)([x, dy])
 
 

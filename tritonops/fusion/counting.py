@@ -148,7 +148,8 @@ def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) ->
                     result.zero_()
             return
         with contextlib.suppress(RuntimeError):  # a division by an integer that has no true value either
-            for result, value in zip(*map(pytree.tree_leaves, (results, definition.reference(*args))), strict=True):
+            values = definition.from_flat(*args).reference()
+            for result, value in zip(*map(pytree.tree_leaves, (results, values)), strict=True):
                 if result is not None:
                     result.copy_(value)
 

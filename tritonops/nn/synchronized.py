@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras
 from tritonops.autograd.batch_normalization.sync_ops import sync_batch_norm
 from tritonops.errors import ArgumentError
+from tritonops.kernels.arguments import Activation
 from tritonops.nn.normalization import BatchNorm, batch_norm_arguments
 
 
@@ -46,7 +47,7 @@ class SyncBatchNorm(BatchNorm):
         group = self.process_group
         if not (self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1):
             return super()._normalize(input, **fused)
-        extras = NormExtras(fused["residual"], fused["activation"], fused["negative_slope"], fused["stats"])
+        extras = NormExtras(fused["residual"], Activation(fused["activation"], fused["negative_slope"]), fused["stats"])
         return sync_batch_norm(input, Norm(*batch_norm_arguments(self)), extras, group)
 
     @classmethod

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 
 from tritonops.geometry import prefers_channels_last
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.reference.activations import activate, times_derivative
-
-Maybe = torch.Tensor | None
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,8 +77,7 @@ def batch_norm(
     residual: Maybe,
     mean_var: tuple[torch.Tensor, ...] | None,
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activation,
     shift: bool,
 ) -> tuple[torch.Tensor, Maybe]:
     """The result; and the batch's statistics, unless the mean and variance are given as `mean_var`."""
@@ -100,7 +98,7 @@ def batch_norm(
         z = z.view(input.shape)
     if residual is not None:
         z += residual
-    return z.relu_() if activation == "relu" else activate(z, activation, slope), stats
+    return z.relu_() if activation.name == "relu" else activate(z, activation.name, activation.slope), stats
 
 
 def batch_norm_backward(
@@ -112,8 +110,7 @@ def batch_norm_backward(
     output: Maybe,
     mean_var: tuple[torch.Tensor, ...],
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activation,
     shift: bool,
     frozen: bool,
     needs_dx: bool,
@@ -122,10 +119,10 @@ def batch_norm_backward(
     if not input.numel():
         return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1]), grad
     behind = widened(grad)
-    if activation is not None:
+    if activation.name is not None:
         if output is None:
-            output = batch_norm(input, weight, bias, residual, mean_var, eps, None, slope, shift)[0]
-        behind = times_derivative(behind, widened(output), activation, slope)
+            output = batch_norm(input, weight, bias, residual, mean_var, eps, IDENTITY, shift)[0]
+        behind = times_derivative(behind, widened(output), activation.name, activation.slope)
     channels_last = prefers_channels_last(input.shape, input.stride())
     x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
     weight = None if weight is None else weight.to(x.dtype).contiguous()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from tritonops.geometry import Ints, Window, dense_strides, prefers_channels_last
+from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry, Maybe
 from tritonops.reference.epilogue import finish
 
 Tensor = torch.Tensor
@@ -90,25 +90,21 @@ def _wgrad(x: Tensor, dy: Tensor, window: Window, groups: int) -> Tensor:
     return torch.stack(parts, 2)
 
 
-def convolve(source: Tensor, weight: Tensor, bias: Any, residual: Any, alpha: float, *rest: Any) -> tuple[Any, ...]:
-    *epilogue, sizes, stride, dilation, before, groups, transposed, _ = rest
-    geometry = tuple(weight.shape[2:]), stride, dilation, before
-    if transposed:
-        product = _dgrad(source, weight, sizes, _window(sizes, source.shape[2:], *geometry), groups)
-    else:
-        native_bias, bias = (bias, None) if alpha == 1 else (None, bias)
-        product = _fprop(source, weight, native_bias, _window(source.shape[2:], sizes, *geometry), groups)
-    return finish(product, 1, bias, residual, alpha, *epilogue)
+def convolve(source: Tensor, weight: Tensor, epilogue: Epilogue, geometry: Geometry) -> tuple[Tensor, Tensor, Maybe]:
+    sizes, groups, taps = geometry.sizes, geometry.window.groups, (tuple(weight.shape[2:]), *geometry.window.per_axis)
+    if geometry.transposed:
+        return finish(_dgrad(source, weight, sizes, _window(sizes, source.shape[2:], *taps), groups), 1, epilogue)
+    native_bias = epilogue.bias if epilogue.alpha == 1 else None
+    product = _fprop(source, weight, native_bias, _window(source.shape[2:], sizes, *taps), groups)
+    return finish(product, 1, epilogue if native_bias is None else epilogue._replace(bias=None))
 
 
-def wgrad(
-    x: Tensor, dy: Tensor, alpha: float, kernel: Ints, stride: Ints, dilation: Ints, before: Ints, groups: int, _: bool
-) -> Tensor:
-    dw = _wgrad(x, dy, _window(x.shape[2:], dy.shape[2:], kernel, stride, dilation, before), groups)
+def wgrad(x: Tensor, dy: Tensor, alpha: float, kernel: Ints, window: ConvWindow) -> Tensor:
+    dw = _wgrad(x, dy, _window(x.shape[2:], dy.shape[2:], kernel, *window.per_axis), window.groups)
     return dw if alpha == 1 else dw.mul_(alpha)
 
 
-def pad(source: Tensor, before: Ints, after: Ints, mode: str, fold: bool, _: bool) -> Tensor:
+def pad(source: Tensor, before: Ints, after: Ints, mode: str, fold: bool) -> Tensor:
     for axis, (low, high) in enumerate(zip(before, after, strict=True), 2):
         size = source.shape[axis] - (low + high) * fold
         index = torch.arange(-low, size + high)

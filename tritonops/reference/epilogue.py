@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
+from tritonops.kernels.arguments import Activation, Epilogue, Maybe
 from tritonops.reference.activations import activate, second_derivative, times_derivative
 
 Tensor = torch.Tensor
@@ -15,16 +14,16 @@ def _other_axes(tensor: Tensor, channel_axis: int) -> list[int]:
     return [axis for axis in range(tensor.ndim) if axis != channel_axis % tensor.ndim]
 
 
-def finish(product: Tensor, channel_axis: int, *epilogue: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """y, the preactivation and the statistics. It writes into `product`."""
-    bias, residual, alpha, beta, activation, slope, _, return_stats = epilogue
+def finish(product: Tensor, channel_axis: int, epilogue: Epilogue) -> tuple[Tensor, Tensor, Maybe]:
+    """Return y, the preactivation and the statistics. It writes into `product`."""
+    bias, residual, alpha, beta = epilogue.bias, epilogue.residual, epilogue.alpha, epilogue.beta
     z = product if alpha == 1 else product.mul_(alpha)
     if bias is not None:
         z.movedim(channel_axis, -1).add_(bias)
     if residual is not None:
         z.add_(residual, alpha=1 if beta == 1 else beta)
-    y = activate(z, activation, slope)
-    if not return_stats:
+    y = activate(z, epilogue.activation.name, epilogue.activation.slope)
+    if not epilogue.return_stats:
         return y, z, None
     wide = y.to(torch.promote_types(y.dtype, torch.float32))
     variance, mean = torch.var_mean(wide, _other_axes(y, channel_axis), correction=0)
@@ -32,9 +31,9 @@ def finish(product: Tensor, channel_axis: int, *epilogue: Any) -> tuple[Tensor, 
 
 
 def epilogue_backward(
-    dy: Tensor, z: Tensor | None, activation: str | None, slope: float, order: int, channel_axis: int, *wanted: bool
+    dy: Tensor, z: Maybe, activation: Activation, order: int, channel_axis: int, wants_sum: bool
 ) -> tuple[Tensor, Tensor | None]:
-    dz = dy
+    dz, name = dy, activation.name
     if z is not None:
-        dz = times_derivative(dy, z, activation, slope) if order == 1 else dy * second_derivative(z, activation)
-    return dz, dz.sum(_other_axes(dz, channel_axis)) if wanted[1] else None
+        dz = times_derivative(dy, z, name, activation.slope) if order == 1 else dy * second_derivative(z, name)
+    return dz, dz.sum(_other_axes(dz, channel_axis)) if wants_sum else None

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from tritonops.kernels.arguments import Epilogue
 from tritonops.reference.epilogue import finish
 
 
-def matmul(a: torch.Tensor, b: torch.Tensor, bias: Any, residual: Any, *epilogue: Any) -> tuple[Any, ...]:
+def matmul(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
     if a.dtype in (torch.uint16, torch.uint32, torch.uint64):  # ATen has none of these; the low bits are the same
         a, b = a.long(), b.long()
-        bias, residual = (None if tensor is None else tensor.long() for tensor in (bias, residual))
-    return finish(a @ b, -1, bias, residual, *epilogue)
+        bias, residual = (None if tensor is None else tensor.long() for tensor in (epilogue.bias, epilogue.residual))
+        epilogue = epilogue._replace(bias=bias, residual=residual)
+    return finish(a @ b, -1, epilogue)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tritonops.geometry import prefers_channels_last
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.reference.activations import activate, times_derivative
 from tritonops.reference.batch_normalization import batch_norm, batch_norm_backward, cast, stats_from, widened
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 def softmax(input: Tensor, axis: int, log: bool) -> Tensor:
@@ -67,7 +68,7 @@ def _native_format(input: Tensor) -> torch.memory_format:
 
 
 def _centered(input: Tensor, groups: int) -> tuple[Tensor, Tensor | int]:
-    """ATen's channels-last kernel takes the variance as E[x²] − E[x]², so take each group's mean off first."""
+    """Take each group's mean off, since ATen's channels-last kernel takes the variance as E[x²] − E[x]²."""
     layout = _native_format(input)
     x, size = widened(input).contiguous(memory_format=layout), input.shape[1] // groups
     if layout == torch.contiguous_format:
@@ -77,24 +78,31 @@ def _centered(input: Tensor, groups: int) -> tuple[Tensor, Tensor | int]:
 
 
 def group_norm(
-    input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, activation: str | None, slope: float
+    input: Tensor, weight: Maybe, bias: Maybe, groups: int, eps: float, activation: Activation
 ) -> tuple[Tensor, Tensor]:
     if not input.numel():
         return input, input.new_zeros(2, len(input) * groups)
     x, pivots = _centered(input, groups)
     y, mean, rstd = aten.native_group_norm(x, *_dense(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
-    return activate(y, activation, slope), stats_from(mean + pivots, rstd, eps)
+    return activate(y, activation.name, activation.slope), stats_from(mean + pivots, rstd, eps)
 
 
 def group_norm_backward(
-    grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, groups: int, *options: Any
+    grad: Tensor,
+    input: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    stats: Tensor,
+    groups: int,
+    eps: float,
+    activation: Activation,
+    wanted: list[bool],
 ) -> tuple[Maybe, ...]:
-    eps, activation, slope, wanted = options
     if not input.numel():
         return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1])
-    if activation:
-        z = group_norm(input, weight, bias, groups, eps, None, slope)[0]
-        grad = times_derivative(widened(grad), z, activation, slope)
+    if activation.name:
+        z = group_norm(input, weight, bias, groups, eps, IDENTITY)[0]
+        grad = times_derivative(widened(grad), z, activation.name, activation.slope)
     x, pivots = _centered(input, groups)
     g = widened(grad).contiguous(memory_format=_native_format(input))
     mean, rstd = (moment.view(-1, groups) for moment in _mean_and_rstd(stats, eps))
@@ -127,23 +135,23 @@ def local_response_backward(
 
 def _before_prelu(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, groups: int, eps: float) -> Any:
     if groups:
-        return group_norm(input, weight, bias, groups, eps, None, 0.0)
-    return batch_norm(input, weight, bias, residual, None, eps, None, 0.0, False)
+        return group_norm(input, weight, bias, groups, eps, IDENTITY)
+    return batch_norm(input, weight, bias, residual, None, eps, IDENTITY, False)
 
 
-def norm_prelu(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, slopes: Tensor, *options: Any) -> Any:
-    z, stats = _before_prelu(input, weight, bias, residual, *options[1:3])
+def norm_prelu(
+    input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, slopes: Tensor, groups: int, eps: float
+) -> Any:
+    z, stats = _before_prelu(input, weight, bias, residual, groups, eps)
     return torch.prelu(z, slopes.to(z.dtype)), stats
 
 
-def norm_prelu_backward(grad: Tensor, input: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> tuple[Maybe, ...]:
-    residual, slopes, stats, groups, eps, _ = rest
+def norm_prelu_backward(grad: Tensor, operands: Sequence[Any], stats: Tensor, groups: int, eps: float) -> Any:
+    input, weight, bias, residual, slopes = operands
     z, along = _before_prelu(input, weight, bias, residual, groups, eps)[0], slopes.reshape(-1, *[1] * (input.ndim - 2))
     g, dslopes = aten._prelu_kernel_backward(widened(grad), z, along.to(z.dtype))
     if groups:
-        grads = group_norm_backward(g, input, weight, bias, stats, groups, eps, None, 0.0, [True] * 3)
+        grads = group_norm_backward(g, input, weight, bias, stats, groups, eps, IDENTITY, [True] * 3)
     else:
-        grads = batch_norm_backward(
-            g, input, weight, bias, None, None, tuple(stats), eps, None, 0.0, False, False, True
-        )
+        grads = batch_norm_backward(g, input, weight, bias, None, None, tuple(stats), eps, IDENTITY, False, False, True)
     return *grads[:3], g, dslopes.sum_to_size(along.shape).view(slopes.shape)

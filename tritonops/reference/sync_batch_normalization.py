@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from tritonops.kernels.arguments import Activation, Maybe
 from tritonops.reference.batch_normalization import batch_norm_backward, widened
 
 Tensor = torch.Tensor
-Maybe = torch.Tensor | None
 
 
 def message(input: Tensor, stats: Maybe, rank: int, processes: int) -> Tensor:
@@ -39,11 +39,10 @@ def sums(
     residual: Maybe,
     stats: Tensor,
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activation,
 ) -> tuple[Tensor, Tensor]:
     """Σ g and Σ g × normalized input, stacked, and g: the gradient behind the activation."""
-    options = eps, activation, slope, False, True, False
+    options = eps, activation, False, True, False
     _, dgamma, dbeta, behind = batch_norm_backward(grad, input, weight, bias, residual, None, tuple(stats), *options)
     return torch.stack([dbeta, dgamma]), behind
 
@@ -56,10 +55,9 @@ def input_gradient(
     means: Tensor,
     stats: Tensor,
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activation,
 ) -> Tensor:
-    g = sums(grad, input, weight, bias, None, stats, eps, activation, slope)[1] if activation else grad
+    g = sums(grad, input, weight, bias, None, stats, eps, activation)[1] if activation.name else grad
     rstd = (stats[1] + eps).rsqrt()
     normalized = (input.movedim(1, -1) - stats[0]) * rstd
     dx = (g.movedim(1, -1) - means[0] - normalized * means[1]) * (rstd if weight is None else rstd * weight)

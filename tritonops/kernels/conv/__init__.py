@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritonops.geometry import Ints
+from tritonops.kernels.arguments import ConvWindow, Epilogue, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.views import moved
@@ -61,7 +62,7 @@ def plan_conv_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, windo
 
 
 class Operands(NamedTuple):
-    """Of fprop or, if `transposed`, of dgrad."""
+    """The operands of fprop or, if `transposed`, of dgrad."""
 
     source: Tensor  # x for fprop, and dy for dgrad
     weight: Tensor
@@ -87,51 +88,37 @@ class NormAct(NamedTuple):
         return self.norm and (self.eps, strides_of(self.norm))
 
 
-def convolve(
-    target: Target,
-    results: tuple[Tensor, Tensor | None, Tensor | None],
-    source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    keep_preactivation: bool,
-    return_stats: bool,
-    sizes: Ints,
-    stride: Ints,
-    dilation: Ints,
-    before: Ints,
-    groups: int,
-    transposed: bool,
-    channels_last: bool,
-) -> None:
-    """fprop, or, if `transposed`, dgrad."""
+def _output(y: Tensor, epilogue: Epilogue, reduces: bool) -> Output:
+    forms = spec_of(y), spec_of(epilogue.residual), spec_of(epilogue.bias)
+    return Output(*forms, epilogue.activation.name, epilogue.keep_preactivation, reduces)
+
+
+def convolve(target: Target, results: tuple[Tensor, Maybe, Maybe], operands: Operands, epilogue: Epilogue) -> None:
+    """Fill y, the preactivation and the statistics of fprop or dgrad."""
     y, preactivation, stats = results
     if y.numel():
-        output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keep_preactivation, return_stats)
-        gemm = Operands(source, weight, (stride, dilation, before), transposed).plan(target, output)
-        gemm.run(target, y, source, weight, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+        gemm = operands.plan(target, _output(y, epilogue, epilogue.return_stats))
+        extras = Extras(epilogue.bias, epilogue.residual, preactivation)
+        numbers = epilogue.alpha, epilogue.beta, epilogue.activation.slope
+        gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats)
 
 
-def convolve_and_measure_groups(target: Target, results: tuple[Any, ...], *arguments: Any) -> None:
-    """`convolve`, whose statistics are those of a group norm. The last argument is its number of groups.
+def convolve_and_measure_groups(
+    target: Target, results: tuple[Any, ...], operands: Operands, epilogue: Epilogue, groups: int
+) -> None:
+    """Convolve, and measure the statistics of a group norm of the result.
 
     Where a tile may hold pixels of two images, the statistics take a pass of their own.
     """
-    source, weight, bias, residual, alpha, beta, activation, slope, keeps, _, _, *window, _, transposed, _, groups = (
-        arguments
-    )
-    (y, preactivation, stats), operands = results, Operands(source, weight, tuple(window), transposed)
-    output, group = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, keeps, True), y.shape[1] // groups
+    y, preactivation, stats = results
+    output, group = _output(y, epilogue, True), y.shape[1] // groups
     gemm = operands.plan(target, output._replace(sums_by_image=len(y) > 1))
-    epilogue = Extras(bias, residual, preactivation), alpha, beta, slope
     if len(y) == 1 or (gemm.main.by_image and len(y) < 2**16):
-        gemm.run(target, y, source, weight, *epilogue, stats, group)
+        extras = Extras(epilogue.bias, epilogue.residual, preactivation)
+        numbers = epilogue.alpha, epilogue.beta, epilogue.activation.slope
+        gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
     else:
-        operands.plan(target, output._replace(reduces=False)).run(target, y, source, weight, *epilogue)
+        convolve(target, (y, preactivation, None), operands, epilogue._replace(return_stats=False))
         column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
 
 
@@ -151,43 +138,35 @@ def convolve_normalized(
     forms = spec_of(y), spec_of(residual), spec_of(bias)
     output = Output(*forms, layer.activation, preactivation is not None, norm=layer.planned_norm)
     extras = Extras(bias, residual, preactivation, norm=layer.norm)
-    operands.plan(target, output).run(target, y, *operands[:2], extras, slope=layer.slope)
+    operands.plan(target, output).run(target, y, operands.source, operands.weight, extras, slope=layer.slope)
 
 
 def dgrad_with_dact(
     target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: NormAct, dact: Dact, sums: int
 ) -> Tensor | None:
     """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
-    reads = sum(tensor.nbytes for tensor in dact[:3] if tensor is not None) / max(dz.nbytes, 1)
+    reads = sum(tensor.nbytes for tensor in (dact.saved, dact.unnormalized, dact.shortcut) if tensor is not None) / max(
+        dz.nbytes, 1
+    )
     output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
     gemm, parts = operands.plan(target, output), None
     if sums:
         parts = scratch(dz, (sums, gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
-        dact = Dact(*dact[:4], *parts.unbind())
+        dact = Dact(dact.saved, dact.unnormalized, dact.shortcut, dact.shortcut_stats, *parts.unbind())
     extras = Extras(residual=skip, norm=layer.norm, dact=dact)
-    gemm.run(target, dz, *operands[:2], extras, slope=layer.slope)
+    gemm.run(target, dz, operands.source, operands.weight, extras, slope=layer.slope)
     return parts
 
 
 def wgrad(
-    target: Target,
-    dw: Tensor,
-    x: Tensor,
-    dy: Tensor,
-    alpha: float,
-    _: Ints,
-    stride: Ints,
-    dilation: Ints,
-    before: Ints,
-    *__: Any,
-    dbias: Tensor | None = None,
+    target: Target, dw: Tensor, x: Tensor, dy: Tensor, alpha: float, window: ConvWindow, dbias: Maybe = None
 ) -> None:
-    """dw = alpha × wgrad. It takes the op's arguments, of which dw's shape and strides already tell the unnamed.
+    """Compute dw = alpha × wgrad. The filter's size and groups are read from dw.
 
     `dbias` is the sum of dy. That takes a pass of its own, unless the kernel has dy in registers anyway.
     """
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
-    gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), (stride, dilation, before))
+    gemm = plan_conv_wgrad(arithmetic, spec_of(x), spec_of(dy), Output(spec_of(dw)), window.per_axis)
     parts = None
     if dbias is not None and gemm.main.sums_dy:
         parts = scratch(dy, (1, gemm.main.plan.grid[1], len(dbias)), accumulator_dtype(dy.dtype))

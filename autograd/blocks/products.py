@@ -1,0 +1,130 @@
+"""Runs a block that has a convolution or a linear layer, by the route that `plan.py` chooses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from tritonops.autograd.batch_normalization.arguments import Norm
+from tritonops.autograd.blocks.plan import (
+    LinearLayer,
+    Tail,
+    fits,
+    is_on_kernels,
+    plan_conv_block,
+    reads_as_it_is,
+    skips_cast,
+)
+from tritonops.autograd.blocks.tail import run_tail
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, dtype_under_autocast
+from tritonops.autograd.common.operator import is_recorded
+from tritonops.autograd.common.weights import prepared
+from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
+from tritonops.autograd.convolution.chained import ChainedConvolution
+from tritonops.autograd.convolution.ops import ConvolutionGroupStatsOp, ConvolutionNormOp, ConvolutionOp, FrozenNorm
+from tritonops.autograd.convolution.producer import Producer, as_pixels, as_rows
+from tritonops.autograd.matmuls import linear
+from tritonops.autograd.scaling import Scaling, folded
+from tritonops.kernels.arguments import Activation, Epilogue
+
+
+def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> tuple[Any, Tensor]:
+    """Return the block's result, and the input for its other users."""
+    producer = input if isinstance(input, Producer) and reads_as_it_is(conv, input) else None
+    if isinstance(input, Producer):
+        input = input.y if producer else input.result()
+    tail, call = scaling_as_norm(input, conv, tail), checked_call(input, conv, channels_last)
+    plan, unfolded = plan_conv_block(input, conv, call, tail, producer is not None), None
+    if plan.route == "inference":
+        return inference_op(call, tail).run()[0], input
+
+    epilogue = (
+        Epilogue(None, tail.residual, activation=tail.activation)
+        if plan.finishes
+        else Epilogue(return_stats=plan.measures)
+    )
+    op = call.op("conv", epilogue)
+    if plan.route == "folded":
+        unfolded = ConvolutionNormOp(op, _frozen(tail.norm))
+        weight, bias = folded(conv.weight, conv.bias, int(conv.transposed), call.input.dtype, tail.norm)
+        conv, tail = conv._replace(weight=weight, bias=bias), tail._replace(norm=None)
+        call = call._replace(weight=_prepared_filter(conv, channels_last), bias=bias)
+        op = call.op("conv", epilogue)
+    elif plan.norm_groups:
+        op = ConvolutionGroupStatsOp(op.input, op.weight, op.epilogue, op.geometry, plan.norm_groups)
+
+    if plan.route == "plain":
+        y, _, stats = op.run()
+    else:
+        weight = call.weight
+        if skips_cast(conv, call):
+            weight, op.weight = conv.weight, weight.detach()
+        y, stats, x = ChainedConvolution(op, weight, producer, plan.defers, unfolded).run()
+        input = x if plan.hands_on_input else input
+    if isinstance(tail.norm, Scaling):
+        y, tail = tail.norm.applied(y, y.ndim - 2), tail._replace(norm=None)
+    y = call.as_asked(y) if plan.finishes else run_tail(call.as_asked(y), stats, tail)
+    return y if tail.norm_groups is None else (y, stats), input
+
+
+def scaling_as_norm(x: Tensor, conv: ConvLayer, tail: Tail) -> Tail:
+    """Make a frozen norm of a `Scaling`, where our kernels can store its result in the convolution's dtype."""
+    if not isinstance(tail.norm, Scaling) or is_recorded() or x.ndim != conv.weight.ndim or not is_on_kernels(x):
+        return tail
+    dtype = dtype_under_autocast(x)
+    return tail._replace(norm=tail.norm.as_norm(dtype)) if tail.norm.result_dtype(dtype) == dtype else tail
+
+
+def _prepared_filter(conv: ConvLayer, channels_last: bool) -> Tensor:
+    """Cast the filter. Its layout decides the result's, so it changes only where that is channels-last anyway."""
+    return prepared(conv.weight, channels_last and conv.groups == 1)
+
+
+def checked_call(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+    cast = conv._replace(weight=_prepared_filter(conv, channels_last), bias=prepared(conv.bias))
+    return checked("conv_transpose" if conv.transposed else "conv", None, input, cast, channels_last)
+
+
+def _frozen(norm: Norm) -> FrozenNorm:
+    return FrozenNorm(norm.weight, norm.bias, norm.running_mean, norm.running_var, float(norm.eps))
+
+
+def inference_op(call: ConvCall, tail: Tail) -> ConvolutionNormOp:
+    activation = Activation(tail.activation.name, float(tail.activation.slope))
+    conv = ConvolutionOp(
+        call.input, call.weight, Epilogue(call.bias, tail.residual, 1.0, 1.0, activation), call.geometry
+    )
+    return ConvolutionNormOp(conv, _frozen(tail.norm) if tail.norm else FrozenNorm())
+
+
+def linear_as_conv(input: Any, product: LinearLayer, tail: Tail) -> Any:
+    rows: Any
+    pixels: Any
+    if isinstance(input, Producer):
+        rows, pixels = input.rows, input._replace(rows=None)
+    else:
+        rows, pixels = tuple(input.shape[:-1]), as_pixels(input)
+    if tail.residual is not None:
+        tail = tail._replace(residual=as_pixels(tail.residual))
+    y, _ = conv_block(pixels, ConvLayer(product.weight.unsqueeze(-1), product.bias), tail, True)
+    return y._replace(rows=rows) if isinstance(y, Producer) else as_rows(y, rows)
+
+
+def linear_block(input: Tensor, product: LinearLayer, tail: Tail) -> Tensor:
+    (weight, bias), norm, residual, activation = map(prepared, product), tail.norm, tail.residual, tail.activation
+    tail = Tail(norm, residual, activation, defer_norm=tail.defer_norm)  # its result is never a `Producer`
+    if isinstance(norm, Scaling):
+        return run_tail(norm.applied(linear(input, weight, bias), 0), None, tail._replace(norm=None))
+    is_cast = input.dtype != dtype_under_autocast(input)
+    usual = input.dtype in FLOAT_DTYPES and weight.ndim == 2 and (bias is None or bias.ndim == 1)
+    adds = usual and (residual is None or not is_cast) and fits(residual, (*input.shape[:-1], weight.shape[0]), input)
+    if adds and norm is None:
+        return linear(
+            input, weight, bias, residual=residual, activation=activation.name, negative_slope=activation.slope
+        )
+    # Batch norm's channels are axis 1, and a linear layer's the last.
+    if usual and norm and norm.training and input.ndim == 2 and input.shape[0] and weight.shape[0]:
+        y, stats = linear(input, weight, bias, return_stats=True)
+        return run_tail(y, stats, tail)
+    return run_tail(linear(input, weight, bias), None, tail)

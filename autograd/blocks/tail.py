@@ -1,0 +1,85 @@
+"""Runs the steps of a block that no product's epilogue has done: the norm, the residual and the activation."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops.autograd import activations
+from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments, statistics_of_now
+from tritonops.autograd.batch_normalization.ops import (
+    NO_SHORTCUT,
+    NormArguments,
+    Shortcut,
+    UpdateRunningStatsOp,
+    empty_relu_mask,
+    run_batch_norm,
+    run_with_prelu,
+)
+from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_shortcut
+from tritonops.autograd.common.arguments import needs_gradient
+from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
+from tritonops.autograd.elementwise import add
+from tritonops.autograd.fused import fuse
+from tritonops.autograd.scaling import Affine
+from tritonops.kernels.arguments import Maybe
+
+
+def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
+    """Apply `tail` to y, whose `stats` may be known."""
+    norm, residual, activation = tail.norm, tail.residual, tail.activation
+    if isinstance(residual, NormArguments):
+        if tail.defer_backward and norm and takes_shortcut(y, tail):
+            shortcut = Shortcut(residual.weight, residual.bias, residual.stats)
+            return _run_norm(y, stats, tail._replace(residual=residual.input), shortcut)
+        residual, _ = run_batch_norm(residual, None)
+        tail = tail._replace(residual=residual)
+    if norm and fits(residual, y.shape, y):
+        return _run_norm(y, stats, tail)
+    if norm:
+        y = _run_norm(y, stats, Tail(norm))
+    if residual is not None:
+        y = add(y, residual)
+    name, slope = activation.name, activation.slope
+    if name == "leaky_relu":
+        return activations.prelu(y, slope) if activation.is_prelu else activations.leaky_relu(y, slope)
+    return getattr(activations, name, functools.partial(_activate, name))(y) if name else y
+
+
+@fuse
+def _activate(name: str, y: Tensor) -> Tensor:
+    return getattr(torch.nn.functional, name)(y)
+
+
+def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORTCUT) -> Any:
+    """Run the whole tail as a batch norm. With a `shortcut`, the residual is that second norm's input."""
+    norm: Norm = tail.norm
+    if isinstance(norm, Affine):
+        norm = norm.with_statistics()
+    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual):
+        norm = statistics_of_now(norm)
+    batches = norm.batches if norm.training else None
+    if norm.momentum is None:
+        norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
+    extras = NormExtras(tail.residual, tail.activation, stats)
+    if tail.activation.is_prelu:
+        call, update = batch_norm_arguments("batch_norm", z, norm, extras.but_activation())
+        return run_with_prelu(call, update, tail.activation.slope, batches)
+    call, update = batch_norm_arguments("batch_norm", z, norm, extras)
+    route = plan_norm(call, update is not None, tail)
+    if route == "deferred" and update:
+        UpdateRunningStatsOp(update, stats, batches).run()
+        return call
+    if route == "plain":
+        assert shortcut.stats is None  # `takes_shortcut` implies a producer
+        return run_batch_norm(call, update, batches)[0]
+    relu_mask, residual = empty_relu_mask(call, update), call.residual
+    with torch.no_grad():
+        y, stats = run_batch_norm(call, update, batches, relu_mask, shortcut)
+    read_y = y if residual is not None and call.activation.name else None
+    tensors = z, read_y, call.weight, call.bias, stats, call.mean, call.var, relu_mask
+    kept = Saved(call.activation, call.eps, *tensors, None if shortcut.stats is None else residual, shortcut)
+    return Producer(y, ProducerInputs(z, call.weight, call.bias, residual, shortcut.gamma, shortcut.beta), kept)

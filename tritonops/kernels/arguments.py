@@ -1,0 +1,67 @@
+"""The records of arguments that ops, their kernels and their references share.
+
+An op's schema is derived from the types of its fields. `Annotated` gives a field's text in the schema, with `{}` for
+its name, where the type does not tell.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, NamedTuple
+
+from torch import Tensor
+
+from tritonops.geometry import Ints
+
+Maybe = Tensor | None
+SymInt = Annotated[int, "SymInt {}"]
+SymInts = Annotated[Ints, "SymInt[] {}"]
+# A field with a default goes to the end of the schema, so programs that were saved without it still open.
+Added = Annotated[Maybe, "Tensor? {}=None"]
+
+
+class Activation(NamedTuple):
+    """An activation with its parameters. In a caller's arguments, `slope` may be PReLU's tensor."""
+
+    name: Annotated[str | None, "str? activation"] = None
+    slope: Annotated[Any, "float {}"] = 0.0
+
+    @property
+    def is_prelu(self) -> bool:
+        return self.name == "leaky_relu" and isinstance(self.slope, Tensor)
+
+
+IDENTITY = Activation()
+
+
+class Epilogue(NamedTuple):
+    """y = activation(alpha × GEMM + bias + beta × residual), and which other results to return."""
+
+    bias: Maybe = None
+    residual: Maybe = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    activation: Activation = IDENTITY
+    keep_preactivation: bool = False
+    return_stats: bool = False
+
+
+class ConvWindow(NamedTuple):
+    """How a filter slides. The padding at the end of each axis follows from the sizes."""
+
+    stride: Ints
+    dilation: Ints
+    before: SymInts
+    groups: int
+
+    @property
+    def per_axis(self) -> tuple[Ints, Ints, Ints]:
+        return self.stride, self.dilation, self.before
+
+
+class Geometry(NamedTuple):
+    """A convolution's window, and the spatial sizes and the layout of its result."""
+
+    sizes: SymInts
+    window: ConvWindow
+    transposed: bool
+    channels_last: bool
