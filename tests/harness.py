@@ -93,7 +93,7 @@ def check(function, oracle, *inputs, **context):
         assert_close(actual, expected)
         if not expected.requires_grad:
             return launches
-        grad = torch.randn_like(actual)
+        grad = torch.randn_like(actual.cpu()).to(actual.device)
         grads = torch.autograd.grad(actual, list(filter(is_float, ours)), grad)
     expected_grads = torch.autograd.grad(expected, list(filter(is_float, theirs)), grad.cpu().double())
     for position, pair in enumerate(zip(grads, expected_grads, strict=True)):

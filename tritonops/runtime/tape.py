@@ -133,7 +133,7 @@ class Recorder(Rehearsal):
         self._steps.append(Step(function, self._written(args), {}))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:  # a second derivative could not draw the same again
+        if torch.Tag.nondeterministic_seeded in op.tags:
             raise Unrehearsable("it draws random numbers")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.overloadpacket in ALLOCATIONS:
