@@ -31,7 +31,7 @@ from tests.fusion.support import (
     prepared,
 )
 from tests.harness import DEVICE, on_kernels
-from tritonops.fusion import capturing
+from tritonops.fusion import capturing, optimized
 from tritonops.nn._hooks import HOOKS as HOOK_TABLES
 from tritonops.runtime import Target, modes
 
@@ -341,6 +341,7 @@ def test_functorch_and_second_derivatives():
 @pytest.mark.slow
 def test_torch_compile_and_export_take_an_optimized_module():
     pair = Pair(network(), lambda model: torch.compile(tritonops.optimize(model), backend="aot_eager", fullgraph=True))
+    optimized._warn_once.cache_clear()
     with pytest.warns(UserWarning, match='options={"inductor": True}'):
         pair.check(kernels=True)
     x = image()

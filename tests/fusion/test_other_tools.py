@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import warnings
 import weakref
 
 import pytest
@@ -32,26 +33,35 @@ def of_the_weights(model, x):
     return torch.func.jvp(lambda weights: torch.func.functional_call(model, weights, (x,)), (weights,), (weights,))
 
 
-FORWARD_MODE = {
+TRANSFORMS = {
     "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),)),
     "jacfwd": lambda model, x: torch.func.jacfwd(model)(x),
     "hessian": lambda model, x: torch.func.hessian(lambda x: model(x).sin().sum())(x),
     "jacrev of jacfwd": lambda model, x: torch.func.jacrev(torch.func.jacfwd(lambda x: model(x).sin().sum()))(x),
     "dual tensors": with_dual,
+    "functionalize": lambda model, x: torch.func.functionalize(model)(x),
     "of the weights": of_the_weights,
 }
 
 
-@pytest.mark.parametrize("name", FORWARD_MODE)
-def test_forward_mode_derivatives_of_the_model(name):
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_that_only_pytorchs_ops_follow(name):
     pair, x = Pair(smooth()), image(1, 4, 2, 2)
     with on_kernels(target=None, sanitize=False):
-        torch.testing.assert_close(*[FORWARD_MODE[name](model, x) for model in (pair.ours, pair.oracle)])
+        torch.testing.assert_close(*[TRANSFORMS[name](model, x) for model in (pair.ours, pair.oracle)])
         pair.ours(x)
 
 
+@pytest.mark.slow
+def test_a_compiled_gradient_of_the_model():
+    pair, x = Pair(nn.Sequential(conv(), nn.Tanh())), image()
+    ours, oracle = (torch.func.grad(lambda x, model=model: model(x).sum()) for model in (pair.ours, pair.oracle))
+    with warnings.catch_warnings(action="ignore"):  # that nothing is fused
+        torch.testing.assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), oracle(x))
+
+
 INSIDE = {
-    **{name: FORWARD_MODE[name] for name in ("jvp", "dual tensors")},
+    **{name: TRANSFORMS[name] for name in ("jvp", "dual tensors")},
     "grad": lambda model, x: torch.func.grad(lambda x: model(x).sin().sum())(x),
     "vmap": lambda model, x: torch.vmap(model)(x[None]),
     "autograd.grad": lambda model, x: torch.autograd.grad(model(x).sin().sum(), x, create_graph=True),

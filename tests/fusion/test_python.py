@@ -13,6 +13,7 @@ import random
 import time
 import types
 import warnings
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -96,9 +97,19 @@ def subclass(base, *args, **members):
     return type("Own", (base,), members)(*args)
 
 
-def with_attribute(owner):
+def scale_of_one(owner):
     owner.scale = 1
     return owner
+
+
+def with_scale(owner):
+    owner.scale = 2
+
+
+def script():
+    module = types.ModuleType("script")
+    exec("size = -1\ndef read(): return abs(size)", vars(module))
+    return module
 
 
 def first(values):
@@ -139,7 +150,7 @@ def cached_setting(cache):
 
 def cached_method():
     kind = type("Table", (), {"read": functools.cache(lambda self: self.scale)})
-    return with_attribute(kind())
+    return scale_of_one(kind())
 
 
 # What is made, how the forward reads a number from it, and the changes after which that number is read again.
@@ -147,31 +158,31 @@ STATE = {
     "an empty dict subclass": (
         lambda: subclass(dict),
         lambda s: getattr(s, "scale", 1),
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
     ),
     "an empty dict subclass's value": (
-        lambda: with_attribute(subclass(dict)),
+        lambda: scale_of_one(subclass(dict)),
         lambda s: s.scale,
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
     ),
     "an empty OrderedDict's attribute": (
-        lambda: with_attribute(collections.OrderedDict()),
+        lambda: scale_of_one(collections.OrderedDict()),
         lambda s: s.scale,
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
     ),
     "a dict subclass": (
         lambda: subclass(dict, {"a": 1}),
         lambda s: getattr(s, "scale", 1),
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
     ),
     "a dict with attribute access": (
         lambda: subclass(dict, {"a": 1}, __getattr__=dict.get),
         lambda s: s.scale or 1,
         lambda s: s.update(scale=2),
     ),
-    "a list subclass": (lambda: subclass(list), lambda s: getattr(s, "scale", 1), lambda s: setattr(s, "scale", 2)),
-    "a tuple subclass": (lambda: with_attribute(subclass(tuple)), lambda s: s.scale, lambda s: setattr(s, "scale", 2)),
-    "a set subclass": (lambda: with_attribute(subclass(set)), lambda s: s.scale, lambda s: setattr(s, "scale", 2)),
+    "a list subclass": (lambda: subclass(list), lambda s: getattr(s, "scale", 1), with_scale),
+    "a tuple subclass": (lambda: scale_of_one(subclass(tuple)), lambda s: s.scale, with_scale),
+    "a set subclass": (lambda: scale_of_one(subclass(set)), lambda s: s.scale, with_scale),
     "an OrderedDict's values": (
         lambda: collections.OrderedDict(a=1, b=2),
         lambda s: first(s.values()),
@@ -185,7 +196,23 @@ STATE = {
     ),
     "a dict's order": (lambda: {"a": 1, "b": 2}, lambda s: first(s.values()), lambda s: s.update(a=s.pop("a"))),
     "a copy of a dict": (lambda: {"a": 1, "b": 2}, lambda s: first({**s}.values()), lambda s: s.update(a=s.pop("a"))),
-    "dict's copy": (lambda: {"a": 1, "b": 2}, lambda s: first(dict(s).values()), lambda s: s.update(a=s.pop("a"))),
+    "a dict of a dict": (lambda: {"a": 1, "b": 2}, lambda s: first(dict(s).values()), lambda s: s.update(a=s.pop("a"))),
+    "a dict's copy": (lambda: {"a": 1, "b": 2}, lambda s: first(s.copy().values()), lambda s: s.update(a=s.pop("a"))),
+    "an empty Counter": (collections.Counter, lambda s: getattr(s, "scale", 1), with_scale),
+    "a weak dict": (weakref.WeakKeyDictionary, lambda s: s.get(first, 1), lambda s: s.update({first: 2})),
+    "vars": (helper, lambda s: vars(s).get("scale", 1), with_scale),
+    "a module's __dict__": (nn.Identity, lambda s: s.__dict__.get("scale", 1), with_scale),
+    "a function's attribute": (lambda: lambda: 1, lambda s: getattr(s, "scale", 1), with_scale),
+    "a Python module's attribute": (script, lambda s: getattr(s, "scale", 1), with_scale),
+    "a global": (script, lambda s: s.read(), lambda s: setattr(s, "size", 3)),
+    "a hidden built-in": (script, lambda s: s.read(), lambda s: setattr(s, "abs", lambda size: 7)),
+    "a closure": (
+        lambda: (lambda a: lambda: a)(1),
+        lambda s: s(),
+        lambda s: setattr(s.__closure__[0], "cell_contents", 2),
+    ),
+    "is_leaf": (lambda: [image(1).requires_grad_()], lambda s: s[0].is_leaf, lambda s: s.append(s.pop() + 1)),
+    "tied weights": (lambda: nn.Linear(1, 1), lambda s: s.weight is s.bias, lambda s: setattr(s, "bias", s.weight)),
     "a missing key": (dict, lambda s: s.get("a", 1), lambda s: s.update(a=2)),
     "a defaultdict": (lambda: collections.defaultdict(int), lambda s: s.get("a", 1), lambda s: s.update(a=2)),
     "a Counter": (collections.Counter, lambda s: s["a"], lambda s: s.update("aa")),
@@ -245,14 +272,14 @@ STATE = {
     "a cached number": (
         lambda: cached_setting(functools.cache),
         lambda s: s.read(),
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
         lambda s: s.read.cache_clear(),
     ),
-    "a cached method": (cached_method, lambda s: s.read(), lambda s: setattr(s, "scale", 2)),
+    "a cached method": (cached_method, lambda s: s.read(), with_scale),
     "a cached property": (
-        lambda: with_attribute(subclass(object, read=functools.cached_property(lambda self: self.scale))),
+        lambda: scale_of_one(subclass(object, read=functools.cached_property(lambda self: self.scale))),
         lambda s: s.read,
-        lambda s: setattr(s, "scale", 2),
+        with_scale,
         lambda s: delattr(s, "read"),
     ),
     "a cached table": (

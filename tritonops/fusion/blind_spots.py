@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
+import enum
 import functools
 import itertools
 import operator
@@ -85,14 +86,15 @@ class Watch:
             self._enter_frame(tx) if tx.parent else self._start()
         kind, name = instruction.opname, instruction.argval
         if kind in ("LOAD_ATTR", "LOAD_METHOD"):
-            if name in _HOOKING:
-                self._refuse(tx, "it registers a hook on a gradient")
-            self._names.add(name)
-            _guard_against_hiding(tx, tx.stack[-1], name)
+            self._read_attribute(tx, tx.stack[-1], name)
+        elif kind == "CALL" and name in (1, 2, 3):
+            self._call_builtin(tx, [_value_of(tx, each) for each in tx.stack[-name - 2 : -name]], tx.stack[-name:])
+        elif kind == "LOAD_GLOBAL" and name not in tx.f_globals and not _is_torchs(tx.f_code):  # it is a built-in
+            self._watch(tx.f_globals, name)
+        elif kind == "IS_OP" and all(isinstance(_value_of(tx, each), nn.Parameter) for each in tx.stack[-2:]):
+            self._refuse(tx, "it asks whether two parameters are tied")
         elif kind in ("BINARY_SUBSCR", "BINARY_OP") and instruction.exn_tab_entry:
             _guard_on_missing_key(tx, *tx.stack[-2:])
-        elif kind in ("DICT_UPDATE", "DICT_MERGE"):
-            _guard_on_order(tx, tx.stack[-1])
         elif kind == "YIELD_VALUE":  # a context manager's generator meets the errors of its block here
             self._check_handlers(tx, instruction)
         elif kind == "RETURN_VALUE" and not tx.parent:
@@ -100,12 +102,37 @@ class Watch:
 
     def _start(self) -> None:
         self._sources: set[Any] = set()
+        self._dicts: dict[Any, dict[Any, Any]] = {}  # by source
         self._classes: set[type] = set()
         self._functions: set[types.FunctionType] = set()
         self._names: set[str] = set()
-        self._variables: set[bytes] = set()  # of the environment
+        self._watched: dict[tuple[int, Any], Any] = {}  # a mapping, by its id and the key whose value must stay
         self._cached: set[types.CodeType | None] = set()  # the functions whose cache Dynamo bypasses
         self._cleanups: set[tuple[types.CodeType, int]] = set()  # the lines of each `finally` around an op
+
+    def _watch(self, table: Any, key: Any) -> None:
+        self._watched[id(table), key] = table
+
+    def _read_attribute(self, tx: Any, variable: Any, name: str) -> None:
+        self._names.add(name)
+        if name in _HOOKING:
+            self._refuse(tx, "it registers a hook on a gradient")
+        elif name in ("is_leaf", "grad_fn") and variable.source and torch.is_tensor(value := _value_of(tx, variable)):
+            is_leaf = value.is_leaf
+            guard_on(lambda now: now.is_leaf == is_leaf, f"{variable.source.name}.is_leaf has changed", variable.source)
+        for key in tx.f_code.co_consts if name == "__dict__" else [name]:  # any constant may be looked up in that
+            _guard_against_hiding(tx, variable, key)
+
+    def _call_builtin(self, tx: Any, callees: list[Any], args: list[Any]) -> None:
+        if any(callee is vars for callee in callees):
+            self._read_attribute(tx, args[0], "__dict__")
+        elif any(callee is getattr or callee is hasattr for callee in callees) and len(args) > 1:
+            owner, name = _value_of(tx, args[0]), _value_of(tx, args[1])
+            if isinstance(name, str):
+                self._read_attribute(tx, args[0], name)
+                is_constant = isinstance(owner, (type, types.ModuleType, types.FunctionType, enum.Enum, dict))
+                if is_constant and hasattr(owner, "__dict__") and not torch.is_tensor(vars(owner).get(name)):
+                    self._watch(vars(owner), name)
 
     def _enter_frame(self, tx: Any) -> None:
         code, function = tx.f_code, getattr(tx.funcvar, "fn", None)
@@ -113,7 +140,7 @@ class Watch:
             self._functions.add(function)
             self._names.add(code.co_name)
         if code is type(os.environ).__getitem__.__code__:
-            self._variables.add(os.fsencode(tx.symbolic_locals["key"].as_python_constant()))
+            self._watch(vars(os.environ)["_data"], os.fsencode(tx.symbolic_locals["key"].as_python_constant()))
         elif code.co_qualname.startswith("_Environ."):
             self._refuse(tx, "it lists or changes the environment variables")
         elif code.co_name in _DIFFERENTIATING and _is_torchs(code):
@@ -137,11 +164,13 @@ class Watch:
                 self._refuse(tx, "it has a hook that handles errors")
             for name in (*value._modules, *value._parameters, *value._buffers):
                 _guard_against_hiding(tx, variable, name)
+        elif isinstance(value, (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)):
+            self._refuse(tx, "it reads a weak container, which Dynamo does not watch")
         elif isinstance(value, dict) and variable.source:
-            if not dict.__len__(value) and type(value).__module__ not in ("builtins", "collections"):
+            self._dicts[variable.source] = value
+            has_attributes = type(value).__module__ not in ("builtins", "collections") or getattr(value, "__dict__", 0)
+            if has_attributes and not dict.__len__(value):
                 self._refuse(tx, "it reads an empty subclass of dict, whose attributes Dynamo does not watch")
-            if isinstance(value, collections.OrderedDict):
-                _guard_on_order(tx, variable)
         elif not variable.source and _is_set_out_of_order(variable):
             self._refuse(tx, "it makes a set of numbers, which Dynamo would put in another order")
         self._classes.update((value if isinstance(value, type) else type(value)).__mro__)
@@ -170,24 +199,27 @@ class Watch:
                 self._cleanups |= {_line(tx, each) for each in body}
 
     def _finish(self, tx: Any) -> None:
-        """One guard covers the methods, the functions' code and the environment variables that were used."""
+        """One guard covers the classes, the functions' code and the watched keys."""
+        for guard in list(tx.output.guards):
+            if guard.originating_source in self._dicts and guard.create_fn is GuardBuilder.DICT_KEYS_MATCH:
+                _guard_on_order(tx, guard.originating_source, self._dicts.pop(guard.originating_source))
         self._tables = [vars(kind) for kind in self._classes if not kind.__flags__ & _IMMUTABLE_TYPE]
-        members: list[Any] = [
-            (table, name) for table in self._tables for name in self._names if _is_method(table.get(name))
-        ]
-        members += [(types.MappingProxyType(os.environ._data), name) for name in self._variables]  # type: ignore[attr-defined]
-        self._members = [table for table, _ in members], [name for _, name in members]
-        self._sources, self._expected, alive = set(), self._state(), weakref.ref(self)
+        for table, name in itertools.product(self._tables, self._names):
+            if _is_method(table.get(name)):
+                self._watch(table, name)
+        self._members = [functools.partial(table.get, key) for (_, key), table in self._watched.items()]
+        self._dicts, self._expected, alive = {}, self._state(), weakref.ref(self)
         text = "a class, a function's code or an environment variable has changed"
         guard_on(lambda _: (watch := alive()) is not None and watch._state() == watch._expected, text)
 
     def _state(self) -> list[Any]:
-        members = map(types.MappingProxyType.get, *self._members)
-        return [*map(len, self._tables), *members, *map(_code_of, self._functions)]
+        return [*map(len, self._tables), *map(operator.call, self._members), *map(_code_of, self._functions)]
 
 
 def _value_of(tx: Any, variable: Any) -> Any:
     """The Python object that a variable of Dynamo's stands for, or None. It adds no guard."""
+    if not isinstance(variable, variables.VariableTracker):
+        return None
     if not variable.is_realized():
         return variable.peek_value()
     fields = vars(variable.realize())
@@ -275,9 +307,9 @@ def _is_set_out_of_order(variable: Any) -> bool:
     return all(isinstance(member, (int, float)) for member in members) and members != list(set(members))
 
 
-def _guard_against_hiding(tx: Any, variable: Any, name: str) -> None:
+def _guard_against_hiding(tx: Any, variable: Any, name: Any) -> None:
     """An instance attribute would hide a submodule, a parameter, a buffer or an attribute of the class."""
-    value = _value_of(tx, variable) if variable.source and name.isidentifier() else None
+    value = _value_of(tx, variable) if variable.source and isinstance(name, str) and name.isidentifier() else None
     if not type(value).__dictoffset__ or isinstance(value, (type, types.ModuleType, torch.Tensor)):
         return
     if name not in vars(value):
@@ -286,11 +318,12 @@ def _guard_against_hiding(tx: Any, variable: Any, name: str) -> None:
         )
 
 
-def _guard_on_order(tx: Any, variable: Any) -> None:
-    if variable.source and isinstance(value := _value_of(tx, variable), dict) and len(value) > 1:
-        order = list(map(hash, value))
-        text = f"the keys of {variable.source.name} or their order have changed"
-        guard_on(lambda keys: list(map(hash, keys())) == order, text, AttrSource(variable.source, "__iter__"))
+def _guard_on_order(tx: Any, source: Any, value: dict[Any, Any]) -> None:
+    """Dynamo's own guard reads the order of insertion, which `move_to_end` does not change."""
+    tx.output.guard_on_key_order.add(source)
+    if isinstance(value, collections.OrderedDict) and len(order := list(map(hash, value))) > 1:
+        text = f"{source.name} is in another order"
+        guard_on(lambda keys: list(map(hash, keys())) == order, text, AttrSource(source, "__iter__"))
 
 
 def _guard_on_missing_key(tx: Any, table: Any, key: Any) -> None:

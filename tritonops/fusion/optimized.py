@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from tritonops.autograd.common.operator import is_transformed
 from tritonops.fusion.exclusion import Pattern, checked_patterns
-from tritonops.fusion.running import Runner, Swapping, is_forward_mode, runner_of
+from tritonops.fusion.running import Runner, Swapping, is_beyond_our_ops, runner_of
 from tritonops.runtime import modes, target_for
 
 M = TypeVar("M", bound=nn.Module)
@@ -98,7 +98,7 @@ def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
 
 def _needs_pytorchs_ops() -> bool:
     is_traced = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() or is_fx_symbolic_tracing()
-    return is_traced or is_forward_mode()
+    return is_traced or is_beyond_our_ops()
 
 
 def _is_batch(value: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -28,9 +29,14 @@ from tritonops.fusion.subclasses import as_one_op, as_plain, holds_plain_data, m
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 
 
-def is_forward_mode() -> bool:
-    """Whether forward-mode derivatives are being taken, as by `jvp` or `hessian`. Only PyTorch's ops have those."""
-    return forward_ad._current_level >= 0
+def is_beyond_our_ops() -> bool:
+    """Whether a transform is at work that only PyTorch's ops follow: forward-mode derivatives, as in `jvp` and
+    `hessian`, `functionalize`, or any transform inside `torch.compile`."""
+    if not is_transformed():
+        return False
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return True
+    return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack())
 
 
 class Swapping(TorchFunctionMode):
@@ -43,7 +49,7 @@ class Swapping(TorchFunctionMode):
                 return NotImplemented  # the subclass goes first, and this mode gets the call that it then makes
             if not torch._C._is_torch_function_enabled():
                 args, kwargs = pytree.tree_map(as_plain, (args, kwargs))
-        replacement = None if is_forward_mode() else replacement_of(function, args, kwargs)
+        replacement = None if is_beyond_our_ops() else replacement_of(function, args, kwargs)
         if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
             return function(*args, **kwargs)
         try:
