@@ -382,7 +382,7 @@ def test_a_damaged_expression_is_refused(damage):
 def test_a_chain_longer_than_the_limit_on_recursion(steps):
     def long(x):
         for _ in range(steps):
-            x = x + 0.001 * x.abs()
+            x = x + 0.001 * (1 - x)
         return x - x.mean(-1, keepdim=True)
 
     check(tritonops.fuse(long), long, randn(2, 8, dtype=torch.float64), target=None, sanitize=False)

@@ -205,7 +205,8 @@ def test_other_methods_run_on_fused_kernels():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_gradients_leave_with_pytorchs_layout(layout):
     pair = Pair(Net(lambda m, x: (y := m.first(x).relu(), m.last(y).sum()), first=conv(), last=conv()))
-    x = image().contiguous(memory_format=layout).requires_grad_()
+    pair.both(nn.Module.float)  # on a GPU, PyTorch's float64 convolutions are never channels-last
+    x = image().float().contiguous(memory_format=layout).requires_grad_()
 
     def gradients(model):
         features, score = model(x)

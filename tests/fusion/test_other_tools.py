@@ -19,6 +19,10 @@ from tests.harness import on_kernels
 from tritonops.fusion.staging import FusedGraph, observers
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
 def smooth():
     return nn.Sequential(conv(), nn.SiLU(), nn.AvgPool2d(2), nn.GroupNorm(2, 4))
 
@@ -68,6 +72,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INSIDE)
 def test_derivatives_inside_the_forward(name):
     model = Net(lambda m, x: INSIDE[name](m.body, m.stem(x)), stem=conv(), body=nn.Sequential(conv(), nn.Tanh()))
@@ -138,13 +143,23 @@ def check_subclass(pair, x):
     return [launch.name for launch in launches]
 
 
-@pytest.mark.parametrize("name", SUBCLASSES)
+@pytest.mark.parametrize("name", slow_but(SUBCLASSES, "with its own ops"))
 def test_a_subclass_reaches_the_kernels_and_comes_back_as_from_pytorch(name):
     pair, x = Pair(conv_norm_relu()), SUBCLASSES[name](image())
     for _ in range(2):
         kernels = check_subclass(pair, x)
         assert any("wgrad" in kernel for kernel in kernels)
     assert name == "with its own ops" or kernels == check_subclass(pair, image())
+
+
+@pytest.mark.parametrize("name", slow_but(SUBCLASSES, "with its own ops"))
+def test_our_functions_take_a_subclass(name):
+    x, weight = SUBCLASSES[name](image()), image(3, 4, 3, 3).requires_grad_()
+    plain = F.conv2d(x.as_subclass(torch.Tensor), weight)
+    with on_kernels(target=None, sanitize=False):
+        kinds, (y,) = described(tritonops.conv2d(x, weight))
+        torch.testing.assert_close(*[(each, *torch.autograd.grad(each.square().sum(), weight)) for each in (y, plain)])
+    assert kinds == described(F.conv2d(x, weight))[0]
 
 
 def keep(m, x):
@@ -171,6 +186,7 @@ WITH_METADATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_METADATA)
 def test_a_forward_sees_the_metadata_of_a_meta_tensor(name):
     pair = Pair(Net(WITH_METADATA[name], body=conv_norm_relu(), kept=None))
@@ -181,7 +197,7 @@ def test_a_forward_sees_the_metadata_of_a_meta_tensor(name):
 ROUNDINGS = {"ceil": math.ceil, "floor": math.floor, "int": int, "round": round}
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", slow_but(ROUNDINGS, "ceil"))
 def test_padding_that_is_computed_from_the_size_is_captured_for_all_sizes(name):
     """As in timm's `Conv2dSame`."""
 
@@ -213,7 +229,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "weight_norm inside", "weight_norm"))
 def test_a_dropped_model_and_its_graphs_are_freed(name):
     model, found = tritonops.optimize(prepared(MODELS[name]()), freeze=True), []
     observers.append(lambda graph, _: found.append(weakref.ref(graph)))

@@ -600,6 +600,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", REFUSED)
 def test_the_children_and_neighbours_of_such_a_forward_are_fused_and_explain_says_why(reason):
     model = prepared(around(REFUSED[reason]))

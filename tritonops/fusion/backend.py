@@ -53,8 +53,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
         return optimize(module, exclude=exclude, cuda_graphs=mode == "reduce-overhead")
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu)]
     if all(map(is_on_supported_card, tensors)):
-        is_cut_short = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
-        fuse_captured(module, {}, _exclusion(exclude), is_cut_short)
+        fuse_captured(module, {}, _exclusion(exclude))
     if inductor:
         from torch._inductor.compile_fx import compile_fx
 

@@ -168,7 +168,7 @@ class Watch:
             self._refuse(tx, "it reads a weak container, which Dynamo does not watch")
         elif isinstance(value, dict) and variable.source:
             self._dicts[variable.source] = value
-            has_attributes = type(value).__module__ not in ("builtins", "collections") or getattr(value, "__dict__", 0)
+            has_attributes = type(value).__module__ not in ("builtins", "collections") or getattr(value, "__dict__", {})
             if has_attributes and not dict.__len__(value):
                 self._refuse(tx, "it reads an empty subclass of dict, whose attributes Dynamo does not watch")
         elif not variable.source and _is_set_out_of_order(variable):
@@ -221,7 +221,7 @@ def _value_of(tx: Any, variable: Any) -> Any:
     if not isinstance(variable, variables.VariableTracker):
         return None
     if not variable.is_realized():
-        return variable.peek_value()
+        return variable.peek_value()  # type: ignore[attr-defined]
     fields = vars(variable.realize())
     if (value := fields.get("wrapper_obj", fields.get("random", fields.get("value")))) is not None:
         return value

@@ -153,7 +153,7 @@ def _tracing(home: nn.Module) -> Iterator[None]:
     # As in `full(size, tensor)`, an op may read a number that no result depends on. The graph reads it at each call.
     unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)  # type: ignore[attr-defined]
     with torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Dynamo does not know")
+        warnings.filterwarnings("ignore", "Dynamo (does not know|detected a call to a `functools.lru_cache`)")
         enabled = [logger for logger in loggers if not logger.disabled]
 
         def switch(on: bool) -> None:

@@ -25,21 +25,21 @@ IsExcluded = Callable[[Mapping[int, type]], bool]
 _SWITCHES = ("_set_grad_enabled", "_enter_autocast", "set_autocast_enabled")
 
 
-def fuse_captured(module: fx.GraphModule, names: Mapping[int, str], is_excluded: IsExcluded, partial: bool) -> None:
-    """Rewrite `module` in place. `names` has the model's modules by id, and `partial` is that of `fuse_graph`."""
+def fuse_captured(module: fx.GraphModule, names: Mapping[int, str], is_excluded: IsExcluded) -> None:
+    """Rewrite `module` in place. `names` has the model's modules by id."""
     for node in module.graph.nodes:
         stack = module_stack(node)
         if known := [names[key] for key in stack if key in names]:
             node.meta["module"] = known[-1]
         if str(node.target) == "tag_activation_checkpoint":
             node.meta["body"] = getattr(module, node.args[0].target)
-            fuse_captured(node.meta["body"], names, is_excluded, partial)
+            fuse_captured(node.meta["body"], names, is_excluded)
             _describe_checkpoint(node, node.meta["body"].graph)
         elif node.op.startswith("call") and name_of(node) not in (*SIZE_READS, "getitem") and is_excluded(stack):
             _hide_from_the_pass(node)
     compute_sizes_from_inputs(module.graph)
     lift_ops(module.graph)
-    fuse_graph(module.graph, inference=not torch.is_grad_enabled(), partial=partial)
+    fuse_graph(module.graph, inference=not torch.is_grad_enabled())
     module.recompile()
 
 

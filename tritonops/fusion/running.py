@@ -18,14 +18,14 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd.common.operator import is_transformed
+from tritonops.autograd.common.operator import as_plain, holds_plain_data, is_transformed
 from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
 from tritonops.fusion.lowering import as_function, fuse_captured
+from tritonops.fusion.meta_tensors import as_one_op, meta_tensor_in
 from tritonops.fusion.passes.replacements import _REPLACEMENTS, replacement_of
-from tritonops.fusion.subclasses import as_one_op, as_plain, holds_plain_data, meta_tensor_in
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 
 
@@ -231,7 +231,7 @@ class Runner:
             known = visit or _Visit(self, module)
             for node in graph.graph.nodes:
                 node.meta["module"] = name
-            fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack), visit is not None)
+            fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack))
             return as_function(graph, self.replay)
 
         given = meta_tensor_in(call)

@@ -25,7 +25,7 @@ from tritonops.fusion.passes.scaling import fuse_scales
 from tritonops.fusion.passes.spelled_out import name_activations
 
 
-def fuse_graph(graph: fx.Graph, inference: bool, partial: bool = False) -> None:
+def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour."""
     writable = writable_memories(graph)
     drop_idle_calls(graph)

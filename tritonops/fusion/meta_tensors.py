@@ -1,4 +1,4 @@
-"""Subclasses of Tensor, which must reach the kernels and come back as they do from PyTorch's ops."""
+"""MONAI's MetaTensor, which must reach the fused kernels and come back with its metadata."""
 
 from __future__ import annotations
 
@@ -11,24 +11,14 @@ import torch
 from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd.common.operator import PLAIN_TYPES
+from tritonops.autograd.common.operator import as_plain
 from tritonops.fusion.blind_spots import Watch, lasting_changes
 from tritonops.fusion.capturing import Call, Watching
 from tritonops.fusion.graph.nodes import example, name_of
 
 
-def holds_plain_data(kind: type) -> bool:
-    """Whether this is a subclass that adds only Python, so that a kernel may read its memory."""
-    is_subclass = issubclass(kind, torch.Tensor) and kind not in PLAIN_TYPES
-    return is_subclass and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
-
-
-def as_plain(value: Any) -> Any:
-    return value.as_subclass(torch.Tensor) if holds_plain_data(type(value)) else value
-
-
 def meta_tensor_in(call: Call) -> Any:
-    """The call's one argument that is MONAI's MetaTensor, or None.
+    """The call's one argument that is a MetaTensor, or None.
 
     Dynamo cannot trace that class. But all it does is to copy its metadata from an op's argument to the results, so a
     whole graph can be that op.
