@@ -97,8 +97,8 @@ def lp_pool(
     """Take the p-norm of each window, over any number of spatial axes.
 
     Compared with `torch.nn.functional.lp_pool2d` and its kin, it adds any rank, windows across channels and the
-    keywords from `padding` on, but it needs a batch axis. It takes an infinite
-    `norm_type`, which PyTorch 2.11 does not handle. Where the norm is zero, so is its gradient.
+    keywords from `padding` on, but it needs a batch axis. It takes an infinite `norm_type`, which PyTorch 2.11 does
+    not handle. Where the norm is zero, so is its gradient.
 
     Args:
         input: A floating-point tensor of shape `(N, C, *spatial)`.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonops
-from tests.fusion.support import Net, Pair, conv, image, sharing
+from tests.fusion.support import Net, Pair, conv, image, reasons, sharing
 from tests.harness import DEVICE, on_kernels
 
 WAYS_TO_RUN = {
@@ -115,6 +115,17 @@ def test_an_input_and_a_result_may_be_written_to(name):
     like_eager(parts(KEPT_BY_US[name]), use)
 
 
+def test_a_result_may_be_written_to_after_its_chunks_were_read():
+    def forward(m, x):
+        y = m.a(x)
+        z = y.chunk(2, 1)[0] + 1
+        return y.mul_(2), z
+
+    pair = Pair(parts(forward))
+    pair.check(kernels=True)
+    assert "Python" not in reasons(pair.model)
+
+
 def test_a_copy_of_a_detached_value_has_no_history():
     Pair(parts(lambda m, x: (m.a(x), m.p.detach().clone().add_(m.q.view_as(x))))).check(kernels=True)
 
@@ -133,6 +144,14 @@ def test_a_forward_in_training_leaves_the_backward_of_one_in_evaluation_as_it_wa
     for training in (False, True):  # apart, since PyTorch's backward would read the statistics that have moved
         pair.oracle.train(training)(x).square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (pair.ours, pair.oracle)))
+
+
+def test_so_it_does_in_our_own_module():
+    ours, theirs, x = tritonops.nn.BatchNorm2d(4).to(DEVICE), nn.BatchNorm2d(4).to(DEVICE), image().float()
+    with on_kernels(None):
+        (ours.eval()(x).square().sum() + ours.train()(x).sin().sum()).backward()
+    theirs.eval()(x).square().sum().backward(), theirs.train()(x).sin().sum().backward()
+    torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)
 
 
 def smooth():

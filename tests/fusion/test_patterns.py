@@ -126,8 +126,8 @@ CASES = {
     "one norm twice": (one_norm_twice, ["conv2d+batch_norm", "conv2d+batch_norm+relu", "relu+mul"]),
     "two heads": (two_heads, ["conv2d+batch_norm+relu", "conv2d", "conv2d", "sum"]),
     "group norm": (lambda m, x: F.silu(F.group_norm(x, 2, m.n.weight, m.n.bias)), ["group_norm+silu"]),
-    "instance norm": (
-        lambda m, x: m.b(F.leaky_relu(F.instance_norm(m.a(x), bias=m.n.bias), 0.2, inplace=True)),
+    "instance norm": (  # on a GPU, PyTorch's backward fails for a bias without a weight
+        lambda m, x: m.b(F.leaky_relu(F.instance_norm(m.a(x), None, None, m.n.weight, m.n.bias), 0.2, inplace=True)),
         ["conv2d", "instance_norm+leaky_relu", "conv2d"],
     ),
     "view after conv": (lambda m, x: m.a(x).relu().view(2, -1), ["conv2d+relu"]),
@@ -290,7 +290,7 @@ def test_our_own_modules_are_fused_further(momentum, calls):
 def test_a_chain_that_the_generator_refuses_runs_step_by_step():
     pair = Pair(layers(lambda m, x: m.a(x) * (x * x.sum(-1)[0, 0])))
     pair.check(kernels=True)
-    crossed = Pair(Net(lambda m, x: m.fc(x - x.sum(1)), fc=nn.Linear(3, 3)))
+    crossed = Pair(Net(lambda m, x: m.fc(x - x.sum(1)).relu(), fc=nn.Linear(3, 3)))
     crossed.check(image(3, 3), kernels=True)
     assert "keepdim" in reasons(crossed.model, image(3, 3))
 

@@ -1,5 +1,6 @@
 """A per-channel scale and shift are applied in the epilogue of the product before them, or at eager's width."""
 
+import contextlib
 import copy
 
 import pytest
@@ -39,6 +40,13 @@ def test_folded(name):
     report = tritonops.explain(layers(forward).to(DEVICE, torch.float64), image())
     on_cublas = [entry.what.replace(" ", "") for entry in report.not_fused if "cuBLAS" in entry.reason]
     assert steps in ["+".join(entry.steps) for entry in report.fused] + on_cublas
+
+
+def test_scaled_branches_write_straight_into_their_cat():
+    pair = Pair(layers(lambda m, x: torch.cat([(m.a(x) * m.s + m.t).relu(), m.b(x) / m.s], 1)))
+    for width in (6, 7, 8):
+        with torch.no_grad():
+            assert not [launch for launch in pair.check(image(2, 4, 6, width), kernels=True) if "cat" in launch.name]
 
 
 def written_scale(m, x):
@@ -163,7 +171,8 @@ def test_an_interpolation_is_narrow_only_on_its_way_to_a_convolution():
         return first, m.a(second)
 
     model, x = layers(forward).to(DEVICE), image().bfloat16()
-    with cuda_autocast(), torch.autocast(DEVICE, torch.bfloat16), torch.no_grad(), on_kernels(None) as launches:
+    rules = cuda_autocast() if DEVICE == "cpu" else contextlib.nullcontext()
+    with rules, torch.autocast(DEVICE, torch.bfloat16), torch.no_grad(), on_kernels(None) as launches:
         actual, _ = tritonops.optimize(model)(x)
     torch.testing.assert_close(actual, F.interpolate(x.float(), scale_factor=2.0, mode="bilinear"))
     wide, narrow = (launch.bytes for launch in launches if "interpolate" in launch.name)

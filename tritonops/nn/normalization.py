@@ -10,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from tritonops.autograd.batch_normalization import batch_norm
+from tritonops.autograd.batch_normalization.arguments import Norm, statistics_of_now
+from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
 
 
@@ -51,7 +53,10 @@ class BatchNorm(_BatchNorm):
         return self._normalize(input, **fused)
 
     def _normalize(self, input: Tensor, **fused: Any) -> Tensor:
-        return batch_norm(input, *batch_norm_arguments(self), **fused)
+        norm = Norm(*batch_norm_arguments(self))
+        if not norm.training and needs_gradient(input, norm.weight, norm.bias, fused["residual"]):
+            norm = statistics_of_now(norm)
+        return batch_norm(input, *norm[:7], **fused)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):

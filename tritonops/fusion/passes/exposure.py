@@ -45,8 +45,11 @@ def private(tensor: Tensor) -> Tensor:
 
 
 def _memories(*values: Any) -> Memories:
-    examples = tensors_in([node.meta.get("example_value") for node in nodes_in(values)])
-    return {StorageWeakRef(like.untyped_storage()) for like in examples if like.layout == torch.strided}
+    return _memories_of([node.meta.get("example_value") for node in nodes_in(values)])
+
+
+def _memories_of(values: Any) -> Memories:
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if torch._C._has_storage(each)}
 
 
 def _is_tracked(*values: Any) -> bool:
@@ -58,10 +61,14 @@ def writable_memories(graph: fx.Graph) -> Memories:
     inputs = [node for node in graph.find_nodes(op="placeholder") if not isinstance(example(node), torch.nn.Parameter)]
     reachable = _memories(inputs, graph.output_node().args)
     near = [node for node in graph.nodes if _is_tracked(node) and reachable & _memories(node, node.all_input_nodes)]
-    return reachable - {StorageWeakRef(saved.untyped_storage()) for node in near for saved in _saved_by(node)}
+    for node in near:
+        # Autograd refuses to show what has been written to since. That then counts as not kept, which is safe.
+        with contextlib.suppress(RuntimeError):
+            reachable -= _memories_of(list(_saved_by(node)))
+    return reachable
 
 
-def _saved_by(node: fx.Node) -> Iterator[Tensor]:
+def _saved_by(node: fx.Node) -> Iterator[Any]:
     """What autograd has saved on the way from the examples of its operands to its own."""
     own = node.meta["example_value"]
     earlier = tensors_in([source.meta.get("example_value") for source in node.all_input_nodes])
@@ -70,9 +77,7 @@ def _saved_by(node: fx.Node) -> Iterator[Tensor]:
         if (step := waiting.pop()) not in seen:
             seen.add(step)
             waiting += [below for below, _ in step.next_functions]
-            for name in _names_of_saved(step.__class__):
-                with contextlib.suppress(RuntimeError):  # it has been written to, so PyTorch's backward raises
-                    yield from (each for each in tensors_in(getattr(step, name)) if each.layout == torch.strided)
+            yield from (getattr(step, name) for name in _names_of_saved(step.__class__))
 
 
 @functools.cache

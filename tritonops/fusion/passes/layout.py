@@ -38,11 +38,11 @@ def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def with_gradient_layout(tensor: Any) -> Any:
-    """`tensor`. If it is channels-first, so is its gradient, as it would be in PyTorch."""
+def with_gradient_layout(tensor: Any, always: bool = False) -> Any:
+    """`tensor`. If it is channels-first, or `always`, its gradient is channels-first, as it would be in PyTorch."""
     if not (isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
-    if tensor.ndim > 2 and tensor.is_contiguous() and not torch.compiler.is_dynamo_compiling():
+    if tensor.ndim > 2 and (always or tensor.is_contiguous()) and not torch.compiler.is_dynamo_compiling():
         tensor = torch.ops.aten.alias.default(tensor)  # a view's backward would hide that a gradient is shared
         tensor.register_hook(lambda grad: None if grad is None else grad.contiguous())
     return tensor
@@ -102,8 +102,10 @@ def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
         results = [result for result in map(example, users) if result is not None]
         is_tensor = like is not None or "onnx_value" in node.meta
         if users and is_tensor and not effects.is_written(node) and not any(map(_is_channels_last, results)):
+            # cuDNN makes a float64 convolution channels-first, whatever its input is.
+            always = like is not None and _is_channels_last(like) and all(map(conv_block_of, users))
             with graph.inserting_before(min(users)):
-                kept = graph.call_function(with_gradient_layout, (node,))
+                kept = graph.call_function(with_gradient_layout, (node, always))
             kept.meta |= {key: node.meta[key] for key in ("example_value", "onnx_value") if key in node.meta}
             for user in users:
                 user.replace_input_with(node, kept)

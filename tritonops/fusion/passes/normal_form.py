@@ -97,7 +97,6 @@ def _keeps_its_type(node: fx.Node, target: fx.Node) -> bool:
 
 def _make_pure(node: fx.Node) -> None:
     name, named = spelling(node), arguments(node)
-    node.meta["was_in_place"] = True
     if named.get("inplace"):
         named["inplace"] = False
         node.args, node.kwargs = (named.pop("input"),), named
