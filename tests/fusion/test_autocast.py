@@ -15,7 +15,7 @@ from tests.fusion.support import WAYS, Net
 from tests.harness import DEVICE, on_kernels
 from tritonops.codegen.builder import FUNCTIONS
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS
-from tritonops.fusion.passes.replacements import _REPLACEMENTS
+from tritonops.fusion.passes.replacements import REPLACEMENTS
 from tritonops.offline.cuda_autocast import cuda_autocast
 
 HALF = torch.float16
@@ -117,7 +117,7 @@ def dtypes_on_a_gpu(group):
 
 
 def test_the_sweep_has_every_function_that_the_pass_replaces():
-    replaced = {ours.__name__ for ours in _REPLACEMENTS.values()} - {"multi_head_attention_forward"}
+    replaced = {ours.__name__ for ours in REPLACEMENTS.values()} - {"multi_head_attention_forward"}
     assert replaced == {name.partition(" ")[0] for name in LAYERS} and len(ELEMENTWISE_CALLS) > 100
 
 

@@ -144,10 +144,16 @@ def _rival(name: str, work: Workload, machine: Machine) -> Callable[..., Any]:
 
 def _capture(function: Callable[..., Any], work: Workload, machine: Machine) -> None:
     """On other inputs than are then checked, so that a graph which replays stale ones shows."""
-    run, captures = dataclasses.replace(work, inputs=[-each for each in work.inputs]).step(function), []
+    run, captures = dataclasses.replace(work, inputs=[-each for each in work.inputs]).step(function), 0
+
+    def counted_capture(capture: Callable[..., Any], *args: Any) -> Any:
+        nonlocal captures
+        captures += 1
+        return capture(*args)
+
     with Patches() as patches, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*without a CUDA graph")
-        patches.wrap(cuda_graphs, "capture", lambda capture, *args: captures.append(args[0]) or capture(*args))
+        patches.wrap(cuda_graphs, "capture", counted_capture)
         for _ in range(_CAPTURING_CALLS if machine.target.card else 1):
             run()
     if machine.target.card and not captures:

@@ -25,7 +25,7 @@ from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
 from tritonops.fusion.lowering import as_function, fuse_captured
 from tritonops.fusion.meta_tensors import as_one_op, meta_tensor_in
-from tritonops.fusion.passes.replacements import _REPLACEMENTS, replacement_of
+from tritonops.fusion.passes.replacements import REPLACEMENTS, replacement_of
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 
 
@@ -44,7 +44,7 @@ class Swapping(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and function in _REPLACEMENTS:
+        if not torch.compiler.is_compiling() and function in REPLACEMENTS:
             if any(map(holds_plain_data, types)):
                 return NotImplemented  # the subclass goes first, and this mode gets the call that it then makes
             if not torch._C._is_torch_function_enabled():

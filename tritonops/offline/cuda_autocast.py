@@ -35,7 +35,8 @@ class _StandIn(Tensor):
 
     @staticmethod
     def __new__(cls: Any, source: Tensor, dtype: torch.dtype | None = None) -> Any:
-        stand_in = Tensor._make_wrapper_subclass(cls, (1,) * source.ndim, dtype=dtype or source.dtype, device="cuda:0")
+        shape, dtype = (1,) * source.ndim, dtype or source.dtype
+        stand_in: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cuda:0"))
         stand_in.source = source
         return stand_in
 

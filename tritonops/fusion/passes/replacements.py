@@ -44,7 +44,7 @@ _SCOPE: Any = vars(F) | {"linear": matmuls.linear, "has_torch_function": lambda 
 for _name in ("_in_projection_packed", "_in_projection", _ATTENTION.__name__):
     _SCOPE[_name] = types.FunctionType(vars(F)[_name].__code__, _SCOPE, None, vars(F)[_name].__defaults__)
 attention = _SCOPE[_ATTENTION.__name__]
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{getattr(F, name): getattr(module, name) for module, names in _BY_NAME.items() for name in names},
     **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, operator.matmul), matmuls.matmul),
     **{getattr(torch.Tensor, name): matmuls.matmul for name in ("matmul", "__matmul__", "mm", "bmm")},
@@ -58,12 +58,12 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 _WITH_INDICES = {
     getattr(F, f"{name}_with_indices"): getattr(pooling, name) for name in _BY_NAME[pooling] if "max" in name
 }
-_KEYWORDS = {ours: frozenset(inspect.signature(ours).parameters) - {"out"} for ours in _REPLACEMENTS.values()}
+_KEYWORDS = {ours: frozenset(inspect.signature(ours).parameters) - {"out"} for ours in REPLACEMENTS.values()}
 
 
 def replacement_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
     """Our function that takes the same call, if there is one. The tensors may be fakes."""
-    ours = _REPLACEMENTS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
+    ours = REPLACEMENTS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
     if ours is None or not all(key in _KEYWORDS[ours] for key in kwargs):
         return None
     operands = (*args, *kwargs.values())
