@@ -245,6 +245,18 @@ def test_a_dropped_model_and_its_graphs_are_freed(name):
     assert not [each() for each in found if each() is not None]
 
 
+def test_a_backward_outlives_its_model():
+    pair, x = Pair(conv_norm_relu(), lambda model: tritonops.optimize(model, cuda_graphs=True)), image()
+    with on_kernels(target=None, sanitize=False):
+        for _ in range(3):
+            pair.check(x)
+        losses = [model(x).square().sum() for model in (pair.ours, pair.oracle)]
+        del pair.ours
+        gc.collect()
+        weights = pair.model[0].weight, pair.oracle[0].weight
+        torch.testing.assert_close(*map(torch.autograd.grad, losses, weights))
+
+
 def test_the_recompiles_log_says_what_has_changed(caplog):
     model = tritonops.optimize(Net(lambda m, x: x * m.gain, gain=2))
     model(image())

@@ -37,6 +37,7 @@ _SEEN_IN_TRACING = {"AttributeError", "ImportError", "KeyError", "ModuleNotFound
 _SEEN_IN_TRACING |= {"TypeError"}
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper)
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_TRUSTED_FOLDERS = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _IMMUTABLE_TYPE = 1 << 8
 _ABSENT = object()
 _code_of = operator.attrgetter("__code__")
@@ -74,7 +75,7 @@ class Watch:
             yield
 
     def _refuse(self, tx: Any, reason: str) -> None:
-        while tx.parent and _is_torchs(tx.f_code):
+        while tx.parent and _is_trusted(tx.f_code):
             tx = tx.parent
         self.refusal = self.refusal or f"{reason} ({os.path.basename(tx.f_code.co_filename)}:{tx.lineno})"
         raise Unsupported(self.refusal)
@@ -89,7 +90,7 @@ class Watch:
             self._read_attribute(tx, tx.stack[-1], name)
         elif kind == "CALL" and name in (1, 2, 3):
             self._call_builtin(tx, [_value_of(tx, each) for each in tx.stack[-name - 2 : -name]], tx.stack[-name:])
-        elif kind == "LOAD_GLOBAL" and name not in tx.f_globals and not _is_torchs(tx.f_code):  # it is a built-in
+        elif kind == "LOAD_GLOBAL" and name not in tx.f_globals and not _is_trusted(tx.f_code):  # it is a built-in
             self._watch(tx.f_globals, name)
         elif kind == "IS_OP" and all(isinstance(_value_of(tx, each), nn.Parameter) for each in tx.stack[-2:]):
             self._refuse(tx, "it asks whether two parameters are tied")
@@ -143,7 +144,7 @@ class Watch:
             self._watch(vars(os.environ)["_data"], os.fsencode(tx.symbolic_locals["key"].as_python_constant()))
         elif code.co_qualname.startswith("_Environ."):
             self._refuse(tx, "it lists or changes the environment variables")
-        elif code.co_name in _DIFFERENTIATING and _is_torchs(code):
+        elif code.co_name in _DIFFERENTIATING and _is_trusted(code):
             self._refuse(tx, "it takes a derivative")
         elif code.co_name == "__exit__" and _reads_the_error(code):
             self._refuse(tx.parent, "it handles errors that an op may raise")
@@ -157,10 +158,10 @@ class Watch:
         self._sources.add(variable.source)
         if value is random or value is random.Random or isinstance(_owner(value), random.Random):
             self._refuse(tx, "it draws random numbers in Python")
-        elif isinstance(value, functools._lru_cache_wrapper) and not _is_torchs(value):
+        elif isinstance(value, functools._lru_cache_wrapper) and not _is_trusted(value):
             self._cached.add(getattr(value.__wrapped__, "__code__", None))
         elif isinstance(value, nn.Module):
-            if not all(_is_torchs(value._forward_hooks[key]) for key in value._forward_hooks_always_called):
+            if not all(_is_trusted(value._forward_hooks[key]) for key in value._forward_hooks_always_called):
                 self._refuse(tx, "it has a hook that handles errors")
             for name in (*value._modules, *value._parameters, *value._buffers):
                 _guard_against_hiding(tx, variable, name)
@@ -184,7 +185,7 @@ class Watch:
 
     def _check_handlers(self, tx: Any, instruction: Any) -> None:
         """An op raises when the graph runs, and by then the handlers around `instruction` are gone."""
-        while instruction.exn_tab_entry and not _is_torchs(tx.f_code):
+        while instruction.exn_tab_entry and not _is_trusted(tx.f_code):
             instruction = instruction.exn_tab_entry.target
             if instruction.opname != "PUSH_EXC_INFO":
                 continue
@@ -230,11 +231,11 @@ def _value_of(tx: Any, variable: Any) -> Any:
         return variable.source and variable.source.get_value(scope, {}, {})
 
 
-def _is_torchs(function: Any) -> bool:
-    """Whether a function or its code is part of PyTorch, whose own handlers and caches Dynamo provides for."""
+def _is_trusted(function: Any) -> bool:
+    """Whether a function or its code is PyTorch's or ours, whose handlers and caches are written for Dynamo."""
     if isinstance(function, types.CodeType):
-        return function.co_filename.startswith(torch.__path__[0] + os.sep)
-    return str(getattr(function, "__module__", "")).startswith("torch.")
+        return function.co_filename.startswith(_TRUSTED_FOLDERS)
+    return str(getattr(function, "__module__", "")).startswith(("torch.", "tritonops."))
 
 
 def _owner(value: Any) -> Any:
@@ -292,7 +293,7 @@ def _may_catch(tx: Any, start: int) -> bool:
 
 def _reads_the_error(code: types.CodeType) -> bool:
     """Whether an `__exit__` looks at its arguments. That of `contextmanager` only hands them to its generator."""
-    if code is contextlib._GeneratorContextManager.__exit__.__code__ or _is_torchs(code):
+    if code is contextlib._GeneratorContextManager.__exit__.__code__ or _is_trusted(code):
         return False
     arguments = set(code.co_varnames[1 : 4 if code.co_argcount > 1 else 2])
     loads = [each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname]
