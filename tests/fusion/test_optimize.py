@@ -31,7 +31,7 @@ from tests.fusion.support import (
     prepared,
 )
 from tests.harness import DEVICE, on_kernels
-from tritonops.fusion import capturing
+from tritonops.fusion import capturing, optimized
 from tritonops.nn._hooks import HOOKS as HOOK_TABLES
 from tritonops.runtime import Target, modes
 
@@ -205,7 +205,8 @@ def test_other_methods_run_on_fused_kernels():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_gradients_leave_with_pytorchs_layout(layout):
     pair = Pair(Net(lambda m, x: (y := m.first(x).relu(), m.last(y).sum()), first=conv(), last=conv()))
-    x = image().contiguous(memory_format=layout).requires_grad_()
+    pair.both(nn.Module.float)  # on a GPU, PyTorch's float64 convolutions are never channels-last
+    x = image().float().contiguous(memory_format=layout).requires_grad_()
 
     def gradients(model):
         features, score = model(x)
@@ -341,6 +342,7 @@ def test_functorch_and_second_derivatives():
 @pytest.mark.slow
 def test_torch_compile_and_export_take_an_optimized_module():
     pair = Pair(network(), lambda model: torch.compile(tritonops.optimize(model), backend="aot_eager", fullgraph=True))
+    optimized._warn_once.cache_clear()
     with pytest.warns(UserWarning, match='options={"inductor": True}'):
         pair.check(kernels=True)
     x = image()

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import warnings
 import weakref
 
 import pytest
@@ -16,6 +17,10 @@ import tritonops
 from tests.fusion.support import Net, Pair, conv, conv_norm_relu, graphs, image, prepared
 from tests.harness import on_kernels
 from tritonops.fusion.staging import FusedGraph, observers
+
+
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
 
 
 def smooth():
@@ -32,32 +37,42 @@ def of_the_weights(model, x):
     return torch.func.jvp(lambda weights: torch.func.functional_call(model, weights, (x,)), (weights,), (weights,))
 
 
-FORWARD_MODE = {
+TRANSFORMS = {
     "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),)),
     "jacfwd": lambda model, x: torch.func.jacfwd(model)(x),
     "hessian": lambda model, x: torch.func.hessian(lambda x: model(x).sin().sum())(x),
     "jacrev of jacfwd": lambda model, x: torch.func.jacrev(torch.func.jacfwd(lambda x: model(x).sin().sum()))(x),
     "dual tensors": with_dual,
+    "functionalize": lambda model, x: torch.func.functionalize(model)(x),
     "of the weights": of_the_weights,
 }
 
 
-@pytest.mark.parametrize("name", FORWARD_MODE)
-def test_forward_mode_derivatives_of_the_model(name):
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_that_only_pytorchs_ops_follow(name):
     pair, x = Pair(smooth()), image(1, 4, 2, 2)
     with on_kernels(target=None, sanitize=False):
-        torch.testing.assert_close(*[FORWARD_MODE[name](model, x) for model in (pair.ours, pair.oracle)])
+        torch.testing.assert_close(*[TRANSFORMS[name](model, x) for model in (pair.ours, pair.oracle)])
         pair.ours(x)
 
 
+@pytest.mark.slow
+def test_a_compiled_gradient_of_the_model():
+    pair, x = Pair(nn.Sequential(conv(), nn.Tanh())), image()
+    ours, oracle = (torch.func.grad(lambda x, model=model: model(x).sum()) for model in (pair.ours, pair.oracle))
+    with warnings.catch_warnings(action="ignore"):  # that nothing is fused
+        torch.testing.assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), oracle(x))
+
+
 INSIDE = {
-    **{name: FORWARD_MODE[name] for name in ("jvp", "dual tensors")},
+    **{name: TRANSFORMS[name] for name in ("jvp", "dual tensors")},
     "grad": lambda model, x: torch.func.grad(lambda x: model(x).sin().sum())(x),
     "vmap": lambda model, x: torch.vmap(model)(x[None]),
     "autograd.grad": lambda model, x: torch.autograd.grad(model(x).sin().sum(), x, create_graph=True),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INSIDE)
 def test_derivatives_inside_the_forward(name):
     model = Net(lambda m, x: INSIDE[name](m.body, m.stem(x)), stem=conv(), body=nn.Sequential(conv(), nn.Tanh()))
@@ -128,13 +143,23 @@ def check_subclass(pair, x):
     return [launch.name for launch in launches]
 
 
-@pytest.mark.parametrize("name", SUBCLASSES)
+@pytest.mark.parametrize("name", slow_but(SUBCLASSES, "with its own ops"))
 def test_a_subclass_reaches_the_kernels_and_comes_back_as_from_pytorch(name):
     pair, x = Pair(conv_norm_relu()), SUBCLASSES[name](image())
     for _ in range(2):
         kernels = check_subclass(pair, x)
         assert any("wgrad" in kernel for kernel in kernels)
     assert name == "with its own ops" or kernels == check_subclass(pair, image())
+
+
+@pytest.mark.parametrize("name", slow_but(SUBCLASSES, "with its own ops"))
+def test_our_functions_take_a_subclass(name):
+    x, weight = SUBCLASSES[name](image()), image(3, 4, 3, 3).requires_grad_()
+    plain = F.conv2d(x.as_subclass(torch.Tensor), weight)
+    with on_kernels(target=None, sanitize=False):
+        kinds, (y,) = described(tritonops.conv2d(x, weight))
+        torch.testing.assert_close(*[(each, *torch.autograd.grad(each.square().sum(), weight)) for each in (y, plain)])
+    assert kinds == described(F.conv2d(x, weight))[0]
 
 
 def keep(m, x):
@@ -161,6 +186,7 @@ WITH_METADATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_METADATA)
 def test_a_forward_sees_the_metadata_of_a_meta_tensor(name):
     pair = Pair(Net(WITH_METADATA[name], body=conv_norm_relu(), kept=None))
@@ -171,7 +197,7 @@ def test_a_forward_sees_the_metadata_of_a_meta_tensor(name):
 ROUNDINGS = {"ceil": math.ceil, "floor": math.floor, "int": int, "round": round}
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", slow_but(ROUNDINGS, "ceil"))
 def test_padding_that_is_computed_from_the_size_is_captured_for_all_sizes(name):
     """As in timm's `Conv2dSame`."""
 
@@ -203,7 +229,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "weight_norm inside", "weight_norm"))
 def test_a_dropped_model_and_its_graphs_are_freed(name):
     model, found = tritonops.optimize(prepared(MODELS[name]()), freeze=True), []
     observers.append(lambda graph, _: found.append(weakref.ref(graph)))
@@ -217,6 +243,18 @@ def test_a_dropped_model_and_its_graphs_are_freed(name):
     del model
     gc.collect()
     assert not [each() for each in found if each() is not None]
+
+
+def test_a_backward_outlives_its_model():
+    pair, x = Pair(conv_norm_relu(), lambda model: tritonops.optimize(model, cuda_graphs=True)), image()
+    with on_kernels(target=None, sanitize=False):
+        for _ in range(3):
+            pair.check(x)
+        losses = [model(x).square().sum() for model in (pair.ours, pair.oracle)]
+        del pair.ours
+        gc.collect()
+        weights = pair.model[0].weight, pair.oracle[0].weight
+        torch.testing.assert_close(*map(torch.autograd.grad, losses, weights))
 
 
 def test_the_recompiles_log_says_what_has_changed(caplog):

@@ -13,24 +13,30 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd.common.operator import is_transformed
+from tritonops.autograd.common.operator import as_plain, holds_plain_data, is_transformed
 from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
 from tritonops.fusion.lowering import as_function, fuse_captured
-from tritonops.fusion.passes.replacements import _REPLACEMENTS, replacement_of
-from tritonops.fusion.subclasses import as_one_op, as_plain, holds_plain_data, meta_tensor_in
+from tritonops.fusion.meta_tensors import as_one_op, meta_tensor_in
+from tritonops.fusion.passes.replacements import REPLACEMENTS, replacement_of
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 
 
-def is_forward_mode() -> bool:
-    """Whether forward-mode derivatives are being taken, as by `jvp` or `hessian`. Only PyTorch's ops have those."""
-    return forward_ad._current_level >= 0
+def is_beyond_our_ops() -> bool:
+    """Whether a transform is at work that only PyTorch's ops follow: forward-mode derivatives, as in `jvp` and
+    `hessian`, `functionalize`, or any transform inside `torch.compile`."""
+    if not is_transformed():
+        return False
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return True
+    return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack())
 
 
 class Swapping(TorchFunctionMode):
@@ -38,12 +44,12 @@ class Swapping(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and function in _REPLACEMENTS:
+        if not torch.compiler.is_compiling() and function in REPLACEMENTS:
             if any(map(holds_plain_data, types)):
                 return NotImplemented  # the subclass goes first, and this mode gets the call that it then makes
             if not torch._C._is_torch_function_enabled():
                 args, kwargs = pytree.tree_map(as_plain, (args, kwargs))
-        replacement = None if is_forward_mode() else replacement_of(function, args, kwargs)
+        replacement = None if is_beyond_our_ops() else replacement_of(function, args, kwargs)
         if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
             return function(*args, **kwargs)
         try:
@@ -225,7 +231,7 @@ class Runner:
             known = visit or _Visit(self, module)
             for node in graph.graph.nodes:
                 node.meta["module"] = name
-            fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack), visit is not None)
+            fuse_captured(graph, known.names, lambda stack: not known.excluded.isdisjoint(stack))
             return as_function(graph, self.replay)
 
         given = meta_tensor_in(call)
