@@ -1,5 +1,6 @@
 """Each op as a torch.autograd.Function, whose `apply` takes the arguments of its schema by position."""
 
+from tritonops.autograd import norm_prelu as norm_prelu
 from tritonops.autograd.activations import Gelu, GeluTanh, Hardswish, LeakyRelu, Prelu, Relu, Relu6, Sigmoid, Silu, Tanh
 from tritonops.autograd.batch_normalization.ops import BatchNorm
 from tritonops.autograd.common.generated import Fused

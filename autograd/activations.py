@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -10,9 +12,13 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.common.generated import define, require_number
+from tritonops.autograd.fused import fuse
+from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.builder import FUNCTIONS, Value, call
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to
+from tritonops.kernels.arguments import Activation
+from tritonops.reference.activations import parameters_of
 
 Relu, _relu = define("relu", "input", FUNCTIONS["relu"], saves_input=False)
 Relu6, _relu6 = define("relu6", "input", FUNCTIONS["relu6"])
@@ -187,6 +193,38 @@ def prelu(input: torch.Tensor, weight: torch.Tensor, *, broadcast: bool = False)
     if weight.dim() > 1 or (weight.numel() != 1 and (input.dim() < 2 or weight.numel() != input.shape[1])):
         raise _bad_weight("must be a scalar, or a vector with one slope or one for each channel", input, weight)
     return _prelu(input, weight.view(() if weight.numel() == 1 else (weight.numel(),) + (1,) * (input.dim() - 2)))
+
+
+@fuse
+def _activate(name: str, *operands: Any) -> torch.Tensor:
+    return call(name, *operands) if isinstance(operands[0], Value) else ACTIVATIONS[name].function(*operands)
+
+
+def activated(input: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Apply a caller's activation in a pass of its own."""
+    if activation.name is None:
+        return input
+    if activation.is_prelu:
+        return prelu(input, activation.value)
+    parameters = parameters_of(activation, input.ndim, 1)
+    if activation.name in OWN_OPS:
+        return OWN_OPS[activation.name](input, *parameters)
+    return _activate(activation.name, input, *parameters)
+
+
+@functools.cache
+def function_named(name: str) -> Callable[..., torch.Tensor]:
+    """Return the function by which a graph calls this activation. Its parameter broadcasts."""
+
+    def function(input: torch.Tensor, *parameters: Any) -> torch.Tensor:
+        return _activate(name, input, *parameters)
+
+    function.__name__ = function.__qualname__ = name
+    return OWN_OPS.get(name, function)
+
+
+# The activations that have a public function above, and so an op of their own.
+OWN_OPS = {name: globals()[name] for name in ACTIVATIONS if name in globals()}
 
 
 def _bad_weight(rule: str, input: torch.Tensor, weight: torch.Tensor) -> ArgumentError:

@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops.autograd.common.arguments import check_activation, empty, empty_stats, is_channels_last
+from tritonops.autograd.common.arguments import checked_activation, empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.fused import fuse
-from tritonops.codegen.derivatives import THIRD_DERIVATIVES
+from tritonops.codegen.activations import ACTIVATIONS
+from tritonops.codegen.derivatives import elementwise_gradients
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.arguments import IDENTITY, Activation, Epilogue, Maybe
 from tritonops.kernels.gemm import epilogue_backward as kernels
 from tritonops.reference import epilogue as reference
+from tritonops.reference.activations import parameters_of
 from tritonops.runtime import Target
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
@@ -31,16 +34,21 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 Results = tuple[Tensor, Maybe, Maybe]
 
 
-def derivative_follows_from_y(activation: str | None, slope: float) -> bool:
-    """Whether backward needs only y. A piecewise linear activation puts y on the same piece as its argument."""
-    return activation in (None, "relu", "relu6") or (activation == "leaky_relu" and slope >= 0)
+def derivative_follows_from_y(activation: Activation) -> bool:
+    """Whether backward needs only y. A rising piecewise linear activation puts y on the same piece as its argument."""
+    if activation.name is None:
+        return True
+    definition = ACTIVATIONS[activation.name]
+    is_rising = not definition.parameters or (not activation.has_tensor and activation.slope >= 0)
+    return definition.is_piecewise_linear and is_rising
 
 
-def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: Epilogue, bias: Maybe) -> Epilogue:
+def checked_epilogue(
+    op: str, shape: Sequence[int], channels: int, like: Tensor, asked: Epilogue, bias: Maybe
+) -> Epilogue:
     """Check a caller's epilogue for a result of this shape, and return it as the op takes it, with this bias."""
-    residual, alpha, beta, activation = given.residual, given.alpha, given.beta, given.activation
-    name, slope = activation.name, activation.slope
-    check_activation(op, name)
+    residual, alpha, beta, dtype = asked.residual, asked.alpha, asked.beta, like.dtype
+    activation = checked_activation(op, asked.activation, like, channels)
     if residual is not None:
         if not broadcasts_to(residual.shape, shape):
             raise ArgumentError(
@@ -48,15 +56,14 @@ def checked_epilogue(op: str, shape: Sequence[int], dtype: torch.dtype, given: E
             )
         if residual.dtype != dtype:
             raise ArgumentError(f"{op}: residual has dtype {residual.dtype}; it must be the input's, {dtype}")
-    if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and isinstance(slope, _NUMBERS)):
-        named = {"alpha": alpha, "beta": beta, "negative_slope": slope}
+    if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)):
+        named = {"alpha": alpha, "beta": beta}
         wrong = next(key for key, value in named.items() if not isinstance(value, _NUMBERS))
         raise TypeError(f"{op}: {wrong} must be a Python number, got {type(named[wrong]).__name__}")
-    if given.return_stats and not holds(math.prod(shape) > 0):
+    if asked.return_stats and not holds(math.prod(shape) > 0):
         raise ArgumentError(f"{op}: return_stats needs a result with elements, got shape {tuple(shape)}")
-    keep = torch.is_grad_enabled() and not derivative_follows_from_y(name, activation.slope)
-    activation = activation if type(slope) is float else activation._replace(slope=float(slope))
-    return Epilogue(bias, residual, float(alpha), float(beta), activation, keep, bool(given.return_stats))
+    keep = torch.is_grad_enabled() and not derivative_follows_from_y(activation)
+    return Epilogue(bias, residual, float(alpha), float(beta), activation, keep, bool(asked.return_stats))
 
 
 def epilogue_outputs(y: Tensor, channel_axis: int, epilogue: Epilogue) -> Results:
@@ -79,7 +86,7 @@ class KeptEpilogue(NamedTuple):
         ctx.set_materialize_grads(False)
         if stats is not None:
             ctx.mark_non_differentiable(stats)
-        at = y if activation.name and derivative_follows_from_y(activation.name, activation.slope) else preactivation
+        at = y if activation.name and derivative_follows_from_y(activation) else preactivation
         return KeptEpilogue(at, epilogue.alpha, epilogue.beta, activation, None if residual is None else residual.shape)
 
     def backward(
@@ -90,89 +97,108 @@ class KeptEpilogue(NamedTuple):
         `dz` is what reaches z directly, from a second derivative or a fused dgrad. `repack` asks for a channels-last
         result. Without `sums`, the bias is left to the caller.
         """
-        at, activation, wants_bias, dbias = self.at, self.activation, sums and "bias" in needs, None
+        at, activation, wants_bias = self.at, self.activation, sums and "bias" in needs
+        grads: Gradients = {}
         if dy is not None and activation.name and at is None:
             raise RuntimeError(
                 f"this {activation.name} was traced with gradients off, and kept nothing for its derivative"
             )
         if dz is not None:
-            dy = dz if dy is None else add(dz, behind_activation(dy, at, activation))
-            at, activation = None, IDENTITY
+            if dy is not None:
+                dy, grads["parameter"] = behind_activation(dy, at, activation, channel_axis)
+            dy, at, activation = dz if dy is None else add(dz, dy), None, IDENTITY
         if dy is None:
             return None, {}
-        wants_dz = bool(activation.name or repack)
+        wants_dz, wants_parameter = bool(activation.name or repack), bool(activation.name) and "parameter" in needs
         if wants_dz or wants_bias:
             channels_last = repack or (at is not None and channel_axis == 1 and is_channels_last(at))
-            op = EpilogueBackwardOp(dy, at, activation, 1, channel_axis, wants_dz, wants_bias, channels_last)
-            dz, dbias = op.run()
+            op = EpilogueBackwardOp(
+                dy, at, activation, channel_axis, wants_dz, wants_bias, wants_parameter, channels_last
+            )
+            dz, grads["bias"], dparameter = op.run()
             dy = dy if dz is None else dz
-        if "residual" not in needs:
-            return dy, {"bias": dbias}
-        dresidual = sum_to_shape(dy, self.residual_shape)
-        return dy, {"bias": dbias, "residual": dresidual if self.beta == 1 else mul(dresidual, self.beta)}
+            grads.setdefault("parameter", dparameter)
+        if "residual" in needs:
+            dresidual = sum_to_shape(dy, self.residual_shape)
+            grads["residual"] = dresidual if self.beta == 1 else mul(dresidual, self.beta)
+        return dy, {name: grad for name, grad in grads.items() if name in needs}
 
 
-def behind_activation(grad: Tensor, at: Maybe, activation: Activation, order: int = 1) -> Any:
-    """Multiply `grad` by a derivative of the activation, in the layout of `at`."""
+def behind_activation(grad: Tensor, at: Maybe, activation: Activation, channel_axis: int = 1) -> tuple[Any, Maybe]:
+    """Return `grad` times the activation's derivative, in the layout of `at`, and the gradient of its parameter."""
     if activation.name is None or at is None:
-        return grad
-    channels_last = is_channels_last(at)
-    dz, _ = EpilogueBackwardOp(
-        grad, at, activation, order, 1 if channels_last else -1, True, False, channels_last
-    ).run()
-    return dz
+        return grad, None
+    channels_last, has_tensor = is_channels_last(at), activation.has_tensor
+    axis = channel_axis if has_tensor else 1 if channels_last else -1
+    dz, _, dparameter = EpilogueBackwardOp(grad, at, activation, axis, True, False, has_tensor, channels_last).run()
+    return dz, dparameter
 
 
 @fuse
-def _times_third_derivative(activation: str, grad: Tensor, dy: Tensor, z: Tensor) -> Tensor:
-    return grad * dy * THIRD_DERIVATIVES[activation](z)
+def _second_derivatives(name: str, of_dz: Any, of_dparameter: Any, *inputs: Any) -> list[Any]:
+    """Differentiate an activation's backward, whose `inputs` are dy, z and the parameter, for each element."""
+    pairs = zip((of_dz, of_dparameter), ACTIVATIONS[name].gradients(*inputs), strict=False)
+    first, *others = [grad * result for grad, result in pairs if grad is not None]
+    total = sum(others, first)
+    found = elementwise_gradients(total.ones_like(), total, *inputs)
+    return [each.expand_as(inputs[0]) for each, input in zip(found, inputs, strict=True) if not input.is_number]
+
+
+def given(*tensors: Maybe) -> tuple[Tensor, ...]:
+    """Return those that are not None."""
+    return tuple([tensor for tensor in tensors if tensor is not None])
+
+
+def empty_parameter_gradient(activation: Activation, is_wanted: bool) -> Maybe:
+    parameter = activation.parameter
+    return parameter.new_empty(parameter.shape) if is_wanted and parameter is not None else None
 
 
 class EpilogueBackwardOp(Operator, name="epilogue_backward"):
-    """dz = dy × the activation's first or second derivative at z, and the sum of dz for each channel."""
+    """dz = dy × the activation's derivative at z, the sum of dz for each channel, and the parameter's gradient."""
 
     dy: Tensor
     z: Maybe
     activation: Activation
-    order: int
     channel_axis: int
     wants_dz: bool
     wants_sum: bool
+    wants_parameter: bool
     channels_last: bool
 
-    def outputs(self) -> tuple[Maybe, Maybe]:
-        dy = self.dy
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe]:
+        dy, dparameter = self.dy, empty_parameter_gradient(self.activation, self.wants_parameter)
         dz = empty(dy, dy.shape, self.channels_last) if self.wants_dz else None
-        return dz, dy.new_empty((dy.shape[self.channel_axis],)) if self.wants_sum else None
+        return dz, dy.new_empty((dy.shape[self.channel_axis],)) if self.wants_sum else None, dparameter
 
     def kernels(self, target: Target, results: Any) -> None:
-        name, slope = self.activation.name, self.activation.slope
-        kernels.epilogue_backward(target, results, self.dy, self.z, name, slope, self.order, self.channel_axis)
+        (dz, dbias, dparameter), activation = results, for_kernels(self.activation)
+        kernels.epilogue_backward(target, self.dy, self.channel_axis, self.z, activation, dz, dbias, given(dparameter))
 
     def reference(self) -> Any:
-        return reference.epilogue_backward(
-            self.dy, self.z, self.activation, self.order, self.channel_axis, self.wants_sum
-        )
+        return reference.epilogue_backward(self.dy, self.z, self.activation, self.channel_axis, self.wants_sum)
 
     def setup_context(self, ctx: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
         save(ctx, self)
 
     @staticmethod
-    def backward(ctx: Any, needs: Names, grad: Maybe, sum_grad: Maybe) -> Gradients:
+    def backward(ctx: Any, needs: Names, grad: Maybe, sum_grad: Maybe, parameter_grad: Maybe) -> Gradients:
         op: EpilogueBackwardOp = saved(ctx)[0]
-        dy, z, activation, dz = op.dy, op.z, op.activation, None
+        dy, z, axis, activation = op.dy, op.z, op.channel_axis, op.activation
         if sum_grad is not None:
-            spread = sum_grad.expand(dy.movedim(op.channel_axis, -1).shape).movedim(-1, op.channel_axis)
+            spread = sum_grad.expand(dy.movedim(axis, -1).shape).movedim(-1, axis)
             grad = spread if grad is None else add(grad, spread)
-        if grad is None or z is None:
+        if (grad is None and parameter_grad is None) or z is None or activation.name is None:
             return {"dy": grad}
-        if "z" in needs and activation.name in THIRD_DERIVATIVES:
-            if op.order == 1:
-                dz = behind_activation(mul(grad, dy), z, activation, 2)
-            else:
-                dz = _times_third_derivative(activation.name, grad, dy, z)
-        return {"z": dz, "dy": behind_activation(grad, z, activation, op.order)}
+        if grad is not None and ACTIVATIONS[activation.name].is_piecewise_linear and not activation.has_tensor:
+            return {"dy": behind_activation(grad, z, activation)[0]}
+        parameters = parameters_of(activation, z.ndim, axis)
+        along = None if parameter_grad is None else parameter_grad.reshape(parameters[0].shape)
+        ddy, dz, *each = _second_derivatives(activation.name, grad, along, dy, z, *parameters)
+        if "parameter" not in needs:
+            return {"dy": ddy, "z": dz}
+        return {"dy": ddy, "z": dz, "parameter": sum_to_shape(each[0], parameters[0].shape).view_as(activation.value)}
 
 
 EpilogueBackward = EpilogueBackwardOp.function

@@ -15,6 +15,7 @@ from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import broadcast_to, sum_to_shape
 from tritonops.autograd.epilogue import KeptEpilogue, Results, checked_epilogue, epilogue_outputs
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, broadcast_shapes, holds, surely
 from tritonops.kernels.arguments import Activation, Epilogue, Maybe
@@ -55,8 +56,7 @@ class MatmulOp(Operator, name="matmul"):
         return epilogue_outputs(self.a.new_empty(self.shape), -1, self.epilogue)
 
     def kernels(self, target: Target, results: Results) -> None:
-        bias, residual, alpha, beta, activation, _, _ = self.epilogue
-        kernels.matmul(target, results, self.a, self.b, bias, residual, alpha, beta, activation.name, activation.slope)
+        kernels.matmul(target, results, self.a, self.b, self.epilogue, for_kernels(self.epilogue.activation))
 
     def reference(self) -> Any:
         return reference.matmul(self.a, self.b, self.epilogue)
@@ -93,7 +93,7 @@ def matmul(
     residual: Tensor | None = None,
     beta: float = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     return_stats: bool = False,
 ) -> Any:
     """Multiply matrices, and compute `activation(alpha × (input @ other) + beta × residual)` in the same kernel.
@@ -136,7 +136,7 @@ def linear(
     residual: Tensor | None = None,
     beta: float = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     return_stats: bool = False,
 ) -> Any:
     """Apply a linear layer, as `activation(alpha × (input @ weight.T) + bias + beta × residual)`.
@@ -178,7 +178,7 @@ def _multiply(op: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> Any:
     batch = broadcast_shapes(op, a.shape[:-2], b.shape[:-2])
     rows, columns = tuple(a.shape[-2:-1]), tuple(b.shape[-1:]) if b.ndim > 1 else ()
     shape = (*batch, *rows, *columns)
-    epilogue = checked_epilogue(op, shape, a.dtype, epilogue._replace(residual=residual), bias)
+    epilogue = checked_epilogue(op, shape, columns[0] if columns else 1, a, epilogue._replace(residual=residual), bias)
     alpha, beta, return_stats = epilogue.alpha, epilogue.beta, epilogue.return_stats
     if not a.is_floating_point() and (alpha != 1 or beta != 1 or epilogue.activation.name or return_stats):
         raise ArgumentError(f"{op}: alpha, beta, activation and return_stats need a floating dtype, got {a.dtype}")

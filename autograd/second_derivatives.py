@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from tritonops.autograd.activations import prelu
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
@@ -111,14 +110,14 @@ def norm_backward(grad: Tensor, x: Tensor, weight: Maybe, axes: Ints, shape: Int
     return dx, *_affine_gradients(grad, _standardized(x, axes, eps), shape)
 
 
-def group_norm_backward(grad: Tensor, norm: GroupNormOp) -> tuple[Tensor, ...]:
+def group_norm_backward(grad: Tensor, norm: GroupNormOp) -> tuple[Maybe, ...]:
     split = norm.groups, norm.input.shape[1] // norm.groups
-    grad, x = grad.unflatten(1, split), norm.input.unflatten(1, split)
+    x, dparameter = norm.input.unflatten(1, split), None
     axes, shape = tuple(range(2, x.ndim)), (*split, *[1] * (x.ndim - 3))
     if norm.activation.name:
         z = _affine(_standardized(x, axes, norm.eps), norm.weight, norm.bias, shape)
-        grad = behind_activation(grad, z, norm.activation)
-    return norm_backward(grad, x, norm.weight, axes, shape, norm.eps)
+        grad, dparameter = behind_activation(grad, z.flatten(1, 2), norm.activation)
+    return *norm_backward(grad.unflatten(1, split), x, norm.weight, axes, shape, norm.eps), dparameter
 
 
 def batch_norm_backward(grad: Tensor, norm: NormArguments, at: Maybe) -> tuple[Maybe, ...]:
@@ -131,23 +130,8 @@ def batch_norm_backward(grad: Tensor, norm: NormArguments, at: Maybe) -> tuple[M
     if norm.activation.name and at is None:
         at = _affine(standardized, weight, norm.bias, shape)
         at = at if norm.residual is None else add(at, norm.residual)
-    grad = behind_activation(grad, at, norm.activation)
+    grad, dparameter = behind_activation(grad, at, norm.activation)
     scaled = _times(grad, weight, shape)
     dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, x, axes, eps)
     dweight, dbias = _affine_gradients(grad, standardized, shape)
-    return dx, None if norm.fix_gamma else dweight, dbias, grad
-
-
-def norm_prelu_backward(grad: Tensor, operands: Gradients, groups: int, eps: float, wanted: Names) -> Gradients:
-    """Compute the gradients of `NormPreluOp`'s operands in generated ops, which have derivatives of their own."""
-
-    def forward(varied: Gradients) -> Tensor:
-        wide: list[Any] = [None if each is None else widened(each) for each in (operands | varied).values()]
-        x, weight, bias, residual, slopes = wide
-        sets, axes = (x.unflatten(1, (groups, -1)), range(2, x.ndim + 1)) if groups else (x, (0, *range(2, x.ndim)))
-        z = _affine(_standardized(sets, tuple(axes), eps).reshape(x.shape), weight, bias, (-1, *[1] * (x.ndim - 2)))
-        return prelu(z if residual is None else add(z, residual), slopes).to(grad.dtype)
-
-    with torch.autocast(grad.device.type, enabled=False):
-        (found,) = torch.func.vjp(forward, {name: operands[name] for name in wanted})[1](grad)
-    return found
+    return dx, None if norm.fix_gamma else dweight, dbias, grad, dparameter

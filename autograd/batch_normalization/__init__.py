@@ -5,8 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
-from tritonops.autograd.batch_normalization.ops import run_batch_norm, run_with_prelu
+from tritonops.autograd.batch_normalization.ops import run_batch_norm
 from tritonops.autograd.common import exporting
+from tritonops.autograd.common.arguments import autocast
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.kernels.arguments import Activation, Maybe
 
@@ -15,10 +16,8 @@ from tritonops.kernels.arguments import Activation, Maybe
 def _normalize(op: str, input: Tensor, norm: Norm, extras: NormExtras, fix_gamma: bool) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), norm, extras._replace(residual=None, stats=None), fix_gamma).view(0)
-    if extras.activation.is_prelu:
-        call, update = batch_norm_arguments(op, input, norm, extras.but_activation(), fix_gamma)
-        return run_with_prelu(call, update, extras.activation.slope)
-    return run_batch_norm(*batch_norm_arguments(op, input, norm, extras, fix_gamma))[0]
+    y, _ = run_batch_norm(*batch_norm_arguments(op, input, norm, extras, fix_gamma))
+    return autocast(y)[0] if extras.activation.is_prelu else y
 
 
 def batch_norm(
@@ -56,9 +55,7 @@ def batch_norm(
         training: Whether to normalize by the statistics of this batch.
         momentum: The share that this batch gets in the updated running statistics.
         eps: The number that is added to the variance before its square root is taken.
-        activation: The name of an activation, as in :func:`conv`.
-        negative_slope: The slope of `"leaky_relu"`. A tensor of one slope, or of one for each channel, makes it PReLU.
-            That is one op with the norm, unless the statistics are frozen.
+        activation, negative_slope: An activation and its parameter, as in :func:`conv`.
         residual: A tensor of the input's dtype that broadcasts to the input's shape.
         stats: The mean and biased variance of `input`, of shape `(2, C)`, from the `return_stats` of :func:`conv` or
             :func:`linear`. Training then skips its own pass to measure them, and the gradient still accounts for their

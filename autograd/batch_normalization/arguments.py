@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.ops import NormArguments, Update
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, check_activation, check_dtype, check_tensors
+from tritonops.autograd.common.arguments import (
+    FLOAT_DTYPES,
+    check_activation,
+    check_dtype,
+    check_tensors,
+    checked_activation,
+)
 from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.reductions import broadcast_to
 from tritonops.autograd.fused import fuse
@@ -42,9 +48,6 @@ class NormExtras(NamedTuple):
     residual: Maybe = None
     activation: Activation = IDENTITY
     stats: Maybe = None
-
-    def but_activation(self) -> NormExtras:
-        return NormExtras(self.residual, IDENTITY, self.stats)
 
 
 def check_channel_vectors(op: str, input: Tensor, **vectors: Maybe) -> None:
@@ -128,8 +131,7 @@ def batch_norm_arguments(
 ) -> tuple[NormArguments, Update | None]:
     """Check a caller's arguments, and give those of `run_batch_norm`."""
     tensors = input, norm.weight, norm.bias, checked_operands(op, input, norm, extras)
-    activation = extras.activation
-    activation = activation if type(activation.slope) is float else activation._replace(slope=float(activation.slope))
+    activation = checked_activation(op, extras.activation, input, input.shape[1])
     options = float(norm.eps), activation, bool(fix_gamma), op == "shift_batch_norm"
     mean, var = norm.running_mean, norm.running_var
     if not norm.training:

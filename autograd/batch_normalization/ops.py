@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
-from tritonops.autograd.activations import prelu
-from tritonops.autograd.common.arguments import empty_like, empty_stats, is_channels_last
+from tritonops.autograd.common.arguments import empty_like, empty_stats
 from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
-from tritonops.autograd.epilogue import derivative_follows_from_y
-from tritonops.autograd.norm_prelu import NormPreluOp, PreluOperands, suits_norm
+from tritonops.autograd.epilogue import derivative_follows_from_y, empty_parameter_gradient, given
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
@@ -25,6 +23,7 @@ from tritonops.reference import batch_normalization as reference
 from tritonops.runtime import Target, poisoned, target_for
 
 AS_RELEASED = {"slope": "negative_slope"}  # in the norms' schemas
+_FORMS = {shift: Form(shift=shift) for shift in (False, True)}
 
 
 class NormArguments(NamedTuple):
@@ -57,7 +56,7 @@ class NormArguments(NamedTuple):
         return self.gamma, self.bias, mean, var  # type: ignore[return-value]
 
     def normalize(self, target: Target, y: Tensor, measured: Maybe, **extras: Any) -> None:
-        form, options = _form(self.activation.name, self.shift), (self.eps, self.activation.slope, measured is not None)
+        form, options = _FORMS[self.shift], (self.eps, for_kernels(self.activation), measured is not None)
         normalize(target, form, y, self.input, self.residual, self.parameters(measured), *options, **extras)
 
     def reference(self) -> tuple[Tensor, Any]:
@@ -99,11 +98,6 @@ class Update(NamedTuple):
         return Running(self.running_mean, self.running_var, self.momentum, self.correction, batches)
 
 
-@functools.cache
-def _form(activation: str | None, shift: bool) -> Form:
-    return Form(0, activation, shift)
-
-
 class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
     """activation(normalized input + residual), and the batch's statistics if it had to measure them.
 
@@ -129,7 +123,7 @@ class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
         # The activation's argument is made again from the input. With a residual, y is the better one to read where
         # it will do, since the next layer keeps y anyway.
         reads = norm.residual is not None and norm.activation.name is not None
-        reads_y = reads and derivative_follows_from_y(norm.activation.name, norm.activation.slope)
+        reads_y = reads and derivative_follows_from_y(norm.activation)
         residual, stats = norm.residual if reads and not reads_y else None, norm.stats if measured is None else measured
         ctx.set_materialize_grads(False)
         save(ctx, norm._replace(residual=residual, stats=stats), y if reads_y else None)
@@ -145,7 +139,7 @@ class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
 
 
 class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
-    """The `wanted` gradients of the input, the weight, the bias and the residual."""
+    """The `wanted` gradients of the input, the weight, the bias, the residual and the activation's parameter."""
 
     grad: Tensor
     norm: NormArguments
@@ -153,31 +147,32 @@ class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
     wanted: Names
     constant = "stats", "mean", "var", "output"
 
-    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
         x, weight, bias, wanted = self.norm.input, self.norm.weight, self.norm.bias, self.wanted
         return (
             empty_like(x) if "input" in wanted else None,
             torch.empty_like(weight) if "weight" in wanted and weight is not None else None,
             torch.empty_like(bias) if "bias" in wanted and bias is not None else None,
             empty_like(x) if "residual" in wanted else None,
+            empty_parameter_gradient(self.norm.activation, "parameter" in wanted),
         )
 
     def kernels(self, target: Target, results: Any) -> None:
-        (dx, dweight, dbias, dresidual), norm, y = results, self.norm, self.output
+        (dx, dweight, dbias, dresidual, dparameter), norm, y = results, self.norm, self.output
         gradients = (dx, dresidual, dbias, None, dweight) if norm.fix_gamma else (dx, dresidual, dbias, dweight, None)
-        form, operands = _form(norm.activation.name, norm.shift), (self.grad, norm.input, norm.parameters())
+        operands = self.grad, norm.input, norm.parameters(), norm.eps, for_kernels(norm.activation)
         kept, frozen = norm.residual if y is None else y, norm.mean is not None
         normalize_backward(
-            target, form, gradients, *operands, norm.eps, norm.activation.slope, kept, y is not None, frozen
+            target, _FORMS[norm.shift], gradients, *operands, kept, y is not None, frozen, given(dparameter)
         )
 
     def reference(self) -> Any:
         norm = self.norm
         tensors = self.grad, norm.input, norm.gamma, norm.bias, norm.residual, self.output, norm.mean_var
-        dx, dweight, dbias, dresidual = reference.batch_norm_backward(
+        dx, dweight, *others = reference.batch_norm_backward(
             *tensors, norm.eps, norm.activation, norm.shift, norm.mean is not None, "input" in self.wanted
         )
-        return dx, torch.zeros_like(dweight) if norm.fix_gamma else dweight, dbias, dresidual
+        return dx, torch.zeros_like(dweight) if norm.fix_gamma else dweight, *others
 
     def restated(self) -> Any:
         return second.batch_norm_backward(self.grad, self.norm, self.output)
@@ -195,7 +190,7 @@ class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
         return {} if set(self.wanted).isdisjoint(_DIFFERENTIABLE) else self.named(self.run())
 
 
-_DIFFERENTIABLE = "input", "weight", "bias", "residual"
+_DIFFERENTIABLE = "input", "weight", "bias", "residual", "parameter"
 
 
 class UpdateRunningStatsOp(Operator, name="update_running_stats"):
@@ -298,23 +293,10 @@ def run_batch_norm(
     if _is_cpu_inference(norm):
         return norm.reference()[0], None
     if in_one:
-        operands = norm.input, norm.weight, norm.bias, norm.residual
+        operands = norm.input, norm.weight, norm.bias, norm.residual, norm.activation.parameter
         y, measured = _updating((norm, update, batches, relu_mask, shortcut), *operands)
     else:
         y, measured = BatchNormOp(norm).run()
         if update is not None:
             UpdateRunningStatsOp(update, measured if norm.stats is None else norm.stats.detach()).run()
     return y, measured if norm.stats is None else norm.stats
-
-
-def run_with_prelu(norm: NormArguments, update: Update | None, slopes: Tensor, batches: Maybe = None) -> Tensor:
-    """Run a batch norm that has no activation, and then PReLU."""
-    if norm.mean is not None or norm.fix_gamma or norm.shift or not suits_norm(norm.input, slopes):
-        return prelu(run_batch_norm(norm, update, batches)[0], slopes)
-    operands = PreluOperands(norm.input, norm.weight, norm.bias, norm.residual, slopes)
-    y, measured = NormPreluOp(operands, norm.stats, 0, norm.eps, is_channels_last(norm.input)).run()
-    if batches is not None:
-        batches.add_(1)
-    if update is not None:
-        UpdateRunningStatsOp(update, measured if norm.stats is None else norm.stats.detach()).run()
-    return y

@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tritonops.autograd.activations import prelu
+from tritonops.autograd.activations import activated
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, checked_operands
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, by_position
 from tritonops.autograd.elementwise import div
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch.backward import normalize_backward
@@ -89,10 +90,10 @@ class _SumsOp(Operator, name="sync_batch_norm_sums"):
         return self.stats.new_empty(self.stats.shape), behind
 
     def kernels(self, target: Target, results: Any) -> None:
-        ((dbeta, dgamma), behind), form = results, Form(0, self.activation.name)
+        ((dbeta, dgamma), behind), form = results, Form()
         operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
         gradients = None, behind, dbeta, dgamma, None
-        normalize_backward(target, form, gradients, *operands, self.eps, self.activation.slope, self.residual)
+        normalize_backward(target, form, gradients, *operands, self.eps, for_kernels(self.activation), self.residual)
 
     def reference(self) -> Any:
         operands = self.grad, self.input, self.weight, self.bias, self.residual
@@ -117,7 +118,7 @@ class _InputGradientOp(Operator, name="sync_batch_norm_backward"):
     def kernels(self, target: Target, dx: Tensor) -> None:
         operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
         sums, activation = self.means.contiguous().unsqueeze(1), self.activation
-        backward_from_sums(target, (dx, None, None), *operands, self.eps, sums, 1, activation.name, activation.slope)
+        backward_from_sums(target, (dx, None, None), *operands, self.eps, sums, 1, for_kernels(activation))
 
     def reference(self) -> Tensor:
         operands = self.grad, self.input, self.weight, self.bias
@@ -155,8 +156,8 @@ class _Normalize(torch.autograd.Function):
 def sync_batch_norm(input: Tensor, norm: Norm, extras: NormExtras, group: Any) -> Tensor:
     """Run `batch_norm` in training over the inputs of all processes of `group`. `stats` are those of this one's."""
     activation = extras.activation
-    if activation.is_prelu:
-        return prelu(sync_batch_norm(input, norm, extras.but_activation(), group), activation.slope)
+    if activation.has_tensor:
+        return activated(sync_batch_norm(input, norm, extras._replace(activation=IDENTITY), group), activation)
     residual = checked_operands("SyncBatchNorm", input, norm, extras)
     known = None if extras.stats is None else extras.stats.detach()
     messages = _MessageOp(input.detach(), known, dist.get_rank(group), dist.get_world_size(group)).run()

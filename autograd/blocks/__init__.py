@@ -44,7 +44,7 @@ class Branch(NamedTuple):
     product: ConvLayer
     norm: Norm | Scaling | None = None
     activation: str | None = None
-    slope: float = 0.01
+    slope: float | Tensor = 0.01
 
 
 def block(
@@ -53,7 +53,7 @@ def block(
     norm: Norm | Scaling | None = None,
     residual: Any = None,
     activation: str | None = None,
-    slope: float = 0.01,
+    slope: float | Tensor = 0.01,
     *,
     channels_last: bool = False,
     defer_backward: bool = False,
@@ -64,7 +64,7 @@ def block(
     """Compute activation(norm(product(input)) + residual), of which any step may be None.
 
     `residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
-    After a norm in training, `slope` may be PReLU's tensor. After a product, `norm` may be a `Scaling`.
+    `slope` is the activation's parameter, as in `conv`. After a product, `norm` may be a `Scaling`.
 
     Three flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
 
@@ -144,7 +144,8 @@ def _can_join(parts: list[Any], tails: list[Tail | None]) -> bool:
     for part, tail in zip(parts, tails, strict=True):
         if tail:
             check_activation("block", tail.activation.name)
-            if not (is_plain_call((part.input, part.weight, part.bias, *(tail.norm or ()))) and can_infer(part, tail)):
+            operands = part.input, part.weight, part.bias, tail.activation.slope, *(tail.norm or ())
+            if not (is_plain_call(operands) and can_infer(part, tail)):
                 return False
         elif not isinstance(part, Tensor) or not is_plain_call((part,)) or needs_gradient(part):
             return False

@@ -133,9 +133,9 @@ def can_infer(call: ConvCall, tail: Tail) -> bool:
     norm, x = tail.norm, call.input
     if (norm and norm.training) or is_recorded() or not (call.is_batched and is_on_kernels(x)):
         return False
-    if needs_gradient(x, call.weight, call.bias, tail.residual, *(norm or ())) or not math.prod(call.shape):
+    if needs_gradient(x, call.weight, call.bias, tail.residual, tail.activation.slope, *(norm or ())):
         return False
-    return norm is None or _is_frozen(norm, call)
+    return math.prod(call.shape) > 0 and (norm is None or _is_frozen(norm, call))
 
 
 def _is_frozen(norm: Norm | Scaling, call: ConvCall) -> bool:
@@ -185,10 +185,10 @@ def can_run_as_conv(input: Any, product: LinearLayer, tail: Tail) -> bool:
 
 def takes_shortcut(z: Tensor, tail: Tail) -> bool:
     """Whether its norm can apply the residual's too: on a like batch, with one eps and every gradient wanted."""
-    norm, other, (name, slope) = tail.norm, tail.residual, (tail.activation.name, tail.activation.slope)
+    norm, other, activation = tail.norm, tail.residual, tail.activation
     pairs = (z, other.input), (norm.weight, other.weight), (norm.bias, other.bias)
     is_alike = all(needs_gradient(a) and needs_gradient(b) and spec_of(a) == spec_of(b) for a, b in pairs)
-    reads_y = name and type(slope) is float and derivative_follows_from_y(name, slope)
+    reads_y = activation.name and type(activation.slope) is float and derivative_follows_from_y(activation)
     return bool(is_alike and reads_y and norm.training and norm.running_mean is not None and norm.eps == other.eps)
 
 
@@ -199,7 +199,7 @@ def plan_norm(norm: NormArguments, updates: bool, tail: Tail) -> Literal["deferr
         return "deferred"
     # With a residual, dgrad takes the activation's derivative only from y, which the next layer keeps anyway.
     reads_y = norm.residual is not None and activation.name is not None
-    if not tail.defer_backward or (reads_y and not derivative_follows_from_y(activation.name, activation.slope)):
+    if not tail.defer_backward or (reads_y and not derivative_follows_from_y(activation)):
         return "plain"
     # With frozen statistics the norm's backward is one pass already, so only a residual's gradient is a gain.
     gains = norm.mean is None or (reads_y and not needs_gradient(norm.mean, norm.var))

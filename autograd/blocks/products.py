@@ -17,7 +17,7 @@ from tritonops.autograd.blocks.plan import (
     skips_cast,
 )
 from tritonops.autograd.blocks.tail import run_tail
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, dtype_under_autocast
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast
 from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
@@ -26,7 +26,7 @@ from tritonops.autograd.convolution.ops import ConvolutionGroupStatsOp, Convolut
 from tritonops.autograd.convolution.producer import Producer, as_pixels, as_rows
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import Scaling, folded
-from tritonops.kernels.arguments import Activation, Epilogue
+from tritonops.kernels.arguments import Epilogue
 
 
 def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> tuple[Any, Tensor]:
@@ -91,7 +91,7 @@ def _frozen(norm: Norm) -> FrozenNorm:
 
 
 def inference_op(call: ConvCall, tail: Tail) -> ConvolutionNormOp:
-    activation = Activation(tail.activation.name, float(tail.activation.slope))
+    activation = checked_activation("conv", tail.activation, call.input, call.shape[1])
     conv = ConvolutionOp(
         call.input, call.weight, Epilogue(call.bias, tail.residual, 1.0, 1.0, activation), call.geometry
     )

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritonops.autograd import activations
+from tritonops.autograd.activations import activated
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments, statistics_of_now
 from tritonops.autograd.batch_normalization.ops import (
     NO_SHORTCUT,
@@ -17,13 +16,11 @@ from tritonops.autograd.batch_normalization.ops import (
     UpdateRunningStatsOp,
     empty_relu_mask,
     run_batch_norm,
-    run_with_prelu,
 )
 from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_shortcut
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.elementwise import add
-from tritonops.autograd.fused import fuse
 from tritonops.autograd.scaling import Affine
 from tritonops.kernels.arguments import Maybe
 
@@ -43,15 +40,7 @@ def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
         y = _run_norm(y, stats, Tail(norm))
     if residual is not None:
         y = add(y, residual)
-    name, slope = activation.name, activation.slope
-    if name == "leaky_relu":
-        return activations.prelu(y, slope) if activation.is_prelu else activations.leaky_relu(y, slope)
-    return getattr(activations, name, functools.partial(_activate, name))(y) if name else y
-
-
-@fuse
-def _activate(name: str, y: Tensor) -> Tensor:
-    return getattr(torch.nn.functional, name)(y)
+    return activated(y, activation)
 
 
 def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORTCUT) -> Any:
@@ -59,15 +48,12 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     norm: Norm = tail.norm
     if isinstance(norm, Affine):
         norm = norm.with_statistics()
-    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual):
+    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual, tail.activation.slope):
         norm = statistics_of_now(norm)
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
     extras = NormExtras(tail.residual, tail.activation, stats)
-    if tail.activation.is_prelu:
-        call, update = batch_norm_arguments("batch_norm", z, norm, extras.but_activation())
-        return run_with_prelu(call, update, tail.activation.slope, batches)
     call, update = batch_norm_arguments("batch_norm", z, norm, extras)
     route = plan_norm(call, update is not None, tail)
     if route == "deferred" and update:
@@ -82,4 +68,5 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     read_y = y if residual is not None and call.activation.name else None
     tensors = z, read_y, call.weight, call.bias, stats, call.mean, call.var, relu_mask
     kept = Saved(call.activation, call.eps, *tensors, None if shortcut.stats is None else residual, shortcut)
-    return Producer(y, ProducerInputs(z, call.weight, call.bias, residual, shortcut.gamma, shortcut.beta), kept)
+    own = z, call.weight, call.bias, residual, call.activation.parameter
+    return Producer(y, ProducerInputs(*own, shortcut.gamma, shortcut.beta), kept)

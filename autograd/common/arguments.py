@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.errors import ArgumentError
 from tritonops.geometry import dense_strides, prefers_channels_last
-from tritonops.kernels.common.activations import ACTIVATIONS
+from tritonops.kernels.arguments import Activation
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime.autocast import device_of, has_rule
 
@@ -46,7 +48,28 @@ def check_dtype(op: str, name: str, tensor: torch.Tensor, accepted: Sequence[tor
 
 def check_activation(op: str, activation: str | None) -> None:
     if activation is not None and activation not in ACTIVATIONS:
-        raise ArgumentError(f"{op}: activation must be None or one of {ACTIVATIONS}, got {activation!r}")
+        raise ArgumentError(f"{op}: activation must be None or one of {tuple(ACTIVATIONS)}, got {activation!r}")
+
+
+def checked_activation(op: str, given: Activation, like: torch.Tensor, channels: int) -> Activation:
+    """Check a caller's activation for a result with the dtype and device of `like`, and return it as an op takes it."""
+    name, value = given.name, given.value
+    check_activation(op, name)
+    if type(value) is float:
+        return given
+    if isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat)):
+        return Activation(name, float(value))
+    if not (isinstance(value, torch.Tensor) and name and ACTIVATIONS[name].parameters):
+        raise TypeError(f"{op}: negative_slope must be a Python number, got {type(value).__name__}")
+    check_tensors(op, input=like, negative_slope=value)
+    if value.dtype not in (like.dtype, accumulator_dtype(like.dtype)) and dtype_under_autocast(value) != like.dtype:
+        raise ArgumentError(f"{op}: negative_slope must have the dtype of input, {like.dtype}, got {value.dtype}")
+    if value.numel() not in (1, channels) or sum([size != 1 for size in value.shape]) > 1:
+        raise ArgumentError(
+            f"{op}: negative_slope must hold one slope or one for each channel, got shape {tuple(value.shape)} "
+            f"for {channels} channels"
+        )
+    return Activation(name, 0.0, value if value.ndim <= 1 else value.reshape(-1))
 
 
 def dtype_under_autocast(tensor: torch.Tensor) -> torch.dtype:

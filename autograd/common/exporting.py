@@ -75,10 +75,6 @@ def _per_channel(vector: Tensor, like: Tensor, axis: int = 1) -> Tensor:
     return vector.reshape(-1, *[1] * (like.ndim - 1 - axis))
 
 
-def _activate(z: Tensor, activation: Activation) -> Tensor:
-    return activate(z, activation.name, activation.slope)
-
-
 def _epilogue(product: Tensor, bias: Maybe, channel_axis: int, epilogue: Epilogue) -> Any:
     """Apply an epilogue to a product that includes the bias, which alpha must not scale."""
     residual, alpha, beta = epilogue.residual, epilogue.alpha, epilogue.beta
@@ -87,7 +83,7 @@ def _epilogue(product: Tensor, bias: Maybe, channel_axis: int, epilogue: Epilogu
         z = z * alpha if bias is None else z * alpha + _per_channel(bias, z, channel_axis) * (1 - alpha)
     if residual is not None:
         z = z + (residual if beta == 1 else residual * beta)
-    y = _activate(z, epilogue.activation)
+    y = activate(z, epilogue.activation, channel_axis)
     if not epilogue.return_stats:
         return y
     axes = [axis for axis in range(y.ndim) if axis != channel_axis]
@@ -128,7 +124,7 @@ def batch_norm(op: str, input: Tensor, norm: Any, fused: Any, fix_gamma: bool = 
         var = (centered * _power_of_2(centered)).mean(axes) if training else var
         scale = _power_of_2((var + eps).rsqrt()) * (1 if weight is None else _power_of_2(weight))
         z = centered * _per_channel(scale, input) + (0 if bias is None else _per_channel(bias, input))
-    return _activate(z if fused.residual is None else z + fused.residual, fused.activation)
+    return activate(z if fused.residual is None else z + fused.residual, fused.activation)
 
 
 def _power_of_2(value: Tensor) -> Tensor:
@@ -138,14 +134,12 @@ def _power_of_2(value: Tensor) -> Tensor:
 def group_norm(
     *args: Any, activation: str | None = None, negative_slope: float = 0.01, stats: Any = None, **kwargs: Any
 ) -> Tensor:
-    return activate(F.group_norm(*args, **kwargs), activation, negative_slope)
+    return activate(F.group_norm(*args, **kwargs), Activation(activation, negative_slope))
 
 
 def instance_norm(input: Tensor, norm: Any, activation: Activation, *_: Any) -> Tensor:
     mean, var, weight, bias = norm.vectors
-    return _activate(
-        F.instance_norm(input, mean, var, weight, bias, norm.training, norm.momentum, norm.eps), activation
-    )
+    return activate(F.instance_norm(input, mean, var, weight, bias, norm.training, norm.momentum, norm.eps), activation)
 
 
 def local_response_norm(

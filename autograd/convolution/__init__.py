@@ -75,7 +75,7 @@ def conv(
     residual: Tensor | None = None,
     beta: float = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     return_stats: bool = False,
 ) -> Any:
     """Convolve over any number of spatial axes, and apply an epilogue before the result is stored.
@@ -103,8 +103,10 @@ def conv(
         residual: A tensor of the input's dtype that broadcasts to the result, and is added before the activation.
         beta: The number that multiplies `residual`.
         activation: `None`, `"relu"`, `"leaky_relu"`, `"relu6"`, `"silu"`, `"gelu"`, `"sigmoid"`, `"tanh"`,
-            `"hardswish"`, `"mish"`, or `"elu"`, whose own alpha is 1.
-        negative_slope: The slope of `"leaky_relu"`, as a number.
+            `"hardswish"`, `"mish"`, `"elu"`, whose own alpha is 1, or `"snake"`, which is `x + sin(a × x)² / a`.
+        negative_slope: The activation's parameter: the slope of `"leaky_relu"`, or the `a` of `"snake"`. It is a
+            number, or a tensor with one value or one for each channel, which may be float32 and gets a gradient. A
+            tensor makes `"leaky_relu"` PReLU.
         return_stats: Whether to return `(result, stats)`. `stats` has shape `(2, K)`, and holds the mean and the biased
             variance of each channel of the result. Pass it to :func:`batch_norm`.
 
@@ -131,7 +133,7 @@ def conv_transpose(
     residual: Tensor | None = None,
     beta: float = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     return_stats: bool = False,
 ) -> Any:
     """Compute the transpose of :func:`conv` over any number of spatial axes, with the same epilogue.

@@ -48,7 +48,7 @@ class ConvCall(NamedTuple):
 
     def op(self, name: str, epilogue: Epilogue) -> ConvolutionOp:
         """Check a caller's epilogue, and return the op that has it and this layer's bias."""
-        epilogue = checked_epilogue(name, self.shape, self.input.dtype, epilogue, self.bias)
+        epilogue = checked_epilogue(name, self.shape, self.shape[1 - self.input.ndim], self.input, epilogue, self.bias)
         return ConvolutionOp(self.input, self.weight, epilogue, self.geometry)
 
     @property

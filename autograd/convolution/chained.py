@@ -26,12 +26,12 @@ class ChainedConvolution(NamedTuple):
         """Return the result, its statistics, and a view of the input whose gradient dgrad's epilogue adds."""
         epilogue = self.conv.epilogue
         input, *of_producer = self.producer.inputs if self.producer else ProducerInputs(self.conv.input)
-        bias = None if self.defers else epilogue.bias
-        y, z, stats, x, _ = _apply(self, input, self.weight, bias, epilogue.residual, *of_producer)
+        bias, parameter = (None, None) if self.defers else (epilogue.bias, epilogue.activation.parameter)
+        y, z, stats, x, _ = _apply(self, input, self.weight, bias, epilogue.residual, parameter, *of_producer)
         if self.defers:
             activation, bias = epilogue.activation, epilogue.bias
             kept = Saved(activation, z=z, beta=bias) if epilogue.keep_preactivation else Saved(activation, y=y)
-            y = Producer(y, ProducerInputs(z, beta=bias), kept)
+            y = Producer(y, ProducerInputs(z, beta=bias, activation_parameter=activation.parameter), kept)
         return y, stats, x
 
 
@@ -59,5 +59,5 @@ def _backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, _: Maybe, skip: Mayb
     return grads
 
 
-_INPUTS = tuple(dict.fromkeys(("input", "weight", "bias", "residual", *ProducerInputs._fields)))
+_INPUTS = tuple(dict.fromkeys(("input", "weight", "bias", "residual", "parameter", *ProducerInputs._fields)))
 _apply = eager_function("_ChainedConvolution", _INPUTS, _forward, _backward)

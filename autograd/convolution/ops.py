@@ -16,6 +16,7 @@ from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs, Saved, producer_backward
 from tritonops.autograd.epilogue import KeptEpilogue, Results, epilogue_outputs
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry, Maybe, SymInt, SymInts
@@ -38,6 +39,10 @@ class ConvolutionOp(Operator, name="convolution"):
     def operands(self) -> kernels.Operands:
         return kernels.Operands(self.input, self.weight, self.geometry.window.per_axis, self.geometry.transposed)
 
+    @property
+    def layer(self) -> kernels.NormAct:
+        return kernels.NormAct(for_kernels(self.epilogue.activation))
+
     def outputs(self) -> Results:
         x, geometry = self.input, self.geometry
         channels = geometry.window.groups * self.weight.shape[1] if geometry.transposed else self.weight.shape[0]
@@ -45,7 +50,7 @@ class ConvolutionOp(Operator, name="convolution"):
         return epilogue_outputs(y, 1, self.epilogue)
 
     def kernels(self, target: Target, results: Results) -> None:
-        kernels.convolve(target, results, self.operands, self.epilogue)
+        kernels.convolve(target, results, self.operands, self.epilogue, self.layer)
 
     def reference(self) -> Results:
         return reference.convolve(self.input, self.weight, self.epilogue, self.geometry)
@@ -74,7 +79,8 @@ class ConvolutionGroupStatsOp(ConvolutionOp, name="convolution_group_stats"):
         return y, preactivation, empty_stats(y, y.shape[0] * self.norm_groups)
 
     def kernels(self, target: Target, results: Results) -> None:
-        kernels.convolve_and_measure_groups(target, results, self.operands, self.epilogue, self.norm_groups)
+        group = results[0].shape[1] // self.norm_groups
+        kernels.convolve(target, results, self.operands, self.epilogue, self.layer, group)
 
     def reference(self) -> Results:
         y, preactivation, _ = super().reference()
@@ -167,12 +173,9 @@ class ConvolutionNormOp(Operator, name="convolution_norm"):
 
     def kernels(self, target: Target, results: Results) -> None:
         """Fill the results, of which y may be a slice of a larger tensor."""
-        (y, preactivation, _), (gamma, shift, mean, var, eps), epilogue = results, self.norm, self.conv.epilogue
+        conv, (gamma, shift, mean, var, eps) = self.conv, self.norm
         norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-        layer = kernels.NormAct(epilogue.activation.name, epilogue.activation.slope, norm, eps)
-        kernels.convolve_normalized(
-            target, y, self.conv.operands, epilogue.bias, epilogue.residual, layer, preactivation
-        )
+        kernels.convolve(target, results, conv.operands, conv.epilogue, conv.layer._replace(norm=norm, eps=eps))
 
     def reference(self) -> Results:
         conv, (gamma, shift, mean, var, eps) = self.conv, self.norm

@@ -23,7 +23,8 @@ from tritonops.autograd.common.arguments import empty_like, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.elementwise import add, sub
-from tritonops.autograd.epilogue import EpilogueBackwardOp
+from tritonops.autograd.epilogue import EpilogueBackwardOp, empty_parameter_gradient, given
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
 from tritonops.kernels.arguments import IDENTITY, Activation, ConvWindow, Epilogue, Geometry, Maybe
@@ -33,6 +34,7 @@ from tritonops.kernels.gemm.output import Dact
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.kernels.norm.batch.with_shortcut import backward_with_shortcut
 from tritonops.reference import convolution as reference
+from tritonops.reference.epilogue import epilogue_backward
 from tritonops.runtime import Target, poisoned
 
 _Read = Annotated[Any, "Tensor? {}"]  # a tensor that is there wherever it is read
@@ -42,19 +44,26 @@ class ProducerInputs(NamedTuple):
     """The tensors of y = activation(norm(input) + addend) that get gradients.
 
     Without a norm, `input` is a convolution's preactivation and `beta` is that convolution's bias: the input includes
-    its value, but passes it no gradient. The last two are for an addend that is yet to go through a norm of its own.
+    its value, but passes it no gradient. The shortcut's are for an addend that is yet to go through a norm.
     """
 
     input: Maybe
     gamma: Maybe = None
     beta: Maybe = None
     addend: Maybe = None
+    activation_parameter: Maybe = None
     shortcut_gamma: Maybe = None
     shortcut_beta: Maybe = None
 
 
 # What the backward of the norm, and that of the shortcut's, call them.
-_OF_NORM = {"input": "input", "gamma": "weight", "beta": "bias", "addend": "residual"}
+_OF_NORM = {
+    "input": "input",
+    "gamma": "weight",
+    "beta": "bias",
+    "addend": "residual",
+    "activation_parameter": "parameter",
+}
 _OF_SHORTCUT = {"addend": "input", "shortcut_gamma": "weight", "shortcut_beta": "bias"}
 
 
@@ -136,13 +145,14 @@ def producer_backward(dy: Tensor, kept: Saved, wanted: Names) -> Gradients:
     if kept.has_norm:
         return _norms_backward(BatchNormBackwardOp.gradients, dy, kept, wanted)
     if kept.activation.name is None:
-        _, dbias = EpilogueBackwardOp(dy, None, IDENTITY, 1, 1, False, True, False).run()
+        _, dbias, _ = EpilogueBackwardOp(dy, None, IDENTITY, 1, False, True, False, False).run()
         return {"input": dy, "beta": dbias}
     at = kept.like
     if kept.beta is not None and torch.is_grad_enabled():  # adds zero, so that a second derivative reaches the bias
         at = add(at, sub(kept.beta, kept.beta.detach()).view(-1, *[1] * (at.ndim - 2)))
-    dz, dbias = EpilogueBackwardOp(dy, at, kept.activation, 1, 1, True, "beta" in wanted, is_channels_last(at)).run()
-    return {"input": dz, "beta": dbias}
+    wants = True, "beta" in wanted, "activation_parameter" in wanted
+    dz, dbias, dparameter = EpilogueBackwardOp(dy, at, kept.activation, 1, *wants, is_channels_last(at)).run()
+    return {"input": dz, "beta": dbias, "activation_parameter": dparameter}
 
 
 def _keep_result(ctx: Any, producer: Producer, *_: Any) -> Tensor:
@@ -166,21 +176,23 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
     wanted: Names
     producer: Saved
 
-    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
         kept, wanted = self.producer, self.wanted
         if kept.has_norm:
             vectors = kept.shortcut.gamma, kept.shortcut.beta
             dgamma, dbeta = (None if vector is None else torch.empty_like(vector) for vector in vectors)
             return *kept.norm_backward(self.dy, wanted).outputs(), dgamma, dbeta
         dbias = self.dy.new_empty((kept.like.shape[1],)) if "beta" in wanted else None
-        return (*ProducerInputs(empty_like(kept.like) if "input" in wanted else None, beta=dbias),)
+        dz = empty_like(kept.like) if "input" in wanted else None
+        dparameter = empty_parameter_gradient(kept.activation, "activation_parameter" in wanted)
+        return (*ProducerInputs(dz, beta=dbias, activation_parameter=dparameter),)
 
     def flops(self) -> int:
         dy, weight, dx = (list(tensor.shape) for tensor in (self.dy, self.weight, self.producer.like))
         return conv_flop_count(dy, weight, dx, self.transposed)
 
     def kernels(self, target: Target, results: Any) -> None:
-        (dz, dgamma, dbeta, daddend, *dshortcut), kept = results, self.producer
+        (dz, dgamma, dbeta, daddend, dparameter, *dshortcut), kept = results, self.producer
         # The gradient behind the activation is the addend's. Without one, the norm's backward overwrites it with dz.
         grad = daddend if daddend is not None else dz if dz is not None else poisoned(empty_like(kept.like))
         z, y, shortcut = (
@@ -190,12 +202,15 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
         if kept.relu_mask is not None and self.window.groups == 1 and can_mask(grad):
             y = kept.relu_mask
         operands = conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed)
-        dgrad: Any = functools.partial(conv.dgrad_with_dact, target, grad, operands, self.skip)
-        layer = conv.NormAct(kept.activation.name, kept.activation.slope)
-        wants_norm = dz is not None or dgamma is not None or dbeta is not None
+        dgrad: Any = functools.partial(
+            conv.dgrad_with_dact, target, grad, operands, self.skip, dvectors=given(dparameter)
+        )
+        layer = conv.NormAct(for_kernels(kept.activation))
+        wants_norm = dz is not None or dgamma is not None or dbeta is not None or dparameter is not None
         if not kept.has_norm:
             at = None if kept.activation.name is None else z if y is None else y
-            if (sums := dgrad(layer, Dact(at), sums=int(dbeta is not None))) is not None:
+            sums = dgrad(layer, Dact(at), sums=int(dbeta is not None))
+            if dbeta is not None:
                 add_parts(target, sums, (dbeta,))
         elif shortcut is not None:  # every gradient is wanted, and both betas have the same one
             norms: Any = kept.norm.parameters(), kept.shortcut.parameters()
@@ -211,7 +226,7 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
             dgrad(layer, Dact(y), sums=0)
             if wants_norm:
                 norm_alone = kept._replace(activation=IDENTITY, y=None).norm_backward(grad, self.wanted)
-                norm_alone.kernels(target, (dz, dgamma, dbeta, None))
+                norm_alone.kernels(target, (dz, dgamma, dbeta, None, None))
 
     def reference(self) -> tuple[Maybe, ...]:
         kept = self.producer
@@ -219,5 +234,5 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
         grad, _, _ = reference.convolve(self.dy, self.weight, Epilogue(residual=self.skip), geometry)
         if kept.has_norm:
             return (*ProducerInputs(**_norms_backward(lambda op: op.named(op.reference()), grad, kept, self.wanted)),)
-        dz, dbias = EpilogueBackwardOp(grad, kept.like, kept.activation, 1, 1, True, True, False).reference()
-        return (*ProducerInputs(dz, beta=dbias),)
+        dz, dbias, dparameter = epilogue_backward(grad, kept.like, kept.activation, 1, wants_sum=True)
+        return (*ProducerInputs(dz, beta=dbias, activation_parameter=dparameter),)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tritonops.autograd.activations import prelu
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import (
     Norm,
@@ -19,15 +18,22 @@ from tritonops.autograd.batch_normalization.arguments import (
 )
 from tritonops.autograd.batch_normalization.ops import Update, UpdateRunningStatsOp
 from tritonops.autograd.common import exporting
-from tritonops.autograd.common.arguments import check_activation, check_dtype, check_tensors, is_channels_last, widened
+from tritonops.autograd.common.arguments import (
+    autocast,
+    check_activation,
+    check_dtype,
+    check_tensors,
+    checked_activation,
+    is_channels_last,
+    widened,
+)
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.norm_prelu import NormPreluOp, PreluOperands, suits_norm
 from tritonops.autograd.normalization.local_response import local_response_norm
 from tritonops.autograd.normalization.ops import GroupNorm, GroupNormFromStatsOp, GroupNormOp, LayerNorm, LayerNormOp
 from tritonops.autograd.normalization.softmaxes import log_softmax, softmax
 from tritonops.errors import ArgumentError
 from tritonops.geometry import holds, per_axis
-from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
+from tritonops.kernels.arguments import Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 # Pickles name the two classes in this module.
@@ -111,7 +117,8 @@ def group_norm(
     op = "group_norm"
     check_activation(op, activation)
     check_tensors(op, input=input, weight=weight, bias=bias)
-    if not isinstance(negative_slope, Tensor):  # autocast would narrow it again for PReLU
+    fused = Activation(activation, negative_slope)
+    if not fused.is_prelu:  # autocast would narrow it again for PReLU
         input, weight, bias = widened(op, input, weight, bias)
     check_channel_vectors(op, input, weight=weight, bias=bias)
     (groups,) = per_axis(op, "num_groups", num_groups, 1)
@@ -122,7 +129,6 @@ def group_norm(
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     channels_last = input.ndim > 3 and is_channels_last(input)
-    fused = Activation(activation, negative_slope)
     return _normalize_groups(GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last), stats)[0]
 
 
@@ -131,14 +137,9 @@ def _normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
     x, activation = op.input, op.activation
     if stats is not None:
         check_stats("group_norm", x, stats, x.shape[0] * op.groups)
-    if activation.is_prelu and suits_norm(x, activation.slope):
-        operands = PreluOperands(x, op.weight, op.bias, None, activation.slope)
-        y, measured = NormPreluOp(operands, stats, op.groups, op.eps, op.channels_last).run()
-        return y, measured if stats is None else stats
-    if type(activation.slope) is not float:
-        op.activation = IDENTITY if activation.is_prelu else activation._replace(slope=float(activation.slope))
+    op.activation = checked_activation("group_norm", activation, x, x.shape[1])
     y, stats = op.run() if stats is None else (GroupNormFromStatsOp(op, stats).run(), stats)
-    return prelu(y, activation.slope) if activation.is_prelu else y, stats
+    return autocast(y)[0] if activation.is_prelu else y, stats
 
 
 def instance_norm(

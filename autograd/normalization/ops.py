@@ -12,6 +12,8 @@ from tritonops.autograd.batch_normalization.ops import AS_RELEASED
 from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.autograd.epilogue import empty_parameter_gradient, given
+from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import Activation, Maybe, SymInt
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form
@@ -31,7 +33,8 @@ def _empty_gradients(norm: Any, wanted: Names, channels_last: bool) -> tuple[May
 
 
 def _gradients(backward: Any, ctx: Any, needs: Names, grad: Maybe) -> Gradients:
-    return {} if grad is None else dict(zip(_DIFFERENTIABLE, backward(grad, *saved(ctx), needs).run(), strict=True))
+    results = () if grad is None else backward(grad, *saved(ctx), needs).run()
+    return dict(zip((*_DIFFERENTIABLE, "parameter"), results, strict=False))
 
 
 class _Norm(Operator):
@@ -106,7 +109,7 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
 
     @property
     def form(self) -> Form:
-        return Form(self.input.shape[1] // self.groups, self.activation.name)
+        return Form(self.input.shape[1] // self.groups)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         x = self.input
@@ -118,7 +121,7 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
 
     def normalize(self, target: Target, y: Tensor, stats: Tensor, measure: bool = True) -> None:
         parameters = self.weight, self.bias, stats, stats
-        normalize(target, self.form, y, self.input, None, parameters, self.eps, self.activation.slope, measure)
+        normalize(target, self.form, y, self.input, None, parameters, self.eps, for_kernels(self.activation), measure)
 
     def reference(self) -> Any:
         return reference.group_norm(self.input, self.weight, self.bias, self.groups, self.eps, self.activation)
@@ -157,15 +160,17 @@ class _GroupNormBackwardOp(second.Restated, name="group_norm_backward"):
     stats: Tensor
     wanted: Names
 
-    def outputs(self) -> tuple[Maybe, Maybe, Maybe]:
-        return _empty_gradients(self.norm, self.wanted, is_channels_last(self.norm.input))
+    def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+        dparameter = empty_parameter_gradient(self.norm.activation, "parameter" in self.wanted)
+        return *_empty_gradients(self.norm, self.wanted, is_channels_last(self.norm.input)), dparameter
 
     def kernels(self, target: Target, results: Any) -> None:
-        (dx, dweight, dbias), norm = results, self.norm
+        (dx, dweight, dbias, dparameter), norm = results, self.norm
         if norm.input.shape[1]:
             parameters = norm.weight, norm.bias if norm.activation.name else None, self.stats, self.stats
-            gradients, operands = (dx, None, dbias, dweight, None), (self.grad, norm.input, parameters)
-            normalize_backward(target, norm.form, gradients, *operands, norm.eps, norm.activation.slope)
+            gradients, operands = (dx, None, dbias, dweight, None), (self.grad, norm.input, parameters, norm.eps)
+            activation = for_kernels(norm.activation)
+            normalize_backward(target, norm.form, gradients, *operands, activation, dvectors=given(dparameter))
 
     def reference(self) -> Any:
         norm, mask = self.norm, [name in self.wanted for name in _DIFFERENTIABLE]

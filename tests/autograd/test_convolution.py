@@ -129,7 +129,7 @@ def op_samples():
     return {
         "fprop": (ops.convolution, (x, w, bias, y, 2.0, 0.5, "silu", 0.0, True, True, [3, 2], *window, False, True)),
         "wgrad": (ops.convolution_wgrad, (x, y, 2.0, [2, 3], *window, True)),
-        "epilogue": (ops.epilogue_backward, (y, *doubles(y.shape), "gelu", 0.0, 1, 1, True, True, False)),
+        "epilogue": (ops.epilogue_backward, (y, *doubles(y.shape), "gelu", 0.0, 1, True, True, False, False)),
     }
 
 

@@ -86,7 +86,7 @@ def layers(norm, activation, residual=False):
     [
         (lambda: layers(nn.BatchNorm2d(4), nn.PReLU(4)), "conv2d+batch_norm+prelu"),
         (lambda: layers(nn.BatchNorm2d(4), nn.PReLU(), residual=True), "conv2d+batch_norm+add+prelu"),
-        (lambda: layers(nn.BatchNorm2d(4), nn.PReLU(4)).eval(), "prelu"),
+        (lambda: layers(nn.BatchNorm2d(4), nn.PReLU(4)).eval(), "conv2d+batch_norm+prelu"),
         (lambda: layers(nn.InstanceNorm2d(4), nn.PReLU()), "instance_norm+prelu"),
         (lambda: layers(nn.InstanceNorm2d(4, track_running_stats=True), nn.PReLU()), "instance_norm+prelu"),
         (lambda: layers(nn.GroupNorm(2, 4), tritonops.nn.PReLU(4)), "group_norm+prelu"),
@@ -94,6 +94,7 @@ def layers(norm, activation, residual=False):
         (lambda: layers(nn.BatchNorm2d(4), nn.ELU(), residual=True), "conv2d+batch_norm+add+elu"),
         (lambda: layers(nn.GroupNorm(2, 4), nn.ELU(inplace=True)), "group_norm+elu"),
         (lambda: layers(nn.GroupNorm(2, 4), nn.ELU(0.5)), "elu"),
+        (lambda: layers(nn.Identity(), nn.PReLU(4)), "conv2d+prelu"),
         (lambda: layers(nn.Identity(), nn.Mish()), "conv2d+mish"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -102,6 +103,14 @@ def test_the_pass(build, steps):
     pair = Pair(build())
     pair.check(kernels=True)
     assert steps in fused(pair.model)
+
+
+@pytest.mark.parametrize(("kind", "groups"), [("batch", 0), ("group", 2)])
+def test_the_op_that_saved_programs_name(kind, groups):
+    def ours(x, w, b, slopes):
+        return torch.ops.tritonops.norm_prelu(x, w, b, None, slopes, None, groups, 1e-5, False)[0]
+
+    check(ours, pair_of(kind)[1], randn(3, 4, 5), randn(4), randn(4), randn(4), target=None)
 
 
 @pytest.mark.slow

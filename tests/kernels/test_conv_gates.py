@@ -86,7 +86,17 @@ def test_the_epilogue_neither_spills_nor_outgrows_shared_memory(name, target, fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("activation", ["gelu", "silu", "tanh"])
+@pytest.mark.parametrize("form", ["inference", "dact"])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("resnet50.layer2.1.conv2", "sm_90"), ("resnet50.layer3.1.conv3", "sm_90"), ("resnet50.layer3.1.conv2", "sm_80")],
+)
+def test_a_generated_activation_with_a_parameter_does_not_spill(name, target, form):
+    assert all(map(gates.no_spills, compile_form(*load_rows(name), form, target, activation="snake")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["gelu", "silu", "tanh", "snake"])
 @pytest.mark.parametrize("name", ["resnet50.layer2.1.conv2", "resnet50.layer3.1.conv3"])
 def test_a_smooth_activation_that_keeps_its_argument_does_not_spill(name, activation):
     (row,) = load_rows(name)

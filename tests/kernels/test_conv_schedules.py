@@ -12,6 +12,7 @@ import tritonops
 from tests.harness import DEVICE, IS_HOPPER, assert_close, check, on_kernels, randn
 from tests.kernels.conv_cases import Case, planned_on_a_small_chip, random_case, seeds
 from tritonops.autograd.blocks import ConvLayer, block
+from tritonops.kernels.arguments import Epilogue
 
 pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="these are the plans of sm_90")
 
@@ -52,8 +53,8 @@ def test_a_persistent_program_leaves_the_other_channels_of_a_wider_tensor_alone(
     wide = torch.ones_like(randn(3, 56, 7, 19, dtype=torch.float16, channels_last=True))
     operands = tritonops.kernels.conv.Operands(x, weight, ((1, 1), (1, 1), (0, 0)), False)
     with planned_on_a_small_chip(2, lambda config: config.programs), on_kernels() as launches:
-        layer, target = tritonops.kernels.conv.NormAct(None, 0.0), tritonops.runtime.target_for(x)
-        tritonops.kernels.conv.convolve_normalized(target, wide[:, 8:48], operands, None, None, layer)
+        layer, target = tritonops.kernels.conv.NormAct(), tritonops.runtime.target_for(x)
+        tritonops.kernels.conv.convolve(target, (wide[:, 8:48], None, None), operands, Epilogue(), layer)
     assert_ran(launches, "persistent")
     assert_close(wide[:, 8:48], torch.conv2d(x.double(), weight.double()))
     assert (wide[:, :8] == 1).all() and (wide[:, 48:] == 1).all()

@@ -7,9 +7,13 @@ From first to last:
     functions, composites, operators,
     reductions, random                   what PyTorch's functions do to values
     derivatives                          an expression's backward is another expression
+    activations                          the activations that other ops fuse, each defined once
     binding                              with the operands' shapes: axes, and the form of the results
     schedule, sweeps, tiling             which kernel does what, in which order, on which tiles
     walking, source, plans               the kernels' text, and their launches
+    epilogues                            an activation's text, as functions that hand-written kernels call
 """
 
-from tritonops.codegen import composites, operators, random, reductions  # noqa: F401  (they give `Value` its methods)
+# These give `Value` its methods. `activations` adds those that the others leave out.
+from tritonops.codegen import composites, operators, random, reductions  # noqa: F401, I001
+from tritonops.codegen import activations  # noqa: F401

@@ -12,7 +12,6 @@ from tritonops.codegen.expression import CONVERSIONS, INPUTS, Expression, Node
 from tritonops.codegen.functions import where
 from tritonops.codegen.ties import shared_as_in_pytorch
 from tritonops.geometry import Ints, axis_order
-from tritonops.kernels.common.activations import ACTIVATIONS
 from tritonops.runtime import cached_plan
 
 Rule = Callable[..., Any]  # (gradient, result, *arguments) -> the gradient of each argument, before it is summed
@@ -24,46 +23,6 @@ def _zeros(g: Value, y: Value, *args: Value) -> list[Value]:
 
 def _shared(g: Any, a: Any, b: Any, loses: Any) -> Value:
     return where(loses, 0, where(a == b, g * 0.5, g))
-
-
-def _activation(name: str) -> Rule:
-    return lambda g, y, x, *slope: [g.builder.apply(f"{name}_backward", g, y if name == "relu" else x, *slope)]
-
-
-def _activation_backward(name: str) -> Rule:
-    def rule(g: Value, y: Value, incoming: Value, x: Value, *slope: Value) -> list[Value]:
-        bends = name in THIRD_DERIVATIVES
-        curvature = g * incoming * g.builder.apply(f"{name}_curvature", x) if bends else g.zeros_like()
-        return [g.builder.apply(f"{name}_backward", g, x, *slope), curvature]
-
-    return rule
-
-
-def _third_of_silu(x: Any) -> Any:
-    s = x.sigmoid()
-    return s * (1 - s) * (3 * (1 - 2 * s) + x * (1 - 6 * s * (1 - s)))
-
-
-def _third_of_mish(x: Any) -> Any:
-    s, t = x.sigmoid(), x.softplus().tanh()
-    slope, bend = s * (1 - t * t), 1 - s - 2 * t * s  # of t, and the derivative of that slope over the slope
-    return slope * (3 * bend + x * (bend * bend - s * (1 - s) * (1 + 2 * t) - 2 * s * slope))
-
-
-# Of the activations that bend. They are made of functions that have derivatives, so every higher order follows.
-THIRD_DERIVATIVES: dict[str, Callable[[Any], Any]] = {
-    "silu": _third_of_silu,
-    "gelu": lambda x: x * (x * x - 4) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
-    "sigmoid": lambda x: (slope := x.sigmoid() * (1 - x.sigmoid())) * (1 - 6 * slope),
-    "tanh": lambda x: (1 - x.tanh() ** 2) * (6 * x.tanh() ** 2 - 2),
-    "hardswish": lambda x: x.zeros_like(),
-    "elu": lambda x: x.builder.apply("elu_curvature", x),
-    "mish": _third_of_mish,
-}
-
-
-def _curvature(name: str) -> Rule:
-    return lambda g, y, x: [g * THIRD_DERIVATIVES[name](x)]
 
 
 def _clamp(name: str) -> Rule:
@@ -87,9 +46,6 @@ def _m2(g: Any, y: Any, x: Any) -> list[Value]:
 
 
 RULES: dict[str, Rule] = {
-    **{name: _activation(name) for name in ACTIVATIONS},
-    **{f"{name}_backward": _activation_backward(name) for name in ACTIVATIONS},
-    **{f"{name}_curvature": _curvature(name) for name in THIRD_DERIVATIVES},
     **dict.fromkeys(("trunc_divide", "floor_divide", "sign", "floor", "ceil", "trunc", "round"), _zeros),
     **dict.fromkeys((*CONVERSIONS, "expand", "stochastic_round"), lambda g, y, *args: [g]),
     "add": lambda g, y, a, b: [g, g],
@@ -130,6 +86,7 @@ RULES: dict[str, Rule] = {
     "asinh": lambda g, y, x: [g * (x * x + 1).rsqrt()],
     "acosh": lambda g, y, x: [g * (x * x - 1).rsqrt()],
     "atanh": lambda g, y, x: [g / (1 - x * x)],
+    "relu": lambda g, y, x: [g.builder.apply("relu_backward", g, y)],
     "sigmoid": lambda g, y, x: [g * (1 - y) * y],
     "tanh": lambda g, y, x: [g * (1 - y * y)],
     "minimum": lambda g, y, a, b: [_shared(g, a, b, a > b), _shared(g, a, b, a < b)],
@@ -146,6 +103,20 @@ RULES: dict[str, Rule] = {
     "squeeze": lambda g, y, x: [g.builder.unsqueeze(g, y.node.attribute)],
     "unsqueeze": lambda g, y, x: [g.builder.squeeze(g, y.node.attribute)],
 }
+FROM_THEIR_RESULT = ("relu", "sigmoid", "tanh", "exp")  # these rules read y, and not x
+
+
+def elementwise_gradients(grad: Value, result: Value, *inputs: Value) -> list[Value]:
+    """Return the gradient of each input for each element of `result`, with no sum over a broadcast."""
+    builder, found, stops = grad.builder, {result.index: grad}, [value.index for value in inputs]
+    for index in range(result.index, min(stops), -1):
+        node = builder.nodes[index]
+        if index in found and index not in stops and node.op in RULES and node.dtype.is_floating_point:
+            values = (Value(builder, each, is_number=False) for each in (index, *node.args))
+            for arg, part in zip(node.args, RULES[node.op](found[index], *values), strict=False):
+                if part is not None:
+                    found[arg] = found[arg] + part if arg in found else part
+    return [found[index] if index in found else grad.zeros_like() for index in stops]
 
 
 class Pattern(NamedTuple):
@@ -189,7 +160,7 @@ def partial_derivative(
         if node.op == "index" and node.attribute is None:  # the backward's operands may lie in another order
             node = node._replace(attribute=axis_order(node.rank, pattern.channels_last))
         values.append(builder.add(node._replace(args=tuple(values[arg].index for arg in node.args))))
-        if from_results and index in outputs and node.op in ("relu", "sigmoid", "tanh", "exp"):
+        if from_results and index in outputs and node.op in FROM_THEIR_RESULT:
             values[-1] = builder.tensor(pattern.operands + outputs.index(index), node.dtype, node.rank)
         sources = node.args[1:2] if node.op in ("credit", "straight_through") else node.reads
         reached = node.attribute in wanted if node.op == "tensor" else any(flows[arg] for arg in sources)

@@ -42,7 +42,7 @@ CONVERSIONS = ("convert", "cast")  # only `cast` rounds to a half type
 # credit: the dims; it is args[0], but its gradient goes to the element of args[1] that the indices args[2] name.
 # straight_through: none; it is args[0], but its gradient goes to args[1].
 _SHAPE_ONLY_FROM = {"expand": 1, "credit": 1, "straight_through": 1, "count": 0, "index": 0}
-_OPS = frozenset((*PRIMITIVES, *INPUTS, *REDUCTIONS, *ALIASES, *CONVERSIONS, "constant", "count", "index"))
+_OTHER_OPS = frozenset((*INPUTS, *REDUCTIONS, *ALIASES, *CONVERSIONS, "constant", "count", "index"))
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -124,7 +124,8 @@ def parse(text: str) -> Expression:
             for op, args, dtype, rank, attribute in rows
         )
         for index, node in enumerate(nodes):
-            if node.op not in _OPS or not all(0 <= arg < index for arg in node.args):
+            is_known = node.op in PRIMITIVES or node.op in _OTHER_OPS
+            if not is_known or not all(0 <= arg < index for arg in node.args):
                 raise ValueError(f"node {index} is {node}")
         if not outputs or not all(0 <= index < len(nodes) for index in outputs):
             raise ValueError(f"its outputs are {outputs}")

@@ -32,16 +32,6 @@ def refuse_inplace(name: str, inplace: bool) -> None:
         raise FusionError(f"fuse: cannot fuse {name} with inplace=True")
 
 
-def _activation(name: str) -> Callable[..., Value]:
-    def activation(input: Value, inplace: bool = False) -> Value:
-        refuse_inplace(name, inplace)
-        if name in ("relu", "relu6") and not input.dtype.is_floating_point:
-            return _apply("clamp_min", input, False) if name == "relu" else clamp(input, 0, 6)
-        return _apply(name, input)
-
-    return activation
-
-
 def _unary(op: str) -> Callable[..., Value]:
     return lambda input: _apply(op, input)
 
@@ -84,13 +74,12 @@ def _scaled(op: str) -> Callable[..., Value]:
     return scaled
 
 
-_UNARY = (*LIBDEVICE, "neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "sigmoid", "tanh")
+_UNARY = (*LIBDEVICE, "neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt")
 _BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2", "hypot", "copysign")
 FUNCTIONS |= {name: _unary(name) for name in (*_UNARY, "bitwise_not")}
 FUNCTIONS |= {name: _binary(name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")}
 FUNCTIONS |= {name: _binary(name) for name in ("bitwise_left_shift", "bitwise_right_shift")}
 FUNCTIONS |= {f"logical_{name}": _logical(f"bitwise_{name}") for name in ("and", "or", "xor")}
-FUNCTIONS |= {name: _activation(name) for name in ("relu", "relu6", "silu", "hardswish")}
 FUNCTIONS |= {name: _extreme(name) for name in ("minimum", "maximum")}
 FUNCTIONS |= {name: _scaled(name) for name in ("add", "sub")}
 
@@ -177,6 +166,18 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Value:
 
 
 @fusable
+def relu(input: Value, inplace: bool = False) -> Value:
+    refuse_inplace("relu", inplace)
+    return _apply("relu", input) if input.dtype.is_floating_point else _apply("clamp_min", input, False)
+
+
+@fusable
+def relu6(input: Value, inplace: bool = False) -> Value:
+    refuse_inplace("relu6", inplace)
+    return _apply("relu6", input) if input.dtype.is_floating_point else clamp(input, 0, 6)
+
+
+@fusable
 def leaky_relu(input: Value, negative_slope: Any = 0.01, inplace: bool = False) -> Value:
     refuse_inplace("leaky_relu", inplace)
     if not input.dtype.is_floating_point:
@@ -249,6 +250,7 @@ def getitem(input: Value, key: Any) -> Value:
 
 
 FUNCTIONS |= {
+    "expit": _unary("sigmoid"),
     "clamp_min": lambda input, min: clamp(input, min=min),
     "clamp_max": lambda input, max: clamp(input, max=max),
     "masked_fill": lambda input, mask, value: where(mask, to(input.builder.lift(value), input.dtype), input),
@@ -267,7 +269,7 @@ for _method, _dtype in (_CASTS | {"bfloat16": "bfloat16", "bool": "bool"}).items
 
 _ALIASES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg"},
-    **{"absolute": "abs", "clip": "clamp", "expit": "sigmoid", "type_as": "to", "sgn": "sign"},
+    **{"absolute": "abs", "clip": "clamp", "type_as": "to", "sgn": "sign"},
     **{"not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }

@@ -62,7 +62,7 @@ def _step(sweeps: Sweeps, only: int | None) -> Step:
     writer = Writer(sweeps, walk, only)
     name = binding.expression.name + ("_kernel" if only in (None, sweeps.depth) else "_partial_kernel")
     source = writer.source(name)
-    kernel, digest = _kernel(name, source)
+    kernel, digest = jit_function(name, source)
 
     arguments = writer.counts | walk.arguments | ({"BLOCK_ROWS": block[0]} if walk.has_rows else {})
     arguments |= {"BLOCK_COLUMNS": block[1], "INDEX": tiling.index_type}
@@ -94,8 +94,8 @@ def _operations(sweeps: Sweeps, index: int) -> int:
 
 
 @functools.cache
-def _kernel(name: str, source: str) -> tuple[Any, str]:
-    """Triton reads the source from `linecache`, so no file is written. Its own cache shares the compiled code."""
+def jit_function(name: str, source: str) -> tuple[Any, str]:
+    """Return the function `name` of this source, and a digest. Triton reads it from `linecache`, not from a file."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     filename = f"<tritonops {name} {digest}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

@@ -1,6 +1,7 @@
 """The elementwise ops of an expression: for each, a promotion rule and a line of Triton.
 
 Their derivatives are in `derivatives`, and their PyTorch equivalents in `reference.expressions`.
+`activations` adds its own.
 """
 
 from __future__ import annotations
@@ -9,8 +10,6 @@ import enum
 from typing import NamedTuple
 
 import torch
-
-from tritonops.kernels.common.activations import ACTIVATIONS
 
 
 class Promotion(enum.Enum):
@@ -98,14 +97,3 @@ PRIMITIVES = {
     "uniform": _any_type(Promotion.ARITHMETIC, "randomness.uniform({0}, {1}, {attribute})"),
     "stochastic_round": _any_type(Promotion.ARITHMETIC, "randomness.round_by_chance({0}, {1}, {dtype})"),
 }
-
-for _name in ACTIVATIONS:
-    _promotion = Promotion.FLOATING if _name in ("sigmoid", "tanh") else Promotion.ARITHMETIC
-    _slope, _backward_slope = ("{1}", "{2}") if _name == "leaky_relu" else ("None", "None")
-    PRIMITIVES |= {
-        _name: Primitive(_promotion, f'activations.activate({{0}}, {_slope}, "{_name}")'),
-        f"{_name}_backward": Primitive(
-            _promotion, f'activations.times_derivative({{0}}, {{1}}, {_backward_slope}, "{_name}")'
-        ),
-        f"{_name}_curvature": Primitive(_promotion, f'activations.second_derivative({{0}}, "{_name}")'),
-    }

@@ -7,7 +7,6 @@ the columns are split among programs, each sweep is a launch of its own, which l
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from tritonops.codegen.expression import (
     CONVERSIONS,
     HALVES,
     REDUCTIONS,
+    Expression,
     Node,
     compute_dtype,
     constant_as,
@@ -25,7 +25,7 @@ from tritonops.codegen.primitives import PRIMITIVES
 from tritonops.codegen.sweeps import Sweeps
 from tritonops.codegen.walking import Walk
 
-_IMPORTS = """\
+IMPORTS = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -64,6 +64,24 @@ def _neutral(op: str, dtype: torch.dtype) -> str:
     return _constant(torch.iinfo(dtype).min if op.endswith("max") else torch.iinfo(dtype).max, dtype)
 
 
+def node_code(expression: Expression, node: Node, args: list[str]) -> str:
+    """Return the code of a node that needs nothing but the values of its arguments, whose names are `args`."""
+    dtype = compute_dtype(node.dtype)
+    if node.op == "constant":
+        return _constant(node.attribute, dtype)
+    if node.op in ALIASES:
+        return args[0]
+    if node.op in REDUCTIONS:  # over one element
+        return f"{args[0]} - {args[0]}" if node.op == "m2" else args[-1]
+    source = expression.nodes[node.args[-1]].dtype
+    if node.op in CONVERSIONS:
+        rounding = f".to({_type(node.dtype)}).to(tl.float32)" if node.op == "cast" else ""
+        return _converted(args[0], compute_dtype(source), dtype) + rounding
+    template = PRIMITIVES[node.op].code(source)
+    assert template is not None
+    return template.format(*args, dtype=_type(node.dtype), attribute=node.attribute)
+
+
 def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
@@ -96,7 +114,7 @@ class Writer:
         ]
         decorator = f"@triton.jit(do_not_specialize={list(scalars)})" if scalars else "@triton.jit"
         header = [decorator, f"def {name}(", *(f"    {', '.join(line)}," for line in parameters), "):"]
-        return "\n".join([_IMPORTS, "", *header, *_indented(self._lines), ""])
+        return "\n".join([IMPORTS, "", *header, *_indented(self._lines), ""])
 
     def _write_body(self) -> None:
         tiling, walk = self.sweeps.tiling, self.walk
@@ -216,28 +234,14 @@ class Writer:
         self._names_of(index)[index] = code
 
     def _code(self, index: int, node: Node) -> str:
-        dtype = compute_dtype(node.dtype)
         if index in self.sweeps.task.loads or node.op == "number":
             return self._input(index, node)
-        if node.op == "constant":
-            return _constant(node.attribute, dtype)
         if node.op == "count":
             self.counts[f"count{index}"] = math.prod(self.binding.shapes[node.args[0]][dim] for dim in node.attribute)
             return f"count{index}"
         if node.op == "index":
             return self.walk.offset(self.sweeps.access_of[index]) or "tl.full((), 0, INDEX)"
-        args: list[Any] = [self._value(arg) for arg in node.reads]
-        if node.op in ALIASES:
-            return args[0]
-        if node.op in REDUCTIONS:  # over one element
-            return f"{args[0]} - {args[0]}" if node.op == "m2" else args[-1]
-        source = self.nodes[node.args[-1]].dtype
-        if node.op in CONVERSIONS:
-            rounding = f".to({_type(node.dtype)}).to(tl.float32)" if node.op == "cast" else ""
-            return _converted(args[0], compute_dtype(source), dtype) + rounding
-        template = PRIMITIVES[node.op].code(source)
-        assert template is not None
-        return template.format(*args, dtype=_type(node.dtype), attribute=node.attribute)
+        return node_code(self.binding.expression, node, [self._value(arg) for arg in node.reads])
 
     def _input(self, index: int, node: Node) -> str:
         if self.sweeps.is_passed_by_value(index):

@@ -20,14 +20,26 @@ Added = Annotated[Maybe, "Tensor? {}=None"]
 
 
 class Activation(NamedTuple):
-    """An activation with its parameters. In a caller's arguments, `slope` may be PReLU's tensor."""
+    """An activation by name, and its parameter: a number, or a tensor with one value or one for each channel.
+
+    A caller gives either as `slope`. An op takes a tensor as `parameter`.
+    """
 
     name: Annotated[str | None, "str? activation"] = None
     slope: Annotated[Any, "float {}"] = 0.0
+    parameter: Added = None
+
+    @property
+    def value(self) -> Any:
+        return self.slope if self.parameter is None else self.parameter
+
+    @property
+    def has_tensor(self) -> bool:
+        return self.name is not None and isinstance(self.value, Tensor)
 
     @property
     def is_prelu(self) -> bool:
-        return self.name == "leaky_relu" and isinstance(self.slope, Tensor)
+        return self.name == "leaky_relu" and self.has_tensor
 
 
 IDENTITY = Activation()

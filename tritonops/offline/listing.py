@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import triton
@@ -15,12 +16,21 @@ _COMPILED_FORMS = ("ptx", "cubin", "amdgcn", "hsaco")
 def forms(launch: Launch) -> dict[str, bytes]:
     """By the suffix of a file: the Triton source, the assembly and the binary."""
     compiled = {form: launch.kernel.asm[form] for form in _COMPILED_FORMS if form in launch.kernel.asm}
-    contents = {"py": source(launch._plan.kernel), **compiled}
+    contents = {"py": source(launch._plan.kernel, *_functions_in(launch._plan.arguments.values())), **compiled}
     return {form: content.encode() if isinstance(content, str) else content for form, content in contents.items()}
 
 
-def source(kernel: Any) -> str:
-    """The kernel, after every jit function of ours that it can reach."""
+def _functions_in(values: Iterable[Any]) -> Iterator[Any]:
+    """Find the jit functions among a kernel's arguments, such as a generated activation."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _functions_in(value)
+        elif isinstance(function := getattr(value, "value", value), triton.JITFunction):
+            yield function
+
+
+def source(kernel: Any, *passed: Any) -> str:
+    """Return the kernel's text, after that of the functions `passed` to it and of every one of ours that they reach."""
     found: dict[Any, None] = {}
     entered = set()
 
@@ -35,7 +45,8 @@ def source(kernel: Any) -> str:
                 visit(value)
         found[function] = None
 
-    visit(kernel)
+    for function in (*passed, kernel):
+        visit(function)
     header = f'"""{kernel.__name__} and its helpers, gathered for reading."""\n\nfrom __future__ import annotations\n\n'
     parts = [f"# From {function.fn.__module__}\n@triton.jit\n{function.src.strip()}\n" for function in found]
     return "\n\n".join([f"{header}import triton\nimport triton.language as tl\n", *parts])

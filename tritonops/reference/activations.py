@@ -2,60 +2,52 @@
 
 from __future__ import annotations
 
-import math
+import functools
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
-aten = torch.ops.aten
+from tritonops.codegen.activations import ACTIVATIONS
+from tritonops.codegen.binding import bind
+from tritonops.codegen.formula import Formula
+from tritonops.kernels.arguments import Activation, Maybe
+from tritonops.reference.expressions import evaluate
 
 
-def activate(z: torch.Tensor, name: str | None, slope: float | torch.Tensor) -> torch.Tensor:
-    if name is None:
+def activate(z: Tensor, activation: Activation, channel_axis: int = 1) -> Tensor:
+    if activation.name is None:
         return z
-    if name == "leaky_relu" and isinstance(slope, torch.Tensor):
-        return F.prelu(z, slope)
-    return F.leaky_relu(z, float(slope)) if name == "leaky_relu" else getattr(F, name)(z)
+    function, parameters = ACTIVATIONS[activation.name].function, parameters_of(activation, z.ndim, channel_axis)
+    if not activation.has_tensor:
+        return function(z, *parameters)
+    if activation.is_prelu:
+        return torch.prelu(z.movedim(channel_axis, 1), parameters[0].flatten().to(z.dtype)).movedim(1, channel_axis)
+    return function(z.to(torch.promote_types(z.dtype, torch.float32)), *parameters).to(z.dtype)
 
 
-def times_derivative(grad: torch.Tensor, z: torch.Tensor, name: str | None, slope: float) -> torch.Tensor:
-    """grad × f'(z)."""
-    match name:
-        case None:
-            return grad
-        case "relu":
-            return aten.threshold_backward(grad, z, 0)
-        case "leaky_relu":
-            return aten.leaky_relu_backward(grad, z, slope, False)
-        case "relu6":
-            return aten.hardtanh_backward(grad, z, 0, 6)
-        case "elu":
-            return aten.elu_backward(grad, 1, 1, 1, False, z)
-        case "sigmoid" | "tanh":
-            return getattr(aten, f"{name}_backward")(grad, activate(z, name, slope))
-        case _:
-            return getattr(aten, f"{name}_backward")(grad, z)
+def behind_activation(grad: Tensor, z: Tensor, activation: Activation, channel_axis: int = 1) -> tuple[Tensor, Maybe]:
+    """Return the gradient of z, and that of the activation's parameter if it is a tensor."""
+    name, parameter = activation.name, activation.parameter
+    if name is None:
+        return grad, None
+    operands, by_aten = (grad, z, *parameters_of(activation, z.ndim, channel_axis)), ACTIVATIONS[name].aten_backward
+    if parameter is None and by_aten:
+        return by_aten(*operands), None
+    dz = evaluate(bind(_gradient_formula(name, 0), operands), operands)[0]
+    if parameter is None:
+        return dz, None
+    each = evaluate(bind(_gradient_formula(name, 1), operands), operands)[0]
+    return dz, each.sum_to_size(operands[-1].shape).view(parameter.shape)
 
 
-def second_derivative(z: torch.Tensor, name: str | None) -> torch.Tensor:
-    match name:
-        case "silu":
-            s = z.sigmoid()
-            return s * (1 - s) * (2 + z * (1 - 2 * s))
-        case "gelu":
-            return (2 - z * z) * torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-        case "sigmoid":
-            s = z.sigmoid()
-            return s * (1 - s) * (1 - 2 * s)
-        case "tanh":
-            t = z.tanh()
-            return -2 * t * (1 - t * t)
-        case "hardswish":
-            return (z.abs() < 3).to(z.dtype) / 3
-        case "elu":
-            return z.exp().masked_fill(z > 0, 0)
-        case "mish":
-            s, t = z.sigmoid(), F.softplus(z).tanh()
-            return s * (1 - t * t) * (2 + z * (1 - s - 2 * t * s))
-        case _:
-            return torch.zeros_like(z)
+def parameters_of(activation: Activation, rank: int, channel_axis: int) -> list:
+    """Return what follows z among the arguments of the activation's function. A tensor lies along the channels."""
+    value = activation.value
+    if isinstance(value, Tensor):
+        value = value.reshape(-1, *[1] * (rank - 1 - channel_axis % rank))
+    return [value] * ACTIVATIONS[activation.name or ""].parameters
+
+
+@functools.cache
+def _gradient_formula(name: str, which: int) -> Formula:
+    return Formula(name, lambda *operands: ACTIVATIONS[name].gradients(*operands)[which])

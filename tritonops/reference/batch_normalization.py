@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from tritonops.geometry import prefers_channels_last
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
-from tritonops.reference.activations import activate, times_derivative
+from tritonops.reference.activations import activate, behind_activation
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,7 +100,7 @@ def batch_norm(
         z = z.view(input.shape)
     if residual is not None:
         z += residual
-    return z.relu_() if activation.name == "relu" else activate(z, activation.name, activation.slope), stats
+    return z.relu_() if activation.name == "relu" else activate(z, activation), stats
 
 
 def batch_norm_backward(
@@ -114,15 +116,16 @@ def batch_norm_backward(
     shift: bool,
     frozen: bool,
     needs_dx: bool,
-) -> tuple[torch.Tensor, ...]:
-    """The gradients of the input, the weight, the bias and the residual."""
+) -> tuple[Any, ...]:
+    """Return the gradients of the input, the weight, the bias, the residual and the activation's parameter."""
     if not input.numel():
-        return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1]), grad
-    behind = widened(grad)
+        zeros = grad.new_zeros(input.shape[1])
+        return grad, zeros, zeros.clone(), grad, behind_activation(grad, input, activation)[1]
+    behind, dparameter = widened(grad), None
     if activation.name is not None:
         if output is None:
             output = batch_norm(input, weight, bias, residual, mean_var, eps, IDENTITY, shift)[0]
-        behind = times_derivative(behind, widened(output), activation.name, activation.slope)
+        behind, dparameter = behind_activation(behind, widened(output), activation)
     channels_last = prefers_channels_last(input.shape, input.stride())
     x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
     weight = None if weight is None else weight.to(x.dtype).contiguous()
@@ -134,7 +137,7 @@ def batch_norm_backward(
         dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(
             g, x, weight, mean, var, mean, (var + eps).rsqrt(), not frozen, eps, [needs_dx, True, True]
         )
-    return dx.view(input.shape) if needs_dx else dx, dweight, dbias, behind
+    return dx.view(input.shape) if needs_dx else dx, dweight, dbias, behind, dparameter
 
 
 def move_running(

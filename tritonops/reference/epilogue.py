@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tritonops.kernels.arguments import Activation, Epilogue, Maybe
-from tritonops.reference.activations import activate, second_derivative, times_derivative
+from tritonops.reference.activations import activate, behind_activation
 
 Tensor = torch.Tensor
 
@@ -22,7 +22,7 @@ def finish(product: Tensor, channel_axis: int, epilogue: Epilogue) -> tuple[Tens
         z.movedim(channel_axis, -1).add_(bias)
     if residual is not None:
         z.add_(residual, alpha=1 if beta == 1 else beta)
-    y = activate(z, epilogue.activation.name, epilogue.activation.slope)
+    y = activate(z, epilogue.activation, channel_axis)
     if not epilogue.return_stats:
         return y, z, None
     wide = y.to(torch.promote_types(y.dtype, torch.float32))
@@ -31,9 +31,7 @@ def finish(product: Tensor, channel_axis: int, epilogue: Epilogue) -> tuple[Tens
 
 
 def epilogue_backward(
-    dy: Tensor, z: Maybe, activation: Activation, order: int, channel_axis: int, wants_sum: bool
-) -> tuple[Tensor, Tensor | None]:
-    dz, name = dy, activation.name
-    if z is not None:
-        dz = times_derivative(dy, z, name, activation.slope) if order == 1 else dy * second_derivative(z, name)
-    return dz, dz.sum(_other_axes(dz, channel_axis)) if wants_sum else None
+    dy: Tensor, z: Maybe, activation: Activation, channel_axis: int, wants_sum: bool
+) -> tuple[Tensor, Maybe, Maybe]:
+    dz, dparameter = (dy, None) if z is None else behind_activation(dy, z, activation, channel_axis)
+    return dz, dz.sum(_other_axes(dz, channel_axis)) if wants_sum else None, dparameter

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.binding import Binding
 from tritonops.codegen.expression import (
     ALIASES,
@@ -21,8 +22,7 @@ from tritonops.codegen.expression import (
     compute_dtype,
     constant_as,
 )
-from tritonops.kernels.common.activations import ACTIVATIONS
-from tritonops.reference import activations, philox
+from tritonops.reference import philox
 from tritonops.runtime import cached_plan
 
 
@@ -39,14 +39,6 @@ def _division(divide: Callable[..., torch.Tensor], is_quotient: bool) -> Callabl
     return division
 
 
-def _activate(name: str, x: torch.Tensor, slope: Any = 0) -> torch.Tensor:
-    return activations.activate(x, name, float(slope))
-
-
-def _times_derivative(name: str, grad: torch.Tensor, x: torch.Tensor, slope: Any = 0) -> torch.Tensor:
-    return activations.times_derivative(grad, x, name, float(slope))
-
-
 def _clamp(x: torch.Tensor, low: Any = None, high: Any = None) -> torch.Tensor:
     """PyTorch is several times quicker with numbers for bounds than with tensors."""
     if all(bound is None or not bound.dim() for bound in (low, high)):
@@ -58,6 +50,16 @@ def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     if x.is_floating_point() and x.dtype == slope.dtype:
         return torch.ops.aten._prelu_kernel(x, slope)  # F.prelu, once its weight is in shape for broadcasting
     return torch.where(x > 0, x, x * slope)
+
+
+def _leaky_relu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    return _prelu(x, slope) if slope.dim() else torch.nn.functional.leaky_relu(x, float(slope))
+
+
+def _leaky_relu_backward(grad: torch.Tensor, x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    if slope.dim():
+        return torch.where(x > 0, grad, grad * slope)
+    return torch.ops.aten.leaky_relu_backward(grad, x, float(slope), False)
 
 
 def _round_by_chance(value: torch.Tensor, chance: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -76,11 +78,11 @@ _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "prelu": _prelu,
+    **{name: each.function for name, each in ACTIVATIONS.items()},
+    **{f"{name}_backward": each.aten_backward for name, each in ACTIVATIONS.items() if each.aten_backward},
+    "leaky_relu": _leaky_relu,
+    "leaky_relu_backward": _leaky_relu_backward,
 }
-for _name in ACTIVATIONS:
-    _TORCH[_name] = functools.partial(_activate, _name)
-    _TORCH[f"{_name}_backward"] = functools.partial(_times_derivative, _name)
-    _TORCH[f"{_name}_curvature"] = functools.partial(activations.second_derivative, name=_name)
 
 # PyTorch has next to no ops for uint16, uint32 and uint64.
 _NUMPY = {

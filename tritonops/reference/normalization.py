@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tritonops.geometry import prefers_channels_last
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
-from tritonops.reference.activations import activate, times_derivative
-from tritonops.reference.batch_normalization import batch_norm, batch_norm_backward, cast, stats_from, widened
+from tritonops.reference.activations import activate, behind_activation
+from tritonops.reference.batch_normalization import cast, stats_from, widened
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -84,7 +82,7 @@ def group_norm(
         return input, input.new_zeros(2, len(input) * groups)
     x, pivots = _centered(input, groups)
     y, mean, rstd = aten.native_group_norm(x, *_dense(x.dtype, weight, bias), *_group_sizes(x, groups), eps)
-    return activate(y, activation.name, activation.slope), stats_from(mean + pivots, rstd, eps)
+    return activate(y, activation), stats_from(mean + pivots, rstd, eps)
 
 
 def group_norm_backward(
@@ -99,15 +97,19 @@ def group_norm_backward(
     wanted: list[bool],
 ) -> tuple[Maybe, ...]:
     if not input.numel():
-        return grad, grad.new_zeros(input.shape[1]), grad.new_zeros(input.shape[1])
+        zeros = grad.new_zeros(input.shape[1])
+        return grad, zeros, zeros.clone(), behind_activation(grad, input, activation)[1]
+    dparameter = None
     if activation.name:
         z = group_norm(input, weight, bias, groups, eps, IDENTITY)[0]
-        grad = times_derivative(widened(grad), z, activation.name, activation.slope)
+        grad, dparameter = behind_activation(widened(grad), z, activation)
     x, pivots = _centered(input, groups)
     g = widened(grad).contiguous(memory_format=_native_format(input))
     mean, rstd = (moment.view(-1, groups) for moment in _mean_and_rstd(stats, eps))
     (gamma,) = _dense(x.dtype, x.new_ones(x.shape[1]) if weight is None else weight)
-    return aten.native_group_norm_backward(g, x, mean - pivots, rstd, gamma, *_group_sizes(x, groups), wanted)
+    return *aten.native_group_norm_backward(
+        g, x, mean - pivots, rstd, gamma, *_group_sizes(x, groups), wanted
+    ), dparameter
 
 
 def _channel_window_sums(values: Tensor, before: int, after: int) -> Tensor:
@@ -131,27 +133,3 @@ def local_response_backward(
     base = _channel_window_sums(x * x, before, after).mul_(alpha).add_(k)
     direct = widened(grad) * base**-beta
     return direct - 2 * alpha * beta * x * _channel_window_sums(direct * x / base, after, before)
-
-
-def _before_prelu(input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, groups: int, eps: float) -> Any:
-    if groups:
-        return group_norm(input, weight, bias, groups, eps, IDENTITY)
-    return batch_norm(input, weight, bias, residual, None, eps, IDENTITY, False)
-
-
-def norm_prelu(
-    input: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, slopes: Tensor, groups: int, eps: float
-) -> Any:
-    z, stats = _before_prelu(input, weight, bias, residual, groups, eps)
-    return torch.prelu(z, slopes.to(z.dtype)), stats
-
-
-def norm_prelu_backward(grad: Tensor, operands: Sequence[Any], stats: Tensor, groups: int, eps: float) -> Any:
-    input, weight, bias, residual, slopes = operands
-    z, along = _before_prelu(input, weight, bias, residual, groups, eps)[0], slopes.reshape(-1, *[1] * (input.ndim - 2))
-    g, dslopes = aten._prelu_kernel_backward(widened(grad), z, along.to(z.dtype))
-    if groups:
-        grads = group_norm_backward(g, input, weight, bias, stats, groups, eps, IDENTITY, [True] * 3)
-    else:
-        grads = batch_norm_backward(g, input, weight, bias, None, None, tuple(stats), eps, IDENTITY, False, False, True)
-    return *grads[:3], g, dslopes.sum_to_size(along.shape).view(slopes.shape)

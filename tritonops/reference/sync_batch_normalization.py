@@ -43,7 +43,7 @@ def sums(
 ) -> tuple[Tensor, Tensor]:
     """Σ g and Σ g × normalized input, stacked, and g: the gradient behind the activation."""
     options = eps, activation, False, True, False
-    _, dgamma, dbeta, behind = batch_norm_backward(grad, input, weight, bias, residual, None, tuple(stats), *options)
+    _, dgamma, dbeta, behind, _ = batch_norm_backward(grad, input, weight, bias, residual, None, tuple(stats), *options)
     return torch.stack([dbeta, dgamma]), behind
 
 

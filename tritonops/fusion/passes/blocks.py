@@ -9,6 +9,7 @@ from torch import fx
 
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
+from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.effects import Effects, eras, is_in_place
 from tritonops.fusion.graph.nodes import (
     arguments,
@@ -21,7 +22,9 @@ from tritonops.fusion.graph.nodes import (
     only_user,
     steps,
 )
-from tritonops.fusion.passes.normal_form import activation_of, addends_of
+from tritonops.fusion.passes.normal_form import addends_of
+from tritonops.fusion.passes.spelled_out import activation_of
+from tritonops.kernels.common.indexing import accumulator_dtype
 
 
 class Block(NamedTuple):
@@ -32,7 +35,7 @@ class Block(NamedTuple):
     norm: Any = None
     residual: Any = None
     activation: str | None = None
-    slope: float = 0.01
+    slope: Any = 0.01
 
 
 def block_of(node: Any) -> Block | None:
@@ -82,7 +85,7 @@ def _seed(node: fx.Node) -> Block | None:
     if named.get("residual") is not None and (residual is None or result is None or residual.dtype != result.dtype):
         return None
     rest = named.get("residual"), named.get("activation"), named.get("negative_slope", 0.01)
-    if example(rest[2]) is not None:  # PReLU, which a block has only in training
+    if example(rest[2]) is not None and name in ("linear", "matmul"):  # a block's channels are axis 1
         return None
     if name == "batch_norm":
         fields = [named[field] for field in Norm._fields[:7]]
@@ -169,15 +172,28 @@ def activate_norms(graph: fx.Graph, effects: Effects) -> None:
         if not (is_ours(node) and name_of(node) in ("group_norm", "instance_norm")):
             continue
         user, named = only_user(node), arguments(node)
-        activation = None if user is None or named["activation"] else activation_of(user) or _prelu_of(user, node)
+        activation = None if user is None or named["activation"] else _activation_after(node, user)
         if user and activation and not effects.obstacle(node, user):
             fused = {"activation": activation[0], "negative_slope": activation[1]}
             become(user, node.target, *node.args, **(node.kwargs | fused))
             effects.absorb(user, [node])
 
 
+def _activation_after(input: fx.Node, user: fx.Node) -> tuple[str, Any] | None:
+    """Return the name and parameter of the activation that `user` applies to `input`, whose channels are axis 1."""
+    found = activation_of(user) or _prelu_of(user, input)
+    if found is None or not isinstance(found[1], fx.Node) or found[0] == "leaky_relu":
+        return found
+    like, parameter = example(input), example(found[1])
+    if like is None or parameter is None or found[1] is input or parameter.device != like.device:
+        return None
+    sizes = [1] * (like.ndim - parameter.ndim) + list(parameter.shape)
+    is_vector = like.ndim > 1 and all(map(_is_one, sizes[:1] + sizes[2:]))
+    return found if is_vector and parameter.dtype in (like.dtype, accumulator_dtype(like.dtype)) else None
+
+
 def _prelu_of(node: fx.Node, input: fx.Node) -> tuple[str, Any] | None:
-    """As a norm takes it, if `node` is PReLU of `input` with one slope, or one for each channel."""
+    """Return the name and the slopes, if `node` is PReLU of `input` with one slope or one for each channel."""
     if node.target is prelu:
         named = arguments(node)
         operand, slopes, is_vector = named["input"], named["weight"], not named["broadcast"]
@@ -203,9 +219,10 @@ def _may_end_a_block(user: fx.Node, grown: Block, effects: Effects) -> bool:
 
 
 def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
-    is_by_batch = isinstance(start.norm, Norm) and start.norm.training is True
-    if activation := activation_of(user) or (is_by_batch and _prelu_of(user, node)):
-        return start._replace(activation=activation[0], slope=activation[1])
+    if activation := _activation_after(node, user):
+        name, slope = activation
+        is_fit = not isinstance(slope, fx.Node) or _takes_a_vector(node, start, user)
+        return start._replace(activation=name, slope=slope) if is_fit else None
     if start.residual is not None:
         return None
     if (after := block_of(user)) and after.input is node and after.residual is not node:
@@ -219,6 +236,16 @@ def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
     if isinstance(start.product, LinearLayer) and not start.norm and _is_bias(other, start.product):
         return start._replace(product=start.product._replace(bias=other))
     return start._replace(residual=other)
+
+
+def _takes_a_vector(node: fx.Node, start: Block, activation: fx.Node) -> bool:
+    """Whether the block's channels are axis 1, and the activation keeps its dtype, as PReLU under autocast may not."""
+    own, result, weight = example(node), example(activation), example(getattr(start.product, "weight", None))
+    if own is not None and result is not None and own.dtype != result.dtype:
+        return False
+    if isinstance(start.product, LinearLayer) or start.product is None:
+        return start.norm is not None and not isinstance(start.norm, Scaling)
+    return isinstance(start.norm, Norm) or (own is not None and weight is not None and own.ndim == weight.ndim)
 
 
 def _adds_in_epilogue(node: fx.Node, other: fx.Node, total: fx.Node) -> bool:

@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
+from tritonops.codegen.derivatives import FROM_THEIR_RESULT
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -30,12 +31,12 @@ from tritonops.fusion.graph.nodes import (
     only_user,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
+from tritonops.kernels.arguments import Activation
 from tritonops.runtime.rehearsal import tensors_in
 
 Memories = set[StorageWeakRef]
 
 _LINEAR = frozenset({"add", "sub", "rsub", "neg", "sum", "mean"})
-_FROM_THEIR_RESULT = ("relu", "sigmoid", "tanh", "exp")  # if they are a whole chain
 _KEEP_THEIR_INPUT = ("lp_pool", "local_response_norm", "layer_norm", "group_norm", "instance_norm")
 
 
@@ -129,7 +130,7 @@ def _kept_operands(node: fx.Node) -> list[fx.Node]:
         return list(dict.fromkeys(nodes_in(factors) if name == "mul" else _not_cast(dtype, factors)))
     if name == "div" and len(node.args) == 2 and not _is_tracked(node.args[1]):
         return nodes_in(node.args[1])
-    if name in _FROM_THEIR_RESULT and not any(map(_is_link, node.users)):
+    if name in FROM_THEIR_RESULT and not any(map(_is_link, node.users)):  # if it is a whole chain
         return [source for source in node.all_input_nodes if _is_link(source) and only_user(source)]
     if _is_link(node):
         return [] if name in _LINEAR else node.all_input_nodes
@@ -144,7 +145,7 @@ def _not_cast(dtype: torch.dtype, operands: Any) -> list[fx.Node]:
 
 
 def _follows_from_y(found: Block) -> bool:
-    return not isinstance(found.slope, fx.Node) and derivative_follows_from_y(found.activation, found.slope)
+    return not isinstance(found.slope, fx.Node) and derivative_follows_from_y(Activation(found.activation, found.slope))
 
 
 def _keeps_its_result(found: Block) -> bool:

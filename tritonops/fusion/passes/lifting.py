@@ -30,8 +30,7 @@ from tritonops.geometry import Window
 
 _ops = torch.ops.tritonops
 _ELEMENTWISE = {
-    **{name: getattr(activations, name) for name in ("relu", "relu6", "leaky_relu", "silu", "gelu")},
-    **{name: getattr(activations, name) for name in ("hardswish", "sigmoid", "tanh")},
+    **activations.OWN_OPS,
     **{name: getattr(elementwise, name) for name in ("add", "sub", "mul", "div", "pow", "where", "clamp")},
     **{name: getattr(elementwise, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
@@ -54,6 +53,8 @@ def lift_ops(graph: fx.Graph) -> None:
             continue
         name, parameters = node.target.overloadpacket.__name__, node.target._schema.arguments
         named = dict(zip((entry.name for entry in parameters), node.args, strict=False)) | node.kwargs
+        if named.get("parameter") is not None:  # our functions take an activation's tensor in its number's place
+            named["slope"] = named["negative_slope"] = named["parameter"]
         if node.target.namespace == "aten":
             _lift_aten(node, name, named)
         elif node.target.namespace != "tritonops":

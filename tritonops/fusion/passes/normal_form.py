@@ -1,4 +1,4 @@
-"""Brings graphs from every source to one form: no needless writes, our functions, and activations by name."""
+"""Brings graphs from every source to one form: no needless calls or writes, and our functions."""
 
 from __future__ import annotations
 
@@ -108,30 +108,7 @@ def _make_pure(node: fx.Node) -> None:
         node.target = getattr(F, name_of(node), None) or getattr(torch, name_of(node))
 
 
-def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> None: ...
-def _gelu(input: Any, approximate: str = "none") -> None: ...
-def _elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> None: ...
-def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> None: ...
-def _plain(input: Any, inplace: bool = False) -> None: ...
 def _add(input: Any, other: Any, alpha: Any = 1) -> None: ...
-
-
-def activation_of(node: fx.Node) -> tuple[str, float] | None:
-    """The name and slope under which an epilogue has this call."""
-    name = name_of(node)
-    signature: Any = {"leaky_relu": _leaky_relu, "gelu": _gelu, "elu": _elu, "hardtanh": _hardtanh}.get(name, _plain)
-    named = None if is_in_place(node) else bound(signature, node)
-    if named is None:
-        return None
-    if name == "leaky_relu" and isinstance(named["negative_slope"], (int, float)):
-        return name, named["negative_slope"]
-    if name == "mish" or (name == "elu" and named["alpha"] == 1 and named["inplace"] is False):
-        return name, 0.01
-    if name == "hardtanh" and (named["min_val"], named["max_val"]) == (0, 6):
-        return "relu6", 0.01
-    if name in ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish") or named.get("approximate") == "none":
-        return name, 0.01
-    return None
 
 
 def addends_of(node: fx.Node) -> tuple[Any, Any] | None:

@@ -1,7 +1,7 @@
 """Gives a per-channel scale and shift to the block of the product before them, and decides what may stay narrow.
 
 That covers a frozen batch norm written as arithmetic, and a layer scale. Under autocast, a float32 scale makes
-PyTorch's result float32, and on a GPU so does an interpolation. Such a value may be stored in half precision only if it
+PyTorch's result float32, and so may an interpolation or Snake. Such a value may be stored in half precision only if it
 goes on to convolutions and linear layers, which would round it anyway, through activations, pools and residual sums.
 """
 
@@ -29,7 +29,8 @@ from tritonops.fusion.graph.nodes import (
     steps,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
-from tritonops.fusion.passes.normal_form import activation_of, addends_of
+from tritonops.fusion.passes.normal_form import addends_of
+from tritonops.fusion.passes.spelled_out import activation_of, name_activation
 
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 # They only move values, so rounding before them or after them is the same.
@@ -55,6 +56,8 @@ def fuse_scales(graph: fx.Graph) -> None:
             narrowed |= _take_in(node, run, roundings)
         elif node.target is interpolate and example(node) is not None:
             narrowed |= _interpolate_narrow(node, roundings)
+        elif roundings[node] and name_activation(node, effects, roundings[node]):
+            narrowed.add(_noted_as(node, roundings[node]))  # type: ignore[arg-type]
         elif not narrowed.isdisjoint(node.all_input_nodes) and _passes_on(node):
             dtypes = {like.dtype for like in map(example, node.all_input_nodes) if like is not None}
             if dtypes == {roundings[node]}:
@@ -99,7 +102,9 @@ def _passes_on(node: fx.Node) -> bool:
         return all(_sizes(example(addend)) == _sizes(like) for addend in addends)
     if node.target is interpolate:
         return arguments(node)["mode"].startswith("nearest")
-    return bool(activation_of(node)) or name in _MOVES or (is_ours(node) and name.startswith(_POOLS))
+    if activation := activation_of(node):  # one such as Snake would magnify the rounding
+        return not nodes_in(activation)
+    return name in _MOVES or (is_ours(node) and name.startswith(_POOLS))
 
 
 def _sizes(like: Any) -> list[Any] | None:

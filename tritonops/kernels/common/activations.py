@@ -1,16 +1,68 @@
-"""The activations that kernels fuse, with their derivatives. Values are float32 or float64, and NaN passes through.
+"""How a kernel takes an activation, and the short pieces of mathematics that activations are made of.
 
-After a short reduction an epilogue is most of a kernel's instructions, so the float32 forms are the shortest that keep
-float32's accuracy.
+`codegen/activations.py` defines the activations. After a short reduction an epilogue is most of a kernel's
+instructions, so the float32 forms here are the shortest that keep float32's accuracy, and have no branch. float64 uses
+the textbook formulas.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-ACTIVATIONS = ("relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "elu", "mish")
+from tritonops.geometry import Ints
+from tritonops.runtime import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationFunction:
+    """A generated pair of jit functions of float32 or float64 tiles.
+
+    Their `parameters` are a tuple: the activation's vectors, then its tiles, then the number `slope`.
+    """
+
+    name: str
+    forward: Any  # (z, parameters) -> y
+    backward: Any  # (grad, z, parameters, exists) -> the gradient of z, and that of each parameter for each element
+    is_long: bool  # whether it takes many instructions for each value
+    is_heavy: bool = False  # whether it needs more registers than any of PyTorch's activations
+
+
+class ActivationSpec(NamedTuple):
+    """All that a plan may know about an activation."""
+
+    function: ActivationFunction
+    steps: Ints = ()  # the stride of each vector, which has a value for each channel; 0 if it has one for all
+    tiles: tuple[Spec, ...] = ()  # tensors that broadcast to the result, such as one with a value for each sample
+
+    def __str__(self) -> str:
+        return self.function.name + " of a vector" * len(self.steps) + " of a tile" * len(self.tiles)
+
+
+class KernelActivation(NamedTuple):
+    """An activation at a launch, or with no `spec` the identity."""
+
+    spec: ActivationSpec | None = None
+    slope: float = 0.0
+    operands: tuple[torch.Tensor, ...] | None = None  # its vectors, then its tiles
+
+
+NO_ACTIVATION = KernelActivation()
+
+
+@triton.jit
+def load_vectors(operands: tl.tuple, STEPS: tl.tuple, channel: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Load each of an activation's vectors as one row. Outside the channels it is 1, by which a formula may divide."""
+    vectors = ()
+    for n in tl.static_range(len(STEPS)):
+        vectors += (tl.load(operands[n] + channel.to(tl.int64) * STEPS[n], mask, 1)[None, :],)
+    return vectors
+
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
@@ -32,22 +84,26 @@ _LOG2_TAIL = tl.constexpr(
 )
 # tanh(z) / z − 1 for |z| < 0.6, from the 8th power of z down to the 2nd. It is a minimax fit.
 _TANH_NEAR_ZERO = tl.constexpr((0.015640471, -0.0522311, 0.1331352, -0.33332622))
+# sin(r) / r − 1 for |r| ≤ π / 2, from the 8th power of r down to the 2nd. It is a minimax fit.
+_SINE = tl.constexpr((2.6083159809786594e-06, -0.0001981069071916863, 0.008333078585565090, -0.16666659712791443))
+# π in three parts. A whole number below 8,192 times either of the first two is exact.
+_PI = tl.constexpr((3.140625, 0.0009675025939941406, 1.5099579909783764e-07))
 
 
 @triton.jit
-def _exp(z: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """exp(FACTOR × z). `exp2` is one instruction, where `exp` takes more to keep results below 1e-38."""
+def exp(z: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """Return exp(FACTOR × z). `exp2` is one instruction, where `exp` takes more to keep results below 1e-38."""
     return tl.exp(z * FACTOR) if z.dtype.is_fp64() else tl.exp2(z * (FACTOR * _LOG2_E))
 
 
 @triton.jit
 def sigmoid(z: tl.tensor) -> tl.tensor:
-    return 1 / (1 + _exp(z, -1.0))
+    return 1 / (1 + exp(z, -1.0))
 
 
 @triton.jit
 def _reciprocal(value: tl.tensor) -> tl.tensor:
-    """Of a positive value, without the range checks of a division."""
+    """Return 1 / value for a positive value, without the range checks of a division."""
     if value.dtype.is_fp64():
         result = 1 / value
     else:
@@ -57,13 +113,14 @@ def _reciprocal(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _silu_sigmoid(z: tl.tensor) -> tl.tensor:
-    """A shorter `sigmoid`. It may miss 0.5 at zero, where SiLU is zero anyway."""
-    return _reciprocal(1 + _exp(z, -1.0))
+def silu_sigmoid(z: tl.tensor) -> tl.tensor:
+    """Return `sigmoid` in half the instructions. It may miss 0.5 at zero, where SiLU is zero anyway."""
+    return _reciprocal(1 + exp(z, -1.0))
 
 
 @triton.jit
-def _normal_cdf(z: tl.tensor) -> tl.tensor:
+def normal_cdf(z: tl.tensor) -> tl.tensor:
+    """Return Φ(z). Its tail is 2 to the power of a polynomial, which takes under half the instructions of `erf`."""
     if z.dtype.is_fp64():
         cdf = 0.5 * (1 + tl.erf(z * _SQRT_HALF))
     else:
@@ -76,119 +133,81 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(z: tl.tensor) -> tl.tensor:
-    """libdevice's has a branch for each value, which leaves an epilogue no room in its registers."""
+def tanh(z: tl.tensor) -> tl.tensor:
+    """Return tanh(z). libdevice's has a branch for each value, which leaves an epilogue no room in its registers."""
     if z.dtype.is_fp64():
         t = libdevice.tanh(z)
     else:
         square, series = z * z, _TANH_NEAR_ZERO[0]
         for power in tl.static_range(1, 4):
             series = series * square + _TANH_NEAR_ZERO[power]
-        t = tl.where(square < 0.36, z * (series * square + 1), 2 / (1 + _exp(z, -2.0)) - 1)
+        t = tl.where(square < 0.36, z * (series * square + 1), 2 / (1 + exp(z, -2.0)) - 1)
     return t
 
 
 @triton.jit
-def _clamp_0_6(z: tl.tensor) -> tl.tensor:
+def clamp_0_6(z: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(z, 0.0, tl.PropagateNan.ALL), 6.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _expm1(z: tl.tensor) -> tl.tensor:
-    """exp(z) − 1 for z ≤ 0. Near zero the difference would cancel, so there it is Taylor's series."""
+def expm1(z: tl.tensor) -> tl.tensor:
+    """Return exp(z) − 1 for z ≤ 0. Near zero the difference would cancel, so there it is Taylor's series."""
     if z.dtype.is_fp64():
         result = libdevice.expm1(z)
     else:
         series = z + z * z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * (1 / 720)))))
-        result = tl.where(z > -0.25, series, _exp(z, 1.0) - 1)
+        result = tl.where(z > -0.25, series, exp(z, 1.0) - 1)
     return result
 
 
 @triton.jit
-def _mish_terms(z: tl.tensor) -> tl.tuple:
-    """z up to 20, beyond which Mish is the identity; its exponential; t = tanh(softplus(z)); and t's derivative."""
-    z = tl.minimum(z, 20.0, tl.PropagateNan.ALL)
-    e = _exp(z, 1.0)
-    share = _reciprocal(e * (e + 2) + 2)
-    return z, e, e * (e + 2) * share, 4 * (e * share) * ((e + 1) * share)
-
-
-@triton.jit
-def activate(z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """`NAME` is None or one of `ACTIVATIONS`. Only leaky_relu reads `slope`."""
-    if NAME == "relu":
-        z = tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    elif NAME == "leaky_relu":
-        z = tl.where(z > 0, z, z * slope.to(z.dtype))
-    elif NAME == "relu6":
-        z = _clamp_0_6(z)
-    elif NAME == "silu":
-        z = z * _silu_sigmoid(z)
-    elif NAME == "gelu":
-        z = z * _normal_cdf(z)
-    elif NAME == "sigmoid":
-        z = sigmoid(z)
-    elif NAME == "tanh":
-        z = _tanh(z)
-    elif NAME == "hardswish":
-        z = z * _clamp_0_6(z + 3) * (1 / 6)
-    elif NAME == "elu":
-        z = tl.where(z > 0, z, _expm1(tl.minimum(z, 0.0, tl.PropagateNan.ALL)))
-    elif NAME == "mish":
-        z *= _mish_terms(z)[2]
-    return z
-
-
-@triton.jit
-def times_derivative(grad: tl.tensor, z: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """grad × f'(z). Where f is flat the result is zero whatever `grad` holds, as in PyTorch."""
-    if NAME == "relu":
-        grad = tl.where(z <= 0, 0, grad)
-    elif NAME == "leaky_relu":
-        grad = tl.where(z > 0, grad, grad * slope.to(z.dtype))
-    elif NAME == "relu6":
-        grad = tl.where((z <= 0) | (z >= 6), 0, grad)
-    elif NAME == "silu":
-        s = _silu_sigmoid(z)
-        grad *= s * (1 + z * (1 - s))
-    elif NAME == "gelu":
-        grad *= _normal_cdf(z) + z * _NORMAL_PEAK * _exp(z * z, -0.5)
-    elif NAME == "sigmoid":
-        s = sigmoid(z)
-        grad *= s * (1 - s)
-    elif NAME == "tanh":
-        t = _tanh(z)
-        grad *= 1 - t * t
-    elif NAME == "hardswish":
-        grad = tl.where(z <= -3, 0, tl.where(z < 3, grad * (z * (1 / 3) + 0.5), grad))
-    elif NAME == "elu":
-        grad *= _exp(tl.minimum(z, 0.0, tl.PropagateNan.ALL), 1.0)
-    elif NAME == "mish":
-        z, _, t, dt = _mish_terms(z)
-        grad *= t + z * dt
-    return grad
-
-
-@triton.jit
-def second_derivative(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    if NAME == "silu":
-        s = sigmoid(z)
-        curvature = s * (1 - s) * (2 + z * (1 - 2 * s))
-    elif NAME == "gelu":
-        curvature = (2 - z * z) * _NORMAL_PEAK * _exp(z * z, -0.5)
-    elif NAME == "sigmoid":
-        s = sigmoid(z)
-        curvature = s * (1 - s) * (1 - 2 * s)
-    elif NAME == "tanh":
-        t = _tanh(z)
-        curvature = -2 * t * (1 - t * t)
-    elif NAME == "hardswish":
-        curvature = ((z > -3) & (z < 3)).to(z.dtype) * (1 / 3)
-    elif NAME == "elu":
-        curvature = tl.where(z > 0, 0, _exp(tl.minimum(z, 0.0, tl.PropagateNan.ALL), 1.0))
-    elif NAME == "mish":
-        z, e, t, dt = _mish_terms(z)
-        curvature = dt * (2 + z * (1 - 2 * t * e) / (1 + e))
+def sine(z: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
+    """Return sin(z) or cos(z), within about one rounding of z. libdevice's need the stack, to be exact for a huge z."""
+    if z.dtype.is_fp64():
+        result = libdevice.cos(z) if COSINE else libdevice.sin(z)
     else:
-        curvature = tl.zeros_like(z)
-    return curvature
+        # Adding 1.5 × 2²³ rounds to a whole number of half turns, and leaves its parity in the lowest bit.
+        shifted = (z * 0.3183098861837907 + 0.5 if COSINE else z * 0.3183098861837907) + 12582912.0
+        half_turns = shifted - 12582912.0 - 0.5 if COSINE else shifted - 12582912.0
+        r = z - half_turns * _PI[0] - half_turns * _PI[1] - half_turns * _PI[2]
+        r = tl.minimum(tl.maximum(r, -2.0, tl.PropagateNan.ALL), 2.0, tl.PropagateNan.ALL)  # beyond 2²³, it strays
+        r = (r.to(tl.uint32, bitcast=True) ^ (shifted.to(tl.uint32, bitcast=True) << 31)).to(tl.float32, bitcast=True)
+        square, series = r * r, _SINE[0]
+        for power in tl.static_range(1, 4):
+            series = series * square + _SINE[power]
+        result = r * (series * square + 1)
+    return result
+
+
+@triton.jit
+def sigmoid_slope(z: tl.tensor) -> tl.tensor:
+    s = sigmoid(z)
+    return s * (1 - s)
+
+
+@triton.jit
+def silu_slope(z: tl.tensor) -> tl.tensor:
+    s = silu_sigmoid(z)
+    return s * (1 + z * (1 - s))
+
+
+@triton.jit
+def gelu_slope(z: tl.tensor) -> tl.tensor:
+    return normal_cdf(z) + z * _NORMAL_PEAK * exp(z * z, -0.5)
+
+
+@triton.jit
+def tanh_slope(z: tl.tensor) -> tl.tensor:
+    t = tanh(z)
+    return 1 - t * t
+
+
+@triton.jit
+def mish_terms(z: tl.tensor) -> tl.tuple:
+    """Return tanh(softplus(z)) and Mish's derivative. Beyond 20, Mish is the identity."""
+    z = tl.minimum(z, 20.0, tl.PropagateNan.ALL)
+    e = exp(z, 1.0)
+    share = _reciprocal(e * (e + 2) + 2)
+    t = e * (e + 2) * share
+    return t, t + z * (4 * (e * share) * ((e + 1) * share))

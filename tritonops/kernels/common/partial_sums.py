@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -27,6 +28,15 @@ def store_sums(
     for field in tl.static_range(COUNT):
         if apart[field] is not None:
             tl.store(apart[field] + index, sums[field % len(sums)], mask)
+
+
+@triton.jit
+def add_each(totals: tl.tuple, terms: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
+    """Add a term to each total, starting with term number FIRST."""
+    added = ()
+    for n in tl.static_range(len(totals)):
+        added += (totals[n] + terms[FIRST + n],)
+    return added
 
 
 @triton.jit
@@ -123,3 +133,9 @@ def add_parts(target: Target, partials: torch.Tensor, apart: tuple[torch.Tensor 
     totals = scratch(partials, (fields, shares, channels), partials.dtype)
     launch(plan, partials, totals.unbind() + (apart if shares == 1 else ()), None)
     return totals if shares == 1 else add_parts(target, totals, apart)
+
+
+def add_vector_parts(target: Target, partials: Sequence[torch.Tensor], vectors: Sequence[torch.Tensor]) -> None:
+    """Fill each vector with the total of its (parts, channels) `partials`. One with a single value gets them all."""
+    for parts, vector in zip(partials, vectors, strict=True):
+        add_parts(target, parts.view(1, parts.numel() // max(vector.numel(), 1), vector.numel()), (vector,))

@@ -35,7 +35,7 @@ def _bytes(
 def store_relu_mask(
     mask: tl.tensor, y: tl.tensor, rows: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, column_mask: tl.tensor
 ) -> None:
-    passes = tl.where(y <= 0, 0, 1).reshape(y.shape[0], y.shape[1] // 8, 8)  # NaN passes, as in `times_derivative`
+    passes = tl.where(y <= 0, 0, 1).reshape(y.shape[0], y.shape[1] // 8, 8)  # NaN passes, as in ReLU's derivative
     offsets, exists = _bytes(rows, row_mask, columns, column_mask)
     tl.store(mask + offsets, tl.sum(passes << tl.arange(0, 8), 2).to(tl.uint8), exists)
 

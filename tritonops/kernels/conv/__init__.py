@@ -12,8 +12,9 @@ import torch
 
 from tritonops.geometry import Ints
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Maybe
+from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
 from tritonops.kernels.common.indexing import accumulator_dtype
-from tritonops.kernels.common.partial_sums import add_parts
+from tritonops.kernels.common.partial_sums import add_parts, add_vector_parts
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
@@ -78,8 +79,7 @@ class Operands(NamedTuple):
 class NormAct(NamedTuple):
     """An activation, after a batch norm if there is a `norm`."""
 
-    activation: str | None
-    slope: float
+    activation: KernelActivation = NO_ACTIVATION
     norm: Parameters | None = None
     eps: float = 0.0
 
@@ -88,73 +88,67 @@ class NormAct(NamedTuple):
         return self.norm and (self.eps, strides_of(self.norm))
 
 
-def _output(y: Tensor, epilogue: Epilogue, reduces: bool) -> Output:
+def _output(y: Tensor, epilogue: Epilogue, layer: NormAct, reduces: bool) -> Output:
     forms = spec_of(y), spec_of(epilogue.residual), spec_of(epilogue.bias)
-    return Output(*forms, epilogue.activation.name, epilogue.keep_preactivation, reduces)
+    return Output(*forms, layer.activation.spec, epilogue.keep_preactivation, reduces, layer.planned_norm)
 
 
-def convolve(target: Target, results: tuple[Tensor, Maybe, Maybe], operands: Operands, epilogue: Epilogue) -> None:
-    """Fill y, the preactivation and the statistics of fprop or dgrad."""
-    y, preactivation, stats = results
-    if y.numel():
-        gemm = operands.plan(target, _output(y, epilogue, epilogue.return_stats))
-        extras = Extras(epilogue.bias, epilogue.residual, preactivation)
-        numbers = epilogue.alpha, epilogue.beta, epilogue.activation.slope
-        gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats)
-
-
-def convolve_and_measure_groups(
-    target: Target, results: tuple[Any, ...], operands: Operands, epilogue: Epilogue, groups: int
+def convolve(
+    target: Target, results: tuple[Any, ...], operands: Operands, epilogue: Epilogue, layer: NormAct, group: int = 0
 ) -> None:
-    """Convolve, and measure the statistics of a group norm of the result.
+    """Fill y, the preactivation and the statistics of fprop or dgrad. The norm of `layer` comes before the residual.
 
-    Where a tile may hold pixels of two images, the statistics take a pass of their own.
+    With a `group`, the statistics are those of a group norm with so many channels in each group.
     """
     y, preactivation, stats = results
-    output, group = _output(y, epilogue, True), y.shape[1] // groups
-    gemm = operands.plan(target, output._replace(sums_by_image=len(y) > 1))
-    if len(y) == 1 or (gemm.main.by_image and len(y) < 2**16):
-        extras = Extras(epilogue.bias, epilogue.residual, preactivation)
-        numbers = epilogue.alpha, epilogue.beta, epilogue.activation.slope
-        gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
-    else:
-        convolve(target, (y, preactivation, None), operands, epilogue._replace(return_stats=False))
+    if not y.numel():
+        return
+    output = _output(y, epilogue, layer, stats is not None)
+    gemm = operands.plan(target, output._replace(sums_by_image=True) if group and len(y) > 1 else output)
+    if group and len(y) > 1 and not (gemm.main.by_image and len(y) < 2**16):  # A tile may hold pixels of two images.
+        convolve(target, (y, preactivation, None), operands, epilogue, layer)
         column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
+        return
+    extras = Extras(
+        epilogue.bias, epilogue.residual, preactivation, norm=layer.norm, operands=layer.activation.operands
+    )
+    numbers = epilogue.alpha, epilogue.beta, layer.activation.slope
+    gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
 
 
 _statistics_plan = cached_plan(statistics_plan)
 
 
-def convolve_normalized(
-    target: Target,
-    y: Tensor,
-    operands: Operands,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    layer: NormAct,
-    preactivation: Tensor | None = None,
-) -> None:
-    """y = activation(batch norm with known statistics of (convolution + bias) + residual), in one launch."""
-    forms = spec_of(y), spec_of(residual), spec_of(bias)
-    output = Output(*forms, layer.activation, preactivation is not None, norm=layer.planned_norm)
-    extras = Extras(bias, residual, preactivation, norm=layer.norm)
-    operands.plan(target, output).run(target, y, operands.source, operands.weight, extras, slope=layer.slope)
-
-
 def dgrad_with_dact(
-    target: Target, dz: Tensor, operands: Operands, skip: Tensor | None, layer: NormAct, dact: Dact, sums: int
-) -> Tensor | None:
-    """dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile."""
-    reads = sum(tensor.nbytes for tensor in (dact.saved, dact.unnormalized, dact.shortcut) if tensor is not None) / max(
-        dz.nbytes, 1
+    target: Target,
+    dz: Tensor,
+    operands: Operands,
+    skip: Maybe,
+    layer: NormAct,
+    dact: Dact,
+    sums: int,
+    dvectors: tuple[Tensor, ...] = (),
+) -> Maybe:
+    """Fill dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile.
+
+    `dvectors` get the gradients of the activation's vectors. They need the first sum, by which a NaN is noticed.
+    """
+    activation, sums = layer.activation, max(sums, bool(dvectors))
+    masks = dact.saved is not None and dact.saved.dtype == torch.uint8
+    tensors = sum(tensor is not None for tensor in (dact.saved, dact.unnormalized, dact.shortcut)) - masks
+    output = Output(
+        spec_of(dz), spec_of(skip), None, activation.spec, False, sums > 0, layer.planned_norm, tensors, masks
     )
-    output = Output(spec_of(dz), spec_of(skip), None, layer.activation, False, sums > 0, layer.planned_norm, reads)
     gemm, parts = operands.plan(target, output), None
     if sums:
-        parts = scratch(dz, (sums, gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype))
+        shape, dtype = (gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype)
+        parts = scratch(dz, (sums, *shape), dtype)
         dact = Dact(dact.saved, dact.unnormalized, dact.shortcut, dact.shortcut_stats, *parts.unbind())
-    extras = Extras(residual=skip, norm=layer.norm, dact=dact)
-    gemm.run(target, dz, operands.source, operands.weight, extras, slope=layer.slope)
+    if dvectors:
+        dact = dact._replace(vector_sums=tuple(scratch(dz, shape, dtype) for _ in dvectors))
+    extras = Extras(residual=skip, norm=layer.norm, dact=dact, operands=activation.operands)
+    gemm.run(target, dz, operands.source, operands.weight, extras, slope=activation.slope)
+    add_vector_parts(target, dact.vector_sums, dvectors)
     return parts
 
 
@@ -171,7 +165,7 @@ def wgrad(
     if dbias is not None and gemm.main.sums_dy:
         parts = scratch(dy, (1, gemm.main.plan.grid[1], len(dbias)), accumulator_dtype(dy.dtype))
     elif dbias is not None:
-        epilogue_backward(target, (None, dbias), dy, None, None, 0.0, 1, 1)
+        epilogue_backward(target, dy, 1, dbias=dbias)
     gemm.run(target, dw, x, dy, alpha=alpha, dy_sums=parts)
     if parts is not None:
         add_parts(target, parts, (dbias,))

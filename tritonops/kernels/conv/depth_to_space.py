@@ -186,12 +186,12 @@ class PixelPairs(DepthToSpace):
     """
 
     @classmethod
-    def of(cls, conv: ConvProblem, dgrad: bool, *results: Spec | None) -> PixelPairs | None:
+    def of(cls, conv: ConvProblem, dgrad: bool, *results: Spec) -> PixelPairs | None:
         real = ImplicitGemm.of(conv, dgrad)
         plain = conv.groups == max(*conv.dilation, *real.phases) == 1 and conv.arithmetic.tma and conv.is_huge
         shares_loads = conv.kernel[-1] > conv.stride[-1] and 2 * math.prod(conv.stride) <= MOST_DESCRIPTORS
         fits = real.out_channels in (24, 32) and real.in_channels % 8 == 0 and real.sizes[-1] % 2 == 0
-        adjacent = all(spec.strides[-2:] == (real.out_channels, 1) for spec in results if spec)
+        adjacent = all(spec.strides[-2:] == (real.out_channels, 1) for spec in results)
         if not (plain and shares_loads and fits and adjacent):
             return None
         return cls._in_blocks(real, (*[1] * (conv.rank - 1), 2))

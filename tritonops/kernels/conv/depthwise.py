@@ -129,7 +129,8 @@ def conv_depthwise(
 
 
 def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: bool) -> GemmPlan:
-    blocking, channels = RegisterBlocking.of(conv, source, dgrad), output.y.shape[-1]
+    lengths = (4, 2) if output.most_per_thread < 64 else (8, 4, 2)
+    blocking, channels = RegisterBlocking.of(conv, source, dgrad, lengths), output.y.shape[-1]
     rows, columns = blocking.tile(channels)
     along = conv.kernel[blocking.axis]
     # With the channels last and already widened, a thread gets its weights in one or two loads and converts none.

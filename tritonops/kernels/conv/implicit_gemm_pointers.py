@@ -131,7 +131,9 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     runs = [taps * math.prod(run_shape) for taps in last]
     pixels, phases = conv.batch * math.prod(gemm.positions), math.prod(gemm.phases)
     found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
-    for tile in tiling.pointer_tiles(conv.arithmetic, pixels, gemm.out_channels, max(runs), roomy):
+    for tile in tiling.pointer_tiles(
+        conv.arithmetic, pixels, gemm.out_channels, max(runs), roomy, output.most_per_thread
+    ):
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
         if not leading and tile.k >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:

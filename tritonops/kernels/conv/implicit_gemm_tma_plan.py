@@ -78,6 +78,8 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
         return []
     shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
     shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
+    if output.is_heavy:
+        shapes = [(64, 128, 4) if gemm.out_channels <= 64 else (128, 128, 8)]
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
@@ -120,7 +122,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
         "PHASES": gemm.phases,
         "PHASE_COUNT": phase_count,
         "PROGRAMS": (*(gemm.phases if phase_count == 1 else [1] * conv.rank), conv.groups, channel_tiles),
-        "INDEX": index_type(output.reach + box[0] * max(output.y.strides[0], (output.residual or output.y).strides[0])),
+        "INDEX": index_type(output.reach + box[0] * max(spec.strides[0] for spec in (output.y, *output.tiles))),
     }
     result = None
     if persistent:

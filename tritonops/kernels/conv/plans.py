@@ -79,7 +79,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
     if packing is None:
         return depthwise.plan(conv, source, weight, output, dgrad)
     if packing.dense is conv:
-        packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, output.residual) or packing
+        packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, *output.tiles) or packing
     packing = packing.reading(dy=source) if packing.gemm(dgrad).dgrad else packing.reading(x=source)
 
     gemm, asked, output = packing.gemm(dgrad), output, packing.output(output)

@@ -137,7 +137,7 @@ def conv_repair(
             terms = channel_terms(
                 channel, extras, epilogue, zero_accumulator(1, 1, source.dtype.element_ty).dtype, INDEX
             )
-            sums = no_sums(terms, epilogue)
+            sums = no_sums(terms, extras, epilogue)
             for top in range(begin, end, BLOCK_M):
                 row = top + tl.arange(0, BLOCK_M)
                 at = TileIndex(unravel(row, result_sizes), row < end, (column,), column < width)

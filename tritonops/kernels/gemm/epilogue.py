@@ -2,6 +2,8 @@
 
 In a dgrad it can instead begin the backward of the layer that made the convolution's input, while the gradient is still
 in registers: dact (the multiplication by the activation's derivative), and the sums of a fused batch-norm backward.
+
+The activation and its derivative are generated functions, which may read vectors and tiles of their own.
 """
 
 from __future__ import annotations
@@ -11,9 +13,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.activations import activate, times_derivative
+from tritonops.kernels.common.activations import load_vectors
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, widen
 from tritonops.kernels.common.matrix_view import Block
+from tritonops.kernels.common.partial_sums import add_each
 from tritonops.kernels.common.relu_mask import load_relu_mask
 from tritonops.kernels.common.tile_io import TileIndex, load_tile, store_tile
 from tritonops.kernels.common.welford import merge_two, store_welford, tile_welford
@@ -22,18 +25,19 @@ from tritonops.kernels.norm.batch.columns import column_terms, load_stats
 
 
 class _ChannelTerms(NamedTuple):
-    """A vector for each, with zeros for those that the epilogue has no use for. The middle three are the norm's."""
+    """What the epilogue needs for each channel, with zeros where it has no use for a term."""
 
     bias: tl.tensor
-    mean: tl.tensor
+    mean: tl.tensor  # this and the next two are the norm's
     factor: tl.tensor
     shift: tl.tensor
     shortcut_mean: tl.tensor
+    vectors: tl.tuple  # the activation's
 
 
 @triton.jit
 def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
-    """The transpose of a dot's result. For `_dact_epilogue` it may come in two halves, which wait already rounded."""
+    """Transpose a dot's result. For `_dact_epilogue` it may come in two halves, which wait already rounded."""
     if SLICES == 1:
         slices = (acc.T,)
     else:
@@ -54,7 +58,7 @@ def channel_of(column: tl.tensor, mask: tl.tensor, epilogue: Epilogue) -> Block:
 def channel_terms(
     channel: Block, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
 ) -> _ChannelTerms:
-    """What is the same for all rows, so that a program with many tiles loads it once."""
+    """Load what is the same for all rows, so that a program with many tiles does that once."""
     bias, mean, factor, shift, shortcut_mean = (tl.zeros(channel.ids.shape, DTYPE),) * 5
     if extras.bias is not None:
         bias = tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(DTYPE)
@@ -71,13 +75,26 @@ def channel_terms(
             shift -= tl.where(mean == 0, 0, mean * factor)
         if epilogue.DACT and extras.dact.shortcut is not None:
             shortcut_mean = tl.load(extras.dact.shortcut_stats + channel.ids, channel.mask, 0)
-    return _ChannelTerms(bias, mean, factor, shift, shortcut_mean)
+    vectors = load_vectors(extras.operands, epilogue.STEPS, channel.ids, channel.mask)
+    return _ChannelTerms(bias, mean, factor, shift, shortcut_mean, vectors)
+
+
+@triton.jit
+def _parameters(
+    at: TileIndex, terms: _ChannelTerms, extras: Extras, slope: tl.tensor, epilogue: Epilogue, INDEX: tl.constexpr
+) -> tl.tuple:
+    """Load the `parameters` of the activation's function for one tile."""
+    parameters = terms.vectors
+    for n in tl.static_range(len(epilogue.tiles)):
+        parameters += (load_tile(extras.operands[len(epilogue.STEPS) + n], epilogue.tiles[n], at, INDEX),)
+    return parameters + (slope,)
 
 
 @triton.jit
 def _rounded(values: tl.tensor, DTYPE: tl.constexpr, epilogue: Epilogue) -> tl.tensor:
-    """The empty assembly pins 16-bit results as pairs. Without it they are rounded one by one, in a slow unit, or
-    only after Triton has moved them through shared memory at twice the size.
+    """Round to DTYPE. The empty assembly pins 16-bit results as pairs.
+
+    Without it they are rounded one by one, in a slow unit, or only after Triton has moved them through shared memory.
     """
     values = values.to(DTYPE)
     if DTYPE.is_floating() and DTYPE.primitive_bitwidth == 16 and values.numel >= 1024 and epilogue.HAS_PTX:
@@ -96,7 +113,7 @@ def _forward_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the Welford statistics of y as it is stored, after rounding."""
+    """Store y. Returns its Welford statistics as it is stored, after rounding."""
     alpha, beta, slope = scalars
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
@@ -111,14 +128,16 @@ def _forward_epilogue(
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
     if extras.preactivation is not None:
         argument = _rounded(z, STORED, epilogue)
-    result = _rounded(activate(z, slope, epilogue.ACTIVATION), STORED, epilogue)
+    if epilogue.ACTIVATION is not None:
+        z = epilogue.ACTIVATION(z, _parameters(at, terms, extras, slope, epilogue, INDEX))
+    result = _rounded(z, STORED, epilogue)
     if epilogue.BY_TMA:
         y[0].store(y[1], result.reshape(y[0].block_shape))
     else:
         store_tile(y, epilogue.y, result, at, INDEX)
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
-    sums = no_sums(terms, epilogue)
+    sums = no_sums(terms, extras, epilogue)
     if extras.welford is not None:
         sums = tile_welford(result.to(z.dtype), at.row_mask)
     return sums
@@ -135,13 +154,14 @@ def _dact_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """Store the gradient times the activation's derivative. Returns the three sums of `Dact`, not yet times rstd.
+    """Store the gradient times the activation's derivative. Returns the sums of `Dact`, not yet times rstd.
 
     It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
     """
     STORED: tl.constexpr = y.dtype.element_ty
     WIDE: tl.constexpr = terms.mean.dtype
-    dact = extras.dact
+    dact, exists = extras.dact, at.row_mask[:, None]
+    parameters = _parameters(at, terms, extras, slope, epilogue, INDEX)
     grad = grad.to(STORED)
     if extras.residual is not None:
         grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
@@ -150,25 +170,32 @@ def _dact_epilogue(
             rows = offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX))
             passes = load_relu_mask(dact.saved, rows, at.row_mask, at.columns[0], at.column_mask, epilogue.MASK_RUN)
             grad = tl.where(passes, grad, 0)
-        else:
+        elif epilogue.ACTIVATION is not None:
             saved = load_tile(dact.saved, epilogue.y, at, INDEX)
-            grad = times_derivative(grad.to(WIDE), saved.to(WIDE), slope, epilogue.ACTIVATION).to(STORED)
+            grads = epilogue.ACTIVATION(grad.to(WIDE), saved.to(WIDE), parameters, exists)
+            grad = grads[0].to(STORED)
     if dact.unnormalized is not None:
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
         if dact.saved is None:
-            z = centered * terms.factor[None, :] + terms.shift[None, :]
-            grad = _rounded(times_derivative(grad.to(WIDE), z, slope, epilogue.ACTIVATION), STORED, epilogue)
+            grads = (grad.to(WIDE),)
+            if epilogue.ACTIVATION is not None:
+                z = centered * terms.factor[None, :] + terms.shift[None, :]
+                grads = epilogue.ACTIVATION(grads[0], z, parameters, exists)
+            grad = _rounded(grads[0], STORED, epilogue)
+    vector_sums = ()
+    for n in tl.static_range(len(dact.vector_sums)):
+        vector_sums += (tl.sum(tl.where(exists, grads[1 + n], 0), 0),)
     store_tile(y, epilogue.y, grad, at, INDEX)
-    bias_sum, scale_sum, shortcut_sum = no_sums(terms, epilogue)
+    bias_sum, scale_sum, shortcut_sum = (tl.zeros_like(terms.mean),) * 3
     if dact.bias_sums is not None:
-        g = tl.where(at.row_mask[:, None], grad, 0).to(WIDE)
+        g = tl.where(exists, grad, 0).to(WIDE)
         bias_sum = tl.sum(g, 0)
         if dact.scale_sums is not None:
             scale_sum = tl.sum(g * centered, 0)
         if dact.shortcut is not None:
             centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]
             shortcut_sum = tl.sum(g * centered, 0)
-    return bias_sum, scale_sum, shortcut_sum
+    return (bias_sum, scale_sum, shortcut_sum) + vector_sums
 
 
 @triton.jit
@@ -205,14 +232,18 @@ def finish_tile(
 
 
 @triton.jit
-def no_sums(terms: _ChannelTerms, epilogue: Epilogue) -> tl.tuple:
+def no_sums(terms: _ChannelTerms, extras: Extras, epilogue: Epilogue) -> tl.tuple:
     zeros = tl.zeros_like(terms.mean)
-    return zeros if epilogue.DACT else tl.zeros((), zeros.dtype), zeros, zeros
+    if epilogue.DACT:
+        sums = (zeros,) * (3 + len(extras.dact.vector_sums))
+    else:
+        sums = (tl.zeros((), zeros.dtype), zeros, zeros)
+    return sums
 
 
 @triton.jit
 def merge_sums(left: tl.tuple, right: tl.tuple, epilogue: Epilogue) -> tl.tuple:
-    return (left[0] + right[0], left[1] + right[1], left[2] + right[2]) if epilogue.DACT else merge_two(left, right)
+    return add_each(left, right, 0) if epilogue.DACT else merge_two(left, right)
 
 
 @triton.jit
@@ -230,6 +261,8 @@ def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, 
         if dact.shortcut_sums is not None:
             var = tl.load(dact.shortcut_stats + channels + channel.ids, channel.mask, 1)
             tl.store(dact.shortcut_sums + offsets, sums[2] / tl.sqrt(var + eps), channel.mask)
+        for n in tl.static_range(len(dact.vector_sums)):
+            tl.store(dact.vector_sums[n] + offsets, sums[3 + n], channel.mask)
     elif extras.welford is not None:
         store_welford(extras.welford, part, sums, channel.ids, channel.mask, channels)
 
@@ -245,7 +278,7 @@ def apply_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """All of the above for one tile. The last coordinate of a column is its channel, and `tile` numbers the parts."""
+    """Finish one tile and store its sums as part number `tile`. The last coordinate of a column is its channel."""
     column = at.columns[len(at.columns) - 1]
     channel = channel_of(column, at.column_mask, epilogue)
     if epilogue.PIXELS > 1:  # each of them counts as a tile of its own

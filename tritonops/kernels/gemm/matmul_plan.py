@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, round_up
+from tritonops.kernels.arguments import Epilogue
+from tritonops.kernels.common.activations import KernelActivation
 from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, encode_strides, index_type
 from tritonops.kernels.common.views import contiguous, moved, narrowed, tile_reach
 from tritonops.kernels.gemm import streaming, tiling
@@ -42,7 +44,7 @@ class MatmulProblem(NamedTuple):
         """Batch axes that `b` is broadcast along join the rows where they can, which makes a linear layer 2-D."""
         *leading, n = output.y.shape
         k, rank = a.shape[-1], len(output.y.shape)
-        specs = (a, b, output.y, output.residual or output.y)
+        specs = (a, b, output.y, *output.tiles)
         strides = [list(broadcast_strides(spec.shape, spec.strides, rank)[:-1]) for spec in specs]
         strides[1][-1] = 0
         sizes, steps = merge_axes(leading, *strides)
@@ -50,12 +52,13 @@ class MatmulProblem(NamedTuple):
             sizes, steps = (*sizes, 1), tuple((*step, 0) for step in steps)
         if len(sizes) == 1:
             sizes, steps = (1, *sizes), tuple((0, *step) for step in steps)
-        a, b, y, residual = (
+        widths = (k, *[n] * (len(specs) - 1))
+        a, b, *others = (
             spec._replace(shape=(*sizes, width), strides=(*step, spec.strides[-1]))
-            for spec, step, width in zip(specs, steps, (k, n, n, n), strict=True)
+            for spec, step, width in zip(specs, steps, widths, strict=True)
         )
         b = b._replace(shape=(*sizes[:-1], k, n), strides=(*steps[1][:-1], *specs[1].strides[-2:]))
-        return cls(a, b, output._replace(y=y, residual=output.residual and residual))
+        return cls(a, b, output.with_specs(others))
 
 
 def is_wide(matrix: Spec) -> bool:
@@ -97,7 +100,7 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
 
 def _can_stream(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> bool:
     """Only on Hopper do the tensor cores read b from shared memory and leave the result in registers."""
-    by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, output.y, output.residual or a))
+    by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, output.y, *output.tiles))
     suits = arithmetic.target.capability == 90 and arithmetic.itemsize == 2 and output.y.shape[0] == 1
     return suits and by_rows and _loads_wide(b) and not (output.only_stores or output.sums_by_image)
 
@@ -120,7 +123,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     tma = tma and _is_describable(arithmetic, b, -2)
     in_loop = tuple(rounds and not tma and repack is None for repack in repacks)
 
-    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores)
+    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [GemmTile(32, 32, 8)]
     elif not (_loads_wide(a) and _loads_wide(b)):
@@ -133,8 +136,9 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
             tiles = [tile for tile in tiles if tile.m <= 128]
-        is_tight = output.activation != "relu" if output.norm else not output.activation
-        if output.dact_reads and output.reduces and is_tight:
+        activation = output.activation
+        is_tight = not activation or (output.norm and activation.function.name != "relu")
+        if output.is_heavy or (output.dact_reads and output.reduces and is_tight):
             # With no activation, nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
             # Beside a norm's terms, any derivative longer than ReLU's takes the last registers.
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
@@ -170,7 +174,7 @@ def _plan_main(
         if fits and steps <= _SHORT_REDUCTION and config.splits == 1 and config.tiles > slots:
             programs, stages = slots, 3
     persistent = programs < config.tiles
-    crowded = output.residual and tile.warps == 8  # in the usual order, the largest tiles spill beside a residual
+    crowded = output.tiles and tile.warps == 8  # in the usual order, the largest tiles spill beside a residual
     # Swapped, a thread holds many rows of one column, and a sum over the rows takes few shuffles.
     swap_ab = config.box is not None and bool(output.reduces or output.dact_reads or crowded)
     slices = output.slices(tile.per_thread) if swap_ab else 1
@@ -207,22 +211,14 @@ def plan_matmul(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> Gem
 
 
 def matmul(
-    target: Target,
-    results: tuple[Tensor, Tensor | None, Tensor | None],
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    alpha: float,
-    beta: float,
-    activation: str | None,
-    slope: float,
-    *_: bool,
+    target: Target, results: tuple[Any, ...], a: Tensor, b: Tensor, epilogue: Epilogue, activation: KernelActivation
 ) -> None:
+    """Fill y, the preactivation and the statistics."""
     y, preactivation, stats = results
     if y.numel():
         arithmetic = Arithmetic.of(target, a.dtype, torch.backends.cuda.matmul)
-        keeps = preactivation is not None, stats is not None
-        output = Output(spec_of(y), spec_of(residual), spec_of(bias), activation, *keeps)
+        forms = spec_of(y), spec_of(epilogue.residual), spec_of(epilogue.bias)
+        output = Output(*forms, activation.spec, preactivation is not None, stats is not None)
         gemm = plan_matmul(arithmetic, spec_of(a), spec_of(b), output)
-        gemm.run(target, y, a, b, Extras(bias, residual, preactivation), alpha, beta, slope, stats)
+        extras = Extras(epilogue.bias, epilogue.residual, preactivation, operands=activation.operands)
+        gemm.run(target, y, a, b, extras, epilogue.alpha, epilogue.beta, activation.slope, stats)

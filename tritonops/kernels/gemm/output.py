@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import triton.language as tl
-
-from tritonops.kernels.common.indexing import encode_sizes
+from tritonops.kernels.common.activations import ActivationSpec
+from tritonops.kernels.common.indexing import constants, encode_sizes
 from tritonops.kernels.common.tile_io import Layout, layout_of
 from tritonops.kernels.common.views import broadcast, tile_reach
 from tritonops.kernels.norm.batch.columns import encode_steps
@@ -25,6 +24,7 @@ class Dact(NamedTuple):
     bias_sums: Any = None  # written, (tiles, channels): Σ g, with g the gradient behind the activation
     scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
     shortcut_sums: Any = None  # the same for the shortcut
+    vector_sums: Any = ()  # the same for the gradients of the activation's vectors, or of the first few
 
 
 class Extras(NamedTuple):
@@ -37,6 +37,7 @@ class Extras(NamedTuple):
     norm: Any = None  # a batch norm's `Parameters`: applied, or with `dact` differentiated
     dact: Any = None
     nan_flag: Any = None  # an int32 that is set to 1 if a result is NaN
+    operands: Any = None  # the activation's vectors and tiles
 
 
 NO_EXTRAS = Extras()
@@ -50,13 +51,15 @@ class Epilogue(NamedTuple):
     bias_stride: int
     norm_steps: Any
     channels: tuple[int, ...]  # encoded
+    tiles: tuple[Layout, ...]  # of the activation
+    STEPS: Any  # of its vectors
     # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
     EPS: Any
     DACT: Any
     REDUCES: Any
     MASK_RUN: Any  # how many bytes of a `relu_mask` one load may take
     PIXELS: Any
-    ACTIVATION: Any
+    ACTIVATION: Any  # its generated forward, or with dact its backward; or None
     BY_TMA: Any  # whether y is a pair, of a descriptor and the corner of the tile's box
     HAS_PTX: Any  # whether the target takes inline PTX
 
@@ -67,51 +70,76 @@ class Output(NamedTuple):
     y: Spec
     residual: Spec | None = None  # of y's shape, with zero strides where it is broadcast
     bias: Spec | None = None
-    activation: str | None = None
+    activation: ActivationSpec | None = None
     keeps_preactivation: bool = False
     reduces: bool = False  # over the rows of each tile, for statistics or sums
     norm: tuple[float, tuple[Any, ...]] | None = None  # its eps, and the strides of its parameters
-    dact_reads: float | None = None  # in tensors like y, of which a mask is a fraction; None without dact
+    dact_tensors: int | None = None  # how many tensors like y a dact reads; None without dact
+    reads_mask: bool = False  # whether it reads a `relu_mask` too
     split_stride: int = 0  # where y holds partial sums, the distance from one split's to the next's
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
     sums_by_image: bool = False  # each image gets statistics of its own, so the sums of several tiles must stay apart
 
     @property
+    def tiles(self) -> tuple[Spec, ...]:
+        """The residual and the activation's tiles: what the epilogue reads with strides other than y's."""
+        tiles = self.activation.tiles if self.activation else ()
+        return (self.residual, *tiles) if self.residual else tiles
+
+    @property
+    def dact_reads(self) -> float:
+        """What a dact reads, in units of y's bytes."""
+        return (self.dact_tensors or 0) + self.reads_mask / (8 * self.y.dtype.itemsize)
+
+    @property
     def reach(self) -> int:
-        return max(tile_reach(self.y) + self.split_stride * (self.splits - 1), tile_reach(self.residual or self.y))
+        return max([tile_reach(self.y) + self.split_stride * (self.splits - 1), *map(tile_reach, self.tiles)])
 
     @property
     def bytes(self) -> int:
         written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
-        return (
-            written
-            + int(self.y.bytes * (self.dact_reads or 0))
-            + sum(spec.bytes for spec in (self.residual, self.bias) if spec)
-        )
+        read = sum(spec.bytes for spec in (*self.tiles, self.bias) if spec)
+        return written + int(self.y.bytes * self.dact_reads) + read
 
     @property
     def has_dact(self) -> bool:
-        return self.dact_reads is not None
+        return self.dact_tensors is not None
 
     @property
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
-        is_long = self.keeps_preactivation or self.activation in ("gelu", "tanh", "elu", "mish")
-        return not (is_long or self.residual or self.reduces or self.has_dact)
+        is_long = self.keeps_preactivation or (self.activation and self.activation.function.is_long)
+        return not (is_long or self.tiles or self.reduces or self.has_dact)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether its activation leaves a thread registers for only half as many values."""
+        is_training = self.has_dact or self.keeps_preactivation
+        return bool(is_training and self.activation and self.activation.function.is_heavy)
+
+    @property
+    def most_per_thread(self) -> int:
+        """How many values a thread may hold in a kernel that finishes its tile whole."""
+        return 32 if self.is_heavy and self.has_dact else 128
 
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
-        return 2 if self.dact_reads and per_thread > 64 else 1
+        return 2 if self.dact_reads and per_thread > (32 if self.is_heavy else 64) else 1
 
     def broadcast(self) -> Output:
-        return self._replace(residual=self.residual and broadcast(self.residual, self.y.shape))
+        return self.with_specs([self.y, *(broadcast(spec, self.y.shape) for spec in self.tiles)])
 
     def viewed(self, view: Callable[[Spec], Spec]) -> Output:
-        return self._replace(y=view(self.y), residual=self.residual and view(self.residual))
+        return self.with_specs([view(spec) for spec in (self.y, *self.tiles)])
+
+    def with_specs(self, specs: list[Spec]) -> Output:
+        """Return it with these in place of y and its `tiles`."""
+        activation = self.activation and self.activation._replace(tiles=tuple(specs[1 + bool(self.residual) :]))
+        return self._replace(y=specs[0], residual=self.residual and specs[1], activation=activation)
 
     def epilogue(self, target: Target, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
-        """For a kernel that numbers its rows by the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
+        """Encode it for a kernel whose rows are the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
 
         def layout(spec: Spec) -> Layout:
             split = spec._replace(shape=(self.splits, *spec.shape), strides=(self.split_stride, *spec.strides))
@@ -120,16 +148,18 @@ class Output(NamedTuple):
         bias_stride = self.bias.strides[0] if self.bias else 0
         eps, steps = (self.norm[0], encode_steps(self.norm[1])) if self.norm else (None, None)
         layouts = layout(self.y), layout(self.residual or self.y)
-        channels, has_mask = self.y.shape[-1] // self.pixels, (self.dact_reads or 0) % 1 > 0  # only it is a fraction
-        mask_run = 4 if has_mask and channels % 32 == 0 else 1
-        fixed = (
-            eps,
-            self.has_dact,
-            self.reduces,
-            mask_run,
-            self.pixels,
-            self.activation,
-            by_tma,
-            target.backend == "cuda",
+        channels, (function, vector_steps, tiles) = self.y.shape[-1] // self.pixels, self.activation or (None, (), ())
+        fixed = constants(
+            (
+                vector_steps,
+                eps,
+                self.has_dact,
+                self.reduces,
+                4 if self.reads_mask and channels % 32 == 0 else 1,
+                self.pixels,
+                function and (function.backward if self.has_dact else function.forward),
+                by_tma,
+                target.backend == "cuda",
+            )
         )
-        return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), *map(tl.constexpr, fixed))
+        return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), tuple(map(layout, tiles)), *fixed)

@@ -55,7 +55,7 @@ def streaming_matmul_kernel(
 
     channel = channel_of(column, column < n, epilogue)
     terms = channel_terms(channel, extras, epilogue, tl.float32, INDEX)
-    sums, share = no_sums(terms, epilogue), tl.program_id(2)
+    sums, share = no_sums(terms, extras, epilogue), tl.program_id(2)
     for top in tl.range(share.to(INDEX) * BLOCK_M, m, tl.num_programs(2) * BLOCK_M, num_stages=_STAGES):
         row = top + tl.arange(0, BLOCK_M)
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -70,7 +70,7 @@ def streaming_matmul_kernel(
 
 def _shared_bytes(tile: GemmTile, output: Output) -> float:
     """b, the stages of a and of the epilogue's tiles, and a tile on its way out."""
-    read, stages = bool(output.residual) + (output.dact_reads or 0), _STAGES.value
+    read, stages = len(output.tiles) + output.dact_reads, _STAGES.value
     return 2 * (tile.n * tile.k + stages * tile.m * tile.k + ((stages - 1) * read + 1) * tile.area)
 
 
@@ -99,7 +99,7 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     column_tiles = ceil_div(n, tile.n)
     shares = config.programs // column_tiles
     # The pipeline forms the addresses of tiles beyond the last.
-    beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, output.residual or a))
+    beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, *output.tiles))
     arguments = {
         "epilogue": output.epilogue(arithmetic.target, 2),
         "strides": encode_strides((a.strides[1], *b.strides[1:]), 8),

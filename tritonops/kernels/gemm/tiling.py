@@ -173,10 +173,12 @@ def block_k_for(arithmetic: Arithmetic, length: int) -> int:
     return block_k
 
 
-def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False) -> list[GemmTile]:
+def pointer_tiles(
+    arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False, most: int = 128
+) -> list[GemmTile]:
     """Candidates for a [rows, columns] result whose reduction comes in runs of `length`.
 
-    `roomy` leaves registers for an epilogue that does more than store.
+    `roomy` leaves registers for an epilogue that does more than store. A thread holds at `most` so many values.
     """
     if arithmetic.target.is_interpreter:
         width, block_k = (min(next_power_of_2(size), 256) for size in (columns, length))
@@ -194,7 +196,8 @@ def pointer_tiles(arithmetic: Arithmetic, rows: int, columns: int, length: int, 
         # Otherwise the operands may take registers too, and this tile spills.
         if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2 and not roomy:
             tiles.append(GemmTile(128, 256, block_k, 8))
-    return fitting(arithmetic, tiles)
+    tiles = [tile if tile.per_thread <= most else tile._replace(warps=8) for tile in tiles]
+    return fitting(arithmetic, [tile for tile in tiles if tile.per_thread <= most])
 
 
 def row_cycles(arithmetic: Arithmetic, columns: int, length: float) -> float:

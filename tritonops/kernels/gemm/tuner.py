@@ -14,9 +14,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from triton.errors import TritonError
 
 from tritonops.geometry import round_up
+from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, normal_cdf
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.launches import GemmPlan
@@ -29,6 +32,14 @@ from tritonops.runtime.tuning_cache import Winner
 
 _FEW = 4  # the candidates that the model ranks best are timed, and the best of as many tiles
 _MARGIN = 0.98  # a smaller gain over the model's choice may be noise
+
+
+@triton.jit
+def _gelu(z: tl.tensor, parameters: tl.tuple) -> tl.tensor:
+    return z * normal_cdf(z)
+
+
+_ANY_LONG_ACTIVATION = ActivationSpec(ActivationFunction("gelu", _gelu, None, is_long=True))
 
 
 class GemmProblem(NamedTuple):
@@ -70,13 +81,12 @@ class GemmProblem(NamedTuple):
 
     @property
     def simplified(self) -> GemmProblem:
-        """With only those parts of the epilogue that bear on the tile: a tensor to read, a reduction, or its length."""
+        """The problem with only what bears on the tile of its epilogue: a tensor to read, a sum, or its length."""
         output = self.output
-        residual = output.residual or (output.y if output.dact_reads else None)
+        residual = output.residual or (output.y if output.dact_reads or output.tiles else None)
         is_long = not (residual or output.reduces or output.only_stores)
-        return self._replace(
-            output=Output(output.y, residual, None, "gelu" if is_long else None, reduces=output.reduces)
-        )
+        activation = _ANY_LONG_ACTIVATION if is_long else None
+        return self._replace(output=Output(output.y, residual, None, activation, reduces=output.reduces))
 
     @property
     def size_class(self) -> str:

@@ -18,24 +18,25 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.activations import times_derivative
+from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
-from tritonops.kernels.common.partial_sums import add_parts, partial_sums_plan, store_sums, store_zeros
+from tritonops.kernels.common.partial_sums import add_each, add_vector_parts, partial_sums_plan, store_sums, store_zeros
 from tritonops.kernels.norm.batch.columns import (
     Form,
     Parameters,
+    activation_tiles,
+    activation_vectors,
     column_terms,
     encode_steps,
-    load_slopes,
     load_stats,
     nearest_power_of_2,
     strides_of,
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
-_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual")
+_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual tiles")
 
 
 @triton.jit
@@ -46,23 +47,27 @@ def _sweep(
     column: Block,
     terms: tl.tuple,
     pull: tl.tuple,
+    operands: tl.tuple,
+    vectors: tl.tuple,
     slope: tl.tensor,
+    VECTOR_SUMS: tl.constexpr,
     SUM: tl.constexpr,
     SAVED_IS_OUTPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """One pass over this program's rows. Of the `tensors`, those that are None are skipped.
+    """Make one pass over this program's rows. Of the `tensors`, those that are None are skipped.
 
     `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, for SHIFT the sum
-    of the powers of two that stood for c, and the gradient of PReLU's slope. The compiler drops those that go unused.
+    of the powers of two that stood for c, and the gradients of the activation's first VECTOR_SUMS `vectors`. The
+    compiler drops those that go unused.
     """
     INDEX: tl.constexpr = column.ids.dtype
     grad, x, saved, dx, dresidual = tensors
     mean, scale, beta = terms
     sum_g = tl.zeros((BLOCK_ROWS, column.ids.shape[0]), mean.dtype)
-    sum_gc, sum_power, sum_slope = sum_g, sum_g, sum_g
+    sum_gc, sum_power, vector_sums = sum_g, sum_g, (sum_g,) * VECTOR_SUMS
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         # The second pass runs backwards, since the end of the first is still in cache.
@@ -77,9 +82,9 @@ def _sweep(
                 z = centered * scale + beta
                 if saved is not None:
                     z += load_tile(saved, layouts.saved, row, column).to(z.dtype)
-            if SUM and len(slope.shape) > 0:
-                sum_slope += tl.where(z > 0, 0, g * z)
-            g = times_derivative(g, z, slope, ACTIVATION)
+            parameters = vectors + activation_tiles(operands, layouts.tiles, len(vectors), row, column) + (slope,)
+            grads = ACTIVATION(g, z, parameters, row.mask[:, None])
+            g, vector_sums = grads[0], add_each(vector_sums, grads, 1)
         if dresidual is not None:
             store_tile(dresidual, layouts.dresidual, row, column, g)
         if SUM:
@@ -95,13 +100,16 @@ def _sweep(
                 constant, factor = pull
                 result -= constant[None, :] + factor[None, :] * centered
             store_tile(dx, layouts.dx, row, column, result)
-    return tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0), tl.sum(sum_slope, 0)
+    sums = (tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0))
+    for n in tl.static_range(VECTOR_SUMS):
+        sums += (tl.sum(vector_sums[n], 0),)
+    return sums
 
 
 @triton.jit
 def _fields(swept: tl.tuple, gamma: tl.tensor, rstd: tl.tensor, GROUP: tl.constexpr, SHIFT: tl.constexpr) -> tl.tuple:
-    """A column's dbeta and dgamma, and what else dx needs. Within a group gamma varies, so it cannot wait."""
-    sum_g, sum_gc, sum_power, _ = swept
+    """Return a column's dbeta and dgamma, and what else dx needs. Within a group gamma varies, so it cannot wait."""
+    sum_g, sum_gc, sum_power = swept[0], swept[1], swept[2]
     fields = (sum_g, sum_gc * rstd)
     if GROUP > 1:
         fields += (fields[0] * gamma, fields[1] * gamma)
@@ -121,8 +129,8 @@ def batch_norm_backward_kernel(
     sums: tl.tensor,
     dparameters: tl.tuple,
     zeros: tl.tensor,
-    slopes: tl.tensor,
-    slope_sums: tl.tensor,
+    operands: tl.tuple,
+    vector_sums: tl.tuple,
     eps: tl.float64,
     slope: tl.float64,
     count: tl.float64,
@@ -133,8 +141,10 @@ def batch_norm_backward_kernel(
     saved_layout: tl.tuple,
     dx_layout: tl.tuple,
     dresidual_layout: tl.tuple,
+    tile_layouts: tl.tuple,
     steps: tl.tuple,
     splits: tl.tuple,
+    STEPS: tl.tuple,
     SUM: tl.constexpr,
     PULL: tl.constexpr,
     SAVED_IS_OUTPUT: tl.constexpr,
@@ -142,7 +152,6 @@ def batch_norm_backward_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
-    SLOPE_STEP: tl.constexpr,
     PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -160,21 +169,21 @@ def batch_norm_backward_kernel(
     mean, var = load_stats(parameters, steps, column, GROUP, DTYPE)
     gamma, beta, rstd = column_terms(parameters, steps, column, var, eps, CHANNELS, SHIFT)
     terms = (mean[None, :], (gamma * rstd)[None, :], beta[None, :])
-    if slopes is not None:
-        slope = load_slopes(slopes, column, CHANNELS, SLOPE_STEP)
+    vectors = activation_vectors(operands, STEPS, column, CHANNELS)
     if SUM or not PULL:
         swept = _sweep(
             (grad, x, saved, None if PULL else dx, None if PULL else dresidual),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
-            rows, column, terms, None, slope, SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts),
+            rows, column, terms, None, operands, vectors, slope,
+            len(vector_sums), SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
     if SUM:
         fields = _fields(swept, gamma, rstd, GROUP, SHIFT)
         part = tl.program_id(1) * width + column.ids
         store_sums(sums, dparameters, fields, part, column.mask, tl.num_programs(1) * width)
         store_zeros(zeros, column.ids, column.mask)
-        if slope_sums is not None:
-            tl.store(slope_sums + part, swept[3], column.mask)
+        for n in tl.static_range(len(vector_sums)):
+            tl.store(vector_sums[n] + part, swept[3 + n], column.mask)
     elif PULL:
         fields, first = (), sums + column.ids // GROUP * GROUP
         for field in tl.static_range(2 + SHIFT):
@@ -192,22 +201,22 @@ def batch_norm_backward_kernel(
             factor = fields[1] * share * rstd * rstd
         _sweep(
             (grad, x, saved, dx, dresidual),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout),
-            rows, column, terms, (constant, factor), slope, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts),
+            rows, column, terms, (constant, factor), operands, vectors, slope,
+            0, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
 
 
 def sweep_plan(
     target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: NormTile
 ) -> Plan:
-    """One launch of the kernel, where the sums that it writes or reads have `splits` parts."""
+    """Plan one launch of the kernel, where the sums that it writes or reads have `splits` parts."""
     sums, pulls = flags["SUM"], flags["PULL"]
     reread = sum(view.specs[name].bytes for name in ("grad", "x", "saved") if sums and pulls and name in view.specs)
     return Plan(
         batch_norm_backward_kernel,
         (ceil_div(view.columns.count, tile.columns), splits if sums else view.elementwise_splits(target, tile)),
-        view.arguments(tile)
-        | form.arguments(view.specs["grad"])
+        form.arguments(view, tile, backward=True)
         | flags
         | {"steps": encode_steps(strides), "splits": encode_sizes([splits]), **dependent_launch(target)},
         bytes=view.bytes + reread,
@@ -234,20 +243,20 @@ def _plans(
     saved_is_output: bool,
     frozen: bool,
     for_parameters: bool,
+    for_vectors: bool,
 ) -> _BatchNormBackwardPlans:
     grad, x, saved, dx, dresidual = tensors
-    row_axes = form.row_axes(len(x.shape))
-    whole = MatrixView(row_axes, grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual)
+    whole = form.view(grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual)
     tile = whole.streaming_tile(target)
     splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
 
     def plan(sums: bool, pulls: bool, form: Form = form, **specs: Spec | None) -> Plan:
-        view = MatrixView(row_axes, **(dict.fromkeys(whole.names) | specs))
+        view = form.view(**(dict.fromkeys(("grad", "x", "saved", "dx", "dresidual")) | specs))
         flags = {"SUM": sums, "PULL": pulls, "SAVED_IS_OUTPUT": saved_is_output}
         return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
 
     pulls = dx is not None and not frozen
-    sums = pulls or for_parameters or form.slope_step is not None
+    sums = pulls or for_parameters or for_vectors
     second = None
     if not pulls or (splits == 1 and group == 1):
         reads_x = sums or (form.activation is not None and not saved_is_output)
@@ -276,33 +285,33 @@ def normalize_backward(
     x: torch.Tensor,
     parameters: Parameters,
     eps: float,
-    slope: float = 0.0,
+    activation: KernelActivation = NO_ACTIVATION,
     saved: torch.Tensor | None = None,
     saved_is_output: bool = False,
     frozen: bool = False,
-    slopes: tuple[torch.Tensor, torch.Tensor | None] | None = None,
+    dvectors: tuple[torch.Tensor, ...] = (),
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
     If there was a residual, the activation's derivative needs a `saved` tensor: that residual, or the output.
-    `slopes` are PReLU's, and their gradient, which is filled too unless it is None.
+    `dvectors` get the gradients of the activation's vectors, or of the first few.
     """
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
-    plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, frozen, for_parameters)
-    scalars, (vector, dslopes), dtype = (eps, slope, plans.values), slopes or (None, None), accumulator_dtype(x.dtype)
-    parts = plans.first.grid[1] * x.shape[1] * (x.shape[0] if form.group else 1)
-    slope_sums = None if dslopes is None else scratch(x, (1, parts // dslopes.numel(), dslopes.numel()), dtype)
+    form, flags = Form(form.group, form.shift, activation.spec), (frozen, for_parameters, bool(dvectors))
+    plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, *flags)
+    scalars, dtype = (eps, activation.slope, plans.values), accumulator_dtype(x.dtype)
+    parts = plans.first.grid[1] * (x.shape[0] if form.group else 1)
+    vector_sums = tuple([scratch(x, (parts, x.shape[1]), dtype) for _ in dvectors])
     if plans.partials is None:
         read_x = None if plans.first.arguments["x_layout"] is None else x
         tensors = grad, read_x, saved, dx, dresidual, parameters, None, (dbeta, dgamma), zeros
     else:
         sums = scratch(x, plans.partials, dtype)
         tensors = grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None
-    launch(plans.first, *tensors, vector, slope_sums, *scalars)
-    if slope_sums is not None:
-        add_parts(target, slope_sums, (dslopes,))
+    launch(plans.first, *tensors, activation.operands, vector_sums, *scalars)
+    add_vector_parts(target, vector_sums, dvectors)
     if plans.partials is None:
         return
     if plans.merge_samples:
@@ -315,4 +324,4 @@ def normalize_backward(
     if plans.second:
         if dresidual is not None:
             grad, saved = dresidual, None
-        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, vector, None, *scalars)
+        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, activation.operands, (), *scalars)

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints
-from tritonops.kernels.common.indexing import encode_sizes
-from tritonops.kernels.common.matrix_view import Block
+from tritonops.kernels.common.activations import ActivationSpec, load_vectors
+from tritonops.kernels.common.indexing import constants, encode_sizes
+from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, load_tile
+from tritonops.kernels.common.views import broadcast
 from tritonops.runtime import Spec
 
 _SQRT_2 = tl.constexpr(1.4142135623730951)
@@ -18,26 +20,35 @@ _SQRT_2 = tl.constexpr(1.4142135623730951)
 
 class Form(NamedTuple):
     group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
-    activation: str | None = None
     shift: bool = False  # multiply only by powers of two
-    slope_step: int | None = None  # for PReLU, the stride of its slopes; 0 if there is one for all
+    activation: ActivationSpec | None = None  # a launch fills this in
 
     def row_axes(self, rank: int) -> Ints:
         return tuple(range(2, rank)) if self.group else (0, *range(2, rank))
 
-    def arguments(self, x: Spec) -> dict[str, Any]:
-        return {
-            "CHANNELS": x.shape[1] if self.group else None,
+    def view(self, **specs: Spec | None) -> MatrixView:
+        """Return the view of these tensors and of the activation's tiles. They all have one shape."""
+        shape, tiles = next(filter(None, specs.values())).shape, self.activation.tiles if self.activation else ()
+        named = {f"tile{n}": broadcast(tile, shape) for n, tile in enumerate(tiles)}
+        return MatrixView(self.row_axes(len(shape)), **specs, **named)
+
+    def arguments(self, view: MatrixView, tile: NormTile, backward: bool) -> dict[str, Any]:
+        """Return the kernel's arguments that follow from the form and its `view`."""
+        (function, steps, tiles), arguments = self.activation or (None, (), ()), view.arguments(tile)
+        tile_layouts = tuple(arguments.pop(f"tile{n}_layout") for n in range(len(tiles)))
+        return arguments | {
+            "tile_layouts": tile_layouts,
+            "STEPS": constants(steps),
+            "CHANNELS": next(iter(view.specs.values())).shape[1] if self.group else None,
             "GROUP": max(self.group, 1),
-            "ACTIVATION": self.activation,
+            "ACTIVATION": function and (function.backward if backward else function.forward),
             "SHIFT": self.shift,
-            "SLOPE_STEP": self.slope_step,
         }
 
     @property
     def variant(self) -> str:
         kind = ("batch", "instance", "group")[min(self.group, 2)]
-        return f"{kind} {self.activation}{' shift' * self.shift}{' slopes' * (self.slope_step is not None)}"
+        return f"{kind} {self.activation}{' shift' * self.shift}"
 
 
 # Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two, or for a GEMM's
@@ -110,7 +121,15 @@ def column_terms(
 
 
 @triton.jit
-def load_slopes(slopes: tl.tensor, column: Block, CHANNELS: tl.constexpr, SLOPE_STEP: tl.constexpr) -> tl.tensor:
-    """PReLU's slope for each column, as a row."""
-    channel = column.ids if CHANNELS is None else column.ids % CHANNELS
-    return tl.load(slopes + channel.to(tl.int64) * SLOPE_STEP, column.mask, 0)[None, :]
+def activation_vectors(operands: tl.tuple, STEPS: tl.tuple, column: Block, CHANNELS: tl.constexpr) -> tl.tuple:
+    """Load the activation's vectors for a block of columns."""
+    return load_vectors(operands, STEPS, column.ids if CHANNELS is None else column.ids % CHANNELS, column.mask)
+
+
+@triton.jit
+def activation_tiles(operands: tl.tuple, layouts: tl.tuple, FIRST: tl.constexpr, row: Block, column: Block) -> tl.tuple:
+    """Load the activation's tiles, which are its `operands` from number FIRST on."""
+    tiles = ()
+    for n in tl.static_range(len(layouts)):
+        tiles += (load_tile(operands[FIRST + n], layouts[n], row, column),)
+    return tiles

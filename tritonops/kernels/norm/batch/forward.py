@@ -14,17 +14,18 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.activations import activate
+from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
-from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
+from tritonops.kernels.common.matrix_view import block_of, length, load_tile, store_tile
 from tritonops.kernels.common.relu_mask import store_relu_mask
 from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
     Form,
     Parameters,
+    activation_tiles,
+    activation_vectors,
     column_terms,
     encode_steps,
-    load_slopes,
     load_stats,
     nearest_power_of_2,
     stats_pointers,
@@ -41,7 +42,7 @@ def batch_norm_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     relu_mask: tl.tensor,
-    slopes: tl.tensor,
+    operands: tl.tuple,
     parameters: tl.tuple,
     shortcut: tl.tuple,
     running: tl.tuple,
@@ -54,14 +55,15 @@ def batch_norm_kernel(
     y_layout: tl.tuple,
     x_layout: tl.tuple,
     residual_layout: tl.tuple,
+    tile_layouts: tl.tuple,
     steps: tl.tuple,
     shortcut_steps: tl.tuple,
+    STEPS: tl.tuple,
     MEASURE: tl.constexpr,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHIFT: tl.constexpr,
-    SLOPE_STEP: tl.constexpr,
     PDL: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -69,7 +71,7 @@ def batch_norm_kernel(
 ) -> None:
     """One program normalizes its share of the rows, for one block of columns. If MEASURE, it has them all.
 
-    `shortcut` holds the parameters of a second norm, which applies to the residual.
+    `shortcut` holds the parameters of a second norm, which applies to the residual. `operands` are the activation's.
     """
     wait_for_predecessor(PDL)
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
@@ -92,8 +94,7 @@ def batch_norm_kernel(
             shortcut, shortcut_steps, column, other_var, eps, None, False
         )
         other_scale, beta = other_gamma * other_rstd, beta + other_beta
-    if slopes is not None:
-        slope = load_slopes(slopes, column, CHANNELS, SLOPE_STEP)
+    vectors = activation_vectors(operands, STEPS, column, CHANNELS)
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end of x is still in cache
@@ -102,7 +103,9 @@ def batch_norm_kernel(
             z += (load_tile(residual, residual_layout, row, column) - other_mean[None, :]) * other_scale[None, :]
         elif residual is not None:
             z += load_tile(residual, residual_layout, row, column).to(DTYPE)
-        result = activate(z, slope, ACTIVATION).to(y.dtype.element_ty)
+        if ACTIVATION is not None:
+            z = ACTIVATION(z, vectors + activation_tiles(operands, tile_layouts, len(STEPS), row, column) + (slope,))
+        result = z.to(y.dtype.element_ty)
         store_tile(y, y_layout, row, column, result)
         if relu_mask is not None:
             store_relu_mask(relu_mask, result, row.ids * length(columns, INDEX), row.mask, column.ids, column.mask)
@@ -152,7 +155,7 @@ def _plans(
     shortcut_strides: tuple[Any, ...] | None,
 ) -> _BatchNormPlans:
     row_axes = form.row_axes(len(x.shape))
-    view = MatrixView(row_axes, y=y, x=x, residual=residual)
+    view = form.view(y=y, x=x, residual=residual)
     tile = view.streaming_tile(target)
     splits = view.splits(target, tile)
     in_one = measure and splits == 1 and form.group <= 1 and not form.shift
@@ -163,8 +166,7 @@ def _plans(
     normalize = Plan(
         batch_norm_kernel,
         (ceil_div(view.columns.count, tile.columns), 1 if in_one else view.elementwise_splits(target, tile)),
-        view.arguments(tile)
-        | form.arguments(x)
+        form.arguments(view, tile, backward=False)
         | {"steps": encode_steps(strides), "shortcut_steps": shortcut_strides and encode_steps(shortcut_strides)}
         | {"MEASURE": in_one, **dependent_launch(target)},
         bytes=view.bytes + x.bytes * in_one + y.numel // 8 * masks,
@@ -183,15 +185,15 @@ def normalize(
     residual: torch.Tensor | None,
     parameters: Parameters,
     eps: float,
-    slope: float = 0.0,
+    activation: KernelActivation = NO_ACTIVATION,
     measure: bool = True,
     running: Running | None = None,
     relu_mask: torch.Tensor | None = None,
-    slopes: torch.Tensor | None = None,
     shortcut: Parameters | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
     specs, options = (spec_of(y), spec_of(x), spec_of(residual)), (measure, relu_mask is not None)
+    form = Form(form.group, form.shift, activation.spec)
     plans = _plans(target, form, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut))
     stats = parameters[2]
     if plans.statistics:
@@ -201,5 +203,5 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    tensors = y, x, residual, relu_mask, slopes, parameters, shortcut, vectors
-    launch(plans.normalize, *tensors, eps, slope, momentum, correction)
+    tensors = y, x, residual, relu_mask, activation.operands, parameters, shortcut, vectors
+    launch(plans.normalize, *tensors, eps, activation.slope, momentum, correction)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tritonops.kernels.common.matrix_view import MatrixView
+from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationSpec, KernelActivation
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.norm.batch.backward import sweep_plan
 from tritonops.kernels.norm.batch.columns import Form, Parameters, strides_of
@@ -14,9 +14,11 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 
 @cached_plan
-def _plan(target: Target, activation: str | None, grad: Spec, x: Spec, dx: Spec, strides: tuple[Any, ...]) -> Plan:
+def _plan(
+    target: Target, activation: ActivationSpec | None, grad: Spec, x: Spec, dx: Spec, strides: tuple[Any, ...]
+) -> Plan:
     form = Form(activation=activation)
-    view = MatrixView(form.row_axes(len(x.shape)), grad=grad, x=x, saved=None, dx=dx, dresidual=None)
+    view = form.view(grad=grad, x=x, saved=None, dx=dx, dresidual=None)
     flags = {"SUM": False, "PULL": True, "SAVED_IS_OUTPUT": False}
     return sweep_plan(target, form, view, flags, strides, 1, view.streaming_tile(target))
 
@@ -30,8 +32,7 @@ def backward_from_sums(
     eps: float,
     sums: torch.Tensor,
     count: float,
-    activation: str | None = None,
-    slope: float = 0.0,
+    activation: KernelActivation = NO_ACTIVATION,
 ) -> None:
     """Fill those of dx, dbeta and dgamma that are not None.
 
@@ -42,5 +43,6 @@ def backward_from_sums(
     if sums.shape[1] != 1 or dbeta is not None or dgamma is not None:
         sums = add_parts(target, sums, (dbeta, dgamma))
     if dx is not None:
-        plan = _plan(target, activation, spec_of(grad), spec_of(x), spec_of(dx), strides_of(parameters))
-        launch(plan, grad, x, None, dx, None, parameters, sums, (), None, None, None, eps, slope, float(count))
+        plan = _plan(target, activation.spec, spec_of(grad), spec_of(x), spec_of(dx), strides_of(parameters))
+        scalars = eps, activation.slope, float(count)
+        launch(plan, grad, x, None, dx, None, parameters, sums, (), None, activation.operands, (), *scalars)
