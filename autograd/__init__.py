@@ -1,123 +1,28 @@
 """Each op as a torch.autograd.Function, whose `apply` takes the arguments of its schema by position."""
 
-from tritonops.autograd import norm_prelu as norm_prelu
-from tritonops.autograd.activations import Gelu, GeluTanh, Hardswish, LeakyRelu, Prelu, Relu, Relu6, Sigmoid, Silu, Tanh
-from tritonops.autograd.batch_normalization.ops import BatchNorm
-from tritonops.autograd.common.generated import Fused
-from tritonops.autograd.convolution.ops import Border as Border
-from tritonops.autograd.convolution.ops import Convolution, ConvolutionWgrad
-from tritonops.autograd.elementwise import (
-    Add,
-    BitwiseAnd,
-    BitwiseNot,
-    BitwiseOr,
-    BitwiseXor,
-    Clamp,
-    ClampMax,
-    ClampMin,
-    Div,
-    Eq,
-    FloorDivide,
-    Fmod,
-    Ge,
-    Gt,
-    Le,
-    LogicalAnd,
-    LogicalNot,
-    LogicalOr,
-    LogicalXor,
-    Lt,
-    Maximum,
-    Minimum,
-    Mul,
-    Ne,
-    Pow,
-    Remainder,
-    Sub,
-    TruncDivide,
-    Where,
-)
-from tritonops.autograd.epilogue import EpilogueBackward as EpilogueBackward
-from tritonops.autograd.interpolation import Interpolate
-from tritonops.autograd.matmuls import Matmul
-from tritonops.autograd.normalization import GroupNorm, LayerNorm
-from tritonops.autograd.normalization.local_response import LocalResponseNorm
-from tritonops.autograd.normalization.softmaxes import Softmax
-from tritonops.autograd.pooling.ops import AvgPool, LpPool, MaxPool
-from tritonops.autograd.randomness import (
-    Binarize,
-    Dropout,
-    DropoutMask,
-    Normal,
-    StochasticBinarize,
-    StochasticRoundBfloat16,
-    StochasticRoundFloat16,
-    Uniform,
-)
-from tritonops.autograd.shapes import Cat, Reshape
+from typing import Any
 
-# Border and EpilogueBackward are internal. They are imported only because pickles of version 0.1.0 may name them.
-__all__ = [
-    "Add",
-    "AvgPool",
-    "BatchNorm",
-    "Binarize",
-    "BitwiseAnd",
-    "BitwiseNot",
-    "BitwiseOr",
-    "BitwiseXor",
-    "Cat",
-    "Clamp",
-    "ClampMax",
-    "ClampMin",
-    "Convolution",
-    "ConvolutionWgrad",
-    "Div",
-    "Dropout",
-    "DropoutMask",
-    "Eq",
-    "FloorDivide",
-    "Fmod",
-    "Fused",
-    "Ge",
-    "Gelu",
-    "GeluTanh",
-    "GroupNorm",
-    "Gt",
-    "Hardswish",
-    "Interpolate",
-    "LayerNorm",
-    "Le",
-    "LeakyRelu",
-    "LocalResponseNorm",
-    "LogicalAnd",
-    "LogicalNot",
-    "LogicalOr",
-    "LogicalXor",
-    "LpPool",
-    "Lt",
-    "Matmul",
-    "MaxPool",
-    "Maximum",
-    "Minimum",
-    "Mul",
-    "Ne",
-    "Normal",
-    "Pow",
-    "Prelu",
-    "Relu",
-    "Relu6",
-    "Remainder",
-    "Reshape",
-    "Sigmoid",
-    "Silu",
-    "Softmax",
-    "StochasticBinarize",
-    "StochasticRoundBfloat16",
-    "StochasticRoundFloat16",
-    "Sub",
-    "Tanh",
-    "TruncDivide",
-    "Uniform",
-    "Where",
-]
+import torch
+
+from tritonops.autograd import norm_prelu as norm_prelu
+from tritonops.autograd.common.operator import FUNCTIONS
+
+# These are not public, and neither is an op whose name begins with an underscore. Old pickles may still name them.
+_INTERNAL = (
+    *("BatchNormBackward", "Border", "ConvolutionGroupStats", "ConvolutionNorm", "ConvolutionWgrad"),
+    *("ConvolutionWgradAs", "DgradWithDact", "EpilogueBackward", "GroupNormFromStats", "UpdateRunningStats"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return sorted(name for name in FUNCTIONS if not name.startswith("_") and name not in _INTERNAL)
+    if name not in FUNCTIONS:
+        raise AttributeError(f"module 'tritonops.autograd' has no attribute {name!r}")
+    # Dynamo cannot trace how a Function keeps its records, and need not. This imports Dynamo, so it waits for a use.
+    globals()[name] = torch.compiler.allow_in_graph(FUNCTIONS[name])
+    return FUNCTIONS[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__getattr__("__all__")})

@@ -20,16 +20,16 @@ from tritonops.geometry import broadcasts_to
 from tritonops.kernels.arguments import Activation
 from tritonops.reference.activations import parameters_of
 
-Relu, _relu = define("relu", "input", FUNCTIONS["relu"], saves_input=False)
-Relu6, _relu6 = define("relu6", "input", FUNCTIONS["relu6"])
-Silu, _silu = define("silu", "input", FUNCTIONS["silu"])
-Hardswish, _hardswish = define("hardswish", "input", FUNCTIONS["hardswish"])
-Sigmoid, _sigmoid = define("sigmoid", "input", FUNCTIONS["sigmoid"])
-Tanh, _tanh = define("tanh", "input", FUNCTIONS["tanh"])
-LeakyRelu, _leaky_relu = define("leaky_relu", "input", FUNCTIONS["leaky_relu"])
-Gelu, _gelu = define("gelu", "input", FUNCTIONS["gelu"])
-GeluTanh, _gelu_tanh = define("gelu_tanh", "input", functools.partial(FUNCTIONS["gelu"], approximate="tanh"))
-Prelu, _prelu = define("prelu", "input weight", FUNCTIONS["broadcast_prelu"])
+_relu = define("relu", "input", FUNCTIONS["relu"], saves_input=False)
+_relu6 = define("relu6", "input", FUNCTIONS["relu6"])
+_silu = define("silu", "input", FUNCTIONS["silu"])
+_hardswish = define("hardswish", "input", FUNCTIONS["hardswish"])
+_sigmoid = define("sigmoid", "input", FUNCTIONS["sigmoid"])
+_tanh = define("tanh", "input", FUNCTIONS["tanh"])
+_leaky_relu = define("leaky_relu", "input", FUNCTIONS["leaky_relu"])
+_gelu = define("gelu", "input", FUNCTIONS["gelu"])
+_gelu_tanh = define("gelu_tanh", "input", functools.partial(FUNCTIONS["gelu"], approximate="tanh"))
+_prelu = define("prelu", "input weight", FUNCTIONS["broadcast_prelu"])
 
 
 def relu(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:

@@ -199,6 +199,3 @@ class EpilogueBackwardOp(Operator, name="epilogue_backward"):
         if "parameter" not in needs:
             return {"dy": ddy, "z": dz}
         return {"dy": ddy, "z": dz, "parameter": sum_to_shape(each[0], parameters[0].shape).view_as(activation.value)}
-
-
-EpilogueBackward = EpilogueBackwardOp.function

@@ -150,9 +150,6 @@ class _InterpolateCatOp(Operator, name="interpolate_cat"):
         return {at: _InterpolateBackwardOp(views[at], ctx.back).run() if at == ctx.place else views[at] for at in needs}
 
 
-Interpolate = InterpolateOp.function
-
-
 def _checked(
     input: Tensor,
     size: PerAxis | None = None,

@@ -81,9 +81,6 @@ class MatmulOp(Operator, name="matmul"):
         return grads
 
 
-Matmul = MatmulOp.function
-
-
 def matmul(
     input: Tensor,
     other: Tensor,

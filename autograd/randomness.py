@@ -20,16 +20,16 @@ from tritonops.codegen.builder import Value
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcast_shapes
 
-Dropout, _dropout = define("dropout", "input seed", random.drop, saves_input=False)
-DropoutMask, _dropout_mask = define("dropout_mask", "input seed", random.keep_mask)
-Uniform, _uniform = define("uniform", "like seed low high", random.draw_uniform)
-Normal, _normal = define("normal", "like seed mean std", random.draw_normal)
-Binarize, _binarize = define("binarize", "input", random.binarized)
-StochasticBinarize, _stochastic_binarize = define("stochastic_binarize", "input seed", random.binarized)
-StochasticRoundFloat16, _round_float16 = define(
+_dropout = define("dropout", "input seed", random.drop, saves_input=False)
+_dropout_mask = define("dropout_mask", "input seed", random.keep_mask)
+_uniform = define("uniform", "like seed low high", random.draw_uniform)
+_normal = define("normal", "like seed mean std", random.draw_normal)
+_binarize = define("binarize", "input", random.binarized)
+_stochastic_binarize = define("stochastic_binarize", "input seed", random.binarized)
+_round_float16 = define(
     "stochastic_round_float16", "input seed", functools.partial(random.rounded_by_chance, dtype=torch.float16)
 )
-StochasticRoundBfloat16, _round_bfloat16 = define(
+_round_bfloat16 = define(
     "stochastic_round_bfloat16", "input seed", functools.partial(random.rounded_by_chance, dtype=torch.bfloat16)
 )
 

@@ -85,9 +85,6 @@ class CatOp(Operator, name="cat"):
         return {place: views[place].flatten() if ctx.sizes[place] is None else views[place] for place in needs}
 
 
-Cat = CatOp.function
-
-
 @exported_as(torch.cat)
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Join tensors along an existing axis.
@@ -165,9 +162,6 @@ class ReshapeOp(Operator, name="reshape"):
     @staticmethod
     def backward(ctx: Any, needs: Names, grad: torch.Tensor) -> Gradients:
         return {"input": reshape(grad, ctx.shape, allowzero=True)}
-
-
-Reshape = ReshapeOp.function
 
 
 @exported_as(exporting.reshape)

@@ -1,5 +1,6 @@
 """Sphinx's settings. Build the manual with `make docs`."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -23,3 +24,15 @@ autodoc_typehints = "none"  # the annotations use private aliases, so `Args:` sa
 napoleon_use_param = False  # keeps parameters that share a line together
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
+
+
+def list_other_ops(app, page, source):
+    """Add a section to the API reference for the public functions that it does not list yet."""
+    others = [name for name in tritonops.__all__ if not re.search(rf":: (tritonops\.)?{name}\b", source[0])]
+    if page == "reference" and others:
+        section = "Other ops\n---------\n\n" + "".join(f".. autofunction:: {name}\n" for name in others)
+        source[0] = source[0].replace("\nErrors\n", f"\n{section}\nErrors\n")
+
+
+def setup(app):
+    app.connect("source-read", list_other_ops)

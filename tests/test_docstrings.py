@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -58,9 +59,12 @@ def test_the_example_uses_it_and_gives_the_result_shown(name, tmp_path, monkeypa
     assert not doctest.DocTestRunner(verbose=False).run(test).failed
 
 
-def test_the_reference_lists_each_public_name_once():
-    listed, module = [], None
-    for directive, name in re.findall(r"^\.\. (module|auto\w+):: ([\w.]+)", REFERENCE.read_text(), re.MULTILINE):
+@pytest.mark.parametrize("left_out", ["", ".. autofunction:: cat\n"])
+def test_the_reference_lists_each_public_name_once(left_out, monkeypatch):
+    monkeypatch.syspath_prepend(REFERENCE.parents[1])  # which undoes conf.py's own change to the path
+    listed, module, source = [], None, [REFERENCE.read_text().replace(left_out, "")]
+    runpy.run_path(str(REFERENCE.with_name("conf.py")))["list_other_ops"](None, "reference", source)
+    for directive, name in re.findall(r"^\.\. (module|auto\w+):: ([\w.]+)", source[0], re.MULTILINE):
         module = name if directive == "module" else module
         listed.append(name if name.startswith("tritonops") else f"{module}.{name}")
     assert sorted(listed) == sorted(["tritonops", "tritonops.onnx_import", *PUBLIC])

@@ -253,7 +253,6 @@ def _normalize_and_update(ctx: Any, arguments: tuple[Any, ...], *_: Any) -> Any:
     return results
 
 
-BatchNorm = BatchNormOp.function
 # PyTorch gives no derivative to an op that writes to an argument, so this lends it that of `BatchNormOp`.
 _updating = eager_function("_UpdatingBatchNorm", _DIFFERENTIABLE, _normalize_and_update, BatchNormOp.backward)
 

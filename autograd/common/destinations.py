@@ -53,7 +53,7 @@ def in_place(name: str, op: Any, saves_input: bool) -> torch.Tensor:
         if not tracked:
             return _overwrite(op, input)
         if not (saves_input or input.is_leaf or input._is_view()):  # `copy_` knows which of these autograd forbids
-            return _in_place_function(type(op))(op, *op.layout.tensors(op))
+            return _in_place_function(op.__class__)(op, *op.layout.tensors(op))
     return input.copy_((op.from_flat(input.clone(), *others) if tracked and saves_input else op).run())
 
 

@@ -130,9 +130,6 @@ class FusedOp(Generated, name="fused"):
         )
 
 
-Fused = FusedOp.function
-
-
 def as_number(op: str, value: Any, operands: Sequence[Any]) -> Any:
     """`value` as a Python number that fits a kernel's argument."""
     if type(value) not in _NUMBER_TYPES:
@@ -197,18 +194,14 @@ class Variadic(Generated):
 
 def define(
     name: str, operands: str, function: Callable[..., Value], base: Any = Named, saves_input: bool = True
-) -> tuple[Any, Callable[..., torch.Tensor]]:
+) -> Callable[..., torch.Tensor]:
     """Make `torch.ops.tritonops.<name>` of a function of values. `operands` is a list of names, or "*inputs".
 
-    Returns its autograd.Function, and a function that calls it on any mix of tensors and numbers. With
+    Returns a function that calls it on any mix of tensors and numbers. With
     `inplace=True`, that copies the input first if the backward `saves_input`.
     """
     names, is_variadic = tuple(operands.split()), operands == "*inputs"
-    members = {
-        "formula": Formula(name, function),
-        "__doc__": f"`torch.ops.tritonops.{name}`",
-        "__module__": "tritonops.autograd",
-    }
+    members = {"formula": Formula(name, function), "__doc__": f"`torch.ops.tritonops.{name}`"}
     parent, arity = Variadic if is_variadic else _with_fields(base, names), len(names)
     definition: Any = type(name.title().replace("_", "") + "Op", (parent,), members, name=name)
 
@@ -241,4 +234,4 @@ def define(
             return in_place(name, op, saves_input)
         return op.run() if out is None else into(name, op, out)
 
-    return definition.function, apply
+    return apply

@@ -25,6 +25,8 @@ _OPTION_TYPES = frozenset({type(None), bool, int, float, str, tuple})
 
 # Each op in plain PyTorch, as a table of decompositions.
 REFERENCES: dict[Any, Callable[..., Any]] = {}
+# Each op as a torch.autograd.Function, by the name under which `tritonops.autograd` gives it.
+FUNCTIONS: dict[str, Any] = {}
 
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -208,10 +210,15 @@ def _register(definition: type[Operator], name: str, renamed: dict[str, str]) ->
         "backward": backward,
         "vmap": functools.partial(map_over_batch, lambda *args: definition.from_flat(*args).run()),
     }
-    members = {key: getattr(definition, key) for key in ("schema", "__doc__", "__module__")}
+    members: dict[str, Any] = {
+        "schema": definition.schema,
+        "__doc__": definition.__doc__,
+        "__module__": "tritonops.autograd",
+    }
     members |= {key: staticmethod(method) for key, method in methods.items()}
     title = definition.__name__.removesuffix("Op")
-    definition.function, definition.dispatch = type(title, (torch.autograd.Function,), members), staticmethod(call_op)
+    definition.function = FUNCTIONS[title] = type(title, (torch.autograd.Function,), members)
+    definition.dispatch = staticmethod(call_op)
     definition.record = eager_function(title, layout.tensor_names, _recorded, definition.backward)
 
 

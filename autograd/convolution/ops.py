@@ -289,6 +289,3 @@ class BorderOp(Operator, name="border"):
     @staticmethod
     def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
         return {"input": BorderOp(grad, *ctx.reverse).run()}
-
-
-Convolution, ConvolutionWgrad, Border = ConvolutionOp.function, ConvolutionWgradOp.function, BorderOp.function

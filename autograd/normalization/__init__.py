@@ -29,24 +29,14 @@ from tritonops.autograd.common.arguments import (
 )
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.autograd.normalization.local_response import local_response_norm
-from tritonops.autograd.normalization.ops import GroupNorm, GroupNormFromStatsOp, GroupNormOp, LayerNorm, LayerNormOp
+from tritonops.autograd.normalization.ops import GroupNormFromStatsOp, GroupNormOp, LayerNormOp
 from tritonops.autograd.normalization.softmaxes import log_softmax, softmax
 from tritonops.errors import ArgumentError
 from tritonops.geometry import holds, per_axis
 from tritonops.kernels.arguments import Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 
-# Pickles name the two classes in this module.
-__all__ = [
-    "GroupNorm",
-    "LayerNorm",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "local_response_norm",
-    "log_softmax",
-    "softmax",
-]
+__all__ = ["group_norm", "instance_norm", "layer_norm", "local_response_norm", "log_softmax", "softmax"]
 
 
 @exported_as(torch.nn.functional.layer_norm)

@@ -68,9 +68,6 @@ class _LocalResponseNormBackwardOp(Restated, name="local_response_norm_backward"
         return (self.reference(),)
 
 
-LocalResponseNorm = LocalResponseNormOp.function
-
-
 @exported_as(exporting.local_response_norm)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, window: str = "torch"

@@ -179,6 +179,3 @@ class _GroupNormBackwardOp(second.Restated, name="group_norm_backward"):
 
     def restated(self) -> Any:
         return second.group_norm_backward(self.grad, self.norm)
-
-
-LayerNorm, GroupNorm = LayerNormOp.function, GroupNormOp.function

@@ -69,9 +69,6 @@ class _SoftmaxBackwardOp(second.Restated, name="softmax_backward"):
         return (second.behind_softmax(*torch.atleast_1d(self.grad, self.output), (self.axis,), self.log),)
 
 
-Softmax = SoftmaxOp.function
-
-
 def _softmax(op: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: torch.dtype | None) -> Tensor:
     check_tensors(op, input=input)
     if isinstance(stacklevel, torch.dtype):  # where `torch.softmax` has its dtype

@@ -227,6 +227,3 @@ class _LpPoolBackwardOp(Restated, name="lp_pool_backward"):
         shares = self.grad * power_of(self.output, 1 - power) * taps
         slope = x.sign() * power_of(x.abs(), power - 1) if lp.absolute else x ** (power - 1)
         return (_AvgPoolBackwardOp(shares, lp.pooling.undone(x), Divisor(True, divisor)).run() * slope,)
-
-
-MaxPool, AvgPool, LpPool = MaxPoolOp.function, AvgPoolOp.function, LpPoolOp.function

@@ -134,7 +134,7 @@ CASES = {
     "permuted result": (lambda m, x: m.a(x).permute(0, 2, 3, 1) * 2, ["conv2d", "mul"]),
     "own functions": (
         lambda m, x: tritonops.relu(tritonops.add(tritonops.conv(x, m.a.weight, padding=1), x)),
-        ["conv+add+relu"],
+        ["conv2d+add+relu"],
     ),
 }
 
@@ -272,7 +272,7 @@ def test_instance_norm_keeps_channels_last_unless_the_caller_sees_it(tracks):
     assert ("repack_kernel" in names) == tracks
 
 
-@pytest.mark.parametrize(("momentum", "calls"), [(0.2, ["conv+batch_norm+silu"]), (None, ["conv", "silu"])])
+@pytest.mark.parametrize(("momentum", "calls"), [(0.2, ["conv2d+batch_norm+silu"]), (None, ["conv2d", "silu"])])
 def test_our_own_modules_are_fused_further(momentum, calls):
     """Without a momentum the norm takes the count of batches into Python, and so runs there."""
     model = nn.Sequential(

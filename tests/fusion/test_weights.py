@@ -11,7 +11,7 @@ import tritonops
 from tests.fusion.support import conv, conv_norm_relu
 from tests.harness import DEVICE, assert_close, on_kernels
 from tests.onnx_import.support import load, small_network
-from tritonops.autograd.common.weights import _cast
+from tritonops.autograd.common.weights import _CastOp
 from tritonops.offline import gates
 
 
@@ -33,7 +33,7 @@ def names(launches):
 def test_a_cast_gives_pytorchs_bits(shape, start):
     x = torch.randn(torch.Size(shape).numel() + start, device=DEVICE)[start:].view(shape)
     with on_kernels():
-        y = _cast(x, torch.bfloat16, x.ndim > 2)
+        y = _CastOp(x, torch.bfloat16, x.ndim > 2).run()
     assert torch.equal(y, x.bfloat16()) and (x.ndim < 3 or y.stride(1) == 1)
     torch.library.opcheck(torch.ops.tritonops.cast, (x.cpu().requires_grad_(), torch.float64, x.ndim > 2))
 

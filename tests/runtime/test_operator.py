@@ -2,6 +2,7 @@
 
 import math
 import threading
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ import triton.language as tl
 import tritonops
 from tests.harness import DEVICE, check, on_kernels, randn
 from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.records import save, saved
+from tritonops.kernels.arguments import Added
 from tritonops.runtime import Plan, launch
 
 
@@ -23,7 +26,7 @@ def product_kernel(y, factors, scale: tl.float64, count, BLOCK: tl.constexpr):
     tl.store(y + index, value, index < count)
 
 
-class ProductOp(Operator, name="toy_product"):
+class _ProductOp(Operator, name="toy_product"):
     scale: float
     twice: bool
     factors: tuple[torch.Tensor, ...]
@@ -48,12 +51,12 @@ class ProductOp(Operator, name="toy_product"):
 
     @staticmethod
     def backward(ctx, needs, grad, _):
-        saved = ctx.saved_tensors
-        return {at: ProductOp(ctx.scale, False, (grad, *saved[:at], *saved[at + 1 :])).run()[0] for at in needs}
+        kept = ctx.saved_tensors
+        return {at: _ProductOp(ctx.scale, False, (grad, *kept[:at], *kept[at + 1 :])).run()[0] for at in needs}
 
 
 def ours(a, b):
-    return ProductOp(0.1, False, (a, b, a)).run()[0]
+    return _ProductOp(0.1, False, (a, b, a)).run()[0]
 
 
 def oracle(a, b):
@@ -81,7 +84,7 @@ class _Module(torch.nn.Module):
 
 
 ROUTES = {
-    "function": (lambda a, b: ProductOp.function.apply(0.1, False, a, b, a)[0], oracle),
+    "function": (lambda a, b: _ProductOp.function.apply(0.1, False, a, b, a)[0], oracle),
     "compile": (_gradient(torch.compile(ours, fullgraph=True, backend="aot_eager")), _gradient(oracle)),
     "export": (_gradient(lambda a, b: torch.export.export(_Module(), (a, b)).module()(a, b)), _gradient(oracle)),
     "vmap": (torch.vmap(ours), oracle),
@@ -144,3 +147,52 @@ def test_two_threads():
     for a in inputs:
         torch.testing.assert_close(results[a], [oracle(a, a)] * 9)
     assert results[inputs[0]][0].device.type == DEVICE
+
+
+class Shift(NamedTuple):
+    bias: torch.Tensor | None
+    extra: Added = None
+
+
+class _MisnamedOp(Operator, name="toy_misnamed", renamed={"times": "factor"}):
+    input: torch.Tensor
+    shift: Shift
+    times: float
+
+    def outputs(self) -> torch.Tensor:
+        return torch.empty_like(self.input)
+
+    def reference(self):
+        return self.times * self.input + sum(each for each in self.shift if each is not None)
+
+    def setup_context(self, ctx, output):
+        save(ctx, self)
+
+    @staticmethod
+    def backward(ctx, needs, grad):
+        (op,) = saved(ctx)
+        return {"inpt" if name == "input" else name: grad * op.shift.bias for name in needs}
+
+
+@pytest.mark.parametrize("dispatched", [False, True])
+def test_a_nested_record_gives_the_schema_and_the_names_of_gradients(dispatched):
+    def call(x, bias, *extra):
+        op = _MisnamedOp(x, Shift(bias, *extra), 2.0)
+        return torch.ops.tritonops.toy_misnamed(x, bias, 2.0, *extra) if dispatched else op.run()
+
+    assert _MisnamedOp.schema == "toy_misnamed(Tensor input, Tensor? bias, float factor, Tensor? extra=None) -> Tensor"
+    x, bias, extra = torch.randn(3), torch.randn(3), torch.randn(3, requires_grad=True)
+    torch.testing.assert_close(call(x, bias), 2 * x + bias)
+    torch.testing.assert_close(torch.autograd.grad(call(x, bias, extra).sum(), extra)[0], bias)
+    with pytest.raises(RuntimeError, match="incorrect number of gradients"):
+        call(x.requires_grad_(), bias).sum().backward()
+
+
+def test_a_public_function_compiles_whole():
+    def pooled(x):
+        return tritonops.autograd.AvgPool.apply(x, (2,), (), False, True, None)
+
+    x = randn(2, 3, 4).requires_grad_()
+    with on_kernels(None):
+        (dx,) = torch.autograd.grad(torch.compile(pooled, fullgraph=True, backend="aot_eager")(x).sum(), x)
+    torch.testing.assert_close(dx, torch.full_like(x, 0.5))

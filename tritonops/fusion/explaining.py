@@ -14,19 +14,22 @@ from torch import fx, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tritonops.autograd.blocks import Norm
+from tritonops.autograd.blocks import Branch, Norm, block
+from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy
-from tritonops.fusion.graph.nodes import is_ours, name_of, steps
+from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
+from tritonops.fusion.graph.nodes import is_ours, steps
 from tritonops.fusion.optimized import optimize, unoptimized
 from tritonops.fusion.passes.chains import is_chain
-from tritonops.fusion.passes.delegation import REASONS
+from tritonops.fusion.passes.delegation import REASONS, channels_first_block
+from tritonops.fusion.passes.exposure import private
 from tritonops.fusion.running import runner_of
 from tritonops.fusion.staging import FusedGraph, observers
 from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
-_PLUMBING = ("private", "restore_layout", "reshape", "with_gradient_layout", "run_checkpointed", "Branch")
+_PLUMBING = (private, restore_layout, reshape, with_gradient_layout, Branch)
 
 
 class Fused(NamedTuple):
@@ -154,7 +157,9 @@ def _where(node: fx.Node) -> str:
 def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
     where, names = _where(node), steps(node)
     reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
-    apart = [place for place, name in enumerate(names) if place and name in kernels and name_of(node).endswith("block")]
+    is_block = node.target in (block, channels_first_block)
+    is_work = is_ours(node) and node.target not in _PLUMBING and "checkpointed" not in node.meta
+    apart = [place for place, name in enumerate(names) if place and name in kernels and is_block]
     if node.target in REASONS and not any(kernel.startswith(("matmul", "conv")) for kernel in kernels):
         has_tail = bool(kernels - {"cast"})  # or else any further steps were folded into the weight
         yield NotFused(where, names[0] if has_tail else " + ".join(names), REASONS[node.target])
@@ -164,7 +169,7 @@ def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
     elif apart:
         yield from (Fused(where, tuple(names[a:b])) for a, b in itertools.pairwise([0, *apart, len(names)]))
         reasons.append(f"{names[apart[0]]} ran apart, as the operands' shapes or dtypes do not fit one kernel")
-    elif (is_ours(node) and name_of(node) not in _PLUMBING) or getattr(node.target, "namespace", "") == "tritonops":
+    elif is_work or getattr(node.target, "namespace", "") == "tritonops":
         yield Fused(where, tuple(names))
     for reason in filter(None, reasons):
         yield NotFused(where, " + ".join(names), reason)

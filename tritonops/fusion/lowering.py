@@ -78,6 +78,7 @@ def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     for node in module.graph.nodes:
         if body := node.meta.get("body"):
             become(node, _checkpointed(body, as_function(body, options)), *node.args[1:], **node.kwargs)
+            node.meta["checkpointed"] = True
             node.meta.pop("reason", None)
     module.recompile()
     _LazyGraphModule.force_recompile(module)  # or its forward would go through `__call__`, and so through global hooks

@@ -14,22 +14,25 @@ from torch.utils import _pytree as pytree
 
 from tritonops.autograd.blocks import block
 from tritonops.autograd.common.operator import is_plain_call
+from tritonops.autograd.randomness import dropout
 from tritonops.autograd.replay.freezing import Options
 from tritonops.autograd.replay.merging import may_merge
 from tritonops.autograd.replay.recording import compile_ahead, compiles
 from tritonops.autograd.replay.stage import Stage
 from tritonops.autograd.replay.template import on_this_thread
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
+from tritonops.fusion.graph.layouts import with_gradient_layout
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
 from tritonops.fusion.passes.backward import results_reached
 from tritonops.fusion.passes.layout import VIEWS
+from tritonops.fusion.passes.replacements import attention
 from tritonops.runtime import modes, target_for
 from tritonops.runtime.rehearsal import Rehearsal, tensors_in
 
 _OF_PYTORCH = ELEMENTWISE | REDUCTIONS | SIZE_READS | VIEWS | {"view", "view_as", "contiguous", "clone", "stack"}
 _OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll", "_weight_norm"}
 _OF_SIZES = (torch.Size, torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min)
-_RANDOM_OR_OPAQUE = ("dropout", "multi_head_attention_forward", "run_checkpointed")
+_RANDOM_OR_OPAQUE = (dropout, attention)
 _HARMLESS = ELEMENTWISE | {"dropout", "bernoulli", "empty", "new_empty"}
 # Gradients are ready when their stage's backward ends, and DistributedDataParallel sends them while the next one runs.
 _FEWEST_STAGES, _MOST_STAGE_BYTES = 4, 32 * 2**20
@@ -138,7 +141,7 @@ def _is_replayable(node: fx.Node) -> bool:
     if node.op not in ("call_function", "call_method") or is_unknown(node) or is_in_place(node) or "out" in node.kwargs:
         return False
     if is_ours(node) or getattr(node.target, "namespace", "") == "tritonops":
-        return name_of(node) not in _RANDOM_OR_OPAQUE
+        return node.target not in _RANDOM_OR_OPAQUE and "checkpointed" not in node.meta
     tensors = [like for like in map(example, (node, *node.all_input_nodes)) if like is not None]
     is_python = getattr(node.target, "__module__", None) in ("_operator", "math") or node.target in _OF_SIZES
     is_size = is_python and not is_tensor(node) and not any(map(is_tensor, node.all_input_nodes))
@@ -196,7 +199,7 @@ def _is_item(node: fx.Node) -> bool:
 
 def _launches(node: fx.Node) -> bool:
     """Sizes and views do not."""
-    if name_of(node) == "with_gradient_layout":
+    if node.target is with_gradient_layout:
         return False
     return is_ours(node) or (is_tensor(node) and (is_fresh(node) or name_of(node) in ("contiguous", "to")))
 

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from tritonops.autograd.blocks import Branch, Norm
+from tritonops.autograd.blocks import Branch, Norm, joined
+from tritonops.autograd.randomness import dropout
+from tritonops.autograd.shapes import reshape
+from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -28,7 +31,7 @@ from tritonops.fusion.graph.nodes import (
 
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
-_MAY_RETURN_THEIR_INPUT = ("reshape", "dropout", "restore_layout", "with_gradient_layout")
+_MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, with_gradient_layout)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
 
@@ -81,10 +84,10 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         return node.all_input_nodes[1:]
     if name in _WITH_STATISTICS and (named.get("training") or named.get("use_input_stats")):
         return nodes_in((named["running_mean"], named["running_var"]))
-    norm = named["norm"] if name == "block" else named["tail"][0] if name == "channels_first_block" else None
+    norm = named.get("norm") if is_ours(node) else None  # of a block
     if norm and (isinstance(norm, fx.Node) or norm.training):
         return nodes_in(norm if isinstance(norm, fx.Node) else (norm.running_mean, norm.running_var, norm.batches))
-    if name == "joined":
+    if node.target is joined:
         norms = [part.norm for part in named["branches"] if isinstance(part, Branch) and isinstance(part.norm, Norm)]
         return nodes_in([(norm.running_mean, norm.running_var, norm.batches) for norm in norms if norm.training])
     if name in ("embedding", "embedding_bag") and named.get("max_norm") is not None:
@@ -97,7 +100,7 @@ def is_fresh(node: fx.Node) -> bool:
     if is_in_place(node) or node.kwargs.get("out") is not None:
         return False
     if is_ours(node):
-        return name_of(node) not in _MAY_RETURN_THEIR_INPUT and not node.kwargs.get("return_input")
+        return node.target not in _MAY_RETURN_THEIR_INPUT and not node.kwargs.get("return_input")
     if (schema := _schema(node)) is not None:
         return schema.name.startswith("tritonops::") and not schema.is_mutable
     return name_of(node) in _NEW_TENSOR or name_of(node) in SIZE_READS

@@ -5,6 +5,7 @@ The pass reads and writes these entries of `node.meta`:
     example_value   a fake of the node's result, under Dynamo's name for it. The pass does without where there is none
     own_memory      a value that shares its memory with no earlier one, such as a parameter
     pure            a call that the pass does not know, but that writes to nothing, or only to the inputs in `writes`
+    checkpointed    a call that runs a graph of its own under activation checkpointing
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
     product_dtype   that of a block's convolution or linear layer, whatever the rest of the block makes of it
     results         the places of the graph's results whose backward reaches a node
@@ -24,6 +25,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tritonops.autograd import convolution, pooling
 from tritonops.codegen.builder import FUNCTIONS
 
 _OPERATOR_NAMES = {
@@ -53,6 +55,17 @@ NEVER_AUTOCAST = frozenset({
     "relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "hardtanh",
     "elu", "celu", "selu", "mish",
 })  # fmt: skip
+
+
+def _family(module: Any, *stems: str) -> frozenset[Any]:
+    return frozenset(getattr(module, stem + rank) for stem in stems for rank in ("", "1d", "2d", "3d"))
+
+
+# Our own functions, at every rank.
+TRANSPOSED_CONVOLUTIONS = _family(convolution, "conv_transpose")
+CONVOLUTIONS = _family(convolution, "conv", "conv_transpose")
+LP_POOLS = _family(pooling, "lp_pool")
+MAX_AND_AVG_POOLS = _family(pooling, "max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
 
 def is_ours(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, Branch, LinearLayer, joined
+from tritonops.autograd.shapes import cat
 from tritonops.fusion.graph.effects import Effects, eras, is_fresh
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
@@ -18,7 +19,6 @@ from tritonops.fusion.graph.nodes import (
     become,
     call_after,
     example,
-    is_ours,
     name_of,
     nodes_in,
     only_user,
@@ -38,7 +38,7 @@ def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
 
 
 def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
-    """Only values that stay in the graph take part, since their own gradients are never whole."""
+    """Flag the blocks whose backward can be fused. A value that leaves the graph needs its own gradient whole."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
     results = results_reached(graph)
@@ -71,29 +71,35 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
-    """A batch norm whose result is only the residual of another is applied in that one's pass, forward and backward."""
+    """Leave a batch norm whose result is only the residual of another to that one's pass, forward and backward."""
     found: Any = block_of(node)
     shortcut = conv_block_of(found.residual)
-    if found.norm and found.activation and shortcut and shortcut.norm and shortcut[3:5] == (None, None):
+    if (
+        found.norm
+        and found.activation
+        and shortcut
+        and shortcut.norm
+        and not (shortcut.residual or shortcut.activation)
+    ):
         is_only_residual = only_user(found.residual) and nodes_in(node.args).count(found.residual) == 1
         if is_only_residual and not effects.obstacle(found.residual, node):
             found.residual.update_kwarg("defer_norm", True)
 
 
 def maker_of(value: Any) -> Any:
-    """The node itself; or for the first result of a block that also returns its input, that block."""
+    """Return the node itself or, for the first result of a block that also returns its input, that block."""
     is_first = getattr(value, "target", None) is operator.getitem and value.args[1] == 0
     return value.args[0] if is_first and getattr(value.args[0], "kwargs", {}).get("return_input") else value
 
 
 def note_results_reached(graph: fx.Graph) -> None:
-    """Call this before chains are made: a chain such as `x * (y > 0)` hides that y gets no gradient."""
+    """Store `results_reached` in the nodes, before a chain such as `x * (y > 0)` hides that y gets no gradient."""
     for node, results in results_reached(graph).items():
         node.meta["results"] = results
 
 
 def results_reached(graph: fx.Graph) -> dict[fx.Node, int]:
-    """For each node, the results of the graph whose backward gets to it, as a bit for each."""
+    """Map each node to the results of the graph whose backward gets to it, as a bit for each."""
     places = {node: place for place, node in enumerate(graph.output_node().all_input_nodes)}
     reached: dict[fx.Node, int] = {}
     for node in reversed(graph.nodes):
@@ -133,7 +139,7 @@ def _return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
 
 
 def join_branches(graph: fx.Graph, effects: Effects) -> None:
-    """`cat` along channels of convolutions that nothing else reads."""
+    """Fuse a `cat` along channels with those of its convolutions that nothing else reads."""
     for node in graph.nodes:
         parts = parts_along_channels(node)
         single = [part for part, count in collections.Counter(parts).items() if count == 1]
@@ -149,8 +155,8 @@ def join_branches(graph: fx.Graph, effects: Effects) -> None:
 
 
 def parts_along_channels(node: fx.Node) -> list[Any]:
-    """What a `cat` along channels joins; nothing for any other call."""
-    if not (is_ours(node) and name_of(node) == "cat"):
+    """Return what a `cat` along channels joins, and nothing for any other call."""
+    if node.target is not cat:
         return []
     named, like = arguments(node), example(node)
     along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
@@ -169,7 +175,7 @@ def _branch(node: fx.Node) -> Branch:
 
 
 def spell_out_branches(graph: fx.Graph) -> None:
-    """fx cannot write a named tuple inside another, so each branch becomes a call. This must be the last step."""
+    """Make a call of each branch, since fx cannot write a named tuple inside another. This must be the last step."""
     for node in graph.find_nodes(op="call_function", target=joined):
         with graph.inserting_before(node):
             parts = [graph.call_function(Branch, tuple(p)) if isinstance(p, Branch) else p for p in node.args[0]]

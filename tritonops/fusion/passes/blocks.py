@@ -8,14 +8,18 @@ import torch
 from torch import fx
 
 from tritonops.autograd.activations import prelu
+from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
+from tritonops.autograd.matmuls import linear, matmul
+from tritonops.autograd.normalization import group_norm, instance_norm
 from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.effects import Effects, eras, is_in_place
 from tritonops.fusion.graph.nodes import (
+    CONVOLUTIONS,
+    TRANSPOSED_CONVOLUTIONS,
     arguments,
     become,
     example,
-    is_ours,
     is_tensor,
     name_of,
     nodes_in,
@@ -25,6 +29,9 @@ from tritonops.fusion.graph.nodes import (
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.kernels.common.indexing import accumulator_dtype
+
+_SEEDS = CONVOLUTIONS | {block, linear, matmul, batch_norm}
+_PARTS = {ConvLayer: "conv", LinearLayer: "linear", Norm: "norm", Scaling: "scaling"}
 
 
 class Block(NamedTuple):
@@ -36,6 +43,10 @@ class Block(NamedTuple):
     residual: Any = None
     activation: str | None = None
     slope: Any = 0.01
+
+    @property
+    def has_tail(self) -> bool:
+        return any(step is not None for step in (self.norm, self.residual, self.activation))
 
 
 def block_of(node: Any) -> Block | None:
@@ -50,17 +61,15 @@ def conv_block_of(node: Any) -> Block | None:
 
 def start_blocks(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if is_ours(node) and (seed := _seed(node)):
+        if node.target in _SEEDS and (seed := _seed(node)):
             is_forced = arguments(node).get("channels_last") or node.meta.get("channels_last")
             flags = {"channels_last": True} if is_forced else {}
             if node.target is block:
-                parts = [
-                    type(part).__name__.removesuffix("Layer").lower() for part in seed[1:3] if isinstance(part, tuple)
-                ]
+                parts = [_PARTS[type(part)] for part in (seed.product, seed.norm) if type(part) in _PARTS]
                 extras = ["add"] * (seed.residual is not None) + [seed.activation] * bool(seed.activation)
                 node.meta.setdefault("steps", parts + extras)
             become(node, block, *seed, **flags)
-            if seed.product and not any(seed[2:5]):
+            if seed.product and not seed.has_tail:
                 node.meta["product_dtype"] = getattr(example(node), "dtype", None)
             if isinstance(norm := seed.norm, Norm):  # to Dynamo, buffers are inputs like any other
                 for buffer in nodes_in((norm.running_mean, norm.running_var, norm.batches)):
@@ -68,14 +77,12 @@ def start_blocks(graph: fx.Graph) -> None:
 
 
 def _seed(node: fx.Node) -> Block | None:
-    """The block that means what one of our functions does with these arguments, if there is one."""
-    name, named = name_of(node), arguments(node)
-    if name == "block":
+    """Return the block that means what one of our functions does with these arguments, if there is one."""
+    function, named = node.target, arguments(node)
+    if function is block:
         is_chained = named["defer_backward"] or named["defer_norm"] or named["return_input"]
-        is_empty = all(named[part] is None for part in Block._fields[1:5])
-        return None if is_chained or is_empty else Block(*(named[part] for part in Block._fields))
-    if not name.startswith("conv") and name not in ("linear", "matmul", "batch_norm"):
-        return None
+        found = Block(*(named[part] for part in Block._fields))
+        return found if (found.product is not None or found.has_tail) and not is_chained else None
     if (named.get("alpha", 1), named.get("beta", 1)) != (1, 1):
         return None
     if any(named.get(option) for option in ("return_stats", "stats", "fix_gamma", "out")):
@@ -85,16 +92,17 @@ def _seed(node: fx.Node) -> Block | None:
     if named.get("residual") is not None and (residual is None or result is None or residual.dtype != result.dtype):
         return None
     rest = named.get("residual"), named.get("activation"), named.get("negative_slope", 0.01)
-    if example(rest[2]) is not None and name in ("linear", "matmul"):  # a block's channels are axis 1
+    if example(rest[2]) is not None and function in (linear, matmul):  # a block's channels are axis 1
         return None
-    if name == "batch_norm":
-        fields = [named[field] for field in Norm._fields[:7]]
-        norm = Norm(*fields, named["unbiased_running_var"], _take_counter(node) if named["training"] else None)  # type: ignore[call-arg]
+    if function is batch_norm:
+        fields = {field: named[field] for field in Norm._fields if field in named}
+        batches: Any = _take_counter(node) if named["training"] else None
+        norm = Norm(**fields, unbiased=named["unbiased_running_var"], batches=batches)
         return Block(named["input"], None, norm, *rest)
-    if name.startswith("conv"):
+    if function in CONVOLUTIONS:
         options = {field: named[field] for field in ConvLayer._fields if field in named}
-        return Block(named["input"], ConvLayer(**options, transposed="transpose" in name), None, *rest)
-    if name == "linear":
+        return Block(named["input"], ConvLayer(**options, transposed=function in TRANSPOSED_CONVOLUTIONS), None, *rest)
+    if function is linear:
         return Block(named["input"], LinearLayer(named["weight"], named["bias"]), None, *rest)
     matrix = example(named["other"])
     if matrix is None or matrix.ndim != 2 or not matrix.is_floating_point():
@@ -124,7 +132,7 @@ def _take_counter(norm: fx.Node) -> fx.Node | None:
 
 
 def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
-    """A block moves into its user's place, and so is met again and may grow further."""
+    """Merge each block with its user. It moves into that user's place, and so is met again and may grow further."""
     for node in graph.nodes:
         start = block_of(node)
         if start is None or start.activation:
@@ -150,7 +158,7 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
 
 
 def share_casts(graph: fx.Graph, effects: Effects) -> None:
-    """Under autocast, each product would cast its float32 input anew, as the query, key and value layers do."""
+    """Cast a float32 input once for all its products, such as the query, key and value layers under autocast."""
     era = eras(graph)
     for node in list(graph.nodes):
         products = [user for user in sorted(node.users) if (found := block_of(user)) and found.product]
@@ -169,7 +177,7 @@ def share_casts(graph: fx.Graph, effects: Effects) -> None:
 def activate_norms(graph: fx.Graph, effects: Effects) -> None:
     """Group and instance norms are no blocks, but can take in their activation. That keeps nothing new for backward."""
     for node in graph.nodes:
-        if not (is_ours(node) and name_of(node) in ("group_norm", "instance_norm")):
+        if node.target not in (group_norm, instance_norm):
             continue
         user, named = only_user(node), arguments(node)
         activation = None if user is None or named["activation"] else _activation_after(node, user)
@@ -198,7 +206,7 @@ def _prelu_of(node: fx.Node, input: fx.Node) -> tuple[str, Any] | None:
         named = arguments(node)
         operand, slopes, is_vector = named["input"], named["weight"], not named["broadcast"]
     elif node.target is torch.ops.tritonops.prelu.default:  # which Dynamo makes of our own function
-        operand, slopes, is_vector = *node.args[:2], False
+        (operand, slopes, *_), is_vector = node.args, False
     else:
         return None
     if operand is not input or not isinstance(slopes, fx.Node) or slopes is input:
@@ -249,7 +257,7 @@ def _takes_a_vector(node: fx.Node, start: Block, activation: fx.Node) -> bool:
 
 
 def _adds_in_epilogue(node: fx.Node, other: fx.Node, total: fx.Node) -> bool:
-    """Where the examples show that `block` would add it apart, a chain does better."""
+    """Whether `block` would add it in the same kernel. Where the examples show otherwise, a chain does better."""
     own, addend, result = example(node), example(other), example(total)
     if own is None or addend is None or result is None:
         return True
@@ -260,7 +268,7 @@ def _adds_in_epilogue(node: fx.Node, other: fx.Node, total: fx.Node) -> bool:
 
 
 def _is_one(size: Any) -> bool:
-    """Comparing a symbolic size would make Dynamo guard on it, and it is never 1."""
+    """Whether a size is 1. A symbolic one never is, and comparing it would make Dynamo guard on it."""
     return isinstance(size, int) and size == 1
 
 

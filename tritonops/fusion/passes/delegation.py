@@ -37,29 +37,32 @@ def plain_matmul(input: Tensor, other: Tensor) -> Tensor:
     return torch.matmul(input, other) if _may_delegate(input, other) else matmuls.matmul(input, other)
 
 
-def channels_first_block(input: Tensor, conv: ConvLayer, *tail: Any) -> Tensor:
-    """Our GEMMs read channels-last operands. Weigh the passes that repack them against those an epilogue saves."""
+def channels_first_block(
+    input: Tensor, conv: ConvLayer, norm: Any, residual: Any, activation: Any, slope: Any
+) -> Tensor:
+    """Run a block, with PyTorch's convolution if repacking our operands would take more passes than fusing saves."""
     is_large = input.numel() >= _LARGE and input.ndim == conv.weight.ndim and input.is_contiguous()
     if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
         x, stride = input.numel(), conv.stride
         step = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)
         y = x // conv.weight.shape[1] * len(conv.weight) // step  # near enough
         repacks = 4 * x + 2 * y if needs_gradient(conv.weight) else 2 * x
-        if repacks > 2 * y * any(part is not None for part in tail[:3]):
+        if repacks > 2 * y * any(part is not None for part in (norm, residual, activation)):
             convolve = getattr(F, f"conv{input.ndim - 2}d")
-            return block(convolve(input, prepared(conv.weight), prepared(conv.bias), *conv[2:6]), None, *tail)
-    return block(input, conv, *tail)
+            y = convolve(input, prepared(conv.weight), prepared(conv.bias), stride, conv.padding, conv.dilation)
+            return block(y, None, norm, residual, activation, slope)
+    return block(input, conv, norm, residual, activation, slope)
 
 
 def delegate_plain_layers(graph: fx.Graph) -> None:
-    """This comes after the backward is fused, since a product that takes part in that has something to fuse."""
+    """Let products that have nothing to fuse choose PyTorch's kernels. This comes after the backward is fused."""
     for node in graph.nodes:
         found = block_of(node)
         if node.target is matmuls.matmul and len(node.args) == 2 and not node.kwargs:
             become(node, plain_matmul, *node.args)
         elif found is None or any(node.kwargs.values()) or "norm_groups" in node.kwargs or _is_deferred(found.input):
             continue
-        elif isinstance(found.product, LinearLayer) and found[2:5] == (None, None, None):
+        elif isinstance(found.product, LinearLayer) and not found.has_tail:
             become(node, plain_linear, found.input, found.product)
         elif isinstance(found.product, ConvLayer) and _is_pytorchs_too(found.product):
             become(node, channels_first_block, *found)
@@ -72,9 +75,10 @@ def _is_deferred(value: Any) -> bool:
 
 def _is_pytorchs_too(conv: Any) -> bool:
     sides = conv.padding if isinstance(conv.padding, (tuple, list)) else [conv.padding]
-    is_even = not nodes_in(conv[2:]) and all(isinstance(side, int) for side in sides)
+    is_even = not nodes_in(conv.options) and all(isinstance(side, int) for side in sides)
     like = conv.weight.meta.get("example_value")
-    return is_even and conv[5:8] == (1, "zeros", False) and getattr(like, "ndim", 0) in (3, 4, 5)
+    is_dense = conv.groups == 1 and conv.padding_mode == "zeros" and not conv.transposed
+    return is_even and is_dense and getattr(like, "ndim", 0) in (3, 4, 5)
 
 
 # What `explain` says where one of these has launched no GEMM of ours.

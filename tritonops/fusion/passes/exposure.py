@@ -16,16 +16,18 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
+from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
 from tritonops.codegen.derivatives import FROM_THEIR_RESULT
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
+    LP_POOLS,
     REDUCTIONS,
     call_after,
     example,
     first_argument,
-    is_ours,
     name_of,
     nodes_in,
     only_user,
@@ -37,7 +39,7 @@ from tritonops.runtime.rehearsal import tensors_in
 Memories = set[StorageWeakRef]
 
 _LINEAR = frozenset({"add", "sub", "rsub", "neg", "sum", "mean"})
-_KEEP_THEIR_INPUT = ("lp_pool", "local_response_norm", "layer_norm", "group_norm", "instance_norm")
+_KEEP_THEIR_INPUT = LP_POOLS | {local_response_norm, layer_norm, group_norm, instance_norm}
 
 
 def private(tensor: Tensor) -> Tensor:
@@ -134,9 +136,9 @@ def _kept_operands(node: fx.Node) -> list[fx.Node]:
         return [source for source in node.all_input_nodes if _is_link(source) and only_user(source)]
     if _is_link(node):
         return [] if name in _LINEAR else node.all_input_nodes
-    if is_ours(node) and name == "prelu":
+    if node.target is prelu:
         return _not_cast(dtype, first_argument(node))
-    return nodes_in(first_argument(node)) if is_ours(node) and name.startswith(_KEEP_THEIR_INPUT) else []
+    return nodes_in(first_argument(node)) if node.target in _KEEP_THEIR_INPUT else []
 
 
 def _not_cast(dtype: torch.dtype, operands: Any) -> list[fx.Node]:

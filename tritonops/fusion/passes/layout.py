@@ -10,8 +10,10 @@ from torch import Tensor, fx
 from tritonops.autograd.blocks import joined
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
+from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh
-from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, is_ours, name_of, steps
+from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
+from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, name_of, steps
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.exposure import private
@@ -28,28 +30,8 @@ _COPIES = frozenset({"dropout", "dropout2d", "dropout3d", "pixel_shuffle", "pixe
 _FIXED = frozenset({"linear", "matmul", "layer_norm", "contiguous"}) | SIZE_READS
 
 
-def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
-    """`tensor`, dense, with its axes in this order from the outermost."""
-    if len(order) != tensor.ndim or order == tuple(range(tensor.ndim)):
-        return tensor.contiguous()
-    permuted = tensor.permute(order)
-    if permuted.is_contiguous():
-        return tensor
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-
-def with_gradient_layout(tensor: Any, always: bool = False) -> Any:
-    """`tensor`. If it is channels-first, or `always`, its gradient is channels-first, as it would be in PyTorch."""
-    if not (isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    if tensor.ndim > 2 and (always or tensor.is_contiguous()) and not torch.compiler.is_dynamo_compiling():
-        tensor = torch.ops.aten.alias.default(tensor)  # a view's backward would hide that a gradient is shared
-        tensor.register_hook(lambda grad: None if grad is None else grad.contiguous())
-    return tensor
-
-
 def _hinted(sizes: tuple[int, ...]) -> Ints:
-    """Without making Dynamo guard on them."""
+    """Return size hints, adding no guards."""
     return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
 
 
@@ -65,7 +47,7 @@ def _order(like: Tensor) -> Ints:
 
 
 def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
-    """A value whose layout is no longer PyTorch's gets that back at once if any of its users is particular."""
+    """Make convolutions channels-last. A value gets PyTorch's layout back at once if any of its users could tell."""
     tolerant: dict[fx.Node, bool] = {}
     for node in reversed(graph.nodes):
         tolerant[node] = _is_tolerant(node, all(tolerant[user] for user in node.users), effects)
@@ -94,7 +76,7 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
-    """The caller can ask for the gradient of an input, and of a result from which others are computed."""
+    """Keep the layout of each gradient that the caller can ask for: an input's, or a result's that others read."""
     for node in dict.fromkeys([*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]):
         like, users = example(node), [user for user in node.users if user.op != "output"]
         if isinstance(like, torch.nn.Parameter) or (like is not None and (like.ndim < 3 or not like.requires_grad)):
@@ -112,7 +94,7 @@ def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _instance_norm_operands(node: fx.Node) -> list[Any]:
-    """Of an instance norm without running statistics; none for any other call."""
+    """Return the arguments of an instance norm without running statistics, and none for any other call."""
     named = arguments(node) if node.target is instance_norm else {}
     if named.get("use_input_stats") is not True or named["running_mean"] or named["running_var"]:
         return []
@@ -142,4 +124,4 @@ def _is_tolerant(node: fx.Node, users_are: bool, effects: Effects) -> bool:
     if name in _COPIES or name in _FIXED:
         return not effects.is_written(node) or is_fresh(node)
     is_single = example(node) is not None or "example_value" not in node.meta
-    return (is_fresh(node) and (is_single or users_are)) or (is_ours(node) and name == "dropout")
+    return (is_fresh(node) and (is_single or users_are)) or node.target is dropout

@@ -6,7 +6,6 @@ Dynamo traces through our functions down to their custom ops, and an exported pr
 from __future__ import annotations
 
 import operator
-import re
 from typing import Any
 
 import torch
@@ -35,8 +34,8 @@ _ELEMENTWISE = {
     **{name: getattr(elementwise, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 # The ATen operators whose function takes the same arguments by position, and those that it takes by name.
-_BY_POSITION = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "adaptive_avg_pool", "linear", "matmul")
-_BY_POSITION += ("cat", "softmax", "log_softmax", "prelu")  # type: ignore[assignment]
+_LAYERS = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "adaptive_avg_pool", "linear")
+_BY_POSITION = (*_LAYERS, "matmul", "cat", "softmax", "log_softmax", "prelu")
 _BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
 _BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
 _ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._autograd._get_data_attr: "data"}  # type: ignore[attr-defined]
@@ -44,15 +43,15 @@ _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueez
 
 
 def lift_ops(graph: fx.Graph) -> None:
-    """From last to first, so that a batch norm lets go of a product's statistics before the product is met."""
+    """Lift each operator, from last to first, so that a batch norm lets go of a product's statistics in time."""
     undo_later_reshapes(graph)  # this is the first step that reads the examples
     for node in reversed(graph.nodes):
         if node.target in _ATTRIBUTES:
             node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
-        name, parameters = node.target.overloadpacket.__name__, node.target._schema.arguments
-        named = dict(zip((entry.name for entry in parameters), node.args, strict=False)) | node.kwargs
+        name = node.target.overloadpacket.__name__
+        named = _arguments(node)
         if named.get("parameter") is not None:  # our functions take an activation's tensor in its number's place
             named["slope"] = named["negative_slope"] = named["parameter"]
         if node.target.namespace == "aten":
@@ -61,16 +60,21 @@ def lift_ops(graph: fx.Graph) -> None:
             continue
         elif name in _ELEMENTWISE:
             _lift_elementwise(node, name, named)
-        elif name == "cat":
+        elif node.target is _ops.cat.default:
             _replace(node, node, shapes.cat, named["tensors"], named["dim"])
-        elif name == "interpolate" and named["residual"] is None:
+        elif node.target is _ops.interpolate.default and named["residual"] is None:
             _lift_interpolate(node, named)
-        elif name == "batch_norm":
+        elif node.target is _ops.batch_norm.default:
             _lift_batch_norm(node, named)
-        elif name in _FIRST_RESULT and (result := _results(node)).keys() == {0}:
-            _FIRST_RESULT[name](node, result[0], named)
+        elif node.target in _FIRST_RESULT and (result := _results(node)).keys() == {0}:
+            _FIRST_RESULT[node.target](node, result[0], named)
         else:
-            node.meta["steps"] = [_called_name(node, name)]
+            node.meta["steps"] = [_with_rank(name, named)]
+
+
+def _arguments(node: Any) -> dict[str, Any]:
+    """Return the arguments of a call of an operator by their names in its schema."""
+    return dict(zip((entry.name for entry in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
 
 
 def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
@@ -82,7 +86,7 @@ def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
     elif name in _METHODS:
         node.op, node.target = "call_method", name
     elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS:
-        functions = (F, torch._C._nn, torch) if name.startswith(_BY_POSITION[:7]) else (torch._C._nn, torch)
+        functions = (F, torch._C._nn, torch) if name.startswith(_LAYERS) else (torch._C._nn, torch)
         if function := next((getattr(home, name) for home in functions if hasattr(home, name)), None):
             become(node, function, *node.args, **node.kwargs)
         elif hasattr(torch.Tensor, name):
@@ -91,7 +95,7 @@ def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
 
 
 def _results(node: fx.Node) -> dict[Any, fx.Node]:
-    """The nodes that take each of its results out of its tuple. Those that nothing reads are erased."""
+    """Return the nodes that take each of its results out of its tuple. Those that nothing reads are erased."""
     for user in list(node.users):
         if user.target is operator.getitem and not user.users:
             node.graph.erase_node(user)
@@ -99,15 +103,15 @@ def _results(node: fx.Node) -> dict[Any, fx.Node]:
     return found if len(found) == len(node.users) else {}
 
 
-def _called_name(node: fx.Node, stem: str) -> str:
-    """The name by which the model called the function, such as "conv2d" for "conv"."""
-    called = re.search(r'tritonops/autograd/[\w/]+\.py", line \d+, in (\w+)', node.meta.get("stack_trace") or "")
-    return called[1] if called and called[1].startswith(stem) else stem
+def _with_rank(name: str, named: dict[str, Any]) -> str:
+    """Return the name that PyTorch has for a convolution or a sliding pool, such as "conv2d" for "conv"."""
+    rank = len(named.get("stride", ())) or len(named.get("window", ())) // 5
+    return f"{name}{rank}d" if 1 <= rank <= 3 else name
 
 
 def _replace(node: fx.Node, result: fx.Node, function: Any, *args: Any, **kwargs: Any) -> None:
     become(node, function, *args, **kwargs)
-    node.meta["steps"] = [_called_name(node, function.__name__)]
+    node.meta["steps"] = [_with_rank(function.__name__, kwargs)]
     if result is not node:
         node.meta["example_value"] = result.meta.get("example_value")
         result.replace_all_uses_with(node)
@@ -178,9 +182,10 @@ def _lift_batch_norm(node: fx.Node, named: dict[str, Any]) -> None:
     options = {key: named[key] for key in ("weight", "bias", "eps", "activation", "negative_slope", "residual")}
     options |= {"training": named["mean"] is None, "fix_gamma": named["fix_gamma"]}
     running, spent = (named["mean"], named["var"]), [step for step in between if step is not results[0]]
-    if update.target is _ops.update_running_stats.default and update.args[-1] in spent:
-        running, spent = (update.args[0], update.args[1]), [*spent, update]
-        options |= {"momentum": update.args[2], "unbiased_running_var": update.args[4]}
+    moved = _arguments(update) if update.target is _ops.update_running_stats.default else {}
+    if moved and moved["stats"] in spent and moved.get("batches") is None:
+        running, spent = (moved["running_mean"], moved["running_var"]), [*spent, update]
+        options |= {"momentum": moved["momentum"], "unbiased_running_var": moved["unbiased"]}
     if all(user in spent for step in (*spent, results.get(1)) if step for user in step.users):
         for step in reversed(spent):
             node.graph.erase_node(step)
@@ -198,4 +203,8 @@ def _lift_group_norm(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> N
         _replace(node, result, normalization.group_norm, named["input"], named["groups"], **options)
 
 
-_FIRST_RESULT = {"convolution": _lift_convolution, "matmul": _lift_matmul, "group_norm": _lift_group_norm}
+_FIRST_RESULT = {
+    _ops.convolution.default: _lift_convolution,
+    _ops.matmul.default: _lift_matmul,
+    _ops.group_norm.default: _lift_group_norm,
+}

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from tritonops.autograd.normalization import group_norm, layer_norm
+from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout, layer_norm
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, call_after, example, is_ours, name_of, nodes_in
+from tritonops.fusion.graph.nodes import arguments, call_after, example, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 
-_BY_IMAGE = ("group_norm", "instance_norm", "instance_norm_in_layout")
+_BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout)
 
 
 def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
-    """A group or instance norm takes its statistics from the epilogue of the convolution that makes its input."""
+    """Give each group or instance norm its statistics from the epilogue of the convolution that makes its input."""
     for node in graph.nodes:
-        named = arguments(node) if is_ours(node) and name_of(node) in _BY_IMAGE else {}
+        named = arguments(node) if node.target in (*_BY_IMAGE, _without_autocast(group_norm)) else {}
         if not named or named["stats"] is not None or named.get("use_input_stats", True) is not True:
             continue
         value, conv = named["input"], maker_of(named["input"])
@@ -36,9 +36,10 @@ def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
 
 
 def skip_autocast_of_norms(graph: fx.Graph) -> None:
-    """On a GPU, autocast copies a norm's input to float32, and a product then copies the result back.
+    """Turn autocast off for each norm whose result only products read.
 
-    The kernels compute in float32 anyway. So where only products read the result, both copies can go at no loss.
+    On a GPU it would copy the input to float32, and the products would copy the result back. The kernels compute in
+    float32 anyway.
     """
     for node in graph.nodes:
         if node.target not in (group_norm, layer_norm) or (like := example(node)) is None:

@@ -10,10 +10,18 @@ from torch import fx
 from tritonops.autograd import pooling
 from tritonops.autograd.blocks import ConvLayer, block
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, become, bound, example, is_ours, name_of, nodes_in, only_user
+from tritonops.fusion.graph.nodes import arguments, become, bound, example, name_of, nodes_in, only_user
 from tritonops.fusion.passes.blocks import conv_block_of
 
 Pairs = tuple[tuple[int, int], ...]
+
+
+# Each pool whose padding can take a pad in: its form for any rank, and the rank that it insists on.
+_POOLS: dict[Any, tuple[Any, int | None]] = {
+    **{pooling.max_pool: (pooling.max_pool, None), pooling.avg_pool: (pooling.avg_pool, None)},
+    **{pooling.max_pool2d: (pooling.max_pool, 2), pooling.avg_pool2d: (pooling.avg_pool, 2)},
+    **{pooling.max_pool3d: (pooling.max_pool, 3), pooling.avg_pool3d: (pooling.avg_pool, 3)},
+}
 
 
 def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> None: ...
@@ -34,7 +42,7 @@ def fold_pads(graph: fx.Graph, effects: Effects) -> None:
             if conv := _padded_conv(found.product, sides, mode, value):
                 become(user, block, *found._replace(input=source, product=conv), **user.kwargs)
                 effects.absorb(user, [node])
-        elif is_ours(user) and mode == "constant" and _pad_pool(user, source, sides, value):
+        elif user.target in _POOLS and mode == "constant" and _pad_pool(user, source, sides, value):
             effects.absorb(user, [node])
 
 
@@ -67,19 +75,18 @@ def _padded_conv(conv: Any, sides: list[int], mode: str, value: float) -> ConvLa
 
 def _pad_pool(pool: fx.Node, source: fx.Node, sides: list[int], value: float) -> bool:
     """Rewrite `pool` to read `source`, if its own padding can stand for the pad."""
-    name, named = name_of(pool), arguments(pool)
-    kind, suffix = name[:8], name[8:]
-    if kind not in ("max_pool", "avg_pool") or named["ceil_mode"] or named.get("return_indices"):
+    (general, fixed_rank), named = _POOLS[pool.target], arguments(pool)
+    if named["ceil_mode"] or named.get("return_indices"):
         return False
     kernel, like = named["kernel_size"], example(source)
-    if nodes_in(kernel) or (like is None and (suffix or isinstance(kernel, int))):
+    if nodes_in(kernel) or (like is None and (fixed_rank or isinstance(kernel, int))):
         return False
     rank = len(kernel) if like is None else like.ndim - 2
     extra, own = _pairs(sides, rank), _own_pairs(named["padding"], rank)
     extents = _own_pairs(kernel, rank)
-    if extra is None or own is None or extents is None or suffix not in ("", f"{rank}d") or suffix == "1d":
+    if extra is None or own is None or extents is None or fixed_rank not in (None, rank):
         return False
-    if kind == "max_pool":
+    if general is pooling.max_pool:
         fits = value == -math.inf and _own_pairs(named["dilation"], rank) == ((1, 1),) * rank
     else:
         fits = value == 0 and (named["count_include_pad"] or not any(map(any, own)))
@@ -88,5 +95,5 @@ def _pad_pool(pool: fx.Node, source: fx.Node, sides: list[int], value: float) ->
     if not fits or any(max(pair) >= extent for pair, (extent, _) in zip(total, extents, strict=True)):
         return False
     del named["input"]
-    become(pool, getattr(pooling, kind), source, **named | {"padding": total})
+    become(pool, general, source, **named | {"padding": total})
     return True

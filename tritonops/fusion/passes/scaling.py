@@ -17,11 +17,11 @@ from tritonops.autograd.interpolation import interpolate, interpolate_add
 from tritonops.autograd.scaling import SCALES, SHIFTS, Scaling
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import (
+    MAX_AND_AVG_POOLS,
     SIZE_READS,
     arguments,
     become,
     example,
-    is_ours,
     name_of,
     nodes_in,
     only_user,
@@ -32,7 +32,6 @@ from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.spelled_out import activation_of, name_activation
 
-_POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 # They only move values, so rounding before them or after them is the same.
 _MOVES = frozenset({"cat", "permute", "transpose", "flatten", "reshape", "contiguous"})
 
@@ -52,7 +51,7 @@ def fuse_scales(graph: fx.Graph) -> None:
     roundings, narrowed = _roundings(graph, effects), set()
     for node in list(graph.nodes):
         found = block_of(node)
-        if found and found.product and found[2:5] == (None, None, None) and (run := _run_after(node, found, effects)):
+        if found and found.product and not found.has_tail and (run := _run_after(node, found, effects)):
             narrowed |= _take_in(node, run, roundings)
         elif node.target is interpolate and example(node) is not None:
             narrowed |= _interpolate_narrow(node, roundings)
@@ -104,7 +103,7 @@ def _passes_on(node: fx.Node) -> bool:
         return arguments(node)["mode"].startswith("nearest")
     if activation := activation_of(node):  # one such as Snake would magnify the rounding
         return not nodes_in(activation)
-    return name in _MOVES or (is_ours(node) and name.startswith(_POOLS))
+    return name in _MOVES or node.target in MAX_AND_AVG_POOLS
 
 
 def _sizes(like: Any) -> list[Any] | None:
@@ -163,7 +162,7 @@ def _take_in(node: fx.Node, run: list[_Step], roundings: Roundings) -> set[fx.No
     is_widened = last.meta["example_value"].dtype != dtype
     if is_widened and roundings[last] != dtype:  # a chain writes it wide, together with what follows
         return set()
-    ops, vectors = zip(*[step[1:] for step in run if step.vector], strict=True)
+    ops, vectors = zip(*[(step.op, step.vector) for step in run if step.vector], strict=True)
     node.update_arg(2, Scaling(ops, vectors, is_widened))
     node.meta["steps"] = [*steps(node), *ops]
     value, wide = node, last.meta["example_value"]
