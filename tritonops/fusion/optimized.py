@@ -195,7 +195,7 @@ def optimize(
     Dynamo captures the forward at its first call, and again when something that it depends on has changed. Unlike with
     `torch.compile`, a forward is captured whole or not at all. One that cannot be captured runs in Python, and its
     children are fused one by one. On CPU tensors the model's own code runs, except inside :func:`interpret` or
-    :func:`dry_run`. :doc:`fusion` lists what is fused, and where results can differ.
+    :func:`dry_run`. :doc:`fusion` lists what is fused.
 
     Args:
         module: Any `torch.nn.Module` that is not TorchScript. The module of an exported program works too.
