@@ -56,7 +56,8 @@ class BatchNorm(_BatchNorm):
         norm = Norm(*batch_norm_arguments(self))
         if not norm.training and needs_gradient(input, norm.weight, norm.bias, fused["residual"]):
             norm = statistics_of_now(norm)
-        return batch_norm(input, *norm[:7], **fused)
+        arguments: tuple[Any, ...] = norm[:7]
+        return batch_norm(input, *arguments, **fused)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
