@@ -39,7 +39,7 @@ test-exhaustive: $(VENV)/.models
 	$(BIN)/python $(PYTEST) -m exhaustive
 
 test-oldest: $(OLDEST)/triton-3.7.1
-	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/runtime tests/autograd/test_blocks.py tests/cli/test_demo.py
+	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/runtime tests/offline tests/test_torch.py tests/autograd/test_operator.py tests/autograd/test_blocks.py tests/cli/test_demo.py
 	$(OLDEST)/bin/python -m benchmarks.gates resnet50
 	PYTHONPATH=$< $(OLDEST)/bin/python -m benchmarks.gates resnet50
 

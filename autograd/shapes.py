@@ -15,7 +15,7 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_dtype, check_tensors, empty, is_channels_last
 from tritonops.autograd.common.destinations import into
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.common.operator import Operator, is_plain_call
+from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names
 from tritonops.codegen import plans
 from tritonops.codegen.binding import bind, with_result_strides
@@ -27,6 +27,7 @@ from tritonops.geometry import Ints, dense_strides, holds, merge_axes, surely
 from tritonops.kernels.arguments import SymInts
 from tritonops.kernels.common.concatenation import plan_cat
 from tritonops.runtime import Target, launch, spec_of
+from tritonops.runtime.routes import is_plain_call
 
 _DTYPES = tuple(DTYPES.values())
 

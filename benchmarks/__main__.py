@@ -13,7 +13,7 @@ import typer
 
 from benchmarks.gpu import results_folder
 from benchmarks.suites import SUITES, headline
-from tritonops.bench import running
+from tritonops.bench import runner
 from tritonops.bench.cases import LAYOUTS
 from tritonops.bench.results import Results, title_of
 from tritonops.cli import run_app
@@ -76,7 +76,7 @@ def benchmarks(
         print(f"error: {complaint}", file=sys.stderr)
     name = "rehearsal" if rehearse else "benchmarks" if torch.cuda.is_available() else "not-timed"
     out = out or results_folder() / f"{name}.json"
-    run_and_show(waves, running.Options(out, rehearse, target, gates, tune, resume, seconds, jobs))
+    run_and_show(waves, runner.Options(out, rehearse, target, gates, tune, resume, seconds, jobs))
     if rehearse and not suites and Results.read(out).rows:
         report(out, baseline=out, plot=out.with_suffix(".png"))
         report(out, plot=out.with_suffix(".png"), brief=True)

@@ -48,7 +48,7 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
         timing("resnet50-compiled"),
         Stage("doctor", ["-m", "tritonops", "doctor", *["--match", "pool"] * rehearse, "--seconds"]),
         *tests("convolution-tests", "tests/kernels/test_conv.py", "tests/autograd/test_convolution.py"),
-        *tests("fusion-tests", "tests/fusion"),
+        *tests("fusion-tests", "tests/fusion", "tests/replay"),
         timing("other-rows", "other-ops", "other-layers", "channels-first", "fused-compiled"),
         *tests("contract-tests", "tests/autograd/test_contract.py"),
         *tests("large-tests", "tests", "--ignore=tests/test_device.py", alone=True),

@@ -12,8 +12,7 @@ import torch
 from torch import fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tritonops.autograd.replay.freezing import Options
-from tritonops.fusion.staging import FusedGraph
+from tritonops.fusion.partition import FusedGraph
 from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
@@ -31,6 +30,7 @@ from tritonops.onnx_import.layers.modules import make_layer
 from tritonops.onnx_import.layers.tree import Folder, Holder, Survey, Tree, attach, folder_at
 from tritonops.onnx_import.tensors import FLOATS
 from tritonops.onnx_import.weights import Held, Weight, choose_weights
+from tritonops.replay.freezing import Options
 
 _PROGRAM = "_onnx_program"
 _DERIVED = (

@@ -15,7 +15,7 @@ LAYERS = [
     {"geometry"},
     {"runtime"},
     {"offline", "kernels"},
-    {"codegen"},
+    {"codegen", "replay"},
     {"reference"},
     {"autograd"},
     {"nn"},
@@ -43,7 +43,7 @@ def test_imports_run_one_way():
         for path, name in imports_of(part):
             package, inner, *_ = [*name.split("."), ""]
             upward = package == "tritonops" and LEVEL.get(inner, LEVEL["autograd"]) > level
-            if upward or (package == "triton" and part not in ("runtime", "offline", "kernels", "codegen")):
+            if upward or (package == "triton" and part not in ("runtime", "offline", "kernels", "codegen", "replay")):
                 wrong.append(f"{path.name} imports {name}")
     assert not wrong
 

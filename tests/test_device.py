@@ -17,7 +17,8 @@ from torch import nn
 import tritonops
 from tests.harness import assert_close, randn
 from tritonops.bench.isolation import Task, Workers
-from tritonops.runtime import stream_capture, tuning_cache
+from tritonops.replay import stream_capture
+from tritonops.runtime import tuning_cache
 from tritonops.runtime.targets import device_target
 from tritonops.runtime.timing import Stopwatch
 

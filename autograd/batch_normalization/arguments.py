@@ -15,13 +15,13 @@ from tritonops.autograd.common.arguments import (
     check_tensors,
     checked_activation,
 )
-from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.reductions import broadcast_to
 from tritonops.autograd.fused import fuse
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.runtime.routes import is_recorded
 
 
 class Norm(NamedTuple):

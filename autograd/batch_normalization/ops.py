@@ -9,21 +9,22 @@ from torch import Tensor
 
 from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.common.arguments import empty_like, empty_stats
-from tritonops.autograd.common.operator import Operator, is_plain_call, is_recorded
+from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.epilogue import derivative_follows_from_y, empty_parameter_gradient, given
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
-from tritonops.kernels.norm.batch.columns import Form, Parameters
+from tritonops.kernels.norm.batch.columns import NormKind, Parameters
 from tritonops.kernels.norm.batch.forward import normalize
-from tritonops.kernels.norm.batch.running import Running, move_running
+from tritonops.kernels.norm.batch.running_stats import Running, move_running
 from tritonops.reference import batch_normalization as reference
 from tritonops.runtime import Target, poisoned, target_for
+from tritonops.runtime.routes import is_plain_call, is_recorded
 
 AS_RELEASED = {"slope": "negative_slope"}  # in the norms' schemas
-_FORMS = {shift: Form(shift=shift) for shift in (False, True)}
+_FORMS = {shift: NormKind(shift=shift) for shift in (False, True)}
 
 
 class NormArguments(NamedTuple):

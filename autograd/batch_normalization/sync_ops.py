@@ -22,9 +22,9 @@ from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch.backward import normalize_backward
-from tritonops.kernels.norm.batch.columns import Form
+from tritonops.kernels.norm.batch.columns import NormKind
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
-from tritonops.kernels.norm.batch.running import Running
+from tritonops.kernels.norm.batch.running_stats import Running
 from tritonops.reference import sync_batch_normalization as reference
 from tritonops.runtime import Target
 
@@ -90,7 +90,7 @@ class _SumsOp(Operator, name="sync_batch_norm_sums"):
         return self.stats.new_empty(self.stats.shape), behind
 
     def kernels(self, target: Target, results: Any) -> None:
-        ((dbeta, dgamma), behind), form = results, Form()
+        ((dbeta, dgamma), behind), form = results, NormKind()
         operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
         gradients = None, behind, dbeta, dgamma, None
         normalize_backward(target, form, gradients, *operands, self.eps, for_kernels(self.activation), self.residual)

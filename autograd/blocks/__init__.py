@@ -26,13 +26,13 @@ from tritonops.autograd.blocks.tail import run_tail
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_activation, empty, needs_gradient
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.operator import is_plain_call, is_recorded
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer
 from tritonops.autograd.convolution.producer import Producer
 from tritonops.autograd.scaling import Scaling
 from tritonops.autograd.shapes import cat
 from tritonops.kernels.arguments import Activation
 from tritonops.runtime import poisoned, target_for
+from tritonops.runtime.routes import is_plain_call, is_recorded
 
 __all__ = ["LINEAR_AS_CONV_DTYPES", "Branch", "ConvLayer", "LinearLayer", "Norm", "block", "joined"]
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from tritonops.autograd.batch_normalization.arguments import Norm
 from tritonops.autograd.batch_normalization.ops import NormArguments
 from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
-from tritonops.autograd.common.operator import is_plain_call, is_recorded
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer
 from tritonops.autograd.convolution.producer import Producer
 from tritonops.autograd.epilogue import derivative_follows_from_y
@@ -21,6 +20,7 @@ from tritonops.geometry import broadcasts_to
 from tritonops.kernels.arguments import IDENTITY, Activation
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime import spec_of, target_for
+from tritonops.runtime.routes import is_plain_call, is_recorded
 
 # Where a linear layer may run as a 1×1 convolution. In float32 the two have different switches for TF32.
 LINEAR_AS_CONV_DTYPES = (torch.float16, torch.bfloat16, torch.float64)

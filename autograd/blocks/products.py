@@ -18,7 +18,6 @@ from tritonops.autograd.blocks.plan import (
 )
 from tritonops.autograd.blocks.tail import run_tail
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast
-from tritonops.autograd.common.operator import is_recorded
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import ChainedConvolution
@@ -27,6 +26,7 @@ from tritonops.autograd.convolution.producer import Producer, as_pixels, as_rows
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import Scaling, folded
 from tritonops.kernels.arguments import Epilogue
+from tritonops.runtime.routes import is_recorded
 
 
 def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> tuple[Any, Tensor]:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.arguments import needs_gradient
-from tritonops.autograd.common.operator import Operator, is_plain_call, shares_memory
+from tritonops.autograd.common.operator import Operator, shares_memory
 from tritonops.autograd.common.records import eager_function
 from tritonops.codegen.expression import category
 from tritonops.errors import ArgumentError
 from tritonops.runtime import target_for
+from tritonops.runtime.routes import is_plain_call
 
 
 def into(name: str, op: Operator, out: torch.Tensor) -> torch.Tensor:

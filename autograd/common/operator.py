@@ -9,19 +9,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, get_args, get_type_hints
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import register_flop_formula
 
 from tritonops.autograd.common.records import Gradients, Layout, Names, by_position, eager_function, layout_of
-from tritonops.autograd.common.samples import is_batched, map_over_batch, sample_by_sample
 from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.modes import modes
-from tritonops.runtime.rehearsal import Bystander, current_rehearsal
+from tritonops.runtime.routes import PLAIN_TYPES, current_trace, is_plain_call, is_transformed
+from tritonops.runtime.samples import is_batched, map_over_batch, sample_by_sample
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_OPTION_TYPES = frozenset({type(None), bool, int, float, str, tuple})
 
 # Each op in plain PyTorch, as a table of decompositions.
 REFERENCES: dict[Any, Callable[..., Any]] = {}
@@ -104,37 +100,6 @@ class Operator:
         if is_batched(args):
             return sample_by_sample(lambda *sample: op.from_flat(*sample).run(), args)
         return op.dispatch(*args)
-
-
-def is_plain_call(args: tuple[Any, ...]) -> bool:
-    """Whether nothing traces or transforms a call on `args`, so that it may skip PyTorch's dispatcher."""
-    if torch.compiler.is_compiling() or is_transformed():
-        return False
-    for arg in args:
-        kind = type(arg)
-        if kind in _OPTION_TYPES:  # `isinstance` is slow to say no
-            continue
-        if kind not in PLAIN_TYPES:
-            if isinstance(arg, torch.Tensor):
-                return False
-        elif arg.is_meta or arg.is_neg() or arg._is_zerotensor() or not torch._C._has_storage(arg):
-            return False
-    if torch._C._len_torch_dispatch_stack():
-        return all(isinstance(mode, Bystander) for mode in _get_current_dispatch_mode_stack())
-    return not torch._C._get_tracing_state()
-
-
-def is_recorded() -> bool:
-    """Whether this call's ops are recorded or transformed one by one, so that each needs a derivative of its own.
-
-    AOTAutograd does not count: it follows a `torch.autograd.Function` through its forward and its backward.
-    """
-    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch._C._get_tracing_state()
-    return bool(is_traced) or is_transformed()
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def holds_plain_data(kind: type) -> bool:
@@ -249,8 +214,8 @@ def compute(op: Operator) -> Any:
                 poisoned(result)
     op.kernels(target, results)
     if modes and modes[-1].fill_in:
-        if rehearsal := current_rehearsal():
-            rehearsal.note(modes[-1].fill_in, type(op), results, op.flat())
+        if trace := current_trace():
+            trace.note(modes[-1].fill_in, type(op), results, op.flat())
         else:
             modes[-1].fill_in(type(op), results, op.flat())
     return results

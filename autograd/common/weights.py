@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, dtype_under_autocast, empty
-from tritonops.autograd.common.operator import Operator, is_plain_call
+from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names
 from tritonops.kernels.gemm import cast as kernels
 from tritonops.runtime import Target, target_for
+from tritonops.runtime.routes import is_plain_call
 
 Tensor = torch.Tensor
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.exporting import exported_as
-from tritonops.autograd.common.operator import PLAIN_TYPES, is_recorded
 from tritonops.autograd.convolution.arguments import ConvLayer, checked
-from tritonops.autograd.replay.stage import Stage, stage_for_repeated
 from tritonops.geometry import Padding, PerAxis
 from tritonops.kernels.arguments import Activation, Epilogue
+from tritonops.replay.stage import Stage, stage_for_repeated
 from tritonops.runtime import modes
+from tritonops.runtime.routes import PLAIN_TYPES, is_recorded
 
 _NONE = Epilogue()
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
-from tritonops.autograd.common.operator import PLAIN_TYPES
 from tritonops.autograd.convolution.ops import BorderOp, ConvolutionOp
 from tritonops.autograd.epilogue import checked_epilogue
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, Window, make_window, per_axis
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry
+from tritonops.runtime.routes import PLAIN_TYPES
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 

@@ -16,7 +16,7 @@ from tritonops.autograd.epilogue import empty_parameter_gradient, given
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import Activation, Maybe, SymInt
 from tritonops.kernels.norm.batch.backward import normalize_backward
-from tritonops.kernels.norm.batch.columns import Form
+from tritonops.kernels.norm.batch.columns import NormKind
 from tritonops.kernels.norm.batch.forward import normalize
 from tritonops.reference import normalization as reference
 from tritonops.runtime import Target
@@ -108,8 +108,8 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
     channels_last: bool
 
     @property
-    def form(self) -> Form:
-        return Form(self.input.shape[1] // self.groups)
+    def form(self) -> NormKind:
+        return NormKind(self.input.shape[1] // self.groups)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         x = self.input

@@ -27,7 +27,7 @@ class Op:
     """`function(*tensors, *args, **kwargs)`, or `call(function, *tensors)`, where `shapes` spells the tensors.
 
     A shape may begin with a mark: + positive, = positive and without a gradient, ^ powers of two, # integers,
-    ? bools. The `oracle` takes the tensors. Without one, `function` has a twin in PyTorch.
+    ? bools. The `oracle` takes the tensors. Without one, `function` has an equivalent in PyTorch.
     """
 
     def __init__(self, shapes, *args, call=None, oracle=None, **kwargs):

@@ -99,7 +99,7 @@ def test_func_grad(name):
 
 
 @rows((torch.float32, QUICK), (torch.bfloat16, QUICK))
-def test_autocast_gives_the_dtype_that_the_twin_gives(name, case):
+def test_autocast_gives_the_dtype_that_the_equivalent_gives(name, case):
     op = OPS[name]
     inputs = op.inputs(case)[:1] + op.inputs()[1:]
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -107,12 +107,20 @@ def test_autocast_gives_the_dtype_that_the_twin_gives(name, case):
             actual = step(op.ours(name), inputs)
         expected = step(op.ours(name) if op.oracle else op.theirs(name), inputs)
     assert [tensor.dtype for tensor in actual] == [tensor.dtype for tensor in expected]
-    if name in ("conv2d", "linear", "matmul", "prelu", "pow", "add", "silu"):  # whose twins round once, as ours do
+    if name in (
+        "conv2d",
+        "linear",
+        "matmul",
+        "prelu",
+        "pow",
+        "add",
+        "silu",
+    ):  # whose equivalents round once, as ours do
         assert_close(actual[0], expected[0])
 
 
 @rows(names=[name for name, op in OPS.items() if not op.oracle])
-def test_autocast_on_a_gpu_gives_the_dtype_that_the_twin_gives(name, monkeypatch):
+def test_autocast_on_a_gpu_gives_the_dtype_that_the_equivalent_gives(name, monkeypatch):
     """Its rules differ from the CPU's, and fake tensors follow them with no GPU at hand."""
     op = OPS[name]
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)

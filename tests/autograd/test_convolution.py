@@ -144,9 +144,9 @@ def test_opcheck(name):
 def test_the_result_is_laid_out_as_pytorch_lays_it_out(rank, x_last, w_last):
     x, w = randn(2, 4, *[4] * rank, channels_last=x_last), randn(6, 4, *[2] * rank, channels_last=w_last)
     with on_kernels(None):
-        twin, general = getattr(tritonops, f"conv{rank}d")(x, w), tritonops.conv(x, w)
+        equivalent, general = getattr(tritonops, f"conv{rank}d")(x, w), tritonops.conv(x, w)
     assert general.movedim(1, -1).is_contiguous() == (x_last or w_last)
-    assert twin.stride() == (general.stride() if rank > 1 else general.contiguous().stride())
+    assert equivalent.stride() == (general.stride() if rank > 1 else general.contiguous().stride())
     assert general.stride() == tritonops.conv(x.cpu(), w.cpu()).stride()
 
 

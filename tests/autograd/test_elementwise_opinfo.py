@@ -105,7 +105,7 @@ def _compare(op, dtype, samples):
     assert count
 
 
-def test_every_twin_has_samples():
+def test_every_equivalent_has_samples():
     assert {op.name for op in OPS.values()} == set(_NAMES)
 
 

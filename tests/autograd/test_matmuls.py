@@ -71,7 +71,7 @@ def test_linear_with_the_epilogue(dtype):
         [(3,), (4, 3), (1, 4)],
     ],
 )
-def test_linear_takes_what_its_twin_takes(shapes):
+def test_linear_takes_what_its_equivalent_takes(shapes):
     check(
         tritonops.linear, lambda x, w, b: (x @ w.t() + b).view((x @ w.t()).shape), *(randn(*shape) for shape in shapes)
     )

@@ -8,16 +8,16 @@ import tritonops
 from tests.harness import assert_close, check, on_kernels, randn
 
 
-def _check_twin(name, x, argument, *vectors, **context):
-    ours, twin = getattr(tritonops, name), getattr(F, name)
+def _check_equivalent(name, x, argument, *vectors, **context):
+    ours, equivalent = getattr(tritonops, name), getattr(F, name)
     grad, results = torch.randn(x.shape, dtype=x.dtype), []
-    for function, dtype in ((ours, x.dtype), (twin, torch.float64)):  # the PyTorch path
+    for function, dtype in ((ours, x.dtype), (equivalent, torch.float64)):  # the PyTorch path
         leaves = [tensor.detach().to("cpu", dtype).requires_grad_() for tensor in (x, *vectors)]
         y = function(leaves[0], argument, *leaves[1:])
         results.append([y, *torch.autograd.grad(y, leaves, grad.to(dtype))])
     for pair in zip(*results, strict=True):
         assert_close(*pair)
-    return check(lambda x, *v: ours(x, argument, *v), lambda x, *v: twin(x, argument, *v), x, *vectors, **context)
+    return check(lambda x, *v: ours(x, argument, *v), lambda x, *v: equivalent(x, argument, *v), x, *vectors, **context)
 
 
 @pytest.mark.parametrize(
@@ -32,15 +32,15 @@ def _check_twin(name, x, argument, *vectors, **context):
 )
 def test_layer_norm(shape, axes, dtype, launches):
     vectors = [randn(*shape[-axes:], dtype=dtype) for _ in "wb"]
-    assert len(_check_twin("layer_norm", 2 + randn(*shape, dtype=dtype), shape[-axes:], *vectors)) == launches
+    assert len(_check_equivalent("layer_norm", 2 + randn(*shape, dtype=dtype), shape[-axes:], *vectors)) == launches
 
 
 def test_layer_norm_over_the_channels_of_a_channels_first_tensor():
-    _check_twin("layer_norm", randn(2, 24, 5, 4).permute(0, 2, 3, 1), [24])
+    _check_equivalent("layer_norm", randn(2, 24, 5, 4).permute(0, 2, 3, 1), [24])
 
 
 def test_layer_norm_with_a_transposed_weight():
-    _check_twin("layer_norm", randn(3, 4, 6), [4, 6], randn(6, 4).T, randn(6).expand(4, 6))
+    _check_equivalent("layer_norm", randn(3, 4, 6), [4, 6], randn(6, 4).T, randn(6).expand(4, 6))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -56,7 +56,7 @@ def test_layer_norm_with_a_transposed_weight():
 )
 def test_group_norm(shape, groups, dtype, channels_last):
     x = 2 + randn(*shape, dtype=dtype, channels_last=channels_last)
-    _check_twin("group_norm", x, groups, randn(shape[1]).to(x), randn(shape[1]).to(x))
+    _check_equivalent("group_norm", x, groups, randn(shape[1]).to(x), randn(shape[1]).to(x))
 
 
 @pytest.mark.parametrize("use_input_stats", [True, False])

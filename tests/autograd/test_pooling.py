@@ -1,4 +1,4 @@
-"""The corners of pooling. Random windows are in test_pooling_random.py, and PyTorch's samples in the file of twins."""
+"""The corners of pooling. Random windows are in test_pooling_random.py, and PyTorch's samples in an opinfo file."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""PyTorch's own samples for the twins of convolution and matmul, on the kernels."""
+"""PyTorch's own samples for the equivalents of convolution and matmul, on the kernels."""
 
 import pytest
 import torch

@@ -15,8 +15,8 @@ from benchmarks import gpu, launches
 from benchmarks.stages import Stage, stages_for
 from benchmarks.suites import SUITES, headline
 from tests.fusion.support import Net, conv, conv_norm_relu
-from tests.fusion.test_cuda_graphs import replays  # noqa: F401
 from tests.harness import DEVICE, on_kernels, randn
+from tests.replay.test_cuda_graphs import replays  # noqa: F401
 from tritonops.autograd import batch_normalization
 from tritonops.bench import measuring
 from tritonops.bench.cases import Workload

@@ -15,7 +15,7 @@ from benchmarks import gpu
 from benchmarks.__main__ import main
 from benchmarks.shapes import load_rows
 from benchmarks.suites import SUITES, headline
-from tritonops.bench import running
+from tritonops.bench import runner
 from tritonops.bench.cases import Case, Workload
 from tritonops.bench.results import Results, key_of
 from tritonops.kernels import pooling
@@ -71,12 +71,12 @@ def test_bad_rows_leave_the_others_and_resuming_repeats_only_them(tmp_path, caps
     rows = toy, dataclasses.replace(toy, name="impossible", padding=(0, 0), size=(3, 3))
     rows += (dataclasses.replace(toy, name="vast", size=(2**24, 2**24)),)
     cases = [row.case("fprop", "fp32", "channels-last") for row in rows[::-1]]
-    options = running.Options(tmp_path / "results.json", rehearse=True, resume=True, jobs=0)
-    running.run([cases], options)
+    options = runner.Options(tmp_path / "results.json", rehearse=True, resume=True, jobs=0)
+    runner.run([cases], options)
     vast, impossible, good = Results.read(options.out).rows.values()
     assert vast["failure"] == "out of memory" and "leaves no result" in impossible["failure"] and "failure" not in good
     capsys.readouterr()
-    assert list(running.run([cases], options).rows.values())[2] == good
+    assert list(runner.run([cases], options).rows.values())[2] == good
     assert "[2/2]" in capsys.readouterr().err
 
 
@@ -92,7 +92,7 @@ def test_cuda_graphs_are_timed_only_if_their_values_are_right(is_stale):
         return Workload(tritonops.relu, torch.relu, [make.noise(4, 8)], graphed=graphed)
 
     case = Case("suite", "relu", "forward", "fp32", "", build, rivals=("eager", "CUDA graphs"))
-    (row,) = running.run([[case]], running.Options(rehearse=True, jobs=0)).rows.values()
+    (row,) = runner.run([[case]], runner.Options(rehearse=True, jobs=0)).rows.values()
     assert ("CUDA graphs" in row["times"]) != is_stale == ("CUDA graphs: wrong values" in row.get("failure", ""))
 
 

@@ -18,7 +18,7 @@ from tritonops.kernels.common.activations import ActivationSpec, KernelActivatio
 from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
 from tritonops.kernels.gemm.output import Extras, Output
 from tritonops.kernels.norm.batch.backward import normalize_backward
-from tritonops.kernels.norm.batch.columns import Form
+from tritonops.kernels.norm.batch.columns import NormKind
 from tritonops.kernels.norm.batch.forward import normalize
 from tritonops.offline import listing
 from tritonops.offline.ahead import compile_planned, missing_kernels
@@ -78,7 +78,7 @@ def test_so_does_a_norm(group, target):
     y, dx, stats = torch.empty_like(x), torch.empty_like(x), randn(2, 9 if group else 6)
     (activation, grad, oracle), dvectors = operands_for(y), (randn(6), randn(1))
     with on_kernels(target):
-        chip, form, norm = target_for(x), Form(group), (None, None, stats, stats)
+        chip, form, norm = target_for(x), NormKind(group), (None, None, stats, stats)
         normalize(chip, form, y, x, None, norm, 1e-5, activation)
         normalize_backward(chip, form, (dx, *[None] * 4), grad, x, norm, 1e-5, activation, dvectors=dvectors)
     exact = x.double().requires_grad_()

@@ -28,7 +28,7 @@ from tests.fusion.support import (
     prepared,
 )
 from tests.harness import DEVICE
-from tritonops.fusion.staging import FusedGraph
+from tritonops.fusion.partition import FusedGraph
 
 SCALE = 2.0
 Outputs = collections.namedtuple("Outputs", "features mean")

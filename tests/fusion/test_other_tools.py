@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations
 import tritonops
 from tests.fusion.support import Net, Pair, conv, conv_norm_relu, graphs, image, prepared
 from tests.harness import on_kernels
-from tritonops.fusion.staging import FusedGraph, observers
+from tritonops.fusion.partition import FusedGraph, observers
 
 
 def slow_but(names, *quick):

@@ -66,7 +66,7 @@ def test_the_fastest_wins_and_serves_its_size_class_in_later_processes():
     assert matmul() == (64, 64)
     tuning = favouring((128, 128))
     assert matmul(tuning=tuning) == (128, 128)
-    assert len(tuning.contests[0].times) == 4
+    assert len(tuning.results[0].times) == 4
     as_a_new_process()
     assert [matmul(), matmul(rows=56), matmul(rows=32)] == [(128, 128), (128, 128), (64, 64)]
     assert matmul(tuning=Tuner(lambda run: pytest.fail("it was timed again"))) == (128, 128)
@@ -96,7 +96,7 @@ def test_a_fast_plan_with_wrong_values_is_rejected(monkeypatch):
     tuning = favouring((128, 128))
     with pytest.warns(UserWarning, match="128×128.* differs from the portable plan"):
         assert matmul(tuning=tuning) == (64, 64)
-    assert [entry.tile[:2] for entry in tuning.contests[0].rejected] == [(128, 128)]
+    assert [entry.tile[:2] for entry in tuning.results[0].rejected] == [(128, 128)]
 
 
 def test_the_portable_plan_takes_over_where_descriptors_are_wrong(monkeypatch):
@@ -130,7 +130,7 @@ def test_no_side_effect_is_repeated():
 
     untuned, tuning = step(contextlib.nullcontext()), Tuner(lambda run: [run(), 1.0][1])
     torch.testing.assert_close(step(planning_by(tuning)), untuned, rtol=0, atol=0)
-    assert tuning.contests
+    assert tuning.results
 
 
 def test_nothing_is_timed_during_graph_capture_or_without_a_gpu(cache):
@@ -215,7 +215,7 @@ def problems_of(call):
 def test_a_persistent_plan_competes_with_the_plain_one_and_either_can_be_kept():
     x, weight = (torch.empty(shape).half().movedim(-1, 1) for shape in ((16, 128, 128, 64), (64, 3, 3, 64)))
     (problem,) = problems_of(lambda: tritonops.conv2d(x, weight, padding=1))
-    entries = {entry.schedule: entry for entry in tuner.entrants(problem) if entry.box}
+    entries = {entry.schedule: entry for entry in tuner.tuning_candidates(problem) if entry.box}
     assert set(entries) == {"", "persistent"}
     for schedule, entry in entries.items():
         tuning_cache.keep(H100, problem.size_class, entry)
@@ -229,4 +229,7 @@ def test_a_long_activation_is_timed_on_the_kernels_that_it_can_get():
     x, weight = torch.empty(200_000, 96).half(), torch.empty(384, 96).half()
     plain, gelu = problems_of(lambda: [tritonops.linear(x, weight, activation=name) for name in (None, "gelu")])
     assert plain.size_class != gelu.size_class
-    assert tuner.entrants(gelu.simplified) == tuner.entrants(gelu) and tuner.entrants(gelu)[0].schedule == "streaming"
+    assert (
+        tuner.tuning_candidates(gelu.simplified) == tuner.tuning_candidates(gelu)
+        and tuner.tuning_candidates(gelu)[0].schedule == "streaming"
+    )

@@ -10,46 +10,46 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tritonops.nn import ConvNormAct, Inception
 
 
-def plain_twin(module, rank=2):
+def plain_equivalent(module, rank=2):
     """The same layers from torch.nn, in float64."""
     ours = module.conv
     conv = getattr(nn, f"Conv{rank}d")(
         ours.in_channels, ours.out_channels, ours.kernel_size, ours.stride, ours.padding, bias=False
     )
-    twin = nn.Sequential(conv, getattr(nn, f"BatchNorm{rank}d")(ours.out_channels)).double()
-    twin[0].load_state_dict(ours.state_dict())
-    twin[1].load_state_dict(module.norm.state_dict())
-    return twin.train(module.training)
+    equivalent = nn.Sequential(conv, getattr(nn, f"BatchNorm{rank}d")(ours.out_channels)).double()
+    equivalent[0].load_state_dict(ours.state_dict())
+    equivalent[1].load_state_dict(module.norm.state_dict())
+    return equivalent.train(module.training)
 
 
 @pytest.mark.parametrize("kernel", [(3,), 3, (1, 3, 3)])
 def test_conv_norm_act_trains_and_then_infers_as_its_layers_do(kernel):
     rank = 2 if kernel == 3 else len(kernel)
     module = ConvNormAct(4, 8, kernel, activation="silu", device=DEVICE, dtype=torch.float64)
-    twin = plain_twin(module, rank)
+    equivalent = plain_equivalent(module, rank)
     x, residual = (randn(2, channels, *[4] * rank, dtype=torch.float64) for channels in (4, 8))
-    F.silu(twin(x.cpu()) + residual.cpu()).square().sum().backward()
+    F.silu(equivalent(x.cpu()) + residual.cpu()).square().sum().backward()
     with on_kernels(None) as launches:
         y = module(x, residual)
         assert len([launch for launch in launches if launch.name != "repack_kernel"]) == 3
         y.square().sum().backward()
-    for ours, theirs in zip(module.parameters(), twin.parameters(), strict=True):
+    for ours, theirs in zip(module.parameters(), equivalent.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)
-    for pair in zip(module.buffers(), twin.buffers(), strict=True):
+    for pair in zip(module.buffers(), equivalent.buffers(), strict=True):
         assert_close(*pair)
     with torch.no_grad(), on_kernels(None) as launches:
-        assert_close(module.eval()(x, residual), F.silu(twin.eval()(x.cpu()) + residual.cpu()))
+        assert_close(module.eval()(x, residual), F.silu(equivalent.eval()(x.cpu()) + residual.cpu()))
     assert len([launch for launch in launches if launch.name != "repack_kernel"]) == 1
 
 
 @pytest.mark.parametrize("child", ["conv", "norm"])
 def test_a_hook_on_a_child_still_fires(child):
     module, x = ConvNormAct(4, 8, device=DEVICE), randn(2, 4, 5, 5)
-    twin = plain_twin(module)
-    for hooked in (getattr(module, child), twin[child == "norm"]):
+    equivalent = plain_equivalent(module)
+    for hooked in (getattr(module, child), equivalent[child == "norm"]):
         hooked.register_forward_hook(lambda _, inputs, y: y * y)
     with on_kernels(None):
-        assert_close(module(x), twin(x.cpu().double()).relu())
+        assert_close(module(x), equivalent(x.cpu().double()).relu())
 
 
 def inception(*more):

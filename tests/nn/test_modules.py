@@ -1,4 +1,4 @@
-"""Each module against its twin in torch.nn, and the forms that have no twin against padded or reshaped twins."""
+"""Each module against its equivalent in torch.nn, or against a padded or reshaped one where it has none."""
 
 import copy
 import inspect
@@ -56,7 +56,7 @@ TWINS = [
     ("GELU", ("tanh",), {}, LINE),
     *[(name, (), {}, LINE) for name in ("ReLU", "ReLU6", "SiLU", "Hardswish", "Sigmoid", "Tanh")],
 ]
-twins = pytest.mark.parametrize(("name", "args", "kwargs", "shape"), TWINS, ids=[case[0] for case in TWINS])
+equivalents = pytest.mark.parametrize(("name", "args", "kwargs", "shape"), TWINS, ids=[case[0] for case in TWINS])
 
 
 def pair(name, args, kwargs):
@@ -83,12 +83,12 @@ def assert_same_step(ours, theirs, shape):
         assert_close(*both, "gradient")
 
 
-def test_every_twin_is_in_the_table():
+def test_every_equivalent_is_in_the_table():
     assert {name for name in nn.__all__ if hasattr(torch.nn, name)} - {"SyncBatchNorm"} == {case[0] for case in TWINS}
 
 
-@twins
-def test_a_twin_is_built_and_saved_as_pytorchs(name, args, kwargs, shape):
+@equivalents
+def test_a_equivalent_is_built_and_saved_as_pytorchs(name, args, kwargs, shape):
     ours, theirs = pair(name, args, kwargs)
     assert isinstance(ours, type(theirs))
     our_arguments, their_arguments = (inspect.signature(type(module)).parameters.values() for module in (ours, theirs))
@@ -101,8 +101,8 @@ def test_a_twin_is_built_and_saved_as_pytorchs(name, args, kwargs, shape):
         torch.testing.assert_close(module.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
-@twins
-def test_a_twin_trains_and_evaluates_as_pytorchs(name, args, kwargs, shape):
+@equivalents
+def test_a_equivalent_trains_and_evaluates_as_pytorchs(name, args, kwargs, shape):
     ours, theirs = pair(name, args, kwargs)
     with torch.no_grad():
         for parameter in theirs.parameters():
@@ -171,10 +171,12 @@ def test_paddings_and_ranks_that_pytorch_lacks(name):
 
 def test_four_spatial_axes():
     model = torch.nn.Sequential(nn.Conv(2, 3, (1, 3, 3, 3), padding="same"), nn.BatchNorm(3), nn.MaxPool((1, 2, 2, 2)))
-    twin = torch.nn.Sequential(torch.nn.Conv3d(2, 3, 3, padding=1), torch.nn.BatchNorm3d(3), torch.nn.MaxPool3d(2))
-    twin[0].load_state_dict({"weight": model[0].weight.squeeze(2), "bias": model[0].bias})
+    equivalent = torch.nn.Sequential(
+        torch.nn.Conv3d(2, 3, 3, padding=1), torch.nn.BatchNorm3d(3), torch.nn.MaxPool3d(2)
+    )
+    equivalent[0].load_state_dict({"weight": model[0].weight.squeeze(2), "bias": model[0].bias})
     x = torch.randn(2, 2, 3, 4, 4, 4)
-    expected = twin.double()(x.double().transpose(1, 2).flatten(0, 1)).unflatten(0, (2, 3)).transpose(1, 2)
+    expected = equivalent.double()(x.double().transpose(1, 2).flatten(0, 1)).unflatten(0, (2, 3)).transpose(1, 2)
     with on_kernels(target=None, sanitize=False):
         assert_close(model.to(DEVICE)(x.to(DEVICE)), expected)
 

@@ -17,8 +17,8 @@ from tests.autograd.ops import OPS
 from tests.harness import DEVICE
 from tritonops.kernels.gemm.launches import TmaDescriptor
 from tritonops.offline import compiler
+from tritonops.replay.tape import Recorder, as_program
 from tritonops.runtime import Plan, launching, relaunching, targets
-from tritonops.runtime.tape import Recorder, as_program
 
 FAMILIES = ["conv2d depthwise", "conv with a border", "max_pool2d", "group_norm", "dropout"]
 

@@ -12,11 +12,11 @@ import torch
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
-from tritonops.autograd.replay.merging import merge_launches
 from tritonops.geometry import Ints
 from tritonops.kernels.arguments import ConvWindow
+from tritonops.replay.merging import merge_launches
+from tritonops.replay.tape import Recorder, as_program
 from tritonops.runtime import target_for
-from tritonops.runtime.tape import Recorder, as_program
 
 Tensor = torch.Tensor
 

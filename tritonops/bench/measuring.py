@@ -28,7 +28,8 @@ from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import compiled
 from tritonops.offline.patches import Patches
-from tritonops.runtime import Launch, Plan, Target, cuda_graphs
+from tritonops.replay import cuda_graphs
+from tritonops.runtime import Launch, Plan, Target
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
 from tritonops.runtime.timing import Run, Stopwatch
 
@@ -203,10 +204,10 @@ def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
     return figures
 
 
-def launch_entrants(problem: tuner.GemmProblem) -> GemmPlan:
+def launch_candidates(problem: tuner.GemmProblem) -> GemmPlan:
     """For `planning_by`, in a dry run: adds the launches that the tuner will make."""
     simple = problem.simplified
-    if entries := tuner.open_entrants(simple):
+    if entries := tuner.open_candidates(simple):
         trial = tuner.TrialOperands(simple, values=False)
         for gemm in (simple.portable.plan(), *map(simple.plan_for, entries)):
             trial.runner(gemm)()
@@ -217,7 +218,7 @@ def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool =
     """A task that yields how many kernels it has compiled. A case that fails here will fail again, and say why."""
     pending: list[Launch] = []
     for case in cases:
-        with contextlib.suppress(Exception), tuner.planning_by(launch_entrants) if tune else contextlib.nullcontext():
+        with contextlib.suppress(Exception), tuner.planning_by(launch_candidates) if tune else contextlib.nullcontext():
             work = case.workload("cpu", values=False)
             found = planned(case, work, work.ours, target)
             pending += found.before + found.ours

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tritonops.bench import running
+from tritonops.bench import runner
 from tritonops.bench.cases import CHANNELS_LAST, LAYOUTS, Case
 from tritonops.bench.convolution import PASSES, Row
 from tritonops.bench.models import model_cases
@@ -69,11 +69,11 @@ def bench(
         waves = [[row.case(which, dtype, each) for each in layouts or LAYOUTS for which in PASSES]]
     else:
         raise ArgumentError("bench takes either MODEL.onnx, or --conv with an input's shape")
-    run_and_show(waves, running.Options(out, rehearse, target, gates, tune, jobs=jobs))
+    run_and_show(waves, runner.Options(out, rehearse, target, gates, tune, jobs=jobs))
 
 
-def run_and_show(waves: list[list[Case]], options: running.Options) -> None:
-    results = running.run(waves, options)
+def run_and_show(waves: list[list[Case]], options: runner.Options) -> None:
+    results = runner.run(waves, options)
     show_results(results)
     if options.out:
         say(f"Wrote {options.out}.")

@@ -16,7 +16,7 @@ from tritonops.bench import checkup
 from tritonops.bench.checkup import Check
 from tritonops.bench.isolation import OUT_OF_TIME, Outcome, Task, Workers
 from tritonops.bench.machine import versions
-from tritonops.bench.running import progress
+from tritonops.bench.runner import progress
 from tritonops.cli.display import say, show_table
 from tritonops.errors import ArgumentError
 from tritonops.offline.ahead import cores

@@ -12,7 +12,7 @@ import typer
 
 from tritonops.bench.machine import versions
 from tritonops.bench.models import calls_of
-from tritonops.bench.running import progress
+from tritonops.bench.runner import progress
 from tritonops.cli.arrays import ShapeOption
 from tritonops.cli.display import say
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs

@@ -8,15 +8,15 @@ import torch
 import typer
 
 from tritonops.bench.cases import Workload
-from tritonops.bench.measuring import launch_entrants
+from tritonops.bench.measuring import launch_candidates
 from tritonops.bench.models import Model
-from tritonops.bench.running import progress
+from tritonops.bench.runner import progress
 from tritonops.cli.arrays import ShapeOption
 from tritonops.cli.display import say, show_table
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
-from tritonops.kernels.gemm.tuner import Contest, Tuner, planning_by
+from tritonops.kernels.gemm.tuner import Tuner, TuningResult, planning_by
 from tritonops.offline.ahead import compile_planned, cores
 from tritonops.runtime import Target, record, tuning_cache
 from tritonops.runtime.targets import device_target
@@ -47,21 +47,21 @@ def tune_model(model: Model, dtype: torch.dtype | None, train: bool, target: Tar
         work = Workload(module.to(device), None, model.inputs_as(dtype, device), [] if train else None)
         work.step(work.ours, values=values)()
 
-    with planning_by(launch_entrants), counted(target), record() as pending:
+    with planning_by(launch_candidates), counted(target), record() as pending:
         step("cpu", values=False)
     progress(f"Compiling the candidates in {cores()} processes.")
     compile_planned(target, pending)
     with planning_by(tuner):
         step(target.device, values=True)
-    if tuner.contests:
+    if tuner.results:
         columns = "size class", "winner", "model's choice, µs", "winner, µs", "timed", "rejected"
-        show_table(columns, map(_line, tuner.contests), labels=2)
-    say(f"Tuned {len(tuner.contests)} size classes. {len(tuning_cache.winners(target))} are known for this card.")
+        show_table(columns, map(_line, tuner.results), labels=2)
+    say(f"Tuned {len(tuner.results)} size classes. {len(tuning_cache.winners(target))} are known for this card.")
     say(f"They are kept in {tuning_cache.path_for(target)}.")
 
 
-def _line(contest: Contest) -> tuple[object, ...]:
+def _line(result: TuningResult) -> tuple[object, ...]:
     times = (
-        f"{contest.times[entry]:,.1f}" if entry in contest.times else "" for entry in (contest.modelled, contest.winner)
+        f"{result.times[entry]:,.1f}" if entry in result.times else "" for entry in (result.modelled, result.winner)
     )
-    return contest.size_class, str(contest.winner), *times, len(contest.times), len(contest.rejected)
+    return result.size_class, str(result.winner), *times, len(result.times), len(result.rejected)

@@ -10,7 +10,7 @@ From first to last:
     activations                          the activations that other ops fuse, each defined once
     binding                              with the operands' shapes: axes, and the form of the results
     schedule, sweeps, tiling             which kernel does what, in which order, on which tiles
-    walking, source, plans               the kernels' text, and their launches
+    indexing, source, plans              the kernels' text, and their launches
     epilogues                            an activation's text, as functions that hand-written kernels call
 """
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tritonops.codegen.binding import Binding
+from tritonops.codegen.indexing import Walk
 from tritonops.codegen.primitives import PRIMITIVES
 from tritonops.codegen.schedule import Schedule
 from tritonops.codegen.source import Writer
 from tritonops.codegen.sweeps import Sweeps
-from tritonops.codegen.walking import Walk
 from tritonops.geometry import Ints, ceil_div
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch
 

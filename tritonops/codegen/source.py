@@ -21,9 +21,9 @@ from tritonops.codegen.expression import (
     constant_as,
     dtype_name,
 )
+from tritonops.codegen.indexing import Walk
 from tritonops.codegen.primitives import PRIMITIVES
 from tritonops.codegen.sweeps import Sweeps
-from tritonops.codegen.walking import Walk
 
 IMPORTS = """\
 import triton

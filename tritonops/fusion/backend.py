@@ -12,12 +12,12 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from tritonops.autograd.replay.freezing import Options
 from tritonops.errors import ArgumentError
 from tritonops.fusion.exclusion import checked_patterns, excluded_modules
+from tritonops.fusion.fallback import all_excluded
 from tritonops.fusion.lowering import IsExcluded, as_function, fuse_captured
 from tritonops.fusion.optimized import is_on_supported_card, optimize
-from tritonops.fusion.running import all_excluded
+from tritonops.replay.freezing import Options
 
 _NAME = "the tritonops backend"
 

@@ -23,8 +23,10 @@ from tritonops.geometry import span
 from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline.cuda_autocast import cuda_autocast
 from tritonops.offline.modes import dry_run
+from tritonops.replay.trace import ALLOCATIONS
 from tritonops.runtime import Launch, Plan, Target, modes
-from tritonops.runtime.rehearsal import ALLOCATIONS, Bystander, open_rehearsals, tensors_in
+from tritonops.runtime.operands import tensors_in
+from tritonops.runtime.routes import PassiveMode, open_traces
 
 aten = torch.ops.aten
 
@@ -103,7 +105,7 @@ def _without_arithmetic(function: Any, args: Sequence[Any], kwargs: dict[str, An
     return pytree.tree_map_only(Tensor, real, form)
 
 
-class _AtenCounter(Bystander):
+class _AtenCounter(PassiveMode):
     def __init__(self, kernels: list[Kernel]) -> None:
         super().__init__()
         self.kernels = kernels
@@ -124,7 +126,7 @@ class _AtenCounter(Bystander):
             result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
         except NotImplementedError:  # A CPU lacks some of a GPU's kernels in half precision.
             result = _without_arithmetic(function, args, kwargs)
-        if _traffic(result) and not open_rehearsals:
+        if _traffic(result) and not open_traces:
             passes = _passes(op, args, kwargs, result)
             flops = _flops(op, args, kwargs, result)
             self.kernels += [Kernel(f"aten::{op.__name__}", 0 if i else flops, size) for i, size in enumerate(passes)]

@@ -18,14 +18,14 @@ from tritonops.autograd.blocks import Branch, Norm, block
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy
+from tritonops.fusion.fallback import runner_of
 from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
 from tritonops.fusion.graph.nodes import is_ours, steps
 from tritonops.fusion.optimized import optimize, unoptimized
+from tritonops.fusion.partition import FusedGraph, observers
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.delegation import REASONS, channels_first_block
 from tritonops.fusion.passes.exposure import private
-from tritonops.fusion.running import runner_of
-from tritonops.fusion.staging import FusedGraph, observers
 from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 

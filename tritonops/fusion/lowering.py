@@ -12,13 +12,13 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from tritonops.autograd.common.operator import shares_memory
-from tritonops.autograd.replay.freezing import Options
 from tritonops.fusion.graph.effects import Effects, is_unknown, written_by
 from tritonops.fusion.graph.nodes import SIZE_READS, become, example, module_stack, name_of
-from tritonops.fusion.passes.lifting import lift_ops
+from tritonops.fusion.partition import FusedGraph
 from tritonops.fusion.passes.pipeline import fuse_graph
+from tritonops.fusion.passes.raise_ops import raise_ops
 from tritonops.fusion.passes.sizes import compute_sizes_from_inputs
-from tritonops.fusion.staging import FusedGraph
+from tritonops.replay.freezing import Options
 
 # Takes the id and the class of each module that is being called at a node, outermost first.
 IsExcluded = Callable[[Mapping[int, type]], bool]
@@ -38,7 +38,7 @@ def fuse_captured(module: fx.GraphModule, names: Mapping[int, str], is_excluded:
         elif node.op.startswith("call") and name_of(node) not in (*SIZE_READS, "getitem") and is_excluded(stack):
             _hide_from_the_pass(node)
     compute_sizes_from_inputs(module.graph)
-    lift_ops(module.graph)
+    raise_ops(module.graph)
     fuse_graph(module.graph, inference=not torch.is_grad_enabled())
     module.recompile()
 

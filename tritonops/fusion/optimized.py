@@ -19,10 +19,10 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd.common.operator import is_transformed
 from tritonops.fusion.exclusion import Pattern, checked_patterns
-from tritonops.fusion.running import Runner, Swapping, is_beyond_our_ops, runner_of
+from tritonops.fusion.fallback import Runner, Swapping, is_beyond_our_ops, runner_of
 from tritonops.runtime import modes, target_for
+from tritonops.runtime.routes import is_transformed
 
 M = TypeVar("M", bound=nn.Module)
 

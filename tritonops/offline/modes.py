@@ -13,8 +13,8 @@ import triton
 
 from tritonops.errors import SanitizerError
 from tritonops.runtime.modes import Mode, entered, modes
+from tritonops.runtime.operands import stand_in
 from tritonops.runtime.plans import Launch, Plan
-from tritonops.runtime.rehearsal import stand_in
 from tritonops.runtime.targets import INTERPRETER, Target, named_target
 
 _OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)  # that are tested

@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.runtime.modes import modes, open_lists
 from tritonops.runtime.plans import Launch, Plan
-from tritonops.runtime.rehearsal import current_rehearsal, open_rehearsals
 from tritonops.runtime.relaunching import launch_kernel
+from tritonops.runtime.routes import current_trace, open_traces
 
 _thread = threading.local()
 
@@ -21,8 +21,8 @@ def launch(plan: Plan, *operands: Any) -> None:
     """Launch `plan`. The operands are the kernel's leading arguments, and the first one decides the device."""
     if 0 in plan.grid:
         return
-    if open_rehearsals and (rehearsal := current_rehearsal()):
-        return rehearsal.launch(plan, operands)
+    if open_traces and (trace := current_trace()):
+        return trace.launch(plan, operands)
     first = operands[0]
     tensor = first.base if isinstance(first, TensorDescriptor) else first
     if tensor.is_cuda:
@@ -48,7 +48,7 @@ def _launch_on_gpu(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
 
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:
     """Under the sanitizer, fill a fresh tensor with NaN or a pattern."""
-    if modes and modes[-1].poison and tensor.is_cpu and not current_rehearsal():
+    if modes and modes[-1].poison and tensor.is_cpu and not current_trace():
         byte = 0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 0x5A
         tensor.untyped_storage().fill_(byte)  # type: ignore[attr-defined]
     return tensor

@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 
 
 class _HostMeter:
-    """Stands in for a GPU's instruments, so that the method can be rehearsed without one."""
+    """Stands in for a GPU's instruments, so that the method can be traced without one."""
 
     def mark(self) -> Any:
         return time.perf_counter()

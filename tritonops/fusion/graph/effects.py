@@ -51,17 +51,17 @@ def is_unknown(node: fx.Node) -> bool:
     return not spelling(node) or spelling(node).startswith("set_")
 
 
-def eras(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Nodes of one era run under the same modes: between them is no unknown call, but a whole `no_grad` block."""
-    suspended: Any = None  # the era before a switch of gradients, and what that switch was given
-    found, era = {}, 0
+def mode_regions(graph: fx.Graph) -> dict[fx.Node, int]:
+    """Nodes of one region run under the same modes: between them is no unknown call, but a whole `no_grad` block."""
+    suspended: Any = None  # the region before a switch of gradients, and what that switch was given
+    found, region = {}, 0
     for place, node in enumerate(graph.nodes):
         is_switch = node.target is torch._C._set_grad_enabled
         if is_switch and suspended and suspended[1] != node.args:
-            era, suspended = suspended[0], None
+            region, suspended = suspended[0], None
         elif is_unknown(node):
-            era, suspended = place + 1, (era, node.args) if is_switch else None
-        found[node] = era
+            region, suspended = place + 1, (region, node.args) if is_switch else None
+        found[node] = region
     return found
 
 

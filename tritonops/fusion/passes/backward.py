@@ -12,7 +12,7 @@ from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, Branch, LinearLayer, joined
 from tritonops.autograd.shapes import cat
-from tritonops.fusion.graph.effects import Effects, eras, is_fresh
+from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
     arguments,
@@ -40,7 +40,7 @@ def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
 def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     """Flag the blocks whose backward can be fused. A value that leaves the graph needs its own gradient whole."""
     places = {node: place for place, node in enumerate(graph.nodes)}
-    readers, era = set(filter(is_fresh, graph.nodes)), eras(graph)
+    readers, region = set(filter(is_fresh, graph.nodes)), mode_regions(graph)
     results = results_reached(graph)
 
     def count_returning(value: fx.Node, users: list[fx.Node]) -> int:
@@ -57,8 +57,8 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         if not value.users or not readers.issuperset(value.users) or effects.is_written(value):
             continue
         users = sorted(value.users, key=places.__getitem__)
-        # An era goes on after a `no_grad` block, so the first user needs a check of its own.
-        if not _takes_as_input(users[0], value) or not era[value] == era[users[0]] == era[users[-1]]:
+        # A region goes on after a `no_grad` block, so the first user needs a check of its own.
+        if not _takes_as_input(users[0], value) or not region[value] == region[users[0]] == region[users[-1]]:
             continue
         count = count_returning(value, users)
         if (len(users) == 1 or count) and _has_work_to_defer(value, users[0]):

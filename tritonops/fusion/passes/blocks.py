@@ -13,7 +13,7 @@ from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
 from tritonops.autograd.matmuls import linear, matmul
 from tritonops.autograd.normalization import group_norm, instance_norm
 from tritonops.autograd.scaling import Scaling
-from tritonops.fusion.graph.effects import Effects, eras, is_in_place
+from tritonops.fusion.graph.effects import Effects, is_in_place, mode_regions
 from tritonops.fusion.graph.nodes import (
     CONVOLUTIONS,
     TRANSPOSED_CONVOLUTIONS,
@@ -159,14 +159,14 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
 
 def share_casts(graph: fx.Graph, effects: Effects) -> None:
     """Cast a float32 input once for all its products, such as the query, key and value layers under autocast."""
-    era = eras(graph)
+    region = mode_regions(graph)
     for node in list(graph.nodes):
         products = [user for user in sorted(node.users) if (found := block_of(user)) and found.product]
         products = [user for user in products if user.args[0] is node and example(user) is not None]
         dtypes, like = {user.meta["example_value"].dtype for user in products}, example(node)
         if len(products) < 2 or len(dtypes) > 1 or like is None or like.dtype in dtypes or effects.is_written(node):
             continue
-        if len({era[user] for user in products}) == 1:
+        if len({region[user] for user in products}) == 1:
             with graph.inserting_before(products[0]):
                 cast = graph.call_method("to", (node, *dtypes))
             cast.meta["example_value"] = like.to(*dtypes)

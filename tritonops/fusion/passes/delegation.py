@@ -12,12 +12,12 @@ from torch import Tensor, fx
 from tritonops.autograd import matmuls
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, block
 from tritonops.autograd.common.arguments import needs_gradient
-from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.common.weights import prepared
 from tritonops.fusion.graph.nodes import become, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.runtime import target_for
+from tritonops.runtime.routes import is_plain_call
 
 _LARGE = 2**19  # elements. For a smaller input, a launch costs more than its bytes do.
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tritonops.fusion.graph.effects import is_unknown
 from tritonops.fusion.graph.nodes import example, spelling
-from tritonops.runtime.rehearsal import tensors_in
+from tritonops.runtime.operands import tensors_in
 
 
 def undo_later_reshapes(graph: fx.Graph) -> None:

@@ -34,7 +34,7 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.kernels.arguments import Activation
-from tritonops.runtime.rehearsal import tensors_in
+from tritonops.runtime.operands import tensors_in
 
 Memories = set[StorageWeakRef]
 

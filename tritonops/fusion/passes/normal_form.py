@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from tritonops.fusion.graph.effects import eras, is_fresh, is_in_place, is_unknown
+from tritonops.fusion.graph.effects import is_fresh, is_in_place, is_unknown, mode_regions
 from tritonops.fusion.graph.nodes import (
     NEVER_AUTOCAST,
     SIZE_READS,
@@ -71,14 +71,14 @@ def swap_functions(graph: fx.Graph) -> None:
 
 def remove_writes(graph: fx.Graph) -> None:
     """`y.relu_()` becomes `y = y.relu()` where nothing else can see y's memory."""
-    places, era = {node: place for place, node in enumerate(graph.nodes)}, eras(graph)
+    places, region = {node: place for place, node in enumerate(graph.nodes)}, mode_regions(graph)
     for node in graph.nodes:
         if not is_in_place(node):
             continue
         target = first_argument(node)
         target.replace_all_uses_with(node, lambda user, node=node: places[user] > places[node])
         is_private = is_fresh(target) and all(user is node or is_fresh(user) for user in target.users)
-        if is_private and era[target] == era[node] and _keeps_its_type(node, target):
+        if is_private and region[target] == region[node] and _keeps_its_type(node, target):
             _make_pure(node)
         else:
             node.meta["reason"] = "it writes in place to memory that other values can see"

@@ -77,7 +77,7 @@ def plan_with_tail(conv: ConvProblem, config: GemmConfig, output: Output) -> Gem
     reduction, _ = plan_split_k_reduction(conv.arithmetic.target, Output(tail), Terms(moved(partials, 1, 2)))
     main = plan(conv, config, output)
     both = dataclasses.replace(main.plan, bytes=main.plan.bytes - tail.bytes + partials.bytes)
-    return GemmPlan(main._replace(plan=both, has_tail=True), staging=partials, reduction=reduction)
+    return GemmPlan(main._replace(plan=both, has_tail=True), workspace=partials, reduction=reduction)
 
 
 def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:

@@ -76,7 +76,7 @@ class MainLaunch(NamedTuple):
     by_image: bool = False  # whether each of those tiles lies within one image, and they come image by image
     sums_dy: bool = False  # whether this wgrad can also write each split's part of the bias's gradient
     result: TmaDescriptor | None = None  # if it stores by TMA
-    has_tail: bool = False  # whether it writes most of the result itself, and takes the staging as a last operand
+    has_tail: bool = False  # whether it writes most of the result itself, and takes the workspace as a last operand
 
     def written(self, y: Tensor) -> Tensor | TensorDescriptor:
         return self.result.over(y) if self.result else y
@@ -94,8 +94,8 @@ class GemmPlan(NamedTuple):
 
     main: MainLaunch
     repacks: tuple[Repack | None, Repack | None] = (None, None)
-    staging: Spec | None = None  # scratch that `main` writes, if not the result itself
-    reduction: Plan | None = None  # adds up the splits in `staging`, and applies the epilogue
+    workspace: Spec | None = None  # scratch that `main` writes, if not the result itself
+    reduction: Plan | None = None  # adds up the splits in `workspace`, and applies the epilogue
     swaps: bool = False  # whether the caller's two operands change places first
     repair: Repair | None = None
 
@@ -138,8 +138,8 @@ class GemmPlan(NamedTuple):
         if self.repair:
             flagging = extras._replace(nan_flag=scratch(y, (1,), torch.int32))
             launch(self.repair.lowering, flagging.nan_flag)
-        if self.staging and self.reduction:
-            partials = scratch(y, self.staging.shape, self.staging.dtype)
+        if self.workspace and self.reduction:
+            partials = scratch(y, self.workspace.shape, self.workspace.dtype)
             written, tail = (y, [partials]) if self.main.has_tail else (self.main.written(partials), [])
             # alpha comes first, because float16 scratch might not hold the sum without it.
             launch(self.main.plan, written, NO_EXTRAS, alpha, 1.0, 0.0, *operands, *tail)

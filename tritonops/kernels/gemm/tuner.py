@@ -165,7 +165,7 @@ def planning_by(override: Callable[[GemmProblem], GemmPlan]) -> Iterator[None]:
         forget_plans()
 
 
-class Contest(NamedTuple):
+class TuningResult(NamedTuple):
     """The tuning of one size class."""
 
     size_class: str
@@ -175,7 +175,7 @@ class Contest(NamedTuple):
     rejected: dict[Winner, str]
 
 
-def entrants(problem: GemmProblem) -> list[Winner]:
+def tuning_candidates(problem: GemmProblem) -> list[Winner]:
     """The few best candidates, and the portable plan."""
 
     def entry(config: GemmConfig, portable: bool = False) -> Winner:
@@ -222,7 +222,7 @@ class TrialOperands:
         return [tensor.clone() for tensor in written]
 
 
-def _hold_contest(problem: GemmProblem, entries: list[Winner], timer: Callable[[Run], float]) -> Contest:
+def _time_candidates(problem: GemmProblem, entries: list[Winner], timer: Callable[[Run], float]) -> TuningResult:
     arithmetic, trial = problem.arithmetic, TrialOperands(problem)
     allowed = TOLERANCE[arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")]
     expected, times, rejected = trial.results(problem.portable.plan()), {}, {}
@@ -240,7 +240,7 @@ def _hold_contest(problem: GemmProblem, entries: list[Winner], timer: Callable[[
     if not times:
         raise ArithmeticError("no candidate agrees with the portable plan")
     winner = min(times, key=lambda entry: times[entry] * (_MARGIN if entry == entries[0] else 1))
-    return Contest(problem.size_class, entries[0], winner, times, rejected)
+    return TuningResult(problem.size_class, entries[0], winner, times, rejected)
 
 
 def _is_capturing() -> bool:
@@ -251,7 +251,7 @@ class Tuner:
     """For `planning_by`. A `timer` replaces the GPU's, and lets it tune in the interpreter."""
 
     def __init__(self, timer: Callable[[Run], float] | None = None) -> None:
-        self.contests: list[Contest] = []
+        self.results: list[TuningResult] = []
         self._timer, self._lock = timer, threading.Lock()
 
     def __call__(self, problem: GemmProblem) -> GemmPlan:
@@ -262,27 +262,27 @@ class Tuner:
         return _plan_as_tuned(problem)
 
     def settle(self, problem: GemmProblem, target: Target) -> None:
-        entries = open_entrants(problem)
+        entries = open_candidates(problem)
         if not entries:
             return
         try:
             with torch.cuda.device(target.device) if target.card else contextlib.nullcontext():
-                contest = _hold_contest(problem, entries, self._timer or Stopwatch(target.device).device_time)
+                result = _time_candidates(problem, entries, self._timer or Stopwatch(target.device).device_time)
         except (torch.OutOfMemoryError, ArithmeticError) as error:
             warnings.warn(f"tritonops.tune: left {problem.size_class} untuned: {error}", stacklevel=2)
             return
-        for entry, reason in contest.rejected.items():
+        for entry, reason in result.rejected.items():
             warnings.warn(f"tritonops.tune: for {problem.size_class}, {entry} {reason}", stacklevel=2)
-        self.contests.append(contest)
-        tuning_cache.keep(target, contest.size_class, contest.winner)
+        self.results.append(result)
+        tuning_cache.keep(target, result.size_class, result.winner)
 
 
-def open_entrants(problem: GemmProblem) -> list[Winner]:
+def open_candidates(problem: GemmProblem) -> list[Winner]:
     """None for a problem that is tuned already, or that leaves nothing to choose."""
     known = problem.size_class in tuning_cache.winners(problem.arithmetic.target)
     if known or not problem.arithmetic.dtype.is_floating_point or not problem.left.numel * problem.right.numel:
         return []
-    entries = entrants(problem)
+    entries = tuning_candidates(problem)
     return entries if len(entries) > 1 else []
 
 

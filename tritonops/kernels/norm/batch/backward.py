@@ -24,7 +24,7 @@ from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, e
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
 from tritonops.kernels.common.partial_sums import add_each, add_vector_parts, partial_sums_plan, store_sums, store_zeros
 from tritonops.kernels.norm.batch.columns import (
-    Form,
+    NormKind,
     Parameters,
     activation_tiles,
     activation_vectors,
@@ -208,7 +208,7 @@ def batch_norm_backward_kernel(
 
 
 def sweep_plan(
-    target: Target, form: Form, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: NormTile
+    target: Target, form: NormKind, view: MatrixView, flags: dict[str, bool], strides: Any, splits: int, tile: NormTile
 ) -> Plan:
     """Plan one launch of the kernel, where the sums that it writes or reads have `splits` parts."""
     sums, pulls = flags["SUM"], flags["PULL"]
@@ -237,7 +237,7 @@ class _BatchNormBackwardPlans(NamedTuple):
 @cached_plan
 def _plans(
     target: Target,
-    form: Form,
+    form: NormKind,
     tensors: tuple[Any, ...],
     strides: tuple[Any, ...],
     saved_is_output: bool,
@@ -250,7 +250,7 @@ def _plans(
     tile = whole.streaming_tile(target)
     splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
 
-    def plan(sums: bool, pulls: bool, form: Form = form, **specs: Spec | None) -> Plan:
+    def plan(sums: bool, pulls: bool, form: NormKind = form, **specs: Spec | None) -> Plan:
         view = form.view(**(dict.fromkeys(("grad", "x", "saved", "dx", "dresidual")) | specs))
         flags = {"SUM": sums, "PULL": pulls, "SAVED_IS_OUTPUT": saved_is_output}
         return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
@@ -279,7 +279,7 @@ def _plans(
 
 def normalize_backward(
     target: Target,
-    form: Form,
+    form: NormKind,
     results: tuple[torch.Tensor | None, ...],
     grad: torch.Tensor,
     x: torch.Tensor,
@@ -299,7 +299,7 @@ def normalize_backward(
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
-    form, flags = Form(form.group, form.shift, activation.spec), (frozen, for_parameters, bool(dvectors))
+    form, flags = NormKind(form.group, form.shift, activation.spec), (frozen, for_parameters, bool(dvectors))
     plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, *flags)
     scalars, dtype = (eps, activation.slope, plans.values), accumulator_dtype(x.dtype)
     parts = plans.first.grid[1] * (x.shape[0] if form.group else 1)

@@ -18,7 +18,7 @@ from tritonops.runtime import Spec
 _SQRT_2 = tl.constexpr(1.4142135623730951)
 
 
-class Form(NamedTuple):
+class NormKind(NamedTuple):
     group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
     shift: bool = False  # multiply only by powers of two
     activation: ActivationSpec | None = None  # a launch fills this in

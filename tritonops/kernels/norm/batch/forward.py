@@ -20,7 +20,7 @@ from tritonops.kernels.common.matrix_view import block_of, length, load_tile, st
 from tritonops.kernels.common.relu_mask import store_relu_mask
 from tritonops.kernels.common.welford import merge_welford, store_welford
 from tritonops.kernels.norm.batch.columns import (
-    Form,
+    NormKind,
     Parameters,
     activation_tiles,
     activation_vectors,
@@ -31,7 +31,7 @@ from tritonops.kernels.norm.batch.columns import (
     stats_pointers,
     strides_of,
 )
-from tritonops.kernels.norm.batch.running import Running, update_running
+from tritonops.kernels.norm.batch.running_stats import Running, update_running
 from tritonops.kernels.norm.statistics import column_statistics, statistics_plan, welford_over_rows
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
@@ -145,7 +145,7 @@ class _BatchNormPlans(NamedTuple):
 @cached_plan
 def _plans(
     target: Target,
-    form: Form,
+    form: NormKind,
     y: Spec,
     x: Spec,
     residual: Spec | None,
@@ -179,7 +179,7 @@ def _plans(
 
 def normalize(
     target: Target,
-    form: Form,
+    form: NormKind,
     y: torch.Tensor,
     x: torch.Tensor,
     residual: torch.Tensor | None,
@@ -193,7 +193,7 @@ def normalize(
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
     specs, options = (spec_of(y), spec_of(x), spec_of(residual)), (measure, relu_mask is not None)
-    form = Form(form.group, form.shift, activation.spec)
+    form = NormKind(form.group, form.shift, activation.spec)
     plans = _plans(target, form, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut))
     stats = parameters[2]
     if plans.statistics:

@@ -9,7 +9,7 @@ import torch
 from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationSpec, KernelActivation
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.norm.batch.backward import sweep_plan
-from tritonops.kernels.norm.batch.columns import Form, Parameters, strides_of
+from tritonops.kernels.norm.batch.columns import NormKind, Parameters, strides_of
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 
@@ -17,7 +17,7 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 def _plan(
     target: Target, activation: ActivationSpec | None, grad: Spec, x: Spec, dx: Spec, strides: tuple[Any, ...]
 ) -> Plan:
-    form = Form(activation=activation)
+    form = NormKind(activation=activation)
     view = form.view(grad=grad, x=x, saved=None, dx=dx, dresidual=None)
     flags = {"SUM": False, "PULL": True, "SAVED_IS_OUTPUT": False}
     return sweep_plan(target, form, view, flags, strides, 1, view.streaming_tile(target))

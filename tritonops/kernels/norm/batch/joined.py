@@ -13,8 +13,8 @@ import triton.language as tl
 from tritonops.geometry import ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import constants
 from tritonops.kernels.common.welford import merge_rows
-from tritonops.kernels.norm.batch.columns import Form
-from tritonops.kernels.norm.batch.running import Running, update_running
+from tritonops.kernels.norm.batch.columns import NormKind
+from tritonops.kernels.norm.batch.running_stats import Running, update_running
 from tritonops.kernels.norm.statistics import column_statistics, statistics_plan
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
@@ -99,7 +99,7 @@ def write_message(
     if stats is None:
         stats = scratch(x, (2, x.shape[1]), message.dtype)
         if x.numel():
-            column_statistics(target, _statistics_plan(target, spec_of(x), Form().row_axes(x.ndim)), x, stats)
+            column_statistics(target, _statistics_plan(target, spec_of(x), NormKind().row_axes(x.ndim)), x, stats)
     count = float(x.numel() // max(x.shape[1], 1))
     launch(_plan(message_kernel, spec_of(message), stats.stride()), message, stats, count, rank)
 

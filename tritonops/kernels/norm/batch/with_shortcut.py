@@ -14,7 +14,14 @@ import triton.language as tl
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.matrix_view import MatrixView, block_of, length, load_tile, store_tile
-from tritonops.kernels.norm.batch.columns import Form, Parameters, column_terms, encode_steps, load_stats, strides_of
+from tritonops.kernels.norm.batch.columns import (
+    NormKind,
+    Parameters,
+    column_terms,
+    encode_steps,
+    load_stats,
+    strides_of,
+)
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -59,7 +66,7 @@ def batch_norm_backward_with_shortcut_kernel(
 
 @cached_plan
 def _plan(target: Target, x: Spec, strides: tuple[Any, ...]) -> Plan:
-    view = MatrixView(Form().row_axes(len(x.shape)), x=x)
+    view = MatrixView(NormKind().row_axes(len(x.shape)), x=x)
     tile = view.streaming_tile(target)
     grid = ceil_div(view.columns.count, tile.columns), view.elementwise_splits(target, tile)
     arguments = view.arguments(tile) | {"steps": tuple(map(encode_steps, strides)), **dependent_launch(target)}

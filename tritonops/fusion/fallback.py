@@ -18,8 +18,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tritonops.autograd.common.operator import as_plain, holds_plain_data, is_transformed
-from tritonops.autograd.replay.freezing import Options
+from tritonops.autograd.common.operator import as_plain, holds_plain_data
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
 from tritonops.fusion.exclusion import Pattern, excluded_modules
@@ -27,6 +26,8 @@ from tritonops.fusion.lowering import as_function, fuse_captured
 from tritonops.fusion.meta_tensors import as_one_op, meta_tensor_in
 from tritonops.fusion.passes.replacements import REPLACEMENTS, replacement_of
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
+from tritonops.replay.freezing import Options
+from tritonops.runtime.routes import is_transformed
 
 
 def is_beyond_our_ops() -> bool:

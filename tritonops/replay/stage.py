@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
-from tritonops.autograd.common.operator import is_plain_call
-from tritonops.autograd.replay.forms import Form, flatten, planning_state, tensor_forms
-from tritonops.autograd.replay.freezing import Options
-from tritonops.autograd.replay.recording import Recording
+from tritonops.replay.freezing import Options
+from tritonops.replay.recording import Recording
+from tritonops.replay.signatures import Signature, flatten, planning_state, tensor_signatures
+from tritonops.replay.trace import Untraceable
 from tritonops.runtime import target_for
-from tritonops.runtime.rehearsal import Unrehearsable, current_rehearsal
+from tritonops.runtime.routes import current_trace, is_plain_call
 
 Tensor = torch.Tensor
 
@@ -57,7 +57,7 @@ class Stage:
     def __call__(self, weights: tuple[Tensor, ...], *others: Any) -> Any:
         # What is saved under hooks belongs to a checkpoint or is offloaded, and must be saved as each op would.
         is_watched = torch._C._autograd._top_saved_tensors_default_hooks(True) or torch.is_anomaly_enabled()
-        if is_watched or not is_plain_call(()) or current_rehearsal():
+        if is_watched or not is_plain_call(()) or current_trace():
             return self.function(*weights, *others)
         found: dict[int, tuple[int, Tensor]] = {}
         form = flatten(others, found)
@@ -72,14 +72,14 @@ class Stage:
             entry = self._find(state, form, tensors, len(weights))
         return entry.recording(tensors) if entry and entry.recording else self.function(*weights, *others)
 
-    def _find(self, state: Any, form: Form, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
+    def _find(self, state: Any, form: Signature, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
         is_dense = all(getattr(tensor, "layout", None) == torch.strided for tensor in tensors)
         is_plain = state[0] is not None and is_dense and is_plain_call(tensors)
         is_plain = is_plain and not (torch.is_grad_enabled() and any(tensor.is_inference() for tensor in tensors))
         if not is_plain or not any(target_for(tensor) for tensor in tensors if tensor.is_cuda or tensor.is_cpu):
             return None
         try:
-            entry = self._entries.get(key := (state, tensor_forms(tensors)))
+            entry = self._entries.get(key := (state, tensor_signatures(tensors)))
         except TypeError:  # a constant that cannot be hashed
             return None
         if entry:
@@ -101,12 +101,12 @@ class Stage:
         self._unused += 1
         return len(self._entries) < _MOST_RECORDINGS
 
-    def _record(self, form: Form, tensors: tuple[Tensor, ...], held: int) -> Recording | None:
+    def _record(self, form: Signature, tensors: tuple[Tensor, ...], held: int) -> Recording | None:
         try:
             return Recording(self.function, form, tensors, held, self.options, self._graphs)
         except torch.OutOfMemoryError:
             raise
-        except (Unrehearsable, ValueError, RuntimeError, TypeError, IndexError) as error:
+        except (Untraceable, ValueError, RuntimeError, TypeError, IndexError) as error:
             self.refusal = str(error)  # if the input is to blame, the function will raise it again
             return None
 

@@ -1,4 +1,4 @@
-"""A rehearsal, written down as a straight line of allocations, launches and PyTorch ops, and turned into Python.
+"""A trace, written down as a straight line of allocations, launches and PyTorch ops, and turned into Python.
 
 A tape knows a tensor as a `View` of a buffer. A buffer is an input, an allocation, or the result of a PyTorch op.
 """
@@ -18,9 +18,10 @@ from torch.utils.flop_counter import flop_registry
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonops.geometry import Ints, span
+from tritonops.replay.trace import ALLOCATIONS, Trace, Untraceable
 from tritonops.runtime.launching import launch, poisoned
+from tritonops.runtime.operands import tensors_in, tiny
 from tritonops.runtime.plans import Plan
-from tritonops.runtime.rehearsal import ALLOCATIONS, Rehearsal, Unrehearsable, tensors_in, tiny
 from tritonops.runtime.relaunching import descriptor_like
 
 Tensor = torch.Tensor
@@ -33,7 +34,7 @@ class Buffer:
     strides: Ints
     dtype: torch.dtype
     device: torch.device
-    start: int = 0  # the storage offset that it had in the rehearsal
+    start: int = 0  # the storage offset that it had in the trace
     is_allocated: bool = False  # by the tape itself, just before its first use
 
     @property
@@ -83,7 +84,7 @@ class Tape(NamedTuple):
     results: list[View]
 
 
-class Recorder(Rehearsal):
+class Recorder(Trace):
     """`inputs` are what the work must be run on: the given tensors, or a blank for one that shares another's memory.
 
     The tape takes further inputs before those, like the buffers in `earlier`. `blank_for` gives a tensor for each.
@@ -113,7 +114,7 @@ class Recorder(Rehearsal):
 
     def view(self, tensor: Tensor) -> View:
         if (buffer := self._buffers.get(_memory(tensor))) is None:
-            raise Unrehearsable("it uses a tensor that is none of its inputs")
+            raise Untraceable("it uses a tensor that is none of its inputs")
         return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - buffer.start)
 
     def _written(self, value: Any) -> Any:
@@ -134,7 +135,7 @@ class Recorder(Rehearsal):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unrehearsable("it draws random numbers")
+            raise Untraceable("it draws random numbers")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.overloadpacket in ALLOCATIONS:
             self._add(result, is_allocated=True)

@@ -6,9 +6,9 @@ from torch import nn
 
 import tritonops
 from tests.fusion.support import Pair, conv_norm_relu, image, reasons
-from tests.fusion.test_replay import BEHAVIOURS, check, residual_network, weight_changed_too_early
 from tests.harness import DEVICE, on_kernels
-from tritonops.runtime import cuda_graphs
+from tests.replay.test_replay import BEHAVIOURS, check, residual_network, weight_changed_too_early
+from tritonops.replay import cuda_graphs
 
 
 def capture_on_the_cpu(program, inputs):

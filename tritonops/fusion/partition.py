@@ -13,21 +13,22 @@ from torch import fx, nn
 from torch.utils import _pytree as pytree
 
 from tritonops.autograd.blocks import block
-from tritonops.autograd.common.operator import is_plain_call
 from tritonops.autograd.randomness import dropout
-from tritonops.autograd.replay.freezing import Options
-from tritonops.autograd.replay.merging import may_merge
-from tritonops.autograd.replay.recording import compile_ahead, compiles
-from tritonops.autograd.replay.stage import Stage
-from tritonops.autograd.replay.template import on_this_thread
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.layouts import with_gradient_layout
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
 from tritonops.fusion.passes.backward import results_reached
 from tritonops.fusion.passes.layout import VIEWS
 from tritonops.fusion.passes.replacements import attention
+from tritonops.replay.freezing import Options
+from tritonops.replay.merging import may_merge
+from tritonops.replay.recording import compile_ahead, compiles
+from tritonops.replay.stage import Stage
+from tritonops.replay.template import on_this_thread
+from tritonops.replay.trace import Trace
 from tritonops.runtime import modes, target_for
-from tritonops.runtime.rehearsal import Rehearsal, tensors_in
+from tritonops.runtime.operands import tensors_in
+from tritonops.runtime.routes import is_plain_call
 
 _OF_PYTORCH = ELEMENTWISE | REDUCTIONS | SIZE_READS | VIEWS | {"view", "view_as", "contiguous", "clone", "stack"}
 _OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll", "_weight_norm"}
@@ -72,14 +73,14 @@ class FusedGraph:
         is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True)
         if is_checkpointed or not all(map(_is_harmless, self.module.graph.nodes)):
             return
-        rehearsal = Rehearsal()
+        trace = Trace()
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
-        with contextlib.suppress(Exception), torch.random.fork_rng([first.device] * first.is_cuda), rehearsal:
+        with contextlib.suppress(Exception), torch.random.fork_rng([first.device] * first.is_cuda), trace:
             results = [result for result in tensors_in(self.module.forward(*args)) if result.requires_grad]
             leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
             with on_this_thread():
                 torch.autograd.grad(results, leaves, list(map(torch.empty_like, results)), allow_unused=True)
-        compile_ahead(target_for(first), lambda: [each for each in rehearsal.launches if not may_merge(*each)])
+        compile_ahead(target_for(first), lambda: [each for each in trace.launches if not may_merge(*each)])
 
     def _cut(self, training: bool) -> Callable[..., Any]:
         nodes = list(self.module.graph.nodes)
@@ -119,7 +120,7 @@ def _calling(stage: Stage) -> Callable[..., Any]:
 
 
 def _is_harmless(node: fx.Node) -> bool:
-    """In a rehearsal. Other ops may write although their schema does not say so, or assert on the device."""
+    """In a trace. Other ops may write although their schema does not say so, or assert on the device."""
     return not node.op.startswith("call") or _is_replayable(node) or name_of(node) in _HARMLESS
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tritonops.runtime import cuda_graphs
-from tritonops.runtime.streams import StreamOrder, is_capturing
-from tritonops.runtime.tape import Program, Tape, signature
+from tritonops.replay import cuda_graphs
+from tritonops.replay.streams import StreamOrder, is_capturing
+from tritonops.replay.tape import Program, Tape, signature
 
 Tensor = torch.Tensor
 

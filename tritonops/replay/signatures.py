@@ -13,10 +13,10 @@ from tritonops.runtime import modes
 Tensor = torch.Tensor
 
 # (Tensor, its place), (a kind of sequence, the forms of its items), or (a constant's type, the constant).
-Form = tuple[Any, Any]
+Signature = tuple[Any, Any]
 
 
-def flatten(value: Any, found: dict[int, tuple[int, Tensor]]) -> Form:
+def flatten(value: Any, found: dict[int, tuple[int, Tensor]]) -> Signature:
     """`found` gains each new tensor and its place, by id. pytree would do, but costs several launches' time."""
     if isinstance(value, Tensor):
         return Tensor, found.setdefault(id(value), (len(found), value))[0]
@@ -25,7 +25,7 @@ def flatten(value: Any, found: dict[int, tuple[int, Tensor]]) -> Form:
     return type(value), value
 
 
-def unflatten(form: Form, tensors: Sequence[Tensor]) -> Any:
+def unflatten(form: Signature, tensors: Sequence[Tensor]) -> Any:
     kind, content = form
     if kind is Tensor:
         return tensors[content]
@@ -35,7 +35,7 @@ def unflatten(form: Form, tensors: Sequence[Tensor]) -> Any:
     return tuple.__new__(kind, items) if issubclass(kind, tuple) else items
 
 
-def tensor_forms(tensors: Sequence[Tensor]) -> Hashable:
+def tensor_signatures(tensors: Sequence[Tensor]) -> Hashable:
     return tuple([(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % 16) for t in tensors])
 
 

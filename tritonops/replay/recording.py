@@ -1,7 +1,7 @@
 """The tapes of one function for one form of its inputs, and the autograd node that replays them.
 
-The forward is rehearsed once, and the autograd graph of that rehearsal is kept as a template. It holds no memory, since
-what its ops saved are now results of the forward's tape. A rehearsal of the template's backward gives the other tape.
+The forward is traced once, and the autograd graph of that trace is kept as a template. It holds no memory, since
+what its ops saved are now results of the forward's tape. A trace of the template's backward gives the other tape.
 """
 
 from __future__ import annotations
@@ -17,14 +17,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from tritonops.autograd.common.operator import is_plain_call
-from tritonops.autograd.replay.forms import Form, flatten, is_watched, planning_state, tensor_forms, unflatten
-from tritonops.autograd.replay.freezing import Options, Prepared
-from tritonops.autograd.replay.merging import merge_launches
-from tritonops.autograd.replay.template import Template, running_on, unpack
-from tritonops.runtime import Target, cuda_graphs, modes, target_for
-from tritonops.runtime.rehearsal import Unrehearsable
-from tritonops.runtime.tape import (
+from tritonops.replay import cuda_graphs
+from tritonops.replay.freezing import Options, Prepared
+from tritonops.replay.merging import merge_launches
+from tritonops.replay.signatures import Signature, flatten, is_watched, planning_state, tensor_signatures, unflatten
+from tritonops.replay.tape import (
     Buffer,
     Program,
     Recorder,
@@ -36,6 +33,10 @@ from tritonops.runtime.tape import (
     split_off_constants,
     without_gemms,
 )
+from tritonops.replay.template import Template, running_on, unpack
+from tritonops.replay.trace import Untraceable
+from tritonops.runtime import Target, modes, target_for
+from tritonops.runtime.routes import is_plain_call
 
 Tensor = torch.Tensor
 
@@ -68,7 +69,7 @@ class Recording:
     def __init__(
         self,
         function: Callable[..., Any],
-        form: Form,
+        form: Signature,
         tensors: Sequence[Tensor],
         held: int,
         options: Options,
@@ -78,7 +79,7 @@ class Recording:
         self._backwards: dict[Hashable, _Backward | None] = {}
 
         needs_gradient = [each.requires_grad and torch.is_grad_enabled() for each in tensors]
-        tape = self._rehearse(function, form, Recorder(tensors), needs_gradient)
+        tape = self._trace(function, form, Recorder(tensors), needs_gradient)
         target = target_for(next((tensor for tensor in tensors if tensor.is_cuda), tensors[0]))
         self._prepared: Prepared | None = None
         if options.freeze and not torch.is_grad_enabled():
@@ -92,14 +93,14 @@ class Recording:
         if options.cuda_graphs and cuda_graphs.can_capture(tape) and all(place < held for place in self._written):
             fixed = [not held <= place < len(tensors) for place in range(len(tape.inputs))]
             self._graph = cuda_graphs.Graphed(self._run, fixed, graphs)
-        # The usual backward is rehearsed now, since it would take its memory on top of all that this stage has saved.
+        # The usual backward is traced now, since it would take its memory on top of all that this stage has saved.
         pairs = list(zip(tape.results, self._edges, strict=False))
         if target and self.is_differentiable and all(0 not in view.strides for view, edge in pairs if edge):
             forms = [(view.shape, view.strides, view.buffer.dtype, view.buffer.device, 0) for view, _ in pairs]
             self._backward_for(target, [edge and blank(*form) for form, edge in zip(forms, self._edges, strict=True)])
 
-    def _rehearse(
-        self, function: Callable[..., Any], form: Form, recorder: Recorder, needs_gradient: list[bool]
+    def _trace(
+        self, function: Callable[..., Any], form: Signature, recorder: Recorder, needs_gradient: list[bool]
     ) -> Tape:
         saved: dict[Buffer, int] = {}
 
@@ -152,9 +153,9 @@ class Recording:
             inputs += self._prepared([tensors[place] for place in self._sources])
         if self._written:
             torch._C._increment_version([tensors[place] for place in self._written])
-        if self._graph and (values := self._graph(inputs, count, loan := cuda_graphs.Loan())) is not None:
+        if self._graph and (values := self._graph(inputs, count, in_use := cuda_graphs.GraphInUse())) is not None:
             if ctx is not None:
-                ctx.loan = loan
+                ctx.in_use = in_use
             return values[:count], values[count:]
         values = self._run(inputs)
         for place in self._aliases:
@@ -170,9 +171,9 @@ class Recording:
         is_plain = (
             target and not (torch.is_grad_enabled() or torch.is_anomaly_enabled()) and is_plain_call(tuple(given))
         )
-        is_graphed = hasattr(ctx, "loan")
+        is_graphed = hasattr(ctx, "in_use")
         if (backward := self._backward_for(target, grads) if target and is_plain else None) is None:
-            saved = [each.detach().clone() if is_graphed else each.detach() for each in saved]  # to outlive the loan
+            saved = [each.detach().clone() if is_graphed else each.detach() for each in saved]  # to outlive the in_use
             return Template(self._edges, self._leaves, ctx.inputs).gradients(saved, grads)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained; the tape then frees each after its last use
         saved += given
@@ -180,13 +181,13 @@ class Recording:
 
     def _backward_for(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
         given = [grad for grad in grads if grad is not None]
-        key = planning_state(), tensor_forms(given), *[grad is None for grad in grads]
+        key = planning_state(), tensor_signatures(given), *[grad is None for grad in grads]
         if key not in self._backwards and key[0] is not None and len(self._backwards) < _MOST_BACKWARDS:
             with self._lock:
-                self._backwards[key] = self._rehearse_backward(target, grads)
+                self._backwards[key] = self._trace_backward(target, grads)
         return self._backwards.get(key)
 
-    def _rehearse_backward(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
+    def _trace_backward(self, target: Target, grads: Sequence[Tensor | None]) -> _Backward | None:
         edges = [edge for edge, grad in zip(self._edges, grads, strict=True) if grad is not None]
         recorder = Recorder([grad for grad in grads if grad is not None], self.saved)
         wanted = [place for place, leaf in enumerate(self._leaves) if leaf.requires_grad]
@@ -195,7 +196,7 @@ class Recording:
                 leaves = [self._leaves[place] for place in wanted]
                 results = torch.autograd.grad(edges, leaves, recorder.inputs, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
             views = {p: recorder.view(grad) for p, grad in zip(wanted, results, strict=True) if grad is not None}
-        except Unrehearsable:
+        except Untraceable:
             return None
         distinct = {view: place for place, view in enumerate(dict.fromkeys(views.values()))}
         places = [distinct[views[place]] if place in views else -1 for place in range(len(self._leaves))]
@@ -231,7 +232,7 @@ class _Backward:
         self._graph = cuda_graphs.Graphed(program, fixed, weakref.WeakSet())
 
     def __call__(self, inputs: list[Tensor], is_graphed: bool, owners: Sequence[Tensor]) -> list[Any]:
-        replayed = self._graph(inputs, len(self._places), cuda_graphs.Loan()) if is_graphed else None
+        replayed = self._graph(inputs, len(self._places), cuda_graphs.GraphInUse()) if is_graphed else None
         values = [*(self._program(inputs) if replayed is None else replayed), None]
         grads: list[Any] = [values[place] for place in self._places]
         for place in self._shared:
@@ -259,7 +260,7 @@ class Replay(torch.autograd.Function):
             # As in PyTorch, a node that has saved nothing may be run again.
             if ctx.recording.saved and not torch._C._autograd._get_current_graph_task_keep_graph():
                 ctx.inputs = ()
-                vars(ctx).pop("loan", None)
+                vars(ctx).pop("in_use", None)
 
 
 # `Function.apply` only prepares for transforms, and the caller has ruled those out.

@@ -1,6 +1,6 @@
 """The backward of a stage where no tape will do: for higher derivatives, batches of gradients and anomaly mode.
 
-It runs the template, the autograd graph of the forward's rehearsal, on the tensors that one call has saved. So it
+It runs the template, the autograd graph of the forward's trace, on the tensors that one call has saved. So it
 computes what the ops would have one by one, and needs neither the stage's inputs nor the modes of its forward.
 """
 
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonops.autograd.common.samples import is_batched, sample_by_sample
-from tritonops.runtime.rehearsal import current_rehearsal
-from tritonops.runtime.tape import View
+from tritonops.replay.tape import View
+from tritonops.runtime.routes import current_trace
+from tritonops.runtime.samples import is_batched, sample_by_sample
 
 Tensor = torch.Tensor
 
@@ -28,14 +28,14 @@ _thread = _Thread()
 
 
 def unpack(entry: tuple[int, View]) -> Tensor:
-    """What an op of a template has saved: a view of the running call's tensor, or of a blank in a rehearsal."""
+    """What an op of a template has saved: a view of the running call's tensor, or of a blank in a trace."""
     place, view = entry
-    recorder: Any = current_rehearsal()
+    recorder: Any = current_trace()
     return view.of(recorder.blank_for(place) if _thread.saved is None else _thread.saved[place])
 
 
 def on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """Keep a rehearsed backward off autograd's threads. They have no CUDA context until a kernel is launched there."""
+    """Keep a traced backward off autograd's threads. They have no CUDA context until a kernel is launched there."""
     return torch.autograd.set_multithreading_enabled(False)
 
 

@@ -42,7 +42,7 @@ _ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._a
 _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
 
 
-def lift_ops(graph: fx.Graph) -> None:
+def raise_ops(graph: fx.Graph) -> None:
     """Lift each operator, from last to first, so that a batch norm lets go of a product's statistics in time."""
     undo_later_reshapes(graph)  # this is the first step that reads the examples
     for node in reversed(graph.nodes):

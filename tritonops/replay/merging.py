@@ -8,8 +8,8 @@ from typing import Any
 from torch._ops import OpOverload
 
 from tritonops.kernels.gemm import paired
+from tritonops.replay.tape import Buffer, Step, Tape
 from tritonops.runtime import Plan, launch
-from tritonops.runtime.tape import Buffer, Step, Tape
 
 _MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of whose results must be in memory at once
 

@@ -1,4 +1,4 @@
-"""PyTorch's own samples and error cases (OpInfo) for each twin, on the kernels and on the PyTorch path."""
+"""PyTorch's own samples and error cases (OpInfo) for each equivalent, on the kernels and on the PyTorch path."""
 
 import functools
 import random
@@ -82,7 +82,7 @@ def test_errors(name):
 
 
 @pytest.mark.parametrize("rank", [2, 3])
-def test_results_have_the_memory_format_of_the_twin(rank):
+def test_results_have_the_memory_format_of_the_equivalent(rank):
     x = randn(2, 4, *[6] * rank, channels_last=True).cpu()
     calls = {f"{kind}_pool{rank}d": (2,) for kind in ("max", "avg", "adaptive_avg", "adaptive_max")}
     calls |= {f"lp_pool{rank}d": (2, 2), "batch_norm": (None, None, None, None, True), "layer_norm": ([6],)}

@@ -17,11 +17,12 @@ import tritonops
 from tests.fusion.support import WAYS, Net, Pair, conv, conv_norm_relu, image, prepared
 from tests.harness import DEVICE, on_kernels
 from tests.onnx_import.support import load, small_network
-from tritonops.autograd.replay import stage
-from tritonops.autograd.replay.recording import Recording
 from tritonops.fusion.counting import counted, scratch_copy
-from tritonops.fusion.staging import FusedGraph
-from tritonops.runtime.rehearsal import Bystander, tensors_in
+from tritonops.fusion.partition import FusedGraph
+from tritonops.replay import stage
+from tritonops.replay.recording import Recording
+from tritonops.runtime.operands import tensors_in
+from tritonops.runtime.routes import PassiveMode
 
 
 @contextlib.contextmanager
@@ -193,15 +194,15 @@ def test_inference_tensors_and_anomaly_mode_run_op_by_op():
 
 def test_planning_the_first_step_runs_no_op_that_writes_unannounced_or_asserts(monkeypatch):
     """It is planned only where kernels are compiled, so the interpreter is made to look like that."""
-    monkeypatch.setattr("tritonops.fusion.staging.compiles", lambda target: True)
+    monkeypatch.setattr("tritonops.fusion.partition.compiles", lambda target: True)
     model = Net(lambda m, x: F.binary_cross_entropy(m.body(x).sigmoid(), x.sigmoid()), body=conv_norm_relu())
     Pair(model, lambda model: tritonops.optimize(model, exclude=[nn.BatchNorm2d])).check(kernels=True)
     Pair(residual_network()).check(kernels=True)
 
 
-def test_a_backward_is_rehearsed_on_the_callers_thread(monkeypatch):
+def test_a_backward_is_traced_on_the_callers_thread(monkeypatch):
     """On autograd's own, a matmul would come before any launch, and cuBLAS would warn that it found no context."""
-    monkeypatch.setattr("tritonops.fusion.staging.compiles", lambda target: True)
+    monkeypatch.setattr("tritonops.fusion.partition.compiles", lambda target: True)
     grad, threaded = torch.autograd.grad, []
 
     def spy(*args, **kwargs):
@@ -233,7 +234,7 @@ def test_gradients_become_ready_in_stages():
     assert len(ready) >= 3
 
 
-class Memory(Bystander):
+class Memory(PassiveMode):
     """The bytes that are allocated under it and still alive."""
 
     def __init__(self):
@@ -350,7 +351,7 @@ def test_a_split_wgrads_reduction_joins_the_next_sum_of_parts_and_keeps_its_bits
     op_by_op, replayed = (tritonops.optimize(copy.deepcopy(model)) for _ in range(2))
     with on_kernels() as separate, torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
         op_by_op(x).backward(grad)
-    with mock.patch("tritonops.fusion.staging._FEWEST_STAGES", 1), replaying("sm_90") as launches:
+    with mock.patch("tritonops.fusion.partition._FEWEST_STAGES", 1), replaying("sm_90") as launches:
         replayed(x).backward(grad)
     pairs = sum(launch.name == "paired_sums_kernel" for launch in launches)
     assert len(launches) == len(separate) - pairs and (pairs > 0 or way != "paired")

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tritonops.geometry import span
-from tritonops.runtime import stream_capture
+from tritonops.replay import stream_capture
+from tritonops.replay.streams import StreamOrder, is_capturing
+from tritonops.replay.tape import Program, Tape, blank
 from tritonops.runtime.modes import open_lists, record
 from tritonops.runtime.plans import Launch
-from tritonops.runtime.streams import StreamOrder, is_capturing
-from tritonops.runtime.tape import Program, Tape, blank
 
 Tensor = torch.Tensor
 
@@ -51,7 +51,7 @@ def _span_of(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
-class Loan:
+class GraphInUse:
     """While a caller keeps this, the tensors that a graph has lent to it stay as they are."""
 
 
@@ -68,19 +68,19 @@ class Graphed:
         self._launches: list[Launch] = []
         self._threads: set[int] = set()  # that have run the program, and so have its kernels and cuBLAS's handle
         self._lock, self._order = threading.Lock(), StreamOrder()
-        self._loan: Callable[[], Loan | None] = lambda: None
+        self._in_use: Callable[[], GraphInUse | None] = lambda: None
 
-    def __call__(self, inputs: list[Tensor], copied: int, loan: Loan) -> list[Tensor] | None:
+    def __call__(self, inputs: list[Tensor], copied: int, in_use: GraphInUse) -> list[Tensor] | None:
         """Return the results, or None if the caller must run the program itself, as it must the first time.
 
-        The first `copied` results are copies. The others are the graph's own tensors, which are lent against `loan`.
+        The first `copied` results are copies. The others are the graph's own tensors, which are lent against `in_use`.
         """
         if is_capturing(inputs[0]) or not self._lock.acquire(blocking=False):
             return None
         try:
-            if self._loan() is not None or not self._run(inputs):
+            if self._in_use() is not None or not self._run(inputs):
                 return None
-            self._loan = weakref.ref(loan)
+            self._in_use = weakref.ref(in_use)
             return copies(self._results[:copied]) + self._results[copied:]
         finally:
             self._lock.release()
