@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from tritonops import _torch
+from tritonops._torch import constant_under_compile
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.generated import FusedOp, as_number, constant_under_compile, draw_seed
+from tritonops.autograd.common.generated import FusedOp, as_number, draw_seed
 from tritonops.autograd.common.guarding import guard_on
 from tritonops.codegen.binding import bind
 from tritonops.codegen.builder import Value
@@ -86,7 +88,7 @@ def _device_of(tensors: list[torch.Tensor]) -> torch.device:
 @constant_under_compile
 def _traced(token: str, signature: tuple[Any, ...], keywords: tuple[str, ...]) -> Traced:
     traced = _current_trace(token, signature, keywords)
-    if torch._guards.TracingContext.try_get() and not is_ours(_BY_TOKEN[token]._fused_function):
+    if _torch.TracingContext.try_get() and not is_ours(_BY_TOKEN[token]._fused_function):
         text = "a fused function reads something that has changed"
         guard_on(lambda _: token in _BY_TOKEN and _current_trace(token, signature, keywords) == traced, text)
     return traced

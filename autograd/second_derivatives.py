@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from tritonops import _torch
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
@@ -51,7 +52,7 @@ class Restated(Operator):
 
         if not wanted or all(grad is None for grad in grads):
             return {}
-        with torch._C._DisableAutocast():
+        with _torch.no_autocast():
             results, pull_back = torch.func.vjp(results_with_gradients, wanted)[:2]
             (found,) = pull_back({place: widened(grads[place]).reshape(y.shape) for place, y in results.items()})
         return found

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import torch
 from onnx import TensorProto
-from torch.nn.modules.conv import _ConvNd
 
+from tritonops._torch import ConvBase
 from tritonops.onnx_import.building.declaring import Before, declare_sizes
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.cutting import drop_unused, keep_only
@@ -67,7 +67,7 @@ def current_port(module: OnnxModule, port: Port) -> Port:
     if port.name not in module._onnx_stems or port.shape is None:
         return port
     key, axis = module._onnx_stems[port.name]
-    conv: Any = next((part for part in module.get_submodule(key).modules() if isinstance(part, _ConvNd)), None)
+    conv: Any = next((part for part in module.get_submodule(key).modules() if isinstance(part, ConvBase)), None)
     if conv is None or conv.transposed or isinstance(port.shape[axis], str):
         return port
     size = conv.weight.shape[1] * conv.groups

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import fx, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops import _torch
+from tritonops._torch import no_dispatch_modes
 from tritonops.fusion.partition import FusedGraph
 from tritonops.onnx_import.batching.following import Batch
 from tritonops.onnx_import.building.builder import Build
@@ -260,7 +261,7 @@ class _Variants:
 
     def build(self, opened: Sequence[int], given: Sequence[str] = ()) -> Program:
         """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with no_dispatch_modes(), _torch.no_torch_function(), torch.inference_mode(False):
             program = self.origin.build(*self.origin.parse(), opened, given)
             _convert(program.module, _markers(self.usual))
         return program
@@ -277,7 +278,7 @@ def _add_variant(number: int, opened: tuple[int, ...], given: tuple[str, ...]) -
 
 
 # This is `torch.compiler.assume_constant_result`, which would import Dynamo.
-_add_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_torch.constant_under_compile(_add_variant)
 
 
 def _markers(program: fx.GraphModule) -> dict[torch.dtype, torch.Tensor]:

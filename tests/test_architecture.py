@@ -1,6 +1,7 @@
 """Imports run one way, and importing the package stays light."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import tritonops
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"errors"},
+    {"errors", "_torch"},
     {"geometry"},
     {"runtime"},
     {"offline", "kernels"},
@@ -46,6 +47,18 @@ def test_imports_run_one_way():
             if upward or (package == "triton" and part not in ("runtime", "offline", "kernels", "codegen", "replay")):
                 wrong.append(f"{path.name} imports {name}")
     assert not wrong
+
+
+def test_private_names_of_pytorch_are_reached_through_one_package():
+    found = []
+    for top in ("tritonops", "autograd", "onnx_import"):
+        for path in [path for path in (ROOT / top).rglob("*.py") if "_torch" not in path.parts]:
+            for node in ast.walk(ast.parse(path.read_text())):
+                text = ast.unparse(node) if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)) else ""
+                # A subclass may use the protected members of its own base class.
+                if re.match(r"(from |import )?torch\b(?!\.nn\.[A-Z])[\w., ]*[. ]_[a-zA-Z]", text):
+                    found.append(f"{path.name}: {text}")
+    assert not found
 
 
 def test_importing_needs_neither_onnx_nor_dynamo_nor_cuda():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritonops import _torch
 from tritonops.errors import ArgumentError
 
 Ints = tuple[int, ...]
@@ -38,7 +39,7 @@ def holds(condition: Any) -> bool:
 
     if not guard_or_true(condition):
         return False
-    torch._check(condition)
+    _torch.check(condition)
     return True
 
 

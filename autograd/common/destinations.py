@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from tritonops import _torch
+from tritonops._torch import shares_memory
 from tritonops.autograd.common.arguments import needs_gradient
-from tritonops.autograd.common.operator import Operator, shares_memory
+from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import eager_function
 from tritonops.codegen.expression import category
 from tritonops.errors import ArgumentError
@@ -53,7 +55,7 @@ def in_place(name: str, op: Any, saves_input: bool) -> torch.Tensor:
     if is_plain_call(args) and _can_overwrite(input, args):
         if not tracked:
             return _overwrite(op, input)
-        if not (saves_input or input.is_leaf or input._is_view()):  # `copy_` knows which of these autograd forbids
+        if not (saves_input or input.is_leaf or _torch.is_view(input)):  # `copy_` knows which of these autograd forbids
             return _in_place_function(op.__class__)(op, *op.layout.tensors(op))
     return input.copy_((op.from_flat(input.clone(), *others) if tracked and saves_input else op).run())
 

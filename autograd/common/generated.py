@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 
+from tritonops._torch import shares_memory
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.destinations import in_place, into
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.operator import Operator, shares_memory
+from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names
 from tritonops.codegen import plans
 from tritonops.codegen.binding import Binding, bind, with_result_strides
@@ -24,17 +25,9 @@ from tritonops.kernels.arguments import Maybe
 from tritonops.reference.expressions import evaluate
 from tritonops.runtime import Target
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _Numbers = Annotated[Any, "Scalar[]? {}"]
 _NUMBER_TYPES = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OF_NUMBERS_TOO = ("add", "sub", "mul", "div", "trunc_divide", "floor_divide")  # as in PyTorch
-
-
-def constant_under_compile(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class Generated(Operator):

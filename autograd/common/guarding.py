@@ -11,8 +11,7 @@ def guard_on(holds: Callable[[Any], bool], text: str, source: Any = None) -> Non
 
     `TORCH_LOGS=recompiles` shows `text` when it fails. Dynamo may keep `holds` for ever.
     """
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
+    from tritonops._torch.compiler import GlobalStateSource, install_guard
 
     def condition(builder: Any, guard: Any) -> None:
         manager = builder.get_guard_manager(guard) if source else builder.guard_manager.root

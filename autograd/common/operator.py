@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from tritonops import _torch
+from tritonops._torch import shares_memory
 from tritonops.autograd.common.records import Gradients, Layout, Names, by_position, eager_function, layout_of
 from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.modes import modes
@@ -23,8 +25,6 @@ _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 # Each op as a torch.autograd.Function, by the name under which `tritonops.autograd` gives it.
 FUNCTIONS: dict[str, Any] = {}
-
-shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 _R = TypeVar("_R", covariant=True)
@@ -89,7 +89,7 @@ class Operator:
         op: Any = self
         tensors = op.layout.tensors(op)
         if is_plain_call(tensors):
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+            if torch.is_grad_enabled() and _torch.any_requires_grad(*tensors):
                 return op.record(op, *tensors)
             return compute(op)
         args = op.flat()
@@ -162,7 +162,7 @@ def _register(definition: type[Operator], name: str, renamed: dict[str, str]) ->
 
     _LIBRARY.impl(name, op_forward, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args: as_returned(called(args).outputs()), lib=_LIBRARY)
-    if not op._schema.is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
+    if not _torch.schema_of(op).is_mutable:  # PyTorch gives no derivative to an op that writes to an argument
         torch.library.register_autograd(op, op_backward, setup_context=setup_op_context, lib=_LIBRARY)
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
     if hasattr(definition, "flops"):
@@ -203,7 +203,7 @@ def compute(op: Operator) -> Any:
         anchor = next(each for each in (*(results if several else ()), *op.flat()) if isinstance(each, torch.Tensor))
     target = target_for(anchor)
     if target is None:
-        with torch._C._DisableAutocast():
+        with _torch.no_autocast():
             values, args = op.reference(), op.layout.tensors(op)
         if several:
             return tuple(_conformed(result, value, args) for result, value in zip(results, values, strict=True))
@@ -234,4 +234,4 @@ def _conformed(result: torch.Tensor | None, value: torch.Tensor, args: tuple[Any
         if any(size != 1 and a != b for size, a, b in zip(shape, value.stride(), strides, strict=True)):
             return result.copy_(value)
         value = value.as_strided(shape, strides)  # they differ only where a stride means nothing
-    return value.detach() if value._is_view() else value  # autograd forbids writing to a Function's view
+    return value.detach() if _torch.is_view(value) else value  # autograd forbids writing to a Function's view

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.common.generated import FusedOp, constant_under_compile
+from tritonops._torch import constant_under_compile
+from tritonops.autograd.common.generated import FusedOp
 from tritonops.codegen.builder import Builder
 from tritonops.codegen.derivatives import sum_to
 from tritonops.errors import ArgumentError

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonops import _torch
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast, check_tensors
 from tritonops.autograd.common.exporting import exported_as
@@ -40,7 +41,7 @@ def _stage_of(op: str, rank: int | None, input: Tensor, layer: ConvLayer) -> Sta
     """
     if is_recorded() or type(input) not in PLAIN_TYPES or type(layer.weight) not in PLAIN_TYPES:
         return None
-    if not (layer.weight.requires_grad and torch.is_grad_enabled()) or torch._C._is_any_autocast_enabled():
+    if not (layer.weight.requires_grad and torch.is_grad_enabled()) or _torch.is_any_autocast_enabled():
         return None
     options = layer.options
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonops import _torch
 from tritonops.autograd.common.arguments import autocast, check_dtype, check_tensors, is_channels_last, require_tensors
 from tritonops.autograd.convolution.ops import BorderOp, ConvolutionOp
 from tritonops.autograd.epilogue import checked_epilogue
@@ -66,7 +67,7 @@ _accepted: dict[Any, tuple[tuple[int, ...], Geometry]] = {}
 def checked(op: str, rank: int | None, input: Tensor, layer: ConvLayer, channels_last: bool = False) -> ConvCall:
     """Check a call. `rank` is None for any. `channels_last` asks for that layout whatever the operands have."""
     weight, bias, options = layer.weight, layer.bias, layer.options
-    is_traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
+    is_traced = torch.compiler.is_compiling() or _torch.jit_trace()
     if is_traced or not {type(input), type(weight), type(weight if bias is None else bias)}.issubset(PLAIN_TYPES):
         return _check(op, rank, input, layer, channels_last)
     input, weight, bias = autocast(input, weight, bias)

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from tritonops._torch import ConvBase, NormBase
 from tritonops.nn._hooks import GLOBAL_HOOKS
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.layers.finding import SETTINGS, SLOTS, LayerSpec
@@ -21,7 +20,7 @@ from tritonops.onnx_import.layers.modules import LAYER_CLASSES, Layer, Linear, p
 # Pre-hooks that only compute a weight from other parameters.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 # Whoever puts one of these in a place means it to be called: its tensors alone do not say what it computes.
-_TORCH_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
+_TORCH_LAYERS = (nn.Linear, ConvBase, NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
 
 
 def current_tensor(owner: nn.Module, name: str) -> Any:

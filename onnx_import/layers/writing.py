@@ -8,11 +8,8 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from tritonops._torch import BatchNormBase, ConvBase, DropoutBase, InstanceNormBase
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.layers.tree import WEIGHT_HOOKS, current_tensor
 
@@ -88,15 +85,15 @@ class Writer:
             return x if self.nodes else self._node(key, "Identity", x)
         if isinstance(module, nn.Linear):
             return self._linear(key, module, x)
-        if isinstance(module, _ConvNd):
+        if isinstance(module, ConvBase):
             return self._convolution(key, module, x)
-        if isinstance(module, (_BatchNorm, _InstanceNorm, nn.GroupNorm, nn.LayerNorm)):
+        if isinstance(module, (BatchNormBase, InstanceNormBase, nn.GroupNorm, nn.LayerNorm)):
             return self._norm(key, module, x)
         if isinstance(module, nn.Embedding) and module.max_norm is None:
             return self._node(key, "Gather", self._weight(key, module, "weight"), x)
         if isinstance(module, nn.Dropout) and self.opset >= 12:
             return self._scaled(key, x, "Dropout", module.p)
-        if isinstance(module, _DropoutNd):
+        if isinstance(module, DropoutBase):
             return (
                 self._node(key, "Dropout", x, ratio=float(module.p))
                 if self.opset < 12
@@ -157,13 +154,13 @@ class Writer:
 
     def _norm(self, key: str, module: Any, x: str) -> str:
         statistics = getattr(module, "running_mean", None)
-        if isinstance(module, _BatchNorm) != (statistics is not None):
+        if isinstance(module, BatchNormBase) != (statistics is not None):
             raise _refuse(key, module, "ONNX's batch norm has running statistics, and its instance norm has none")
         sizes = [getattr(module, name, None) for name in ("normalized_shape", "num_channels", "num_features")]
         ones = torch.ones(next(filter(None, sizes)) if statistics is None else statistics.shape)
         inputs = [x, self._weight(key, module, "weight", ones), self._weight(key, module, "bias", 0 * ones)]
         options: dict[str, Any] = {"epsilon": float(module.eps)}
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNormBase):
             inputs += [self._weight(key, module, slot) for slot in ("running_mean", "running_var")]
             momentum = None if module.momentum is None else 1.0 - module.momentum
             return self._node(key, "BatchNormalization", *inputs, **options, momentum=momentum)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from tritonops._torch import pytree
 from tritonops.geometry import dense_strides
 from tritonops.runtime.accuracy import DTYPES
 
@@ -69,13 +69,13 @@ class Workload:
 
         inputs = [leaf(place, value) for place, value in enumerate(self.inputs)]
         if self.wanted is None:
-            return torch.no_grad()(lambda: tree_leaves(function(*inputs)))
+            return torch.no_grad()(lambda: pytree.tree_leaves(function(*inputs)))
         weights = function.parameters() if isinstance(function, torch.nn.Module) else ()
         leaves = [inputs[place] for place in self.wanted] + [weight for weight in weights if weight.requires_grad]
         cotangents: list[Tensor] = []
 
         def forward() -> tuple[list[Any], list[Tensor]]:
-            results = tree_leaves(function(*inputs))
+            results = pytree.tree_leaves(function(*inputs))
             roots = [result for result in results if getattr(result, "requires_grad", False)]
             if not cotangents:
                 cotangents.extend(self._cotangents_for(roots, values))

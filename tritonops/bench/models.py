@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from tritonops import onnx_import
+from tritonops._torch import pytree
 from tritonops.bench import rivals
 from tritonops.bench.cases import COMPILED, EAGER, LAYOUTS, Case, Maker, Workload
 from tritonops.fusion.counting import counted

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from tritonops._torch.compiler import (
+    GuardBuilder,
+    InstructionTranslator,
+    LocalSource,
+    OptimizedModule,
+    compile_with_inductor,
+    install_guard,
+)
 from tritonops.errors import ArgumentError
 from tritonops.fusion.exclusion import checked_patterns, excluded_modules
 from tritonops.fusion.fallback import all_excluded
@@ -55,11 +60,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
     if all(map(is_on_supported_card, tensors)):
         fuse_captured(module, {}, _exclusion(exclude))
     if inductor:
-        from torch._inductor.compile_fx import compile_fx
-
-        # Its cache knows our functions only by name, and two chains may share one.
-        with torch._functorch.config.patch(enable_autograd_cache=False):
-            return compile_fx(module, example_inputs)  # type: ignore[return-value]
+        return compile_with_inductor(module, example_inputs)
     return as_function(module, Options(cuda_graphs=mode == "reduce-overhead"))
 
 
@@ -68,7 +69,7 @@ def _compiled_module() -> nn.Module | None:
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "_wrapped_call_impl" else None
-        if isinstance(owner, torch._dynamo.OptimizedModule) or getattr(owner, "_compiled_call_impl", None):
+        if isinstance(owner, OptimizedModule) or getattr(owner, "_compiled_call_impl", None):
             return getattr(owner, "_orig_mod", owner)
     return None
 

@@ -22,12 +22,15 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo import variables
-from torch._dynamo.exc import Unsupported
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
+from tritonops._torch.compiler import (
+    AttrSource,
+    GuardBuilder,
+    InstructionTranslatorBase,
+    Unsupported,
+    install_guard,
+    variables,
+)
 from tritonops.autograd.common.guarding import guard_on
 
 _HOOKING = ("register_hook", "register_prehook", "register_post_accumulate_grad_hook")

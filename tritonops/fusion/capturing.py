@@ -19,13 +19,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo.exc import TorchDynamoException
-from torch._dynamo.guards import is_recompiles_enabled, recompiles_log
-from torch.fx.experimental import _config as shape_config
-from torch.utils import _python_dispatch as dispatch
 
+from tritonops import _torch
+from tritonops._torch.compiler import (
+    TorchDynamoException,
+    cache_entries,
+    compile_lock,
+    dynamo_config,
+    is_recompiles_enabled,
+    recompiles_log,
+    run_without_compiling,
+    shape_config,
+)
 from tritonops.fusion.blind_spots import Watch
 from tritonops.fusion.graph.nodes import module_stack
 
@@ -80,7 +85,7 @@ class _Entry(NamedTuple):
     def check(self, call: Call) -> Any:
         """Dynamo's verdict on whether the graph serves `call`."""
         arguments = dict(zip(self.code.co_varnames, call, strict=False))
-        return _debug_get_cache_entry_list(self.code)[0].guard_manager.check_verbose(arguments)
+        return cache_entries(self.code)[0].guard_manager.check_verbose(arguments)
 
 
 class _Thread(threading.local):
@@ -134,12 +139,12 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         if not (modes := _thread.dispatch_modes):
             return run(*inputs)
         for mode in reversed(modes):
-            dispatch._push_mode(mode)
+            _torch.push_dispatch_mode(mode)
         try:
             return run(*inputs)
         finally:
             for _ in modes:
-                dispatch._pop_mode()
+                _torch.pop_dispatch_mode()
 
     return run_graph
 
@@ -151,15 +156,15 @@ def _tracing(home: nn.Module) -> Iterator[None]:
     # Dynamo refuses FSDP's flat parameters, which it would have to trace. We capture only what FSDP calls.
     sharded = [vars(module) for module in home.modules() if vars(module).get("_is_fsdp_managed_module")]
     # As in `full(size, tensor)`, an op may read a number that no result depends on. The graph reads it at each call.
-    unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)  # type: ignore[attr-defined]
-    with torch._dynamo.config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
+    unbound_numbers = shape_config.patch(soft_pending_unbacked_not_found_error=True)
+    with dynamo_config.patch(_SETTINGS), unbound_numbers, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo (does not know|detected a call to a `functools.lru_cache`)")
         enabled = [logger for logger in loggers if not logger.disabled]
 
         def switch(on: bool) -> None:
             for logger in enabled:
                 logger.disabled = not on
-            torch.autograd._enable_record_function(on)
+            _torch.enable_record_function(on)
             for attributes in sharded:
                 attributes["_is_fsdp_managed_module"] = on
 
@@ -189,11 +194,11 @@ class Captures:
 
     def call(self, home: nn.Module, state: State, lower: Lowering, call: Call, watching: Watching = Watch) -> Any:
         """The result of `call`, or a `Refusal`, and then nothing has run."""
-        if not torch._C._len_torch_dispatch_stack():
+        if not _torch.count_dispatch_modes():
             return self._call(home, state, lower, call, watching)
         outer = _thread.dispatch_modes
         try:
-            with dispatch._disable_current_modes() as _thread.dispatch_modes:
+            with _torch.no_dispatch_modes() as _thread.dispatch_modes:
                 return self._call(home, state, lower, call, watching)
         finally:
             _thread.dispatch_modes = outer
@@ -213,7 +218,7 @@ class Captures:
         self._refusals.pop(key, None)
         if self._stale_at_once >= 2:
             return Refusal("each call changes something that it depends on, such as a counter or a list")
-        self._entries = [entry for entry in self._entries if _debug_get_cache_entry_list(entry.code)]  # after a reset
+        self._entries = [entry for entry in self._entries if cache_entries(entry.code)]  # after a reset
         if len(self._entries) + len(self._refusals) >= _MOST_ATTEMPTS:
             return Refusal(f"it has been traced {_MOST_ATTEMPTS} times, as its arguments or attributes keep changing")
         if self._entries and is_recompiles_enabled():
@@ -224,7 +229,7 @@ class Captures:
         result = self._capture(call, home, _Attempt(lower, watching))
         if isinstance(result, Refusal):
             # Many a first call sets something up, so the second gets a chance, unless a checkpoint repeats the first.
-            result.is_final = bool(refusal or torch._C._autograd._top_saved_tensors_default_hooks(True))
+            result.is_final = bool(refusal or _torch.saved_tensor_hooks())
             self._refusals[key] = result
         return result
 
@@ -244,6 +249,6 @@ class Captures:
             return Refusal(watch.refusal or f"Dynamo cannot capture it: {_reason(error)}", attempt.layer)
         finally:
             _thread.attempt = outer
-            if _debug_get_cache_entry_list(code):
-                self._entries.append(_Entry(code, torch._dynamo.run(enter), attempt.graphs, watch))
+            if cache_entries(code):
+                self._entries.append(_Entry(code, run_without_compiling(enter), attempt.graphs, watch))
                 self._stale_at_once = 0 if self._entries[-1].check(call).result else self._stale_at_once + 1

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
+from tritonops import _torch
+from tritonops._torch import no_dispatch_modes, pytree
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.geometry import span
@@ -143,7 +143,7 @@ def _flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) ->
 def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) -> None:
     """Our ops compute indices, sizes and conditions too. Those come from the reference, uncounted."""
     is_large = any(t.numel() > _SMALL and t.is_floating_point() for t in tensors_in(results, args))
-    with _disable_current_modes(), torch._C._DisableAutocast():
+    with no_dispatch_modes(), _torch.no_autocast():
         if is_large or "!" in definition.schema:
             for result in tensors_in(results):
                 if not result.is_floating_point():
@@ -206,7 +206,7 @@ def count_step(
             results = model(*args, **kwargs)
         roots = [result for result in tensors_in(results) if result.requires_grad]
         grads = [_blank(torch.empty_like(root)) for root in roots]
-        with counted(target) as backward_kernels, torch._C._DisableAutocast():
+        with counted(target) as backward_kernels, _torch.no_autocast():
             if backward and roots:
                 torch.autograd.backward(roots, grads)
     return forward_kernels, backward_kernels

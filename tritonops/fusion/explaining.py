@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops._torch import no_dispatch_modes, pytree
 from tritonops.autograd.blocks import Branch, Norm, block
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
@@ -132,7 +131,7 @@ def _observe(ran: dict[fx.Node, Any], graphs: list[FusedGraph], graph: FusedGrap
     def spare(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_floating_point() else tensor.clone()  # an index must not be written to twice
 
-    with _disable_current_modes(), counted():
+    with no_dispatch_modes(), counted():
         if graph not in graphs:
             graphs.append(graph)
             # These hooks hide what it saves from a checkpoint.

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from tritonops import _torch
+from tritonops._torch import TransformType, get_interpreter_stack, pytree
 from tritonops.autograd.common.operator import as_plain, holds_plain_data
 from tritonops.errors import ArgumentError
 from tritonops.fusion.capturing import Call, Captures, Refusal, in_turn
@@ -35,7 +34,7 @@ def is_beyond_our_ops() -> bool:
     `hessian`, `functionalize`, or any transform inside `torch.compile`."""
     if not is_transformed():
         return False
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or _torch.is_in_dual_level():
         return True
     return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack())
 
@@ -48,7 +47,7 @@ class Swapping(TorchFunctionMode):
         if not torch.compiler.is_compiling() and function in REPLACEMENTS:
             if any(map(holds_plain_data, types)):
                 return NotImplemented  # the subclass goes first, and this mode gets the call that it then makes
-            if not torch._C._is_torch_function_enabled():
+            if not _torch.is_torch_function_enabled():
                 args, kwargs = pytree.tree_map(as_plain, (args, kwargs))
         replacement = None if is_beyond_our_ops() else replacement_of(function, args, kwargs)
         if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
@@ -66,10 +65,10 @@ class Swapping(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _swapping(on: bool) -> Iterator[None]:
-    if isinstance(torch.overrides._get_current_function_mode(), Swapping) == on:
+    if isinstance(_torch.current_function_mode(), Swapping) == on:
         yield
         return
-    with Swapping() if on else torch.overrides._pop_mode_temporarily():
+    with Swapping() if on else _torch.without_top_function_mode():
         yield
 
 
@@ -145,12 +144,12 @@ def _follows_recomputation() -> bool:
 
     That is arranged here, and the answer is False inside a torch.autograd.Function for which it cannot be.
     """
-    visit, hooks = _thread.visit, torch._C._autograd._top_saved_tensors_default_hooks(True)
+    visit, hooks = _thread.visit, _torch.saved_tensor_hooks()
     if visit is None:
         return True
     if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
         _revisit(visit, inspect.getclosurevars(hooks[0]).nonlocals.get("frame"), "recompute_fn")
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # no Function's forward is running
+    if _torch.is_forward_ad_enabled() or torch.is_inference_mode_enabled():  # no Function's forward is running
         return True
     frame: Any = sys._getframe()
     while frame and not (frame.f_code.co_name == "forward" and "ctx" in frame.f_code.co_varnames[:1]):
@@ -239,7 +238,7 @@ class Runner:
         run = functools.partial(self._captures[name, part, given is None].call, module, state, lower)
         if any(GLOBAL_HOOKS) and module._modules:  # Dynamo does not notice one that is registered after it has traced
             result = Refusal("there are global module hooks")
-        elif given is not None or torch._C._len_torch_function_stack():
+        elif given is not None or _torch.count_function_modes():
             with _on_pytorch():  # a graph has nothing left to swap
                 result = run(call) if given is None else as_one_op(run, call, given)
         else:

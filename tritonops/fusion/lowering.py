@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
-from tritonops.autograd.common.operator import shares_memory
+from tritonops._torch import shares_memory
+from tritonops._torch.compiler import LazyGraphModule
 from tritonops.fusion.graph.effects import Effects, is_unknown, written_by
 from tritonops.fusion.graph.nodes import SIZE_READS, become, example, module_stack, name_of
 from tritonops.fusion.partition import FusedGraph
@@ -81,7 +81,7 @@ def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
             node.meta["checkpointed"] = True
             node.meta.pop("reason", None)
     module.recompile()
-    _LazyGraphModule.force_recompile(module)  # or its forward would go through `__call__`, and so through global hooks
+    LazyGraphModule.force_recompile(module)  # or its forward would go through `__call__`, and so through global hooks
     graph = FusedGraph(module, options)
     switches = any(getattr(node.target, "__name__", "") in _SWITCHES for node in module.graph.nodes)
     return _switches_restored()(graph.__call__) if switches else graph

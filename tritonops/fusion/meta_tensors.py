@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.variables import TensorVariable, VariableTracker
-from torch.utils import _pytree as pytree
 
+from tritonops._torch import pytree
+from tritonops._torch.compiler import TensorVariable, VariableTracker
 from tritonops.autograd.common.operator import as_plain
 from tritonops.fusion.blind_spots import Watch, lasting_changes
 from tritonops.fusion.capturing import Call, Watching

@@ -14,11 +14,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import innermost_backend
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
-from torch.utils import _pytree as pytree
 
+from tritonops import _torch
+from tritonops._torch import pytree
+from tritonops._torch.compiler import InstructionTranslator, innermost_backend, is_fx_symbolic_tracing
 from tritonops.fusion.exclusion import Pattern, checked_patterns
 from tritonops.fusion.fallback import Runner, Swapping, is_beyond_our_ops, runner_of
 from tritonops.runtime import modes, target_for
@@ -51,10 +50,10 @@ def has_use_for_kernels(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
     if modes.modes:
         return is_on_supported_card(_ON_CPU)
     if not torch.cuda.is_initialized():
-        return bool(torch._C._len_torch_dispatch_stack())
+        return bool(_torch.count_dispatch_modes())
     values = itertools.chain(pytree.tree_leaves((args, kwargs)), module.parameters(), module.buffers())
     on_gpu = next((value for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
-    return bool(torch._C._len_torch_dispatch_stack()) if on_gpu is None else is_on_supported_card(on_gpu)
+    return bool(_torch.count_dispatch_modes()) if on_gpu is None else is_on_supported_card(on_gpu)
 
 
 _ON_CPU = torch.empty(0, device="cpu")

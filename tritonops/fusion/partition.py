@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
+from tritonops import _torch
+from tritonops._torch import pytree
 from tritonops.autograd.blocks import block
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
@@ -70,7 +71,7 @@ class FusedGraph:
         first = next((tensor for tensor in tensors if tensor.is_cuda), tensors[0] if tensors else None)
         if first is None or not is_plain_call(tuple(tensors)) or not compiles(target_for(first)):
             return
-        is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        is_checkpointed = _torch.saved_tensor_hooks()
         if is_checkpointed or not all(map(_is_harmless, self.module.graph.nodes)):
             return
         trace = Trace()

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from tritonops._torch import pytree
 from tritonops.fusion.counting import count_step, scratch_copy
 from tritonops.offline.ahead import compile_planned
 from tritonops.runtime import Launch, Target, modes, record

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
+from tritonops._torch import ConvBase, ConvTransposeBase
 from tritonops.autograd.convolution import conv, conv1d, conv_transpose, conv_transpose1d
 from tritonops.errors import ArgumentError
 from tritonops.geometry import PADDING_NAMES, Padding, PerAxis, make_window
@@ -35,7 +35,7 @@ def _stand_in(op: str, padding: Any) -> Any:
     return padding if padding == "same" else "valid"
 
 
-class Conv(_ConvNd):
+class Conv(ConvBase):
     """A layer for :func:`tritonops.conv`, over as many spatial axes as `kernel_size` has entries."""
 
     _rank: ClassVar[int | None] = None
@@ -57,7 +57,7 @@ class Conv(_ConvNd):
         op = type(self).__name__
         kernel, step, pads, spacing, no_extra = _tuples(op, self._rank, kernel_size, stride, padding, dilation, 0)
         window = kernel, step, _stand_in(op, pads), spacing
-        _ConvNd.__init__(
+        ConvBase.__init__(
             self, in_channels, out_channels, *window, False, no_extra, groups, bias, padding_mode, device, dtype
         )
         self.padding = pads
@@ -94,7 +94,7 @@ class Conv3d(Conv, torch.nn.Conv3d):
     _rank = 3
 
 
-class ConvTranspose(_ConvTransposeNd):
+class ConvTranspose(ConvTransposeBase):
     """A layer for :func:`tritonops.conv_transpose`, over as many spatial axes as `kernel_size` has entries."""
 
     _rank: ClassVar[int | None] = None
@@ -119,7 +119,7 @@ class ConvTranspose(_ConvTransposeNd):
             op, self._rank, kernel_size, stride, padding, dilation, output_padding
         )
         window = kernel, step, _stand_in(op, "valid" if pads == "same" else pads), spacing
-        _ConvTransposeNd.__init__(
+        ConvTransposeBase.__init__(
             self, in_channels, out_channels, *window, True, extra, groups, bias, padding_mode, device, dtype
         )
         self.padding = pads

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from tritonops._torch import BatchNormBase, InstanceNormBase
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import Norm, statistics_of_now
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
 
 
-def batch_norm_arguments(norm: _BatchNorm) -> tuple[Any, ...]:
+def batch_norm_arguments(norm: BatchNormBase) -> tuple[Any, ...]:
     """Count one more batch, and give the arguments of `batch_norm` from `running_mean` to `eps`."""
     running, momentum = (norm.running_mean, norm.running_var), norm.momentum
     if norm.training and not norm.track_running_stats:
@@ -28,7 +27,7 @@ def batch_norm_arguments(norm: _BatchNorm) -> tuple[Any, ...]:
     return *running, norm.weight, norm.bias, by_batch, 0.0 if momentum is None else momentum, norm.eps
 
 
-class BatchNorm(_BatchNorm):
+class BatchNorm(BatchNormBase):
     """A layer for :func:`tritonops.batch_norm` at any rank, with the arguments of `torch.nn.BatchNorm2d`.
 
     As in PyTorch, `momentum=None` reads the count of batches on the host, and so waits for the GPU.
@@ -78,7 +77,7 @@ class BatchNorm3d(BatchNorm, torch.nn.BatchNorm3d):
     _check_input_dim = torch.nn.BatchNorm3d._check_input_dim
 
 
-class InstanceNorm(_InstanceNorm):
+class InstanceNorm(InstanceNormBase):
     """A layer for :func:`tritonops.instance_norm` at any rank, with the arguments of `torch.nn.InstanceNorm2d`."""
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
@@ -93,19 +92,19 @@ class InstanceNorm(_InstanceNorm):
 class InstanceNorm1d(InstanceNorm, torch.nn.InstanceNorm1d):
     """A `torch.nn.InstanceNorm1d` that runs :func:`tritonops.instance_norm`."""
 
-    forward = _InstanceNorm.forward  # checks the rank, and takes unbatched input
+    forward = InstanceNormBase.forward  # checks the rank, and takes unbatched input
 
 
 class InstanceNorm2d(InstanceNorm, torch.nn.InstanceNorm2d):
     """A `torch.nn.InstanceNorm2d` that runs :func:`tritonops.instance_norm`."""
 
-    forward = _InstanceNorm.forward
+    forward = InstanceNormBase.forward
 
 
 class InstanceNorm3d(InstanceNorm, torch.nn.InstanceNorm3d):
     """A `torch.nn.InstanceNorm3d` that runs :func:`tritonops.instance_norm`."""
 
-    forward = _InstanceNorm.forward
+    forward = InstanceNormBase.forward
 
 
 class GroupNorm(torch.nn.GroupNorm):

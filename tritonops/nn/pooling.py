@@ -6,29 +6,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.pooling import _AdaptiveAvgPoolNd, _AdaptiveMaxPoolNd, _AvgPoolNd, _LPPoolNd, _MaxPoolNd
 
+from tritonops._torch import AdaptiveAvgPoolBase, AdaptiveMaxPoolBase, AvgPoolBase, LPPoolBase, MaxPoolBase
 from tritonops.autograd import pooling
 from tritonops.geometry import Padding, PerAxis
 
 
-def _max_options(pool: _MaxPoolNd) -> tuple[Any, ...]:
+def _max_options(pool: MaxPoolBase) -> tuple[Any, ...]:
     return pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices
 
 
-def _avg_options(pool: _AvgPoolNd) -> tuple[Any, Any, Any, Any, Any]:
+def _avg_options(pool: AvgPoolBase) -> tuple[Any, Any, Any, Any, Any]:
     return pool.kernel_size, pool.stride, pool.padding, pool.ceil_mode, pool.count_include_pad
 
 
-def _lp_options(pool: _LPPoolNd) -> tuple[Any, ...]:
+def _lp_options(pool: LPPoolBase) -> tuple[Any, ...]:
     return pool.norm_type, pool.kernel_size, pool.stride, pool.ceil_mode
 
 
-def _size(pool: _AdaptiveMaxPoolNd | _AdaptiveAvgPoolNd) -> Any:
+def _size(pool: AdaptiveMaxPoolBase | AdaptiveAvgPoolBase) -> Any:
     return pool.output_size  # which PyTorch's annotations let be None, and its functions do not
 
 
-class MaxPool(_MaxPoolNd):
+class MaxPool(MaxPoolBase):
     """A layer for :func:`tritonops.max_pool` at any rank, with the arguments of `torch.nn.MaxPool2d`."""
 
     def __init__(
@@ -68,7 +68,7 @@ class MaxPool3d(MaxPool, torch.nn.MaxPool3d):
         return pooling.max_pool3d(input, *_max_options(self))
 
 
-class AvgPool(_AvgPoolNd):
+class AvgPool(AvgPoolBase):
     """A layer for :func:`tritonops.avg_pool` at any rank, with that function's arguments."""
 
     def __init__(
@@ -127,7 +127,7 @@ class AvgPool3d(torch.nn.AvgPool3d):
         return pooling.avg_pool3d(input, *_avg_options(self), self.divisor_override)
 
 
-class LPPool(_LPPoolNd):
+class LPPool(LPPoolBase):
     """A layer for :func:`tritonops.lp_pool` at any rank, which always follows PyTorch's convention."""
 
     def __init__(
@@ -171,7 +171,7 @@ class LPPool3d(torch.nn.LPPool3d):
         return pooling.lp_pool3d(input, *_lp_options(self))
 
 
-class AdaptiveMaxPool(_AdaptiveMaxPoolNd):
+class AdaptiveMaxPool(AdaptiveMaxPoolBase):
     """A layer for :func:`tritonops.adaptive_max_pool` at any rank, with that function's arguments."""
 
     def forward(self, input: Tensor) -> Any:
@@ -199,7 +199,7 @@ class AdaptiveMaxPool3d(torch.nn.AdaptiveMaxPool3d):
         return pooling.adaptive_max_pool3d(input, _size(self), self.return_indices)
 
 
-class AdaptiveAvgPool(_AdaptiveAvgPoolNd):
+class AdaptiveAvgPool(AdaptiveAvgPoolBase):
     """A layer for :func:`tritonops.adaptive_avg_pool` at any rank, with that function's arguments."""
 
     def forward(self, input: Tensor) -> Tensor:

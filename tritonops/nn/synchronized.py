@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from tritonops._torch import BatchNormBase
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras
 from tritonops.autograd.batch_normalization.sync_ops import sync_batch_norm
 from tritonops.errors import ArgumentError
@@ -64,7 +64,7 @@ class SyncBatchNorm(BatchNorm):
             The model, or its replacement if it is itself a batch norm.
         """
         for name, norm in module.named_modules():
-            if isinstance(norm, _BatchNorm) and (reason := _why_not_convertible(norm)):
+            if isinstance(norm, BatchNormBase) and (reason := _why_not_convertible(norm)):
                 raise ArgumentError(
                     f"convert_sync_batchnorm: {name or 'the module'}, a {type(norm).__name__}, {reason}"
                 )
@@ -73,7 +73,7 @@ class SyncBatchNorm(BatchNorm):
     @classmethod
     def _converted(cls, module: torch.nn.Module, group: Any) -> torch.nn.Module:
         converted = module
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNormBase):
             options = module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
             converted = cls(*options, group, device="meta").train(module.training)
             for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "qconfig"):
@@ -84,9 +84,9 @@ class SyncBatchNorm(BatchNorm):
         return converted
 
 
-def _why_not_convertible(norm: _BatchNorm) -> str | None:
+def _why_not_convertible(norm: BatchNormBase) -> str | None:
     if isinstance(norm, torch.nn.modules.lazy.LazyModuleMixin):
         return "has no size yet; run the model once first"
-    if type(norm).forward not in (_BatchNorm.forward, BatchNorm.forward, torch.nn.SyncBatchNorm.forward):
+    if type(norm).forward not in (BatchNormBase.forward, BatchNorm.forward, torch.nn.SyncBatchNorm.forward):
         return "has a forward of its own, which would be lost; replace it by hand first"
     return None

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops import _torch
+from tritonops._torch import no_dispatch_modes, pytree
 from tritonops.offline.patches import Patches
 from tritonops.runtime.autocast import RULED_OPS, rules_of
 
@@ -31,12 +31,12 @@ class _Reached(Exception):
 class _StandIn(Tensor):
     source: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
 
     @staticmethod
     def __new__(cls: Any, source: Tensor, dtype: torch.dtype | None = None) -> Any:
         shape, dtype = (1,) * source.ndim, dtype or source.dtype
-        stand_in: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cuda:0"))
+        stand_in: Any = _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cuda:0"))
         stand_in.source = source
         return stand_in
 
@@ -50,7 +50,7 @@ class _StandIn(Tensor):
 def _call_on_a_gpu(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """The call that a GPU's autocast would make of this one, on stand-ins."""
     # Inference mode leaves a composite op whole.
-    with _disable_current_modes(), torch.inference_mode(), contextlib.ExitStack() as stack:
+    with no_dispatch_modes(), torch.inference_mode(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
         stack.callback(torch.set_autocast_dtype, "cuda", torch.get_autocast_dtype("cuda"))
         torch.set_autocast_enabled("cuda", True)
@@ -68,7 +68,7 @@ def _kernel(op: Any, of_the_cpu: Any, keys: Any, /, *args: Any, **kwargs: Any) -
     dtypes = {leaf.dtype for leaf in pytree.tree_leaves(call[1:]) if isinstance(leaf, _StandIn)}
     if of_the_cpu and dtypes == {torch.get_autocast_dtype("cpu")}:  # The CPU's rule then also caches a weight's cast.
         return of_the_cpu.call_boxed(keys, *args, **kwargs)
-    with torch._C._DisableAutocast():
+    with _torch.no_autocast():
         args, kwargs = pytree.tree_map_only(_StandIn, lambda each: each.source.to(each.dtype), call[1:])
         return call[0](*args, **kwargs)
 
@@ -105,7 +105,7 @@ def cuda_autocast() -> Iterator[None]:
     """Make CPU tensors follow CUDA's autocast rules, and this thread's `torch.autocast("cuda")` reach them."""
     with Patches() as patches:
         if rules_of["cpu"] != "cuda":
-            library = patches.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            library = patches.enter_context(_torch.scoped_library("aten", "IMPL"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
                 _replace_rules(library)
             patches.callback(rules_of.update, dict(rules_of))

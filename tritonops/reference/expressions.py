@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritonops import _torch
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.binding import Binding
 from tritonops.codegen.expression import (
@@ -48,7 +49,7 @@ def _clamp(x: torch.Tensor, low: Any = None, high: Any = None) -> torch.Tensor:
 
 def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     if x.is_floating_point() and x.dtype == slope.dtype:
-        return torch.ops.aten._prelu_kernel(x, slope)  # F.prelu, once its weight is in shape for broadcasting
+        return _torch.broadcast_prelu(x, slope)  # F.prelu, once its weight is in shape for broadcasting
     return torch.where(x > 0, x, x * slope)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from tritonops import _torch
 from tritonops.geometry import span
 from tritonops.replay import stream_capture
 from tritonops.replay.streams import StreamOrder, is_capturing
@@ -44,7 +45,7 @@ def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def overwrite(olds: Sequence[Tensor], news: Sequence[Tensor]) -> None:
     if olds:
-        torch._foreach_copy_(list(map(_span_of, olds)), list(map(_span_of, news)))
+        _torch.copy_each(list(map(_span_of, olds)), list(map(_span_of, news)))
 
 
 def _span_of(tensor: Tensor) -> Tensor:

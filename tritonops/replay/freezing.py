@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,13 +12,13 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tritonops import _torch
 from tritonops.replay import cuda_graphs
 from tritonops.replay.streams import StreamOrder, is_capturing
 from tritonops.replay.tape import Program, Tape, signature
 
 Tensor = torch.Tensor
 
-_version = operator.attrgetter("_version")
 _everywhere: weakref.WeakSet[Prepared] = weakref.WeakSet()
 
 
@@ -51,7 +50,7 @@ class Prepared:
         return found
 
     def __call__(self, weights: list[Tensor]) -> list[Tensor]:
-        now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_version, weights))
+        now = self._options.training_calls, list(map(Tensor.data_ptr, weights)), list(map(_torch.version_of, weights))
         with self._lock:
             if now != self._seen or any(map(StorageWeakRef.expired, self._memory)):
                 if weights and is_capturing(weights[0]):  # The values exist only once the caller's graph has run.

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from torch._ops import OpOverload
-
+from tritonops._torch import OpOverload
 from tritonops.kernels.gemm import paired
 from tritonops.replay.tape import Buffer, Step, Tape
 from tritonops.runtime import Plan, launch

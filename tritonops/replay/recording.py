@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from tritonops import _torch
 from tritonops.replay import cuda_graphs
 from tritonops.replay.freezing import Options, Prepared
 from tritonops.replay.merging import merge_launches
@@ -109,14 +110,16 @@ class Recording:
             return saved.setdefault(view.buffer, len(saved)), view
 
         inputs = [tensor.requires_grad_(needs) for tensor, needs in zip(recorder.inputs, needs_gradient, strict=True)]
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in inputs]
+        versions = [0 if tensor.is_inference() else _torch.version_of(tensor) for tensor in inputs]
         hooks = saved_tensors_hooks(pack, unpack)
         with hooks if any(needs_gradient) else contextlib.nullcontext(), recorder:
             result = function(*inputs[: self._held], *unflatten(form, inputs[self._held :]))
         found = {id(tensor): (place, tensor) for place, tensor in enumerate(inputs)}
         self._result_form = flatten(result, found)  # it counts the inputs first
         results = [tensor for _, tensor in list(found.values())[len(inputs) :]]
-        self._written = [p for p, each in enumerate(inputs) if not each.is_inference() and each._version != versions[p]]
+        self._written = [
+            p for p, each in enumerate(inputs) if not each.is_inference() and _torch.version_of(each) != versions[p]
+        ]
         views = [recorder.view(result) for result in results]
         tape = recorder.tape(views + [buffer.whole for buffer in saved])
 
@@ -152,7 +155,7 @@ class Recording:
         if self._prepared:
             inputs += self._prepared([tensors[place] for place in self._sources])
         if self._written:
-            torch._C._increment_version([tensors[place] for place in self._written])
+            _torch.increment_versions([tensors[place] for place in self._written])
         if self._graph and (values := self._graph(inputs, count, in_use := cuda_graphs.GraphInUse())) is not None:
             if ctx is not None:
                 ctx.in_use = in_use
@@ -220,7 +223,7 @@ def _leaves_below(nodes: list[Any]) -> set[int]:
 def _as_it_is_now(tensor: Tensor) -> Tensor:
     """With its present history. After `h += model(h)`, the tensor itself would lead back to the node that keeps it."""
     if tensor.grad_fn is not None:
-        return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+        return _torch.untracked_view(tensor, tensor.shape)
     return tensor if tensor.requires_grad else tensor.detach()
 
 
@@ -258,7 +261,7 @@ class Replay(torch.autograd.Function):
             return None, *ctx.recording._backward(ctx, grads)
         finally:
             # As in PyTorch, a node that has saved nothing may be run again.
-            if ctx.recording.saved and not torch._C._autograd._get_current_graph_task_keep_graph():
+            if ctx.recording.saved and not _torch.is_graph_retained():
                 ctx.inputs = ()
                 vars(ctx).pop("in_use", None)
 

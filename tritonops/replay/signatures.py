@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tritonops import _torch
 from tritonops.kernels.gemm.tuner import planning_settings
 from tritonops.runtime import modes
 
@@ -41,7 +42,7 @@ def tensor_signatures(tensors: Sequence[Tensor]) -> Hashable:
 
 def is_watched() -> bool:
     """By a dispatch mode, such as the one that counts PyTorch's kernels."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _torch.count_dispatch_modes() > 0
 
 
 def planning_state() -> Hashable | None:

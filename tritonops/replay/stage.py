@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
+from tritonops import _torch
+from tritonops._torch import TensorGuards
 from tritonops.replay.freezing import Options
 from tritonops.replay.recording import Recording
 from tritonops.replay.signatures import Signature, flatten, planning_state, tensor_signatures
@@ -56,7 +57,7 @@ class Stage:
 
     def __call__(self, weights: tuple[Tensor, ...], *others: Any) -> Any:
         # What is saved under hooks belongs to a checkpoint or is offloaded, and must be saved as each op would.
-        is_watched = torch._C._autograd._top_saved_tensors_default_hooks(True) or torch.is_anomaly_enabled()
+        is_watched = _torch.saved_tensor_hooks() or torch.is_anomaly_enabled()
         if is_watched or not is_plain_call(()) or current_trace():
             return self.function(*weights, *others)
         found: dict[int, tuple[int, Tensor]] = {}

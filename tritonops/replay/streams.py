@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from tritonops import _torch
+
 Tensor = torch.Tensor
 
 
@@ -47,4 +49,4 @@ class StreamOrder:
 
 
 def _current_handle(tensor: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+    return _torch.current_stream_handle(tensor.get_device())

@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import flop_registry
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tritonops import _torch
 from tritonops.geometry import Ints, span
 from tritonops.replay.trace import ALLOCATIONS, Trace, Untraceable
 from tritonops.runtime.launching import launch, poisoned
@@ -141,7 +142,7 @@ class Recorder(Trace):
             self._add(result, is_allocated=True)
             return result
         made = tensors_in(result)
-        if op._schema.is_mutable or any(_memory(tensor) not in self._buffers for tensor in made):
+        if _torch.schema_of(op).is_mutable or any(_memory(tensor) not in self._buffers for tensor in made):
             operands = self._written(tuple(args)), {key: self._written(arg) for key, arg in (kwargs or {}).items()}
             results = tuple(None if _memory(tensor) in self._buffers else self._add(tensor) for tensor in made)
             self._steps.append(Step(op, *operands, results))
@@ -228,12 +229,12 @@ class _Writer:
         self.sanitizes = sanitizes
         self.contexts: list[Callable[[], Any]] = []
         if any(step.function is not launch for step in tape.steps):  # they are recorded as autocast had made them
-            self.contexts.append(torch._C._DisableAutocast)
+            self.contexts.append(_torch.no_autocast)
         # Inductor's allocators skip the dispatcher, and so any mode, and take the current device.
         devices, self.allocate = {view.buffer.device for step in tape.steps for view in step.views}, None
-        if len(devices) == 1 and not torch._C._len_torch_dispatch_stack():
+        if len(devices) == 1 and not _torch.count_dispatch_modes():
             (device,) = devices
-            self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+            self.allocate = _torch.EMPTY_STRIDED[device.type]
             self.contexts += [functools.partial(torch.cuda.device, device.index)] * (device.type == "cuda")
         self.names = {buffer: f"t{number}" for number, buffer in enumerate(tape.inputs)}
         self.scope: dict[str, Any] = {"launch": launch, "empty": torch.empty_strided, "poisoned": poisoned}
@@ -277,7 +278,7 @@ class _Writer:
         call = f"{'launch' if step.function is launch else self.constant(step.function)}({', '.join(operands)})"
         if any(step.results):
             names = ", ".join(self.buffer(buffer) if buffer else "_" for buffer in step.results)
-            is_single = [str(result.type) for result in step.function._schema.returns] == ["Tensor"]
+            is_single = [str(result.type) for result in _torch.schema_of(step.function).returns] == ["Tensor"]
             call = f"{names} = {call}" if is_single else f"[{names}] = tensors_in({call})"
         self.lines.append(call)
 

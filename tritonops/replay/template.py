@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritonops import _torch
 from tritonops.replay.tape import View
 from tritonops.runtime.routes import current_trace
 from tritonops.runtime.samples import is_batched, sample_by_sample
@@ -44,7 +45,7 @@ def running_on(saved: Sequence[Tensor] | None) -> Iterator[None]:
     """Let a template's backward read these tensors. Its ops have their dtypes already, so autocast is off."""
     outer, _thread.saved = _thread.saved, saved
     try:
-        with torch._C._DisableAutocast(), on_this_thread():
+        with _torch.no_autocast(), on_this_thread():
             yield
     finally:
         _thread.saved = outer
@@ -96,7 +97,7 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         saved, template = ctx.saved_tensors, ctx.template
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _torch.is_graph_retained():
             del ctx.template
         grads = tuple(
             g if r is not None and r.requires_grad else None for g, r in zip(grads, template.roots, strict=True)

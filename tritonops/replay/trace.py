@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tritonops import _torch
 from tritonops.runtime.operands import stand_in, tensors_in
 from tritonops.runtime.plans import Plan
 from tritonops.runtime.routes import PassiveMode, open_traces
@@ -51,8 +52,8 @@ class Trace(PassiveMode):
             return op(*args, **kwargs)
         if op.namespace != "aten" or any(tag in op.tags for tag in _READS_VALUES) or torch.Tag.inplace_view in op.tags:
             raise Untraceable(f"it calls {op}")
-        if op._schema.is_mutable:
-            if len(op._schema.returns) != 1 or not op._schema.returns[0].alias_info:
+        if _torch.schema_of(op).is_mutable:
+            if len(_torch.schema_of(op).returns) != 1 or not _torch.schema_of(op).returns[0].alias_info:
                 raise Untraceable(f"it calls {op}")
             return kwargs.get("out", args[0])
         # Rubbish does no harm as a float, but it could as an index.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from tritonops import _torch
+
 # The ATen ops that have a rule, by device. Each name is an overload's, as in "softmax.int".
 RULED_OPS = {
     device: frozenset(
         name.removeprefix("aten::")
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+        for name in _torch.ops_with_kernel(f"Autocast{device.upper()}")
         if name.startswith("aten::")
     )
     for device in ("cuda", "cpu")

@@ -7,8 +7,9 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritonops._torch import pytree
 
 
 @functools.cache

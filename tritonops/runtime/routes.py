@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _get_current_dispatch_mode_stack
+
+from tritonops import _torch
+from tritonops._torch import TorchDispatchMode, current_dispatch_mode, dispatch_modes
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OPTION_TYPES = frozenset({type(None), bool, int, float, str, tuple})
@@ -23,7 +24,7 @@ def current_trace() -> Any:
 
     Autograd hands its threads the caller's dispatch modes, so backward finds it too.
     """
-    mode = _get_current_dispatch_mode() if open_traces else None
+    mode = current_dispatch_mode() if open_traces else None
     return mode if mode in open_traces else None
 
 
@@ -38,11 +39,11 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
         if kind not in PLAIN_TYPES:
             if isinstance(arg, torch.Tensor):
                 return False
-        elif arg.is_meta or arg.is_neg() or arg._is_zerotensor() or not torch._C._has_storage(arg):
+        elif arg.is_meta or arg.is_neg() or _torch.is_zero_tensor(arg) or not _torch.has_storage(arg):
             return False
-    if torch._C._len_torch_dispatch_stack():
-        return all(isinstance(mode, PassiveMode) for mode in _get_current_dispatch_mode_stack())
-    return not torch._C._get_tracing_state()
+    if _torch.count_dispatch_modes():
+        return all(isinstance(mode, PassiveMode) for mode in dispatch_modes())
+    return not _torch.jit_trace()
 
 
 def is_recorded() -> bool:
@@ -50,9 +51,9 @@ def is_recorded() -> bool:
 
     AOTAutograd does not count: it follows a `torch.autograd.Function` through its forward and its backward.
     """
-    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch._C._get_tracing_state()
+    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or _torch.jit_trace()
     return bool(is_traced) or is_transformed()
 
 
 def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _torch.are_transforms_active() or _torch.is_in_dual_level()

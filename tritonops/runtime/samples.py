@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+
+from tritonops import _torch
+from tritonops._torch import is_batchedtensor, is_legacy_batchedtensor
 
 Tensor = torch.Tensor
 
@@ -68,7 +70,7 @@ def sample_by_sample(call: Callable[..., Any], args: Sequence[Any]) -> Any:
 
     def exposed(level: int) -> dict[int, Tensor]:
         """A tensor without that level would get an axis of size 0."""
-        tensors = {place: torch._remove_batch_dim(arg, level, 0, 0) for place, arg in older.items()}
+        tensors = {place: _torch.remove_legacy_batch_dim(arg, level, 0, 0) for place, arg in older.items()}
         return {place: tensor for place, tensor in tensors.items() if len(tensor)}
 
     level = next(filter(exposed, _LEVELS))
@@ -78,6 +80,6 @@ def sample_by_sample(call: Callable[..., Any], args: Sequence[Any]) -> Any:
     results, _ = map_over_batch(call, info, in_dims, *[batches.get(place, arg) for place, arg in enumerate(args)])
 
     def batched(result: Tensor | None) -> Tensor | None:
-        return None if result is None else torch._add_batch_dim(result, 0, level)
+        return None if result is None else _torch.add_legacy_batch_dim(result, 0, level)
 
     return tuple(map(batched, results)) if isinstance(results, tuple) else batched(results)

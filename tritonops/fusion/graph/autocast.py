@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import symbolic_convert
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tritonops import _torch
+from tritonops._torch import FakeTensorMode, no_dispatch_modes, pytree
+from tritonops._torch.compiler import symbolic_convert
 from tritonops.autograd.common.arguments import widened
 from tritonops.codegen.builder import Value
 from tritonops.runtime.autocast import RULED_OPS
@@ -30,9 +29,9 @@ def is_widened(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
             return 2.0 if tensor.dtype.is_floating_point else 2
         return torch.empty((2,) * tensor.ndim, dtype=tensor.dtype, device=device)
 
-    with _disable_current_modes(), FakeTensorMode():
+    with no_dispatch_modes(), FakeTensorMode():
         args, kwargs = pytree.tree_map_only((Tensor, Value), fake, (args, kwargs))
-        with torch._C._DisableAutocast():
+        with _torch.no_autocast():
             plain = function(*args, **kwargs)
         return function(*args, **kwargs).dtype != plain.dtype
 

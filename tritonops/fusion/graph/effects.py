@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tritonops import _torch
 from tritonops.autograd.blocks import Branch, Norm, joined
 from tritonops.autograd.randomness import dropout
 from tritonops.autograd.shapes import reshape
@@ -37,9 +38,9 @@ _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_b
 
 def _schema(node: fx.Node) -> torch.FunctionSchema | None:
     target = node.target
-    if isinstance(target, torch._ops.OpOverloadPacket) and len(target.overloads()) == 1:
+    if isinstance(target, _torch.OpOverloadPacket) and len(target.overloads()) == 1:
         target = getattr(target, target.overloads()[0])
-    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+    return _torch.schema_of(target) if isinstance(target, _torch.OpOverload) else None
 
 
 def is_unknown(node: fx.Node) -> bool:
@@ -56,7 +57,7 @@ def mode_regions(graph: fx.Graph) -> dict[fx.Node, int]:
     suspended: Any = None  # the region before a switch of gradients, and what that switch was given
     found, region = {}, 0
     for place, node in enumerate(graph.nodes):
-        is_switch = node.target is torch._C._set_grad_enabled
+        is_switch = node.target is _torch.set_grad_enabled
         if is_switch and suspended and suspended[1] != node.args:
             region, suspended = suspended[0], None
         elif is_unknown(node):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from tritonops._torch import pytree
 from tritonops.autograd.fused import fuse
 from tritonops.codegen import builder
 from tritonops.codegen.expression import DTYPES, HALVES

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from tritonops import _torch
+from tritonops._torch import pytree
 from tritonops.fusion.graph.effects import is_unknown
 from tritonops.fusion.graph.nodes import example, spelling
 from tritonops.runtime.operands import tensors_in
@@ -50,7 +51,7 @@ def _made_again(node: fx.Node, noted: Any) -> Any:
         return old.as_strided(new.shape, new.stride()) if isinstance(old, Tensor) else old
 
     operands = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["example_value"])
-    with first.fake_mode, torch._C._DisableAutocast():
+    with first.fake_mode, _torch.no_autocast():
         args, kwargs = pytree.tree_map_only(Tensor, stand_in, operands)
         function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
         return pytree.tree_map(viewed, noted, function(*args, **kwargs))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tritonops import _torch
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
@@ -52,7 +53,7 @@ def _memories(*values: Any) -> Memories:
 
 
 def _memories_of(values: Any) -> Memories:
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if torch._C._has_storage(each)}
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if _torch.has_storage(each)}
 
 
 def _is_tracked(*values: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from tritonops import _torch
 from tritonops.fusion.graph.effects import is_fresh, is_in_place, is_unknown, mode_regions
 from tritonops.fusion.graph.nodes import (
     NEVER_AUTOCAST,
@@ -34,7 +35,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 def drop_idle_calls(graph: fx.Graph) -> None:
     """Those that return their input itself, and reads of sizes that nothing uses."""
     for node in reversed(graph.nodes):
-        if (name_of(node) in SIZE_READS and not node.users) or node.target is torch._C._log_api_usage_once:
+        if (name_of(node) in SIZE_READS and not node.users) or node.target is _torch.log_api_usage:
             graph.erase_node(node)
         elif _is_idle(node):
             node.replace_all_uses_with(first_argument(node))
@@ -133,4 +134,4 @@ def _launches(node: fx.Node) -> bool:
         return False
     if node.target is operator.getitem and sources[0] is None:  # one of several results
         return False
-    return not any(source is not None and torch._C._is_alias_of(source, result) for source in sources)  # type: ignore[attr-defined]
+    return not any(source is not None and _torch.shares_memory(source, result) for source in sources)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from tritonops import _torch
 from tritonops.autograd import (
     activations,
     batch_normalization,
@@ -38,7 +39,7 @@ _LAYERS = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "adaptive
 _BY_POSITION = (*_LAYERS, "matmul", "cat", "softmax", "log_softmax", "prelu")
 _BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
 _BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
-_ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", torch._C._autograd._get_data_attr: "data"}  # type: ignore[attr-defined]
+_ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", _torch.get_data: "data"}
 _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
 
 
@@ -48,7 +49,7 @@ def raise_ops(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if node.target in _ATTRIBUTES:
             node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, _torch.OpOverload):
             continue
         name = node.target.overloadpacket.__name__
         named = _arguments(node)
@@ -74,7 +75,10 @@ def raise_ops(graph: fx.Graph) -> None:
 
 def _arguments(node: Any) -> dict[str, Any]:
     """Return the arguments of a call of an operator by their names in its schema."""
-    return dict(zip((entry.name for entry in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+    return (
+        dict(zip((entry.name for entry in _torch.schema_of(node.target).arguments), node.args, strict=False))
+        | node.kwargs
+    )
 
 
 def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
@@ -86,7 +90,7 @@ def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
     elif name in _METHODS:
         node.op, node.target = "call_method", name
     elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS:
-        functions = (F, torch._C._nn, torch) if name.startswith(_LAYERS) else (torch._C._nn, torch)
+        functions = (F, _torch.nn_builtins, torch) if name.startswith(_LAYERS) else (_torch.nn_builtins, torch)
         if function := next((getattr(home, name) for home in functions if hasattr(home, name)), None):
             become(node, function, *node.args, **node.kwargs)
         elif hasattr(torch.Tensor, name):

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensor
-from torch.utils import _pytree as pytree
 
+from tritonops._torch import FakeTensor, pytree
 from tritonops.autograd import (
     activations,
     batch_normalization,

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from tritonops._torch.compiler import PythonReferenceAnalysis, sympy_interp
 from tritonops.fusion.graph.nodes import name_of
 
 # The parts of a size's formula that can be written as nodes, by the names of their classes in SymPy and PyTorch.

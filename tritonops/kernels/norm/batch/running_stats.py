@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonops import _torch
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
 from tritonops.runtime import Plan, cached_plan, launch
@@ -28,7 +29,7 @@ class Running(NamedTuple):
         """What `update_running` takes. The caller is about to write to the vectors, which autograd must know."""
         mean, var, momentum, correction, batches = self
         counter = () if batches is None else (batches,)
-        torch._C._increment_version((mean, var, *counter))
+        _torch.increment_versions((mean, var, *counter))
         return (mean, var, *mean.stride(), *var.stride(), *counter), momentum, correction
 
 
