@@ -63,7 +63,7 @@ class ConvBlockPlan(NamedTuple):
 def plan_conv_block(input: Tensor, conv: ConvLayer, call: ConvCall, tail: Tail, has_producer: bool) -> ConvBlockPlan:
     """Choose the route of a block. `call` is `conv` on `input`, checked and cast."""
     norm, x, residual_fits = tail.norm, call.input, fits(tail.residual, call.shape, call.input)
-    folds = bool(norm) and _folds_norm(input, conv, call, norm, has_producer or needs_gradient(tail.residual))
+    folds = _folds_norm(input, conv, call, norm, has_producer or needs_gradient(tail.residual))
     if norm and residual_fits and not (folds or has_producer) and can_infer(call, tail):
         return ConvBlockPlan("inference")
     finishes, is_batch = residual_fits and (folds or norm is None), call.is_batched and math.prod(call.shape) > 0
@@ -149,9 +149,9 @@ def _is_frozen(norm: Norm | Scaling, call: ConvCall) -> bool:
     return fit and not norm.training and (has_statistics or isinstance(norm, Affine)) and norm.eps >= 0
 
 
-def _folds_norm(x: Tensor, conv: ConvLayer, call: ConvCall, norm: Norm | Scaling, is_tracked: bool) -> bool:
+def _folds_norm(x: Tensor, conv: ConvLayer, call: ConvCall, norm: Any, is_tracked: bool) -> bool:
     """Whether backward should see a frozen norm as part of the weight. That stores nothing, and takes no pass."""
-    if isinstance(norm, Scaling) or norm.training or not (call.is_batched and fuses_backward(x)):
+    if not isinstance(norm, Norm) or norm.training or not (call.is_batched and fuses_backward(x)):
         return False
     if needs_gradient(norm.running_mean, norm.running_var) or (conv.transposed and conv.groups != 1):
         return False

@@ -56,7 +56,7 @@ class BatchNorm(_BatchNorm):
         norm = Norm(*batch_norm_arguments(self))
         if not norm.training and needs_gradient(input, norm.weight, norm.bias, fused["residual"]):
             norm = statistics_of_now(norm)
-        return batch_norm(input, *norm[:7], **fused)
+        return batch_norm(input, *norm.vectors, norm.training, norm.momentum or 0.0, norm.eps, **fused)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
