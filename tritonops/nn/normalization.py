@@ -55,8 +55,7 @@ class BatchNorm(BatchNormBase):
         norm = Norm(*batch_norm_arguments(self))
         if not norm.training and needs_gradient(input, norm.weight, norm.bias, fused["residual"]):
             norm = statistics_of_now(norm)
-        arguments: tuple[Any, ...] = norm[:7]
-        return batch_norm(input, *arguments, **fused)
+        return batch_norm(input, *norm.vectors, norm.training, norm.momentum or 0.0, norm.eps, **fused)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
