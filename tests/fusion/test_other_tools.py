@@ -15,12 +15,9 @@ from torch.nn.utils import parametrizations
 
 import tritonops
 from tests.fusion.support import Net, Pair, conv, conv_norm_relu, graphs, image, prepared
+from tests.fusion.test_python import slow_but
 from tests.harness import on_kernels
 from tritonops.fusion.staging import FusedGraph, observers
-
-
-def slow_but(names, *quick):
-    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
 
 
 def smooth():
@@ -48,7 +45,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", slow_but(TRANSFORMS, "jvp", "hessian"))
 def test_transforms_that_only_pytorchs_ops_follow(name):
     pair, x = Pair(smooth()), image(1, 4, 2, 2)
     with on_kernels(target=None, sanitize=False):

@@ -27,6 +27,10 @@ from tests.fusion.support import BLOCK, Net, around, conv, fused, graphs, image,
 from tests.harness import DEVICE
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
 def like_eager(observe):
     """`observe(wrap)` must yield the same when `wrap` is `optimize` as when it does nothing."""
     seen = []
@@ -291,7 +295,9 @@ STATE = {
 }
 
 
-@pytest.mark.parametrize("name", STATE)
+@pytest.mark.parametrize(
+    "name", slow_but(STATE, "an empty dict subclass", "an OrderedDict's values", "getenv", "a method", "a cached table")
+)
 def test_it_follows_state(name):
     make, read, *changes = STATE[name]
 
@@ -357,7 +363,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("name", slow_but(EDITS, "a forward's code", "a method", "a hidden submodule"))
 def test_it_captures_again_after_a_module_is_edited(name):
     def observe(wrap):
         model, x = wrap(layers()), image()
@@ -497,7 +503,7 @@ HANDLERS = {
 }
 
 
-@pytest.mark.parametrize("name", HANDLERS)
+@pytest.mark.parametrize("name", slow_but(HANDLERS, "except", "suppress", "finally", "no_grad"))
 def test_an_error_from_an_op_meets_the_forwards_own_handlers(name):
     def observe(wrap):
         inner, watched = (Net(lambda m, x: factor(x)) for _ in range(2))
