@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tritonops.autograd.batch_normalization.ops import BatchNormOp, NormArguments
+from tritonops.autograd.batch_normalization.ops import BatchNormOp
 from tritonops.autograd.normalization.ops import GroupNormOp
-from tritonops.kernels.arguments import Activation
+from tritonops.kernels.arguments import Activation, NormArguments
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 _LIBRARY.define(

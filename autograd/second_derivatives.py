@@ -18,11 +18,10 @@ from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.epilogue import behind_activation
 from tritonops.autograd.fused import fuse
 from tritonops.geometry import Ints
-from tritonops.kernels.arguments import Maybe
+from tritonops.kernels.arguments import Maybe, NormArguments
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 if TYPE_CHECKING:
-    from tritonops.autograd.batch_normalization.ops import NormArguments
     from tritonops.autograd.normalization.ops import GroupNormOp
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops.autograd.batch_normalization.ops import NormArguments, Update
+from tritonops.autograd.batch_normalization.ops import Update
 from tritonops.autograd.common.arguments import (
     FLOAT_DTYPES,
     check_activation,
@@ -20,7 +20,7 @@ from tritonops.autograd.common.reductions import broadcast_to
 from tritonops.autograd.fused import fuse
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcasts_to, holds
-from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe, NormArguments
 from tritonops.kernels.common.indexing import accumulator_dtype
 
 

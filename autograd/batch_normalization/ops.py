@@ -13,7 +13,7 @@ from tritonops.autograd.common.operator import Operator, is_plain_call, is_recor
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.epilogue import derivative_follows_from_y, empty_parameter_gradient, given
 from tritonops.codegen.epilogues import for_kernels
-from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
+from tritonops.kernels.arguments import Maybe, NormArguments
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form, Parameters
@@ -26,42 +26,9 @@ AS_RELEASED = {"slope": "negative_slope"}  # in the norms' schemas
 _FORMS = {shift: Form(shift=shift) for shift in (False, True)}
 
 
-class NormArguments(NamedTuple):
-    """activation(normalized input + residual). It normalizes by a frozen `mean` and `var`, or else by the batch."""
-
-    input: Tensor
-    weight: Maybe
-    bias: Maybe
-    residual: Maybe
-    stats: Maybe  # the batch's, if they are known
-    mean: Maybe
-    var: Maybe
-    eps: float
-    activation: Activation = IDENTITY
-    fix_gamma: bool = False
-    shift: bool = False
-
-    @property
-    def gamma(self) -> Maybe:
-        return None if self.fix_gamma else self.weight
-
-    @property
-    def mean_var(self) -> Any:
-        """The statistics to normalize by, or None if they are yet to be measured."""
-        return (self.mean, self.var) if self.mean is not None else None if self.stats is None else tuple(self.stats)
-
-    def parameters(self, measured: Maybe = None) -> Parameters:
-        stats = self.stats if measured is None else measured
-        mean, var = (stats, stats) if self.mean is None else (self.mean, self.var)
-        return self.gamma, self.bias, mean, var  # type: ignore[return-value]
-
-    def normalize(self, target: Target, y: Tensor, measured: Maybe, **extras: Any) -> None:
-        form, options = _FORMS[self.shift], (self.eps, for_kernels(self.activation), measured is not None)
-        normalize(target, form, y, self.input, self.residual, self.parameters(measured), *options, **extras)
-
-    def reference(self) -> tuple[Tensor, Any]:
-        operands = self.input, self.gamma, self.bias, self.residual
-        return reference.batch_norm(*operands, self.mean_var, self.eps, self.activation, self.shift)
+def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, **extras: Any) -> None:
+    options = norm.eps, for_kernels(norm.activation), measured is not None
+    normalize(target, _FORMS[norm.shift], y, norm.input, norm.residual, norm.parameters(measured), *options, **extras)
 
 
 class Shortcut(NamedTuple):
@@ -111,10 +78,11 @@ class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
         return empty_like(x), empty_stats(x, x.shape[1]) if measures else None
 
     def kernels(self, target: Target, results: Any) -> None:
-        self.norm.normalize(target, *results)
+        y, measured = results
+        _normalize(target, y, measured, self.norm)
 
     def reference(self) -> Any:
-        return self.norm.reference()
+        return reference.batch_norm(self.norm)
 
     def setup_context(self, ctx: Any, output: Any) -> None:
         norm, (y, measured) = self.norm, output
@@ -167,12 +135,7 @@ class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
         )
 
     def reference(self) -> Any:
-        norm = self.norm
-        tensors = self.grad, norm.input, norm.gamma, norm.bias, norm.residual, self.output, norm.mean_var
-        dx, dweight, *others = reference.batch_norm_backward(
-            *tensors, norm.eps, norm.activation, norm.shift, norm.mean is not None, "input" in self.wanted
-        )
-        return dx, torch.zeros_like(dweight) if norm.fix_gamma else dweight, *others
+        return reference.batch_norm_backward(self.grad, self.norm, self.output, "input" in self.wanted)
 
     def restated(self) -> Any:
         return second.batch_norm_backward(self.grad, self.norm, self.output)
@@ -231,13 +194,13 @@ class _BatchNormAndUpdateOp(Operator, name="batch_norm_and_update", renamed=AS_R
 
     def kernels(self, target: Target, y: Tensor) -> None:
         running, shortcut = self.update.running(self.batches), self.shortcut.parameters()
-        self.norm.normalize(target, y, self.measured, running=running, relu_mask=self.relu_mask, shortcut=shortcut)
+        _normalize(target, y, self.measured, self.norm, running=running, relu_mask=self.relu_mask, shortcut=shortcut)
 
     def reference(self) -> Tensor:
         norm = self.norm
         if self.shortcut.stats is not None and norm.residual is not None:
-            norm = norm._replace(residual=self.shortcut.norm(norm.residual, norm.eps).reference()[0])
-        y, stats = norm.reference()
+            norm = norm._replace(residual=reference.batch_norm(self.shortcut.norm(norm.residual, norm.eps))[0])
+        y, stats = reference.batch_norm(norm)
         if (mask := self.relu_mask) is not None:
             mask.copy_((~(y.movedim(1, -1).reshape(-1, 8) <= 0) * 2 ** torch.arange(8, device=y.device)).sum(1))
         stats = norm.stats if self.measured is None else self.measured.copy_(stats)
@@ -290,7 +253,7 @@ def run_batch_norm(
         batches.add_(1)
         batches = None
     if _is_cpu_inference(norm):
-        return norm.reference()[0], None
+        return reference.batch_norm(norm)[0], None
     if in_one:
         operands = norm.input, norm.weight, norm.bias, norm.residual, norm.activation.parameter
         y, measured = _updating((norm, update, batches, relu_mask, shortcut), *operands)

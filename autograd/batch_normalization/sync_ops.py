@@ -14,12 +14,12 @@ from torch import Tensor
 from tritonops.autograd.activations import activated
 from tritonops.autograd.batch_normalization import batch_norm
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, checked_operands
-from tritonops.autograd.common.arguments import empty, is_channels_last
+from tritonops.autograd.common.arguments import empty_like, empty_stats
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, by_position
 from tritonops.autograd.elementwise import div
 from tritonops.codegen.epilogues import for_kernels
-from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
+from tritonops.kernels.arguments import IDENTITY, Activation, Maybe, NormArguments
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import Form
@@ -76,66 +76,52 @@ class _SumsOp(Operator, name="sync_batch_norm_sums"):
     """This process's (2, C) dbeta and dgamma; and if a residual lay under an activation, the gradient behind that."""
 
     grad: Tensor
-    input: Tensor
-    weight: Maybe
-    bias: Maybe
-    residual: Maybe
-    stats: Tensor
-    eps: float
-    activation: Activation
+    norm: NormArguments
 
     def outputs(self) -> tuple[Tensor, Maybe]:
-        x = self.input
-        behind = None if self.residual is None else empty(x, x.shape, is_channels_last(x))
-        return self.stats.new_empty(self.stats.shape), behind
+        x = self.norm.input
+        return empty_stats(x, x.shape[1]), None if self.norm.residual is None else empty_like(x)
 
     def kernels(self, target: Target, results: Any) -> None:
-        ((dbeta, dgamma), behind), form = results, Form()
-        operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
-        gradients = None, behind, dbeta, dgamma, None
-        normalize_backward(target, form, gradients, *operands, self.eps, for_kernels(self.activation), self.residual)
+        ((dbeta, dgamma), behind), norm = results, self.norm
+        operands = self.grad, norm.input, norm.parameters(), norm.eps, for_kernels(norm.activation)
+        normalize_backward(target, Form(), (None, behind, dbeta, dgamma, None), *operands, norm.residual)
 
     def reference(self) -> Any:
-        operands = self.grad, self.input, self.weight, self.bias, self.residual
-        return reference.sums(*operands, self.stats, self.eps, self.activation)
+        return reference.sums(self.grad, self.norm)
 
 
 class _InputGradientOp(Operator, name="sync_batch_norm_backward"):
     """dx, given the whole batch's dbeta and dgamma over its count."""
 
     grad: Tensor
-    input: Tensor
-    weight: Maybe
-    bias: Maybe
+    norm: NormArguments
     means: Tensor
-    stats: Tensor
-    eps: float
-    activation: Activation
 
     def outputs(self) -> Tensor:
-        return empty(self.input, self.input.shape, is_channels_last(self.input))
+        return empty_like(self.norm.input)
 
     def kernels(self, target: Target, dx: Tensor) -> None:
-        operands = self.grad, self.input, (self.weight, self.bias, self.stats, self.stats)
-        sums, activation = self.means.contiguous().unsqueeze(1), self.activation
-        backward_from_sums(target, (dx, None, None), *operands, self.eps, sums, 1, for_kernels(activation))
+        norm, sums = self.norm, self.means.contiguous().unsqueeze(1)
+        operands = self.grad, norm.input, norm.parameters(), norm.eps
+        backward_from_sums(target, (dx, None, None), *operands, sums, 1, for_kernels(norm.activation))
 
     def reference(self) -> Tensor:
-        operands = self.grad, self.input, self.weight, self.bias
-        return reference.input_gradient(*operands, self.means, self.stats, self.eps, self.activation)
+        return reference.input_gradient(self.grad, self.norm, self.means)
 
 
 def _backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
-    (input, weight, bias, residual, stats, count), activation = ctx.saved_tensors, ctx.activation
-    sums, behind = _SumsOp(grad, input, weight, bias, residual, stats, ctx.eps, activation).run()
+    input, weight, bias, residual, stats, count = ctx.saved_tensors
+    norm = NormArguments(input, weight, bias, residual, stats, None, None, ctx.eps, ctx.activation)
+    sums, behind = _SumsOp(grad, norm).run()
     if behind is not None:
-        grad, activation = behind, IDENTITY
+        grad, norm = behind, norm._replace(residual=None, activation=IDENTITY)
     # As in PyTorch, the parameters get this process's share, which DistributedDataParallel then averages.
     grads = {"bias": sums[0], "weight": sums[1], "residual": grad}
     if "input" in needs:
         means = div(sums, count)
         dist.all_reduce(means, group=ctx.group)
-        grads["input"] = _InputGradientOp(grad, input, weight, bias, means, stats, ctx.eps, activation).run()
+        grads["input"] = _InputGradientOp(grad, norm, means).run()
     return {name: grads[name] for name in needs}
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
-from tritonops.autograd.batch_normalization.ops import NormArguments
 from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.operator import is_plain_call, is_recorded
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer
@@ -18,7 +17,7 @@ from tritonops.autograd.convolution.producer import Producer
 from tritonops.autograd.epilogue import derivative_follows_from_y
 from tritonops.autograd.scaling import Affine, Scaling, may_fold
 from tritonops.geometry import broadcasts_to
-from tritonops.kernels.arguments import IDENTITY, Activation
+from tritonops.kernels.arguments import IDENTITY, Activation, NormArguments
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.runtime import spec_of, target_for
 

@@ -11,7 +11,6 @@ from tritonops.autograd.activations import activated
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments, statistics_of_now
 from tritonops.autograd.batch_normalization.ops import (
     NO_SHORTCUT,
-    NormArguments,
     Shortcut,
     UpdateRunningStatsOp,
     empty_relu_mask,
@@ -22,7 +21,7 @@ from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.scaling import Affine
-from tritonops.kernels.arguments import Maybe
+from tritonops.kernels.arguments import Maybe, NormArguments
 
 
 def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:

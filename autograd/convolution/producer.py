@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count
 
-from tritonops.autograd.batch_normalization.ops import NO_SHORTCUT, BatchNormBackwardOp, NormArguments, Shortcut
+from tritonops.autograd.batch_normalization.ops import NO_SHORTCUT, BatchNormBackwardOp, Shortcut
 from tritonops.autograd.common.arguments import empty_like, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
@@ -27,7 +27,7 @@ from tritonops.autograd.epilogue import EpilogueBackwardOp, empty_parameter_grad
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
-from tritonops.kernels.arguments import IDENTITY, Activation, ConvWindow, Epilogue, Geometry, Maybe
+from tritonops.kernels.arguments import IDENTITY, Activation, ConvWindow, Epilogue, Geometry, Maybe, NormArguments
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.gemm.output import Dact

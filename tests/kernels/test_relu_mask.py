@@ -54,8 +54,10 @@ def test_the_kernel_and_the_reference_write_the_same_bits():
 
     def check_bits(x, residual):
         mask, options = x.new_empty(x.numel() // 8, dtype=torch.uint8), (1e-5, "relu", 0.0, False, False)
-        update = *running(24, x), 0.1, 18, True, None, x.new_empty(2, 24), mask
-        y = torch.ops.tritonops.batch_norm_and_update(x, None, None, residual, None, None, None, *options, *update)
+        update = *running(24, x), 0.1, 18, True, None, x.new_empty(2, 24)
+        y = torch.ops.tritonops.batch_norm_and_update(
+            x, None, None, residual, None, None, None, *options, *update, relu_mask=mask
+        )
         values = y.movedim(1, -1).flatten().tolist()
         assert mask.tolist() == [sum((not values[j + i] <= 0) << i for i in range(8)) for j in range(0, len(values), 8)]
 

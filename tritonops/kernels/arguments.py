@@ -77,3 +77,34 @@ class Geometry(NamedTuple):
     window: ConvWindow
     transposed: bool
     channels_last: bool
+
+
+class NormArguments(NamedTuple):
+    """activation(normalized input + residual). It normalizes by a frozen `mean` and `var`, or else by the batch."""
+
+    input: Tensor
+    weight: Maybe
+    bias: Maybe
+    residual: Maybe
+    stats: Maybe  # the batch's, if they are known
+    mean: Maybe
+    var: Maybe
+    eps: float
+    activation: Activation = IDENTITY
+    fix_gamma: bool = False
+    shift: bool = False
+
+    @property
+    def gamma(self) -> Maybe:
+        return None if self.fix_gamma else self.weight
+
+    @property
+    def mean_var(self) -> Any:
+        """The statistics to normalize by, or None if they are yet to be measured."""
+        return (self.mean, self.var) if self.mean is not None else None if self.stats is None else tuple(self.stats)
+
+    def parameters(self, measured: Maybe = None) -> Any:
+        """Return the weight, bias, mean and variance as the kernels take them."""
+        stats = self.stats if measured is None else measured
+        mean, var = (stats, stats) if self.mean is None else (self.mean, self.var)
+        return self.gamma, self.bias, mean, var

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tritonops.geometry import prefers_channels_last
-from tritonops.kernels.arguments import IDENTITY, Activation, Maybe
+from tritonops.kernels.arguments import IDENTITY, Maybe, NormArguments
 from tritonops.reference.activations import activate, behind_activation
 
 
@@ -72,25 +72,17 @@ def _shift_norm_backward(
     return dx, sum_gc * _nearest_power_of_2(rstd), _channel_sums(g)
 
 
-def batch_norm(
-    input: torch.Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    residual: Maybe,
-    mean_var: tuple[torch.Tensor, ...] | None,
-    eps: float,
-    activation: Activation,
-    shift: bool,
-) -> tuple[torch.Tensor, Maybe]:
-    """The result; and the batch's statistics, unless the mean and variance are given as `mean_var`."""
+def batch_norm(norm: NormArguments) -> tuple[torch.Tensor, Any]:
+    """Return the result, and the batch's statistics unless a mean and a variance are given."""
+    input, mean_var, eps, activation = norm.input, norm.mean_var, norm.eps, norm.activation
     if not input.numel():
         return input, input.new_zeros(2, input.shape[1])
     x = widened(input)
     if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
         x = _native_form(x, prefers_channels_last(x.shape, x.stride()))
-    weight, bias, mean, var = cast(x.dtype, weight, bias, *(mean_var or (None, None)))
+    weight, bias, mean, var = cast(x.dtype, norm.gamma, norm.bias, *(mean_var or (None, None)))
     stats: Maybe
-    if shift:
+    if norm.shift:
         stats = _shift_stats(x) if mean_var is None else torch.stack(mean_var).to(x.dtype)
         z = _shift_norm(x, weight, bias, stats, eps)
     else:
@@ -98,45 +90,34 @@ def batch_norm(
         stats = stats_from(batch_mean, rstd, eps) if mean_var is None else None
     if z.ndim != input.ndim:
         z = z.view(input.shape)
-    if residual is not None:
-        z += residual
+    if norm.residual is not None:
+        z += norm.residual
     return z.relu_() if activation.name == "relu" else activate(z, activation), stats
 
 
-def batch_norm_backward(
-    grad: torch.Tensor,
-    input: torch.Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    residual: Maybe,
-    output: Maybe,
-    mean_var: tuple[torch.Tensor, ...],
-    eps: float,
-    activation: Activation,
-    shift: bool,
-    frozen: bool,
-    needs_dx: bool,
-) -> tuple[Any, ...]:
+def batch_norm_backward(grad: torch.Tensor, norm: NormArguments, output: Maybe, needs_dx: bool) -> tuple[Any, ...]:
     """Return the gradients of the input, the weight, the bias, the residual and the activation's parameter."""
+    input, weight, eps, activation, frozen = norm.input, norm.gamma, norm.eps, norm.activation, norm.mean is not None
     if not input.numel():
         zeros = grad.new_zeros(input.shape[1])
         return grad, zeros, zeros.clone(), grad, behind_activation(grad, input, activation)[1]
     behind, dparameter = widened(grad), None
     if activation.name is not None:
         if output is None:
-            output = batch_norm(input, weight, bias, residual, mean_var, eps, IDENTITY, shift)[0]
+            output = batch_norm(norm._replace(activation=IDENTITY))[0]
         behind, dparameter = behind_activation(behind, widened(output), activation)
     channels_last = prefers_channels_last(input.shape, input.stride())
     x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
     weight = None if weight is None else weight.to(x.dtype).contiguous()
-    stats = torch.stack(mean_var).to(x.dtype)
-    if shift:
+    stats = torch.stack(norm.mean_var).to(x.dtype)
+    if norm.shift:
         dx, dweight, dbias = _shift_norm_backward(g, x, weight, stats, eps, frozen)
     else:
         mean, var = stats
         dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(
             g, x, weight, mean, var, mean, (var + eps).rsqrt(), not frozen, eps, [needs_dx, True, True]
         )
+    dweight = torch.zeros_like(dweight) if norm.fix_gamma else dweight
     return dx.view(input.shape) if needs_dx else dx, dweight, dbias, behind, dparameter
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tritonops.kernels.arguments import Activation, Maybe
+from tritonops.kernels.arguments import Maybe, NormArguments
 from tritonops.reference.batch_normalization import batch_norm_backward, widened
 
 Tensor = torch.Tensor
@@ -31,34 +31,15 @@ def join(messages: Tensor, running_mean: Maybe, running_var: Maybe, momentum: fl
     return torch.stack([mean, m2 / total.clamp(min=1)]), total
 
 
-def sums(
-    grad: Tensor,
-    input: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    residual: Maybe,
-    stats: Tensor,
-    eps: float,
-    activation: Activation,
-) -> tuple[Tensor, Tensor]:
-    """Σ g and Σ g × normalized input, stacked, and g: the gradient behind the activation."""
-    options = eps, activation, False, True, False
-    _, dgamma, dbeta, behind, _ = batch_norm_backward(grad, input, weight, bias, residual, None, tuple(stats), *options)
+def sums(grad: Tensor, norm: NormArguments) -> tuple[Tensor, Tensor]:
+    """Return Σ g and Σ g × normalized input, stacked, and g: the gradient behind the activation."""
+    _, dgamma, dbeta, behind, _ = batch_norm_backward(grad, norm, None, False)
     return torch.stack([dbeta, dgamma]), behind
 
 
-def input_gradient(
-    grad: Tensor,
-    input: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    means: Tensor,
-    stats: Tensor,
-    eps: float,
-    activation: Activation,
-) -> Tensor:
-    g = sums(grad, input, weight, bias, None, stats, eps, activation)[1] if activation.name else grad
-    rstd = (stats[1] + eps).rsqrt()
-    normalized = (input.movedim(1, -1) - stats[0]) * rstd
-    dx = (g.movedim(1, -1) - means[0] - normalized * means[1]) * (rstd if weight is None else rstd * weight)
+def input_gradient(grad: Tensor, norm: NormArguments, means: Tensor) -> Tensor:
+    g, (mean, var) = sums(grad, norm)[1] if norm.activation.name else grad, norm.mean_var
+    rstd = (var + norm.eps).rsqrt()
+    normalized = (norm.input.movedim(1, -1) - mean) * rstd
+    dx = (g.movedim(1, -1) - means[0] - normalized * means[1]) * (rstd if norm.weight is None else rstd * norm.weight)
     return dx.movedim(-1, 1)
