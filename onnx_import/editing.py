@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto
 from torch.nn.modules.conv import _ConvNd
 
-from tritonops.onnx_import.building.declaring import Before, declare_sizes
+from tritonops.onnx_import.building.shape_update import Before, declare_sizes
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.cutting import drop_unused, keep_only
 from tritonops.onnx_import.files.storage import FreshNames, graphs, mark_pending, stored_tensors

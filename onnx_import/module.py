@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tritonops.autograd.replay.freezing import Options
 from tritonops.fusion.staging import FusedGraph
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.building.builder import Build
 from tritonops.onnx_import.building.emitter import marker_name
 from tritonops.onnx_import.building.program import Program, build_program, failing_node, readable_code

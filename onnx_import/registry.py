@@ -17,7 +17,7 @@ from tritonops.onnx_import.limits import NEWEST_OPSET
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Place = Literal["kernels", "torch", "host"]
-Form = Literal["tensor", "scalar", "list"]
+InputKind = Literal["tensor", "scalar", "list"]
 
 MICROSOFT = "com.microsoft"
 
@@ -46,15 +46,15 @@ class Handler:
             signature = inspect.signature(lambda *inputs, **attributes: None)
         return signature.replace(parameters=list(signature.parameters.values())[self.lowers :])
 
-    def forms(self, count: int) -> list[Form]:
+    def input_kinds(self, count: int) -> list[InputKind]:
         """How each of `count` inputs is wanted: those annotated as numbers or lists come as Python values."""
-        forms: list[Form] = []
+        found: list[InputKind] = []
         for parameter in self.signature.parameters.values():
             kinds = {typing.get_origin(option) or option for option in _options(parameter.annotation)} - {type(None)}
             if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 break
-            forms.append("list" if kinds == {list} else "scalar" if kinds <= {int, float, bool} else "tensor")
-        return [forms[index] if index < len(forms) else "tensor" for index in range(count)]
+            found.append("list" if kinds == {list} else "scalar" if kinds <= {int, float, bool} else "tensor")
+        return [found[index] if index < len(found) else "tensor" for index in range(count)]
 
     def check(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> None:
         """Refuse a node whose inputs or attributes the function does not take."""

@@ -11,11 +11,11 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.batching.rules import Edit
 from tritonops.onnx_import.building.builder import Step
-from tritonops.onnx_import.building.declaring import build_of
 from tritonops.onnx_import.building.program import walk
+from tritonops.onnx_import.building.shape_update import build_of
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.cutting import keep_only

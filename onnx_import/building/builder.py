@@ -14,7 +14,7 @@ import onnx_ir as ir
 from torch import fx
 
 from tritonops.onnx_import import registry
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.batching.rules import NoRule
 from tritonops.onnx_import.batching.samples import BySample
 from tritonops.onnx_import.building import host
@@ -290,8 +290,8 @@ class Builder:
         call = self.emit.submodule("by_sample", body, batch.size, lists, list(emit.captures))
         call.meta |= {"steps": [node.op_type], "reason": f"dynamic_batch runs it sample by sample, as {reason}"}
         # A result's shape can depend on the sample only through numbers that the host reads.
-        forms = zip(handler.forms(len(inputs)) if handler else (), inputs, strict=False)
-        is_read = any(form != "tensor" and value in batched for form, value in forms) or any(graphs_of(node))
+        kinds = zip(handler.input_kinds(len(inputs)) if handler else (), inputs, strict=False)
+        is_read = any(kind != "tensor" and value in batched for kind, value in kinds) or any(graphs_of(node))
         is_ragged = is_read or node.domain or node.op_type in _SIZED_BY_DATA or any(v.is_listed for v in batched)
         listed = [
             Value(v.type, item, is_listed=True) for v, item in zip(results, ctx.unpack(call, len(results)), strict=True)
@@ -322,8 +322,8 @@ class Builder:
     ) -> list[Value]:
         convert: dict[str, Callable[[Value], Any]] = {"list": self.emit.as_list, "scalar": self.emit.as_scalar}
         arguments = [
-            convert[form](value) if value is not None and form in convert else value
-            for form, value in zip(handler.forms(len(inputs)), inputs, strict=True)
+            convert[kind](value) if value is not None and kind in convert else value
+            for kind, value in zip(handler.input_kinds(len(inputs)), inputs, strict=True)
         ]
         if handler.lowers:
             result = handler.function(ctx, *arguments, **attributes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.building.builder import Build, Step
 from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.values import Value
