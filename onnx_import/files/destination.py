@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import functools
 import itertools
+import operator
 import os
 import re
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -15,24 +15,19 @@ from typing import IO
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.reading import read_model
 from tritonops.onnx_import.files.storage import stored_tensors
-from tritonops.runtime.files import replacing
+from tritonops.runtime.files import create, permissions, replacing
 
 
 @contextlib.contextmanager
 def destination(path: Path, with_data: bool) -> Iterator[tuple[IO[bytes], IO[bytes] | None]]:
-    """The new file for `path`, and a new data file if one is wanted. Both get the permissions of what they replace."""
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot write {str(path)!r}: it is a pipe or a device, and a model needs a plain file")
-    old, mode = _own_data_files(path), None
-    for each in (path, *old) if path.exists() and not path.is_symlink() else ():
-        mode = stat.S_IMODE(each.stat().st_mode) & (0o777 if mode is None else mode)
+    """Open the new file for `path`, and a data file if one is wanted. Neither is more public than what it replaces."""
+    old = _own_data_files(path)
     obsolete, new, written = _unshared(path, old), [], None
     try:
         with replacing(path) as file, contextlib.ExitStack() as stack:
             written = os.fstat(file.fileno())
-            if mode is not None:
+            mode = functools.reduce(operator.and_, map(permissions, old), written.st_mode & 0o777)
+            if old:  # weights that were in a private data file may now be in the model's own
                 os.fchmod(file.fileno(), mode)
             data = stack.enter_context(_new_data_file(path, mode)) if with_data else None
             new += [Path(data.name)] if data else []
@@ -47,18 +42,11 @@ def destination(path: Path, with_data: bool) -> Iterator[tuple[IO[bytes], IO[byt
             each.unlink(missing_ok=True)
 
 
-def _new_data_file(path: Path, mode: int | None) -> IO[bytes]:
+def _new_data_file(path: Path, mode: int) -> IO[bytes]:
     """Open a data file under a name that no file has, since the model that is about to be replaced needs its own."""
-
-    def opener(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o666 if mode is None else mode)
-
     for attempt in itertools.count():
         with contextlib.suppress(FileExistsError):
-            file = open(f"{path}.{attempt}.data" if attempt else f"{path}.data", "xb", opener=opener)  # noqa: SIM115
-            if mode is not None:
-                os.fchmod(file.fileno(), mode)  # the umask has no say in it
-            return file
+            return create(Path(f"{path}.{attempt}.data" if attempt else f"{path}.data"), mode)
     raise AssertionError
 
 

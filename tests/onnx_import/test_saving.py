@@ -169,6 +169,17 @@ def test_the_data_file_gets_the_models_permissions(large, mode, tmp_path):
     assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [mode, mode]
 
 
+def test_a_private_model_stays_private_behind_a_link_and_without_its_data_file(large, tmp_path, monkeypatch):
+    (tmp_path / "blob").touch(0o600)
+    (path := tmp_path / "m.onnx").symlink_to("blob")
+    onnx_import.save(large, path)
+    assert [each.lstat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 3
+    path.chmod(0o644)
+    monkeypatch.undo()
+    onnx_import.save(large, path)
+    assert [each.lstat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 2
+
+
 def test_a_pipe_or_a_folder_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path, message in ((tmp_path / "pipe", "pipe or a device"), (tmp_path, "directory")):
