@@ -11,7 +11,7 @@ import onnx_ir as ir
 from torch import fx
 
 from tritonops.onnx_import.batching import samples
-from tritonops.onnx_import.batching.inputs import first_axes, free_batch_axes
+from tritonops.onnx_import.batching.inputs import batch_axes, first_axes
 from tritonops.onnx_import.batching.rules import Edit, NoRule, Trial, repeated_axes
 from tritonops.onnx_import.building.context import NodeContext
 from tritonops.onnx_import.building.emitter import Emitter
@@ -31,7 +31,7 @@ class Batch:
 
     def start(self, emit: Emitter, inputs: Sequence[Value], ports: Sequence[Port]) -> None:
         """Mark the batch axes of the inputs."""
-        self.axes = (self.by_name and free_batch_axes(ports)) or first_axes(ports)
+        self.axes = batch_axes(ports) if self.by_name else first_axes(ports)
         first, axis = next(iter(self.axes.items()))
         declared = (ports[first].shape or ())[axis]
         self.fixed, self.size = declared if isinstance(declared, int) else 1, emit.size(inputs[first], axis)

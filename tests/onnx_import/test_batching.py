@@ -284,6 +284,7 @@ def test_inputs_must_agree_on_the_number_of_samples():
         ("float[batch, 6] x, float[1, 6] z", "y = Add (x, z)", [(3, 6), (1, 6)]),
         ("float[T, batch, 6] x, float[batch] z", "u = Unsqueeze (z, one)  y = Mul (x, u)", [(2, 3, 6), (3,)]),
         ("float[?, 6] x, float[?, 6] z", "y = Add (x, z)", [(3, 6), (3, 6)]),
+        ("float[L, N, 6] x, float[1, N, 6] z", "y = Concat <axis = 0> (z, x)", [(5, 3, 6), (1, 3, 6)]),
     ],
 )
 def test_a_free_batch_is_followed_by_its_name(declared, nodes, given):
@@ -295,11 +296,25 @@ def test_a_free_batch_is_followed_by_its_name(declared, nodes, given):
 
 @pytest.mark.parametrize(
     "declared",
-    ["float[?, 6] x, float[2, ?, 6] z", "float[?, ?, 6] x, float[?, ?] z", "float[batch, 6] x, float[batch, batch] z"],
+    [
+        "float[?, 6] x, float[2, ?, 6] z",
+        "float[?, ?, 6] x, float[?, ?] z",
+        "float[batch, 6] x, float[batch, batch] z",
+        "float[s0, s1, 6] x, float[1, s1, 6] z",
+    ],
 )
 def test_an_ambiguous_batch_is_refused(declared):
     with pytest.raises(onnx_import.OnnxError, match="cannot tell where input 'z'"):
         load(parse(f"({declared}) => (float[] y) {{ y = Add (x, z) }}"), dynamic_batch=True)
+
+
+def test_time_is_not_taken_for_the_batch():
+    text = "(float[seq, 1, 6] x, float[2, 1, 6] z) => (float[] y) { y = Concat <axis = 0> (z, x) }"
+    module, x, z = load(parse(text), dynamic_batch=True), floats(5, 3, 6), floats(2, 3, 6)
+    for results in (run(module, x, z), run_saved(module, x, z)):
+        assert_same(results, [np.concatenate([z, x])])
+    with pytest.raises(onnx_import.OnnxError, match="finds no batch in input 'x'"):
+        load(parse("(float[frames, 6] x) => (float[] y) { y = Softmax <axis = 0> (x) }"), dynamic_batch=True)
 
 
 def test_a_batch_is_freed_inside_functions_and_in_the_declared_shapes(tmp_path):
