@@ -33,8 +33,11 @@ _LAYOUTS = frozenset({
     "Gather", "Concat", "Pad", "Resize", "QuantizeLinear", "DequantizeLinear",
 })  # fmt: skip
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Neg"})
-_FRONT_END = _LAYOUTS | _ARITHMETIC | {"Abs", "Sqrt", "Log", "Clip", "ReduceSum", "ReduceL2", "STFT", "DFT"}
-_DECODING = ("Sigmoid", "Exp", "Slice", "Split")
+_FRONT_END = _LAYOUTS | _ARITHMETIC | {
+    "Abs", "Sqrt", "Log", "Clip", "Min", "Max", "STFT", "DFT", "AveragePool", "MaxPool", "SpaceToDepth", "GridSample",
+    "ReduceSum", "ReduceSumSquare", "ReduceL2", "ReduceMean", "ReduceMin", "ReduceMax",
+}  # fmt: skip
+_DECODING = ("Sigmoid", "Exp", "Slice", "Split", "Gather")
 
 # "raw" data has met no weight yet, and "decoded" data is a layer's result that is being taken apart.
 _Stage = Literal["raw", "decoded", "inner"]
@@ -62,7 +65,8 @@ def _is_fourier(filters: torch.Tensor) -> bool:
         return bool(length >= 16 and has_stop_band and is_symmetric and rows.min() < rows.max())
     # In a sinusoid, the sum of an element's neighbours is a fixed multiple of it.
     middle, sides = rows[:, 1:-1], rows[:, :-2] + rows[:, 2:]
-    is_sinusoid = torch.cosine_similarity(middle, sides, 1, 1e-30).abs() > 1 - 1e-6
+    multiple = (middle * sides).sum(1, True) / middle.square().sum(1, True)
+    is_sinusoid = (sides - multiple * middle).norm(dim=1) < 3e-3 * middle.norm(dim=1)
     return bool((has_stop_band | is_sinusoid).all()) and len(power.argmax(1).unique()) >= min(count, 3)
 
 
@@ -78,18 +82,19 @@ def _is_mel(filters: torch.Tensor) -> bool:
 
 
 def is_basis(name: str, values: Sequence[ir.Value], tensor: torch.Tensor) -> bool:
-    """Whether a tensor is the Fourier or mel basis of a convolution or a matrix product."""
+    """Whether a tensor is a Fourier or mel basis, or the bin numbers by which a detector averages a distribution."""
     found = [use for value in values for use in uses(value, _LAYOUTS)]
-    if not found or not tensor.numel() or not all(use.at(GEMMS, (0, 1)) for use in found):
+    if not found or not tensor.numel() or not all(use.at((*GEMMS, "Mul"), (0, 1)) for use in found):
         return False
     if (words := _words(name)) & _BASES and not words & _LEARNED:
         return True
-    matrix = torch.atleast_2d(tensor.squeeze())
-    if matrix.ndim != 2:
-        return False
-    is_filter = tensor.ndim > 2 and found[0].at(("Conv", "ConvTranspose"), (1,))
-    if is_filter:  # the filters of a mel basis run over the channels, and those of a Fourier basis over time
-        return len(matrix) == len(tensor) and (_is_fourier if tensor.shape[1] == 1 else _is_mel)(matrix)
+    matrix = torch.atleast_2d(tensor.squeeze()).flatten(0, -2)
+    if len(matrix) == 1 and matrix.numel() > 2 and matrix[0].tolist() == list(range(matrix.numel())):
+        return True
+    if tensor.ndim > 2 and found[0].at(("Conv", "ConvTranspose"), (1,)):
+        # The filters of a mel basis run over the channels, and those of a Fourier basis over time.
+        taps = [size for size in tensor.shape[2:] if size > 1]
+        return len(taps) == 1 and _is_fourier(matrix) if taps else len(matrix) == len(tensor) and _is_mel(matrix)
     return len(matrix) > 1 and any(_is_fourier(side) or _is_mel(side) for side in (matrix, matrix.T))
 
 
@@ -97,7 +102,7 @@ class Flow:
     """Where each value of a graph lies on the way from its inputs to its outputs."""
 
     def __init__(self, graph: ir.Graph, bases: Collection[ir.Value], tables: Collection[ir.Value]) -> None:
-        """`tables` are the stored tensors that vary along several axes."""
+        """Follow the data through `graph`. `tables` are the stored tensors that vary along several axes."""
         self.graph, self.bases, self.tables = graph, set(bases), set(tables)
         self.stages: dict[ir.Value, _Stage] = {value: "raw" for value in graph.inputs if not value.is_initializer()}
         self.deviations: set[ir.Value] = set()  # made of the root of a stored variance, and of no data
@@ -115,16 +120,19 @@ class Flow:
         if op_type in ("Shape", "Size"):
             return
         if not data:
-            for kind in (self.bases, self.tables):
-                kind.update(node.outputs if op_type in _LAYOUTS and inputs & kind else ())
+            self.bases.update(node.outputs if op_type in _LAYOUTS | {"Mul"} and inputs & self.bases else ())
+            self.tables.update(node.outputs if op_type in _LAYOUTS and inputs & self.tables else ())
             self.deviations.update(node.outputs if op_type in ("Sqrt", "Pow") or inputs & self.deviations else ())
             return
         is_norm = bool(inputs & self.deviations) or (op_type in ("Mul", "Div") and len(data) > 1)
         is_learned = is_norm or (op_type in ("Add", "Concat", "Gather") and bool(inputs & self.tables))
+        is_taken_apart = (op_type in _DECODING and node.inputs[0] in self.stages) or (
+            op_type in GEMMS and bool(inputs & self.bases)
+        )
         stage: _Stage = "inner"
         if set(data) == {"raw"} and not is_learned and (op_type in _FRONT_END or inputs & self.bases):
             stage = "raw"
-        elif op_type in _DECODING or (set(data) == {"decoded"} and not is_norm and op_type in _LAYOUTS | _ARITHMETIC):
+        elif is_taken_apart or (set(data) == {"decoded"} and not is_norm and op_type in _LAYOUTS | _ARITHMETIC):
             stage = "decoded"
         self.stages.update(dict.fromkeys(node.outputs, stage))
 
@@ -132,18 +140,23 @@ class Flow:
         """The role of a tensor whose uses are those of a weight."""
         found = [use for value in values for use in uses(value, _LAYOUTS - {"Concat"} | {"Neg"})]
         words, is_vector = _words(name), sum(size > 1 for size in tensor.shape) < 2
-        if self.bases.issuperset(values) or all(map(self._is_bias_of_basis, found)):
+        is_named_learned = bool(words & _LEARNED)
+        if self.bases.issuperset(values) or all(self._is_part_of_basis(use, is_named_learned) for use in found):
             return "fixed"
-        if words & _LEARNED or any(use.node is None or is_layer(use.node) for use in found):
+        if is_named_learned or any(use.node is None or is_layer(use.node) for use in found):
             return "weight"
         if all(map(self._is_statistic, found)) or ("moving" in words and words & _OPERANDS):
             return "statistic"
-        if words & _OPERANDS or all(self._prepares_input(use, is_vector) for use in found):
+        if words & _OPERANDS or any(self._prepares_input(use, is_vector) for use in found):
             return "fixed"
         return "fixed" if "scale" not in words and all(map(self._decodes_output, found)) else "weight"
 
-    def _is_bias_of_basis(self, use: Use) -> bool:
-        return use.node is not None and use.at(GEMMS, (2,)) and use.node.inputs[1] in self.bases
+    def _is_part_of_basis(self, use: Use, is_named_learned: bool) -> bool:
+        """Whether it is the bias of a product with a basis, or a window by which a basis is multiplied."""
+        if use.node is None:
+            return False
+        is_window = use.at(("Mul",), (0, 1)) and use.node.outputs[0] in self.bases and not is_named_learned
+        return is_window or (use.at(GEMMS, (2,)) and use.node.inputs[1] in self.bases)
 
     def _is_statistic(self, use: Use) -> bool:
         """Whether it is the variance or the mean in `(x - mean) / sqrt(variance + epsilon)`, in any arrangement."""
@@ -160,7 +173,7 @@ class Flow:
         return is_scaled and all(then.at(("Add", "Sub"), (0, 1)) for then in later)
 
     def _meets(self, use: Use, stage: _Stage) -> bool:
-        is_operand = use.node is not None and use.at(("Add", "Sub", "Mul"), (0, 1))
+        is_operand = use.node is not None and use.at(("Add", "Sub", "Mul", "Div"), (0, 1))
         return is_operand and stage in map(self.stages.get, use.node.inputs)  # type: ignore[union-attr, arg-type]
 
     def _prepares_input(self, use: Use, is_vector: bool) -> bool:

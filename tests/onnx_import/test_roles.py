@@ -48,6 +48,10 @@ ROOT = "c = Conv (x, w)  e = Add (p, tiny)  d = Sqrt (e)"
         ("a = Sub (x, p)  b = Mul (a, q)  y = Conv (b, w)", ""),
         ("t = Transpose <perm = [0, 3, 1, 2]> (x)  a = Mul (t, p)  b = Add (a, q)  y = Conv (b, w)", ""),
         ("a = Sub (x, table)  y = Conv (a, w)", ""),
+        ("h = AveragePool <kernel_shape = [2, 2]> (x)  a = Sub (h, p)  y = Conv (a, w)", ""),
+        ("h = Max (x, tiny)  l = Log (h)  a = Sub (l, p)  b = Mul (a, q)  y = Conv (b, w)", ""),
+        ("a = Sub (x, p)  b = Div (a, q)  c = Conv (b, w)  d = Mul (c, q)  y = Add (d, p)", ""),
+        ("c = Conv (x, w)  h = Gather <axis = 1> (c, two)  y = Mul (h, table)", ""),
         ("a = Add (x, table)  b = Mul (a, p)  y = Conv (b, w)", "table p"),
         ("c = Conv (x, w)  s0 = Sigmoid (c)  a = Add (s0, table)  y = Mul (a, p)", ""),
         ("c = Conv (x, w)  h = Slice (c, zero, two)  e = Exp (h)  y = Mul (e, p)", ""),
@@ -105,6 +109,24 @@ def test_a_basis_is_told_by_its_values(name):
     for node, weight in (("MatMul (x, w)", matrix.T), ("Conv (x, w, b)", filters)):
         model = parse(f"(float[] x) => (float[] y) {{ y = {node} }}", w=np.float32(weight), b=np.zeros(17, np.float32))
         assert bool(trained(load(model))) == is_trained, node
+
+
+@pytest.mark.parametrize(
+    ("nodes", "basis"),
+    [
+        ("y = MatMul (x, k)", np.cos(np.pi * np.arange(6) * (np.arange(10)[:, None] + 0.5) / 10)),
+        ('y = Einsum <equation = "btn,fcn->btfc"> (x, k)', np.stack([np.cos(TURNS), np.sin(TURNS)], 1)),
+        ("m = Mul (x, k)  y = ReduceSum (m)", np.cos(TURNS)),
+        ("m = Mul (k, v)  y = Conv (x, m)", np.cos(TURNS)[:, None]),
+        ("y = Conv (x, k)", np.stack([np.cos(TURNS), -np.sin(TURNS)], 1)),
+        ("s = Softmax (x)  d = Conv (s, k)  y = Mul (d, v)", np.arange(16).reshape(1, 16, 1, 1)),
+    ],
+)
+def test_a_basis_is_found_in_other_spellings(nodes, basis):
+    arrays = {"k": np.float32(basis), "v": np.float32(np.hanning(32))}
+    assert not trained(load(parse(f"(float[] x) => (float[] y) {{ {nodes} }}", **arrays)))
+    arrays["k"] = floats(*basis.shape)
+    assert "k" in trained(load(parse(f"(float[] x) => (float[] y) {{ {nodes} }}", **arrays)))
 
 
 def fresh_blocks():
