@@ -7,6 +7,7 @@ import math
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor, fx
 
@@ -29,7 +30,7 @@ _ON_KERNELS = {
 }
 _ON_TORCH = (
     "Acos", "Acosh", "Asin", "Asinh", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
-    "IsNaN", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Tan",
+    "IsNaN", "Log1p", "Neg", "Reciprocal", "Round", "Sin", "Sinh", "Tan",
 )  # fmt: skip
 
 
@@ -99,6 +100,14 @@ def _root(ctx: NodeContext, function: Any, x: Value, *exponent: float) -> fx.Nod
 @lower("Sqrt")
 def sqrt(ctx: NodeContext, x: Value) -> fx.Node:
     return _root(ctx, torch.sqrt, x)
+
+
+@lower("Log")
+def log(ctx: NodeContext, x: Value) -> fx.Node:
+    """Take the logarithm. That of a Sigmoid is how exporters write `logsigmoid`, which never underflows."""
+    if operands := _operands_of(x, tritonops.sigmoid):
+        return ctx.call(F.logsigmoid, *operands)
+    return ctx.call(torch.log, x)
 
 
 @lower("Where", place="kernels")

@@ -58,6 +58,15 @@ def test_gradients_at_silence_are_pytorchs(nodes, oracle, fuse):
             assert_close(mine.grad, right.grad)
 
 
+def test_the_logarithm_of_a_sigmoid_has_the_gradient_of_logsigmoid():
+    module = load(parse("(float[3] x) => (float[3] y) { s = Sigmoid (x)  y = Log (s) }"))
+    x = tensor(np.float32([-200, 0, 200])).requires_grad_()
+    with on_kernels(target=None):
+        (y := module(x)).sum().backward()
+    assert_close(y, torch.tensor([-200, -np.log(2), 0]).double())
+    assert_close(x.grad, torch.tensor([1, 0.5, 0]).double())
+
+
 def test_a_phase_has_the_gradient_of_atan2():
     module = load(parse("(float[3] a, float[3] b) => (float[3] y) { q = Div (a, b)  y = Atan (q) }"))
     a, b = (tensor(np.float32(values)).requires_grad_() for values in ([1, 2, 0], [1, 0, 0]))
