@@ -37,7 +37,10 @@ class PreparedModel(BackendRep):
         self.module, self.device = module.to(device), device
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes an array, a list of them or a dict by name. The outputs can be indexed by position or by name."""
+        """Run the model on an array, a list of them or a dict by name.
+
+        The outputs can be indexed by position or by name.
+        """
         named = inputs if isinstance(inputs, Mapping) else {}
         ordered = [inputs] if isinstance(inputs, np.ndarray) else [] if isinstance(inputs, Mapping) else inputs
         with torch.no_grad():

@@ -63,7 +63,7 @@ class _Edit:
 
 
 def current_port(module: OnnxModule, port: Port) -> Port:
-    """The input with as many channels as the convolution that reads it takes now."""
+    """Return the input with as many channels as the convolution that reads it takes now."""
     if port.name not in module._onnx_stems or port.shape is None:
         return port
     key, axis = module._onnx_stems[port.name]
@@ -75,7 +75,10 @@ def current_port(module: OnnxModule, port: Port) -> Port:
 
 
 def current_outputs(module: OnnxModule) -> list[Port]:
-    """The outputs with the sizes that they have now. Behind a layer that `save` refuses, their shapes are unknown."""
+    """Return the outputs with the sizes that they have now.
+
+    Behind a layer that `save` refuses, their shapes are unknown.
+    """
     ports = module._onnx_outputs
     try:
         model, _, is_changed = edited(module, for_shapes=True)
@@ -93,7 +96,7 @@ def current_outputs(module: OnnxModule) -> list[Port]:
 
 
 def edited(module: OnnxModule, for_shapes: bool = False) -> tuple[onnx.ModelProto, list[torch.Tensor], bool]:
-    """The model as it is now, the values of its pending tensors, and whether any layer or size has changed.
+    """Return the model as it is now, the values of its pending tensors, and whether any layer or size has changed.
 
     `for_shapes` reads no values, and takes a layer that only has hooks to be unchanged.
     """
@@ -195,7 +198,10 @@ def _has_changed(spec: LayerSpec, layer: Any, by_hooks: bool) -> bool:
 
 
 def _rewrite(edit: _Edit, changed: Sequence[tuple[LayerSpec, Any]], element_types: Sequence[int]) -> None:
-    """Each layer first becomes an Identity, so that its old tensors go and their names are free for the new ones."""
+    """Write the changed layers as new nodes.
+
+    Each layer first becomes an Identity, so that its old tensors go and their names are free for the new ones.
+    """
     places = []
     for (spec, layer), element_type in zip(changed, element_types, strict=True):
         for call in spec.calls:

@@ -46,10 +46,10 @@ class UnsupportedError(OnnxError, NotImplementedError):
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a name from a file cannot drive a terminal."""
+    """Escape the control characters in `text`, so that a name from a file cannot drive a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to be quoted in one of ours."""
+    """Shorten another library's error, so that it can be quoted in one of ours."""
     return printable(str(error).strip().partition("\n")[0][:400]) or type(error).__name__

@@ -75,7 +75,7 @@ class Port(NamedTuple):
 
 
 def bind_inputs(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The arguments of a call in the order of the model's inputs."""
+    """Return the arguments of a call in the order of the model's inputs."""
     if not kwargs and len(args) == len(ports):
         return list(args)
     names = [port.name for port in ports]
@@ -91,7 +91,10 @@ def bind_inputs(ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str,
 
 
 def check_batch(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
-    """The first batched input sets the number of samples. A later one may also hold one sample, to be broadcast."""
+    """Refuse inputs whose batches differ.
+
+    The first batched input sets the number of samples. A later one may also hold one sample, to be broadcast.
+    """
     pairs = zip(ports, inputs, strict=True)
     batched = [(port.name, given.shape[port.batch_axis]) for port, given in pairs if port.batch_axis is not None]
     for name, size in batched[1:]:
@@ -100,7 +103,7 @@ def check_batch(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
 
 
 def check_input(port: Port, given: Any, dtype: torch.dtype | None, device: torch.device) -> None:
-    """`dtype` and `device` are those that the module has now."""
+    """Refuse an input that is not as declared. `dtype` and `device` are those that the module has now."""
     if port.kind == "sequence" and not isinstance(given, (list, tuple)):
         raise InputError(f"input {port.name!r} must be a list of tensors, got {type(given).__name__}")
     if port.kind != "tensor":

@@ -49,7 +49,7 @@ _BLANK = nn.Module()
 
 
 class Origin(NamedTuple):
-    """With the module's own tensors, all that is needed to write the file again, and to build the code again."""
+    """Holds all that is needed, beside the module's own tensors, to write the file and to build the code again."""
 
     skeleton: bytes
     spare: dict[int, torch.Tensor]  # the large tensors that the module does not hold, by ordinal
@@ -110,7 +110,10 @@ class OnnxModule(Holder):
         self._onnx_build(model, specs, None)
 
     def _onnx_build(self, model: ParsedModel, specs: Sequence[LayerSpec], keys: Sequence[str | None] | None) -> None:
-        """`keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers."""
+        """Build the program and find the layers.
+
+        `keys` say where the tensors are now. Without them the module holds only tensors, and gets its layers.
+        """
         program, self._version = self._onnx_origin.build(model, specs), self._onnx_origin.version
         self._onnx_program, self._onnx_inputs, self._onnx_outputs = program.module, program.inputs, program.outputs
         self._onnx_opened, self._onnx_variants = (), _Variants(self._onnx_origin, program.module)
@@ -127,7 +130,10 @@ class OnnxModule(Holder):
             link_blocks(self, model, self._onnx_origin.held, specs, is_reserved)
 
     def _with_fusion(self, fuse: bool) -> OnnxModule:
-        """The same weights, layers and modes, fused or not. `tritonops.explain` compares the two."""
+        """Return a module with the same weights, layers and modes, fused or not.
+
+        `tritonops.explain` compares the two.
+        """
         other = object.__new__(type(self))
         vars(other).update(vars(self), _modules=dict(self._modules))
         other._onnx_origin, other._onnx_opened = self._onnx_origin._replace(fuse=fuse), survey(self).opened
@@ -196,7 +202,7 @@ class OnnxModule(Holder):
         return f"OnnxModule({takes} -> {gives})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle keeps the ONNX graph rather than the generated code, which later versions may change."""
+        """Keep the ONNX graph in a copy or a pickle, and not the generated code, which later versions may change."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         state["_modules"] = {name: child for name, child in self._modules.items() if name != _PROGRAM}
         options = {"freeze": self._onnx_options.freeze, "cuda_graphs": self._onnx_options.cuda_graphs}
@@ -216,7 +222,10 @@ class OnnxModule(Holder):
 
 
 class ProgramCall(NamedTuple):
-    """`program.forward(weights, modes, *inputs)` is what the module computes now. `modes` is hashable."""
+    """A program and its arguments: `program.forward(weights, modes, *inputs)` is what the module computes now.
+
+    `modes` is hashable.
+    """
 
     program: fx.GraphModule
     weights: list[Any]
@@ -237,7 +246,10 @@ def survey(module: OnnxModule) -> Survey:
 
 
 def program_call(module: OnnxModule, given: tuple[str, ...] = ()) -> ProgramCall:
-    """`given` names the inputs with a default that the program is to take, after the usual ones."""
+    """Return the program that the module runs now, with its arguments.
+
+    `given` names the inputs with a default that the program is to take, after the usual ones.
+    """
     tree, program = module._onnx_tree, module._onnx_program
     modules, opened, modes = tree.survey(module)
     if opened != module._onnx_opened or given:
@@ -259,7 +271,10 @@ class _Variants:
         self.live[self.number] = self
 
     def build(self, opened: Sequence[int], given: Sequence[str] = ()) -> Program:
-        """The first call may come from a tracer or under inference mode, neither of which must touch the constants."""
+        """Build a variant.
+
+        The first call may come from a tracer or under inference mode, neither of which must touch the constants.
+        """
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
             program = self.origin.build(*self.origin.parse(), opened, given)
             _convert(program.module, _markers(self.usual))
@@ -267,7 +282,10 @@ class _Variants:
 
 
 def _add_variant(number: int, opened: tuple[int, ...], given: tuple[str, ...]) -> bool:
-    """Dynamo runs this and does not trace it. In torch 2.11 that needs constant arguments, hence the number."""
+    """Build a variant of the program unless it exists.
+
+    Dynamo runs this and does not trace it. In torch 2.11 that needs constant arguments, hence the number.
+    """
     variants = _Variants.live[number]
     if (opened, given) not in variants.programs:
         if len(variants.programs) == _MAX_VARIANTS:
@@ -294,7 +312,10 @@ def _convert(program: fx.GraphModule, markers: Mapping[torch.dtype, torch.Tensor
 def _culprit(
     module: OnnxModule, program: fx.GraphModule, inputs: Sequence[Any], given: tuple[str, ...], error: Exception
 ) -> str:
-    """The node that has raised `error`. If it is one of several that are fused, a run without fusion tells which."""
+    """Return the node that has raised `error`.
+
+    If it is one of several that are fused, a run without fusion tells which.
+    """
     nodes = failing_node(program, error)
     if " + " in nodes:
         program, weights, modes = program_call(module._with_fusion(False), given)
@@ -315,7 +336,7 @@ def is_reserved(part: str, depth: int) -> bool:
 
 
 def current_dtype(module: OnnxModule, port: Port) -> torch.dtype | None:
-    """The dtype that an input needs now, after `dtype=` or `.to()`."""
+    """Return the dtype that an input needs now, after `dtype=` or `.to()`."""
     if port.element_type not in FLOATS:
         return port.dtype
     return getattr(module._onnx_program, marker_name(FLOATS[port.element_type])).dtype

@@ -27,18 +27,18 @@ class Quantization(NamedTuple):
         return stored(self.scale).detach().to(like.device), zero, self.axis, self.block_size
 
     def to_floats(self, levels: Tensor, stored: Callable[[int], Tensor]) -> Tensor:
-        """`stored` gives a tensor of the file by its ordinal."""
+        """Dequantize `levels`. `stored` gives a tensor of the file by its ordinal."""
         scale, zero, axis, block_size = self._arguments(stored, levels)
         return dequantize(levels, scale, zero, axis, block_size, torch.float32)
 
     def to_levels(self, weight: Tensor, stored: Callable[[int], Tensor], element_type: int) -> Tensor:
-        """The integers that the module computes with for `weight`, still as floats."""
+        """Return the integers that the module computes with for `weight`, still as floats."""
         scale, zero, axis, block_size = self._arguments(stored, weight)
         return weight_levels(weight.detach(), scale, zero, axis, block_size, int(element_type))
 
 
 def quantization_of(readers: Sequence[Use], ordinals: Mapping[ir.Value, int]) -> Quantization | None:
-    """The quantization, if all the readers dequantize in one way, by a scale and a zero point among `ordinals`."""
+    """Return the quantization, if all readers dequantize alike, by a scale and a zero point among `ordinals`."""
     found = set()
     for node, slot, _ in readers:
         if node is None or slot or node.op_type != "DequantizeLinear" or node.domain not in ("", MICROSOFT):

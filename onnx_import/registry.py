@@ -24,7 +24,7 @@ MICROSOFT = "com.microsoft"
 
 @dataclass(frozen=True)
 class Handler:
-    """`function` takes a node's inputs by position and its attributes by keyword.
+    """The implementation of an operator. `function` takes a node's inputs by position and its attributes by keyword.
 
     If it `lowers`, it runs once, at load, and adds calls to the graph through the `NodeContext` that it gets first.
     Otherwise it is itself the call, and gets tensors.
@@ -47,7 +47,7 @@ class Handler:
         return signature.replace(parameters=list(signature.parameters.values())[self.lowers :])
 
     def input_kinds(self, count: int) -> list[InputKind]:
-        """How each of `count` inputs is wanted: those annotated as numbers or lists come as Python values."""
+        """Say how each of `count` inputs is wanted: those annotated as numbers or lists come as Python values."""
         found: list[InputKind] = []
         for parameter in self.signature.parameters.values():
             kinds = {typing.get_origin(option) or option for option in _options(parameter.annotation)} - {type(None)}
@@ -126,12 +126,12 @@ def register(op_type: str, *, domain: str = "", since: int = 1) -> Callable[[Fun
 
 
 def lower(op_type: str, *, since: int = 1, place: Place = "torch") -> Callable[[Function], Function]:
-    """Like `register`, for a function that runs at load and chooses the calls that stand for the node."""
+    """Register a function that runs at load and chooses the calls that stand for the node."""
     return _decorator("", op_type, since, True, place)
 
 
 def define(op_type: str, *, domain: str = MICROSOFT) -> Callable[[Function], Function]:
-    """Like `lower`, for an operator that ONNX has no schema for, and that standard operators can express."""
+    """Register a function that writes an operator without a schema as standard operators."""
     return _decorator(domain, op_type, 1, True, "torch", defines=True)
 
 
@@ -154,7 +154,7 @@ def has_body(schema: onnx.defs.OpSchema | None) -> bool:
 
 
 def resolve(domain: str, op_type: str, opset: int | None) -> tuple[Handler | None, onnx.defs.OpSchema | None]:
-    """The operator's handler and schema. Without a handler, the schema defines it by a body."""
+    """Return the operator's handler and schema. Without a handler, the schema defines it by a body."""
     if opset is None:
         raise OnnxError(f"the model declares no opset for the domain {domain!r}")
     handler, schema = find_handler(domain, op_type, opset), find_schema(domain, op_type, opset)

@@ -48,7 +48,7 @@ class Summary(NamedTuple):
 
 
 def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) -> Summary:
-    """`assume` gives sizes to the inputs."""
+    """Describe a model without running it. `assume` gives sizes to the inputs."""
     model = ParsedModel(*split_model(source))
     choice = choose_weights(model, {}, is_reserved)
     inputs = [Port.of(value) for value in model.inputs]
@@ -69,7 +69,10 @@ def summarize(source: Source, assume: Callable[[Sequence[Port]], list[Port]]) ->
 
 
 def _check_window(step: Step) -> None:
-    """Loading lets a window that does not fit pass, as its branch may never run. Here its figures would be false."""
+    """Refuse a window that does not fit its input.
+
+    Loading lets a window that does not fit pass, as its branch may never run. Here its figures would be false.
+    """
     node, attributes = step.node, step.node.attributes
     if node.domain or node.op_type not in ("Conv", "MaxPool", "AveragePool", "LpPool") or step.place is None:
         return

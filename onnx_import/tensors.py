@@ -66,7 +66,7 @@ def torch_dtype(element_type: int) -> torch.dtype:
 
 
 def signed_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bits as signed integers, which every torch operation accepts."""
+    """View the bits as signed integers, which every torch operation accepts."""
     return tensor.view(_SAME_WIDTH[tensor.element_size()])
 
 
@@ -100,7 +100,7 @@ def from_sortable(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def divided(tensor: torch.Tensor, number: float) -> torch.Tensor:
-    """`tensor / number`, correctly rounded on every device, for a quotient that is then rounded or compared.
+    """Compute `tensor / number`, correctly rounded on every device, for a quotient that is then rounded or compared.
 
     Given a Python number, PyTorch's CUDA kernel multiplies by the reciprocal, which can be one bit off.
     """
@@ -108,7 +108,7 @@ def divided(tensor: torch.Tensor, number: float) -> torch.Tensor:
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A tensor of the array's values, also for read-only arrays and the types that numpy gets from ml_dtypes."""
+    """Return a tensor of the array's values, also for read-only arrays and the types that numpy gets from ml_dtypes."""
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     if element_type in NARROW_RANGES:
         return torch.from_numpy(array.astype(np.int8)).to(STORAGE_DTYPES[element_type])
@@ -119,7 +119,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor, element_type: int | None = None) -> np.ndarray:
-    """The tensor's values as an array, converted to `element_type` if that is given."""
+    """Return the tensor's values as an array, converted to `element_type` if that is given."""
     if element_type is None:
         element_type = next(kind for kind, dtype in DTYPES.items() if dtype == tensor.dtype)
     bits = signed_view(tensor.detach().to("cpu", STORAGE_DTYPES[element_type]).contiguous()).numpy()
@@ -134,7 +134,7 @@ def element_count(proto: TensorProto) -> int:
 
 
 def decode(proto: TensorProto) -> np.ndarray:
-    """The values that a proto holds inline."""
+    """Return the values that a proto holds inline."""
     if proto.data_type not in STORAGE_DTYPES:
         torch_dtype(proto.data_type)
     element_count(proto)

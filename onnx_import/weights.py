@@ -73,7 +73,10 @@ class Choice(NamedTuple):
 def choose_weights(
     model: ParsedModel, trainable: Mapping[str, bool], is_reserved: Callable[[str, int], bool]
 ) -> Choice:
-    """`trainable` overrides the choice by name. `is_reserved` tells the parts of a key that torch cannot hold."""
+    """Choose the tensors that the module holds and trains.
+
+    `trainable` overrides the choice by name. `is_reserved` tells the parts of a key that torch cannot hold.
+    """
     weights: list[Weight] = []
     entries: list[tuple[int, Held, torch.Tensor]] = []
     notes, stored = Notes(model.graph), _stored_values(model)
@@ -116,7 +119,7 @@ def choose_weights(
 
 
 def _stored_values(model: ParsedModel) -> _Stored:
-    """By ordinal, each initializer or Constant and its values: one, or one for each call of its function."""
+    """Map each ordinal to its initializer or Constant and its values: one, or one for each call of its function."""
     found: _Stored = {}
     for tensor, value in constants(model.graph):
         if (ordinal := model.ordinal(tensor)) is not None:
@@ -125,7 +128,7 @@ def _stored_values(model: ParsedModel) -> _Stored:
 
 
 def _float_values(model: ParsedModel, stored: _Stored, trainable: Mapping[str, bool]) -> _Floats:
-    """By ordinal, the values of the float tensors, and of the integer ones that stand for floats."""
+    """Map ordinals to the values of the float tensors, and of the integer ones that stand for floats."""
     steady = {value: n for n, (_, values) in stored.items() for value in values if not trainable.get(value.name or "")}
     for value, ordinal in list(steady.items()):
         steady |= {use.value: ordinal for use in uses(value)}
@@ -169,7 +172,7 @@ def _check_overrides(trainable: Mapping[str, bool], weights: Sequence[Weight]) -
 
 
 def key_path(name: str, is_reserved: Callable[[str, int], bool]) -> Path:
-    """The parts of a name, changed where torch cannot hold them."""
+    """Return the parts of a name, changed where torch cannot hold them."""
     # torch.export writes keys into code as they are, so they must be safe there, bare or between double quotes.
     name = "".join(c if c.isprintable() and c not in '"\\' else "_" for c in unicodedata.normalize("NFKC", name))
     parts = name.split(".") if name.count(".") < _MAX_KEY_DEPTH else [name.replace(".", "_")]
@@ -180,7 +183,7 @@ def key_path(name: str, is_reserved: Callable[[str, int], bool]) -> Path:
 
 
 def _keys(names: Sequence[str], is_reserved: Callable[[str, int], bool]) -> list[str]:
-    """Each name as it is if torch can hold it, and otherwise with underscores added until it can."""
+    """Make a key of each name, adding underscores until torch can hold it."""
     paths = [key_path(name, is_reserved) for name in names]
     taken = {parts[:depth] for parts in paths for depth in range(1, len(parts))}
     # Names that need no change choose first.

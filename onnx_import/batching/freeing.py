@@ -35,7 +35,7 @@ class _Writer:
         self.start: list[onnx.NodeProto] = []  # those that find the batch size
 
     def node(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a name, or integers."""
+        """Add a node, and return the name of its result. An input is a name, or integers."""
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         output = self.fresh(f"/batch/{op_type}")
         self.nodes.append(helper.make_node(op_type, names, [output], output, **attributes))
@@ -69,7 +69,7 @@ class _Writer:
         each: Mapping[int, int],
         kind: int = onnx.TensorProto.INT64,
     ) -> str:
-        """A list of `count` sizes, in which some are `fixed` numbers and some are numbers for `each` sample."""
+        """Change a list of `count` sizes, so that some are `fixed` numbers and some are numbers for `each` sample."""
         kept = self.node("Mul", sizes, self.constant([at not in fixed and at not in each for at in range(count)], kind))
         if fixed:
             kept = self.node("Add", kept, self.constant([fixed.get(at, 0) for at in range(count)], kind))
@@ -80,7 +80,7 @@ class _Writer:
         )
 
     def reshaped(self, x: str, axes: Sequence[int], fixed: Mapping[int, int], each: Mapping[int, int]) -> str:
-        """`x` with the sizes that it has at `axes`, but for those that are `changed`."""
+        """Reshape `x` to the sizes that it has at `axes`, but for those that are `changed`."""
         sizes = self.node("Gather", self.node("Shape", x), list(axes))
         return self.node("Reshape", x, self.changed(sizes, len(axes), fixed, each))
 
@@ -89,7 +89,7 @@ class _Writer:
         return self.node("Tile", x, self.node("Add", others, self.node("Mul", self.size, [1 - n for n in others])))
 
     def stacked(self, x: str, value: Value) -> str:
-        """With a new first axis that counts the samples."""
+        """Give `x` a new first axis that counts the samples."""
         sizes, axis = _sizes(value), value.batch_axis
         if axis is None:
             shape = self.node("Concat", [1], self.node("Shape", x), axis=0)
@@ -131,7 +131,7 @@ class _Writer:
         return self.changed(x, count, *((change, {}) if kind == "set" else ({}, change)), value.element_type)
 
     def as_one_sample(self, result: str, step: Step) -> str:
-        """What a Shape or a Size gives at the file's own batch size, which the nodes after it count on."""
+        """Return what a Shape or a Size gives at the file's own batch size, which the nodes after it count on."""
         value = step.inputs[0] or Value()
         if step.node.op_type == "Size":
             return self.node("Mul", self.node("Div", result, self.node("Gather", self.size, 0)), self.fixed)
@@ -154,7 +154,7 @@ def _inner(step: Step) -> Iterator[Step]:
 
 
 def _to_change(steps: Sequence[Step], batch: Batch) -> Iterator[Step]:
-    """The steps whose nodes do not serve every batch as they are."""
+    """Yield the steps whose nodes do not serve every batch as they are."""
     for step in steps:
         node = step.node
         if any(graphs_of(node)):
@@ -172,7 +172,7 @@ def _to_change(steps: Sequence[Step], batch: Batch) -> Iterator[Step]:
 
 
 def free_batch(original: onnx.ModelProto, batch: Batch) -> onnx.ModelProto:
-    """A copy of a model that takes any batch size. If there can be none, an `OnnxError` says why."""
+    """Return a copy of a model that takes any batch size. If there can be none, an `OnnxError` says why."""
     build = build_of(original, batch)
     inputs, outputs = [Port.of(v) for v in build.model.inputs], [Port.of(v) for v in build.model.graph.outputs]
     _, results, steps = walk(build, inputs)

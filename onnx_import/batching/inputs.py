@@ -89,7 +89,7 @@ def _free_axes(ports: Sequence[Port]) -> dict[int, int]:
 
 
 def _leader(shapes: dict[int, _Shape]) -> tuple[int, int] | None:
-    """The first input that has a free batch, and its axis."""
+    """Return the first input that has a free batch, and its axis."""
     for index, shape in shapes.items():
         for axis, size in enumerate(shape):
             if isinstance(size, str) and _BATCH.fullmatch(size):

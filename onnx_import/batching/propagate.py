@@ -41,7 +41,10 @@ class Batch:
         self._repeated: dict[Any, set[int]] = {}  # for values that no sample bears on, the axes that only repeat them
 
     def follow(self, ctx: NodeContext, inputs: list[Value | None], attributes: dict[str, Any]) -> list[int | None]:
-        """The batch axis of each output. Changes `inputs` and `attributes` to suit the batch, or raises `NoRule`."""
+        """Return the batch axis of each output.
+
+        Changes `inputs` and `attributes` to suit the batch, or raises `NoRule`.
+        """
         batched = [value for value in inputs if value is not None and value.is_batched]
         if not batched:
             if ctx.node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
@@ -69,7 +72,7 @@ class Batch:
         raise failures[0]
 
     def _arrangements(self, batched: Sequence[Value]) -> Iterator[dict[Any, int]]:
-        """Where to join the samples: as they are, then along each axis in turn, counted from the end."""
+        """Yield the ways to join the samples: as they are, then along each axis in turn, counted from the end."""
         yield {}
         shapes = [value.sizes for value in batched if value.sizes]
         if self.fixed == 1 and len(shapes) == len(batched):
@@ -78,11 +81,11 @@ class Batch:
                 yield {value: len(sizes) + end for value, sizes in zip(batched, shapes, strict=True)}
 
     def listed(self, emit: Emitter, value: Value) -> Any:
-        """The node that gives a list of the value's samples."""
+        """Return the node that gives a list of the value's samples."""
         return value.node if value.is_listed else emit.call(samples.split_samples, value, self.size, value.batch_axis)
 
     def joined(self, ctx: NodeContext, value: Value, are_alike: bool) -> Value:
-        """A listed result as one tensor, if its samples are certain to have one shape."""
+        """Join a listed result into one tensor, if its samples are certain to have one shape."""
         sizes = value.sizes or ()
         known = sorted((axis for axis, size in enumerate(sizes) if size), key=lambda axis: sizes[axis] != 1)
         if not known or (None in sizes and not are_alike):
@@ -93,7 +96,7 @@ class Batch:
     def finish(
         self, emit: Emitter, inputs: Sequence[Port], outputs: Sequence[Port], results: list[Value]
     ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-        """The ports with their batch axes free. Replaces the `results` whose samples are joined otherwise."""
+        """Return the ports with their batch axes free. Replaces the `results` whose samples are joined otherwise."""
         axes = self.output_axes(inputs, outputs, results)
         for index, (port, value, axis) in enumerate(zip(outputs, results, axes, strict=True)):
             if not value.failed and (axis is None or axis != value.batch_axis):
@@ -107,7 +110,7 @@ class Batch:
         return tuple(freed), tuple(map(_freed, outputs, axes))
 
     def output_axes(self, inputs: Sequence[Port], outputs: Sequence[Port], results: list[Value]) -> list[int | None]:
-        """The axis along which each output's samples are joined, as `join_samples` takes it."""
+        """Return the axis along which each output's samples are joined, as `join_samples` takes it."""
         sizes = {(inputs[index].shape or ())[axis] for index, axis in self.axes.items()} - {"?"}
         return [self._output_axis(*pair, sizes) for pair in zip(outputs, results, strict=True)]
 

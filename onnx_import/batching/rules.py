@@ -49,7 +49,7 @@ def _sizes(value: Value | None) -> tuple[int | None, ...]:
 
 
 def _numbers(inputs: Sequence[Value | None], index: int, attribute: Any = None) -> Any:
-    """An argument that is an input in some opsets and an attribute in others."""
+    """Read an argument that is an input in some opsets and an attribute in others."""
     value = inputs[index] if index < len(inputs) else None
     if value is None:
         return attribute
@@ -59,7 +59,7 @@ def _numbers(inputs: Sequence[Value | None], index: int, attribute: Any = None) 
 
 
 def repeated_axes(ctx: NodeContext, inputs: Sequence[Value | None], known: Mapping[Any, set[int]]) -> set[int]:
-    """The axes along which a result is the same, as an expanded class token or a state of zeros is along the batch."""
+    """Return the axes along which a result is the same, as an expanded class token is along the batch."""
     op_type, rank, source = ctx.node.op_type, Value(ctx.types[0]).rank or 0, inputs[0] if inputs else None
     if op_type == "Expand" and source is not None and source.sizes is not None:
         sizes = (1,) * (rank - len(source.sizes)) + source.sizes
@@ -97,7 +97,7 @@ class Trial:
 
     @property
     def rank(self) -> int:
-        """That of the first output."""
+        """The rank of the first output."""
         return len(_sizes(Value(self.ctx.types[0])))
 
     @property
@@ -127,7 +127,10 @@ class Trial:
         return [self._declare(i, axis, None if is_regrouped else first) for i in range(len(self.ctx.types))]
 
     def _declare(self, output: int, axis: int, like: Value | None) -> int:
-        """Later rules need each output's size along the batch axis. With `like`, it must be that value's."""
+        """Record an output's size along the batch axis, which later rules need.
+
+        With `like`, it must be that value's.
+        """
         kind, size = self.ctx.types[output], None if like is None else _sizes(like)[like.batch_axis or 0]
         if kind is not None and self.ctx.node.outputs[output].name:
             known = _sizes(Value(kind))[axis]
@@ -158,7 +161,7 @@ class Trial:
             self.edits.append(Edit("move", slot, value, axis))
 
     def _share(self, axes: Mapping[int, int]) -> int:
-        """The inputs at these slots hold the samples along these axes, at one size, and the others hold none."""
+        """Require that only the inputs at these slots hold samples: along these axes, and at one size."""
         _require(set(self.batched) <= axes.keys(), "its weights or settings depend on the sample")
         given = [slot for slot in axes if slot < len(self.inputs) and self.inputs[slot] is not None]
         for slot in given:
@@ -167,7 +170,7 @@ class Trial:
         return axes[given[0]]
 
     def _broadcast(self, slots: Iterable[int]) -> int:
-        """The batch axis of a result that the inputs at `slots` are broadcast to."""
+        """Return the batch axis of a result that the inputs at `slots` are broadcast to."""
         ends = {self.inputs[slot].batch_axis - len(_sizes(self.inputs[slot])) for slot in self.batched}
         _require(len(ends) == 1, "its inputs have the batch on different axes")
         (end,) = ends
@@ -190,7 +193,10 @@ class Trial:
         return self._broadcast(slot for slot in range(len(self.inputs)) if slot != 1 or end < -2)
 
     def _side_by_side(self) -> int:
-        """All the inputs have one rank. A part that is the same for all samples, such as a class token, is repeated."""
+        """Find the batch axis for inputs that all have one rank.
+
+        A part that is the same for all samples, such as a class token, is repeated.
+        """
         axis = self.inputs[self.batched[0]].batch_axis
         _require([axis] != _axes([self.attributes.get("axis", 0)], self.rank), "it works along the batch axis")
         return self._share(dict.fromkeys(range(len(self.inputs)), axis))
@@ -201,7 +207,7 @@ class Trial:
         return [self._declare(i, axis if i else 2 * axis, self.inputs[0]) for i in range(len(self.ctx.types))]
 
     def _einsum(self) -> int:
-        """The batch's letter must reach the result."""
+        """Find the batch axis of an Einsum, whose result must have the batch's letter."""
         left, arrow, result = self.attributes["equation"].replace(" ", "").partition("->")
         once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
 
@@ -217,7 +223,7 @@ class Trial:
         return kept.index(letter)
 
     def _scatter_nd(self) -> int:
-        """A slice assignment, whose indices list the positions in one sample."""
+        """Adapt a slice assignment, whose indices list the positions in one sample, to the batch."""
         _require(self.fixed == 1, "its indices count the samples")
         axis, depth = self.inputs[0].batch_axis or 0, _sizes(self.inputs[1])[-1]
         _require(depth and axis < depth, "its indices do not reach the batch axis")
@@ -284,7 +290,7 @@ class Trial:
         self._set(slot, index, expected(size) // self.fixed, for_each=True)
 
     def _reshape(self, old: int, rank: int) -> int:
-        """The samples stay apart on the first axis of the result that has as many elements before it."""
+        """Find the batch axis of a Reshape: the first axis of the result that has as many elements before it."""
         target = list(map(expected, _numbers(self.inputs, 1)))
         before: Any = _sizes(self.inputs[0])[:old]
         result: Any = _sizes(Value(self.ctx.types[0]))
@@ -308,7 +314,7 @@ class Trial:
         return axis + self.rank - rank
 
     def _slice(self, axis: int, rank: int) -> int:
-        """A slice that takes all of the batch axis is made to take all of any batch."""
+        """Make a slice that takes all of the batch axis take all of any batch."""
         names = ("starts", "ends", "axes", "steps")
         starts, ends, axes, steps = (_numbers(self.inputs, i, self.attributes.get(n)) for i, n in enumerate(names, 1))
         axes = _axes(axes or range(len(starts)), rank)

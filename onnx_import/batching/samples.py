@@ -12,7 +12,7 @@ from tritonops.onnx_import.errors import OnnxError
 
 
 def samples_first(x: Tensor, count: int, axis: int) -> Tensor:
-    """With a new first axis that counts the samples."""
+    """Give `x` a new first axis that counts the samples."""
     return x.unflatten(axis, (count, x.shape[axis] // count)).movedim(axis, 0)
 
 
@@ -22,13 +22,16 @@ def move_batch(x: Tensor, count: int, source: int, target: int) -> Tensor:
 
 
 def repeat_for_batch(x: Tensor, count: int, axis: int, fixed: int) -> Tensor:
-    """A value that is the same for all samples. The file holds it `fixed` times along `axis`."""
+    """Repeat a value that is the same for all samples. The file holds it `fixed` times along `axis`."""
     one = x.narrow(axis, 0, x.shape[axis] // fixed).unsqueeze(axis)
     return one.expand([count if position == axis else -1 for position in range(one.ndim)]).flatten(axis, axis + 1)
 
 
 def offset_indices(indices: Tensor, axis: int, size: int) -> Tensor:
-    """ScatterND's indices, samples first, as positions in the batch. One sample has `size` positions along `axis`."""
+    """Turn ScatterND's indices, samples first, into positions in the batch.
+
+    One sample has `size` positions along `axis`.
+    """
     count, columns = indices.shape[0], list(indices.unbind(-1))
     samples = torch.arange(count, device=indices.device).reshape(count, *[1] * (indices.ndim - 2))
     # Looked up, so that an index which is out of range fails and does not reach the next sample.
@@ -37,12 +40,15 @@ def offset_indices(indices: Tensor, axis: int, size: int) -> Tensor:
 
 
 def split_samples(x: Any, count: int, axis: int | None) -> Sequence[Any]:
-    """Without an axis, `x` is the same for all."""
+    """Split `x` into its samples. Without an axis, `x` is the same for all."""
     return [x] * count if axis is None else samples_first(x, count, axis).unbind()
 
 
 def join_samples(samples: Sequence[Tensor], axis: int | None, name: str) -> Tensor:
-    """Along `axis`, or stacked along a new first one. An `axis` of -1 means the first if it has size 1."""
+    """Join the samples along `axis`, or stack them along a new first one.
+
+    An `axis` of -1 means the first if it has size 1.
+    """
     for sample in samples:
         if sample.shape != samples[0].shape:
             shapes = f"{tuple(samples[0].shape)} and {tuple(sample.shape)}"

@@ -30,7 +30,10 @@ class Body:
         return functools.partial(self.node, op_type)
 
     def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        """An input may be a Value, None, an array, or an int or list of ints. Attributes that are None are left out."""
+        """Add a node to the graph.
+
+        An input may be a Value, None, an array, or an int or list of ints. Attributes that are None are left out.
+        """
         names = [self._name(each) for each in inputs]
         results = {Value(): f"v{len(self.names) + index}" for index in range(outputs)}
         self.function.node.append(helper.make_node(op_type, names, list(results.values()), **attributes))
@@ -43,7 +46,7 @@ class Body:
         return self.names[self.Constant(value=numpy_helper.from_array(np.asarray(value)))]
 
     def like(self, number: float, x: Value) -> Value:
-        """A number in the type of `x`."""
+        """Make a number of the type of `x`."""
         return self.CastLike(np.float32(number), x)
 
     def plus(self, x: Value, optional: Value | None) -> Value:
@@ -53,7 +56,7 @@ class Body:
         return x if factor == 1 else self.Mul(x, self.like(factor, x))
 
     def size(self, x: Value, axis: int) -> Value:
-        """As a list of one int."""
+        """Return the size of `x` along `axis`, as a list of one int."""
         return self.Shape(x, start=axis, end=axis + 1)
 
 
@@ -66,7 +69,10 @@ def rank_of(value: Value, name: str) -> int:
 def written(
     define: Callable[..., Any], node: ir.Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
 ) -> tuple[ir.Graph, dict[str, int]]:
-    """The graph that `define` writes for `node`, and its opsets. An output that it does not give must not be read."""
+    """Return the graph that `define` writes for `node`, and its opsets.
+
+    An output that it does not give must not be read.
+    """
     body = Body(inputs)
     try:
         given = define(body, *inputs, **attributes)

@@ -70,7 +70,7 @@ class Build:
         self.weights: dict[int, Value] = {}  # by index, the held tensors in the file's type and shape
 
     def as_held(self, index: int) -> Value:
-        """A held tensor in the type and shape that the module has it in."""
+        """Return a held tensor in the type and shape that the module has it in."""
         held = self.held[index]
         proto = self.model.protos[held.ordinal]
         sizes = [math.prod(proto.dims)] if index in self.flat else proto.dims
@@ -113,7 +113,7 @@ class Builder:
         return Subgraph(module, inputs, list(emit.captures), outputs)
 
     def stored(self, tensor: ir.TensorProtocol) -> Value:
-        """The value of an initializer, or of a tensor in an attribute."""
+        """Return the value of an initializer, or of a tensor in an attribute."""
         ordinal = self.build.model.ordinal(tensor)
         if ordinal in self.build.stored:
             return self.build.stored[ordinal]
@@ -129,7 +129,7 @@ class Builder:
         return value
 
     def _weight(self, index: int, is_flat: bool = False) -> Value:
-        """A held tensor in the file's type, and unless `is_flat` in the file's shape."""
+        """Return a held tensor in the file's type, and unless `is_flat` in the file's shape."""
         if index in self.build.weights and not is_flat:
             return self.build.weights[index]
         value, proto = self.build.as_held(index), self.build.model.protos[self.build.held[index].ordinal]
@@ -149,12 +149,12 @@ class Builder:
         return self.build.weights[index]
 
     def as_held(self, value: Value) -> Value:
-        """A weight without the cast to the file's half precision. Any other value stays as it is."""
+        """Return a weight without the cast to the file's half precision. Any other value stays as it is."""
         is_cast = value.weight is not None and self.build.held[value.weight].is_widened
         return self.build.as_held(value.weight) if is_cast and value.weight not in self.build.flat else value  # type: ignore[arg-type]
 
     def mode(self, node: ir.Node) -> fx.Node:
-        """True or False after `train` or `eval` on the node's layer, or on the model if it has none; None before."""
+        """Return the mode that `train` or `eval` gave the node's layer, or else the model; None before either."""
         return self.emit.item("modes", self.build.modes.get(node, 0), "mode")
 
     def _look_up(self, value: ir.Value) -> Value | None:
@@ -248,14 +248,14 @@ class Builder:
         return outputs, ctx.place
 
     def _call_layer(self, ctx: NodeContext, inputs: list[Any]) -> Value:
-        """The result of the first node of an opened layer."""
+        """Return the result of the first node of an opened layer."""
         index, call = self.build.calls[ctx.node]
         layer = self.emit.item("weights", len(self.build.held) + index, self.build.layers[index].key)
         half = [self.emit.dtype(ctx.element_type)] if ctx.element_type in HALVES else []
         return Value(ctx.types[0], ctx.call(call_layer, layer, inputs[call.slot], *half))
 
     def _batched_outer_values(self, node: ir.Node) -> dict[str | None, Value]:
-        """Those that the node's subgraphs read, by name."""
+        """Return the batched outer values that the node's subgraphs read, by name."""
         graphs = list(graphs_of(node))
         reads = [value for graph in graphs for inner in graph.all_nodes() for value in inner.inputs if value]
         reads += [value for graph in graphs for body in (graph, *graph.subgraphs()) for value in body.outputs]
@@ -338,7 +338,7 @@ class Builder:
         ]
 
     def _literal(self, name: str, attribute: Any) -> Any:
-        """An attribute as an argument in the generated code."""
+        """Return an attribute as an argument in the generated code."""
         if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
             raise OnnxError(f"the attribute {name!r} cannot be a keyword argument")
         if isinstance(attribute, list):
@@ -371,7 +371,7 @@ def _attributes(node: ir.Node, schema: onnx.defs.OpSchema | None) -> dict[str, A
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:
-    """fx can only call what has a plain name, which lambdas and partial functions lack."""
+    """Wrap a lambda or a partial function, since fx can only call what has a plain name."""
     if getattr(function, "__name__", "").isidentifier():
         return function
 

@@ -56,14 +56,14 @@ class NodeContext:
 
     @property
     def element_type(self) -> int:
-        """That of the first output, or 0 if it is unknown."""
+        """The element type of the first output, or 0 if it is unknown."""
         return Value(self.types[0]).element_type
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         return self.emit.call(function, *args, **kwargs)
 
     def unpack(self, results: fx.Node, count: int | None = None) -> list[fx.Node]:
-        """The items of a call's tuple: `count` of them, or one for each of the node's outputs."""
+        """Return the items of a call's tuple: `count` of them, or one for each of the node's outputs."""
         return [self.call(operator.getitem, results, index) for index in range(count or len(self.types))]
 
     def uses(self, index: int) -> bool:
@@ -72,7 +72,7 @@ class NodeContext:
         return index < len(outputs) and bool(outputs[index].uses() or outputs[index].is_graph_output())
 
     def options(self, element_type: int) -> dict[str, Any]:
-        """The `dtype` and `device` of a new tensor."""
+        """Return the `dtype` and `device` of a new tensor."""
         if not element_type:
             raise OnnxError("the type of its result cannot be told, as the file does not declare its inputs' types")
         return {"dtype": self.emit.dtype(element_type), "device": self.emit.device()}

@@ -16,7 +16,7 @@ from tritonops.onnx_import.files.storage import bodies
 def definition(
     node: ir.Node, schema: onnx.defs.OpSchema, inputs: Sequence[Value | None], opset: int
 ) -> tuple[ir.Graph, dict[str, int]]:
-    """The graph that computes `node`, with the node's attributes filled in, and the opsets that it is written in."""
+    """Return the graph that computes `node`, with its attributes filled in, and that graph's opsets."""
     call = node_proto(node, inputs)
     function = _function(call, schema, inputs, opset)
     attributes = {name: formal.default_value for name, formal in schema.attributes.items() if formal.default_value.type}

@@ -24,12 +24,15 @@ def as_scalar(tensor: torch.Tensor) -> Any:
 
 
 def as_tensor(elements: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Numbers from the host as a tensor. Filling, unlike a copy, does not make the GPU wait."""
+    """Make a tensor of numbers from the host. Filling, unlike a copy, does not make the GPU wait."""
     return torch.stack([torch.full((), element, dtype=dtype, device=device) for element in elements]).reshape(shape)
 
 
 def call_layer(layer: nn.Module, x: torch.Tensor, half: torch.dtype | None = None) -> torch.Tensor:
-    """In a file of half precision, the layer computes in the type of its weights, and its result is cast to `half`."""
+    """Call a hooked or changed layer.
+
+    In a file of half precision, the layer computes in the type of its weights, and its result is cast to `half`.
+    """
     if half is None or half.itemsize > 2:
         return layer(x)
     weight = next(layer.parameters(), getattr(layer, "running_mean", None))
@@ -37,7 +40,7 @@ def call_layer(layer: nn.Module, x: torch.Tensor, half: torch.dtype | None = Non
 
 
 def identifier(name: str) -> str:
-    """A variable's name that recalls `name`. fx then steers clear of keywords, built-ins and repeats."""
+    """Make a variable's name that recalls `name`."""
     name = re.sub(r"[^0-9a-z]+", "_", name.lower())[-48:].strip("_")
     return f"value_{name}" if name in ("", "self") or name[0].isdigit() else name
 
@@ -69,7 +72,7 @@ class Emitter:
         return node
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
-        """Values among the arguments are passed as tensors."""
+        """Add a call to the graph. Values among the arguments are passed as tensors."""
         name = args[1] if function is getattr else function.__name__
         return self._node("call_function", function, identifier(name), args, kwargs)
 
@@ -82,13 +85,13 @@ class Emitter:
         return self._node("call_module", name, name, args, kwargs)
 
     def buffer(self, name: str, tensor: torch.Tensor) -> fx.Node:
-        """A constant that follows `.to()`, but is no part of a checkpoint."""
+        """Add a constant that follows `.to()`, but is no part of a checkpoint."""
         name = self.root._fresh(name)
         self.root._holder.register_buffer(name, tensor, persistent=False)
         return self.root._node("get_attr", name, name, (), {})
 
     def once(self, function: Callable[..., Any], /, *args: Any) -> fx.Node:
-        """`call`, for a pure function of nodes and numbers that many values need."""
+        """Add a call only once, for a pure function of nodes and numbers that many values need."""
         key = (function, *((type(arg), arg) for arg in args))
         if key not in self._shared:
             self._shared[key] = self.call(function, *args)
@@ -104,20 +107,20 @@ class Emitter:
         return self.once(getattr, self.root.marker(torch.bool), "device")
 
     def dtype(self, element_type: int) -> fx.Node | torch.dtype:
-        """The dtype that stands for an element type when the model runs: floats follow `.half()` and its like."""
+        """Return an element type's dtype when the model runs. Floats follow `.half()` and its like."""
         if element_type not in FLOATS:
             return torch_dtype(element_type)
         return self.once(getattr, self.root.marker(FLOATS[element_type]), "dtype")
 
     def marker(self, dtype: torch.dtype) -> fx.Node:
-        """An empty buffer, which tells where the module is now and what has become of `dtype`."""
+        """Return an empty buffer, which tells where the module is now and what has become of `dtype`."""
         if dtype not in self._shared:
             self._holder.register_buffer(marker_name(dtype), torch.empty(0, dtype=dtype, device="cpu"), False)
             self._shared[dtype] = self._node("get_attr", marker_name(dtype), marker_name(dtype), (), {})
         return self._shared[dtype]
 
     def item(self, argument: str, index: int, name: str) -> fx.Node:
-        """An entry of the program's `weights` or `modes`."""
+        """Return an entry of the program's `weights` or `modes`."""
         root = self.root
         if (argument, index) not in root._shared:
             node = root._node(
@@ -157,7 +160,7 @@ class Emitter:
         return value.host.item()
 
     def finish(self, results: Sequence[Any]) -> fx.GraphModule:
-        """The module that returns `results` as a tuple."""
+        """Return the module that returns `results` as a tuple."""
         self.graph.output(self._resolve(tuple(results)))
         self.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         # Given the graph at once, the constructor would put the constants into checkpoints.

@@ -25,7 +25,7 @@ _REPLAYABLE += (shapes.depth_to_space, shapes.space_to_depth)  # type: ignore[as
 
 
 def fuse_program(program: fx.GraphModule) -> None:
-    """Branches and loop bodies are fused too, each on its own."""
+    """Run the fusion pass on a program. Branches and loop bodies are fused too, each on its own."""
     for module in program.modules():
         if isinstance(module, fx.GraphModule):
             for node in module.graph.nodes:
@@ -40,7 +40,10 @@ def _value(node: object) -> Value:
 
 
 def _describe(node: fx.Node) -> None:
-    """Only of weights are the sizes certain. Nothing writes to its inputs, unless it is the user's own."""
+    """Note on a node what the pass needs to know.
+
+    Only weights have certain sizes, and only a user's own code may write to its inputs.
+    """
     value = _value(node)
     if value.weight is not None and value.element_type in FLOATS and value.sizes is not None:
         node.meta["example_value"] = torch.empty((), dtype=DTYPES[value.element_type], device="cpu").expand(value.sizes)  # type: ignore[arg-type]
@@ -67,7 +70,10 @@ def _translate(module: fx.GraphModule, node: fx.Node) -> None:
 
 
 def _translate_batch_norm(layer: BatchNorm, node: fx.Node) -> None:
-    """Its mode, the last argument, still decides at each call whether the norm is training."""
+    """Rewrite a batch norm as the call that the pass knows.
+
+    Its mode, the last argument, still decides at each call whether the norm is training.
+    """
     given, *others = (_value(argument).element_type for argument in node.args[:5])
     is_mixed = set(others) != {given} and not (given in HALVES and set(others) == {TensorProto.FLOAT})
     if layer.returns_statistics or is_mixed or given not in FLOATS:
@@ -82,7 +88,7 @@ def _translate_batch_norm(layer: BatchNorm, node: fx.Node) -> None:
 
 
 def _translate_pad(node: fx.Node) -> None:
-    """As `F.pad`, where that means the same and a window could take it in."""
+    """Rewrite a Pad as `F.pad`, where that means the same and a window could take it in."""
     named, user = arguments(node), only_user(node)
     x, pads, mode = _value(named["x"]), named["pads"], _PAD_MODES[named["mode"]]
     if user is None or not name_of(user).endswith(("conv", "_pool")) or x.element_type not in FLOATS:

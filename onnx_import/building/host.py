@@ -36,7 +36,7 @@ class _NotOnHost(Exception):
 
 
 def evaluate(ctx: NodeContext, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value] | None:
-    """The node's outputs, if they can be had on the host."""
+    """Return the node's outputs, if they can be had on the host."""
     op_type, given = ctx.node.op_type, [value for value in inputs if value is not None]
     if ctx.node.domain or not given:
         return None
@@ -85,7 +85,7 @@ def _sizes(ctx: NodeContext, value: Value) -> list[Any]:
 
 
 def _ints(values: Any) -> list[int]:
-    """Axes, indices or sizes, from an attribute or an input, which must be known at load."""
+    """Read axes, indices or sizes from an attribute or an input, which must be known at load."""
     elements = np.array(values, dtype=object).reshape(-1).tolist()
     if not all(isinstance(element, int) for element in elements):
         raise _NotOnHost
@@ -127,7 +127,7 @@ def _split(count: int, data: Array, split: Any = None, axis: int = 0, num_output
 
 
 def _range(*bounds: Array) -> Array:
-    """The definitions of some operators list their axes this way."""
+    """Compute a short Range, which is how the definitions of some operators list their axes."""
     start, limit, delta = _ints([bound.item() for bound in bounds])
     return np.array(range(start, limit, delta)[: MAX_FOLDED_ELEMENTS + 1], dtype=object)
 
@@ -157,7 +157,7 @@ def reciprocal(number: float) -> float:
 
 
 def round_to_float32(number: float) -> float:
-    """In plain arithmetic, which can be traced. It matters: floor(10 × 0.7) is 7 only in float32."""
+    """Round a number to float32 in plain arithmetic, which can be traced. floor(10 × 0.7) is 7 only in float32."""
     scale = 2.0 ** (23 - math.floor(math.log2(abs(number) + 1e-300)))
     return round(number * scale) / scale
 
@@ -224,7 +224,7 @@ def _product(ctx: NodeContext, elements: Array) -> Any:
 def _reduce(
     ctx: NodeContext, function: Any, data: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
-    """Only of a list of ints."""
+    """Reduce a list of ints. Any other reduction is left to its handler."""
     whole = not noop_with_empty_axes if axes is None else _ints(axes) in ([0], [-1])
     if not whole or ctx.element_type not in _INTS or data.ndim != 1 or not (data.size or function is operator.mul):
         raise _NotOnHost
@@ -263,7 +263,7 @@ def _cast(ctx: NodeContext, element: Any, source: int) -> Any:
 
 
 def _fit(ctx: NodeContext, element: Any) -> Any:
-    """Python's ints and floats are wider than the output's type."""
+    """Narrow a Python int or float to the output's type."""
     kind = ctx.element_type
     if kind == TensorProto.BOOL:
         return element

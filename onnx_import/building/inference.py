@@ -32,7 +32,7 @@ def declared_type(value: ir.Value) -> onnx.TypeProto | None:
 
 
 def node_proto(node: ir.Node, inputs: Sequence[Value | None]) -> onnx.NodeProto:
-    """The node with its inputs and outputs named by position."""
+    """Return the node with its inputs and outputs named by position."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend("" if value is None else f"i{index}" for index, value in enumerate(inputs))
     proto.output.extend(f"o{index}" if output.name else "" for index, output in enumerate(node.outputs))
@@ -43,7 +43,10 @@ def node_proto(node: ir.Node, inputs: Sequence[Value | None]) -> onnx.NodeProto:
 def infer_types(
     node: ir.Node, schema: onnx.defs.OpSchema | None, inputs: Sequence[Value | None], opsets: Mapping[str, int]
 ) -> list[onnx.TypeProto | None]:
-    """One type for each output. Where ONNX cannot tell, it is the type and rank that the file declares, or None."""
+    """Infer one type for each output.
+
+    Where ONNX cannot tell, it is the type and rank that the file declares, or None.
+    """
     given = {f"i{index}": value for index, value in enumerate(inputs) if value is not None}
     inferred: dict[str, onnx.TypeProto] = {}
     if schema is not None:

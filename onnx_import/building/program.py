@@ -56,7 +56,7 @@ def walk(build: Build, ports: Sequence[Port]) -> tuple[Emitter, list[Value], lis
 
 
 def build_program(build: Build, fuse: bool) -> Program:
-    """The module's `reads` lists the held tensors that it needs."""
+    """Build the torch.fx program of a model. The module's `reads` lists the held tensors that it needs."""
     inputs, outputs = tuple(map(Port.of, _formal_inputs(build))), tuple(map(Port.of, build.model.graph.outputs))
     emit, results, _ = walk(build, inputs)
     if build.problems:
@@ -94,7 +94,7 @@ def _returned(emit: Emitter, port: Port, value: Value) -> fx.Node | Value:
 
 
 def readable_code(program: fx.GraphModule) -> str:
-    """The generated code, with functions under their short names and without the statements that free memory."""
+    """Return the generated code, with functions under their short names and without the statements that free memory."""
     sections = []
     for path, module in program.named_modules():
         if isinstance(module, fx.GraphModule):
@@ -120,7 +120,7 @@ def _short_name(name: str, target: object) -> str:
 
 
 def failing_node(program: fx.GraphModule, error: BaseException) -> str:
-    """The ONNX node in whose calls `error` was raised; empty if it cannot be told."""
+    """Return the ONNX node in whose calls `error` was raised; empty if it cannot be told."""
     parts = getattr(vars(program).get("staged"), "parts", [])
     graphs = {type(m).forward.__code__: m for m in (*program.modules(), *parts) if isinstance(m, fx.GraphModule)}
     origin = ""

@@ -22,7 +22,7 @@ from tritonops.onnx_import.weights import Held
 
 
 def _onnx_objection(model: onnx.ModelProto) -> str | None:
-    """What ONNX's own inference objects to, if anything."""
+    """Return what ONNX's own inference objects to, if anything."""
     try:
         onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
@@ -31,7 +31,7 @@ def _onnx_objection(model: onnx.ModelProto) -> str | None:
 
 
 def build_of(model: onnx.ModelProto, batch: Batch | None = None) -> Build:
-    """What a walk needs, for a model whose pending tensors do not have their values yet."""
+    """Return what a walk needs, for a model whose pending tensors do not have their values yet."""
     parsed = ParsedModel(model.SerializeToString(), {})
     held = [Held("", ordinal) for ordinal, tensor in enumerate(parsed.protos) if pending_number(tensor) is not None]
     return Build(parsed, held, batch)
@@ -43,7 +43,7 @@ def _walk(model: onnx.ModelProto) -> tuple[list[Value], list[Step]]:
 
 
 def _reshapes(steps: Sequence[Step]) -> Iterator[tuple[str, Value, Value]]:
-    """The result's name, the data and the shape, where that is known on the host."""
+    """Return the result's name, the data and the shape, where that is known on the host."""
     for step in steps:
         if step.node.op_type == "Reshape" and step.place is not None:
             x, shape = (value or Value() for value in step.inputs)
@@ -126,7 +126,7 @@ def declare_sizes(model: onnx.ModelProto, earlier: Before) -> None:
 
 
 def _check_sizes(step: Step) -> None:
-    """The sizes that surgery changes, most of which ONNX's inference does not compare."""
+    """Check the sizes that surgery changes, most of which ONNX's inference does not compare."""
     node, (x, weight, bias, *_) = step.node, [(value or Value()).sizes for value in (*step.inputs, None, None, None)]
     if node.domain or not weight:
         return

@@ -17,7 +17,9 @@ from tritonops.onnx_import.tensors import DTYPES
 
 @dataclass(eq=False)
 class Value:
-    """A value has one of three sources, or none if its node could not be imported.
+    """What is known of an ONNX value while its graph is built.
+
+    A value has one of three sources, or none if its node could not be imported.
 
     `node` computes it when the model runs. `weight` is its place among the module's weights. `host` holds its
     elements one by one, each a Python number or the node that computes one from the sizes of tensors.
@@ -49,12 +51,12 @@ class Value:
 
     @property
     def element_type(self) -> int:
-        """0 if it is unknown, or the value is not a tensor."""
+        """The element type, which is 0 if it is unknown or the value is not a tensor."""
         return 0 if self.type is None else self.type.tensor_type.elem_type
 
     @property
     def sizes(self) -> tuple[int | None, ...] | None:
-        """None for a size that is unknown, and in place of the tuple if the rank is."""
+        """The sizes, with None for each that is unknown. It is None if the rank is unknown."""
         if self.type is None or not self.type.tensor_type.HasField("shape"):
             return None
         dims = self.type.tensor_type.shape.dim
@@ -71,7 +73,7 @@ def tensor_type(element_type: int, sizes: Sequence[int | None] | None) -> onnx.T
 
 
 def loosened(kind: onnx.TypeProto | None, keep_rank: bool = False) -> onnx.TypeProto | None:
-    """The type without its sizes."""
+    """Return the type without its sizes."""
     if kind is None:
         return None
     for container in ("sequence_type", "optional_type"):
@@ -84,7 +86,7 @@ def loosened(kind: onnx.TypeProto | None, keep_rank: bool = False) -> onnx.TypeP
 
 
 def expected(element: Any) -> Any:
-    """What an element of a host value will be if ONNX's inference is right; None if that does not tell.
+    """Return what an element of a host value will be if ONNX's inference is right; None if that does not tell.
 
     It serves to infer later sizes. The generated code never relies on it, and reads sizes from the tensors.
     """
@@ -92,7 +94,7 @@ def expected(element: Any) -> Any:
 
 
 def host_value(elements: Any, element_type: int) -> Value:
-    """A value from a number, a node, or nested lists or an array of them."""
+    """Make a value from a number, a node, or nested lists or an array of them."""
     array = np.array(elements, dtype=object)
     return Value(tensor_type(element_type, array.shape), host=array)
 
@@ -102,7 +104,7 @@ def fits_host(tensor: torch.Tensor) -> bool:
 
 
 def literal_value(tensor: torch.Tensor, element_type: int | None = None) -> Value:
-    """A small constant."""
+    """Make the value of a small constant."""
     element_type = element_type or next(kind for kind, dtype in DTYPES.items() if dtype == tensor.dtype)
     elements = (tensor.double() if tensor.is_floating_point() else tensor).reshape(-1).tolist()
     return host_value(np.array(elements, dtype=object).reshape(tuple(tensor.shape)), element_type)

@@ -51,7 +51,7 @@ def _new_data_file(path: Path, mode: int) -> IO[bytes]:
 
 
 def _data_names(path: Path) -> set[str]:
-    """The data files that the model at `path` refers to. There are none if it is no model."""
+    """Return the data files that the model at `path` refers to. There are none if it is no model."""
     try:
         tensors = stored_tensors(read_model(path)[0])
     except OnnxError:
@@ -60,7 +60,7 @@ def _data_names(path: Path) -> set[str]:
 
 
 def _own_data_files(path: Path) -> list[Path]:
-    """The data files of the model at `path` that are named after it, as `save` names them."""
+    """Return the data files of the model at `path` that are named after it, as `save` names them."""
     if path.is_symlink() or not path.is_file():
         return []
     pattern = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
@@ -69,7 +69,7 @@ def _own_data_files(path: Path) -> list[Path]:
 
 
 def _unshared(path: Path, data_files: list[Path]) -> list[Path]:
-    """Those that no other model in the folder needs, as a backup of the one at `path` would."""
+    """Return the data files that no other model in the folder needs, as a backup of the one at `path` would."""
     if not data_files or path.stat().st_nlink > 1:
         return []
     size, needed = path.stat().st_size, set()

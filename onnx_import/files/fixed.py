@@ -137,7 +137,7 @@ class Flow:
         self.stages.update(dict.fromkeys(node.outputs, stage))
 
     def role(self, name: str, values: Sequence[ir.Value], tensor: torch.Tensor) -> Role:
-        """The role of a tensor whose uses are those of a weight."""
+        """Return the role of a tensor whose uses are those of a weight."""
         found = [use for value in values for use in uses(value, _LAYOUTS - {"Concat"} | {"Neg"})]
         words, is_vector = _words(name), sum(size > 1 for size in tensor.shape) < 2
         is_named_learned = bool(words & _LEARNED)

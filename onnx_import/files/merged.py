@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 def statistics_to_part(readers: Sequence[Use], trained: bool) -> list[Part]:
-    """The running statistics among the readers, such as a new batch norm's variance that was merged with its scale."""
+    """Return the running statistics among the readers, such as a new variance that was merged with a scale."""
     groups: dict[tuple[ir.Value, int], list[Use]] = {}
     for use in readers:
         if use.is_statistic:
@@ -35,7 +35,10 @@ def statistics_to_part(readers: Sequence[Use], trained: bool) -> list[Part]:
 def weights_to_part(
     model: ParsedModel, notes: Notes, stored: ir.Value, tensor: torch.Tensor, readers: Sequence[Use]
 ) -> list[Part]:
-    """The layers but one that share a weight which is still filled with one number. Any other shared weight is tied."""
+    """Return the layers but one that share a weight which is still filled with one number.
+
+    Any other shared weight is tied.
+    """
     readers = [use for use in readers if not use.is_statistic]
     if len(readers) < 2 or not tensor.numel() or tensor.min() != tensor.max():
         return []
@@ -68,7 +71,7 @@ def _is_gain_or_bias(use: Use) -> bool:
 
 
 def _owner(use: Use) -> Hashable:
-    """The same for two calls of one layer, which a product's weight or a batch norm's mean gives away."""
+    """Identify the layer that a use belongs to, by a product's weight or a batch norm's mean."""
     node = product_before(use) or use.node
     assert node is not None
     return node.inputs[1] if node.op_type in GEMMS else tuple(node.inputs[3:]) or node

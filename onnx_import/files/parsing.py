@@ -51,7 +51,7 @@ class ParsedModel:
         return bool(node.outputs) and self._own_nodes[node.op_type, node.outputs[0].name] == 1
 
     def ordinal(self, tensor: ir.TensorProtocol) -> int | None:
-        """None for a tensor that is not the file's own, but comes from an operator's definition."""
+        """Return a tensor's ordinal, or None if it comes from an operator's definition and not from the file."""
         return self._ordinals.get(id(tensor.raw))
 
     def values(self, tensor: ir.TensorProtocol) -> torch.Tensor:
@@ -68,7 +68,7 @@ class ParsedModel:
         return element_count(self.protos[ordinal]) <= MAX_FOLDED_ELEMENTS
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
-        """The elements of a small integer tensor that the file stores; None for any other value."""
+        """Return the elements of a small integer tensor that the file stores; None for any other value."""
         node = None if value is None else value.producer()
         while node is not None and node.op_type in ("Identity", "Cast") and node.inputs and node.inputs[0] is not None:
             value, node = node.inputs[0], node.inputs[0].producer()
@@ -85,7 +85,7 @@ class ParsedModel:
 
 
 def node_label(node: ir.Node) -> str:
-    """The node's name, or for a node without one, that of its first output."""
+    """Return the node's name, or for a node without one, that of its first output."""
     return node.name or next((output.name for output in node.outputs if output.name), "")
 
 
@@ -102,7 +102,7 @@ def graphs_of(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def constants(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value]]:
-    """Every initializer and Constant, with its value in the graph."""
+    """Yield every initializer and Constant, with its value in the graph."""
     for body in (graph, *graph.subgraphs()):
         yield from ((value.const_value, value) for value in body.initializers.values() if value.const_value is not None)
         for node in body:
@@ -112,7 +112,7 @@ def constants(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value]]:
 
 
 def _check_names(model: onnx.ModelProto) -> None:
-    """Protobuf hands out a string that is not UTF-8 as bytes."""
+    """Refuse a name that is not UTF-8, which protobuf hands out as bytes."""
     names = [entry.domain for entry in model.opset_import]
     for body in bodies(model.graph, *model.functions):
         if isinstance(body, onnx.GraphProto):
@@ -126,7 +126,7 @@ def _check_names(model: onnx.ModelProto) -> None:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """onnx-ir logs the flaws that are reported here as errors, with the file's names unescaped."""
+    """Silence onnx-ir, which logs the flaws that we raise as errors, with the file's names unescaped."""
 
     def is_severe(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING
@@ -225,7 +225,7 @@ class _Numbering:
 
 
 def _adopt_opset(function: onnx.FunctionProto, entry: onnx.OperatorSetIdProto, version: int) -> None:
-    """A function may declare another opset than the model, as long as its operators are the same in both."""
+    """Give a function the model's opset, or refuse it if one of its operators differs between the two."""
     nodes = (node for body in bodies(function) for node in body.node if node.domain == entry.domain)
     for node in nodes if entry.version != version else ():
         own, models = (registry.find_schema(node.domain, node.op_type, opset) for opset in (entry.version, version))
@@ -238,7 +238,7 @@ def _adopt_opset(function: onnx.FunctionProto, entry: onnx.OperatorSetIdProto, v
 
 
 def _called_functions(model: ir.Model, opsets: dict[str, int]) -> set[ir.OperatorIdentifier]:
-    """The local functions that the graph reaches. A registered handler takes the place of one."""
+    """Return the local functions that the graph reaches. A registered handler takes the place of one."""
     called: set[ir.OperatorIdentifier] = set()
     pending = [model.graph]
     while pending and model.functions:

@@ -18,7 +18,10 @@ _ENTRY = re.compile(r"^\w+: (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^'\n]*)
 
 
 class Notes:
-    """The TorchScript exporter and other tools leave none; then every tensor is "unknown"."""
+    """An exporter's notes on which tensors were parameters.
+
+    The TorchScript exporter and other tools leave none; then every tensor is "unknown".
+    """
 
     def __init__(self, graph: ir.Graph) -> None:
         text = graph.metadata_props.get(_SIGNATURE)
@@ -32,7 +35,7 @@ class Notes:
         return bool(self._is_parameter)
 
     def parameter_in(self, module: str, slot: str) -> str | None:
-        """The name of a module's parameter: the one that ends in `slot`, or else any."""
+        """Return the name of a module's parameter: the one that ends in `slot`, or else any."""
         names = self._parameters.get(module, [])
         return next((name for name in names if name.endswith(slot)), names[0] if names else None)
 
@@ -47,7 +50,7 @@ class Notes:
 
 
 def scope_of(node: ir.Node) -> list[str]:
-    """The path of the PyTorch module that the node was exported from; empty if the file does not tell."""
+    """Return the path of the PyTorch module that the node was exported from; empty if the file does not tell."""
     if isinstance(noted := node.metadata_props.get(_SCOPES), str):
         modules = noted.split("'")[1::2][:-1]  # from the model inwards, and then the call
         return modules[-1].split(".") if modules and modules[-1] else []

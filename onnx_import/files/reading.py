@@ -25,12 +25,12 @@ _IMPOSTORS = {
 
 
 def file_format(path: Path | None) -> str:
-    """The serialization that a file's extension stands for."""
+    """Return the serialization that a file's extension stands for."""
     return (path and onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())) or "protobuf"
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """A proto that the caller may change, without its external data, and the file that it came from."""
+    """Return a proto that the caller may change, without its external data, and the file that it came from."""
     path = None
     if isinstance(source, onnx.ModelProto):
         _check_depth(source.graph)
@@ -55,7 +55,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _check_depth(graph: onnx.GraphProto) -> None:
-    """A proto that was built in memory has not been through the parser, which has such a limit of its own."""
+    """Refuse subgraphs that are nested too deeply. The parser would, but a proto built in memory never meets it."""
     level = [graph]
     for _ in range(MAX_SUBGRAPH_DEPTH + 1):
         level = [inner for outer in level for node in outer.node for inner in subgraphs(node)]

@@ -68,7 +68,7 @@ NORMS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization", "L
 
 
 class Use(NamedTuple):
-    """`node` reads `value` at input `slot`; an output of a graph has no node."""
+    """A place where a value is read: input `slot` of `node`, or an output of a graph, which has no node."""
 
     node: ir.Node | None
     slot: int
@@ -83,7 +83,7 @@ class Use(NamedTuple):
 
 
 def uses(value: ir.Value, through: frozenset[str] = frozenset({"Identity"})) -> Iterator[Use]:
-    """Where a value ends up, looking through the first input of the operators in `through`."""
+    """Yield the places where a value ends up, looking through the first input of the operators in `through`."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -99,7 +99,10 @@ def uses(value: ir.Value, through: frozenset[str] = frozenset({"Identity"})) -> 
 
 
 def float_role(name: str, values: list[ir.Value], tensor: torch.Tensor, provenance: Provenance) -> Role:
-    """The role of a float tensor that the graph knows as `values`. What the exporter has noted overrules its uses."""
+    """Return the role of a float tensor that the graph knows as `values`.
+
+    What the exporter has noted overrules its uses.
+    """
     # One number that is spread over a shape is a fill, such as the zeros that stand for a bias that a layer lacks.
     through = _HANDED_ON if tensor.numel() > 1 else _HANDED_ON - {"Expand", "Tile"}
     through |= _EDITS if _LEARNED_NAME.search(name) else frozenset()
@@ -150,7 +153,7 @@ def is_layer(node: ir.Node) -> bool:
 
 
 def product_before(use: Use) -> ir.Node | None:
-    """The convolution or matrix product whose result the used value is added to, if there is one."""
+    """Return the convolution or matrix product whose result the used value is added to, if there is one."""
     if use.node is None or not use.at(("Add",), (0, 1)) or len(use.node.inputs) != 2:
         return None
     value, is_direct = use.node.inputs[1 - use.slot], True
@@ -166,7 +169,7 @@ def _is_foreign(node: ir.Node) -> bool:
 
 
 def _is_filler(use: Use, name: str, tensor: torch.Tensor) -> bool:
-    """The ones and zeros that an exporter gives a norm which has no weights.
+    """Whether these are the ones or zeros that an exporter gives a norm which has no weights.
 
     That includes the instance norm of a reshaped input, which is how exporters write the first half of a group norm.
     """
@@ -186,7 +189,7 @@ def _is_beside(use: Use, op_type: str, sources: tuple[str, ...]) -> bool:
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
-    """Zeros and ones to multiply by, or zeros and one number so low that a softmax makes it nothing."""
+    """Whether it holds zeros and ones, or zeros and one number so low that a softmax makes it nothing."""
     low, high = (bound.item() for bound in torch.aminmax(tensor))
     if low <= -1e9:
         return True

@@ -29,7 +29,7 @@ Body = onnx.GraphProto | onnx.FunctionProto
 
 
 def bodies(*roots: Body) -> Iterator[Body]:
-    """`roots` and all the graphs inside them."""
+    """Return `roots` and all the graphs inside them."""
     for root in roots:
         yield root
         for node in root.node:
@@ -38,12 +38,12 @@ def bodies(*roots: Body) -> Iterator[Body]:
 
 
 def graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    """The main graph and its subgraphs, without the local functions."""
+    """Return the main graph and its subgraphs, without the local functions."""
     return [body for body in bodies(model.graph) if isinstance(body, onnx.GraphProto)]
 
 
 class FreshNames:
-    """Called with a name, gives one like it that no node or value of the model has yet."""
+    """Makes names that no node or value of the model has yet. Call it with the name that you would like."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         items = [item for graph in graphs(model) for item in (*graph.initializer, *graph.input, *graph.node)]
@@ -60,7 +60,7 @@ class FreshNames:
 
 
 def stored_tensors(model: onnx.ModelProto) -> list[TensorProto]:
-    """Every tensor of the model. Pickles refer to this order."""
+    """List every tensor of the model. Pickles refer to this order."""
     tensors: list[TensorProto] = []
     for body in bodies(model.graph, *model.functions):
         attributes = [attribute for node in body.node for attribute in node.attribute]
@@ -89,7 +89,10 @@ def pending_number(proto: TensorProto) -> int | None:
 
 
 def split_model(source: Source, outputs: Sequence[str] | None = None) -> tuple[bytes, dict[int, torch.Tensor]]:
-    """The serialized skeleton, and the tensors taken out of it by their ordinals. `outputs` cuts the graph first."""
+    """Return the serialized skeleton, and the tensors taken out of it by their ordinals.
+
+    `outputs` cuts the graph first.
+    """
     # The proto is freed before the arrays are made writable, so that the weights never exist three times.
     skeleton, arrays = _take_arrays(*read_model(source), outputs)
     return skeleton, {ordinal: from_numpy(arrays.pop(ordinal)) for ordinal in list(arrays)}
@@ -120,7 +123,7 @@ def _take_arrays(
 
 
 def _store_float_lists_as_tensors(model: onnx.ModelProto) -> None:
-    """A Constant's `value_floats` may be a bias, and only tensors can be trained and saved back."""
+    """Turn each Constant's `value_floats` into a tensor, since it may be a bias and only tensors can train."""
     for body in bodies(model.graph, *model.functions):
         for node in body.node:
             for attribute in node.attribute if node.op_type == "Constant" else ():
@@ -130,7 +133,7 @@ def _store_float_lists_as_tensors(model: onnx.ModelProto) -> None:
 
 
 def _read_external(proto: TensorProto, model_path: Path | None) -> np.ndarray:
-    """The bytes of a tensor that lies in a data file."""
+    """Return the bytes of a tensor that lies in a data file."""
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = str(entries.get("location", ""))
     subject = f"the data file {location!r} of tensor {proto.name!r}"

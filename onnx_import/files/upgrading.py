@@ -90,7 +90,7 @@ class _Node:
         self._prefix = (proto.name or proto.output[0]).replace("{", "").replace("}", "")
 
     def sizes(self, slot: int) -> list[int] | None:
-        """With 0 for a size that is not known."""
+        """Return an input's sizes, with 0 for each that is not known."""
         kind = self.model.types.get(self.inputs[slot])
         return [dim.dim_value for dim in kind.shape.dim] if kind and kind.HasField("shape") else None
 
@@ -101,7 +101,7 @@ class _Node:
         return decode(tensor).astype(np.int64)
 
     def constant(self, values: Any, element_type: int | None = None) -> str:
-        """By default of the first input's type. Its name marks it as no weight."""
+        """Add a constant, by default of the first input's type. Its name marks it as no weight."""
         like = self.model.types.get(self.inputs[0]) if element_type is None else None
         dtype = helper.tensor_dtype_to_np_dtype(element_type or (like and like.elem_type) or TensorProto.FLOAT)
         name = self.model.fresh(f"{self._prefix}/Constant{{}}_output_0")
@@ -163,7 +163,7 @@ def _broadcast(node: _Node) -> None:
 
 
 def _prelu(node: _Node) -> None:
-    """A vector of slopes has one for each channel."""
+    """Align a vector of slopes with the channels."""
     slopes = node.sizes(1)
     if slopes is not None and len(slopes) == 1 and slopes != [1] and len(node.sizes(0) or "nc") > 1:
         _align(node, 1)
@@ -177,7 +177,7 @@ def _tile(node: _Node) -> None:
 
 
 def _renamed(node: _Node) -> None:
-    """The operators of opsets 1 to 5 that spelled an argument otherwise."""
+    """Respell the arguments that opsets 1 to 5 wrote otherwise."""
     op_type, attributes = node.op_type, node.attributes
     if op_type == "Gemm":
         attributes.pop("broadcast", None)
@@ -202,7 +202,7 @@ def _renamed(node: _Node) -> None:
 
 
 def _per_channel_norm(node: _Node) -> None:
-    """MXNet writes `spatial=0` for the usual batch norm, also in opsets that lack the attribute."""
+    """Make a usual batch norm of MXNet's, which says `spatial=0` even in opsets that lack the attribute."""
     x, scale = node.sizes(0) or [0, 0], node.sizes(1)
     is_per_channel = scale is not None and len(scale) == 1 and (len(x) < 2 or x[1] in (0, scale[0]))
     if node.attributes["spatial"] or is_per_channel:
@@ -210,7 +210,7 @@ def _per_channel_norm(node: _Node) -> None:
 
 
 def _experimental(node: _Node) -> None:
-    """Operators that ONNX withdrew, but that the converters from Core ML and Caffe2 wrote."""
+    """Spell out an operator that ONNX withdrew, but that the converters from Core ML and Caffe2 wrote."""
     op_type, given, x = node.op_type, node.attributes, node.inputs[0]
 
     def times(value: str, name: str) -> str:
@@ -245,7 +245,7 @@ def _crop(node: _Node) -> None:
 
 
 def _constant_fill(node: _Node) -> None:
-    """How PyTorch before 1.1 wrote the initial state of a recurrent layer."""
+    """Rewrite a ConstantFill, which is how PyTorch before 1.1 wrote the initial state of a recurrent layer."""
     given = node.attributes
     if given.pop("input_as_shape") and not given.get("extra_shape"):
         (rank,) = node.sizes(0)  # type: ignore[misc]

@@ -35,7 +35,7 @@ _ON_TORCH = (
 
 
 def operand(value: Value, beside: Value) -> Any:
-    """One element from the host goes into the call as a number, unless its axes would add to those of `beside`."""
+    """Pass one element from the host as a number, unless its axes would add to those of `beside`."""
     plain = value.element_type in FLOATS or (
         value.element_type in INTEGERS and value.element_type != TensorProto.UINT64
     )
@@ -45,7 +45,7 @@ def operand(value: Value, beside: Value) -> Any:
 
 
 def _operands(a: Value, b: Value) -> tuple[Any, Any]:
-    """At most one is a number; the other gives the result its type."""
+    """Return two operands of which at most one is a number, so that the other gives the result its type."""
     second = operand(b, a)
     return operand(a, b) if second is b else a, second
 
@@ -74,7 +74,7 @@ for _op_type in _ON_TORCH:
 
 
 def _operands_of(value: Value, *functions: Any) -> tuple[Any, ...]:
-    """The arguments of the call that gives `value`, if that is a plain call of one of `functions`."""
+    """Return the arguments of the call that gives `value`, if that is a plain call of one of `functions`."""
     node = value.node
     return node.args if node is not None and node.target in functions and not node.kwargs else ()
 
@@ -89,7 +89,7 @@ def _replaced(ctx: NodeContext, x: Any, condition: Any, number: float) -> fx.Nod
 
 
 def _root(ctx: NodeContext, function: Any, x: Value, *exponent: float) -> fx.Node:
-    """A root whose gradient at 0 is 0, as that of PyTorch's norms and magnitudes is, for which exporters write it."""
+    """Take a root whose gradient at 0 is 0, as is that of the norms and magnitudes for which exporters write it."""
     floors = _operands_of(x, tritonops.add) or _operands_of(x, tritonops.clamp)[:2]
     if x.element_type not in FLOATS or any(isinstance(each, float) and each > 0 for each in floors):
         return ctx.call(function, x, *exponent)
@@ -112,7 +112,10 @@ def log(ctx: NodeContext, x: Value) -> fx.Node:
 
 @lower("Where", place="kernels")
 def where(ctx: NodeContext, condition: Value, chosen: Value, otherwise: Value) -> fx.Node:
-    """A quotient or logarithm is not taken of 0 where it is not chosen, since its gradient would be NaN even there."""
+    """Choose between two values.
+
+    A quotient or logarithm is not taken of 0 where it is not chosen, since its gradient would be NaN even there.
+    """
 
     def guarded(branch: Value, is_first: bool) -> Value | fx.Node:
         operands = _operands_of(branch, tritonops.div, torch.log, torch.reciprocal)
@@ -126,7 +129,7 @@ def where(ctx: NodeContext, condition: Value, chosen: Value, otherwise: Value) -
 
 @lower("Atan")
 def atan(ctx: NodeContext, x: Value) -> fx.Node:
-    """Exporters write `atan2` as the Atan of a quotient."""
+    """Take the arc tangent. That of a quotient is how exporters write `atan2`."""
     operands = _operands_of(x, tritonops.div)
     if operands and all(map(_is_computed, operands)):
         return ctx.call(atan_of_quotient, *operands)
@@ -134,7 +137,7 @@ def atan(ctx: NodeContext, x: Value) -> fx.Node:
 
 
 def atan_of_quotient(y: Tensor, x: Tensor) -> Tensor:
-    """`atan(y / x)` with the gradient of `atan2`, which is finite where `x` is 0."""
+    """Compute `atan(y / x)` with the gradient of `atan2`, which is finite where `x` is 0."""
     angle = torch.atan(y.detach() / x.detach())
     if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
         return angle
@@ -174,7 +177,7 @@ def mod(ctx: NodeContext, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> fx.
 
 @lower("Pow", place="kernels")
 def pow_(ctx: NodeContext, base: Value, exponent: Value) -> fx.Node:
-    """The result has the base's type, whatever the exponent's."""
+    """Raise `base` to a power. The result has the base's type, whatever the exponent's."""
     number = operand(exponent, base)
     if base.element_type in FLOATS and isinstance(number, float) and 0 < number < 1:
         return _root(ctx, tritonops.pow, base, number)
@@ -206,7 +209,7 @@ def mean(ctx: NodeContext, *inputs: Value) -> fx.Node:
 
 @lower("Clip", place="kernels")
 def clip(ctx: NodeContext, x: Value, min: Any = None, max: Any = None) -> fx.Node | Value:
-    """The bounds are attributes before opset 11, and inputs since."""
+    """Clamp `x`. The bounds are attributes before opset 11, and inputs since."""
     numbers = [operand(bound, x) if isinstance(bound, Value) else bound for bound in (min, max)]
     if numbers == [None, None]:
         return x
@@ -228,7 +231,10 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 @register("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
-    """On signed views, as torch hardly has the unsigned types. It already gives ONNX's result for too long a shift."""
+    """Shift the bits of signed views, as torch hardly has the unsigned types.
+
+    It already gives ONNX's result for too long a shift.
+    """
     bits, distance = signed_view(x), signed_view(y)
     if direction == "LEFT":
         return (bits << distance).view(x.dtype)

@@ -16,7 +16,7 @@ from tritonops.onnx_import.tensors import FLOAT8S, torch_dtype
 
 @lower("Cast")
 def cast(ctx: NodeContext, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> fx.Node | Value:
-    """`round_mode` is only for a type that torch lacks."""
+    """Convert `x` to another element type. `round_mode` is only for a type that torch lacks."""
     if to == x.element_type:
         return x
     if to in FLOAT8S:

@@ -46,7 +46,10 @@ def _declared(formals: Sequence[ir.Value]) -> list[Value]:
 
 
 def _blanks(ctx: NodeContext, steps: Sequence[Value], body: ir.Graph) -> list[Any]:
-    """`steps` are the last outputs of `body`, which may declare sizes that cannot be inferred."""
+    """Return the shape and dtype of each scanned output, for a loop that takes no step.
+
+    `steps` are the last outputs of `body`, which may declare sizes that cannot be inferred.
+    """
     blanks = []
     for step, declared in zip(steps, _declared(body.outputs[len(body.outputs) - len(steps) :]), strict=True):
         sizes = (declared if step.rank is None else step).sizes or ()
@@ -80,7 +83,9 @@ def if_(ctx: NodeContext, condition: bool, *, then_branch: ir.Graph, else_branch
 
 
 class Loop(nn.Module):
-    """Unless `conditional`, the body's condition is not read, so that a counted loop never waits for the GPU.
+    """Runs the body of a Loop.
+
+    Unless `conditional`, the body's condition is not read, so that a counted loop never waits for the GPU.
 
     `shapes` are those of the body's counter and condition, each of one element.
     """
@@ -107,7 +112,10 @@ class Loop(nn.Module):
 def loop(
     ctx: NodeContext, limit: int | None = None, go: bool | None = None, *state: Value, body: ir.Graph
 ) -> list[Value]:
-    """The body's condition counts even without `go`, as in onnxruntime: that is how ONNX Script writes `break`."""
+    """Build a Loop.
+
+    The body's condition counts even without `go`, as in onnxruntime: that is how ONNX Script writes `break`.
+    """
     takes, gives = _declared([formal for formal in body.inputs if not formal.is_initializer()]), _declared(body.outputs)
     if len(takes) != 2 + len(state) or len(gives) < 1 + len(state):
         raise OnnxError(f"it carries {len(state)} values, but its body takes {len(takes)} and gives {len(gives)}")
@@ -130,7 +138,7 @@ def loop(
 
 
 class Scan(nn.Module):
-    """Each of `inputs` and `outputs` is an axis, and whether it is walked from its end."""
+    """Runs the body of a Scan. Each of `inputs` and `outputs` is an axis, and whether it is walked from its end."""
 
     def __init__(self, body: fx.GraphModule, inputs: list[tuple[int, int]], outputs: list[tuple[int, int]]) -> None:
         super().__init__()
@@ -153,7 +161,7 @@ class Scan(nn.Module):
 
 
 class BatchedScan(Scan):
-    """The Scan of opset 8. Each sample is scanned for its own length, and its outputs are padded with zeros."""
+    """Runs the Scan of opset 8. Each sample is scanned for its own length, and its outputs are padded with zeros."""
 
     def forward(  # type: ignore[override]
         self, lengths: list[int] | None, state: list[Tensor], scanned: list[Tensor], *rest: Any
@@ -232,7 +240,10 @@ def scan(
 
 
 class SequenceMap(nn.Module):
-    """An input that is a tensor, and no sequence, is the same at every step."""
+    """Runs a body for each element of its sequences.
+
+    An input that is a tensor, and no sequence, is the same at every step.
+    """
 
     def __init__(self, body: fx.GraphModule, outputs: int) -> None:
         super().__init__()
@@ -248,7 +259,7 @@ class SequenceMap(nn.Module):
 
 @lower("SequenceMap")
 def sequence_map(ctx: NodeContext, *inputs: Value, body: ir.Graph) -> list[Value]:
-    """ONNX's definition holds a copy of the body, which would lose its outer values and its weights."""
+    """Build a SequenceMap directly. ONNX's definition copies the body, losing its outer values and weights."""
     kinds = [value.type for value in inputs]
     inner = ctx.scope.subgraph(
         body, [kind.sequence_type.elem_type if kind and kind.HasField("sequence_type") else kind for kind in kinds]

@@ -18,7 +18,7 @@ from tritonops.onnx_import.registry import lower
 def conv_arguments(
     weight: Value, *, group: int = 1, kernel_shape: list[int] | None = None, **sliding: Any
 ) -> dict[str, Any]:
-    """The attributes that every kind of convolution has."""
+    """Return the attributes that every kind of convolution has."""
     sizes = weight.sizes
     if kernel_shape and sizes and None not in sizes and list(sizes[2:]) != kernel_shape:
         raise OnnxError(f"kernel_shape is {kernel_shape}, but the weight has shape {sizes}")
@@ -62,7 +62,7 @@ def conv_transpose_to_size(
     output_padding: geometry.PerAxis = 0,
     groups: int = 1,
 ) -> Tensor:
-    """Pads so that the result has `sizes`, by default the input's times the stride."""
+    """Pad a transposed convolution so that the result has `sizes`, by default the input's times the stride."""
     rank = x.ndim - 2
     unpadded = geometry.make_window("ConvTranspose", x.shape[2:], weight.shape[2:], stride, 0, dilation)
     extra = geometry.per_axis("ConvTranspose", "output_padding", output_padding, rank, minimum=0)

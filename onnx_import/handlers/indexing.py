@@ -21,7 +21,7 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean"
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:
-    """A negative index counts from the end."""
+    """Count negative indices from the start."""
     return torch.where(indices < 0, indices + size, indices).long()
 
 
@@ -42,7 +42,7 @@ def slice_(
 
 
 def _bounded(bound: Any) -> Any:
-    """Exporters write "to the end" as the largest int64, which overflows in torch's arithmetic on sizes."""
+    """Limit a slice's bound. Exporters write "to the end" as the largest int64, which overflows in torch."""
     return max(min(bound, 2**62), -(2**62)) if isinstance(bound, int) else bound
 
 
@@ -168,7 +168,7 @@ def reverse_sequence(
 
 @register("TopK")
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    """By a stable sort, as among equal elements the one with the lower index must come first."""
+    """Take the top `k` by a stable sort, as among equal elements the one with the lower index must come first."""
     values, indices = sortable(x).sort(dim=axis, descending=bool(largest), stable=True)
     return from_sortable(values.narrow(axis, 0, k), x.dtype), indices.narrow(axis, 0, k)
 

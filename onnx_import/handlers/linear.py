@@ -48,7 +48,10 @@ def scaled_integers(product: Tensor, c: Tensor | None, alpha: float, beta: float
 
 @register("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    """PyTorch has no integer GEMM on a GPU. float64 holds the sums of narrow integers; int64 is summed apart."""
+    """Compute an Einsum, also of integers.
+
+    PyTorch has no integer GEMM on a GPU. float64 holds the sums of narrow integers; int64 is summed apart.
+    """
     dtype = operands[0].dtype
     if dtype.is_floating_point:
         return torch.einsum(equation, *operands)

@@ -19,7 +19,9 @@ Mode = bool | None  # what `train` or `eval` has set; None until then, when a no
 
 
 class BatchNorm(nn.Module):
-    """`momentum` is PyTorch's, one minus ONNX's. The running variance is the biased one.
+    """Runs a BatchNormalization in either mode.
+
+    `momentum` is PyTorch's, one minus ONNX's. The running variance is the biased one.
 
     Only after `train()`, and only if they are the module's own buffers (`tracks`), are the statistics updated in
     place: as loaded, a model is a pure function of its inputs. With `returns_statistics` the new ones are returned.
@@ -49,7 +51,7 @@ class BatchNorm(nn.Module):
         return y, new_mean.to(mean.dtype, copy=True), new_var.to(var.dtype, copy=True)
 
     def as_norm(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, mode: Mode) -> Norm:
-        """What `forward` would do, for a fused block. The tensors are all of one type."""
+        """Return what `forward` would do, for a fused block. The tensors are all of one type."""
         training = self.flagged if mode is None else mode
         if training and not (mode and self.tracks):
             return Norm(None, None, scale, bias, True, self.momentum, self.eps)
@@ -59,7 +61,7 @@ class BatchNorm(nn.Module):
         return Norm(mean, var, scale, bias, training, self.momentum, self.eps, False)
 
     def _affine(self, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
-        """The same scale and bias, through which gradients reach statistics that the graph computes."""
+        """Return the scale and bias in a form through which gradients reach statistics that the graph computes."""
         if not (mean.requires_grad or var.requires_grad):
             return scale, bias
         deviation = (var.to(torch.promote_types(var.dtype, torch.float32)) + self.eps).sqrt()
@@ -123,7 +125,7 @@ class Dropout(nn.Module):
         self.returns_mask = returns_mask
 
     def forward(self, x: Tensor, ratio: float, training: bool, mode: Mode) -> Tensor | tuple[Tensor, Tensor]:
-        """`training` is what the node says."""
+        """Apply dropout if the mode asks for it. `training` is what the node says."""
         drops = (training if mode is None else mode) and ratio != 0
         if drops and not 0 < ratio < 1:
             raise OnnxError(f"Dropout's ratio must lie in [0, 1), got {ratio}")
@@ -139,7 +141,10 @@ class Dropout(nn.Module):
 def dropout(
     ctx: NodeContext, x: Value, ratio: float | None = None, training_mode: bool | None = None, *, seed: int = 0
 ) -> list[fx.Node]:
-    """The masks follow `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for."""
+    """Build a Dropout.
+
+    The masks follow `torch.manual_seed`, not `seed`: ONNX does not say which generator that is for.
+    """
     layer = Dropout(ctx.uses(1))
     settings = 0.5 if ratio is None else ratio, training_mode or False, ctx.scope.mode(ctx.node)
     result = ctx.emit.submodule("dropout", layer, x, *settings)

@@ -48,7 +48,7 @@ def layer_statistics(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tens
 
 @lower("InstanceNormalization", place="kernels")
 def instance_normalization(ctx: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> fx.Node:
-    """As one group for each channel, which unlike `instance_norm` keeps the channels-last layout."""
+    """Normalize with one group for each channel, which unlike `instance_norm` keeps the channels-last layout."""
     return ctx.call(tritonops.group_norm, x, ctx.emit.size(scale, 0), scale, bias, epsilon)
 
 
@@ -69,7 +69,7 @@ def group_normalization(
 
 
 def group_norm_by_groups(x: Tensor, groups: int, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """Before opset 21, the scale and the bias have one element for each group."""
+    """Apply the group norm of opsets 18 to 20, whose scale and bias have one element for each group."""
     scale, bias = (each[:, None].expand(-1, x.shape[1] // each.shape[0]).reshape(-1) for each in (scale, bias))
     return tritonops.group_norm(x, groups, scale, bias, epsilon)
 
@@ -91,7 +91,10 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tens
 @lower("LogSoftmax", place="kernels")
 @lower("Hardmax")
 def softmax(ctx: NodeContext, x: Value, *, axis: int | None = None) -> fx.Node:
-    """A row of only -inf gives NaN. Where a Where then puts that right, as in attention, the row gets no gradient."""
+    """Take a softmax.
+
+    A row of only -inf gives NaN. Where a Where then puts that right, as in attention, the row gets no gradient.
+    """
     if any(use.at(("Where",), (1, 2)) for use in uses(ctx.node.outputs[0], frozenset({"Identity", "Cast"}))):
         x = Value(x.type, ctx.call(tritonops.where, ctx.call(tritonops.eq, x, -math.inf), -math.inf, x))
     function: Any = {"Softmax": tritonops.softmax, "LogSoftmax": tritonops.log_softmax}.get(ctx.node.op_type, hardmax)

@@ -35,7 +35,7 @@ def max_pool(ctx: NodeContext, x: Value, *, storage_order: Literal[0, 1] = 0, **
 
 
 def tensor_indices(indices: Tensor, x: Tensor, column_major: bool) -> Tensor:
-    """PyTorch counts from the start of each plane, ONNX from the start of the tensor."""
+    """Convert PyTorch's indices, which count from the start of each plane, to ONNX's, which span the tensor."""
     sizes = x.shape[2:]
     if column_major:
         rest, indices = indices, torch.zeros_like(indices)

@@ -19,7 +19,7 @@ from tritonops.onnx_import.tensors import FLOAT8S, INTEGERS, NARROW_RANGES, STOR
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point, for the whole tensor, an axis or blocks along one, in a shape that broadcasts to `x`."""
+    """Shape a scale or zero point to broadcast to `x`. It may be for the whole tensor, an axis or blocks along one."""
     if parameter.numel() == 1:
         return parameter.reshape(())
     if block_size:
@@ -54,7 +54,7 @@ def quantize_linear(
 
 
 def _in_steps(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int) -> tuple[Tensor, Tensor | int]:
-    """`x` in units of the scale, and the offset to add once that is rounded."""
+    """Return `x` in units of the scale, and the offset to add once that is rounded."""
     scaled = (x.to(scale.dtype) if scale.is_floating_point() else x) / _spread(scale, x, axis, block_size)
     return scaled.float(), 0 if zero is None else _spread(zero.float(), x, axis, block_size)
 
@@ -92,7 +92,7 @@ def dequantize_linear(
 
 
 def straight_through(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> Tensor:
-    """The `levels` of `x`, with the gradient of fake quantization: as if unrounded, and 0 where they saturate."""
+    """Return the `levels` of `x`, with a gradient as if they were not rounded, which is 0 where they saturate."""
     if not (torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad)):
         return levels
     scaled, offset = _in_steps(x, scale, zero, axis, block)
@@ -100,7 +100,7 @@ def straight_through(levels: Tensor, x: Tensor, scale: Tensor, zero: Tensor | No
 
 
 def weight_levels(weight: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int, target: int) -> Tensor:
-    """The integers of type `target` nearest to a float weight, as floats, with the straight-through gradient."""
+    """Return the integers of type `target` nearest to a float weight, as floats, with the straight-through gradient."""
     limits = torch.iinfo(STORAGE_DTYPES[target])
     wide = torch.float64 if limits.bits > 16 else torch.float32  # float32 cannot tell all of a bias's integers apart
     scaled = weight.to(wide) / _spread(scale.to(wide), weight, axis, block)
@@ -125,7 +125,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    """`axis` is the one that a vector of zero points runs along."""
+    """Subtract the zero point, in float64. `axis` is the one that a vector of zero points runs along."""
     if zero is None:
         return x.double()
     return x.double() - (_spread(zero, x, axis) if zero.ndim <= 1 else zero).double()
@@ -136,7 +136,10 @@ def to_int32(sums: Tensor) -> Tensor:
 
 
 def requantize(sums: Tensor, scales: list[tuple[Tensor, int]], scale: Tensor, zero: Tensor) -> Tensor:
-    """`scales` are those of the two factors, each with the axis of the product that it may run along."""
+    """Round a product's sums to the result's quantized type.
+
+    `scales` are those of the two factors, each with the axis of the product that it may run along.
+    """
     first, second = (_spread(factor, sums, axis) if factor.ndim <= 1 else factor for factor, axis in scales)
     scaled = sums.float() * (first.float() * second.float() / scale.float())
     if zero.is_floating_point():

@@ -36,7 +36,7 @@ _DEFAULT_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["s
 
 
 def _with_parameters(names: list[str], alphas: list[float], betas: list[float]) -> list[tuple[Any, ...]]:
-    """Each activation takes from the front of the two lists as much as it needs."""
+    """Pair each activation with its parameters, which it takes from the front of the two lists."""
     pools, result = (iter(alphas), iter(betas)), []
     for name in map(str.lower, names):
         if name not in _ACTIVATIONS:
@@ -84,7 +84,7 @@ def _rnn(x: Tensor, state: State, r: Tensor, bias: Tensor, acts: list[Activation
 
 
 def _gru(x: Tensor, state: State, r: Tensor, bias: Tensor, acts: list[Activation], variant: bool, _: Any) -> State:
-    """`variant` is linear_before_reset."""
+    """Take one step of a GRU. `variant` is linear_before_reset."""
     h, gates = state[0], 2 * r.shape[1]
     update, reset = acts[0](x[:, :gates] + F.linear(h, r[:gates], bias[:gates])).chunk(2, -1)
     memory = reset * F.linear(h, r[gates:], bias[gates:]) if variant else F.linear(reset * h, r[gates:], bias[gates:])
@@ -92,7 +92,7 @@ def _gru(x: Tensor, state: State, r: Tensor, bias: Tensor, acts: list[Activation
 
 
 def _lstm(x: Tensor, state: State, r: Tensor, bias: Tensor, acts: list[Activation], variant: bool, peep: Any) -> State:
-    """`variant` is input_forget, which couples the two gates."""
+    """Take one step of an LSTM. `variant` is input_forget, which couples the two gates."""
     h, c = state
     i, o, f, new = (x + F.linear(h, r, bias)).chunk(4, -1)
     if peep is not None:
@@ -122,7 +122,7 @@ def recur(
     clip: float | None,
     variant: bool,
 ) -> tuple[Tensor, ...]:
-    """Every step's output, and the last state. Past its length a sequence gives zeros and keeps its state."""
+    """Return every step's output, and the last state. Past its length a sequence gives zeros and keeps its state."""
     time_axis, each = int(batch_first), len(_DEFAULT_ACTIVATIONS[kind])
     x = x.transpose(0, time_axis)
     bias = w.new_zeros(w.shape[0], 2 * w.shape[1]) if bias is None else bias

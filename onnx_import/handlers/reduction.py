@@ -30,7 +30,7 @@ def _sum(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _average(x: Tensor, axes: list[int]) -> Tensor:
-    """A mean of integers is truncated, so it may not fall one bit short, as `mean` does on a GPU."""
+    """Average exactly. A mean of integers is truncated, so it may not fall one bit short, as `mean` does on a GPU."""
     return divided(_sum(_real(x), axes), math.prod([x.shape[axis] for axis in axes]))
 
 
@@ -79,7 +79,7 @@ _mean = _reduction("Mean", _average)
 def reduce_mean(
     ctx: NodeContext, x: Value, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> fx.Node:
-    """Over the axes of an image or a volume, this is how exporters write a global average pool."""
+    """Take a mean. Over the axes of an image or a volume, this is how exporters write a global average pool."""
     if x.element_type not in FLOATS or not isinstance(axes, list) or not axes or not all(type(a) is int for a in axes):
         return ctx.call(_mean, x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
     if x.rank and x.rank > 3 and sorted(positive_axes(axes, x.rank)) == list(range(2, x.rank)):
@@ -90,7 +90,7 @@ def reduce_mean(
 
 
 def log_softmax_axis(shifted: fx.Node | None, log: fx.Node | None) -> int | None:
-    """The axis, if `shifted - log` is a log-softmax as ONNX's definition spells it out.
+    """Return the axis, if `shifted - log` is a log-softmax as ONNX's definition spells it out.
 
     That is z - log(sum(exp(z))) with z = x - max(x). Step by step, the sum rounds a tiny log-probability to 0.
     """

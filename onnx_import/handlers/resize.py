@@ -39,7 +39,7 @@ class _Axis(NamedTuple):
 @register("Upsample")
 @register("Resize", since=10)
 def upsample(x: Tensor, scales: list[float], *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Tensor:
-    """Before opset 11 the rounding is not specified; this is onnxruntime's."""
+    """Resize as the opsets before 11 do. Before opset 11 the rounding is not specified; this is onnxruntime's."""
     for rounding, part in (("floor", [max(s, 1) for s in scales]), ("ceil", [min(s, 1) for s in scales])):
         x = resize(
             x,
@@ -101,7 +101,7 @@ def _plan(
     sizes: list[int] | None,
     policy: str,
 ) -> list[_Axis]:
-    """The axes that change."""
+    """Return the axes that change."""
     if bool(scales) == bool(sizes):
         raise OnnxError("exactly one of scales and sizes must be given")
     old = [x.shape[axis] for axis in axes]
@@ -134,7 +134,7 @@ def _is_plain_interpolation(x: Tensor, plan: list[_Axis], mode: str, coordinates
 
 
 def _source(part: _Axis, coordinates: str, device: torch.device) -> Tensor:
-    """Where in the input each position of the output lies."""
+    """Return where in the input each position of the output lies."""
     position = torch.arange(part.new, dtype=torch.float64, device=device)
     if coordinates in ("align_corners", "tf_crop_and_resize"):
         if part.new == 1:
@@ -157,7 +157,7 @@ def _nearest(source: Tensor, rounding: str) -> Tensor:
 
 
 def _interpolate(x: Tensor, part: _Axis, source: Tensor, a: float | None, antialias: int, exclude: int) -> Tensor:
-    """A weighted sum of neighbours: linear, or cubic with the coefficient `a`. Antialiasing widens the filter."""
+    """Take a weighted sum of neighbours: linear, or cubic with the coefficient `a`. Antialiasing widens the filter."""
     shrink = min(part.scale or part.new / part.old, 1) if antialias else 1
     reach = math.ceil((1 if a is None else 2) / shrink)
     taps = source.floor() + torch.arange(1 - reach, reach + 1, device=x.device).unsqueeze(1)

@@ -61,7 +61,10 @@ def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> 
 def split_to_sequence(
     ctx: NodeContext, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Any:
-    """A constant `split` of 1 counts as none, as in onnxruntime: ONNX Script has written `unbind` that way."""
+    """Split `x` into a list.
+
+    A constant `split` of 1 counts as none, as in onnxruntime: ONNX Script has written `unbind` that way.
+    """
     sizes = 1 if split is None else ctx.emit.method("tolist", split) if split.host is None else split.host.tolist()
     if keepdims or sizes != 1:
         return ctx.call(split_pieces, x, sizes, axis)
@@ -71,7 +74,7 @@ def split_to_sequence(
 
 
 def split_pieces(x: Tensor, sizes: int | list[int], axis: int) -> Tensors:
-    """Of an empty axis torch makes one piece, and ONNX none."""
+    """Split `x` along `axis`. An empty axis gives no piece, where torch would make one."""
     return [] if x.shape[axis] == 0 and not isinstance(sizes, list) else list(torch.split(x, sizes, axis))
 
 

@@ -34,7 +34,10 @@ def identity(ctx: NodeContext, x: Value) -> Value:
 
 @register("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    """Only for a tensor whose rank the file does not tell; otherwise shapes stay on the host."""
+    """Return the shape as a tensor.
+
+    It is needed only if the file does not tell the rank; other shapes stay on the host.
+    """
     return torch.tensor(x.shape[start:end], dtype=torch.int64, device=x.device)
 
 
@@ -45,7 +48,10 @@ def size_of(x: Tensor) -> Tensor:
 
 @lower("Reshape", place="kernels")
 def reshape(ctx: NodeContext, x: Value, shape: list[int], *, allowzero: int = 0) -> fx.Node:
-    """An axis that only passes through takes its size from `x`, so that the layer before it may get another width."""
+    """Reshape `x`.
+
+    An axis that only passes through takes its size from `x`, so that the layer before it may get another width.
+    """
     if isinstance(shape, list):
         kept = {new: old for new, old in intact_axes(x.sizes, shape).items() if old != x.batch_axis}
         sizes: list[Any] = [ctx.emit.size(x, kept[axis]) if axis in kept else size for axis, size in enumerate(shape)]
@@ -54,10 +60,10 @@ def reshape(ctx: NodeContext, x: Value, shape: list[int], *, allowzero: int = 0)
 
 
 def intact_axes(sizes: Sequence[int | None] | None, shape: Sequence[Any]) -> dict[int, int]:
-    """For each number in `shape` that repeats the size of an axis which is neither split nor merged, that axis."""
+    """Find the axes that are neither split nor merged, by the numbers in `shape` that repeat their sizes."""
 
     def by_extent(sizes: Sequence[Any]) -> dict[tuple[int, int], int]:
-        """Each axis by its size and its stride, from the end for as long as those are known."""
+        """Index the axes by their size and stride, from the end for as long as those are known."""
         found, stride = {}, 1
         for axis, size in reversed(list(enumerate(sizes))):
             if not isinstance(size, int) or size < 1:
@@ -144,7 +150,7 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    """Negative padding crops."""
+    """Pad `x`, or crop it where the padding is negative."""
     axes = positive_axes(axes, x.ndim) if axes else list(range(x.ndim))
     sides = dict(zip(axes, pairs(pads), strict=True))
     if mode == "constant":

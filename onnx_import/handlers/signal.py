@@ -61,7 +61,7 @@ def mel_weight_matrix_(
 def mel_weight_matrix(
     bins: int, length: int, rate: int, low: float, high: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Triangles whose corners are evenly spaced in mel, and moved down to whole frequency bins.
+    """Make triangles whose corners are evenly spaced in mel, and moved down to whole frequency bins.
 
     A corner's bin can hang on the last bit of a power, so the corners are found on the CPU for every device.
     """

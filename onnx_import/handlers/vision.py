@@ -34,7 +34,7 @@ def grid_sample(
 
 
 def _tap_positions(window: geometry.Window, sizes: geometry.Ints, device: torch.device) -> list[Tensor]:
-    """For each axis, the input position of every tap of every output, as a tensor of shape (*kernel, *sizes)."""
+    """Return, for each axis, the input position of every tap of every output, in the shape (*kernel, *sizes)."""
     grids = torch.meshgrid([torch.arange(n, device=device) for n in (*window.kernel, *sizes)], indexing="ij")
     return [
         grids[axis] * window.dilation[axis] + grids[len(sizes) + axis] * window.stride[axis] - window.before[axis]
@@ -68,7 +68,7 @@ def col2im(
 
 
 def _sample(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Bilinear samples of (N, C, H, W) at pixel coordinates of shape (N, taps, outputs), with zeros outside."""
+    """Sample (N, C, H, W) bilinearly at pixel coordinates of shape (N, taps, outputs), with zeros outside."""
     n, channels, height, width = images.shape
     terms = []
     for row, column in itertools.product((rows.floor(), rows.floor() + 1), (columns.floor(), columns.floor() + 1)):
@@ -148,7 +148,10 @@ def roi_align(
 
 
 def _by_samples(steps: Tensor, ratio: int) -> list[tuple[tuple[int, int], Tensor]]:
-    """The regions in groups, each with the number of samples across and down a bin. Without `ratio` the GPU waits."""
+    """Return the regions in groups, each with the number of samples across and down a bin.
+
+    Without `ratio` the GPU waits.
+    """
     if ratio > 0 or len(steps) == 0:
         return [((ratio, ratio), torch.arange(len(steps), device=steps.device))]
     groups: dict[tuple[int, int], list[int]] = {}
@@ -158,7 +161,7 @@ def _by_samples(steps: Tensor, ratio: int) -> list[tuple[tuple[int, int], Tensor
 
 
 def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the two neighbours of each sample, and their weights: both (regions, bins, 2 × samples)."""
+    """Return each sample's two neighbours along one axis, and their weights: both (regions, bins, 2 × samples)."""
     count = max(samples, 1)
     centres = torch.arange(bins * count, dtype=steps.dtype, device=steps.device).reshape(bins, count) + 0.5
     position = starts[:, None, None] + divided(centres, count) * steps[:, None, None]
@@ -171,7 +174,10 @@ def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int)
 
 @register("MaxRoiPool")
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float = 1.0) -> Tensor:
-    """A region is (image, left, top, right, bottom), with both ends included once they are rounded away from 0."""
+    """Take the maximum of each bin of each region.
+
+    A region is (image, left, top, right, bottom), with both ends included once they are rounded away from 0.
+    """
     rois = rois.detach().float().cpu()
     scaled = rois[:, 1:] * spatial_scale
     corners = (scaled.sign() * (scaled.abs() + 0.5).floor()).tolist()
@@ -184,7 +190,10 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_sc
 
 
 def _bin_maxima(x: Tensor, axis: int, first: int, last: int, bins: int) -> Tensor:
-    """A bin that lies outside gives 0. The edges are found in float32, as in onnxruntime and torchvision."""
+    """Take the maximum of each bin, or 0 if it lies outside.
+
+    The edges are found in float32, as in onnxruntime and torchvision.
+    """
     step = torch.tensor(max(last - first + 1, 1), dtype=torch.float32, device="cpu") / bins
     edges = torch.arange(bins + 1, device="cpu") * step
     starts, ends = ((side.long() + first).clamp(0, x.shape[axis]).tolist() for side in (edges.floor(), edges.ceil()))
@@ -202,7 +211,7 @@ def non_max_suppression(
     *,
     center_point_box: Literal[0, 1] = 0,
 ) -> Tensor:
-    """Each choice depends on the one before, so this runs on the CPU."""
+    """Choose boxes on the CPU, since each choice depends on the one before."""
     device, boxes, scores = boxes.device, boxes.detach().float().cpu(), scores.detach().float().cpu()
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:

@@ -8,7 +8,7 @@ from tritonops.onnx_import.errors import OnnxError
 
 
 def pairs(pads: list[int]) -> tuple[tuple[int, int], ...]:
-    """ONNX lists every axis's padding before, and then every axis's padding after."""
+    """Pair the paddings by axis. ONNX lists every axis's padding before, and then every axis's padding after."""
     if len(pads) % 2:
         raise OnnxError(f"pads must have two entries for each axis, got {pads}")
     return tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
@@ -22,7 +22,7 @@ def window(
     strides: list[int] | None = None,
     dilations: list[int] | None = None,
 ) -> dict[str, Any]:
-    """`stride`, `padding` and `dilation` of a window over `rank` axes, less those that change nothing."""
+    """Return `stride`, `padding` and `dilation` of a window over `rank` axes, less those that change nothing."""
     for name, given, each in (("dilations", dilations, 1), ("strides", strides, 1), ("pads", pads, 2)):
         if given and rank is not None and len(given) != each * rank:
             raise OnnxError(f"{name}={given} does not fit a window over {rank} axes")

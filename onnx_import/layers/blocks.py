@@ -55,7 +55,7 @@ def link_blocks(
 
 
 def _deepest(root: Holder, path: Path) -> Any:
-    """The folder at `path`, which is made if need be. None if something else is in the way."""
+    """Return the folder at `path`, which is made if need be. None if something else is in the way."""
     owner: Any = root
     for part in path:
         if part not in owner._modules and hasattr(owner, part):

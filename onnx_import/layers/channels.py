@@ -20,14 +20,14 @@ class Place(NamedTuple):
 
 
 def axes_of(node: ir.Node, integers: Integers) -> list[int] | None:
-    """The axes of a Squeeze or an Unsqueeze."""
+    """Return the axes of a Squeeze or an Unsqueeze."""
     if "axes" in node.attributes:
         return list(node.attributes["axes"].as_ints())
     return integers(node.inputs[1]) if len(node.inputs) > 1 else None
 
 
 def moved(node: ir.Node, place: Place, integers: Integers) -> Place | None:
-    """Where an axis of the node's first input is in its result. None if it may be split, merged or gone."""
+    """Return where an axis of the node's first input is in its result. None if it may be split, merged or gone."""
     if node.op_type == "Identity":
         return place
     if place.rank is None:
@@ -47,7 +47,7 @@ def moved(node: ir.Node, place: Place, integers: Integers) -> Place | None:
 
 
 def input_channels(value: ir.Value | None, count: int, integers: Integers) -> tuple[str, int] | None:
-    """The input of the model and its axis that become the `count` channels of `value`, if there is one."""
+    """Return the input of the model and its axis that become the `count` channels of `value`, if there is one."""
     steps: list[ir.Node] = []
     while value is not None and (node := value.producer()) is not None and len(steps) < _MOST_STEPS:
         if node.domain or node.op_type not in (*_ELEMENTWISE, "Transpose", "Squeeze", "Unsqueeze"):

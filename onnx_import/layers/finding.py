@@ -114,7 +114,7 @@ class _Weights:
 
 
 def _attributes(node: ir.Node) -> dict[str, Any]:
-    """Without tensors and graphs, which no layer has."""
+    """Return a node's attributes, less tensors and graphs, which no layer has."""
     values = {name: tuple(a.value) if isinstance(a.value, list) else a.value for name, a in node.attributes.items()}
     return {name: value for name, value in values.items() if node.attributes[name].type.name in _PLAIN}
 
@@ -126,7 +126,7 @@ class _Found(NamedTuple):
 
 
 def _inputs_as_slots(node: ir.Node, weights: _Weights) -> _Found | None:
-    """For the operators whose inputs are the data and then `SLOTS`."""
+    """Find the layer of an operator whose inputs are the data and then `SLOTS`."""
     sources = {}
     for position, slot in enumerate(SLOTS, 1):
         if source := weights.at(node, position):
@@ -137,7 +137,7 @@ def _inputs_as_slots(node: ir.Node, weights: _Weights) -> _Found | None:
 
 
 def _added_to(node: ir.Node, weights: _Weights, place: Place, width: int) -> tuple[ir.Node, int, Place] | None:
-    """The Add that alone gets the node's result, at most in another layout; its slot; and where the channels are."""
+    """Find the Add that alone gets the node's result, in any layout, with its slot and the channels' place."""
     value = node.outputs[0]
     while len(found := list(value.uses())) == 1 and not value.is_graph_output():
         user, slot = found[0]
@@ -155,7 +155,7 @@ def _added_to(node: ir.Node, weights: _Weights, place: Place, width: int) -> tup
 
 
 def _reshaped(node: ir.Node, slot: int, weights: _Weights) -> tuple[_Source, list[int], tuple[ir.Node, ...]] | None:
-    """The held tensor at an input, the sizes that it arrives with, and the nodes that have given it those."""
+    """Return the held tensor at an input, the sizes that it arrives with, and the nodes that have given it those."""
     steps: list[ir.Node] = []
     while (source := weights.at(node, slot)) is None:
         value = node.inputs[slot]
@@ -290,7 +290,10 @@ class _Places:
         return bool(path) and not blocked and self.contents.get(path, set()) <= set(own)
 
     def choose(self, found: _Found) -> tuple[str, bool]:
-        """A prefix of the layer's weights that holds nothing else, or else the node's name; and whether it is that."""
+        """Choose a layer's key, and say whether it is the node's name.
+
+        A prefix of its weights that holds nothing else is preferred.
+        """
         is_named_by_node = False
         for source in found.sources.values():
             path = () if source.name.startswith("/") else key_path(source.name, self.is_reserved)[:-1]
@@ -314,7 +317,7 @@ def _may_keep(slot: str, name: str) -> bool:
 
 
 def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[[str, int], bool]) -> list[LayerSpec]:
-    """In the order of the graph. Nodes that differ only in their data are calls of one layer."""
+    """Find the layers, in the order of the graph. Nodes that differ only in their data are calls of one layer."""
     weights, places = _Weights(model, held), _Places(held, is_reserved)
     layers: dict[str, LayerSpec] = {}
     for node in model.graph.all_nodes():
@@ -335,7 +338,7 @@ def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[
 
 
 def find_stems(model: ParsedModel, held: Sequence[Held], specs: Sequence[LayerSpec]) -> dict[str, tuple[str, int]]:
-    """For each input whose channels a convolution reads, that layer's key and the input's axis."""
+    """Map each input whose channels a convolution reads to that layer's key and the input's axis."""
     stems = {}
     for spec in (spec for spec in specs if spec.op_type == "Conv"):
         channels = model.protos[held[spec.tensors["weight"]].ordinal].dims[1] * spec.settings.get("group", 1)

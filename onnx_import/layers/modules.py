@@ -21,7 +21,7 @@ from tritonops.onnx_import.layers.finding import SLOTS, LayerSpec
 
 
 def parameters_with_borrowed(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
-    """`parameters()`, and those that its layers and blocks have elsewhere, so that freezing one freezes its weights."""
+    """Yield `parameters()`, and those that its layers and blocks have elsewhere, so that freezing reaches them."""
     layers = [layer for layer in (module.modules() if recurse else [module]) if isinstance(layer, Layer)]
     borrowed = [getattr(layer, slot) for layer in layers for slot in SLOTS if layer._onnx_borrows(slot)]
     found = [*nn.Module.parameters(module, recurse), *borrowed]
@@ -49,7 +49,10 @@ class Layer(nn.Module):
     parameters = parameters_with_borrowed
 
     def _onnx_borrows(self, name: str) -> bool:
-        """An empty entry stands for a borrowed tensor, since `prune` and `parametrize` delete the entry."""
+        """Whether the tensor `name` is held elsewhere.
+
+        An empty entry stands for a borrowed tensor, since `prune` and `parametrize` delete the entry.
+        """
         return name in self.__dict__.get("_onnx_borrowed", ()) and self._parameters.get(name, name) is None
 
     def __getattr__(self, name: str) -> Any:
@@ -107,7 +110,10 @@ class ConvTranspose3d(Layer, kernel_nn.ConvTranspose3d): ...
 
 
 class Linear(Layer, nn.Linear):
-    """With `fan_in_fan_out` the file holds `weight` as (in, out). `scales` are Gemm's alpha and beta."""
+    """A Gemm or a MatMul as a layer.
+
+    With `fan_in_fan_out` the file holds `weight` as (in, out). `scales` are Gemm's alpha and beta.
+    """
 
     fan_in_fan_out: bool
     scales: tuple[float, float]
@@ -123,13 +129,16 @@ class Linear(Layer, nn.Linear):
 
 class Embedding(Layer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        """As in ONNX, a negative index counts from the end."""
+        """Look up rows. As in ONNX, a negative index counts from the end."""
         is_plain = self.padding_idx is None and self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
         return take(self.weight, input, 0) if is_plain else super().forward(input)
 
 
 class BatchNorm(Layer, kernel_nn.BatchNorm):
-    """The running variance is the biased one, and nothing is updated until `train` has been called."""
+    """A BatchNormalization as a layer.
+
+    The running variance is the biased one, and nothing is updated until `train` has been called.
+    """
 
     _load_from_state_dict = nn.Module._load_from_state_dict  # which does not look for `num_batches_tracked`
 
@@ -182,7 +191,7 @@ LAYER_CLASSES = frozenset(kind for kinds in _CLASSES.values() for kind in kinds)
 
 
 def _attributes(spec: LayerSpec, shape: Sequence[int]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the `torch.nn` constructor would set: the settings that bear on results, and the sizes that do not."""
+    """Return what the `torch.nn` constructor would set: the settings that bear on results, and the sizes."""
     op_type, given = spec.op_type, spec.settings
     if op_type in ("Conv", "ConvTranspose"):
         rank, groups, transposed = len(shape) - 2, given.get("group", 1), op_type == "ConvTranspose"
@@ -215,7 +224,7 @@ def stamp_of(spec: LayerSpec) -> str:
 def make_layer(
     spec: LayerSpec, rank: int | None, like: Tensor, folder: nn.Module, keys: Sequence[Any], root: Any
 ) -> Layer:
-    """The layer that takes over `folder` and its tensors. `rank` is its input's, and `like` its first tensor."""
+    """Return the layer that takes over `folder` and its tensors. `rank` is its input's, and `like` its first tensor."""
     kinds, rank = _CLASSES[spec.op_type], like.ndim if "Conv" in spec.op_type else rank
     layer = object.__new__(kinds[max(rank - 2, 1)] if len(kinds) > 1 and rank in (2, 3, 4, 5) else kinds[0])
     settings, sizes = _attributes(spec, like.shape)

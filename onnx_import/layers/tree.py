@@ -25,7 +25,7 @@ _TORCH_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.LayerNorm, nn.R
 
 
 def current_tensor(owner: nn.Module, name: str) -> Any:
-    """An attribute of a module that is not being called, so that no hook has brought it up to date."""
+    """Read a tensor of a module that is not being called, so that no hook has brought it up to date."""
     if name in vars(owner):
         for hook in owner._forward_pre_hooks.values():
             if isinstance(hook, WEIGHT_HOOKS):
@@ -72,7 +72,7 @@ class Holder(nn.Module):
         self._onnx_deleted |= {name}
 
     def _onnx_name(self, index: int) -> str:
-        """As in the `nn.Sequential` that it was, whose modules without weights are gone."""
+        """Return the name of child `index`, numbered as in the `nn.Sequential` that this was."""
         numbers = sorted(int(name) for name in (*self._modules, *self._onnx_links) if name.isdecimal())
         if index not in numbers and (index != -1 or not numbers):
             raise IndexError(f"there is no submodule {index} among {[*self._modules, *self._onnx_links]}")
@@ -87,7 +87,10 @@ class Holder(nn.Module):
     __iter__ = None
 
     def _onnx_warn_if_new(self, name: str) -> None:
-        """In the model that was exported, the name may have been a layer's that the file has folded or renamed."""
+        """Warn of an assignment that the graph never reads.
+
+        In the model that was exported, the name may have been a layer's that the file has folded or renamed.
+        """
         if not (hasattr(self, name) or name in self._onnx_deleted or name.startswith(("_onnx_", "parametrizations"))):
             layers = [key for key, part in self.named_modules() if isinstance(part, Layer)]
             hint = f"Its layers are {[*layers[:3], '...', *layers[-3:]] if len(layers) > 7 else layers}"
@@ -107,7 +110,7 @@ class Folder(Holder):
     parameters = parameters_with_borrowed
 
     def _onnx_outliers(self) -> Iterator[Tensor]:
-        """The block's tensors that are not among its submodules."""
+        """Return the block's tensors that are not among its submodules."""
         for name in self._onnx_links:
             yield from getattr(self, name).parameters()
         for index in self._onnx_lent:
@@ -213,7 +216,10 @@ def _take_tensors(layer: Layer, leaves: bool) -> None:
 
 
 def _turn_upright(layer: Linear) -> None:
-    """A wrapper such as LoRA takes `weight` to be (out, in), and would merge a square update into it transposed."""
+    """Transpose a linear layer's weight to (out, in).
+
+    A wrapper such as LoRA takes `weight` to be (out, in), and would merge a square update into it transposed.
+    """
     weight = layer._parameters.get("weight")
     is_free = type(weight) is nn.Parameter and not vars(weight)  # FSDP marks what it has laid out
     if layer.fan_in_fan_out and is_free and layer._onnx_tensors["weight"] not in layer._onnx_shared:
@@ -278,7 +284,7 @@ class Tree:
         self.keys[index], self._homes[index] = key, (self._number(owner), name)
 
     def home(self, root: nn.Module, index: int) -> tuple[nn.Module, str]:
-        """The module that holds a tensor, and the tensor's name in it."""
+        """Return the module that holds a tensor, and the tensor's name in it."""
         *parts, name = str(self.keys[index]).split(".")
         for part in parts:
             root = root._modules[part]  # type: ignore[assignment]
@@ -320,7 +326,7 @@ class Tree:
         return Survey(modules, tuple(opened), (root._onnx_mode, *modes))
 
     def tensors(self, modules: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
-        """All the held tensors in order, with None for those that are not `wanted`."""
+        """Return all the held tensors in order, with None for those that are not `wanted`."""
         homes = self._homes
         tensors: list[Any] = [None] * len(homes)
         for index in wanted:

@@ -29,7 +29,10 @@ def _positions(g: Body, x: Value) -> Value:
 
 
 def _is_masked(g: Body, mask: Value, keys: Value, batch: int | None) -> Value:
-    """In a shape that broadcasts to the scores'. A vector has each sequence's end, and may go on with their starts."""
+    """Return which keys are masked, in a shape that broadcasts to the scores'.
+
+    A vector has each sequence's end, and may go on with their starts.
+    """
     rank = rank_of(mask, "the mask")
     if rank not in (1, 2, 3):
         raise OnnxError(f"a mask with {rank} axes is not supported")
@@ -60,7 +63,10 @@ def _attend(
     mask_filter_value: float = -10000.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value, Value]:
-    """The result with its heads joined, and the keys and values with their past. `x` is the operator's first input."""
+    """Return the result with its heads joined, and the keys and values with their past.
+
+    `x` is the operator's first input.
+    """
     q, k, v = qkv
     if past:
         k, v = (g.Concat(old, new, axis=2) for old, new in zip(past, (k, v), strict=True))
@@ -98,7 +104,7 @@ def self_attention(
     qkv_hidden_sizes: list[int] | None = None,
     **options: Any,
 ) -> tuple[Value, Value]:
-    """`projected` is `x` times `weights`: the queries, keys and values side by side."""
+    """Write self-attention. `projected` is `x` times `weights`: the queries, keys and values side by side."""
     if options.pop("do_rotary", 0) or options.pop("past_present_share_buffer", 0):
         raise OnnxError("do_rotary and past_present_share_buffer are not supported")
     options.pop("rotary_embedding_dim", None)
@@ -129,7 +135,7 @@ def attention(
 
 
 def _unpacked(g: Body, x: Value, count: int) -> list[Value]:
-    """From (batch, tokens, heads, count, head size)."""
+    """Split (batch, tokens, heads, count, head size) into `count` tensors that have their heads first."""
     return [_heads_first(g, g.Gather(x, index, axis=3)) for index in range(count)]
 
 
@@ -148,7 +154,10 @@ def multi_head_attention(
     num_heads: int,
     **options: Any,
 ) -> tuple[Value, Value, Value]:
-    """Keys and values may be packed with the queries or with each other, or be in heads already."""
+    """Write multi-head attention.
+
+    Keys and values may be packed with the queries or with each other, or be in heads already.
+    """
     width = query.sizes[-1] if query.sizes else None
     if value is None and bias is not None:
         raise OnnxError("a bias beside packed keys and values is not supported")

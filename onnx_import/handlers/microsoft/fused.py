@@ -69,7 +69,10 @@ def fused_gemm(
 
 
 def _transposed(g: Body, x: Value, name: str, matrix: int, batch: int) -> Value:
-    """With `batch`, the first axis holds the matrices' rows, and the batch comes after it."""
+    """Transpose a factor as the node's attributes ask.
+
+    With `batch`, the first axis holds the matrices' rows, and the batch comes after it.
+    """
     if not (matrix or batch) or rank_of(x, name) < 2:
         return x
     axes = list(range(rank_of(x, name)))
@@ -147,7 +150,10 @@ def embedded(
     mask: Value | None,
     epsilon: float,
 ) -> tuple[Value, ...]:
-    """The normalized sum, the sequences' lengths, and the sum. Tables 0 to 2 hold words, positions and segments."""
+    """Return the normalized sum, the sequences' lengths, and the sum.
+
+    Tables 0 to 2 hold words, positions and segments.
+    """
     words, positions, segments = ids
     total = g.Add(look_up(0, words), look_up(1, positions or g.Range(0, g.Squeeze(g.size(words, 1)), 1)))
     total = g.plus(total, segments and look_up(2, segments))

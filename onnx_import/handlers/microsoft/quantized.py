@@ -93,7 +93,7 @@ def nhwc_max_pool(g: Body, x: Value, *, kernel_shape: list[int], **window: Any) 
 
 
 def _rescaled(g: Body, sums: Value, a_scale: Value, b_scale: Value) -> Value:
-    """The sums would overflow float16, so they are scaled in float32."""
+    """Scale integer sums in float32, since they would overflow float16."""
     sums, left, right = (g.Cast(each, to=TensorProto.FLOAT) for each in (sums, a_scale, b_scale))
     return g.CastLike(g.Mul(sums, g.Mul(left, right)), b_scale)
 
@@ -164,7 +164,10 @@ def qattention(
 def qembed_layer_normalization(
     g: Body, words: Value, segments: Maybe, *rest: Any, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    """`rest` holds three tables, gamma and beta; then the mask; then the scales and the zero points of those five."""
+    """Embed and normalize with quantized tables.
+
+    `rest` holds three tables, gamma and beta; then the mask; then the scales and the zero points of those five.
+    """
     levels, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
 
     def look_up(table: int, ids: Value) -> Value:
@@ -176,11 +179,17 @@ def qembed_layer_normalization(
 
 @define("DynamicQuantizeLSTM")
 def dynamic_quantize_lstm(g: Body, x: Value, w: Value, r: Value, *rest: Maybe, **attributes: Any) -> tuple[Value, ...]:
-    """The state stays in floats. onnxruntime quantizes it too, over ranges that depend on its number of threads."""
+    """Write an LSTM whose weights and input are quantized.
+
+    The state stays in floats. onnxruntime quantizes it too, over ranges that depend on its number of threads.
+    """
     *others, w_scale, w_zero, r_scale, r_zero = rest
 
     def real(levels: Value, scale: Maybe, zero: Maybe) -> Value:
-        """The file's weights are transposed, with a scale for each direction, or for each of its columns."""
+        """Dequantize a weight.
+
+        The file's weights are transposed, with a scale for each direction, or for each of its columns.
+        """
         levels, zero = (g.CastLike(each, scale) for each in (g.Transpose(levels, perm=[0, 2, 1]), zero))
         return g.Mul(g.Sub(levels, g.Reshape(zero, [0, -1, 1])), g.Reshape(scale, [0, -1, 1]))
 

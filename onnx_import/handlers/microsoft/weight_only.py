@@ -14,7 +14,7 @@ from tritonops.onnx_import.registry import define
 
 
 def _unpacked(g: Body, packed: Value, rank: int, bits: int) -> Value:
-    """Each byte of the last axis becomes several numbers, its low bits first."""
+    """Unpack each byte of the last axis into several numbers, its low bits first."""
     if bits == 8:
         return packed
     shifted = g.BitShift(g.Unsqueeze(packed, [rank]), np.arange(0, 8, bits, dtype=np.uint8), direction="RIGHT")
@@ -38,7 +38,10 @@ def matmul_nbits(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """`accuracy_level` only allows a runtime to be less exact. `groups` gives each of the K rows a block of its own."""
+    """Multiply by a weight that is quantized in blocks.
+
+    `accuracy_level` only allows a runtime to be less exact. `groups` gives each of the K rows a block of its own.
+    """
     if min(K, N, block_size) < 1:
         raise OnnxError(f"K, N and block_size must be positive, got {K}, {N} and {block_size}")
     blocks = -(-K // block_size)
@@ -71,7 +74,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """A table whose rows are looked up, with its blocks along the last axis. Only those rows are expanded."""
+    """Look up rows of a table that has its blocks along the last axis. Only those rows are expanded."""
     rank = rank_of(data, "the table")
     if rank < 2 or gather_axis not in (0, -rank) or quantize_axis not in (-1, rank - 1):
         raise OnnxError("only gathering along the first axis, with blocks along the last, is supported")
