@@ -14,8 +14,8 @@ from torch.nn.modules.conv import _ConvNd
 
 from tritonops.onnx_import.building.shape_update import Before, declare_sizes
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.files.cutting import drop_unused, keep_only
-from tritonops.onnx_import.files.storage import FreshNames, graphs, mark_pending, stored_tensors
+from tritonops.onnx_import.files.cutting import add_initializer, drop_unused, keep_only
+from tritonops.onnx_import.files.storage import FreshNames, graphs, mark_pending, standard_opset, stored_tensors
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.layers.finding import LayerSpec
 from tritonops.onnx_import.layers.modules import LAYER_CLASSES, stamp_of
@@ -56,9 +56,8 @@ class _Edit:
         """Add an initializer, once for each `name`."""
         if name not in self._stored:
             self._stored[name] = unique = self.fresh(name)
-            if self.model.ir_version < 4:  # where every initializer is an input too
-                self.model.graph.input.append(onnx.helper.make_tensor_value_info(unique, element_type, tensor.shape))
-            self.hold(self.model.graph.initializer.add(name=unique, data_type=element_type), tensor)
+            proto = TensorProto(name=unique, data_type=element_type, dims=tensor.shape)
+            self.hold(add_initializer(self.model, self.model.graph, proto), tensor)
         return self._stored[name]
 
 
@@ -215,7 +214,7 @@ def _rewrite(edit: _Edit, changed: Sequence[tuple[LayerSpec, Any]], element_type
     for graph in reversed(graphs(edit.model)):
         drop_unused(graph)
     edit.find_names()
-    opset = next(entry.version for entry in edit.model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = standard_opset(edit.model)
     for spec, layer, element_type, graph, node in places:
         position = next((position for position, other in enumerate(graph.node) if other is node), None)
         if position is not None:

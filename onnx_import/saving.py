@@ -18,7 +18,7 @@ from tritonops.onnx_import.editing import edited
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.destination import destination
 from tritonops.onnx_import.files.reading import file_format
-from tritonops.onnx_import.files.storage import clear_data, graphs, pending_number, stored_tensors
+from tritonops.onnx_import.files.storage import clear_data, graphs, pending_number, standard_opset, stored_tensors
 from tritonops.onnx_import.module import OnnxModule
 from tritonops.onnx_import.tensors import FLOATS, HALVES, NARROW_RANGES, STORAGE_DTYPES, to_numpy, type_name
 
@@ -90,7 +90,7 @@ def _widen(
     """Give `protos` float32 in place of half precision, and so the tensors that must have the same type. Or refuse."""
     if not protos:
         return
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = standard_opset(model)
     nodes = [node for graph in graphs(model) for node in graph.node]
     stored = {tensor.name: tensor for graph in graphs(model) for tensor in graph.initializer}
     stored |= {node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"}

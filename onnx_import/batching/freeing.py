@@ -18,7 +18,7 @@ from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.shape_update import build_of
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.files.cutting import keep_only
+from tritonops.onnx_import.files.cutting import add_initializer, keep_only
 from tritonops.onnx_import.files.parsing import graphs_of, node_label
 from tritonops.onnx_import.files.storage import FreshNames, bodies, graphs
 from tritonops.onnx_import.interface import Port
@@ -43,10 +43,7 @@ class _Writer:
 
     def constant(self, values: Any, element_type: int = onnx.TensorProto.INT64) -> str:
         array, name = np.array(values, helper.tensor_dtype_to_np_dtype(element_type)), self.fresh("/batch/constant")
-        self.model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-        if self.model.ir_version < 4:  # where every initializer is an input too
-            self.model.graph.input.append(helper.make_tensor_value_info(name, element_type, array.shape))
-        return name
+        return add_initializer(self.model, self.model.graph, onnx.numpy_helper.from_array(array, name)).name
 
     def taken(self) -> list[onnx.NodeProto]:
         nodes, self.nodes = self.nodes, []

@@ -14,6 +14,7 @@ from tritonops.onnx_import.building.builder import Build, Step
 from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, first_line
+from tritonops.onnx_import.files.cutting import add_initializer
 from tritonops.onnx_import.files.parsing import ParsedModel, node_label
 from tritonops.onnx_import.files.storage import graphs, pending_number
 from tritonops.onnx_import.handlers.shapes import intact_axes
@@ -78,9 +79,8 @@ def _mend_a_reshape(model: onnx.ModelProto, steps: Sequence[Step], intact: dict[
         )
         if positions:
             node, stored = graph.node[positions[0]], f"{name}/shape_{len(graph.initializer)}"
-            graph.initializer.append(onnx.numpy_helper.from_array(change + old if shape.literal else change, stored))
-            if model.ir_version < 4:  # where every initializer is an input too
-                graph.input.append(onnx.helper.make_tensor_value_info(stored, onnx.TensorProto.INT64, [len(old)]))
+            sizes = change + old if shape.literal else change
+            add_initializer(model, graph, onnx.numpy_helper.from_array(sizes, stored))
             if not shape.literal:
                 graph.node.insert(
                     positions[0], onnx.helper.make_node("Add", [node.input[1], stored], [f"{stored}_sum"])

@@ -1,4 +1,4 @@
-"""Edits of a ModelProto's graph: other outputs, and the removal of what no output needs."""
+"""Edits of a ModelProto's graph: new initializers, other outputs, and the removal of what no output needs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ import onnx
 
 from tritonops.onnx_import.errors import OnnxError
 from tritonops.onnx_import.files.reading import subgraphs
+
+
+def add_initializer(model: onnx.ModelProto, graph: onnx.GraphProto, tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """Add a copy of `tensor` to one of the model's graphs, and return it. Before IR version 4 it is an input too."""
+    graph.initializer.append(tensor)
+    if model.ir_version < 4:
+        graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return graph.initializer[-1]
 
 
 def keep_only(items: Any, wanted: Callable[[Any], bool]) -> None:

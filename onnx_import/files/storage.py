@@ -42,6 +42,10 @@ def graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     return [body for body in bodies(model.graph) if isinstance(body, onnx.GraphProto)]
 
 
+def standard_opset(model: onnx.ModelProto) -> int:
+    return next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+
+
 class FreshNames:
     """Makes names that no node or value of the model has yet. Call it with the name that you would like."""
 

@@ -16,6 +16,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper
 
 from tritonops.onnx_import import registry
+from tritonops.onnx_import.files.cutting import add_initializer
 from tritonops.onnx_import.files.reading import subgraphs
 from tritonops.onnx_import.limits import OLDEST_OPSET
 from tritonops.onnx_import.tensors import decode
@@ -129,10 +130,8 @@ class _Node:
         self.proto.CopyFrom(new)
         for node in reversed(self.before):
             graph.node.insert(position, node)
-        main = self.model.proto.graph
-        main.initializer.extend(self.tensors)
-        if self.model.proto.ir_version < 4:  # where every initializer is an input too
-            main.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in self.tensors)
+        for tensor in self.tensors:
+            add_initializer(self.model.proto, self.model.proto.graph, tensor)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -143,7 +143,7 @@ def _added_to(node: ir.Node, weights: _Weights, place: Place, width: int) -> tup
         user, slot = found[0]
         if user.domain or user.graph is not node.graph:
             break
-        if user.op_type == "Add":
+        if user.op_type in ("Add", "Sum") and len(user.inputs) == 2:
             return user, slot, place
         # A bias for the last axis can only be added if a Reshape has kept that axis.
         is_kept = user.op_type == "Reshape" and (width == 1 or place.axis == -1)

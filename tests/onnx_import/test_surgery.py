@@ -503,6 +503,7 @@ def test_training_in_float16_warns():
     [
         ("[head] c = Conv (x, w)  r = Reshape (b, to)  y = Add (c, r)", (4,)),
         ("[head] c = Conv (x, w)  i = Identity (c)  y = Add (b, i)", (1, 4, 1, 1)),
+        ("[head] c = Conv (x, w)  y = Sum (c, b)", (4, 1, 1)),
         ("[head] c = ConvTranspose (x, w)  u = Unsqueeze (b, ends)  y = Add (c, u)", (4,)),
         ("[head] c = Conv (x, w)  t = Transpose <perm = [0, 2, 3, 1]> (c)  a = Add (t, b)"
          "  y = Transpose <perm = [0, 3, 1, 2]> (a)", (4,)),
