@@ -12,10 +12,10 @@ import torch
 from onnx import TensorProto
 
 from tritonops._torch import ConvBase
-from tritonops.onnx_import.building.declaring import Before, declare_sizes
+from tritonops.onnx_import.building.shape_update import Before, declare_sizes
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.files.cutting import drop_unused, keep_only
-from tritonops.onnx_import.files.storage import FreshNames, graphs, mark_pending, stored_tensors
+from tritonops.onnx_import.files.cutting import add_initializer, drop_unused, keep_only
+from tritonops.onnx_import.files.storage import FreshNames, graphs, mark_pending, standard_opset, stored_tensors
 from tritonops.onnx_import.interface import Port
 from tritonops.onnx_import.layers.finding import LayerSpec
 from tritonops.onnx_import.layers.modules import LAYER_CLASSES, stamp_of
@@ -56,14 +56,13 @@ class _Edit:
         """Add an initializer, once for each `name`."""
         if name not in self._stored:
             self._stored[name] = unique = self.fresh(name)
-            if self.model.ir_version < 4:  # where every initializer is an input too
-                self.model.graph.input.append(onnx.helper.make_tensor_value_info(unique, element_type, tensor.shape))
-            self.hold(self.model.graph.initializer.add(name=unique, data_type=element_type), tensor)
+            proto = TensorProto(name=unique, data_type=element_type, dims=tensor.shape)
+            self.hold(add_initializer(self.model, self.model.graph, proto), tensor)
         return self._stored[name]
 
 
 def current_port(module: OnnxModule, port: Port) -> Port:
-    """The input with as many channels as the convolution that reads it takes now."""
+    """Return the input with as many channels as the convolution that reads it takes now."""
     if port.name not in module._onnx_stems or port.shape is None:
         return port
     key, axis = module._onnx_stems[port.name]
@@ -75,7 +74,10 @@ def current_port(module: OnnxModule, port: Port) -> Port:
 
 
 def current_outputs(module: OnnxModule) -> list[Port]:
-    """The outputs with the sizes that they have now. Behind a layer that `save` refuses, their shapes are unknown."""
+    """Return the outputs with the sizes that they have now.
+
+    Behind a layer that `save` refuses, their shapes are unknown.
+    """
     ports = module._onnx_outputs
     try:
         model, _, is_changed = edited(module, for_shapes=True)
@@ -93,7 +95,7 @@ def current_outputs(module: OnnxModule) -> list[Port]:
 
 
 def edited(module: OnnxModule, for_shapes: bool = False) -> tuple[onnx.ModelProto, list[torch.Tensor], bool]:
-    """The model as it is now, the values of its pending tensors, and whether any layer or size has changed.
+    """Return the model as it is now, the values of its pending tensors, and whether any layer or size has changed.
 
     `for_shapes` reads no values, and takes a layer that only has hooks to be unchanged.
     """
@@ -195,7 +197,10 @@ def _has_changed(spec: LayerSpec, layer: Any, by_hooks: bool) -> bool:
 
 
 def _rewrite(edit: _Edit, changed: Sequence[tuple[LayerSpec, Any]], element_types: Sequence[int]) -> None:
-    """Each layer first becomes an Identity, so that its old tensors go and their names are free for the new ones."""
+    """Write the changed layers as new nodes.
+
+    Each layer first becomes an Identity, so that its old tensors go and their names are free for the new ones.
+    """
     places = []
     for (spec, layer), element_type in zip(changed, element_types, strict=True):
         for call in spec.calls:
@@ -209,7 +214,7 @@ def _rewrite(edit: _Edit, changed: Sequence[tuple[LayerSpec, Any]], element_type
     for graph in reversed(graphs(edit.model)):
         drop_unused(graph)
     edit.find_names()
-    opset = next(entry.version for entry in edit.model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = standard_opset(edit.model)
     for spec, layer, element_type, graph, node in places:
         position = next((position for position, other in enumerate(graph.node) if other is node), None)
         if position is not None:

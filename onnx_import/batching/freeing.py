@@ -11,14 +11,14 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.batching.rules import Edit
 from tritonops.onnx_import.building.builder import Step
-from tritonops.onnx_import.building.declaring import build_of
 from tritonops.onnx_import.building.program import walk
+from tritonops.onnx_import.building.shape_update import build_of
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError
-from tritonops.onnx_import.files.cutting import keep_only
+from tritonops.onnx_import.files.cutting import add_initializer, keep_only
 from tritonops.onnx_import.files.parsing import graphs_of, node_label
 from tritonops.onnx_import.files.storage import FreshNames, bodies, graphs
 from tritonops.onnx_import.interface import Port
@@ -35,7 +35,7 @@ class _Writer:
         self.start: list[onnx.NodeProto] = []  # those that find the batch size
 
     def node(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a name, or integers."""
+        """Add a node, and return the name of its result. An input is a name, or integers."""
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         output = self.fresh(f"/batch/{op_type}")
         self.nodes.append(helper.make_node(op_type, names, [output], output, **attributes))
@@ -43,10 +43,7 @@ class _Writer:
 
     def constant(self, values: Any, element_type: int = onnx.TensorProto.INT64) -> str:
         array, name = np.array(values, helper.tensor_dtype_to_np_dtype(element_type)), self.fresh("/batch/constant")
-        self.model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-        if self.model.ir_version < 4:  # where every initializer is an input too
-            self.model.graph.input.append(helper.make_tensor_value_info(name, element_type, array.shape))
-        return name
+        return add_initializer(self.model, self.model.graph, onnx.numpy_helper.from_array(array, name)).name
 
     def taken(self) -> list[onnx.NodeProto]:
         nodes, self.nodes = self.nodes, []
@@ -69,7 +66,7 @@ class _Writer:
         each: Mapping[int, int],
         kind: int = onnx.TensorProto.INT64,
     ) -> str:
-        """A list of `count` sizes, in which some are `fixed` numbers and some are numbers for `each` sample."""
+        """Change a list of `count` sizes, so that some are `fixed` numbers and some are numbers for `each` sample."""
         kept = self.node("Mul", sizes, self.constant([at not in fixed and at not in each for at in range(count)], kind))
         if fixed:
             kept = self.node("Add", kept, self.constant([fixed.get(at, 0) for at in range(count)], kind))
@@ -80,7 +77,7 @@ class _Writer:
         )
 
     def reshaped(self, x: str, axes: Sequence[int], fixed: Mapping[int, int], each: Mapping[int, int]) -> str:
-        """`x` with the sizes that it has at `axes`, but for those that are `changed`."""
+        """Reshape `x` to the sizes that it has at `axes`, but for those that are `changed`."""
         sizes = self.node("Gather", self.node("Shape", x), list(axes))
         return self.node("Reshape", x, self.changed(sizes, len(axes), fixed, each))
 
@@ -89,7 +86,7 @@ class _Writer:
         return self.node("Tile", x, self.node("Add", others, self.node("Mul", self.size, [1 - n for n in others])))
 
     def stacked(self, x: str, value: Value) -> str:
-        """With a new first axis that counts the samples."""
+        """Give `x` a new first axis that counts the samples."""
         sizes, axis = _sizes(value), value.batch_axis
         if axis is None:
             shape = self.node("Concat", [1], self.node("Shape", x), axis=0)
@@ -131,7 +128,7 @@ class _Writer:
         return self.changed(x, count, *((change, {}) if kind == "set" else ({}, change)), value.element_type)
 
     def as_one_sample(self, result: str, step: Step) -> str:
-        """What a Shape or a Size gives at the file's own batch size, which the nodes after it count on."""
+        """Return what a Shape or a Size gives at the file's own batch size, which the nodes after it count on."""
         value = step.inputs[0] or Value()
         if step.node.op_type == "Size":
             return self.node("Mul", self.node("Div", result, self.node("Gather", self.size, 0)), self.fixed)
@@ -154,7 +151,7 @@ def _inner(step: Step) -> Iterator[Step]:
 
 
 def _to_change(steps: Sequence[Step], batch: Batch) -> Iterator[Step]:
-    """The steps whose nodes do not serve every batch as they are."""
+    """Yield the steps whose nodes do not serve every batch as they are."""
     for step in steps:
         node = step.node
         if any(graphs_of(node)):
@@ -172,7 +169,7 @@ def _to_change(steps: Sequence[Step], batch: Batch) -> Iterator[Step]:
 
 
 def free_batch(original: onnx.ModelProto, batch: Batch) -> onnx.ModelProto:
-    """A copy of a model that takes any batch size. If there can be none, an `OnnxError` says why."""
+    """Return a copy of a model that takes any batch size. If there can be none, an `OnnxError` says why."""
     build = build_of(original, batch)
     inputs, outputs = [Port.of(v) for v in build.model.inputs], [Port.of(v) for v in build.model.graph.outputs]
     _, results, steps = walk(build, inputs)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from tritonops.onnx_import.batching.following import Batch
+from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.building.builder import Build, Step
 from tritonops.onnx_import.building.program import walk
 from tritonops.onnx_import.building.values import Value
 from tritonops.onnx_import.errors import OnnxError, first_line
+from tritonops.onnx_import.files.cutting import add_initializer
 from tritonops.onnx_import.files.parsing import ParsedModel, node_label
 from tritonops.onnx_import.files.storage import graphs, pending_number
 from tritonops.onnx_import.handlers.shapes import intact_axes
@@ -22,7 +23,7 @@ from tritonops.onnx_import.weights import Held
 
 
 def _onnx_objection(model: onnx.ModelProto) -> str | None:
-    """What ONNX's own inference objects to, if anything."""
+    """Return what ONNX's own inference objects to, if anything."""
     try:
         onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
@@ -31,7 +32,7 @@ def _onnx_objection(model: onnx.ModelProto) -> str | None:
 
 
 def build_of(model: onnx.ModelProto, batch: Batch | None = None) -> Build:
-    """What a walk needs, for a model whose pending tensors do not have their values yet."""
+    """Return what a walk needs, for a model whose pending tensors do not have their values yet."""
     parsed = ParsedModel(model.SerializeToString(), {})
     held = [Held("", ordinal) for ordinal, tensor in enumerate(parsed.protos) if pending_number(tensor) is not None]
     return Build(parsed, held, batch)
@@ -43,7 +44,7 @@ def _walk(model: onnx.ModelProto) -> tuple[list[Value], list[Step]]:
 
 
 def _reshapes(steps: Sequence[Step]) -> Iterator[tuple[str, Value, Value]]:
-    """The result's name, the data and the shape, where that is known on the host."""
+    """Return the result's name, the data and the shape, where that is known on the host."""
     for step in steps:
         if step.node.op_type == "Reshape" and step.place is not None:
             x, shape = (value or Value() for value in step.inputs)
@@ -78,9 +79,8 @@ def _mend_a_reshape(model: onnx.ModelProto, steps: Sequence[Step], intact: dict[
         )
         if positions:
             node, stored = graph.node[positions[0]], f"{name}/shape_{len(graph.initializer)}"
-            graph.initializer.append(onnx.numpy_helper.from_array(change + old if shape.literal else change, stored))
-            if model.ir_version < 4:  # where every initializer is an input too
-                graph.input.append(onnx.helper.make_tensor_value_info(stored, onnx.TensorProto.INT64, [len(old)]))
+            sizes = change + old if shape.literal else change
+            add_initializer(model, graph, onnx.numpy_helper.from_array(sizes, stored))
             if not shape.literal:
                 graph.node.insert(
                     positions[0], onnx.helper.make_node("Add", [node.input[1], stored], [f"{stored}_sum"])
@@ -126,7 +126,7 @@ def declare_sizes(model: onnx.ModelProto, earlier: Before) -> None:
 
 
 def _check_sizes(step: Step) -> None:
-    """The sizes that surgery changes, most of which ONNX's inference does not compare."""
+    """Check the sizes that surgery changes, most of which ONNX's inference does not compare."""
     node, (x, weight, bias, *_) = step.node, [(value or Value()).sizes for value in (*step.inputs, None, None, None)]
     if node.domain or not weight:
         return
