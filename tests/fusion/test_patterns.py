@@ -97,6 +97,7 @@ CASES = {
     "spelled silu": (lambda m, x: (y := m.a(x)) * y.sigmoid(), ["conv2d+silu"]),
     "spelled gelu": (lambda m, x: exact_gelu(m.a(x)), ["conv2d+gelu"]),
     "spelled hardswish": (lambda m, x: (y := m.a(x)) * F.relu6(y + 3) / 6, ["conv2d+hardswish"]),
+    "spelled mish": (lambda m, x: (y := m.a(x)) * F.softplus(y).tanh(), ["conv2d+mish"]),
     "nearly hardswish": (lambda m, x: (y := m.a(x)) * F.relu6(y + 3) / 5, ["conv2d", "add+relu6+mul+div"]),
     "scaled add": (lambda m, x: torch.add(m.a(x), x, alpha=2), ["conv2d", "add"]),
     "added to itself": (lambda m, x: (y := m.a(x)) + y, ["conv2d", "add"]),

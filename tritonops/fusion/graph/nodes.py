@@ -26,6 +26,7 @@ import torch
 from torch import fx
 
 from tritonops.autograd import convolution, pooling
+from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.builder import FUNCTIONS
 
 _OPERATOR_NAMES = {
@@ -52,8 +53,7 @@ ELEMENTWISE = frozenset(FUNCTIONS) - {
 NEVER_AUTOCAST = frozenset({
     "add", "sub", "rsub", "mul", "div", "neg", "abs", "sqrt", "erf", "mean", "amax", "amin", "minimum", "maximum",
     "clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge",
-    "relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "hardtanh",
-    "elu", "celu", "selu", "mish",
+    "hardsigmoid", "hardtanh", "celu", "selu", *(name for name, each in ACTIVATIONS.items() if each.aten_backward),
 })  # fmt: skip
 
 
