@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-from tritonops.kernels.arguments import Maybe
+from tritonops.kernels.arguments import Added, Maybe
 
 Names = tuple[Any, ...]  # of leaves; a tensor in a `Tensor[]` is named by its index
 Gradients = dict[Any, Maybe]
@@ -43,6 +43,7 @@ def layout_of(record: Any) -> Layout:
     """Derive a record's layout from the annotations of its fields."""
     leaves: list[tuple[str, str, str]] = []  # the text in a schema, the name and the path
     scope: dict[str, Any] = {}
+    added: list[str] = []
 
     def fields(kind: Any, parent: str) -> str:
         """List the leaves, and return the arguments of the constructor with `{}` for each leaf."""
@@ -55,6 +56,7 @@ def layout_of(record: Any) -> Layout:
             else:
                 (text,) = getattr(hint, "__metadata__", [f"{_SCHEMA_TYPES.get(hint, 'Any')} {{}}"])
                 leaves.append((text.format(name), text.format(name).split()[1].removesuffix("=None"), path))
+                added.extend([path] * (hint == Added))
                 parts.append("{}")
         return ", ".join(parts)
 
@@ -62,7 +64,7 @@ def layout_of(record: Any) -> Layout:
         return eval(f"lambda record: ({''.join(f'{path}, ' for path in paths)})", {})
 
     arguments, places = fields(record, "record"), itertools.count()
-    ordered = sorted(leaves, key=lambda leaf: leaf[0].endswith("=None"))
+    ordered = sorted(leaves, key=lambda leaf: (leaf[0].endswith("=None"), leaf[2] in added))
     star = {name: "*" * text.startswith("Tensor[]") for text, name, _ in ordered}
     tensors = {name: star[name] + path for text, name, path in leaves if text.startswith("Tensor")}
     # The dispatcher leaves out the last arguments if they have their defaults.
