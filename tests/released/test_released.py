@@ -93,7 +93,10 @@ def test_a_pickle_of_any_public_name_finds_it():
 
 def test_every_public_function_and_class_takes_the_calls_that_it_took():
     for name, released in json.loads((FILES / "signatures.json").read_text()).items():
-        now = inspect.signature(pkgutil.resolve_name(name)).parameters
+        now = inspect.signature(public := pkgutil.resolve_name(name)).parameters
+        if inspect.isclass(public) and getattr(public.__init__, "__module__", "").startswith("torch."):
+            # An inherited constructor has only the keywords of the installed PyTorch.
+            released = [each for each in released if each[1] != "KEYWORD_ONLY" or each[0] in now]
         described = [[each.name, each.kind.name, repr(each.default)] for each in now.values()]
         by_position = [each for each in released if "POSITIONAL" in each[1]]
         assert described[: len(by_position)] == by_position and all(each in described for each in released), name
