@@ -20,7 +20,7 @@ import tritonops
 
 
 def _timed(work: Callable[[], object]) -> tuple[float, float]:
-    """By the clock, and in processor time with the workers'."""
+    """Time `work` by the clock, and in processor time with that of the workers."""
     began, used = time.monotonic(), sum(os.times()[:4])
     work()
     return time.monotonic() - began, sum(os.times()[:4]) - used

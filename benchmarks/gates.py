@@ -87,7 +87,7 @@ def hazard_verdicts(launches: list[Launch]) -> dict[str, Verdict]:
 
 
 def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdict]:
-    """The gates that apply to this problem in this setting."""
+    """Apply the gates that suit this problem in this setting."""
     main = max(launches, key=lambda launch: launch.flops)
     verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
     if setting.target in ("sm_90", "sm_80", "sm_120"):
@@ -127,7 +127,7 @@ def unaccepted_failures(row: Row, which: str, setting: Setting, launches: list[L
 
 
 def _describe(row: Row, launches: list[Launch]) -> str:
-    """Form, tile and split; then registers, instructions per cycle or share of multiply-adds, waste, bytes, time."""
+    """Write a cell: form, tile and split; then registers, issue load or share of multiply-adds, waste, bytes, time."""
     main = max(launches, key=lambda launch: launch.flops)
     arguments = main._plan.arguments
     form = "direct" if "depthwise" in main.name else main.name.removesuffix("_kernel").rpartition("_")[2]
@@ -164,7 +164,7 @@ def _reports(
 
 
 def _network_report(name: str) -> tuple[str, list[str]]:
-    """The gates that hold for any shape, on every kernel with a dot in a network's inference and training step."""
+    """Apply the gates that hold for any shape to each kernel with a dot in a network's inference and training."""
     build, shape, _ = NETWORKS[name]
     network = tritonops.optimize(build(False).to(HEADLINE.dtype))
     x = torch.empty(shape[0], *shape[2:], shape[1], dtype=HEADLINE.dtype).movedim(-1, 1)

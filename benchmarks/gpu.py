@@ -49,7 +49,7 @@ def results_folder() -> Path:
 
 
 def run_stage(stage: Stage, seconds: float, log: Path) -> Verdict:
-    """Its output goes to the log and to the terminal as it comes."""
+    """Run one stage, and copy its output to the log and to the terminal as it comes."""
     stops_itself = stage.arguments[-1] == "--seconds"
     command = [sys.executable, "-u", *stage.arguments, *[f"{max(seconds - _MARGIN, 0):.0f}"] * stops_itself]
     began, output = time.monotonic(), ""
@@ -94,7 +94,7 @@ def _echoed(text: str) -> str:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """An interrupt first, on which pytest still prints what has failed."""
+    """End a stage. An interrupt comes first, since on that pytest still prints what has failed."""
     process.send_signal(signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE)

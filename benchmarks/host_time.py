@@ -81,7 +81,7 @@ class Empty(torch.autograd.Function):
 
 
 class Times(NamedTuple):
-    """Microseconds for one forward plus backward."""
+    """The microseconds that one forward and backward take."""
 
     launches: int
     ours: float
@@ -115,7 +115,7 @@ def _launching_by(execute: Callable[[Plan, tuple[Any, ...]], Any]) -> Iterator[N
 
 
 def measure(step: Step, rounds: int = 200, calls: int = 4) -> Times:
-    """The best of many short rounds that take turns. Some are too short for other work to interrupt."""
+    """Take the best of many short rounds in turn. Some are too short for other work to interrupt."""
     x = _leaf(8)
     empty = _train((lambda: Empty.apply(x), (x,)))
     launches: list[tuple[Plan, tuple[Any, ...]]] = []

@@ -58,7 +58,7 @@ def _copied(value: Any, device: str | None = None, widen: bool = False) -> Any:
 
 
 def _by_pytorch(definition: type[Operator], args: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The reference's results, and its arguments afterwards. Some references, such as the pools', need the CPU."""
+    """Return the reference's results, and its arguments afterwards. Some, such as the pools', need the CPU."""
 
     def on(device: str | None) -> tuple[list[Any], list[Any]]:
         copies = [_copied(arg, device) for arg in args]
@@ -117,7 +117,7 @@ class _Inspector:
 
 
 def _step(work: Workload, model: nn.Module) -> Callable[[], dict[str, Tensor]]:
-    """A training step from the same state each time. It returns the output, the gradients and the statistics."""
+    """Make a training step that always starts from one state, and returns the output, gradients and statistics."""
     run, start = work.step(model), copy.deepcopy(model.state_dict())
     names = ["the output", *(f"the gradient of {name}" for name, _ in model.named_parameters())]
 
@@ -129,7 +129,7 @@ def _step(work: Workload, model: nn.Module) -> Callable[[], dict[str, Tensor]]:
 
 
 def faults_of(work: Workload, repeats: int) -> list[str]:
-    """The repeats run on a copy that nothing has watched, so they replay its launches as a training loop does."""
+    """Check a step op by op, then repeat it on a copy that replays it as a training loop does. List the faults."""
     assert isinstance(work.ours, nn.Module)
     inspector, repeated = _Inspector(), _step(work, copy.deepcopy(work.ours))
     op_by_op = torch.autograd.graph.saved_tensors_hooks(

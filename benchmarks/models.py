@@ -39,7 +39,7 @@ def _retinanet(model: Any, x: Tensor) -> Any:
 
 
 def _faster_rcnn(model: Any, x: Tensor) -> Any:
-    """The box head gets 512 regions of each image, cut from the finest map in place of proposals."""
+    """Run Faster R-CNN with 512 regions of each image, cut from the finest map, in place of proposals."""
     features = list(model.backbone(x).values())
     regions = features[0].unfold(2, 7, 7).unfold(3, 7, 7).permute(0, 2, 3, 1, 4, 5).flatten(1, 2)[:, :512]
     return model.rpn.head(features), model.roi_heads.box_predictor(model.roi_heads.box_head(regions.flatten(0, 1)))
@@ -116,7 +116,7 @@ def _encode(model: Any, x: Tensor) -> Tensor:
 
 
 def _wav2vec2(transformers: Any, toy: bool) -> nn.Module:
-    """Without the parts that draw random numbers, so that two runs can be compared."""
+    """Build Wav2Vec2 without the parts that draw random numbers, so that two runs can be compared."""
     rates = ("attention_dropout", "hidden_dropout", "activation_dropout", "layerdrop", "mask_time_prob")
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 16, "conv_dim": (8,) * 7} if toy else {}
     sizes |= {"num_conv_pos_embeddings": 4} if toy else {}
@@ -240,7 +240,7 @@ def _under_autocast(dtype: torch.dtype, model: nn.Module, x: Tensor) -> Any:
 
 
 def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
-    """Inference is frozen. Random layers are off where values are compared, as their masks would differ."""
+    """Make a model's step. Inference is frozen, and random layers are off where values are compared."""
     model = make._replace(dtype=torch.float32).module(MODELS[name].build(toy)).train(training)
     for module in model.modules() if make.values else ():
         if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
@@ -254,7 +254,7 @@ def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
 
 
 def model_cases(toy: bool) -> Iterator[Case]:
-    """A rehearsal takes only the smallest."""
+    """Yield the cases of the models. A rehearsal takes only the smallest."""
     for name, step in itertools.product(MODELS, ("training", "inference")):
         if name.startswith("DCGAN") or not toy:
             build = functools.partial(_workload, name, step == "training", toy)

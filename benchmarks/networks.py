@@ -16,7 +16,7 @@ from tritonops.geometry import Ints
 
 
 class UNet3d(nn.Module):
-    """With the widths of MLPerf's U-Net: instance norms, strided convolutions down, transposed ones up."""
+    """A 3-D U-Net with MLPerf's widths: instance norms, strided convolutions down, and transposed ones up."""
 
     def __init__(self, widths: Sequence[int] = (32, 64, 128, 256, 320, 320), classes: int = 3) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ NETWORKS: dict[str, tuple[Callable[[bool], nn.Module], Ints, Ints]] = {
 
 
 def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
-    """A training step is the forward and the backward of a random gradient, with no optimizer."""
+    """Make a network's step. Training is the forward and the backward of a random gradient, with no optimizer."""
     build, *shapes = NETWORKS[name]
     network, x = make.module(build(toy)), make.noise(*shapes[toy])
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]

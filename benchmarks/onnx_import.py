@@ -27,7 +27,7 @@ _CHANNELS = 8
 
 
 def chain(nodes: int) -> onnx.ModelProto:
-    """Residual blocks of ten nodes each, half of them shape arithmetic, as exporters write it."""
+    """Build a chain of residual blocks of ten nodes each, half of them shape arithmetic, as exporters write it."""
     generator = np.random.default_rng(0)
     arrays: dict[str, np.ndarray] = {"rest": np.array([_CHANNELS, 4, 4]), "first": np.array(0), "axes": np.array([0])}
     made = []
@@ -68,13 +68,13 @@ def _measure_load(path: Path) -> tuple[float, int, int]:
 
 
 def measure_load(path: Path) -> tuple[float, int, int]:
-    """Seconds, the growth of the process at its peak in bytes, and the bytes of the weights."""
+    """Load a file in a new process. Return the seconds, the peak growth in bytes, and the weights' bytes."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_measure_load, (path,))
 
 
 def median_times(*functions: Callable[[], object], rounds: int = 9) -> list[float]:
-    """The functions take turns, so that a change in the machine's load meets them alike."""
+    """Time the functions in turn, so that a change in the machine's load meets them alike."""
     times: list[list[float]] = [[] for _ in functions]
     for _ in range(rounds + 2):
         for function, taken in zip(functions, times, strict=True):
@@ -85,7 +85,7 @@ def median_times(*functions: Callable[[], object], rounds: int = 9) -> list[floa
 
 
 def _export(name: str, path: Path) -> torch.nn.Module:
-    """With its batch norms kept, so that the import does the same work as the original."""
+    """Export a network with its batch norms kept, so that the import does the same work as the original."""
     import torchvision
 
     network = torchvision.models.get_model(name).eval()

@@ -38,7 +38,7 @@ class Planned(NamedTuple):
 
     @classmethod
     def of(cls, case: Case, target: Target) -> Planned | None:
-        """None for a row without a GEMM."""
+        """Plan a case, or return None if it has no GEMM."""
         forget_plans()
         work = case.workload("cpu", values=False)
         with mock.patch.object(tiling, "choose", wraps=tiling.choose) as choose:
@@ -57,12 +57,12 @@ class Planned(NamedTuple):
 
 
 def errors(rows: list[tuple[Planned, float]], rates: Rates) -> list[float]:
-    """The logarithm of each estimate over its measured time."""
+    """Return the logarithm of each estimate over its measured time."""
     return [math.log(planned.microseconds(rates) / measured) for planned, measured in rows]
 
 
 def fit(rows: list[tuple[Planned, float]]) -> Rates:
-    """Least squares of those logarithms, by scaling one constant at a time in ever smaller steps."""
+    """Fit the constants by least squares of `errors`, scaling one at a time in ever smaller steps."""
     start = best = time_model.RATES
 
     def loss(rates: Rates) -> float:

@@ -20,7 +20,7 @@ def _field(name: str, text: str) -> Any:
 
 
 def load_rows(match: str = "") -> list[Row]:
-    """The rows whose name contains `match`, or whose family is `match`."""
+    """Return the rows whose name contains `match`, or whose family is `match`."""
     with Path(__file__).with_name("shapes.csv").open() as file:
         rows = [Row(**{name: _field(name, text) for name, text in line.items()}) for line in csv.DictReader(file)]
     return [row for row in rows if row.family == match] or [row for row in rows if match in row.name]

@@ -87,7 +87,7 @@ def _seconds(step: Step) -> float:
 
 
 def measure(step: Step, rounds: int = 200) -> tuple[int, float, float]:
-    """The launches, and the best times of the step and of the unit, in seconds."""
+    """Return the launches, and the best times of the step and of the unit, in seconds."""
     with tritonops.dry_run("sm_90", compile=False) as launches:
         samples = [(_seconds(step), _seconds(_chain) / _CHAIN) for _ in range(rounds)]
         launches.clear()

@@ -58,7 +58,7 @@ def _applied(function: Callable[..., Tensor], arguments: tuple[Any, ...], x: Ten
 
 
 def _single_op(name: str, arguments: tuple[Any, ...], shape: Ints, step: str, reads: int, make: Maker) -> Workload:
-    """A function of one tensor that tritonops and PyTorch both have. Its backward needs `reads` more like that one."""
+    """Compare a function of one tensor with PyTorch's. Its backward needs `reads` more tensors like that one."""
     ours, theirs = (functools.partial(_applied, getattr(library, name), arguments) for library in (tritonops, F))
     x = make.noise(*shape)
     result = theirs(torch.empty(shape, device="meta")).numel() * x.itemsize
@@ -133,7 +133,7 @@ def _centered(x: Tensor, scale: Tensor, y: Tensor) -> Tensor:
 
 
 def _elementwise(function: str | Callable[..., Tensor], shapes: list[Ints], step: str, make: Maker) -> Workload:
-    """`function` is the name of a function that PyTorch has too, or a chain to fuse."""
+    """Compare an elementwise `function`, which is the name of one that PyTorch has too, or a chain to fuse."""
     inputs = [make.noise(*shape) for shape in shapes]
     result = math.prod(torch.broadcast_shapes(*shapes)) * inputs[0].itemsize
     least = sum(each.nbytes for each in inputs) + result
@@ -195,7 +195,7 @@ def _under_autocast(toy: bool) -> list[Case]:
 
 
 def _in_float16(toy: bool) -> list[Case]:
-    """ResNet-50 as cuDNN serves it best. PyTorch gives it the batch norms in float16, but not in bfloat16."""
+    """List ResNet-50's cases in float16, where PyTorch gives cuDNN the batch norms, as it does not in bfloat16."""
     changes: dict[str, Any] = {"suite": "networks", "dtype": "fp16", "layout": CHANNELS_LAST, "group": ""}
     return [case._replace(name=f"{case.name} under autocast", **changes) for case in _under_autocast(toy)]
 
@@ -213,7 +213,7 @@ SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
 
 
 def headline(toy: bool = False) -> dict[str, list[Case]]:
-    """Waves by name, in order of importance. torch.compile takes minutes to warm up, so it comes after eager."""
+    """Return the waves by name, in order of importance. torch.compile takes minutes to warm up, so it is late."""
     cases = [case for suite in SUITES.values() for case in suite(toy) if case.dtype == "bf16"]
     first = [case for case in cases if case.layout in (CHANNELS_LAST, "")]
 

@@ -23,7 +23,7 @@ def _is_decided(condition: Any) -> bool:
 
 
 def surely(condition: Any) -> bool:
-    """`condition`, but false where only data can tell, as for the length of `x[mask]` under torch.compile."""
+    """Return `condition`, or false where only data can tell, as for the length of `x[mask]` under torch.compile."""
     if condition is False or _is_decided(condition):  # the usual case, without a second call
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but tracing has done so
@@ -32,7 +32,7 @@ def surely(condition: Any) -> bool:
 
 
 def holds(condition: Any) -> bool:
-    """`condition`. Where only data can tell, it is taken as true, and the traced graph checks it when it runs."""
+    """Return `condition`. Where only data can tell, take it as true, and let the traced graph check it."""
     if _is_decided(condition):
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true
@@ -85,7 +85,7 @@ class Window(NamedTuple):
         return tuple(outputs)
 
     def transposed_sizes(self, sizes: Sequence[int], output_padding: Sequence[int]) -> Ints:
-        """The output sizes of a transposed convolution."""
+        """Return the output sizes of a transposed convolution."""
         return tuple(
             (size - 1) * stride + extent - before - after + extra
             for size, extent, stride, before, after, extra in zip(
@@ -121,7 +121,7 @@ def _spread(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:
 
 
 def per_axis(op: str, name: str, value: PerAxis, rank: int, minimum: int = 1) -> Ints:
-    """An int or a sequence of ints as one checked int per axis. `op` and `name` are for the error message."""
+    """Turn an int or a sequence of ints into one checked int per axis. `op` and `name` are for the error message."""
     return tuple(_integer(op, name, entry, minimum) for entry in _spread(op, name, value, rank))
 
 
@@ -158,7 +158,7 @@ def make_window(
 
 
 def _same_total(size: int, extent: int, stride: int, transposed: bool) -> int:
-    """In this form a symbolic size cancels out of `output_sizes`, so that one exported graph serves every size."""
+    """Return an axis's total padding, such that a symbolic size cancels out and one graph serves every size."""
     total = extent - stride if transposed else (ceil_div(size, stride) - 1) * stride + extent - size
     return total if extent >= stride else 0 if extent == 1 else max(total, 0)
 
@@ -171,7 +171,7 @@ def _padding_pair(op: str, entry: Any) -> Ints:
 
 
 def broadcast_shapes(op: str, *shapes: Sequence[int]) -> Ints:
-    """The shape that `shapes` broadcast to. The error names the first two that disagree."""
+    """Return the shape that `shapes` broadcast to. The error names the first two that disagree."""
     result: Ints = ()
     for shape in shapes:
         rank = max(len(result), len(shape))
@@ -188,17 +188,17 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> Ints:
-    """The strides that read a tensor as if it were broadcast to `rank` axes: zero along every axis of size 1."""
+    """Return the strides that read a tensor as if it were broadcast to `rank` axes: zero along axes of size 1."""
     return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
 
 
 def axis_order(rank: int, channels_last: bool) -> Ints:
-    """The axes of an (N, C, ...) tensor from outermost in memory to innermost."""
+    """Return the axes of an (N, C, ...) tensor from outermost in memory to innermost."""
     return (0, *range(2, rank), 1) if channels_last and rank > 2 else tuple(range(rank))
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Ints:
-    """The strides of a tensor with no gaps."""
+    """Return the strides of a tensor with no gaps."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(axis_order(len(shape), channels_last)):
         strides[axis] = step

@@ -43,7 +43,7 @@ class Maker(NamedTuple):
 
 @dataclasses.dataclass
 class Workload:
-    """`ours` and `theirs` take the same inputs. Either may be a module, whose parameters then get gradients too."""
+    """Two functions to compare, and their inputs. Either may be a module, whose parameters then get gradients."""
 
     ours: Callable[..., Any]
     theirs: Callable[..., Any] | None  # eager PyTorch; None only in a workload without values
@@ -60,7 +60,7 @@ class Workload:
     _cotangents: list[Tensor] = dataclasses.field(default_factory=list)
 
     def step(self, function: Callable[..., Any], widen: bool = False, values: bool = True) -> Callable[[], list[Any]]:
-        """The call to time. It returns what to check: the results, then the gradients."""
+        """Return the call to time. It returns what to check: the results, then the gradients."""
 
         def leaf(place: int, value: Any) -> Any:
             if not isinstance(value, Tensor) or not value.is_floating_point():
@@ -91,7 +91,7 @@ class Workload:
         return lambda: list(torch.autograd.grad(kept, leaves, cotangents, retain_graph=True))
 
     def _cotangents_for(self, results: list[Tensor], values: bool) -> list[Tensor]:
-        """The same values for every contender, each in the layout of its own result."""
+        """Return the results' gradients: the same values for every contender, in the layouts of its own results."""
         if not values:
             return [torch.empty_like(result) for result in results]
         if not self._cotangents:  # as bfloat16, so that every dtype holds the same numbers
@@ -121,7 +121,7 @@ class Case(NamedTuple):
 
 @contextlib.contextmanager
 def switches(tf32: bool, search: bool = False) -> Iterator[None]:
-    """PyTorch's switches, which we follow too. With `search`, cuDNN times its algorithms and keeps the best."""
+    """Set PyTorch's switches, which we follow too. With `search`, cuDNN times its algorithms and keeps the best."""
     matmul = torch.backends.cuda.matmul
     previous, matmul.allow_tf32 = matmul.allow_tf32, tf32
     try:

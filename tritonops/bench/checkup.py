@@ -57,12 +57,12 @@ class Finding(NamedTuple):
 
 @functools.cache
 def _with_one_multiprocessor(target: Target) -> Target:
-    """On it a small problem takes many waves, as a large one does on the real chip."""
+    """Shrink a target, so that a small problem takes many waves, as a large one does on the real chip."""
     return dataclasses.replace(target, multiprocessors=1)
 
 
 class _Forced:
-    """For `planning_by`. It notes the most tiles that a GEMM offered."""
+    """Gives `planning_by` the plans that a check asks for, and notes the most tiles that a GEMM offered."""
 
     def __init__(self, check: Check) -> None:
         self.check, self.tiles = check, 0
@@ -92,14 +92,14 @@ def _workload(check: Check, values: bool) -> Workload:
 
 
 def forms(plan: Plan) -> set[tuple[Any, ...]]:
-    """What a launch covers: its code path and, for a GEMM, its tile."""
+    """Return what a launch covers: its code path and, for a GEMM, its tile."""
     name = plan.kernel.__name__
     tile = tuple(plan.arguments.get(size) for size in ("BLOCK_M", "BLOCK_N", "TAPS", "num_warps"))
     return {(name, plan.variant), *[(name, plan.variant.startswith("dgrad"), tile)] * bool(plan.issued_flops)}
 
 
 def planned(check: Check, target: Target) -> tuple[list[Launch], int]:
-    """Its launches, and how many tiles its GEMMs offer."""
+    """Return a check's launches, and how many tiles its GEMMs offer."""
     work, forced = _workload(check, values=False), _Forced(check)
     with dry_run(target, compile=False) as pending, planning_by(forced), switches(check.dtype == "tf32"):
         work.step(work.ours, values=False)()
@@ -107,7 +107,7 @@ def planned(check: Check, target: Target) -> tuple[list[Launch], int]:
 
 
 def checks_for(target: Target, match: str = "") -> list[Check]:
-    """Of all examples, settings, tiles and splits, those that reach something that no earlier one does."""
+    """List the examples, settings, tiles and splits that reach something which no earlier one does."""
     covered: set[Any] = set()
     kept = []
     for (dtype, layout), example in itertools.product(_SETTINGS, EXAMPLES):
@@ -135,12 +135,12 @@ def checks_for(target: Target, match: str = "") -> list[Check]:
 
 
 def compile_checks(checks: Sequence[Check], target: Target, jobs: int) -> Iterator[int]:
-    """A task."""
+    """Compile the checks' kernels, as a worker's task, and yield how many there were."""
     yield compile_planned(target, [launch for check in checks for launch in planned(check, target)[0]], jobs)
 
 
 def examine(check: Check, target: Target) -> Iterator[Finding]:
-    """A task. A `target` that is no card of this machine is played by the interpreter."""
+    """Run one check, as a worker's task. The interpreter plays a `target` that is no card of this machine."""
     torch.manual_seed(0)
     work = _workload(check, values=True)
 

@@ -36,7 +36,7 @@ class Row:
 
     @property
     def shapes(self) -> tuple[Ints, Ints, Ints]:
-        """Of the input, the weight and the result."""
+        """The shapes of the input, the weight and the result."""
         window = Window(self.kernel, self.stride, self.dilation, self.padding, self.padding)
         if self.transposed:
             sizes, major, minor = window.transposed_sizes(self.size, [0] * len(self.size)), self.c_in, self.c_out
@@ -47,7 +47,7 @@ class Row:
 
     @property
     def flops(self) -> int:
-        """Of any one pass."""
+        """The useful operations of any one pass."""
         x, weight, y = self.shapes
         return 2 * self.batch * math.prod(weight) * math.prod((x if self.transposed else y)[2:])
 
@@ -55,21 +55,21 @@ class Row:
         return sum(map(math.prod, self.shapes)) * dtype.itemsize
 
     def tensors(self, dtype: torch.dtype, channels_last: bool, device: str = "cpu") -> list[torch.Tensor]:
-        """The input, the weight and the result's gradient, with no values yet."""
+        """Return the input, the weight and the result's gradient, with no values yet."""
         return [
             torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device=device)
             for shape in self.shapes
         ]
 
     def convolve(self, library: ModuleType, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """`library` is tritonops or torch.nn.functional."""
+        """Run the forward pass with `library`, which is tritonops or torch.nn.functional."""
         name = "conv_transpose" if self.transposed else "conv"
         # The form for any rank keeps a 1-D result channels-last.
         function = getattr(library, name, None) or getattr(library, f"{name}{len(self.size)}d")
         return function(x, weight, None, self.stride, self.padding, dilation=self.dilation, groups=self.groups)
 
     def prepare(self, library: ModuleType, which: str, tensors: list[torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """A function that runs one pass and nothing else."""
+        """Return a function that runs one pass and nothing else."""
         x, weight, grad = (tensor.detach() for tensor in tensors)
         if which == "fprop":
             return lambda: self.convolve(library, x, weight)
@@ -108,7 +108,7 @@ class Row:
         )
 
     def _in_two_axes(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """PyTorch's 1-D convolution would copy a channels-last input. cuDNN reads an image of one row as it is."""
+        """Convolve 1-D input as an image of one row. PyTorch's 1-D form would copy a channels-last input."""
         window = {"stride": (1, *self.stride), "padding": (0, *self.padding), "dilation": (1, *self.dilation)}
         image, filters = (tensor.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for tensor in (x, weight))
         function: Callable[..., torch.Tensor] = F.conv_transpose2d if self.transposed else F.conv2d

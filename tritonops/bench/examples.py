@@ -43,7 +43,7 @@ def _conv(x: Ints, weight: Ints, transposed: bool = False, **options: Any) -> Ex
 
 
 def _conv_of_a_nan(x: Tensor, weight: Tensor) -> Any:
-    """fprop and dgrad in a form that inserts zeros, and so computes the layer again."""
+    """Give a NaN to an fprop and a dgrad whose form inserts zeros, so that they compute the layer again."""
     x, groups = x.clone(), x.shape[1] // weight.shape[1]
     x[0, 0, 2, 2] = math.nan
     results = (each(x, weight, padding=1, groups=groups) for each in (tritonops.conv, tritonops.conv_transpose))
@@ -57,13 +57,13 @@ def _conv_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, residual: Tenso
 
 
 def _statistics(like: Tensor) -> tuple[Tensor, Tensor]:
-    """A running mean and variance that every dtype holds exactly."""
+    """Return a running mean and variance that every dtype holds exactly."""
     steps = (torch.arange(len(like), device=like.device) % 4).to(like.dtype)
     return steps / 8, steps / 4 + 0.5
 
 
 def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor, training: bool = True) -> Tensor:
-    """A residual unit, whose second dgrad begins the first norm's backward. The slight kink survives rounding."""
+    """Run a residual unit, whose second dgrad begins the first norm's backward. Its slight kink survives rounding."""
     convs = [ConvLayer(weight, padding="same", groups=x.shape[1] // weight.shape[1]) for weight in (first, second)]
     norms = [Norm(*_statistics(gamma), gamma, beta, training) for _ in convs]
     inner, skip = block(x, convs[0], norms[0], None, "leaky_relu", 0.9, defer_backward=True, return_input=True)
@@ -71,7 +71,7 @@ def _two_blocks(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: T
 
 
 def _with_shortcut(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    """The first layers take a filter of any layout as channels-last, and the last one runs their norms' backward."""
+    """Run a block and its shortcut on filters of any layout, then a layer that runs both norms' backward."""
     layer, norms = ConvLayer(first, padding="same"), [Norm(*_statistics(gamma), gamma, beta, True) for _ in range(2)]
     shortcut = block(x, ConvLayer(second), norms[0], channels_last=True, defer_norm=True)
     inner = block(x, layer, norms[1], shortcut, "leaky_relu", 0.9, channels_last=True, defer_backward=True)
@@ -105,7 +105,7 @@ def _at_argmax(x: Tensor, other: Tensor) -> Tensor:
 
 
 def _paired_sums(x: Tensor, dy: Tensor) -> Any:
-    """The gradients of a depthwise filter and of its bias, whose last launches become one on a tape."""
+    """Compute the gradients of a depthwise filter and of its bias, whose last launches become one on a tape."""
 
     def gradients(x: Tensor, dy: Tensor) -> Any:
         wgrad = ConvolutionWgradOp(x, dy, 1.0, (3, 3), ConvWindow((1, 1), (1, 1), (1, 1), x.shape[1]), True)

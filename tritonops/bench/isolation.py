@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def explain(error: BaseException) -> str:
-    """One line. An error that is no fault of the input also leaves its traceback on standard error."""
+    """Describe an error in one line. One that is no fault of the input also prints its traceback."""
     text = next((line.strip() for line in str(error).splitlines() if line.strip()), "")[:300]
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or re.search(
         "can't allocate memory|calculation overflow", text
@@ -48,7 +48,7 @@ def explain(error: BaseException) -> str:
 
 
 def _messages(task: Task) -> Iterator[tuple[bool, Any]]:
-    """(False, value) for each step; then (True, the failure or None)."""
+    """Run a task. Yield (False, value) for each step, and then (True, the failure or None)."""
     try:
         for value in task.steps():
             yield False, value
@@ -59,7 +59,7 @@ def _messages(task: Task) -> Iterator[tuple[bool, Any]]:
 
 
 def _is_gpu_lost() -> bool:
-    """After an illegal access, every call of CUDA in the process fails."""
+    """Whether every call of CUDA in this process now fails, as it does after an illegal access."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -95,7 +95,7 @@ class _Worker:
             self.pipe.send_bytes(pickle.dumps(task))
 
     def poll(self, deadline: float) -> Outcome | None:
-        """The outcome, once the task has ended in any way."""
+        """Return the outcome, once the task has ended in any way."""
         try:
             while self.pipe.poll():
                 done, value, is_gpu_lost = pickle.loads(self.pipe.recv_bytes())
@@ -124,7 +124,7 @@ class _Worker:
 
 
 class Workers:
-    """Processes that last from one task to the next, until a task kills one. With no `jobs`, tasks run in this one."""
+    """Runs tasks in processes that last until a task kills one. With no `jobs`, tasks run in this one."""
 
     def __init__(self, jobs: int) -> None:
         self._jobs, self._busy, self._idle = jobs, list[_Worker](), list[_Worker]()

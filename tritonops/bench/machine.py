@@ -34,7 +34,7 @@ class Machine(NamedTuple):
     ceilings: dict[str, float]
 
     def floor(self, dtype: str, flops: int, bytes: int) -> float:
-        """In microseconds."""
+        """Return the least microseconds that this machine's ceilings allow for the work."""
         return 1e6 * max(flops / self.ceilings[dtype], bytes / self.ceilings["copy"])
 
     def describe(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def versions() -> dict[str, Any]:
 
 
 def measure_machine(kind: str, target: Target | None) -> Iterator[Machine]:
-    """A task. Without a `target` it takes the first GPU."""
+    """Measure the ceilings of `target`, or else of the first GPU, as a worker's task."""
     target = target or device_target(0)
     side, copied = (8192, 2**29) if target.card else (32, 2**12)
     watch = Stopwatch(target.device)

@@ -47,7 +47,7 @@ def plan_text(plan: Plan) -> str:
 
 
 def _counts(case: Case, work: Workload, plans: Sequence[Plan], machine: Machine) -> Row:
-    """Where a case does not state its work, its floor is the sum of the floors of our launches."""
+    """Count a row's work. Where a case does not state it, the floor is the sum of the floors of our launches."""
     parts = [(plan.flops, plan.bytes) for plan in plans]
     if work.bytes is not None:
         parts = [(work.flops or 0, work.bytes)]
@@ -63,7 +63,7 @@ def _counts(case: Case, work: Workload, plans: Sequence[Plan], machine: Machine)
 
 
 def _errors(work: Workload, actual: list[Any], expected: list[Any]) -> list[float]:
-    """For each result and gradient. In a deep network some gradients are nothing but noise, so all count as one."""
+    """Measure the error of each result and gradient. A deep network's gradients count as one, as some are noise."""
     if [value is None for value in actual] != [value is None for value in expected]:
         return [math.inf]
     pairs = [(torch.as_tensor(a), torch.as_tensor(e)) for a, e in zip(actual, expected, strict=True) if e is not None]
@@ -144,7 +144,7 @@ def _rival(name: str, work: Workload, machine: Machine) -> Callable[..., Any]:
 
 
 def _capture(function: Callable[..., Any], work: Workload, machine: Machine) -> None:
-    """On other inputs than are then checked, so that a graph which replays stale ones shows."""
+    """Capture CUDA graphs on other inputs than are then checked, so that a graph which replays stale ones shows."""
     run, captures = dataclasses.replace(work, inputs=[-each for each in work.inputs]).step(function), 0
 
     def counted_capture(capture: Callable[..., Any], *args: Any) -> Any:
@@ -205,7 +205,7 @@ def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
 
 
 def launch_candidates(problem: tuner.GemmProblem) -> GemmPlan:
-    """For `planning_by`, in a dry run: adds the launches that the tuner will make."""
+    """Plan a GEMM for `planning_by` in a dry run, and add the launches that the tuner will make."""
     simple = problem.simplified
     if entries := tuner.open_candidates(simple):
         trial = tuner.TrialOperands(simple, values=False)
@@ -215,7 +215,7 @@ def launch_candidates(problem: tuner.GemmProblem) -> GemmPlan:
 
 
 def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool = False) -> Iterator[int]:
-    """A task that yields how many kernels it has compiled. A case that fails here will fail again, and say why."""
+    """Compile the cases' kernels, and yield how many. A case that fails here will fail again, and say why."""
     pending: list[Launch] = []
     for case in cases:
         with contextlib.suppress(Exception), tuner.planning_by(launch_candidates) if tune else contextlib.nullcontext():

@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
 
 def calls_of(module: onnx_import.OnnxModule, inputs: Sequence[Tensor], target: Target) -> list[Call]:
-    """Each call is planned, and then made on the PyTorch path, so that sizes which depend on values are right."""
+    """List a model's calls that launch kernels. Each also runs on PyTorch, so that sizes from values are right."""
     (program, weights, modes), calls = program_call(module), []
 
     class Walker(fx.Interpreter):
@@ -148,7 +148,7 @@ def _whole_workload(model: Model, backward: bool, make: Maker) -> Workload:
 
 
 def _layers(model: Model, target: Target) -> Iterator[tuple[str, Call]]:
-    """Equal layers count as one. Branches and loops are left to the whole."""
+    """Yield a model's layers, with equal ones as one. Branches and loops are left to the whole."""
     alike: dict[str, list[Call]] = {}
     for call in calls_of(model.load(fuse=False, dtype=torch.float32), model.inputs_as(torch.float32), target):
         if all(isinstance(leaf, (*_PLAIN, _Noise)) for leaf in pytree.tree_leaves(call.arguments)):
@@ -163,7 +163,7 @@ def _layers(model: Model, target: Target) -> Iterator[tuple[str, Call]]:
 
 
 def model_cases(model: Model, target: Target, dtype: str, layouts: Sequence[str], backward: bool) -> list[list[Case]]:
-    """Two waves: the layers, then the whole. The whole runs in both layouts, so that each side meets its best."""
+    """Make two waves: the layers, then the whole in both layouts, so that each side meets its best."""
     step, name = "forward + backward" if backward else "forward", model.path.name
     layers = [
         Case("layers", layer, step, dtype, layout, functools.partial(_layer_workload, *call[1:3], backward))

@@ -61,7 +61,7 @@ def _shortened(name: str) -> str:
 
 
 def _draw(axes: Any, rows: list[Row], chart: _Chart, kind: str) -> None:
-    """A line for each name; the colour tells the pass, and the marker the layout."""
+    """Draw a line for each name. The colour tells the pass, and the marker the layout."""
     names, steps = (list(dict.fromkeys(row[field] for row in rows)) for field in ("name", "step"))
     values = []
     for (step, layout), members in tables.grouped(rows, "step", "layout").items():

@@ -28,7 +28,7 @@ def title_of(row: Mapping[str, Any]) -> str:
 
 
 def ratio(row: Row, rival: str, clock: str = "device") -> float | None:
-    """The rival's time over ours, so that more than 1 is a win."""
+    """Return the rival's time over ours, so that more than 1 is a win."""
     times = row.get("times", {})
     return times[rival][clock] / times[OURS][clock] if rival in times and OURS in times else None
 

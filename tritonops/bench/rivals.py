@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def traced(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> fx.GraphModule:
-    """Branches and sizes that depend on values are fixed at those of the `examples`."""
+    """Trace a function to PyTorch's ops. Branches and sizes that depend on values are fixed by the `examples`."""
     examples = [each.detach().to("cpu", torch.float32 if each.is_floating_point() else None) for each in examples]
     with torch.no_grad():
         module = make_fx(lambda *tensors: function(*tensors), REFERENCES, _error_on_data_dependent_ops=False)(*examples)

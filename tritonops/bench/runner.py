@@ -42,7 +42,7 @@ def progress(text: str) -> None:
 
 
 def run(waves: Sequence[Sequence[Case]], options: Options) -> Results:
-    """Each wave is finished before the next is compiled, so that running out of time loses the last ones."""
+    """Run the waves. Each is finished before the next is compiled, so that running out of time loses the last."""
     jobs = cores() if options.jobs is None else options.jobs
     is_measured = options.rehearse or torch.cuda.is_available()
     # One process measures, with nothing else running. Without a GPU, several count and compile.

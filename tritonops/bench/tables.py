@@ -52,7 +52,7 @@ def _figure(kind: str) -> Callable[..., str]:
 
 
 def verdict(row: Row, kind: str) -> str:
-    """A few words on a row, for a line of progress."""
+    """Return a few words on a row, for a line of progress."""
     figure, words = _figure(kind), []
     if OURS in row.get("times", {}):
         words.append(figure(row["times"][OURS]["device"], "{:,.1f} µs"))
@@ -73,7 +73,7 @@ def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[str, ...], list[Row
 
 
 def _table(title: str, lines: list[dict[str, str]], labels: int) -> Table:
-    """Without the columns that no line fills."""
+    """Make a table, leaving out the columns that no line fills."""
     columns = [column for column in lines[0] if any(line[column] for line in lines)]
     labels = sum(column in columns for column in list(lines[0])[:labels])
     return Table(title, columns, [[line[column] for column in columns] for line in lines], labels)
@@ -145,7 +145,7 @@ def details(results: Results) -> Iterator[Table]:
 
 
 def _best_layouts(rows: Iterable[Row]) -> Iterator[Row]:
-    """For a problem that was timed in both layouts, a row with each contender's better one."""
+    """Yield a row with each contender's better layout, for each problem that was timed in both."""
     for layouts in grouped(rows, "suite", "name", "step", "dtype").values():
         sides = [row.get("times", {}) for row in layouts if row["layout"] in LAYOUTS]
         if len(sides) == 2:
@@ -182,7 +182,7 @@ def failures(results: Results) -> list[str]:
 
 
 def changes(new: Results, old: Results) -> list[tuple[Row, Row]]:
-    """The rows that both have a figure for: ours, or without timings the bytes that we move."""
+    """Return the rows that both have a figure for: ours, or without timings the bytes that we move."""
     if new.kind != old.kind:
         raise ArgumentError(f"cannot compare a file that is {new.kind!r} with one that is {old.kind!r}")
 

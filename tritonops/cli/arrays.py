@@ -31,7 +31,7 @@ ShapeOption = Annotated[
 
 
 def _split(option: str, ports: Sequence[Port]) -> tuple[Port | None, str]:
-    """NAME=REST, where both may hold further equals signs."""
+    """Split NAME=REST into the port and the rest. Both may hold further equals signs."""
     matches = [port for port in ports if option.startswith(f"{port.name}=")]
     port = max(matches, key=lambda port: len(port.name), default=None)
     return port, option if port is None else option[len(port.name) + 1 :]
@@ -42,7 +42,7 @@ def _names(ports: Sequence[Port]) -> str:
 
 
 def with_sizes(ports: Sequence[Port], options: Sequence[str]) -> list[Port]:
-    """The ports with ints for their free sizes. Sizes of one name agree with those that `options` give."""
+    """Return the ports with ints for their free sizes. Sizes of one name agree with those that `options` give."""
     shapes: dict[str, list[int]] = {}
     for option in options:
         port, text = _split(option, ports)
@@ -66,7 +66,7 @@ def with_sizes(ports: Sequence[Port], options: Sequence[str]) -> list[Port]:
 
 
 def read_inputs(ports: Sequence[Port], options: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each option is NAME=FILE.npy, FILE.npy for the next input without one, or FILE.npz with arrays by name."""
+    """Read the inputs. An option is NAME=FILE.npy, FILE.npy for the next input, or FILE.npz with arrays by name."""
     by_name, arrays, unnamed = {port.name: port for port in ports}, {}, []
     for option in options:
         port, path = _split(option, ports)
@@ -115,7 +115,7 @@ def _dtype(port: Port) -> np.dtype:
 
 
 def _fitted(port: Port, array: np.ndarray) -> np.ndarray:
-    """The array in the input's type, with a batch axis added if that makes it fit."""
+    """Return the array in the input's type, with a batch axis added if that makes it fit."""
     dtype = _dtype(port) if port.element_type else array.dtype.newbyteorder("=")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
@@ -126,7 +126,7 @@ def _fitted(port: Port, array: np.ndarray) -> np.ndarray:
 
 
 def random_input(port: Port, generator: np.random.Generator) -> np.ndarray:
-    """Normal noise for floats. Integers and booleans are ones, which are valid as indices, masks and lengths."""
+    """Make normal noise for floats, and otherwise ones, which are valid as indices, masks and lengths."""
     dtype = _dtype(port)
     if port.shape is None:
         raise ArgumentError(f"the model does not say what shape input {port.name!r} has; give --shape or --input")
@@ -147,7 +147,7 @@ def check_output_path(path: Path, count: int) -> None:
 
 
 def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """numpy's files have no bfloat16 or float8, so those are widened to float32."""
+    """Write the arrays to a file. numpy's files have no bfloat16 or float8, so those are widened to float32."""
     check_output_path(path, len(arrays))
     plain = {name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in arrays.items()}
     with replacing(path) as file:
@@ -163,7 +163,7 @@ def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _member(name: str, taken: Mapping[str, object]) -> str:
-    """A name that stays inside the folder if someone unzips the file."""
+    """Return a name that stays inside the folder if someone unzips the file."""
     safe = re.sub(r"^[/\\]+|(?<![^/\\])\.\.(?![^/\\])|\0", "_", name)
     while safe != name and safe in taken:
         safe += "_"

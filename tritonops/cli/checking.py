@@ -31,7 +31,7 @@ _ROUNDINGS = 8
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The largest difference, as a share of the largest magnitude in `theirs`. Integers must be equal."""
+    """Return the largest difference, as a share of the largest magnitude in `theirs`. Integers must be equal."""
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return math.inf
     if theirs.dtype.kind in "biu":
@@ -45,7 +45,7 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def by_name(names: Any, results: Any) -> Arrays:
-    """The tensors of a sequence are named NAME.0, NAME.1 and so on. An empty optional is left out."""
+    """Name the results. A sequence's tensors are NAME.0, NAME.1 and so on, and an empty optional is left out."""
     arrays: Arrays = {}
     for name, result in zip(names, results, strict=True):
         if isinstance(result, list):
@@ -86,7 +86,7 @@ def run_onnxruntime(model: Path | onnx.ModelProto, inputs: Mapping[str, np.ndarr
 
 
 def samples_of(inputs: Arrays, batched: Collection[str]) -> list[Arrays]:
-    """For a file that is fixed at a batch of one. A batched input with one sample serves them all."""
+    """Split the inputs into samples, for a file with a batch of one. An input with one sample serves them all."""
     return [
         {name: array[[index % len(array)]] if name in batched else array for name, array in inputs.items()}
         for index in range(max((len(inputs[name]) for name in batched), default=1))
@@ -94,7 +94,7 @@ def samples_of(inputs: Arrays, batched: Collection[str]) -> list[Arrays]:
 
 
 def joined_like(ours: np.ndarray, samples: list[np.ndarray]) -> np.ndarray:
-    """Along the axis that is longer in `ours`, or a new first one. A result that no sample changes stays single."""
+    """Join samples along the axis that is longer in `ours`, or a new first one. With neither, take the first."""
     if ours.ndim != samples[0].ndim:
         return np.stack(samples)
     longer = [axis for axis, size in enumerate(samples[0].shape) if size != ours.shape[axis]]

@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4
 
 
 def build_network(generator: np.random.Generator) -> onnx.ModelProto:
-    """A residual classifier that has what importers tend to get wrong: SAME padding, ceil_mode and broadcasting."""
+    """Build a residual classifier with what importers tend to get wrong: SAME padding, ceil_mode and broadcasting."""
 
     def random(*shape: int) -> np.ndarray:
         return generator.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
@@ -61,7 +61,7 @@ def build_network(generator: np.random.Generator) -> onnx.ModelProto:
 
 
 def stripes(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy images of stripes, and as labels their directions."""
+    """Make noisy images of stripes, with their directions as labels."""
     labels = np.arange(_BATCH) % _CLASSES
     angles = (labels * np.pi / _CLASSES).reshape(-1, 1, 1, 1)
     rows, columns = np.mgrid[:_SIZE, :_SIZE]

@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 def choose_place(name: str | None, interpret: bool) -> Place:
-    """By default the GPU, if there is one and the interpreter is not asked for."""
+    """Choose where a model runs: by default on the GPU, if there is one and the interpreter is not asked for."""
     name = name or ("cuda" if torch.cuda.is_available() and not interpret else "cpu")
     available = ["cpu", *(["cuda"] * torch.cuda.is_available())]
     available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -24,7 +24,7 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], labels: int | None = None) -> None:
-    """A column is aligned right if it holds ints, which get separators, or if it comes after the first `labels`."""
+    """Print a table. Columns of ints, and those after the first `labels`, are aligned right."""
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, column in enumerate(columns):

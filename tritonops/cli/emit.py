@@ -79,7 +79,7 @@ def _entry(layer: str, stem: str, launch: Launch) -> dict[str, Any]:
 
 
 def _write_folder(path: Path, files: dict[str, bytes]) -> None:
-    """The files appear only once all are written."""
+    """Write files into a folder, where they appear only once all are written."""
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path) as staging:
         for name, content in files.items():

@@ -40,7 +40,7 @@ def _show(table: tables.Table) -> None:
 
 
 def show_results(results: Results, brief: bool = False) -> None:
-    """What a reader needs most comes last, where a terminal leaves it in sight."""
+    """Print the results. What a reader needs most comes last, where a terminal leaves it in sight."""
     say()
     for table in () if brief and results.kind != UNTIMED else tables.details(results):
         _show(table)

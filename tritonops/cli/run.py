@@ -80,7 +80,7 @@ def _was_freed(port: Port, declared: Port) -> bool:
 def _check(
     model: Path, feeds: checking.Arrays, fixed: list[str], ours: checking.Arrays, place: Place, tolerance: float | None
 ) -> None:
-    """onnxruntime gets the inputs that the file has `fixed` at a batch of one sample by sample."""
+    """Compare our results with onnxruntime's, which gets inputs that are `fixed` at a batch of one by the sample."""
     samples = checking.samples_of(feeds, fixed)
     runs = [checking.run_onnxruntime(model, sample) for sample in samples]
     theirs = runs[0]

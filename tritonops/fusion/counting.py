@@ -57,13 +57,13 @@ class Cost(NamedTuple):
 
 
 def _traffic(*values: Any) -> int:
-    """Each distinct tensor once, and an expanded axis once."""
+    """Count the bytes of each distinct tensor once, and of an expanded axis once."""
     distinct = {id(tensor): tensor for tensor in tensors_in(*values) if tensor.layout == torch.strided}
     return sum(min(t.numel(), span(t.shape, t.stride())) * t.itemsize for t in distinct.values())
 
 
 def _passes(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[int]:
-    """The bytes of each kernel that an ATen op needs."""
+    """Return the bytes of each kernel that an ATen op needs."""
     if op is aten.convolution_backward:
         dy, x, weight = args[:3]
         reads = (dy, weight), (dy, x), (dy,)
@@ -79,7 +79,7 @@ def _passes(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
 
 
 def _blank(tensor: Tensor) -> Tensor:
-    """Large ones are never touched, so they cost neither time nor memory."""
+    """Fill a small tensor with zeros. A large one is never touched, so it costs neither time nor memory."""
     return tensor.zero_() if tensor.numel() <= _SMALL else tensor
 
 
@@ -112,7 +112,7 @@ class _AtenCounter(PassiveMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or torch.compile would leave a model uncompiled while it is counted."""
+        """Let torch.compile go on compiling a model while it is counted."""
         return True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,7 +141,7 @@ def _flops(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) ->
 
 
 def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) -> None:
-    """Our ops compute indices, sizes and conditions too. Those come from the reference, uncounted."""
+    """Compute our ops' small results by the reference, uncounted, since they may be indices, sizes or conditions."""
     is_large = any(t.numel() > _SMALL and t.is_floating_point() for t in tensors_in(results, args))
     with no_dispatch_modes(), _torch.no_autocast():
         if is_large or "!" in definition.schema:
@@ -185,7 +185,7 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 
 def scratch_copy(model: nn.Module) -> nn.Module:
-    """A copy on the CPU to count with, so that the model keeps its statistics and gradients."""
+    """Return a copy on the CPU to count with, so that the model keeps its statistics and gradients."""
     attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
     tensors = itertools.chain(model.parameters(), model.buffers(), attributes)
     return copy.deepcopy(model, {id(t): _on_cpu(t) for t in tensors if not nn.parameter.is_lazy(t)})
@@ -194,7 +194,7 @@ def scratch_copy(model: nn.Module) -> nn.Module:
 def count_step(
     model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: str | Target = "sm_90"
 ) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels of the forward and of the backward of `model`, which must be a `scratch_copy`."""
+    """Return the kernels of the forward and of the backward of `model`, which must be a `scratch_copy`."""
 
     def example(tensor: Tensor) -> Tensor:
         copied = _on_cpu(tensor).detach()

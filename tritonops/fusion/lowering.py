@@ -71,7 +71,7 @@ def _hide_from_the_pass(node: fx.Node) -> None:
 
 
 def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
-    """`module` in stages, with each checkpoint in it run by `torch.utils.checkpoint`, as the model wrote it.
+    """Make `module` a function that runs in stages, with each checkpoint in it run by `torch.utils.checkpoint`.
 
     Dynamo's own operator for a checkpoint is meant for AOTAutograd. Run as it is, it refuses a batch norm's update.
     """
@@ -89,7 +89,7 @@ def as_function(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _switches_restored() -> Iterator[None]:
-    """In a graph, `no_grad` and `autocast` are switches, and an error would skip the one that ends the block."""
+    """Restore `no_grad` and `autocast` after an error, which in a graph skips the switch that ends their block."""
     casts = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")]
     has_gradients, depth = torch.is_grad_enabled(), _autocast_depth()
     try:
@@ -111,7 +111,7 @@ def _autocast_depth() -> int:
 
 
 def _checkpointed(body: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo has made arguments of the parameters and buffers that the body uses."""
+    """Wrap `run` in a checkpoint. Dynamo has made arguments of the parameters and buffers that `body` uses."""
     effects, selective = Effects(body.graph), body.meta.get("_checkpoint_context_fn")
     is_written = [effects.is_written(node) for node in body.graph.find_nodes(op="placeholder")]
 

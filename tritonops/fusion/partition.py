@@ -44,7 +44,7 @@ observers: list[Callable[[FusedGraph, tuple[Any, ...]], None]] = []
 
 
 class FusedGraph:
-    """Calling it gives what `module.forward` does."""
+    """Runs a fused graph in stages. Calling it gives what `module.forward` does."""
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.options = module, options
@@ -66,7 +66,7 @@ class FusedGraph:
         return staged(*args)
 
     def _compile_whole_step(self, args: tuple[Any, ...]) -> None:
-        """Each stage would compile its own kernels, but one long list keeps more cores busy."""
+        """Compile the kernels of all stages at once, since one long list keeps more cores busy."""
         tensors = tensors_in(args)
         first = next((tensor for tensor in tensors if tensor.is_cuda), tensors[0] if tensors else None)
         if first is None or not is_plain_call(tuple(tensors)) or not compiles(target_for(first)):
@@ -106,7 +106,7 @@ class FusedGraph:
         return self._function(graph)
 
     def _function(self, graph: fx.Graph) -> Callable[..., Any]:
-        """Its `self` is the whole graph's module, so that it sees what `.to()` does to that module's constants."""
+        """Turn a graph into a function. Its `self` is the whole graph's module, whose constants follow `.to()`."""
         part = fx.GraphModule(nn.Module(), fx.Graph())
         part.graph = graph
         self.parts.append(part)
@@ -121,12 +121,12 @@ def _calling(stage: Stage) -> Callable[..., Any]:
 
 
 def _is_harmless(node: fx.Node) -> bool:
-    """In a trace. Other ops may write although their schema does not say so, or assert on the device."""
+    """Whether this node is safe to run on uninitialized data. Others may write unannounced, or assert on the device."""
     return not node.op.startswith("call") or _is_replayable(node) or name_of(node) in _HARMLESS
 
 
 def _is_weight(node: fx.Node, module: nn.Module) -> bool:
-    """A tensor that the model holds."""
+    """Whether this node is a tensor that the model holds."""
     if node.op == "get_attr":
         return isinstance(operator.attrgetter(str(node.target))(module), torch.Tensor)
     if node.op == "placeholder":
@@ -152,7 +152,7 @@ def _is_replayable(node: fx.Node) -> bool:
 
 
 def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
-    """The nodes that go into stages. Autograd does not know that a stage's result is a view, so no write may follow."""
+    """Find the nodes that go into stages. Autograd does not know a stage's result as a view, so no write may follow."""
     effects, members = Effects(graph), set()
     leaves_graph: set[fx.Node] = set()
     for node in reversed(graph.nodes):
@@ -169,7 +169,7 @@ def _is_block_or_its_result(node: Any) -> bool:
 
 
 def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], training: bool) -> list[Any]:
-    """In order, the nodes that run as they are, and a list of nodes for each stage.
+    """List in order the nodes that run as they are, and a list of nodes for each stage.
 
     All of a stage leads to the same results of the graph, so that a backward needs either all of it or none.
     """
@@ -200,7 +200,7 @@ def _is_item(node: fx.Node) -> bool:
 
 
 def _launches(node: fx.Node) -> bool:
-    """Sizes and views do not."""
+    """Whether this node launches a kernel."""
     if node.target is with_gradient_layout:
         return False
     return is_ours(node) or (is_tensor(node) and (is_fresh(node) or name_of(node) in ("contiguous", "to")))

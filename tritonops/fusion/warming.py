@@ -19,7 +19,7 @@ from tritonops.runtime.targets import device_target, named_target
 def planned_step(
     model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], backward: bool, target: Target
 ) -> list[Launch]:
-    """The launches that a call would make on `target`, for `compile_planned`.
+    """Return the launches that a call would make on `target`, for `compile_planned`.
 
     The model and its arguments may be on any device. Nothing is launched: a copy on the CPU runs without arithmetic.
     """

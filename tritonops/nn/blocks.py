@@ -152,7 +152,7 @@ class Inception(torch.nn.Module):
 
 
 def _leaves_input_alone(branch: Any) -> bool:
-    """Last blocks run after all else, which is right only if no branch writes to the input that they share."""
+    """Whether a branch surely does not write to the shared input, so that last blocks may run after all else."""
     if _is_plain(branch, torch.nn.Identity):
         return True
     while _is_plain(branch, torch.nn.Sequential) and len(branch):

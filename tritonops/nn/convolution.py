@@ -15,7 +15,7 @@ from tritonops.geometry import PADDING_NAMES, Padding, PerAxis, make_window
 
 
 def _tuples(op: str, rank: int | None, kernel_size: PerAxis, *others: Any) -> list[Any]:
-    """Each argument with one entry for each axis, as `torch.nn` keeps them. The name of a padding stays as it is."""
+    """Give each argument one entry for each axis, as `torch.nn` does. The name of a padding stays as it is."""
     if rank is None:
         if not isinstance(kernel_size, Sequence) or not kernel_size:
             raise ArgumentError(f"{op}: kernel_size must have one entry for each spatial axis, got {kernel_size!r}")
@@ -27,7 +27,7 @@ def _tuples(op: str, rank: int | None, kernel_size: PerAxis, *others: Any) -> li
 
 
 def _stand_in(op: str, padding: Any) -> Any:
-    """What `torch.nn`'s constructor is shown in place of a padding that it would refuse."""
+    """Return what `torch.nn`'s constructor is shown in place of a padding that it would refuse."""
     if not isinstance(padding, str):
         return padding
     if padding not in PADDING_NAMES:
@@ -130,7 +130,7 @@ class ConvTranspose(ConvTransposeBase):
         return function(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
 
     def _padding_to(self, input: Tensor, output_size: tuple[int, ...]) -> tuple[int, ...]:
-        """The `output_padding` that gives `output_size`, which may include the batch and the channels."""
+        """Return the `output_padding` that gives `output_size`, which may include the batch and the channels."""
         op, rank = type(self).__name__, len(self.kernel_size)
         if len(output_size) not in (rank, input.ndim):
             raise ArgumentError(f"{op}: output_size must have {rank} or {input.ndim} entries, got {output_size}")

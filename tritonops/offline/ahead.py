@@ -39,13 +39,13 @@ _FAILED, _WORKED = b"\0", b"\1"  # No import prints these.
 
 
 def cores() -> int:
-    """This process's share of the machine, or of its container's quota, where torchrun has started several."""
+    """Return this process's share of the cores, within a container's quota and among the ranks of torchrun."""
     usable = min(len(os.sched_getaffinity(0)), _quota())
     return max(math.ceil(usable) // _local_rank()[1], 1)
 
 
 def _quota() -> float:
-    """The cores' worth of time that a container allows, by version 2 or version 1 of the control groups."""
+    """Return the cores' worth of time that a container allows, by version 2 or version 1 of the control groups."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # Without a limit, the quota is "max" or -1.
             quota, period = (int(word) for name in names for word in (_CONTROL_GROUP / name).read_text().split())
@@ -54,7 +54,7 @@ def _quota() -> float:
 
 
 def _local_rank() -> tuple[int, int]:
-    """This process's number among those that torchrun has started on this machine, and their count."""
+    """Return this process's number among those that torchrun has started on this machine, and their count."""
     return int(os.environ.get("LOCAL_RANK") or 0), int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
@@ -63,7 +63,7 @@ class _NotCached(Exception):
 
 
 class _Probe(ASTSource):
-    """Triton asks for a source's IR only after it has looked in its cache."""
+    """A source that raises if it is not cached. Triton asks for the IR only after it has looked in its cache."""
 
     def make_ir(self, *_: Any) -> None:
         raise _NotCached
@@ -139,7 +139,7 @@ def compile_ahead(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]
 
 
 def compile_planned(target: Target, launches: Iterable[Launch], jobs: int | None = None) -> int:
-    """`compile_ahead` for the list of `dry_run(target, compile=False)`, less what other threads launched on a GPU."""
+    """Compile the list of `dry_run(target, compile=False)`, less what other threads launched on a GPU."""
     return compile_ahead(target, [(each._plan, each._operands) for each in launches if each.kernel is None], jobs)
 
 
@@ -180,7 +180,7 @@ def _generated(module: str, name: str, file: str, source: str) -> Any:
 
 
 def _claimed(queue: int, missing: Sequence[_Job]) -> Iterator[_Job]:
-    """`queue` is an open file of the jobs' numbers. All processes share its position, so each job is read once."""
+    """Yield the jobs whose numbers this process reads from `queue`. All share its position, so each is read once."""
     while number := os.read(queue, 4):
         yield missing[int.from_bytes(number)]
 
@@ -212,7 +212,7 @@ def _with_workers(missing: Sequence[_Job], workers: int) -> Generator[bool, None
 
 
 def _reports(pipe: Any, wait: bool = True) -> Iterator[bool]:
-    """Until the workers have ended or, without `wait`, have nothing more to say."""
+    """Yield whether each job worked, until the workers end or, without `wait`, have nothing more to say."""
     os.set_blocking(pipe.fileno(), wait)
     while report := pipe.read(1):
         if report in (_FAILED, _WORKED):

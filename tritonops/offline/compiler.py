@@ -31,7 +31,7 @@ class _AbsentDriver:
 
 
 def compile_for(target: Target, plan: Plan, operands: tuple[Any, ...]) -> Any:
-    """The CompiledKernel that this launch would run on `target`, specialised as a real launch is."""
+    """Return the CompiledKernel that this launch would run on `target`, specialised as a real launch is."""
     with TRITON_LOCK:
         previous = driver._active  # `driver.active` would look for a real GPU
         driver.set_active(_AbsentDriver(target))

@@ -31,7 +31,7 @@ def _widened(handle: TensorHandle) -> TensorHandle:
 
 
 def _rounded(values: np.ndarray) -> TensorHandle:
-    """To the nearest bfloat16, ties to even."""
+    """Round to the nearest bfloat16, ties to even."""
     single = values.astype(np.float32)
     bits = single.view(np.uint32)
     upper = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
@@ -105,7 +105,7 @@ def typed_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> 
 
 
 def run_time_range(*bounds: Any, step: Any = 1, **options: Any) -> Iterator[tl.tensor]:
-    """`range` and `tl.range`, whose variable is a tensor that truncates and wraps as a compiled one does."""
+    """Stand in for `range` and `tl.range`, with a variable that truncates and wraps as a compiled one does."""
     bounds = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
     types = [bound.dtype if isinstance(bound, tl.tensor) else _integer_type(int(bound)) for bound in bounds]
     dtype = max(tl.int32, *types, key=lambda candidate: candidate.int_bitwidth)

@@ -48,7 +48,7 @@ class _StandIn(Tensor):
 
 
 def _call_on_a_gpu(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """The call that a GPU's autocast would make of this one, on stand-ins."""
+    """Return the call that a GPU's autocast would make of this one, on stand-ins."""
     # Inference mode leaves a composite op whole.
     with no_dispatch_modes(), torch.inference_mode(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))

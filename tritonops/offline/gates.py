@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def floor_seconds(flops: int, bytes: int) -> float:
-    """The least time that the reference H100 could take."""
+    """Return the least time that the reference H100 could take."""
     return max(flops / PEAK_FLOPS, bytes / PEAK_BYTES)
 
 
@@ -62,7 +62,7 @@ def _has_launcher(kernel: Any) -> bool:
 
 
 def builds(launch: Launch) -> Verdict:
-    """Its shared memory fits, which the compiler does not check, and Triton can generate its launcher."""
+    """Check that its shared memory fits, which the compiler does not, and that Triton can generate its launcher."""
     target, shared = _target(launch), launch.kernel.metadata.shared
     fits = shared <= target.shared_memory and (target.backend != "cuda" or _has_launcher(launch.kernel))
     return Verdict(fits, shared / 1024, "KiB shared")
@@ -80,7 +80,7 @@ def tensor_cores(launch: Launch) -> Verdict:
 
 
 def fed_asynchronously(launch: Launch) -> Verdict:
-    """The main loop loads by TMA or by asynchronous copies of 8 bytes or more, and divides nothing at run time."""
+    """Check that the main loop loads by TMA or by asynchronous copies of 8 bytes or more, and divides nothing."""
     loop = _steady_loop(launch)
     slow = sum(
         line.name == "LDG" or "MUFU.RCP" in line.opcode or (line.name == "LDGSTS" and line.access_bytes < 8)
@@ -91,15 +91,15 @@ def fed_asynchronously(launch: Launch) -> Verdict:
 
 
 def overlapped(launch: Launch) -> Verdict:
-    """ptxas did not serialise the warpgroup matmuls (C7515 and its neighbours, which give other reasons)."""
+    """Check that ptxas did not serialise the warpgroup matmuls (C7515 and its neighbours give the reasons)."""
     warnings = sass.assembler_log(launch.kernel).count("serialized") if _target(launch).capability == 90 else 0
     return Verdict(warnings == 0, warnings, "warnings")
 
 
 def no_race(launch: Launch) -> Verdict:
-    """On sm_90, nothing overwrites an operand of a matmul in flight, in registers or in shared memory.
+    """Check that on sm_90 nothing overwrites an operand of a matmul in flight, in registers or in shared memory.
 
-    And a dependent launch touches no memory before it has waited for the kernel before it.
+    Also check that a dependent launch touches no memory before it has waited for the kernel before it.
     """
     kernel = launch.kernel
     code = sass.instructions(kernel)
@@ -117,27 +117,27 @@ def no_race(launch: Launch) -> Verdict:
 
 
 def no_dropped_constants(launch: Launch) -> Verdict:
-    """ptxas 12.9 can turn the constant of a packed 16-bit add into zero (triton-lang/triton#11581)."""
+    """Check that no packed 16-bit add has lost its constant, as ptxas 12.9 can cause (triton-lang/triton#11581)."""
     count = len(hazards.packed_adds_of_zero(sass.instructions(launch.kernel)))
     return Verdict(count == 0, count, "packed 16-bit adds of zero")
 
 
 def no_lost_registers(launch: Launch) -> Verdict:
-    """ptxas 12.8 can build a matmul's descriptor from the wrong uniform register (triton-lang/triton#11366)."""
+    """Check that no wrong uniform register is read, as ptxas 12.8 can cause (triton-lang/triton#11366)."""
     code = sass.instructions(launch.kernel)
     count = len(hazards.unwritten_reads(code) | hazards.adds_of_one_half_twice(code))
     return Verdict(count == 0, count, "reads of a wrong uniform register")
 
 
 def issue_load(launch: Launch) -> Verdict:
-    """Instructions in the main loop for each of its tensor-core cycles, on sm_90."""
+    """Check the number of instructions in the main loop for each of its tensor-core cycles, on sm_90."""
     loop = _steady_loop(launch)
     load = len(loop) / sass.tensor_core_cycles(loop)
     return Verdict(load <= 0.35, load, "instructions per cycle")
 
 
 def little_waste(launch: Launch) -> Verdict:
-    """By the sanitizer's count of a launch that ran. Tests hold the figure of a plan that did not run to that count."""
+    """Check the multiply-adds issued for each useful one, by the sanitizer's count or else the plan's equal one."""
     ratio = (2 * launch._traffic.multiply_adds if launch._traffic else launch._plan.issued_flops) / launch.flops
     return Verdict(ratio <= MOST_WASTE, ratio, "times the useful multiply-adds")
 
@@ -149,7 +149,7 @@ def fills_the_chip(launch: Launch) -> Verdict:
 
 
 def wide_accesses(launch: Launch) -> Verdict:
-    """Two thirds of the bytes move 16 at a time, in the loop that moves most. The rest is for small operands."""
+    """Check that two thirds of the busiest loop's bytes move 16 at a time. The rest is for small operands."""
     code = sass.instructions(launch.kernel)
     sizes = [[line.access_bytes for line in body] for body in sass.loops(code)]
     busiest = max(sizes, key=sum, default=[])
@@ -160,7 +160,7 @@ def wide_accesses(launch: Launch) -> Verdict:
 
 
 def few_passes(launches: list[Launch], least_bytes: int) -> Verdict:
-    """The bytes that the sanitizer counted in these launches are within 10% of the least that the op needs."""
+    """Check that the bytes which the sanitizer counted are within 10% of the least that the op needs."""
     moved = 0
     for launch in launches:
         if launch._traffic is None:
@@ -170,7 +170,7 @@ def few_passes(launches: list[Launch], least_bytes: int) -> Verdict:
 
 
 def multiply_add_share(launch: Launch) -> Verdict:
-    """For a kernel without tensor cores: half of its main loop, or more, is multiply-adds."""
+    """Check that multiply-adds are at least half of the main loop of a kernel without tensor cores."""
     loop = sass.main_loop(sass.instructions(launch.kernel), lambda line: line.name == "FFMA")
     share = sum(line.name == "FFMA" for line in loop) / len(loop)
     return Verdict(share >= 0.5, share, "of the loop is multiply-adds")

@@ -15,7 +15,7 @@ _MOST_GROUPS = 64  # more than any wait names, so that a search through a loop w
 
 
 def _successors(code: Code) -> Callable[[int], list[int]]:
-    """A function from the place of an instruction to the places of those that can run next."""
+    """Return a function from the place of an instruction to the places of those that can run next."""
     position = {line.address: index for index, line in enumerate(code)}
 
     def successors(index: int) -> list[int]:
@@ -29,7 +29,7 @@ def _successors(code: Code) -> Callable[[int], list[int]]:
 
 
 def _reached(code: Code, start: int, step: Callable[[Instruction, int], int | None]) -> Iterator[Instruction]:
-    """The instructions that can follow `code[start]`. `step` updates a path's count, or ends the path with None."""
+    """Yield the instructions that can follow `code[start]`. `step` updates a path's count, or ends it with None."""
     successors, seen, frontier = _successors(code), set(), [(start, 0)]
     while frontier:
         index, count = frontier.pop()
@@ -54,7 +54,7 @@ def _groups_closed(line: Instruction, closed: int) -> int | None:
 
 
 def overwritten_operands(code: Code) -> set[Instruction]:
-    """The instructions that write a register from which a matmul in flight may still read its left operand."""
+    """Find the writes to a register from which a matmul in flight may still read its left operand."""
     found = set()
     for index, line in enumerate(code):
         if operand := set(line.left_registers):
@@ -63,13 +63,13 @@ def overwritten_operands(code: Code) -> set[Instruction]:
 
 
 def accesses_before_the_wait(code: Code) -> set[Instruction]:
-    """The accesses to global memory that a dependent launch can make while the kernel before it still runs."""
+    """Find the accesses to global memory that a dependent launch can make while the kernel before it still runs."""
     reached = _reached(code, 0, lambda line, _: None if line.name == "ACQBULK" and not line.predicated else 0)
     return {line for line in reached if line.access_bytes}
 
 
 def early_refills(code: Code) -> set[Instruction]:
-    """The copies into shared memory that follow a wait with no barrier between.
+    """Return the copies into shared memory that follow a wait with no barrier between.
 
     A wait covers one warpgroup only, so another may still be reading the buffer that such a copy fills.
     """
@@ -81,7 +81,7 @@ def early_refills(code: Code) -> set[Instruction]:
 
 
 def unwritten_reads(code: Code) -> set[Instruction]:
-    """The instructions that read a uniform register which nothing has written, on any path to them."""
+    """Return the instructions that read a uniform register which nothing has written, on any path to them."""
     successors, registers = _successors(code), [line.uniform_registers for line in code]
     written: dict[int, set[int]] = {0: set()}
     frontier = [0]
@@ -96,7 +96,7 @@ def unwritten_reads(code: Code) -> set[Instruction]:
 
 
 def adds_of_one_half_twice(code: Code) -> set[Instruction]:
-    """The upper halves of 64-bit uniform adds that read the same register as their lower halves did."""
+    """Return the upper halves of 64-bit uniform adds that read the same register as their lower halves did."""
     found, lower = set(), dict[str, int]()  # the register that each carry came from, while it keeps its value
     for line in code:
         upper = re.match(r"UR\d+, UR(\d+), .*(UP\d), !UPT", line.operands) if line.opcode == "UIADD3.X" else None
@@ -110,5 +110,5 @@ def adds_of_one_half_twice(code: Code) -> set[Instruction]:
 
 
 def packed_adds_of_zero(code: Code) -> set[Instruction]:
-    """No compiler writes one on purpose, so each stands for a constant that was lost."""
+    """Find the packed adds of zero. No compiler writes one on purpose, so each stands for a lost constant."""
     return {line for line in code if line.opcode == "VIADD.16x2" and line.operands.endswith((" 0x0", " RZ"))}

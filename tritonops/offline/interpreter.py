@@ -31,7 +31,7 @@ _LAUNCH_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "
 
 @functools.cache
 def _rewritten(function: types.FunctionType) -> Callable[..., Any]:
-    """`function` as the interpreter runs it. The rewriter writes into a function's globals, so it gets a copy."""
+    """Rewrite `function` for the interpreter. The rewriter writes into a function's globals, so it gets a copy."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     names = {
         **function.__globals__,

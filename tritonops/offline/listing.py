@@ -14,7 +14,7 @@ _COMPILED_FORMS = ("ptx", "cubin", "amdgcn", "hsaco")
 
 
 def forms(launch: Launch) -> dict[str, bytes]:
-    """By the suffix of a file: the Triton source, the assembly and the binary."""
+    """Return the Triton source, the assembly and the binary, each under its file's suffix."""
     compiled = {form: launch.kernel.asm[form] for form in _COMPILED_FORMS if form in launch.kernel.asm}
     contents = {"py": source(launch._plan.kernel, *_functions_in(launch._plan.arguments.values())), **compiled}
     return {form: content.encode() if isinstance(content, str) else content for form, content in contents.items()}
@@ -53,7 +53,7 @@ def source(kernel: Any, *passed: Any) -> str:
 
 
 def arguments(launch: Launch) -> dict[str, Any]:
-    """For JSON, by name: the type of each operand, and the value of every other argument as the plan encodes it."""
+    """Describe the arguments by name for JSON: each operand's type, and every other value as the plan encodes it."""
     types, planned = launch.kernel.src.signature, launch._plan.arguments
     return {name: _plain(planned.get(name, types.get(name))) for name in launch._plan.kernel.arg_names}
 

@@ -23,7 +23,10 @@ _WITH_TF32 = dataclasses.replace(INTERPRETER, arch=80)  # plans use TF32 from th
 
 @contextlib.contextmanager
 def _on_internals(tool: str) -> Iterator[None]:
-    """Around what uses private names of Triton. Import such modules inside it, so that a GPU never depends on them."""
+    """Blame an untested Triton for errors in code that uses its private names.
+
+    Import such modules inside it, so that a GPU never depends on them.
+    """
     try:
         yield
     except Exception as error:

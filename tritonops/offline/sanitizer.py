@@ -135,7 +135,7 @@ class Sanitizer:
         method(*index)
 
     def _accesses(self, verb: str, pointers: TensorHandle, mask: Any) -> Iterator[tuple[_View, np.ndarray]]:
-        """The views that the unmasked lanes touch, each with its elements."""
+        """Yield the views that the unmasked lanes touch, each with its elements."""
         from_descriptor = pointers is self.box  # TMA forms no address for a masked lane
         active = np.broadcast_to(mask if isinstance(mask, np.ndarray) else mask.data, pointers.data.shape)
         tags = pointers.data >> np.uint64(_TAG_SHIFT)

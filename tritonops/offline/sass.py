@@ -43,7 +43,7 @@ class Instruction(NamedTuple):
 
     @property
     def destination(self) -> int | None:
-        """Where a branch goes."""
+        """The address that a branch goes to, or None for any other instruction."""
         return int(self.operands.rpartition("0x")[2], 16) if self.name == "BRA" else None
 
     @property
@@ -112,21 +112,21 @@ def instructions(kernel: Any) -> Code:
 
 @functools.lru_cache(maxsize=64)
 def resources(kernel: Any) -> dict[str, int]:
-    """Registers ("REG") and bytes of stack ("STACK") per thread, among others."""
+    """Return the registers ("REG") and the bytes of stack ("STACK") per thread, among others."""
     usage = _run_tool(triton.knobs.nvidia.cuobjdump, kernel.asm["cubin"], ".cubin", "-res-usage")
     return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", usage)}
 
 
 @functools.lru_cache(maxsize=64)
 def assembler_log(kernel: Any) -> str:
-    """What `ptxas -v` says about an sm_90 kernel. Triton throws this away."""
+    """Return what `ptxas -v` says about an sm_90 kernel. Triton throws this away."""
     from triton.backends.nvidia.compiler import get_ptxas  # it ships two, and which serves sm_90 varies
 
     return _run_tool(get_ptxas(90), kernel.asm["ptx"].encode(), ".ptx", "-v", "--gpu-name=sm_90a")
 
 
 def loops(code: Code) -> list[Code]:
-    """The body of every loop, shortest first."""
+    """Return the body of every loop, shortest first."""
     # Waits on a barrier are retried from blocks after the last EXIT, whose jumps back are not loops.
     end = max(line.address for line in code if line.name == "EXIT")
     jumps = [(line.destination, line.address) for line in code if line.destination is not None and line.address < end]
@@ -135,12 +135,12 @@ def loops(code: Code) -> list[Code]:
 
 
 def main_loop(code: Code, is_work: Callable[[Instruction], bool] = lambda line: line.is_mma) -> Code:
-    """The innermost loop that holds work, by default tensor-core work. Without such a loop, the whole kernel."""
+    """Return the innermost loop that holds work, by default tensor-core work. Without such a loop, the whole kernel."""
     return next((body for body in loops(code) if any(map(is_work, body))), code)
 
 
 def steady_path(body: Code) -> Code:
-    """The shortest way through a loop that meets all its tensor-core work: in a persistent loop, no epilogue."""
+    """Return the shortest way through a loop that meets all its tensor-core work: in a persistent loop, no epilogue."""
     position = {line.address: index for index, line in enumerate(body)}
     cost, following = [0.0] * (len(body) + 1), [0] * len(body)
     for index in reversed(range(len(body))):
@@ -159,6 +159,6 @@ def steady_path(body: Code) -> Code:
 
 
 def tensor_core_cycles(code: Code) -> float:
-    """N / 2 for each HGMMA.64xNxK; NaN if there is none."""
+    """Count the tensor cores' cycles, as N / 2 for each HGMMA.64xNxK. With none, return NaN."""
     widths = [int(line.opcode.split("x")[1]) for line in code if line.name == "HGMMA" and "gdesc" in line.operands]
     return sum(widths) / 2 or math.nan

@@ -41,7 +41,7 @@ def _descriptor_load(method: Method, descriptor: Any, *rest: Any) -> TensorHandl
 
 
 def _inline_asm(tf32: bool, text: str, constraints: str, values: list[TensorHandle], *_: Any) -> Any:
-    """The PTX that our kernels hold. Without `tf32`, a rounding to TF32 leaves its operand as it is."""
+    """Interpret the PTX that our kernels hold. Without `tf32`, a rounding to TF32 leaves its operand as it is."""
     if text and not text.startswith("cvt.rna.tf32"):
         raise NotImplementedError(f"the interpreter cannot run the PTX {text!r}")
     return types.SimpleNamespace(get_result=lambda _: _to_tf32(values[0], 0x1000) if text and tf32 else values[0])

@@ -35,7 +35,7 @@ def capture(program: Program, inputs: list[Tensor]) -> tuple[Callable[[], None],
 
 
 def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With the same strides and alignment, on which plans depend. Overlapping and expanded tensors may have any."""
+    """Copy tensors with their strides and alignment, on which plans depend. They may overlap or be expanded."""
     news = [
         blank(each.shape, each.stride(), each.dtype, each.device, each.data_ptr() // each.itemsize) for each in tensors
     ]
@@ -53,7 +53,7 @@ def _span_of(tensor: Tensor) -> Tensor:
 
 
 class GraphInUse:
-    """While a caller keeps this, the tensors that a graph has lent to it stay as they are."""
+    """Keeps the tensors that a graph has lent to a caller as they are, for as long as the caller holds it."""
 
 
 class Graphed:

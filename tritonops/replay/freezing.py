@@ -24,7 +24,7 @@ _everywhere: weakref.WeakSet[Prepared] = weakref.WeakSet()
 
 @dataclass
 class Options:
-    """Those of `optimize` and `load`, which all the stages of a model share."""
+    """The options of `optimize` and `load`, which all the stages of a model share."""
 
     freeze: bool = False
     cuda_graphs: bool = False
@@ -44,7 +44,7 @@ class Prepared:
 
     @classmethod
     def of(cls, tape: Tape, weights: Sequence[Tensor], options: Options, build: Callable[[Tape], Program]) -> Prepared:
-        """Recordings for other input shapes mostly prepare the same, and then share it."""
+        """Return the prepared weights for a tape. Recordings for other input shapes mostly share them."""
         key = signature(tape), torch.is_inference_mode_enabled(), *map(Tensor.data_ptr, weights)
         options.prepared[key] = found = options.prepared.get(key) or cls(build(tape), options)
         return found
@@ -72,7 +72,7 @@ class Prepared:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A fused optimizer does not move the version counters."""
+    """Hook every optimizer's step, since a fused optimizer does not move the version counters."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     register_optimizer_step_post_hook(_after_step)

@@ -23,7 +23,7 @@ def merge_launches(tape: Tape) -> Tape:
 
 
 def _last_users(tape: Tape) -> dict[Buffer, Step]:
-    """Among launches and ops. The other steps only serve a count, which runs no kernel."""
+    """Map each buffer to the last launch or ATen op that uses it. Other steps only serve a count."""
     steps = (step for step in tape.steps if step.function is launch or isinstance(step.function, OpOverload))
     return {view.buffer: step for step in steps for view in step.views}
 
@@ -33,7 +33,7 @@ def _bound(plan: Plan, *operands: Any) -> Step:
 
 
 def _merge_copies(tape: Tape) -> Tape:
-    """Copies of inputs move up to the first of their kind, and copies that are only returned move down to the last.
+    """Move copies of inputs up to the first of their kind, and copies that are only returned down to the last.
 
     The operands of a copy are its destination, a tuple of that, and a tuple of its source.
     """
@@ -61,7 +61,7 @@ def _merged(copies: list[Step]) -> Step:
 
 
 def _pair_follow_ups(tape: Tape) -> Tape:
-    """A split-K reduction whose result is only returned moves down to the next sum of parts.
+    """Move a split-K reduction whose result is only returned down to the next sum of parts.
 
     It stays where it is if another such reduction comes first, so only one layer's partial sums wait in memory.
     """

@@ -65,7 +65,10 @@ def _program(target: Target | None, tape: Tape) -> Program:
 
 
 class Recording:
-    """`function` takes the `held` first tensors, which are weights, and then the others as `form` arranges them."""
+    """Records a function's forward and backward for one signature, and replays them.
+
+    `function` takes the `held` first tensors, which are weights, and then the others as `form` arranges them.
+    """
 
     def __init__(
         self,
@@ -150,7 +153,7 @@ class Recording:
         return unflatten(self._result_form, (*tensors, *_apply((self, kept), *inputs)))
 
     def _forward(self, tensors: Sequence[Tensor], ctx: Any) -> tuple[list[Tensor], list[Tensor]]:
-        """The results, and the tensors to save."""
+        """Return the results, and the tensors to save."""
         inputs, count = list(tensors), len(self._edges)
         if self._prepared:
             inputs += self._prepared([tensors[place] for place in self._sources])
@@ -211,7 +214,7 @@ class Recording:
 
 
 def _leaves_below(nodes: list[Any]) -> set[int]:
-    """The ids of the tensors that get gradients through these nodes of autograd's graph."""
+    """Return the ids of the tensors that get gradients through these nodes of autograd's graph."""
     seen = set(nodes)
     while nodes:
         below = {node for node, _ in nodes.pop().next_functions if node is not None} - seen
@@ -221,14 +224,14 @@ def _leaves_below(nodes: list[Any]) -> set[int]:
 
 
 def _as_it_is_now(tensor: Tensor) -> Tensor:
-    """With its present history. After `h += model(h)`, the tensor itself would lead back to the node that keeps it."""
+    """Snapshot a tensor's history. After `h += model(h)`, `h` itself would lead back to the node that keeps it."""
     if tensor.grad_fn is not None:
         return _torch.untracked_view(tensor, tensor.shape)
     return tensor if tensor.requires_grad else tensor.detach()
 
 
 class _Backward:
-    """`places` has each input's gradient among the results, or -1. The `shared` ones are views of another's memory."""
+    """Replays a backward. `places` has each gradient's index among the results, or -1; `shared` ones are views."""
 
     def __init__(self, program: Program, places: list[int], shared: list[int], fixed: list[bool]) -> None:
         self._program, self._places, self._shared = program, places, shared

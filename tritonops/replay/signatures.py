@@ -18,7 +18,7 @@ Signature = tuple[Any, Any]
 
 
 def flatten(value: Any, found: dict[int, tuple[int, Tensor]]) -> Signature:
-    """`found` gains each new tensor and its place, by id. pytree would do, but costs several launches' time."""
+    """Return a value's signature, adding each new tensor and its place to `found` by id. pytree is too slow."""
     if isinstance(value, Tensor):
         return Tensor, found.setdefault(id(value), (len(found), value))[0]
     if isinstance(value, (tuple, list)) and type(value) is not torch.Size:
@@ -41,12 +41,12 @@ def tensor_signatures(tensors: Sequence[Tensor]) -> Hashable:
 
 
 def is_watched() -> bool:
-    """By a dispatch mode, such as the one that counts PyTorch's kernels."""
+    """Whether a TorchDispatchMode is active, such as the one that counts PyTorch's kernels."""
     return _torch.count_dispatch_modes() > 0
 
 
 def planning_state() -> Hashable | None:
-    """None while plans are being tuned, which takes real launches."""
+    """Return the settings that plans depend on, or None during tuning, which takes real launches."""
     settings, mode = planning_settings(), modes.modes[-1] if modes.modes else None
     return settings and (
         settings,

@@ -41,7 +41,7 @@ def _is_aligned(tensors: tuple[Tensor, ...]) -> bool:
 
 
 class Stage:
-    """`stage(weights, *others)` gives `function(*weights, *others)`. The others may be any nesting of values.
+    """Replays `function(*weights, *others)` as `stage(weights, *others)`. The others may be any nesting of values.
 
     The function must depend on nothing but its arguments, and must write to nothing but running statistics.
     """

@@ -48,7 +48,7 @@ def _runtime(name: str, *args: Any) -> int:
 
 
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no live graph and no other code has.
+    """Return a stream that no live graph and no other code has.
 
     `torch.cuda.Stream()` hands out 32 streams in turn. Graphs that were captured on one stream share a workspace of
     cuBLAS, which the first to end frees (pytorch/pytorch#193402).
@@ -63,7 +63,7 @@ def _own_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Garbage may hold a graph of anybody's, and freeing that would end our capture."""
+    """Pause the garbage collector, since freeing anybody's graph would end our capture."""
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             gc.disable()

@@ -86,7 +86,7 @@ class Tape(NamedTuple):
 
 
 class Recorder(Trace):
-    """`inputs` are what the work must be run on: the given tensors, or a blank for one that shares another's memory.
+    """Records work as a tape. Run it on `inputs`: the given tensors, or a blank for one that shares memory.
 
     The tape takes further inputs before those, like the buffers in `earlier`. `blank_for` gives a tensor for each.
     """
@@ -157,7 +157,7 @@ def _memory(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
 
 
 def blank(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, start: int) -> Tensor:
-    """An empty tensor that is aligned as one whose first element is the `start`th of memory."""
+    """Return an empty tensor that is aligned as one whose first element is the `start`th of memory."""
     if not start % 16:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     memory = torch.empty(start % 16 + span(shape, strides), dtype=dtype, device=device)
@@ -165,7 +165,7 @@ def blank(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, devi
 
 
 def signature(tape: Tape) -> str:
-    """The same for tapes that compute the same from the same inputs."""
+    """Return a text that is equal for tapes that compute the same from the same inputs."""
     buffers = [*tape.inputs, *(view.buffer for step in tape.steps for view in step.views)]
     buffers += [view.buffer for view in tape.results]
     numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys(buffers))}
@@ -173,7 +173,7 @@ def signature(tape: Tape) -> str:
 
 
 def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape, Tape]:
-    """The steps that depend on these inputs alone, and the rest, which takes their results after its own inputs.
+    """Split off the steps that depend on these inputs alone. The rest takes their results after its own inputs.
 
     A launch does not say which operands it writes, but in a forward ours write only to untouched buffers.
     """
@@ -201,7 +201,7 @@ def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape,
 
 
 def without_gemms(tape: Tape) -> Tape:
-    """For a dry run, where a product that is left to PyTorch only allocates its result, as ours do."""
+    """Drop the GEMMs that are left to PyTorch, so that in a dry run they only allocate their results, as ours do."""
     is_gemm = [getattr(step.function, "overloadpacket", None) in flop_registry for step in tape.steps]
     for step in itertools.compress(tape.steps, is_gemm):
         for buffer in filter(None, step.results):
@@ -210,7 +210,7 @@ def without_gemms(tape: Tape) -> Tape:
 
 
 def launches_of(tape: Tape) -> list[tuple[Plan, tuple[Any, ...]]]:
-    """With stand-ins for their operands, to be compiled."""
+    """List a tape's launches with stand-ins for their operands, to be compiled."""
 
     def operand(value: Any) -> Any:
         if isinstance(value, View):
@@ -256,7 +256,7 @@ class _Writer:
         return self.names[buffer]
 
     def text(self, value: Any, as_pointer: bool) -> str:
-        """A kernel gets only a view's address, so the buffer can stand for it, unless bounds are checked."""
+        """Write a value as Python. With `as_pointer` only the address matters, so a buffer can stand for its view."""
         if isinstance(value, View):
             name = self.buffer(value.buffer)
             if value == value.buffer.whole or (as_pointer and not value.offset):
@@ -284,7 +284,7 @@ class _Writer:
 
 
 def as_program(tape: Tape, sanitizes: bool) -> Program:
-    """Each buffer is allocated just before its first use, and dropped just after its last."""
+    """Turn a tape into a function that allocates each buffer at its first use, and drops it after its last."""
     writer, returned = _Writer(tape, sanitizes), {view.buffer for view in tape.results}
     last_use = dict.fromkeys(tape.inputs, -1)
     for place, step in enumerate(tape.steps):

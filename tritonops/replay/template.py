@@ -29,7 +29,7 @@ _thread = _Thread()
 
 
 def unpack(entry: tuple[int, View]) -> Tensor:
-    """What an op of a template has saved: a view of the running call's tensor, or of a blank in a trace."""
+    """Return what an op of a template has saved: a view of the running call's tensor, or of a blank in a trace."""
     place, view = entry
     recorder: Any = current_trace()
     return view.of(recorder.blank_for(place) if _thread.saved is None else _thread.saved[place])
@@ -59,7 +59,7 @@ class Template(NamedTuple):
     inputs: Sequence[Tensor]  # the caller's tensor for each leaf
 
     def gradients(self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        """One for each leaf. With gradients on, they have a history in the caller's graph."""
+        """Compute each leaf's gradient. With gradients on, they have a history in the caller's graph."""
         if is_batched(grads):
             return sample_by_sample(lambda *sample: self.gradients(saved, sample), grads)
         pairs = [(root, grad) for root, grad in zip(self.roots, grads, strict=True) if grad is not None]

@@ -19,11 +19,11 @@ _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 class Untraceable(Exception):
-    """The work depends on the values in a tensor, or has an effect that a trace cannot hold back."""
+    """Raised when work depends on the values in a tensor, or has an effect that a trace cannot hold back."""
 
 
 class Trace(PassiveMode):
-    """Under it, our kernels are listed and not launched, so results hold rubbish. PyTorch's writes are left out.
+    """Lists our kernels without launching them, so results hold rubbish. PyTorch's writes are left out.
 
     Its other ops do run, since nothing else tells for certain which strides their results get.
     """
@@ -44,7 +44,7 @@ class Trace(PassiveMode):
         self.launches.append((plan, stand_in(operands)))
 
     def note(self, function: Any, *args: Any) -> None:
-        """A call of Python's that belongs to the work."""
+        """Take note of a Python call that belongs to the work. A plain trace ignores it."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -22,7 +22,7 @@ def arithmetic_name(dtype: torch.dtype, tf32: bool = False) -> str:
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, pointwise: bool = True) -> float:
-    """The larger of ‖difference‖ / ‖expected‖ and, if `pointwise`, the largest difference over the largest magnitude.
+    """Return ‖difference‖ / ‖expected‖ or, if `pointwise` and larger, the largest difference over the largest value.
 
     It is infinite where shapes, integers, NaNs or infinities differ. `pointwise` is unfit for a gradient through a
     kink such as ReLU's: among millions of elements, rounding puts a few on the other side.

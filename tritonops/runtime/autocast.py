@@ -21,7 +21,7 @@ rules_of = {"cuda": "cuda", "cpu": "cpu"}
 
 
 def device_of(tensor: torch.Tensor) -> str:
-    """The device type whose `torch.autocast` reaches this tensor."""
+    """Return the device type whose `torch.autocast` reaches this tensor."""
     return "cuda" if tensor.is_cuda else "cpu"
 
 

@@ -55,5 +55,5 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A contiguous temporary on the device of `like`."""
+    """Return a contiguous temporary on the device of `like`."""
     return poisoned(like.new_empty(shape, dtype=dtype))

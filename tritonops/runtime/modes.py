@@ -35,7 +35,7 @@ open_lists: dict[int, list[Launch]] = {}
 
 
 def target_for(tensor: torch.Tensor) -> Target | None:
-    """The target whose kernels serve `tensor`, or None where the PyTorch path does."""
+    """Return the target whose kernels serve `tensor`, or None where the PyTorch path does."""
     if tensor.is_cuda:
         return device_target(tensor.get_device())
     if not tensor.is_cpu:

@@ -18,7 +18,7 @@ def tiny(dtype: torch.dtype, misaligned: bool) -> torch.Tensor:
 
 
 def stand_in(operand: Any) -> Any:
-    """An operand with the same type and alignment, which is all that compiling needs, and next to no memory."""
+    """Return an operand with the same type and alignment, which is all that compiling needs, and next to no memory."""
     if isinstance(operand, torch.Tensor):
         return tiny(operand.dtype, bool(operand.data_ptr() % 16))
     if isinstance(operand, TensorDescriptor):

@@ -19,7 +19,7 @@ _MOST_FORMS = 8  # of one plan. An integer operand that keeps changing takes Tri
 
 
 def descriptor_like(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:
-    """A descriptor over `base`, with the fields of one that has passed the constructor's checks.
+    """Return a descriptor over `base`, with the fields of one that has passed the constructor's checks.
 
     Those checks cost more than encoding does, and a plan has fixed all that they look at.
     """
@@ -31,7 +31,7 @@ def descriptor_like(fields: dict[str, Any], base: torch.Tensor) -> TensorDescrip
 
 
 def _form(operand: Any) -> Any:
-    """At least all that Triton specialises a kernel on, for an NVIDIA GPU."""
+    """Return a key that holds all that Triton specialises a kernel on, for an NVIDIA GPU."""
     if operand is None:
         return None
     kind = type(operand)
@@ -53,7 +53,7 @@ def key_of(device: int, operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def launch_kernel(device: int, plan: Plan, operands: tuple[Any, ...]) -> Any:
-    """`plan.kernel[plan.grid](*operands, **plan.arguments)` on the current device. Returns the compiled kernel."""
+    """Run `plan.kernel[plan.grid](*operands, **plan.arguments)` on the current device, and return the kernel."""
     key = device if plan.is_bound else key_of(device, operands)
     if known := plan.launchers.get(key):
         kernel, launcher, rest = known

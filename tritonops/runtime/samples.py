@@ -21,7 +21,7 @@ _LEVELS = range(1, 64)  # of the older kind
 
 
 def map_over_batch(call: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
-    """The vmap rule of every op: one call for each sample."""
+    """Make one call for each sample. This is the vmap rule of every op."""
 
     def sample(arg: Any, axis: Any, index: int) -> Any:
         if not isinstance(axis, int):
@@ -51,7 +51,7 @@ def is_batched(args: Sequence[Any]) -> bool:
 
 
 class _Mapped(torch.autograd.Function):
-    """Only its vmap rule ever runs, so the results have the history that the call gives them."""
+    """Hands a call to `map_over_batch`. Only the vmap rule runs, so results have the history that the call gives."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -63,13 +63,13 @@ class _Mapped(torch.autograd.Function):
 
 
 def sample_by_sample(call: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`call(*args)` with one level of batching taken off the arguments, and put back on the results."""
+    """Run `call(*args)` with one level of batching taken off the arguments, and put back on the results."""
     older = {place: arg for place, arg in enumerate(args) if _is_older(arg)}
     if not older:
         return _Mapped.apply(call, *args)
 
     def exposed(level: int) -> dict[int, Tensor]:
-        """A tensor without that level would get an axis of size 0."""
+        """Make that level an axis of the tensors that have it. Any other would get an axis of size 0."""
         tensors = {place: _torch.remove_legacy_batch_dim(arg, level, 0, 0) for place, arg in older.items()}
         return {place: tensor for place, tensor in tensors.items() if len(tensor)}
 

@@ -31,7 +31,7 @@ class Target:
 
     @property
     def is_supported(self) -> bool:
-        """False for NVIDIA cards before sm_80. Results are right there, but Triton uses no tensor cores on them."""
+        """Whether the kernels suit it. NVIDIA cards before sm_80 give right results, but get no tensor cores."""
         return self.backend != "cuda" or self.capability >= 80
 
     @property
@@ -44,7 +44,7 @@ class Target:
 
     @property
     def is_interpreter(self) -> bool:
-        """The interpreter's cost is per program and loop step, so its plans take very large tiles."""
+        """Whether it is the interpreter, whose plans take very large tiles as it pays for each program and step."""
         return self.backend == "interpreter"
 
 
@@ -72,7 +72,7 @@ def named_target(op: str, name: str) -> Target:
 
 @functools.cache
 def device_target(index: int) -> Target:
-    """The target of a GPU in this machine."""
+    """Return the target of a GPU in this machine."""
     if triton.knobs.runtime.interpret:  # Triton would interpret the kernels, without our corrections
         raise RuntimeError("TRITON_INTERPRET serves CPU tensors, and got one on a GPU; move it, or unset the variable")
     card = torch.cuda.get_device_properties(index)
@@ -86,5 +86,5 @@ def device_target(index: int) -> Target:
 
 
 def register_limit(target: Target, registers: int) -> dict[str, int]:
-    """A launch option. Without one, ptxas may spill a few registers just to fit in one more program."""
+    """Return the option that limits registers. Without it, ptxas may spill a few to fit in one more program."""
     return {"maxnreg": registers} if target.backend == "cuda" else {}

@@ -18,7 +18,7 @@ _SECONDS = 0.03  # spent on the repeats of one call, within the bounds of their 
 
 
 class Timing(NamedTuple):
-    """Of one call. Times are in microseconds."""
+    """The times of one call in microseconds, and its memory."""
 
     device: float  # the median, from a cold L2, with no wait for the host
     spread: float  # between the quartiles of those times
@@ -47,7 +47,7 @@ class _HostMeter:
 
 
 class _GpuMeter(_HostMeter):
-    """For the current device and stream."""
+    """Reads time and memory on the current device and stream."""
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -80,7 +80,7 @@ class Stopwatch:
         self._flush_time = min(self._device_times(self._flush, repeats=3, flushes=2))
 
     def device_time(self, run: Run) -> float:
-        """`Timing.device` alone. It leaves PyTorch's record of peak memory as it is."""
+        """Measure `Timing.device` alone, leaving PyTorch's record of peak memory as it is."""
         return statistics.median(self._cold_times(run, *self._probe(run)))
 
     def time(self, run: Run) -> Timing:
@@ -97,7 +97,7 @@ class Stopwatch:
         return Timing(median, high - low, wall, host, memory)
 
     def _probe(self, run: Run) -> tuple[float, int]:
-        """The host's time for a call on an idle device, and how many repeats the call is worth."""
+        """Return the host's time for a call on an idle device, and how many repeats the call is worth."""
         returned, finished = [], []
         self._meter.wait()
         for _ in range(self._least):

@@ -49,7 +49,7 @@ def path_for(target: Target) -> Path:
 
 
 def winners(target: Target) -> dict[str, Winner]:
-    """By size class. The files are read once in a process."""
+    """Return the target's winners by size class. The files are read once in a process."""
     return _table(path_for(target))
 
 
@@ -92,6 +92,6 @@ def _current_name(size_class: str) -> str:
 
 
 def _winner(tile: Any, box: Any, splits: Any, portable: Any, schedule: Any = "") -> Winner:
-    """Release 0.1 had no schedules."""
+    """Make a `Winner` from a file's entry. Those of release 0.1 have no schedule."""
     box = None if box is None else tuple(map(int, box))
     return Winner(tuple(map(int, tile)), box, int(splits), bool(portable), str(schedule))

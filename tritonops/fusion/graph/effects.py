@@ -44,7 +44,7 @@ def _schema(node: fx.Node) -> torch.FunctionSchema | None:
 
 
 def is_unknown(node: fx.Node) -> bool:
-    """A call that may do anything: write to its arguments, or switch autocast or gradients on or off."""
+    """Whether a call may do anything, such as write to its arguments, or switch autocast or gradients."""
     if node.op not in _CALLS or node.meta.get("pure") or _schema(node):
         return False
     if node.op == "call_method":  # it may be that of a stream, say
@@ -53,7 +53,7 @@ def is_unknown(node: fx.Node) -> bool:
 
 
 def mode_regions(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Nodes of one region run under the same modes: between them is no unknown call, but a whole `no_grad` block."""
+    """Give each node the number of its mode region. A region spans no unknown call, but may skip a `no_grad` block."""
     suspended: Any = None  # the region before a switch of gradients, and what that switch was given
     found, region = {}, 0
     for place, node in enumerate(graph.nodes):
@@ -108,7 +108,7 @@ def is_fresh(node: fx.Node) -> bool:
 
 
 class Effects:
-    """It stays true while nodes are merged into the last of them by `absorb`."""
+    """Tracks which nodes of a graph share memory and write to it. It stays true while `absorb` merges nodes."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._parents: dict[fx.Node, fx.Node] = {}
@@ -137,7 +137,7 @@ class Effects:
             self._parents.update({root: oldest for root in roots if root is not oldest})
 
     def memory(self, node: fx.Node) -> fx.Node:
-        """One node that stands for all that may share memory with `node`."""
+        """Return the one node that stands for all that may share memory with `node`."""
         root = node
         while root in self._parents:
             root = self._parents[root]
@@ -146,7 +146,7 @@ class Effects:
         return root
 
     def is_written(self, value: fx.Node, after: fx.Node | None = None) -> bool:
-        """Any write to memory that outlives the call counts, as the model may be called again before backward."""
+        """Whether `value` is written later. Any write to an input counts, as a second call may precede backward."""
         memory = self.memory(value)
         since = -1 if after is None or memory.op == "placeholder" else self._places[after]
         return self._last_write.get(memory, -1) > since
@@ -156,7 +156,7 @@ class Effects:
         return not any(self.is_written(value, after=node) for value in (node, *node.all_input_nodes))
 
     def obstacle(self, node: fx.Node, anchor: fx.Node, among: Collection[fx.Node] = ()) -> str:
-        """Why `node` cannot run where the later `anchor` does, or nothing. Those `among` move too."""
+        """Say why `node` cannot run where the later `anchor` does, or return "". Those `among` move too."""
         reads, writes = {self.memory(value) for value in node.all_input_nodes}, self._writes.get(node, set())
         span = node, anchor, among
         writers = [self._writers.get(memory, []) for memory in reads]
@@ -207,7 +207,7 @@ def _is_input(memory: fx.Node) -> bool:
 
 
 def _is_shared_input(memory: fx.Node) -> bool:
-    """The caller may pass a view of a buffer or of a parameter, so a write to one input may change any other."""
+    """Whether a write to another input may change this one. A caller may pass a view of a buffer or a parameter."""
     return _is_input(memory) and not memory.meta.get("own_memory")
 
 

@@ -74,7 +74,7 @@ def is_ours(node: fx.Node) -> bool:
 
 
 def spelling(node: fx.Node) -> str:
-    """The name of a function or method of Python, PyTorch or tritonops; empty for any other node."""
+    """Return the name of a function or method of Python, PyTorch or tritonops; empty for any other node."""
     target: Any = node.target
     if node.op == "call_method":
         return target
@@ -91,7 +91,7 @@ def spelling(node: fx.Node) -> str:
 
 
 def name_of(node: fx.Node) -> str:
-    """One name for all the spellings of an operation: `a + b`, `2 + a`, `a.add_(b)` and `torch.add` are "add"."""
+    """Return one name for all the spellings of an operation: `a + b`, `a.add_(b)` and `torch.add` are "add"."""
     name = spelling(node)
     if not name.startswith("__"):
         return name.removesuffix("_")
@@ -102,7 +102,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def is_augmented(node: fx.Node) -> bool:
-    """`a += b` and its kin."""
+    """Whether it is `a += b` or one of its kin."""
     name = spelling(node)
     return name.startswith("__i") and name[3:-2] in (*_BINARY, "matmul")
 
@@ -116,7 +116,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def bound(function: Callable[..., Any], node: fx.Node) -> dict[str, Any] | None:
-    """The node's arguments by the names that `function` gives them, with its defaults. None if they do not fit."""
+    """Return the node's arguments by the names in `function`, with its defaults, or None if they do not fit."""
     signature = _signature(function)
     if signature is None:
         return None
@@ -129,7 +129,7 @@ def bound(function: Callable[..., Any], node: fx.Node) -> dict[str, Any] | None:
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """By name, for a Python function. For a built-in or a method, only the keywords."""
+    """Return a Python function's arguments by name. For a built-in or a method, return only the keywords."""
     return (bound(node.target, node) if inspect.isfunction(node.target) else None) or dict(node.kwargs)
 
 
@@ -159,12 +159,12 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_number(value: Any, expected: float | None = None) -> bool:
-    """A literal, and if `expected` is given, that one as nearly as float32 can hold it."""
+    """Whether it is a literal number and, if `expected` is given, that one as nearly as float32 can hold it."""
     return type(value) in (int, float) and (expected is None or math.isclose(value, expected, rel_tol=1e-7))
 
 
 def module_stack(node: fx.Node) -> dict[int, type]:
-    """The id and the class of each module that was being called when Dynamo made the node, outermost first."""
+    """Map the id of each module that was being called when Dynamo made the node to its class, outermost first."""
     entries = node.meta.get("nn_module_stack", {}).items()
     return {int(key.partition("@")[0]): kind for key, (_, kind) in entries if key[0].isdigit()}
 
