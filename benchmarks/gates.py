@@ -60,6 +60,9 @@ ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     # ptxas spills to fit in one more program: the first on Triton 3.8, the second on 3.6.
     ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
     ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): [8],
+    # With 3 channels, each 8 bytes have an address and a mask of their own. The second is on Triton 3.8.
+    ("r3d_18.stem.0", "fprop", Setting("sm_120"), "no spills"): [8],
+    ("r3d_18.stem.0", "wgrad", Setting("sm_120"), "no spills"): [80],
     # By the model this loop waits for L2, and the plan that passes moves over twice the bytes.
     ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [190 / 512, 197 / 512],
 }
