@@ -144,9 +144,8 @@ def _second_derivatives(name: str, of_dz: Any, of_dparameter: Any, *inputs: Any)
     return [each.expand_as(inputs[0]) for each, input in zip(found, inputs, strict=True) if not input.is_number]
 
 
-def given(*tensors: Maybe) -> tuple[Tensor, ...]:
-    """Return those that are not None."""
-    return tuple([tensor for tensor in tensors if tensor is not None])
+def given(tensor: Maybe) -> tuple[Tensor, ...]:
+    return () if tensor is None else (tensor,)
 
 
 def empty_parameter_gradient(activation: Activation, is_wanted: bool) -> Maybe:

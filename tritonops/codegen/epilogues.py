@@ -13,9 +13,8 @@ from tritonops.codegen.expression import Expression
 from tritonops.codegen.plans import jit_function
 from tritonops.codegen.primitives import LIBDEVICE
 from tritonops.codegen.source import IMPORTS, node_code
-from tritonops.geometry import Ints
 from tritonops.kernels.arguments import Activation
-from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationFunction, ActivationSpec, KernelActivation
+from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, KernelActivation
 
 # The generator's usual code for these has a branch for each value, for which an epilogue has no registers.
 _SHORT_FORMS = {"div": "{0} * (1 / {1})", "sin": "activations.sine({0}, False)", "cos": "activations.sine({0}, True)"}
@@ -25,16 +24,15 @@ _SHORT = 12  # the most nodes of a short formula
 def for_kernels(activation: Activation) -> KernelActivation:
     """Return an op's activation as kernels take it."""
     name, slope, parameter = activation
-    if name is None:
-        return NO_ACTIVATION
-    if parameter is None:
-        return KernelActivation(_spec(name, ()), slope)
-    return KernelActivation(_spec(name, (parameter.stride(0) if parameter.numel() > 1 else 0,)), slope, (parameter,))
+    if parameter is None or name is None:
+        return _of_a_number(name, slope)
+    steps = (parameter.stride(0) if parameter.numel() > 1 else 0,)
+    return KernelActivation(ActivationSpec(function_of(ACTIVATIONS[name]), steps), slope, (parameter,))
 
 
 @functools.lru_cache(maxsize=256)
-def _spec(name: str, steps: Ints) -> ActivationSpec:
-    return ActivationSpec(function_of(ACTIVATIONS[name]), steps)
+def _of_a_number(name: str | None, slope: float) -> KernelActivation:
+    return KernelActivation(None if name is None else ActivationSpec(function_of(ACTIVATIONS[name])), slope)
 
 
 @functools.cache

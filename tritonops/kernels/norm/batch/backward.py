@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
+from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationSpec, KernelActivation
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
@@ -238,6 +238,7 @@ class _BatchNormBackwardPlans(NamedTuple):
 def _plans(
     target: Target,
     form: NormKind,
+    activation: ActivationSpec | None,
     tensors: tuple[Any, ...],
     strides: tuple[Any, ...],
     saved_is_output: bool,
@@ -245,7 +246,7 @@ def _plans(
     for_parameters: bool,
     for_vectors: bool,
 ) -> _BatchNormBackwardPlans:
-    grad, x, saved, dx, dresidual = tensors
+    (grad, x, saved, dx, dresidual), form = tensors, form._replace(activation=activation)
     whole = form.view(grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual)
     tile = whole.streaming_tile(target)
     splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
@@ -299,11 +300,12 @@ def normalize_backward(
     dx, dresidual, dbeta, dgamma, zeros = results
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
-    form, flags = NormKind(form.group, form.shift, activation.spec), (frozen, for_parameters, bool(dvectors))
-    plans = _plans(target, form, specs, strides_of(parameters), saved_is_output, *flags)
-    scalars, dtype = (eps, activation.slope, plans.values), accumulator_dtype(x.dtype)
-    parts = plans.first.grid[1] * (x.shape[0] if form.group else 1)
-    vector_sums = tuple([scratch(x, (parts, x.shape[1]), dtype) for _ in dvectors])
+    flags = saved_is_output, frozen, for_parameters, bool(dvectors)
+    plans = _plans(target, form, activation.spec, specs, strides_of(parameters), *flags)
+    scalars, dtype, vector_sums = (eps, activation.slope, plans.values), accumulator_dtype(x.dtype), ()
+    if dvectors:
+        parts = plans.first.grid[1] * (x.shape[0] if form.group else 1)
+        vector_sums = tuple(scratch(x, (parts, x.shape[1]), dtype) for _ in dvectors)
     if plans.partials is None:
         read_x = None if plans.first.arguments["x_layout"] is None else x
         tensors = grad, read_x, saved, dx, dresidual, parameters, None, (dbeta, dgamma), zeros
@@ -311,7 +313,8 @@ def normalize_backward(
         sums = scratch(x, plans.partials, dtype)
         tensors = grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None
     launch(plans.first, *tensors, activation.operands, vector_sums, *scalars)
-    add_vector_parts(target, vector_sums, dvectors)
+    if dvectors:
+        add_vector_parts(target, vector_sums, dvectors)
     if plans.partials is None:
         return
     if plans.merge_samples:

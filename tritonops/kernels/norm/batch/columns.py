@@ -21,7 +21,7 @@ _SQRT_2 = tl.constexpr(1.4142135623730951)
 class NormKind(NamedTuple):
     group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
     shift: bool = False  # multiply only by powers of two
-    activation: ActivationSpec | None = None  # a launch fills this in
+    activation: ActivationSpec | None = None  # a plan fills this in
 
     def row_axes(self, rank: int) -> Ints:
         return tuple(range(2, rank)) if self.group else (0, *range(2, rank))

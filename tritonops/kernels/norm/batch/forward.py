@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import ceil_div
-from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
+from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationSpec, KernelActivation
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.matrix_view import block_of, length, load_tile, store_tile
 from tritonops.kernels.common.relu_mask import store_relu_mask
@@ -146,6 +146,7 @@ class _BatchNormPlans(NamedTuple):
 def _plans(
     target: Target,
     form: NormKind,
+    activation: ActivationSpec | None,
     y: Spec,
     x: Spec,
     residual: Spec | None,
@@ -154,7 +155,7 @@ def _plans(
     masks: bool,
     shortcut_strides: tuple[Any, ...] | None,
 ) -> _BatchNormPlans:
-    row_axes = form.row_axes(len(x.shape))
+    form, row_axes = form._replace(activation=activation), form.row_axes(len(x.shape))
     view = form.view(y=y, x=x, residual=residual)
     tile = view.streaming_tile(target)
     splits = view.splits(target, tile)
@@ -193,8 +194,9 @@ def normalize(
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
     specs, options = (spec_of(y), spec_of(x), spec_of(residual)), (measure, relu_mask is not None)
-    form = NormKind(form.group, form.shift, activation.spec)
-    plans = _plans(target, form, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut))
+    plans = _plans(
+        target, form, activation.spec, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut)
+    )
     stats = parameters[2]
     if plans.statistics:
         column_statistics(target, plans.statistics, x, stats, form.group or 1)
