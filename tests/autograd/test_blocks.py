@@ -13,8 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
+from tritonops import dry_run
 from tritonops.autograd.blocks import Branch, ConvLayer, LinearLayer, Norm, block, joined
+from tritonops.autograd.blocks.plan import ConvBlockPlan, Tail, plan_conv_block
+from tritonops.autograd.blocks.products import checked_call
 from tritonops.errors import ArgumentError
+from tritonops.kernels.arguments import Activation
 from tritonops.kernels.gemm import matmul_plan
 
 ACTIVATIONS = [None, "relu", "leaky_relu", "relu6", "silu", "gelu", "hardswish", "tanh"]
@@ -295,7 +299,7 @@ def test_each_edge_between_two_layers_carries_the_true_gradient(norm):
     (expected,) = torch.autograd.grad(model.second((model.norm(z) if norm else z).relu()).sin().sum(), z)
     with on_kernels(None):
         producer = block(x, conv_of(model.first), norm_of(model.norm), None, "relu", defer_backward=True)
-        (actual,) = torch.autograd.grad(block(producer, conv_of(model.second)).sin().sum(), producer.inputs[0])
+        (actual,) = torch.autograd.grad(block(producer, conv_of(model.second)).sin().sum(), producer.inputs.input)
     assert not producer.y.requires_grad
     assert_close(actual, expected)
 
@@ -309,3 +313,23 @@ def test_a_chain_under_autocast():
         (actual,) = torch.autograd.grad(y.square().sum(), model.first.weight)
     assert y.dtype == torch.bfloat16
     assert_close(actual.bfloat16(), expected)
+
+
+@pytest.mark.parametrize(
+    ("norm", "flags", "grad", "expected"),
+    [
+        ("frozen", {}, False, ConvBlockPlan("inference")),
+        ("frozen", {}, True, ConvBlockPlan("folded")),
+        ("training", {}, True, ConvBlockPlan("plain", finishes=False, measures=True)),
+        (None, {"defer_backward": True}, True, ConvBlockPlan("chained", defers=True)),
+        (None, {"defer_backward": True}, False, ConvBlockPlan("plain")),
+        (None, {"return_input": True}, True, ConvBlockPlan("chained", hands_on_input=True)),
+        (None, {"norm_groups": 2}, True, ConvBlockPlan("plain", norm_groups=2)),
+    ],
+)
+def test_the_plan_of_a_block_names_its_route_and_launches_nothing(norm, flags, grad, expected):
+    x, conv = torch.empty(2, 8, 5, 5, requires_grad=True), conv_of(nn.Conv2d(8, 8, 1))
+    tail = Tail(norm and norm_of(batch_norm(8).train(norm == "training")), None, Activation("relu"), **flags)
+    with dry_run("sm_90", compile=False) as launches, torch.set_grad_enabled(grad):
+        assert plan_conv_block(x, conv, checked_call(x, conv, False), tail, has_producer=False) == expected
+    assert not launches

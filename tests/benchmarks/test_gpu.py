@@ -118,7 +118,7 @@ def test_the_check_of_each_launch_names_a_wrong_kernel_and_a_race(trouble, said,
 
 @pytest.mark.parametrize("trouble", [None, "rounding", "mask", "generated"])
 def test_it_checks_a_relus_mask_by_its_result_and_a_generated_kernel(trouble, monkeypatch):
-    right, norm = interpreter.run_interpreted, batch_normalization.ops._BatchNormAndUpdate
+    right, norm = interpreter.run_interpreted, batch_normalization.ops._BatchNormAndUpdateOp
 
     def planted(plan, operands, *rest):
         traffic = right(plan, operands, *rest)
@@ -129,9 +129,9 @@ def test_it_checks_a_relus_mask_by_its_result_and_a_generated_kernel(trouble, mo
                 operand.mul_(1.1)
         return traffic
 
-    def rounded_otherwise(*args, reference=norm.reference):
-        results = reference(*args)
-        next(arg for arg in args if torch.is_tensor(arg) and arg.dtype == torch.uint8).view(-1)[0] ^= 1
+    def rounded_otherwise(op, reference=norm.reference):
+        results = reference(op)
+        op.relu_mask.view(-1)[0] ^= 1
         return results
 
     monkeypatch.setattr(interpreter, "run_interpreted", planted)
