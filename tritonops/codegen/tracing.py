@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import dis
 import functools
@@ -62,7 +63,7 @@ def _state(value: Any, callers: tuple[Any, ...]) -> Hashable:
     code, read = value.__code__, [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
     for name, *attributes in _names_read(code, code.co_freevars):
-        scope = value.__globals__ if name in value.__globals__ else value.__builtins__
+        scope = value.__globals__ if name in value.__globals__ else vars(builtins)
         read.append(functools.reduce(getattr, attributes, cells[name].cell_contents if name in cells else scope[name]))
     return code, _state(tuple(read), (*callers, value))
 
