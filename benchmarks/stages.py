@@ -29,7 +29,7 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
         return Stage(name, command, ("torchvision",))
 
     def tests(name: str, *paths: str, marks: str = _QUICK, alone: bool = False) -> list[Stage]:
-        command = ["-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+        command = ["-m", "pytest", "--quiet", "--tb=short", "--show-capture=stderr", "-p", "no:cacheprovider"]
         if marks == _QUICK:  # A test that hangs would hold up every later stage.
             command += ["-o", "faulthandler_timeout=240", "-o", "faulthandler_exit_on_timeout=true"]
         command += ["-m", f"({marks}) and {'not ' * (not alone)}alone", f"--numprocesses={1 if alone else workers}"]
