@@ -158,3 +158,26 @@ def test_every_primitive_compiles(function, dtype, target):
         results = [y for y in tritonops.fuse(function)(a, a) if y.requires_grad]
         torch.autograd.backward(results, [torch.empty_like(y) for y in results])
     assert launches and all(gates.builds(launch) for launch in launches)
+
+
+AT_THE_EDGES = {
+    **{name: getattr(torch, name) for name in ("logaddexp", "fmax", "fmin")},
+    "logit": lambda a, b: a.logit() + b,
+    "max": lambda a, b: a.max() + b.min(),
+    "max of numbers": lambda a, b: a.nan_to_num().max() + b,
+}
+
+
+@pytest.mark.parametrize("name", AT_THE_EDGES)
+def test_gradients_at_nan_at_infinity_and_outside_the_domain_are_pytorchs(name):
+    points = torch.tensor([-math.inf, -2, 0, 0.25, 1, 3, math.inf, math.nan], dtype=torch.float64, device=DEVICE)
+    operands = [each.contiguous().requires_grad_() for each in torch.cartesian_prod(points, points).T]
+
+    def with_gradients(function):
+        result = function(*operands)
+        return result, torch.autograd.grad(result, operands, torch.full_like(result, 3))
+
+    with on_kernels(None) as launches:
+        actual = with_gradients(tritonops.fuse(AT_THE_EDGES[name]))
+    assert launches
+    torch.testing.assert_close(actual, with_gradients(AT_THE_EDGES[name]), equal_nan=True)

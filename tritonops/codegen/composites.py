@@ -9,8 +9,6 @@ import torch
 
 from tritonops.codegen.builder import FUNCTIONS, Value, builder_of, call
 from tritonops.codegen.functions import fusable, pow_, refuse_inplace, where
-from tritonops.codegen.primitives import Promotion
-from tritonops.codegen.ties import share_at_a_tie
 
 
 @fusable
@@ -65,15 +63,7 @@ def threshold(input: Any, threshold: Any, value: Any, inplace: bool = False) -> 
 def logit(input: Any, eps: Any = None) -> Value:
     if eps is not None:  # unlike in clamp, the lower bound wins if the two cross
         input = where(input < eps, eps, where(input > 1 - eps, 1 - eps, input))
-    return (input / (1 - input)).log()
-
-
-@fusable
-def logaddexp(input: Any, other: Any) -> Value:
-    operands: list[Any] = builder_of(input, other).promote((input, other), Promotion.FLOATING)
-    a, b = operands
-    larger = where(a > b, a, b)
-    return larger + where(a.isinf() & (a == b), 0, where(a > b, b, a) - larger).exp().log1p()
+    return builder_of(input).apply("logit", input)
 
 
 @fusable
@@ -84,12 +74,6 @@ def nan_to_num(input: Any, nan: Any = None, posinf: Any = None, neginf: Any = No
     high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     finite = where(input == math.inf, high, where(input == -math.inf, low, input))
     return where(input.isnan(), 0 if nan is None else nan, finite)
-
-
-def _ignoring_nan(name: str, wins: Any, input: Any, other: Any) -> Value:
-    chosen = where(wins | other.isnan(), input, other)
-    # Of two equal operands, `maximum` gives each half of the gradient.
-    return chosen if share_at_a_tie(name, 2) == 1 else where(input == other, input.maximum(other), chosen)
 
 
 FUNCTIONS |= {
@@ -106,8 +90,6 @@ FUNCTIONS |= {
     "log_sigmoid": lambda input: -softplus(-input, threshold=40),
     "softsign": lambda input: input / (1 + input.abs()),
     "tanhshrink": lambda input: input - input.tanh(),
-    "fmax": lambda input, other: _ignoring_nan("fmax", input >= other, input, other),
-    "fmin": lambda input, other: _ignoring_nan("fmin", input <= other, input, other),
     "heaviside": lambda input, values: where(input == 0, values, (input > 0).to(input.dtype)),
 }
 FUNCTIONS["_threshold"] = threshold  # the name under which torch.nn.functional defines it

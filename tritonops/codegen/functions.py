@@ -75,10 +75,10 @@ def _scaled(op: str) -> Callable[..., Value]:
 
 
 _UNARY = (*LIBDEVICE, "neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt")
-_BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2", "hypot", "copysign")
+_BINARY = (*COMPARISONS, "mul", "floor_divide", "fmod", "remainder", "atan2", "hypot", "copysign", "logaddexp")
 FUNCTIONS |= {name: _unary(name) for name in (*_UNARY, "bitwise_not")}
 FUNCTIONS |= {name: _binary(name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")}
-FUNCTIONS |= {name: _binary(name) for name in ("bitwise_left_shift", "bitwise_right_shift")}
+FUNCTIONS |= {name: _binary(name) for name in ("bitwise_left_shift", "bitwise_right_shift", "fmin", "fmax")}
 FUNCTIONS |= {f"logical_{name}": _logical(f"bitwise_{name}") for name in ("and", "or", "xor")}
 FUNCTIONS |= {name: _extreme(name) for name in ("minimum", "maximum")}
 FUNCTIONS |= {name: _scaled(name) for name in ("add", "sub")}

@@ -92,7 +92,13 @@ def _extreme(name: str, input: Value, dim: Any = None, keepdim: bool = False) ->
     if isinstance(dim, Value) and not dim.is_number:
         return call(f"{name}imum", input, dim)
     if dim is None:
-        return call(f"a{name}", input)
+        extreme: Any = call(f"a{name}", input)
+        if not input.dtype.is_floating_point:
+            return extreme
+        # Its gradient is shared among the NaNs, if there are any, where that of amax is NaN everywhere.
+        is_extreme = (input == extreme) | (input != input)
+        mean = call("sum", call("where", is_extreme, input, 0)) / call("sum", is_extreme)
+        return input.builder.derive("straight_through", [extreme, mean], input.dtype)
     builder, dims = input.builder, _dims(name, input, operator.index(dim))
     indices = _ordered(f"arg{name}", input, dims)
     # The gradient goes to the one element that `indices` names, where that of amax is shared among equal ones.

@@ -68,7 +68,7 @@ def _are_in(order: Order, operands: Sequence[Any]) -> Any:
 
 def shared_as_in_pytorch(name: str, gradient: Value, *operands: Value) -> list[Value]:
     """The gradient of each operand of `torch.<name>`, which gives one of them as its result."""
-    tensors = 1 if all(map(_is_number, operands[1:])) else len(operands)
+    tensors = 1 if name.startswith("clamp") and all(map(_is_number, operands[1:])) else len(operands)
     table, parts = shares_of(name, len(operands), tensors), []
     for place in range(tensors):
         part: Any = 0
