@@ -1,6 +1,7 @@
 """Weights under autocast and in the default layout: prepared together, or with `freeze` only once."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -113,10 +114,17 @@ def test_frozen_weights_are_prepared_once_and_again_after_each_change(imported):
         torch.testing.assert_close(y.cpu().double(), expected, rtol=0, atol=0.01 * expected.abs().max(), msg=name)
 
 
-def test_input_shapes_share_what_is_prepared_and_a_fused_optimizer_ends_it():
+class ThroughData(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad.sign())
+
+
+@pytest.mark.parametrize("kind", [functools.partial(torch.optim.Adam, fused=True), ThroughData], ids=["fused", "data"])
+def test_input_shapes_share_what_is_prepared_and_any_optimizer_ends_it(kind):
     model = nn.Sequential(conv(8), nn.Tanh()).to(DEVICE).eval()
     ours = tritonops.optimize(model, freeze=True)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1.0, fused=True)
+    optimizer = kind(model.parameters(), lr=1.0)
     for _ in range(2):
         with on_kernels(target=None, sanitize=False) as launches, torch.no_grad():
             for batch in (2, 3, 4):

@@ -72,7 +72,7 @@ class Prepared:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """Hook every optimizer's step, since a fused optimizer does not move the version counters."""
+    """Hook every optimizer's step, since one that is fused or writes through `.data` moves no version counter."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     register_optimizer_step_post_hook(_after_step)
@@ -81,8 +81,13 @@ def _watch_optimizers() -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling() or not _everywhere:
         return
-    fused = [weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]]
-    addresses = {weight.data_ptr() for weight in fused if type(weight) in (Tensor, torch.nn.Parameter)}
-    for prepared in list(_everywhere):
-        if prepared._seen and not addresses.isdisjoint(prepared._seen[1]):
+    current = [(prepared, seen[1]) for prepared in list(_everywhere) if (seen := prepared._seen)]
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]] if current else []
+    addresses = {
+        weight.data_ptr()
+        for weight in weights
+        if type(weight) in (Tensor, torch.nn.Parameter) and _torch.has_storage(weight)
+    }
+    for prepared, sources in current:
+        if not addresses.isdisjoint(sources):
             prepared._seen = None
