@@ -35,7 +35,7 @@ def like_eager(model, use, way=contextlib.nullcontext, dtype=torch.float64, **to
 
 
 def parts(forward):
-    tables = {"p": (2, 4, 6, 6), "q": (8, 36), "flat": (4, 36), "s": (4, 1, 1), "t": (4,)}
+    tables = {"p": (2, 4, 6, 6), "q": (8, 36), "flat": (4, 36), "r": (144,), "s": (4, 1, 1), "t": (4,)}
     tables = {name: nn.Parameter(torch.randn(shape)) for name, shape in tables.items()}
     return Net(forward, a=conv(), b=conv(padding=0), n=nn.BatchNorm2d(4), **tables)
 
@@ -45,6 +45,12 @@ SUMMED = {
     "tables": lambda m, x: m.a(x) + (m.q.view_as(x) + m.p),
     "equal products": lambda m, x: m.a(m.q.view_as(x) * x + m.p[:] * x),
     "bias and shift": lambda m, x: m.a(x) * m.s + m.t.view(4, 1, 1),
+    "residuals": lambda m, x: (m.a(x) + m.p) + m.q.view_as(x),
+    "residuals of a lower rank": lambda m, x: (m.a(x[:1]) + m.flat.view(4, 6, 6)) + (m.a(x[1:]) + m.r.view(4, 6, 6)),
+    "after a chain": lambda m, x: m.a(m.a((x * m.s).sin() + m.p) + m.q.view_as(x)),
+    "after an interpolation": lambda m, x: (
+        (F.interpolate(x[:1, :, :3, :3], (6, 6)) + m.flat.view(4, 6, 6)) + (m.a(x[1:]) + m.r.view(1, 4, 6, 6))
+    ),
 }
 
 

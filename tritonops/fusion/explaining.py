@@ -18,7 +18,7 @@ from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy
 from tritonops.fusion.fallback import runner_of
-from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
+from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import is_ours, steps
 from tritonops.fusion.optimized import optimize, unoptimized
 from tritonops.fusion.partition import FusedGraph, observers
@@ -28,7 +28,7 @@ from tritonops.fusion.passes.exposure import private
 from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
-_PLUMBING = (private, restore_layout, reshape, with_gradient_layout, Branch)
+_PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, Branch)
 
 
 class Fused(NamedTuple):

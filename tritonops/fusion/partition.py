@@ -16,7 +16,7 @@ from tritonops._torch import pytree
 from tritonops.autograd.blocks import block
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
-from tritonops.fusion.graph.layouts import with_gradient_layout
+from tritonops.fusion.graph.layouts import GRADIENT_HOOKS
 from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
 from tritonops.fusion.passes.backward import results_reached
 from tritonops.fusion.passes.layout import VIEWS
@@ -201,7 +201,7 @@ def _is_item(node: fx.Node) -> bool:
 
 def _launches(node: fx.Node) -> bool:
     """Whether this node launches a kernel."""
-    if node.target is with_gradient_layout:
+    if node.target in GRADIENT_HOOKS:
         return False
     return is_ours(node) or (is_tensor(node) and (is_fresh(node) or name_of(node) in ("contiguous", "to")))
 

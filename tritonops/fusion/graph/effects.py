@@ -13,7 +13,7 @@ from tritonops import _torch
 from tritonops.autograd.blocks import Branch, Norm, joined
 from tritonops.autograd.randomness import dropout
 from tritonops.autograd.shapes import reshape
-from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
+from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -32,7 +32,7 @@ from tritonops.fusion.graph.nodes import (
 
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
-_MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, with_gradient_layout)
+_MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, *GRADIENT_HOOKS)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
 

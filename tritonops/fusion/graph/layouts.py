@@ -1,13 +1,15 @@
-"""The calls by which a fused graph gives values and gradients the layouts that they have in PyTorch."""
+"""The calls by which a fused graph gives values and gradients the layouts and memory that they have in PyTorch."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritonops.geometry import Ints
+from tritonops.runtime.routes import current_trace
 
 
 def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
@@ -22,9 +24,25 @@ def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
 
 def with_gradient_layout(tensor: Any, always: bool = False) -> Any:
     """Return `tensor`. If it is channels-first, or `always`, its gradient is channels-first, as in PyTorch."""
-    if not (isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    if tensor.ndim > 2 and (always or tensor.is_contiguous()) and not torch.compiler.is_dynamo_compiling():
-        tensor = torch.ops.aten.alias.default(tensor)  # a view's backward would hide that a gradient is shared
-        tensor.register_hook(lambda grad: None if grad is None else grad.contiguous())
+    if _can_be_hooked(tensor) and tensor.ndim > 2 and (always or tensor.is_contiguous()):
+        return _hooked(tensor, Tensor.contiguous)
     return tensor
+
+
+def with_own_gradient(tensor: Any) -> Any:
+    """Return `tensor`, whose gradient is then a copy. Replay needs none, as it sees which gradients share memory."""
+    return _hooked(tensor, Tensor.clone) if _can_be_hooked(tensor) and not current_trace() else tensor
+
+
+GRADIENT_HOOKS = (with_gradient_layout, with_own_gradient)
+
+
+def _can_be_hooked(tensor: Any) -> bool:
+    is_tracked = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+    return is_tracked and not torch.compiler.is_dynamo_compiling()
+
+
+def _hooked(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    alias = torch.ops.aten.alias.default(tensor)  # a view's backward would hide that a gradient is shared
+    alias.register_hook(lambda grad: None if grad is None else change(grad))
+    return alias

@@ -1,4 +1,4 @@
-"""Gives each node an example with the shape that its result has when it is made.
+"""Reads the nodes' examples, and gives each the shape that its result has when it is made.
 
 Dynamo notes one fake tensor for a value and for every write to it. After `squeeze_` or `transpose_`, that tensor shows
 the earlier nodes with a later rank, shape and strides.
@@ -10,12 +10,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tritonops import _torch
 from tritonops._torch import pytree
 from tritonops.fusion.graph.effects import is_unknown
-from tritonops.fusion.graph.nodes import example, spelling
+from tritonops.fusion.graph.nodes import example, nodes_in, spelling
+from tritonops.geometry import Ints
 from tritonops.runtime.operands import tensors_in
+
+Memories = set[StorageWeakRef]
+
+
+def memories(*values: Any) -> Memories:
+    """Return the storages of the examples of the nodes in `values`."""
+    return memories_of([node.meta.get("example_value") for node in nodes_in(values)])
+
+
+def memories_of(values: Any) -> Memories:
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if _torch.has_storage(each)}
+
+
+def size_hints(sizes: tuple[int, ...]) -> Ints:
+    """Return the sizes of this call, adding no guards. One that depends on values counts as 2."""
+    return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
 
 
 def undo_later_reshapes(graph: fx.Graph) -> None:
@@ -43,7 +61,7 @@ def _made_again(node: fx.Node, noted: Any) -> Any:
     first: Any = tensors_in(noted)[0]
 
     def stand_in(tensor: Tensor) -> Tensor:
-        """In one dtype, since the call may have been under another autocast."""
+        """Return an empty tensor like it. Floats get one dtype, since the call may have been under another autocast."""
         dtype = first.dtype if tensor.is_floating_point() and first.is_floating_point() else tensor.dtype
         return tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=dtype)
 

@@ -14,9 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from tritonops import _torch
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
@@ -34,10 +32,9 @@ from tritonops.fusion.graph.nodes import (
     only_user,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
+from tritonops.fusion.passes.examples import Memories, memories, memories_of
 from tritonops.kernels.arguments import Activation
 from tritonops.runtime.operands import tensors_in
-
-Memories = set[StorageWeakRef]
 
 _LINEAR = frozenset({"add", "sub", "rsub", "neg", "sum", "mean"})
 _KEEP_THEIR_INPUT = LP_POOLS | {local_response_norm, layer_norm, group_norm, instance_norm}
@@ -48,14 +45,6 @@ def private(tensor: Tensor) -> Tensor:
     return tensor.clone() if torch.is_grad_enabled() else tensor
 
 
-def _memories(*values: Any) -> Memories:
-    return _memories_of([node.meta.get("example_value") for node in nodes_in(values)])
-
-
-def _memories_of(values: Any) -> Memories:
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if _torch.has_storage(each)}
-
-
 def _is_tracked(*values: Any) -> bool:
     return any(getattr(example(node), "requires_grad", False) for node in nodes_in(values))
 
@@ -63,12 +52,12 @@ def _is_tracked(*values: Any) -> bool:
 def writable_memories(graph: fx.Graph) -> Memories:
     """Those of the inputs and results that PyTorch's backward does not read. Call it before the graph changes."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if not isinstance(example(node), torch.nn.Parameter)]
-    reachable = _memories(inputs, graph.output_node().args)
-    near = [node for node in graph.nodes if _is_tracked(node) and reachable & _memories(node, node.all_input_nodes)]
+    reachable = memories(inputs, graph.output_node().args)
+    near = [node for node in graph.nodes if _is_tracked(node) and reachable & memories(node, node.all_input_nodes)]
     for node in near:
         # Autograd refuses to show what has been written to since. That then counts as not kept, which is safe.
         with contextlib.suppress(RuntimeError):
-            reachable -= _memories_of(list(_saved_by(node)))
+            reachable -= memories_of(list(_saved_by(node)))
     return reachable
 
 
@@ -101,10 +90,10 @@ def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
         kept[node] = node.all_input_nodes if is_recomputed else _kept_operands(node) if _is_tracked(node) else []
     for node, sources in kept.items():
         for source in sources:
-            if writable & _memories(source):
+            if writable & memories(source):
                 node.replace_input_with(source, _copied(source, node.prev))
     for node in kept:
-        if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & _memories(node):
+        if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & memories(node):
             copy = _copied(node, node)
             node.replace_all_uses_with(copy, functools.partial(operator.is_not, copy))
 

@@ -16,6 +16,7 @@ from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
 from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, name_of, steps
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.chains import is_chain
+from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.exposure import private
 from tritonops.geometry import Ints, prefers_channels_last
 
@@ -30,17 +31,12 @@ _COPIES = frozenset({"dropout", "dropout2d", "dropout3d", "pixel_shuffle", "pixe
 _FIXED = frozenset({"linear", "matmul", "layer_norm", "contiguous"}) | SIZE_READS
 
 
-def _hinted(sizes: tuple[int, ...]) -> Ints:
-    """Return size hints, adding no guards."""
-    return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
-
-
 def _is_channels_last(like: Tensor) -> bool:
-    return prefers_channels_last(_hinted(like.shape), _hinted(like.stride()))
+    return prefers_channels_last(size_hints(like.shape), size_hints(like.stride()))
 
 
 def _order(like: Tensor) -> Ints:
-    strides = _hinted(like.stride())
+    strides = size_hints(like.stride())
     if _is_channels_last(like):
         return (0, *range(2, like.ndim), 1)
     return tuple(sorted(range(like.ndim), key=lambda axis: -strides[axis]))

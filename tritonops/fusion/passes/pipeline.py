@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from tritonops.fusion.graph.effects import Effects
+from tritonops.fusion.passes.addends import separate_gradients
 from tritonops.fusion.passes.backward import (
     chain_gradients,
     join_branches,
@@ -48,6 +49,7 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
         join_branches(graph, effects)
     if writable:
         copy_writable_tensors(graph, writable)
+    if separate_gradients(graph) or writable:
         effects = Effects(graph)
     note_results_reached(graph)
     fuse_chains(graph, effects)

@@ -29,6 +29,7 @@ from tritonops.fusion.graph.nodes import (
     steps,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
+from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.spelled_out import activation_of, name_activation
 
@@ -98,17 +99,13 @@ def _passes_on(node: fx.Node) -> bool:
     if like is None or is_in_place(node) or node.kwargs.get("out") is not None:
         return False
     if addends := addends_of(node):
-        return all(_sizes(example(addend)) == _sizes(like) for addend in addends)
+        shapes = {size_hints(each.shape) if each is not None else None for each in map(example, addends)}
+        return shapes == {size_hints(like.shape)}
     if node.target is interpolate:
         return arguments(node)["mode"].startswith("nearest")
     if activation := activation_of(node):  # one such as Snake would magnify the rounding
         return not nodes_in(activation)
     return name in _MOVES or node.target in MAX_AND_AVG_POOLS
-
-
-def _sizes(like: Any) -> list[Any] | None:
-    """Without making Dynamo guard on them."""
-    return None if like is None else [size if isinstance(size, int) else size.node.hint for size in like.shape]
 
 
 def _noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
