@@ -44,7 +44,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     results = results_reached(graph)
 
     def count_returning(value: fx.Node, users: list[fx.Node]) -> int:
-        """How many of the first users are convolutions that may each hand the value on to the next user."""
+        """Count the first users that are convolutions that may each hand the value on to the next user."""
         heads = (results[user] if _has_gradient(user) else 0 for user in reversed(users))
         later = list(itertools.accumulate(heads, operator.or_))[::-1]
         for count, user in enumerate(users[:-1]):

@@ -175,7 +175,7 @@ def share_casts(graph: fx.Graph, effects: Effects) -> None:
 
 
 def activate_norms(graph: fx.Graph, effects: Effects) -> None:
-    """Group and instance norms are no blocks, but can take in their activation. That keeps nothing new for backward."""
+    """Fuse each group or instance norm with its activation. That keeps nothing new for backward."""
     for node in graph.nodes:
         if node.target not in (group_norm, instance_norm):
             continue

@@ -57,7 +57,7 @@ def _filled(argument: Any, values: list[Any]) -> Any:
 
 
 def _call(step: _Step, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of a step, with the values in its slots."""
+    """Return the arguments of a step, with the values in its slots."""
     args = tuple([_filled(arg, values) for arg in step.args])
     return args, {key: _filled(arg, values) for key, arg in step.kwargs.items()}
 
@@ -97,7 +97,10 @@ def _is_widened(step: _Step, values: list[Any], device: str) -> bool:
 
 
 def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
-    """It takes the steps one by one for a tracer, on a CPU, where that is quicker, and if the generator refuses."""
+    """Return a function that runs the chain as one kernel.
+
+    It takes the steps one by one for a tracer, on a CPU, where that is quicker, and if the generator refuses.
+    """
 
     def expression(autocast: tuple[str, str] | None, *operands: Any) -> Any:
         return _expression(chain, operands, autocast and autocast[0])
@@ -148,7 +151,7 @@ def _reduced_axes(node: fx.Node) -> Any:
 
 
 def fuse_chains(graph: fx.Graph, effects: Effects) -> None:
-    """A chain has one result, so every value that anything else reads stays a tensor of autograd's graph."""
+    """Replace each chain with one call. It has one result, so a value that anything else reads stays a tensor."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     links = set()
     for node in filter(_is_link, graph.nodes):
@@ -165,7 +168,7 @@ def fuse_chains(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _gather(last: fx.Node, links: set[fx.Node], places: dict[fx.Node, int], effects: Effects) -> list[fx.Node]:
-    """The chain that ends in `last`, in order. Later nodes are judged first, so all users of each have been."""
+    """Return the chain that ends in `last`, in order. Later nodes are judged first, so all users of each have been."""
     members, axes = {last}, _reduced_axes(last)
     operands = set(last.all_input_nodes)
     waiting = [(-places[node], node) for node in operands]

@@ -41,7 +41,7 @@ _KEEP_THEIR_INPUT = LP_POOLS | {local_response_norm, layer_norm, group_norm, ins
 
 
 def private(tensor: Tensor) -> Tensor:
-    """A copy that backward can count on."""
+    """Return a copy that backward can count on, or the tensor itself if gradients are off."""
     return tensor.clone() if torch.is_grad_enabled() else tensor
 
 
@@ -50,7 +50,7 @@ def _is_tracked(*values: Any) -> bool:
 
 
 def writable_memories(graph: fx.Graph) -> Memories:
-    """Those of the inputs and results that PyTorch's backward does not read. Call it before the graph changes."""
+    """Find the inputs and results that PyTorch's backward does not read. Call it before the graph changes."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if not isinstance(example(node), torch.nn.Parameter)]
     reachable = memories(inputs, graph.output_node().args)
     near = [node for node in graph.nodes if _is_tracked(node) and reachable & memories(node, node.all_input_nodes)]
@@ -62,7 +62,7 @@ def writable_memories(graph: fx.Graph) -> Memories:
 
 
 def _saved_by(node: fx.Node) -> Iterator[Any]:
-    """What autograd has saved on the way from the examples of its operands to its own."""
+    """Yield what autograd has saved on the way from the examples of its operands to its own."""
     own = node.meta["example_value"]
     earlier = tensors_in([source.meta.get("example_value") for source in node.all_input_nodes])
     seen, waiting = {None, *(tensor.grad_fn for tensor in earlier if tensor is not own)}, [own.grad_fn]
@@ -81,7 +81,7 @@ def _names_of_saved(kind: type) -> list[str]:
 
 
 def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
-    """Call it when the blocks are whole, and before chains are made."""
+    """Copy each writable tensor that a fused op would keep. This comes after the blocks, and before the chains."""
     kept: dict[fx.Node, list[fx.Node]] = {}
     for node in reversed(graph.nodes):
         # A chain computes a value again, from all that it is made of.
@@ -109,7 +109,7 @@ def _is_link(node: fx.Node) -> bool:
 
 
 def _kept_operands(node: fx.Node) -> list[fx.Node]:
-    """Those whose values its backward may read."""
+    """Return the operands whose values its backward may read."""
     name, dtype = name_of(node), node.meta["example_value"].dtype
     if found := block_of(node):
         is_padded = getattr(found.product, "padding_mode", "zeros") != "zeros"  # into a copy
@@ -132,7 +132,7 @@ def _kept_operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _not_cast(dtype: torch.dtype, operands: Any) -> list[fx.Node]:
-    """Of an operand in another dtype, autocast's copy is kept."""
+    """Return the operands that have this dtype. For any other, backward keeps autocast's copy."""
     return [node for node in nodes_in(operands) if getattr(example(node), "dtype", dtype) == dtype]
 
 
@@ -141,6 +141,6 @@ def _follows_from_y(found: Block) -> bool:
 
 
 def _keeps_its_result(found: Block) -> bool:
-    """A norm by the batch takes the activation's derivative from its own input, unless it has a residual."""
+    """Whether backward reads the block's result. A norm by the batch reads its input, unless it has a residual."""
     is_by_batch = isinstance(found.norm, Norm) and found.norm.training is True
     return bool(found.activation) and _follows_from_y(found) and not (is_by_batch and found.residual is None)

@@ -47,7 +47,7 @@ def fold_pads(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _pairs(sides: list[int], rank: int) -> Pairs | None:
-    """`F.pad` lists the last axis first. None if it pads more than the `rank` spatial axes."""
+    """Turn `F.pad`'s list, which has the last axis first, into a pair for each spatial axis. None if it pads others."""
     pairs = list(zip(sides[::2], sides[1::2], strict=True)) + [(0, 0)] * rank
     return None if any(map(any, pairs[rank:])) else tuple(pairs[:rank][::-1])
 

@@ -49,7 +49,7 @@ def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
 
 
 def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
-    """A linear block with one user, whose widths suit the convolution's matmul."""
+    """Whether it is a linear block with one user, whose widths suit the convolution's matmul."""
     found = block_of(node)
     if not (found and isinstance(found.product, LinearLayer) and found.residual is None and only_user(node)):
         return False

@@ -61,7 +61,7 @@ _KEYWORDS = {ours: frozenset(inspect.signature(ours).parameters) - {"out"} for o
 
 
 def replacement_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """Our function that takes the same call, if there is one. The tensors may be fakes."""
+    """Return our function that takes the same call, if there is one. The tensors may be fakes."""
     ours = REPLACEMENTS.get(function) or (_WITH_INDICES.get(function) if kwargs.get("return_indices") else None)
     if ours is None or not all(key in _KEYWORDS[ours] for key in kwargs):
         return None
@@ -77,7 +77,7 @@ def replacement_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _is_our_interpolation(*args: Any, **kwargs: Any) -> bool:
-    """Sizes in tensors are left to PyTorch, and so is "linear" over several axes, which it refuses."""
+    """Whether our kernels take this call. PyTorch keeps sizes in tensors, and refuses "linear" over several axes."""
     named = dict(zip(inspect.signature(F.interpolate).parameters, args, strict=False)) | kwargs
     mode, numbers = named.get("mode", "nearest"), pytree.tree_leaves((named.get("size"), named.get("scale_factor")))
     if mode not in interpolation.MODES or named.get("antialias") or any(map(torch.is_tensor, numbers)):

@@ -65,7 +65,7 @@ def fuse_scales(graph: fx.Graph) -> None:
 
 
 def _drop_unit_scales(graph: fx.Graph) -> None:
-    """Such as `output_scale_factor` in diffusers' blocks, where nothing could tell the copy from the original."""
+    """Erase each scale of a sum by exactly 1, such as `output_scale_factor` in diffusers' blocks."""
     for node in graph.nodes:
         if name_of(node) not in SCALES or node.kwargs or len(node.args) != 2 or is_in_place(node):
             continue
@@ -114,7 +114,7 @@ def _noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
 
 
 def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
-    """Scales and then shifts. Permutations may lie among them, as in ConvNeXt.
+    """Return the scales and then shifts that follow a product. Permutations may lie among them, as in ConvNeXt.
 
     A shift before a scale is not taken: moved behind an infinite scale, it would give NaN.
     """
@@ -140,7 +140,7 @@ def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
 
 
 def _vector_of(node: fx.Node, value: fx.Node, axis: int) -> fx.Node | None:
-    """The other operand, if `node` combines `value` with one number for each channel."""
+    """Return the other operand, if `node` combines `value` with one number for each channel."""
     op, operands = name_of(node), node.args
     if is_in_place(node) or node.kwargs or len(operands) != 2:
         return None
@@ -154,7 +154,7 @@ def _vector_of(node: fx.Node, value: fx.Node, axis: int) -> fx.Node | None:
 
 
 def _take_in(node: fx.Node, run: list[_Step], roundings: Roundings) -> set[fx.Node]:
-    """The product moves to the last step's place. Returns the value that is now narrower than PyTorch's, if any."""
+    """Give the steps to the product, in the last one's place. Returns the value that is now narrow, if any."""
     last, dtype = run[-1].node, node.meta["example_value"].dtype
     is_widened = last.meta["example_value"].dtype != dtype
     if is_widened and roundings[last] != dtype:  # a chain writes it wide, together with what follows

@@ -23,7 +23,7 @@ def _rounding(function: Any) -> Any:
 
 
 class _AsNodes(PythonReferenceAnalysis):
-    """The steps at which PyTorch's class cannot take a proxy."""
+    """Writes a formula's steps as nodes, also those at which PyTorch's class cannot take a proxy."""
 
     int_truediv: Any = staticmethod(operator.truediv)
     floor_to_int, ceil_to_int, trunc_to_int = map(_rounding, (math.floor, math.ceil, math.trunc))
@@ -36,7 +36,7 @@ def _can_be_computed(formula: Any, symbols: Collection[Any]) -> bool:
 
 
 def sizes_before(node: fx.Node, sizes: Sequence[Any]) -> list[Any] | None:
-    """Each size as an int, or as a new node that computes it from the graph's inputs. None if one cannot be."""
+    """Return each size as an int, or as a new node that computes it from the inputs. None if one cannot be."""
     tracer = fx.proxy.GraphAppendingTracer(node.graph)
     inputs = [(each.meta.get("example_value"), each) for each in node.graph.find_nodes(op="placeholder")]
     symbols = {size.node.expr: fx.Proxy(each, tracer) for size, each in inputs if isinstance(size, torch.SymInt)}
