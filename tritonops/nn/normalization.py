@@ -55,7 +55,8 @@ class BatchNorm(BatchNormBase):
         norm = Norm(*batch_norm_arguments(self))
         if not norm.training and needs_gradient(input, norm.weight, norm.bias, fused["residual"]):
             norm = statistics_of_now(norm)
-        return batch_norm(input, *norm.vectors, norm.training, norm.momentum or 0.0, norm.eps, **fused)
+        momentum = 0.0 if norm.momentum is None else norm.momentum  # `or` would branch on a traced number
+        return batch_norm(input, *norm.vectors, norm.training, momentum, norm.eps, **fused)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):
