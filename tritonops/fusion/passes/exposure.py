@@ -14,9 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from tritonops import _torch
 from tritonops.autograd.activations import prelu
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
@@ -34,26 +32,17 @@ from tritonops.fusion.graph.nodes import (
     only_user,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
+from tritonops.fusion.passes.examples import Memories, memories, memories_of
 from tritonops.kernels.arguments import Activation
 from tritonops.runtime.operands import tensors_in
-
-Memories = set[StorageWeakRef]
 
 _LINEAR = frozenset({"add", "sub", "rsub", "neg", "sum", "mean"})
 _KEEP_THEIR_INPUT = LP_POOLS | {local_response_norm, layer_norm, group_norm, instance_norm}
 
 
 def private(tensor: Tensor) -> Tensor:
-    """A copy that backward can count on."""
+    """Return a copy that backward can count on, or the tensor itself if gradients are off."""
     return tensor.clone() if torch.is_grad_enabled() else tensor
-
-
-def _memories(*values: Any) -> Memories:
-    return _memories_of([node.meta.get("example_value") for node in nodes_in(values)])
-
-
-def _memories_of(values: Any) -> Memories:
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors_in(values) if _torch.has_storage(each)}
 
 
 def _is_tracked(*values: Any) -> bool:
@@ -61,19 +50,19 @@ def _is_tracked(*values: Any) -> bool:
 
 
 def writable_memories(graph: fx.Graph) -> Memories:
-    """Those of the inputs and results that PyTorch's backward does not read. Call it before the graph changes."""
+    """Find the inputs and results that PyTorch's backward does not read. Call it before the graph changes."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if not isinstance(example(node), torch.nn.Parameter)]
-    reachable = _memories(inputs, graph.output_node().args)
-    near = [node for node in graph.nodes if _is_tracked(node) and reachable & _memories(node, node.all_input_nodes)]
+    reachable = memories(inputs, graph.output_node().args)
+    near = [node for node in graph.nodes if _is_tracked(node) and reachable & memories(node, node.all_input_nodes)]
     for node in near:
         # Autograd refuses to show what has been written to since. That then counts as not kept, which is safe.
         with contextlib.suppress(RuntimeError):
-            reachable -= _memories_of(list(_saved_by(node)))
+            reachable -= memories_of(list(_saved_by(node)))
     return reachable
 
 
 def _saved_by(node: fx.Node) -> Iterator[Any]:
-    """What autograd has saved on the way from the examples of its operands to its own."""
+    """Yield what autograd has saved on the way from the examples of its operands to its own."""
     own = node.meta["example_value"]
     earlier = tensors_in([source.meta.get("example_value") for source in node.all_input_nodes])
     seen, waiting = {None, *(tensor.grad_fn for tensor in earlier if tensor is not own)}, [own.grad_fn]
@@ -92,7 +81,7 @@ def _names_of_saved(kind: type) -> list[str]:
 
 
 def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
-    """Call it when the blocks are whole, and before chains are made."""
+    """Copy each writable tensor that a fused op would keep. This comes after the blocks, and before the chains."""
     kept: dict[fx.Node, list[fx.Node]] = {}
     for node in reversed(graph.nodes):
         # A chain computes a value again, from all that it is made of.
@@ -101,10 +90,10 @@ def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
         kept[node] = node.all_input_nodes if is_recomputed else _kept_operands(node) if _is_tracked(node) else []
     for node, sources in kept.items():
         for source in sources:
-            if writable & _memories(source):
+            if writable & memories(source):
                 node.replace_input_with(source, _copied(source, node.prev))
     for node in kept:
-        if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & _memories(node):
+        if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & memories(node):
             copy = _copied(node, node)
             node.replace_all_uses_with(copy, functools.partial(operator.is_not, copy))
 
@@ -120,7 +109,7 @@ def _is_link(node: fx.Node) -> bool:
 
 
 def _kept_operands(node: fx.Node) -> list[fx.Node]:
-    """Those whose values its backward may read."""
+    """Return the operands whose values its backward may read."""
     name, dtype = name_of(node), node.meta["example_value"].dtype
     if found := block_of(node):
         is_padded = getattr(found.product, "padding_mode", "zeros") != "zeros"  # into a copy
@@ -143,7 +132,7 @@ def _kept_operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _not_cast(dtype: torch.dtype, operands: Any) -> list[fx.Node]:
-    """Of an operand in another dtype, autocast's copy is kept."""
+    """Return the operands that have this dtype. For any other, backward keeps autocast's copy."""
     return [node for node in nodes_in(operands) if getattr(example(node), "dtype", dtype) == dtype]
 
 
@@ -152,6 +141,6 @@ def _follows_from_y(found: Block) -> bool:
 
 
 def _keeps_its_result(found: Block) -> bool:
-    """A norm by the batch takes the activation's derivative from its own input, unless it has a residual."""
+    """Whether backward reads the block's result. A norm by the batch reads its input, unless it has a residual."""
     is_by_batch = isinstance(found.norm, Norm) and found.norm.training is True
     return bool(found.activation) and _follows_from_y(found) and not (is_by_batch and found.residual is None)
