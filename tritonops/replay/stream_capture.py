@@ -44,7 +44,10 @@ def capture(work: Callable[[], R], device: torch.device) -> tuple[Callable[[], N
 
 def _runtime(name: str, *args: Any) -> int:
     """Call the CUDA or HIP runtime that PyTorch has loaded, and return its error code."""
-    return getattr(ctypes.CDLL(None), f"{'hip' if torch.version.hip else 'cuda'}{name}")(*args)
+    name = f"{'hip' if torch.version.hip else 'cuda'}{name}"
+    if (function := getattr(ctypes.CDLL(None), name, None)) is None:
+        raise RuntimeError(f"this build of PyTorch does not export {name}")
+    return function(*args)
 
 
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
