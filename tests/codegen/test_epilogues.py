@@ -129,11 +129,11 @@ def test_the_name_that_keys_the_cache_follows_the_helpers_and_not_the_process():
         "from tritonops.codegen.epilogues import ACTIVATIONS, function_of\n"
         "from tritonops.kernels.common.activations import exp\n"
         "sys.argv[1:] and exp._unsafe_update_src(exp.src + '# changed')\n"
-        "print(function_of(ACTIVATIONS['silu']).forward.__name__)"
+        "print(function_of(ACTIVATIONS['silu']).forward)"
     )
 
     def name(*arguments):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONHASHSEED"}
         return subprocess.check_output([sys.executable, "-c", script, *arguments], env=environment, text=True).strip()
 
-    assert name() == function_of(ACTIVATIONS["silu"]).forward.__name__ != name("changed")
+    assert name() == function_of(ACTIVATIONS["silu"]).forward != name("changed")

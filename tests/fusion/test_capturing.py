@@ -377,7 +377,7 @@ def test_arguments_and_results_of_any_structure():
     pair.check(x, scale=2.5, options={"a": [1, None]})
     pair.check(x, extra=[image()])
     assert pair.ours(x, [x])["same"] is True and pair.ours(x, [x + 1])["same"] is False and pair.ours(x)["x"] is x
-    assert fused(pair.ours, x, extra=[x]) == ["add", BLOCK, "mul", "mean"]
+    assert fused(pair.ours, x, extra=[x], scale=2) == ["add", BLOCK, "mul", "mean"]
 
 
 def test_a_list_that_is_passed_in_may_be_changed():

@@ -340,3 +340,8 @@ def test_a_first_reader_without_gradients_does_not_cut_off_the_others(activation
         return m.student(y) - target
 
     Pair(Net(forward, a=conv(), teacher=conv(), student=conv())).check(kernels=True)
+
+
+def test_hardswish_is_found_by_its_gate():
+    """PyTorch's own gradient of hardsigmoid has only float32's digits, so it is no oracle for `test_pattern`."""
+    assert fused(Net(lambda m, x: (y := m.a(x)) * F.hardsigmoid(y), a=conv()).double()) == ["conv2d+hardswish"]

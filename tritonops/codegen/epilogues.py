@@ -14,7 +14,7 @@ from tritonops.codegen.plans import jit_function
 from tritonops.codegen.primitives import LIBDEVICE
 from tritonops.codegen.source import IMPORTS, node_code
 from tritonops.kernels.arguments import Activation
-from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, KernelActivation
+from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, KernelActivation, NamedFunction
 
 # The generator's usual code for these has a branch for each value, for which an epilogue has no registers.
 _SHORT_FORMS = {"div": "{0} * (1 / {1})", "sin": "activations.sine({0}, False)", "cos": "activations.sine({0}, True)"}
@@ -79,14 +79,17 @@ def _lines(expression: Expression) -> tuple[list[str], list[str]]:
     return lines, [names[index] for index in expression.outputs]
 
 
-def _jit(name: str, parameters: str, lines: list[str]) -> Any:
+def _jit(name: str, parameters: str, lines: list[str]) -> NamedFunction:
     """Make a jit function whose name ends in a hash of all that it calls.
 
-    Triton's cache knows a function inside a tuple only by its name, and would otherwise serve stale code.
+    Triton's cache knows it only by its name, and would otherwise serve stale code.
     """
 
     def named(name: str) -> Any:
         body = "".join(f"    {line}\n" for line in lines)
         return jit_function(name, f"{IMPORTS}\n\n@triton.jit\ndef {name}({parameters}):\n{body}")[0]
 
-    return named(f"{name}_{getattr(named(name), 'cache_key', '')[:12]}")  # There is no key under TRITON_INTERPRET.
+    key = getattr(named(name), "cache_key", "")  # There is none under TRITON_INTERPRET.
+    function = NamedFunction(f"{name}_{key[:12]}")
+    function.jit = named(str(function))
+    return function

@@ -25,7 +25,7 @@ def _functions_in(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, tuple):
             yield from _functions_in(value)
-        elif isinstance(function := getattr(value, "value", value), triton.JITFunction):
+        elif function := getattr(getattr(value, "value", value), "jit", None):
             yield function
 
 

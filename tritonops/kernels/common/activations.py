@@ -19,6 +19,12 @@ from tritonops.geometry import Ints
 from tritonops.runtime import Spec
 
 
+class NamedFunction(str):
+    """A jit function as a kernel's constant. It is its own name, since Triton's hooks write constants as JSON."""
+
+    jit: Any
+
+
 @dataclass(frozen=True, eq=False)
 class ActivationFunction:
     """A generated pair of jit functions of float32 or float64 tiles.
@@ -27,8 +33,8 @@ class ActivationFunction:
     """
 
     name: str
-    forward: Any  # (z, parameters) -> y
-    backward: Any  # (grad, z, parameters, exists) -> the gradient of z, and that of each parameter for each element
+    forward: NamedFunction  # (z, parameters) -> y
+    backward: NamedFunction  # (grad, z, parameters, exists) -> the gradients of z and the parameters, by element
     is_long: bool  # whether it takes many instructions for each value
     is_heavy: bool = False  # whether it needs more registers than any of PyTorch's activations
 

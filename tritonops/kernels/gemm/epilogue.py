@@ -129,7 +129,7 @@ def _forward_epilogue(
     if extras.preactivation is not None:
         argument = _rounded(z, STORED, epilogue)
     if epilogue.ACTIVATION is not None:
-        z = epilogue.ACTIVATION(z, _parameters(at, terms, extras, slope, epilogue, INDEX))
+        z = epilogue.ACTIVATION.jit(z, _parameters(at, terms, extras, slope, epilogue, INDEX))
     result = _rounded(z, STORED, epilogue)
     if epilogue.BY_TMA:
         y[0].store(y[1], result.reshape(y[0].block_shape))
@@ -172,7 +172,7 @@ def _dact_epilogue(
             grad = tl.where(passes, grad, 0)
         elif epilogue.ACTIVATION is not None:
             saved = load_tile(dact.saved, epilogue.y, at, INDEX)
-            grads = epilogue.ACTIVATION(grad.to(WIDE), saved.to(WIDE), parameters, exists)
+            grads = epilogue.ACTIVATION.jit(grad.to(WIDE), saved.to(WIDE), parameters, exists)
             grad = grads[0].to(STORED)
     if dact.unnormalized is not None:
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
@@ -180,7 +180,7 @@ def _dact_epilogue(
             grads = (grad.to(WIDE),)
             if epilogue.ACTIVATION is not None:
                 z = centered * terms.factor[None, :] + terms.shift[None, :]
-                grads = epilogue.ACTIVATION(grads[0], z, parameters, exists)
+                grads = epilogue.ACTIVATION.jit(grads[0], z, parameters, exists)
             grad = _rounded(grads[0], STORED, epilogue)
     vector_sums = ()
     for n in tl.static_range(len(dact.vector_sums)):

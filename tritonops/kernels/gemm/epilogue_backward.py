@@ -70,7 +70,7 @@ def epilogue_backward_kernel(
             parameters = vectors
             for n in tl.static_range(len(tile_layouts)):
                 parameters += (load_tile(operands[len(STEPS) + n], tile_layouts[n], at, INDEX),)
-            grads = ACTIVATION(grad, saved, parameters + (slope,), at.row_mask[:, None])
+            grads = ACTIVATION.jit(grad, saved, parameters + (slope,), at.row_mask[:, None])
             grad, vector_totals = grads[0], add_each(vector_totals, grads, 1)
         if dz is not None:
             store_tile(dz, dz_layout, grad, at, INDEX)

@@ -83,7 +83,7 @@ def _sweep(
                 if saved is not None:
                     z += load_tile(saved, layouts.saved, row, column).to(z.dtype)
             parameters = vectors + activation_tiles(operands, layouts.tiles, len(vectors), row, column) + (slope,)
-            grads = ACTIVATION(g, z, parameters, row.mask[:, None])
+            grads = ACTIVATION.jit(g, z, parameters, row.mask[:, None])
             g, vector_sums = grads[0], add_each(vector_sums, grads, 1)
         if dresidual is not None:
             store_tile(dresidual, layouts.dresidual, row, column, g)

@@ -104,7 +104,9 @@ def batch_norm_kernel(
         elif residual is not None:
             z += load_tile(residual, residual_layout, row, column).to(DTYPE)
         if ACTIVATION is not None:
-            z = ACTIVATION(z, vectors + activation_tiles(operands, tile_layouts, len(STEPS), row, column) + (slope,))
+            z = ACTIVATION.jit(
+                z, vectors + activation_tiles(operands, tile_layouts, len(STEPS), row, column) + (slope,)
+            )
         result = z.to(y.dtype.element_ty)
         store_tile(y, y_layout, row, column, result)
         if relu_mask is not None:
