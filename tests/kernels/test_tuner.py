@@ -233,3 +233,11 @@ def test_a_long_activation_is_timed_on_the_kernels_that_it_can_get():
         tuner.tuning_candidates(gelu.simplified) == tuner.tuning_candidates(gelu)
         and tuner.tuning_candidates(gelu)[0].schedule == "streaming"
     )
+
+
+def test_the_candidates_for_a_long_activation_run():
+    x, weight, tuning = torch.randn(256, 64).half(), torch.randn(256, 64).half(), Tuner(lambda run: 1.0)
+    with tritonops.interpret("sm_90"), planning_by(tuning):
+        y = tritonops.linear(x, weight, activation="mish")
+    assert len(tuning.results[0].times) > 1 and not tuning.results[0].rejected
+    torch.testing.assert_close(y.double(), F.mish(x.double() @ weight.double().T), rtol=2e-3, atol=2e-3)

@@ -90,6 +90,4 @@ def _jit(name: str, parameters: str, lines: list[str]) -> NamedFunction:
         return jit_function(name, f"{IMPORTS}\n\n@triton.jit\ndef {name}({parameters}):\n{body}")[0]
 
     key = getattr(named(name), "cache_key", "")  # There is none under TRITON_INTERPRET.
-    function = NamedFunction(f"{name}_{key[:12]}")
-    function.jit = named(str(function))
-    return function
+    return NamedFunction.of(named(f"{name}_{key[:12]}"))

@@ -24,6 +24,12 @@ class NamedFunction(str):
 
     jit: Any
 
+    @classmethod
+    def of(cls, jit: Any) -> NamedFunction:
+        named = cls(jit.__name__)
+        named.jit = jit
+        return named
+
 
 @dataclass(frozen=True, eq=False)
 class ActivationFunction:
@@ -34,7 +40,7 @@ class ActivationFunction:
 
     name: str
     forward: NamedFunction  # (z, parameters) -> y
-    backward: NamedFunction  # (grad, z, parameters, exists) -> the gradients of z and the parameters, by element
+    backward: NamedFunction | None  # (grad, z, parameters, exists) -> the gradients of z and the parameters
     is_long: bool  # whether it takes many instructions for each value
     is_heavy: bool = False  # whether it needs more registers than any of PyTorch's activations
 

@@ -19,7 +19,7 @@ import triton.language as tl
 from triton.errors import TritonError
 
 from tritonops.geometry import round_up
-from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, normal_cdf
+from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, NamedFunction, normal_cdf
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.launches import GemmPlan
@@ -39,7 +39,7 @@ def _gelu(z: tl.tensor, parameters: tl.tuple) -> tl.tensor:
     return z * normal_cdf(z)
 
 
-_ANY_LONG_ACTIVATION = ActivationSpec(ActivationFunction("gelu", _gelu, None, is_long=True))
+_ANY_LONG_ACTIVATION = ActivationSpec(ActivationFunction("gelu", NamedFunction.of(_gelu), None, is_long=True))
 
 
 class GemmProblem(NamedTuple):
