@@ -143,6 +143,7 @@ def test_a_uniform_register_counts_as_written_if_any_path_writes_it():
     assert not hazards.unwritten_reads(loop_of(matmul, pair))
     assert hazards.unwritten_reads(loop_of(matmul, "UMOV UR6, 0x0"))
     assert hazards.unwritten_reads(loop_of(pair, "HGMMA.64x8x16.F32 R0, gdesc[UR4], R0"))
+    assert not hazards.unwritten_reads(loop_of(pair, "UPRMT UR6, UR6, 0x3340, UR45"))
     lower, upper = "UIADD3 UR{}, UP0, UR6, 0x40, URZ", "UIADD3.X UR5, UR{}, 0x0, URZ, UP0, !UPT"
     for result, source, faults in ((4, 7, 0), (4, 6, 1), (6, 6, 0)):
         assert len(hazards.adds_of_one_half_twice(loop_of(lower.format(result), upper.format(source)))) == faults

@@ -92,7 +92,8 @@ def unwritten_reads(code: Code) -> set[Instruction]:
             if following not in written or after - written[following]:
                 written[following] = written.get(following, set()) | after
                 frontier.append(following)
-    return {code[index] for index, before in written.items() if registers[index][0] - before}
+    found = {code[index] for index, before in written.items() if registers[index][0] - before}
+    return {line for line in found if line.name != "UPRMT"}  # Three bytes are packed with an undefined fourth.
 
 
 def adds_of_one_half_twice(code: Code) -> set[Instruction]:
