@@ -9,6 +9,8 @@ import math
 import re
 from typing import Any, NamedTuple
 
+import triton
+
 from tritonops.offline import hazards, sass
 from tritonops.runtime.plans import Launch
 from tritonops.runtime.targets import TARGETS, Target
@@ -55,7 +57,8 @@ def _has_launcher(kernel: Any) -> bool:
         if hasattr(nvidia, "make_launcher"):
             nvidia.make_launcher(kernel.src.constants, signature, descriptors)
         else:
-            nvidia.expand_signature(signature.values(), descriptors, "nvTmaDesc")
+            name = ["nvTmaDesc"] * (not triton.__version__.startswith("3.7."))
+            nvidia.expand_signature(signature.values(), descriptors, *name)
     except (AssertionError, KeyError):
         return False
     return True
