@@ -14,9 +14,10 @@ import tritonops
 from tests.fusion.support import WAYS, Net
 from tests.harness import DEVICE, on_kernels
 from tritonops.codegen.builder import FUNCTIONS
-from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS
+from tritonops.fusion.graph.nodes import ELEMENTWISE, NEVER_AUTOCAST, REDUCTIONS
 from tritonops.fusion.passes.replacements import REPLACEMENTS
 from tritonops.offline.cuda_autocast import cuda_autocast
+from tritonops.runtime.autocast import RULED_OPS
 
 HALF = torch.float16
 
@@ -114,6 +115,12 @@ def dtypes_on_a_gpu(group):
             return {name: call(x).dtype for name, call in GROUPS[group].items()}
     finally:
         torch.set_autocast_enabled("cuda", False)
+
+
+def test_autocast_has_no_rule_for_an_op_that_the_pass_takes_out_of_place():
+    ruled = {name.partition(".")[0] for names in RULED_OPS.values() for name in names}
+    widened = {name for name, dtype in dtypes_on_a_gpu("elementwise").items() if dtype == torch.float32}
+    assert {"exp", "square"} <= widened and NEVER_AUTOCAST.isdisjoint(ruled | widened)
 
 
 def test_the_sweep_has_every_function_that_the_pass_replaces():
