@@ -39,14 +39,31 @@ def test_it_tells_what_and_where_and_why_and_changes_nothing():
     report = tritonops.explain(model, x)
     assert report.fused[0] == ("0.0", ("conv2d", "batch_norm", "relu"))
     assert report.not_fused == (
-        ("2.conv", "conv2d", "not fused with relu: its result has another user"),
-        ("2", "cumsum", "tritonops has no kernel for this call"),
+        ("2.conv", "conv2d", "not fused with relu: its result has another user", 2 * x.nbytes + (4 * 4 * 9 + 4) * 8),
+        ("2", "cumsum", "tritonops has no kernel for this call", 2 * x.nbytes),
     )
     text = str(report)
     assert "1 × conv2d + batch_norm + relu  (0.0)" in text and "aten::cumsum" in text
     assert f"{report.before.backward.launches} -> {report.after.backward.launches}" in text
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), seed) and all(weight.grad is None for weight in model.parameters())
+
+
+def test_what_is_not_fused_is_ranked_by_its_bytes_after_what_runs_in_python():
+    branching = Net(lambda _, x: x if x.sum() > 0 else x + 1)
+    summing = Net(lambda _, x: (x[:1].cummax(1)[0], [x[:, :3].cumprod(1), x[:, 1:].cumprod(1)], x.cumsum(1)))
+    report = tritonops.explain(nn.Sequential(branching, summing).eval(), x := torch.zeros(4, 4, 8, 8))
+    in_python, others = report.not_fused[:-4], report.not_fused[-4:]
+    assert in_python and all("runs in Python" in entry.reason for entry in in_python)
+    shares = [(entry.what, entry.bytes / x.nbytes) for entry in others]
+    assert shares == [("cumsum", 2), ("cumprod", 1.5), ("cumprod", 1.5), ("cummax", 1)]
+    text = str(report)
+    assert text.index("in Python") < text.index("2 × cumprod") < text.index("1 × cumsum") < text.index("1 × cummax")
+
+
+def test_the_estimate_includes_pytorchs_kernels():
+    report = tritonops.explain(Net(lambda _, x: x.cumsum(0)).eval(), x := torch.empty(2**14, 2**14))
+    assert report.floor == pytest.approx(2 * x.nbytes / 3e12) and report.floor < report.estimate < 1.1 * report.floor
 
 
 @pytest.mark.parametrize(("like", "size"), [(torch.int64, 4), (torch.int64, 2**17), (torch.float32, 4)])

@@ -20,8 +20,9 @@ from tritonops._torch import no_dispatch_modes, pytree
 from tritonops.autograd.common.arguments import empty, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.geometry import span
-from tritonops.kernels.gemm.time_model import estimated_seconds
+from tritonops.kernels.gemm.time_model import RATES, estimated_seconds
 from tritonops.offline.cuda_autocast import cuda_autocast
+from tritonops.offline.gates import floor_seconds
 from tritonops.offline.modes import dry_run
 from tritonops.replay.trace import ALLOCATIONS
 from tritonops.runtime import Launch, Plan, Target, modes
@@ -43,7 +44,7 @@ class Kernel(NamedTuple):
     name: str
     flops: int
     bytes: int
-    seconds: float = 0  # by the time model, for ours
+    seconds: float  # by the time model
 
 
 class Cost(NamedTuple):
@@ -56,7 +57,7 @@ class Cost(NamedTuple):
         return cls(len(kernels), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels))
 
 
-def _traffic(*values: Any) -> int:
+def traffic(*values: Any) -> int:
     """Count the bytes of each distinct tensor once, and of an expanded axis once."""
     distinct = {id(tensor): tensor for tensor in tensors_in(*values) if tensor.layout == torch.strided}
     return sum(min(t.numel(), span(t.shape, t.stride())) * t.itemsize for t in distinct.values())
@@ -67,15 +68,15 @@ def _passes(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -
     if op is aten.convolution_backward:
         dy, x, weight = args[:3]
         reads = (dy, weight), (dy, x), (dy,)
-        return [_traffic(read, grad) for read, grad, wanted in zip(reads, result, args[-1], strict=True) if wanted]
+        return [traffic(read, grad) for read, grad, wanted in zip(reads, result, args[-1], strict=True) if wanted]
     # In training, batch norm makes one pass for its sums and another to use them.
     if op is aten.native_batch_norm and args[5]:
-        return [_traffic(args[0]), _traffic(args, result)]
+        return [traffic(args[0]), traffic(args, result)]
     if op is aten.native_batch_norm_backward and args[7]:
-        return [_traffic(args[:2]), _traffic(args, result)]
+        return [traffic(args[:2]), traffic(args, result)]
     if op in _LOOKUPS:
-        return [_traffic(args[1:]) + 2 * _traffic(result)]
-    return [_traffic(args[1:] if op in _OVERWRITE + _ONLY_SHAPE else args, kwargs) + _traffic(result)]
+        return [traffic(args[1:]) + 2 * traffic(result)]
+    return [traffic(args[1:] if op in _OVERWRITE + _ONLY_SHAPE else args, kwargs) + traffic(result)]
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -126,10 +127,11 @@ class _AtenCounter(PassiveMode):
             result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
         except NotImplementedError:  # A CPU lacks some of a GPU's kernels in half precision.
             result = _without_arithmetic(function, args, kwargs)
-        if _traffic(result) and not open_traces:
-            passes = _passes(op, args, kwargs, result)
-            flops = _flops(op, args, kwargs, result)
-            self.kernels += [Kernel(f"aten::{op.__name__}", 0 if i else flops, size) for i, size in enumerate(passes)]
+        if traffic(result) and not open_traces:
+            passes, flops = _passes(op, args, kwargs, result), _flops(op, args, kwargs, result)
+            for work in itertools.zip_longest([flops], passes, fillvalue=0):
+                seconds = RATES.launch_latency / RATES.clock + floor_seconds(*work)
+                self.kernels.append(Kernel(f"aten::{op.__name__}", *work, seconds))
         return result
 
 

@@ -16,7 +16,7 @@ from tritonops._torch import no_dispatch_modes, pytree
 from tritonops.autograd.blocks import Branch, Norm, block
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
-from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy
+from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy, traffic
 from tritonops.fusion.fallback import runner_of
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import is_ours, steps
@@ -28,6 +28,7 @@ from tritonops.fusion.passes.exposure import private
 from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
+_IN_PYTHON = "it runs in Python, because"
 _PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, Branch)
 
 
@@ -39,9 +40,12 @@ class Fused(NamedTuple):
 
 
 class NotFused(NamedTuple):
+    """Something that was left alone. `bytes` are those of its operands and its result."""
+
     where: str
     what: str
     reason: str
+    bytes: int = 0
 
 
 class Costs(NamedTuple):
@@ -55,12 +59,14 @@ class Explanation:
 
     Attributes:
         fused: One entry for each call on our kernels, with `where` it is in the model and the `steps` that it does.
-        not_fused: One entry for each thing that was left alone, with `where` it is, `what` it is and the `reason`.
+        not_fused: One entry for each thing that was left alone, with `where` it is, `what` it is, the `reason` and
+            the `bytes` that it reads and writes in forward. What runs in Python comes first, and then the largest.
         before: The costs in eager PyTorch, or with `fuse=False` for an imported model. It has a `forward` and a
             `backward`, each with `launches`, `flops` and `bytes`.
         after: The same costs with fusion.
         left_to_pytorch: How often each of PyTorch's own kernels is still launched.
-        estimate: The seconds that our launches would take on an H100, by a model that no timing has checked.
+        estimate: The seconds that the launches would take on an H100, by a model that no timing has checked. It
+            takes each of PyTorch's to run at its floor.
         floor: The least seconds that an H100's arithmetic and memory allow for those launches.
     """
 
@@ -73,29 +79,37 @@ class Explanation:
     floor: float = 0
 
     def __repr__(self) -> str:
-        patterns = _grouped([(" + ".join(entry.steps), entry.where) for entry in self.fused])
-        reasons = _grouped([(f"{entry.what}: {entry.reason}", entry.where) for entry in self.not_fused])
+        patterns = _grouped([(" + ".join(entry.steps), entry.where, 0) for entry in self.fused])
+        reasons = _grouped([(f"{entry.what}: {entry.reason}", entry.where, entry.bytes) for entry in self.not_fused])
         left = ", ".join(f"{count} × {name}" for name, count in self.left_to_pytorch.items())
         lines = ["Fused", *patterns, "Not fused", *reasons, f"Left to PyTorch: {left or 'nothing'}", ""]
         lines.append(f"{'Counted for sm_90':<20}{'launches':>20}{'FLOPs':>24}{'bytes':>24}")
         for name, before, after in zip(Costs._fields, self.before, self.after, strict=True):
             if before.launches or after.launches or name == "forward":
-                flops, traffic = (f"{_scaled(a)} -> {_scaled(b)}" for a, b in zip(before[1:], after[1:], strict=True))
-                lines.append(f"  {name:<18}{f'{before.launches} -> {after.launches}':>20}{flops:>24}{traffic:>24}")
+                flops, moved = (f"{_scaled(a)} -> {_scaled(b)}" for a, b in zip(before[1:], after[1:], strict=True))
+                lines.append(f"  {name:<18}{f'{before.launches} -> {after.launches}':>20}{flops:>24}{moved:>24}")
         times = f"{self.estimate * 1e3:.3g} ms, and their floor is {self.floor * 1e3:.3g} ms"
-        lines += [f"By an estimate, not a timing, our launches take {times}."] * bool(self.estimate)
+        lines += [f"By an estimate, not a timing, the launches take {times}."] * bool(self.estimate)
         return "\n".join(lines)
 
 
-def _grouped(entries: Sequence[tuple[str, str]]) -> list[str]:
-    places = collections.defaultdict(list)
-    for text, where in entries:
+def _rank(text: str, moved: int) -> tuple[bool, int]:
+    """Order what is not fused. Python comes first, since it parts all that is around it."""
+    return _IN_PYTHON not in text, -moved
+
+
+def _grouped(entries: Sequence[tuple[str, str, int]]) -> list[str]:
+    """Make one line for the entries of each text, with their places and the sum of their bytes."""
+    places, moved = collections.defaultdict(list), collections.Counter[str]()
+    for text, where, size in entries:
         places[text].append(where)
+        moved[text] += size
     lines = []
-    for text, found in places.items():
-        named = [where for where in dict.fromkeys(found) if where]
+    for text in sorted(places, key=lambda text: _rank(text, moved[text])):
+        named = [where for where in dict.fromkeys(places[text]) if where]
         shown = f"  ({', '.join(named[:3])}{', ...' if len(named) > 3 else ''})" if named else ""
-        lines.append(f"  {len(found):>4} × {text}{shown}")
+        size = f"  [{_scaled(moved[text])} bytes]" if moved[text] else ""
+        lines.append(f"  {len(places[text]):>4} × {text}{shown}{size}")
     return lines or ["  nothing"]
 
 
@@ -115,13 +129,16 @@ class _Reporter(fx.Interpreter):
         self.entries, self.extra_traceback = entries, False
 
     def run_node(self, node: fx.Node) -> Any:
-        norms = [arg for arg in self.fetch_args_kwargs_from_env(node)[0] if isinstance(arg, Norm)]
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        norms = [arg for arg in args if isinstance(arg, Norm)]
         with record() as launches:
             result = super().run_node(node)
         kernels = {launch.name.removesuffix("_kernel") for launch in launches}
         # In training a norm needs a pass of its own in any case, which uses the statistics from the convolution.
         kernels -= {"batch_norm"} if any(norm.training for norm in norms) else set()
-        self.entries[node] = self.entries.get(node) or list(_entries(node, kernels))
+        moved = traffic(args, kwargs, result)
+        found = (each._replace(bytes=moved) if isinstance(each, NotFused) else each for each in _entries(node, kernels))
+        self.entries[node] = self.entries.get(node) or list(found)
         return result
 
 
@@ -223,17 +240,16 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
 
     entries = [entry for some in ran.values() for entry in some]
     entries += [entry for graph in graphs if graph.options.cuda_graphs for entry in _outside_cuda_graphs(graph, ran)]
-    entries += dict.fromkeys(
-        NotFused(at, what, f"it runs in Python, because {why.reason}") for at, what, why in refusals
-    )
-    left = collections.Counter(kernel.name for kernel in after[0] + after[1] if kernel.name.startswith("aten::"))
-    ours = [kernel for kernel in after[0] + after[1] if kernel.seconds]
+    entries += dict.fromkeys(NotFused(at, what, f"{_IN_PYTHON} {why.reason}") for at, what, why in refusals)
+    not_fused = [entry for entry in entries if isinstance(entry, NotFused)]
+    kernels = after[0] + after[1]
+    left = collections.Counter(kernel.name for kernel in kernels if kernel.name.startswith("aten::"))
     return Explanation(
         tuple(entry for entry in entries if isinstance(entry, Fused)),
-        tuple(entry for entry in entries if isinstance(entry, NotFused)),
+        tuple(sorted(not_fused, key=lambda entry: _rank(entry.reason, entry.bytes))),
         _costs(before),
         _costs(after),
         dict(left.most_common()),
-        sum(kernel.seconds for kernel in ours),
-        sum(floor_seconds(kernel.flops, kernel.bytes) for kernel in ours),
+        sum(kernel.seconds for kernel in kernels),
+        sum(floor_seconds(kernel.flops, kernel.bytes) for kernel in kernels),
     )
