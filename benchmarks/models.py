@@ -10,15 +10,15 @@ import functools
 import importlib
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tritonops
+from benchmarks import gans
+from benchmarks.inductor import recorded
 from tritonops.bench.cases import CHANNELS_FIRST, COMPILED, EAGER, Case, Maker, Workload
 from tritonops.geometry import Ints
 
@@ -124,50 +124,6 @@ def _wav2vec2(transformers: Any, toy: bool) -> nn.Module:
     return Calling(transformers.Wav2Vec2Model(config), _encode)
 
 
-class _Residuals(nn.Module):
-    def __init__(self, width: int, size: int) -> None:
-        super().__init__()
-        self.dilated = nn.ModuleList(nn.Conv1d(width, width, size, 1, size // 2 * d, d) for d in (1, 3, 5))
-        self.plain = nn.ModuleList(nn.Conv1d(width, width, size, 1, size // 2) for _ in range(3))
-
-    def forward(self, x: Tensor) -> Tensor:
-        for dilated, plain in zip(self.dilated, self.plain, strict=True):
-            x = x + plain(F.leaky_relu(dilated(F.leaky_relu(x, 0.1)), 0.1))
-        return x
-
-
-class HifiGan(nn.Module):
-    """The generator of HiFi-GAN V1, with the old `weight_norm`, which is a hook, on every convolution."""
-
-    def __init__(self, _: Any, toy: bool) -> None:
-        super().__init__()
-        rates, sizes, first = ((2,), (3,), 16) if toy else ((8, 8, 2, 2), (3, 7, 11), 512)
-        widths = [first >> level for level in range(len(rates) + 1)]
-        self.first, self.last = nn.Conv1d(80, first, 7, 1, 3), nn.Conv1d(widths[-1], 1, 7, 1, 3)
-        steps = zip(itertools.pairwise(widths), rates, strict=True)
-        self.up = nn.ModuleList(nn.ConvTranspose1d(*pair, 2 * rate, rate, rate // 2) for pair, rate in steps)
-        self.levels = nn.ModuleList(nn.ModuleList(_Residuals(width, size) for size in sizes) for width in widths[1:])
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():  # or the weight could not be copied
-            for module in self.modules():
-                if isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
-                    nn.utils.weight_norm(module)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.first(x)
-        for up, level in zip(self.up, self.levels, strict=True):
-            x = up(F.leaky_relu(x, 0.1))
-            x = functools.reduce(torch.add, [residuals(x) for residuals in level]) / len(level)  # type: ignore[attr-defined, arg-type]
-        return torch.tanh(self.last(F.leaky_relu(x)))
-
-
-def _discriminator(_: Any, toy: bool) -> nn.Module:
-    widths = (3, 8) if toy else (3, 64, 128, 256, 512)
-    layers: list[nn.Module] = []
-    for pair in itertools.pairwise(widths):
-        layers += [nn.utils.spectral_norm(nn.Conv2d(*pair, 4, 2, 1)), nn.LeakyReLU(0.2, inplace=True)]
-    return nn.Sequential(*layers, nn.utils.spectral_norm(nn.Conv2d(widths[-1], 1, 4)))
-
-
 def _yolo(name: str, tasks: Any, toy: bool) -> nn.Module:
     return tasks.DetectionModel(f"{name}.yaml", verbose=False)
 
@@ -199,6 +155,25 @@ def _deeplab(torchvision: Any, toy: bool) -> nn.Module:
     return segmentation.deeplabv3_resnet50(weights_backbone=None)
 
 
+def _timm(name: str, small: dict[str, Any], timm: Any, toy: bool, **options: Any) -> nn.Module:
+    return timm.create_model(name, **options, **(small | {"num_classes": 8} if toy else {}))
+
+
+def _mobilenet_v4(timm: Any, toy: bool) -> nn.Module:
+    return timm.create_model("mobilenetv4_conv_small_035" if toy else "mobilenetv4_conv_medium")
+
+
+def _dac_decoder(transformers: Any, toy: bool) -> nn.Module:
+    small = {"encoder_hidden_size": 2, "downsampling_ratios": [2, 2], "decoder_hidden_size": 16, "n_codebooks": 1}
+    return transformers.DacModel(transformers.DacConfig(**(small if toy else {"decoder_hidden_size": 768}))).decoder
+
+
+def _conformer(conformer: Any, toy: bool) -> nn.Module:
+    """Stack the convolution modules of a Conformer, without its attention."""
+    config = conformer.Wav2Vec2ConformerConfig(hidden_size=8 if toy else 512)
+    return nn.Sequential(*(conformer.Wav2Vec2ConformerConvolutionModule(config) for _ in range(2 if toy else 4)))
+
+
 class Model(NamedTuple):
     library: str
     builder: Callable[[Any, bool], nn.Module]
@@ -212,6 +187,12 @@ class Model(NamedTuple):
 
 _DETECTION, _VOLUME = ((2, 3, 800, 1088), (1, 3, 32, 32)), ((2, 1, 96, 96, 96), (1, 1, 8, 8, 8))
 _IMAGENET, _YOLO = ((64, 3, 224, 224), (4, 3, 32, 32)), ((16, 3, 640, 640), (2, 3, 64, 64))
+_DROP_PATH = functools.partial(_timm, "resnet50", {"layers": (2, 1), "channels": (4, 8)}, drop_path_rate=0.1)
+_CONVNEXT_V2 = functools.partial(_timm, "convnextv2_tiny", {"depths": (1, 1, 1, 1), "dims": (8, 8, 8, 8)})
+_REGNET = functools.partial(_timm, "regnety_016", {"depth": 2, "w0": 8, "wa": 8.0, "group_size": 4})
+_DENSENET = functools.partial(_timm, "densenet121", {"growth_rate": 4, "block_config": (3, 2)})
+_CONFORMER = "transformers.models.wav2vec2_conformer.modeling_wav2vec2_conformer"
+STEPS = ("training", "inference")
 MODELS = {
     "RetinaNet": Model("torchvision", functools.partial(_detector, "RetinaNet"), *_DETECTION),
     "Faster R-CNN": Model("torchvision", functools.partial(_detector, "FasterRCNN"), *_DETECTION),
@@ -222,14 +203,22 @@ MODELS = {
     "AutoencoderKL": Model("diffusers", _autoencoder, (4, 3, 256, 256), (2, 3, 8, 8)),
     "Whisper tiny": Model("transformers", _whisper, (8, 80, 3000), (2, 80, 16)),
     "Wav2Vec2 base": Model("transformers", _wav2vec2, (8, 80000), (2, 2000)),
-    "HiFi-GAN": Model("torch", HifiGan, (16, 80, 32), (2, 80, 8)),
-    "DCGAN discriminator": Model("torch", _discriminator, (128, 3, 64, 64), (2, 3, 8, 8)),
+    "HiFi-GAN": Model("torch", gans.HifiGan, (16, 80, 32), (2, 80, 8)),
+    "DCGAN discriminator": Model("torch", gans.discriminator, (128, 3, 64, 64), (2, 3, 8, 8)),
+    "ESRGAN": Model("torch", gans.super_resolution, (16, 3, 64, 64), (2, 3, 4, 4)),
+    "DAC decoder": Model("transformers", _dac_decoder, (8, 1024, 32), (2, 8, 8)),
+    "Conformer": Model(_CONFORMER, _conformer, (32, 400, 512), (2, 12, 8)),
     "YOLOv8n": Model("ultralytics.nn.tasks", functools.partial(_yolo, "yolov8n"), *_YOLO),
     "YOLO11n": Model("ultralytics.nn.tasks", functools.partial(_yolo, "yolo11n"), *_YOLO),
     "smp U-Net": Model("segmentation_models_pytorch", _smp_unet, (16, 3, 256, 256), (2, 3, 16, 16)),
     "ResNet-50": Model("torchvision", _resnet50, *_IMAGENET),
+    "ResNet-50, drop path": Model("timm", _DROP_PATH, *_IMAGENET),
     "ConvNeXt-T": Model("torchvision", _convnext, *_IMAGENET),
+    "ConvNeXt V2-T": Model("timm", _CONVNEXT_V2, *_IMAGENET),
     "EfficientNet-B0": Model("torchvision", _efficientnet, *_IMAGENET),
+    "MobileNetV4-M": Model("timm", _mobilenet_v4, *_IMAGENET),
+    "RegNetY-1.6GF": Model("timm", _REGNET, *_IMAGENET),
+    "DenseNet-121": Model("timm", _DENSENET, *_IMAGENET),
     "DeepLabV3": Model("torchvision", _deeplab, (4, 3, 512, 512), (4, 3, 12, 12)),
 }
 
@@ -243,19 +232,21 @@ def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
     """Make a model's step. Inference is frozen, and random layers are off where values are compared."""
     model = make._replace(dtype=torch.float32).module(MODELS[name].build(toy)).train(training)
     for module in model.modules() if make.values else ():
-        if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
+        if isinstance(module, nn.Dropout) or type(module).__name__ in ("StochasticDepth", "DropPath"):
             module.eval()
     x = make.noise(*(MODELS[name].toy_shape if toy else MODELS[name].shape), dtype=torch.float32)
     ours = tritonops.optimize(copy.deepcopy(model), freeze=not training)
     call = functools.partial(_under_autocast, make.dtype)
     contenders = Calling(ours, call), Calling(copy.deepcopy(model), call)
     options = {"exact": model, "is_smooth": False, "is_deep": True, "prepares": not training}
+    if not toy and (row := recorded().get((name, STEPS[not training]))):
+        options["counted"] = {COMPILED: {"launches": int(row["launches"]), "moved": int(row["moved"])}}
     return Workload(*contenders, [x], [] if training else None, **options)  # type: ignore[arg-type]
 
 
 def model_cases(toy: bool) -> Iterator[Case]:
     """Yield the cases of the models. A rehearsal takes only the smallest."""
-    for name, step in itertools.product(MODELS, ("training", "inference")):
+    for name, step in itertools.product(MODELS, STEPS):
         if name.startswith("DCGAN") or not toy:
             build = functools.partial(_workload, name, step == "training", toy)
             yield Case("models", name, step, "bf16", CHANNELS_FIRST, build, step, (EAGER, COMPILED), seconds=900)

@@ -11,7 +11,7 @@ from benchmarks.models import MODELS
 from tests.fusion.support import Pair, image
 
 # Each of these has a near relative that CI runs.
-RELATIVES = ("Faster R-CNN", "DynUNet", "YOLO11n", "ResNet-50")
+RELATIVES = ("Faster R-CNN", "DynUNet", "YOLO11n", "ResNet-50", "MobileNetV4-M", "RegNetY-1.6GF")
 
 
 def built(name, toy):

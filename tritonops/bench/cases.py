@@ -57,6 +57,7 @@ class Workload:
     is_deep: bool = False  # rounding errors pile up, so the eager rival's own error sets the tolerance
     graphed: Callable[..., Any] | None = None  # `ours` with `cuda_graphs=True`
     prepares: bool = False  # its first call does work that later ones do not, so the second one is counted
+    counted: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # rivals' launches and bytes moved
     _cotangents: list[Tensor] = dataclasses.field(default_factory=list)
 
     def step(self, function: Callable[..., Any], widen: bool = False, values: bool = True) -> Callable[[], list[Any]]:

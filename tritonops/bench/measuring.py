@@ -184,7 +184,7 @@ def count(case: Case, machine: Machine, with_gates: bool) -> Iterator[Row]:
     pending = found.ours
     row = _counts(case, work, [each._plan for each in pending], machine) | found.cost
     if work.theirs:
-        row["counted"] = {EAGER: planned(case, work, work.theirs, machine.target).cost}
+        row["counted"] = {EAGER: planned(case, work, work.theirs, machine.target).cost} | work.counted
     yield row
     if with_gates and pending and not work.is_deep:
         main = max(pending, key=lambda each: (each._plan.issued_flops, each._plan.flops, each._plan.bytes))

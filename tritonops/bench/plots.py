@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tritonops.bench import tables
 from tritonops.bench.cases import COMPILED, EAGER, OURS
 from tritonops.bench.machine import REHEARSAL, UNTIMED
-from tritonops.bench.results import Results, Row, key_of, ratio
+from tritonops.bench.results import Results, Row, counted_share, key_of, ratio
 from tritonops.errors import ArgumentError
 from tritonops.runtime.files import replacing
 
@@ -31,15 +31,14 @@ def _share_of_floor(row: Row) -> float | None:
     return row["floor"] / row["times"][OURS]["device"] if OURS in row.get("times", {}) else None
 
 
-def _share_of_eagers_bytes(row: Row) -> float | None:
-    eagers = row.get("counted", {}).get(EAGER, {}).get("moved")
-    return row["moved"] / eagers if eagers else None
-
-
 def _charts(results: Results, baseline: Results | None) -> list[_Chart]:
     if results.kind == UNTIMED:
-        if all(map(_share_of_eagers_bytes, results.rows.values())):
-            return [_Chart("bytes moved over eager PyTorch's (counted)", _share_of_eagers_bytes, is_ratio=False)]
+        if all(counted_share(row, EAGER) for row in results.rows.values()):
+            shares = [
+                _Chart("our bytes over torch.compile's (counted)", lambda row: counted_share(row, COMPILED), False),
+                _Chart("our bytes over eager PyTorch's (counted)", lambda row: counted_share(row, EAGER), False),
+            ]
+            return [chart for chart in shares if any(map(chart.value, results.rows.values()))]
         return [
             _Chart(
                 "bytes moved over the least (counted)", lambda r: r["moved"] / r["bytes"] if r.get("bytes") else None

@@ -33,6 +33,12 @@ def ratio(row: Row, rival: str, clock: str = "device") -> float | None:
     return times[rival][clock] / times[OURS][clock] if rival in times and OURS in times else None
 
 
+def counted_share(row: Row, rival: str, field: str = "moved") -> float | None:
+    """Return our bytes or launches over the rival's, so that less than 1 is a win."""
+    theirs = row.get("counted", {}).get(rival, {}).get(field)
+    return row[field] / theirs if theirs else None
+
+
 def mean_ratio(ratios: Iterable[float | None]) -> float | None:
     known = [each for each in ratios if each is not None]
     return statistics.geometric_mean(known) if known else None

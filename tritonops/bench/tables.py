@@ -119,7 +119,7 @@ def _counted_line(row: Row) -> dict[str, str]:
         value *= scale
         return f"{value:,.0f}" if value >= 100 else "<0.01" if 0 < value < 0.01 else f"{value:.3g}"
 
-    plan, eager = " + ".join(row.get("plan", ())), row.get("counted", {}).get(EAGER, {})
+    plan, rivals = " + ".join(row.get("plan", ())), row.get("counted", {})
     return {
         "row": row["name"],
         "pass": row["step"],
@@ -127,8 +127,8 @@ def _counted_line(row: Row) -> dict[str, str]:
         "GFLOP": figure(row.get("flops") or None, 1e-9),
         "least MB": figure(row.get("bytes") if plan and row["suite"] != "layers" else None, 1e-6),
         "moved MB": figure(row.get("moved"), 1e-6),
-        "eager MB": figure(eager.get("moved"), 1e-6),
-        "launches": " / ".join(str(side["launches"]) for side in (row, eager) if "launches" in side),
+        **{f"{rival} MB": figure(rivals.get(rival, {}).get("moved"), 1e-6) for rival in RIVALS},
+        "launches": " / ".join(str(side["launches"]) for side in (row, *rivals.values()) if "launches" in side),
         "floor µs": figure(row.get("floor")),
         "estimated µs": figure(row.get("estimate")),
         **{gate: figure(row.get("gates", {}).get(gate)) for gate in _GATES},
