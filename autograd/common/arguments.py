@@ -105,7 +105,7 @@ def empty(
 ) -> torch.Tensor:
     """A dense result on the device of `like`, channels-last at any rank if asked."""
     if not channels_last:
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(size=shape, dtype=dtype)
     is_concrete = not torch.compiler.is_compiling() and type(like) is torch.Tensor and not like.is_meta
     strides = _cached_strides(tuple(shape), True) if is_concrete else dense_strides(shape, True)
     return like.new_empty_strided(shape, strides, dtype=dtype)
@@ -120,7 +120,7 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def empty_stats(like: torch.Tensor, sets: int) -> torch.Tensor:
     """For the means and biased variances of this many channels, groups or lines."""
-    return like.new_empty((2, sets), dtype=accumulator_dtype(like.dtype))
+    return like.new_empty(2, sets, dtype=accumulator_dtype(like.dtype))
 
 
 def needs_gradient(*values: Any) -> bool:

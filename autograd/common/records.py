@@ -111,11 +111,14 @@ def by_position(backward: Callable[..., Gradients], names: Names) -> Callable[..
     `names` are those of the Function's first inputs. Any further ones are numbered from 0.
     """
 
+    @functools.lru_cache(maxsize=64)
+    def named(flags: tuple[bool, ...]) -> tuple[Names, Gradients]:
+        keys = (*names, *range(len(flags) - len(names)))
+        return tuple(itertools.compress(keys, flags)), dict.fromkeys(keys)
+
     def positional(ctx: Any, *grads: Any) -> tuple[Maybe, ...]:
-        flags = ctx.needs_input_grad
-        keys = names if len(flags) <= len(names) else (*names, *range(len(flags) - len(names)))
-        found = backward(ctx, tuple(itertools.compress(keys, flags)), *grads)
-        return tuple((dict.fromkeys(keys) | found).values())  # a wrong name makes one too many, which autograd refuses
+        needs, zeros = named(ctx.needs_input_grad)
+        return (*(zeros | backward(ctx, needs, *grads)).values(),)  # autograd refuses the extra one of a wrong name
 
     return positional
 

@@ -56,4 +56,4 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return a contiguous temporary on the device of `like`."""
-    return poisoned(like.new_empty(shape, dtype=dtype))
+    return poisoned(like.new_empty(size=shape, dtype=dtype))  # by keyword, PyTorch parses it sooner

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tritonops import _torch
-from tritonops._torch import TorchDispatchMode, current_dispatch_mode, dispatch_modes
+from tritonops._torch import TorchDispatchMode, current_dispatch_mode, dispatch_modes, has_storage, is_zero_tensor
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_OPTION_TYPES = frozenset({type(None), bool, int, float, str, tuple})
+_OPTION_TYPES = frozenset({bool, int, float, str, tuple})
 
 open_traces: list[Any] = []  # in any thread; while it is empty, a launch need not look for one
 
@@ -33,13 +33,12 @@ def is_plain_call(args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or is_transformed():
         return False
     for arg in args:
-        kind = type(arg)
-        if kind in _OPTION_TYPES:  # `isinstance` is slow to say no
+        if arg is None:
             continue
-        if kind not in PLAIN_TYPES:
-            if isinstance(arg, torch.Tensor):
+        if type(arg) in PLAIN_TYPES:
+            if arg.is_meta or arg.is_neg() or is_zero_tensor(arg) or not has_storage(arg):
                 return False
-        elif arg.is_meta or arg.is_neg() or _torch.is_zero_tensor(arg) or not _torch.has_storage(arg):
+        elif type(arg) not in _OPTION_TYPES and isinstance(arg, torch.Tensor):  # `isinstance` is slow to say no
             return False
     if _torch.count_dispatch_modes():
         return all(isinstance(mode, PassiveMode) for mode in dispatch_modes())
