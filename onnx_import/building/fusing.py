@@ -9,7 +9,7 @@ from torch import fx
 
 import tritonops
 from tritonops.autograd.blocks import block
-from tritonops.fusion.graph.nodes import arguments, become, name_of, nodes_in, only_user
+from tritonops.fusion.graph.nodes import arguments, become, nodes_in, only_user
 from tritonops.fusion.passes.pipeline import fuse_graph
 from tritonops.onnx_import.building.emitter import call_layer
 from tritonops.onnx_import.building.values import Value
@@ -18,6 +18,7 @@ from tritonops.onnx_import.handlers.modes import BatchNorm
 from tritonops.onnx_import.handlers.windows import pairs
 from tritonops.onnx_import.tensors import DTYPES, FLOATS, HALVES
 
+_WINDOWS = (tritonops.conv, tritonops.max_pool, tritonops.avg_pool)  # those that can take a pad in
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 # Handlers that never look at a tensor's values, so that what they launch can be recorded once.
 _REPLAYABLE = (shapes.flatten, shapes.squeeze, shapes.unsqueeze, shapes.transpose, shapes.split_into, shapes.expand)
@@ -91,7 +92,7 @@ def _translate_pad(node: fx.Node) -> None:
     """Rewrite a Pad as `F.pad`, where that means the same and a window could take it in."""
     named, user = arguments(node), only_user(node)
     x, pads, mode = _value(named["x"]), named["pads"], _PAD_MODES[named["mode"]]
-    if user is None or not name_of(user).endswith(("conv", "_pool")) or x.element_type not in FLOATS:
+    if user is None or user.target not in _WINDOWS or x.element_type not in FLOATS:
         return
     if nodes_in((pads, named["value"], named["axes"])) or x.sizes is None or min(pads, default=-1) < 0:
         return

@@ -20,6 +20,7 @@ from tritonops._torch.compiler import (
 from tritonops.errors import ArgumentError
 from tritonops.fusion.exclusion import checked_patterns, excluded_modules
 from tritonops.fusion.fallback import all_excluded
+from tritonops.fusion.graph.tracer import our_backend
 from tritonops.fusion.lowering import IsExcluded, as_function, fuse_captured
 from tritonops.fusion.optimized import is_on_supported_card, optimize
 from tritonops.replay.freezing import Options
@@ -27,6 +28,7 @@ from tritonops.replay.freezing import Options
 _NAME = "the tritonops backend"
 
 
+@our_backend
 def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """Fuse the graphs of `torch.compile`, when it is passed as the `backend`.
 

@@ -33,6 +33,7 @@ from tritonops._torch.compiler import (
 )
 from tritonops.fusion.blind_spots import Watch
 from tritonops.fusion.graph.nodes import module_stack
+from tritonops.fusion.graph.tracer import our_backend
 
 _MOST_ATTEMPTS = 16  # for one function. After that, only the graphs that it has are used
 _SETTINGS = {
@@ -120,6 +121,7 @@ def in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
     return value
 
 
+@our_backend
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """One function serves every capture, since Dynamo keeps each backend for ever."""
     attempt: Any = _thread.attempt

@@ -17,9 +17,10 @@ from torch import nn
 
 from tritonops import _torch
 from tritonops._torch import pytree
-from tritonops._torch.compiler import InstructionTranslator, innermost_backend, is_fx_symbolic_tracing
+from tritonops._torch.compiler import is_fx_symbolic_tracing
 from tritonops.fusion.exclusion import Pattern, checked_patterns
 from tritonops.fusion.fallback import Runner, Swapping, is_beyond_our_ops, runner_of
+from tritonops.fusion.graph.tracer import is_tracing_for_us
 from tritonops.runtime import modes, target_for
 from tritonops.runtime.routes import is_transformed
 
@@ -62,8 +63,7 @@ _ON_CPU = torch.empty(0, device="cpu")
 @torch.compiler.assume_constant_result
 def _is_fused_by_the_backend() -> bool:
     """Whether the graph that Dynamo is tracing will reach our pass. This runs once, while it traces."""
-    backend = innermost_backend(InstructionTranslator.current_tx().output.compiler_fn or print)
-    is_ours = str(getattr(getattr(backend, "compiler_fn", backend), "__module__", "")).startswith("tritonops.")
+    is_ours = is_tracing_for_us()
     if not is_ours and not torch.compiler.is_exporting():
         _warn_once(
             "torch.compile of an optimized model runs our kernels, but does not fuse them. To fuse first and give the "

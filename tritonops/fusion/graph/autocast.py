@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tritonops import _torch
 from tritonops._torch import FakeTensorMode, no_dispatch_modes, pytree
-from tritonops._torch.compiler import symbolic_convert
 from tritonops.autograd.common.arguments import widened
 from tritonops.codegen.builder import Value
+from tritonops.fusion.graph.tracer import is_tracing_for_us
 from tritonops.runtime.autocast import RULED_OPS
 
 
@@ -36,15 +36,8 @@ def is_widened(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
         return function(*args, **kwargs).dtype != plain.dtype
 
 
-def _is_tracing_for_us() -> bool:
-    """Whether Dynamo is capturing a graph for one of our backends."""
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
-    backend = tracer and getattr(tracer.output.compiler_fn, "compiler_fn", None)
-    return (getattr(getattr(backend, "func", backend), "__module__", None) or "").startswith("tritonops.")
-
-
 def _resize(name: str, decomposition: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return decomposition(widened(name, input)[0] if _is_tracing_for_us() else input, *args, **kwargs)
+    return decomposition(widened(name, input)[0] if is_tracing_for_us() else input, *args, **kwargs)
 
 
 def _make_examples_follow_autocast() -> None:
