@@ -127,11 +127,13 @@ def batch_norm_backward(grad: Tensor, norm: NormArguments, at: Maybe) -> tuple[M
     axes, shape = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
     frozen = None if norm.mean is None or norm.var is None else (norm.mean.reshape(shape), norm.var.reshape(shape))
     standardized = _scaled(x, *frozen, eps) if frozen else _standardized(x, axes, eps)
+    images = (-1, *[1] * (x.ndim - 1))
     if norm.activation.name and at is None:
-        at = _affine(standardized, weight, norm.bias, shape)
+        at = _times(_affine(standardized, weight, norm.bias, shape), norm.gate, images)
         at = at if norm.residual is None else add(at, norm.residual)
-    grad, dparameter = behind_activation(grad, at, norm.activation)
+    dresidual, dparameter = behind_activation(grad, at, norm.activation)
+    grad = _times(dresidual, norm.gate, images)
     scaled = _times(grad, weight, shape)
     dx = _scaled(scaled, 0.0, frozen[1], eps) if frozen else _behind_standardizing(scaled, x, axes, eps)
     dweight, dbias = _affine_gradients(grad, standardized, shape)
-    return dx, None if norm.fix_gamma else dweight, dbias, grad, dparameter
+    return dx, None if norm.fix_gamma else dweight, dbias, dresidual, dparameter

@@ -36,6 +36,7 @@ class Norm(NamedTuple):
     eps: float = 1e-5
     unbiased: bool = True
     batches: Tensor | None = None  # a module's num_batches_tracked, which grows by one in training
+    gate: Tensor | None = None  # multiplies the result: a factor for each image, as drop path draws
 
     @property
     def vectors(self) -> tuple[Maybe, Maybe, Maybe, Maybe]:

@@ -29,7 +29,17 @@ _FORMS = {shift: NormKind(shift=shift) for shift in (False, True)}
 
 def _normalize(target: Target, y: Tensor, measured: Maybe, norm: NormArguments, **extras: Any) -> None:
     options = norm.eps, for_kernels(norm.activation), measured is not None
-    normalize(target, _FORMS[norm.shift], y, norm.input, norm.residual, norm.parameters(measured), *options, **extras)
+    normalize(
+        target,
+        _FORMS[norm.shift],
+        y,
+        norm.input,
+        norm.residual,
+        norm.parameters(measured),
+        *options,
+        **extras,
+        gate=norm.gate,
+    )
 
 
 class Shortcut(NamedTuple):
@@ -67,7 +77,7 @@ class Update(NamedTuple):
 
 
 class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
-    """activation(normalized input + residual), and the batch's statistics if it had to measure them.
+    """activation(gate × normalized input + residual), and the batch's statistics if it had to measure them.
 
     It normalizes by the frozen `mean` and `var` if they are given, else by the batch's `stats` if those are.
     """
@@ -132,7 +142,7 @@ class BatchNormBackwardOp(second.Restated, name="batch_norm_backward"):
         operands = self.grad, norm.input, norm.parameters(), norm.eps, for_kernels(norm.activation)
         kept, frozen = norm.residual if y is None else y, norm.mean is not None
         normalize_backward(
-            target, _FORMS[norm.shift], gradients, *operands, kept, y is not None, frozen, given(dparameter)
+            target, _FORMS[norm.shift], gradients, *operands, kept, y is not None, frozen, given(dparameter), norm.gate
         )
 
     def reference(self) -> Any:

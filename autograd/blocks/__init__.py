@@ -104,6 +104,7 @@ def _exported_block(y: Tensor, product: ConvLayer | LinearLayer | None, tail: Ta
         y = norm.applied(y, product.weight.ndim - 2)  # type: ignore[union-attr]
     elif norm:
         y = torch.nn.functional.batch_norm(y, *norm.vectors, norm.training, norm.momentum or 0.0, norm.eps)
+        y = y if norm.gate is None else y * norm.gate
     return run_tail(y, None, tail._replace(norm=None))
 
 

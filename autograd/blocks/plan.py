@@ -182,6 +182,13 @@ def can_run_as_conv(input: Any, product: LinearLayer, tail: Tail) -> bool:
     return len(dtypes) == 1 and dtypes.issubset(LINEAR_AS_CONV_DTYPES)
 
 
+def takes_gate(z: Tensor, gate: Tensor) -> bool:
+    """Whether the norm's kernels can multiply by it: a factor for each image, which needs no gradient."""
+    if is_recorded() or needs_gradient(gate) or gate.shape != (len(z), *[1] * (z.ndim - 1)):
+        return False
+    return (gate.dtype, gate.device) == (z.dtype, z.device) and gate.is_contiguous()
+
+
 def takes_shortcut(z: Tensor, tail: Tail) -> bool:
     """Whether its norm can apply the residual's too: on a like batch, with one eps and every gradient wanted."""
     norm, other, activation = tail.norm, tail.residual, tail.activation
@@ -194,7 +201,8 @@ def takes_shortcut(z: Tensor, tail: Tail) -> bool:
 def plan_norm(norm: NormArguments, updates: bool, tail: Tail) -> Literal["deferred", "producer", "plain"]:
     """Choose whether a batch norm is left to the block that adds it, leaves its backward to a dgrad, or runs whole."""
     z, activation = norm.input, norm.activation
-    if tail.defer_norm and updates and norm.stats is not None and fuses_backward(z) and is_plain_call((z,)):
+    may_wait = tail.defer_norm and updates and norm.stats is not None and norm.gate is None
+    if may_wait and fuses_backward(z) and is_plain_call((z,)):
         return "deferred"
     # With a residual, dgrad takes the activation's derivative only from y, which the next layer keeps anyway.
     reads_y = norm.residual is not None and activation.name is not None

@@ -16,10 +16,10 @@ from tritonops.autograd.batch_normalization.ops import (
     empty_relu_mask,
     run_batch_norm,
 )
-from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_shortcut
+from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_gate, takes_shortcut
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
-from tritonops.autograd.elementwise import add
+from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.scaling import Affine
 from tritonops.kernels.arguments import Maybe, NormArguments
 
@@ -27,6 +27,9 @@ from tritonops.kernels.arguments import Maybe, NormArguments
 def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
     """Apply `tail` to y, whose `stats` may be known."""
     norm, residual, activation = tail.norm, tail.residual, tail.activation
+    if norm and norm.gate is not None and not takes_gate(y, norm.gate):
+        y = mul(_run_norm(y, stats, Tail(norm._replace(gate=None))), norm.gate)
+        return run_tail(y, None, tail._replace(norm=None))
     if isinstance(residual, NormArguments):
         if tail.defer_backward and norm and takes_shortcut(y, tail):
             shortcut = Shortcut(residual.weight, residual.bias, residual.stats)
@@ -54,6 +57,8 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
     extras = NormExtras(tail.residual, tail.activation, stats)
     call, update = batch_norm_arguments("batch_norm", z, norm, extras)
+    if norm.gate is not None:
+        call = call._replace(gate=norm.gate.view(-1))
     route = plan_norm(call, update is not None, tail)
     if route == "deferred" and update:
         UpdateRunningStatsOp(update, stats, batches).run()
@@ -66,6 +71,6 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
         y, stats = run_batch_norm(call, update, batches, relu_mask, shortcut)
     read_y = y if residual is not None and call.activation.name else None
     tensors = z, read_y, call.weight, call.bias, stats, call.mean, call.var, relu_mask
-    kept = Saved(call.activation, call.eps, *tensors, None if shortcut.stats is None else residual, shortcut)
+    kept = Saved(call.activation, call.eps, *tensors, None if shortcut.stats is None else residual, shortcut, call.gate)
     own = z, call.weight, call.bias, residual, call.activation.parameter
     return Producer(y, ProducerInputs(*own, shortcut.gamma, shortcut.beta), kept)

@@ -27,7 +27,16 @@ from tritonops.autograd.epilogue import EpilogueBackwardOp, empty_parameter_grad
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
-from tritonops.kernels.arguments import IDENTITY, Activation, ConvWindow, Epilogue, Geometry, Maybe, NormArguments
+from tritonops.kernels.arguments import (
+    IDENTITY,
+    Activation,
+    Added,
+    ConvWindow,
+    Epilogue,
+    Geometry,
+    Maybe,
+    NormArguments,
+)
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.relu_mask import can_mask
 from tritonops.kernels.gemm.output import Dact
@@ -82,6 +91,7 @@ class Saved(NamedTuple):
     relu_mask: Maybe = None  # one bit for each value, which dgrad can read in place of y
     shortcut_input: _Read = None  # given where the addend is a second batch norm of the same form
     shortcut: Shortcut = NO_SHORTCUT
+    gate: Added = None
 
     @property
     def has_norm(self) -> bool:
@@ -94,7 +104,9 @@ class Saved(NamedTuple):
     @property
     def norm(self) -> NormArguments:
         statistics = self.stats, self.mean, self.var
-        return NormArguments(self.z, self.gamma, self.beta, None, *statistics, self.eps, self.activation)
+        return NormArguments(
+            self.z, self.gamma, self.beta, None, *statistics, self.eps, self.activation, gate=self.gate
+        )
 
     def norm_backward(self, dy: Tensor, wanted: Names) -> BatchNormBackwardOp:
         return BatchNormBackwardOp(dy, self.norm, self.y, _translated(wanted, _OF_NORM))
@@ -212,16 +224,17 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
             sums = dgrad(layer, Dact(at), sums=int(dbeta is not None))
             if dbeta is not None:
                 add_parts(target, sums, (dbeta,))
-        elif shortcut is not None:  # every gradient is wanted, and both betas have the same one
+        elif shortcut is not None:  # every gradient is wanted, and without a gate both betas have the same one
             norms: Any = kept.norm.parameters(), kept.shortcut.parameters()
-            dact = Dact(y, z, shortcut, kept.shortcut.stats)
-            sums = dgrad(layer._replace(norm=norms[0], eps=kept.eps), dact, sums=3)
+            dact = Dact(y, z, shortcut, kept.shortcut.stats, gate=kept.gate)
+            sums = dgrad(layer._replace(norm=norms[0], eps=kept.eps), dact, sums=3 if kept.gate is None else 4)
             sums = add_parts(target, sums, (dbeta, dgamma, *dshortcut))
-            backward_with_shortcut(target, (dz, grad), grad, (z, shortcut), norms, kept.eps, sums)
+            backward_with_shortcut(target, (dz, grad), grad, (z, shortcut), norms, kept.eps, sums, kept.gate)
         elif kept.stats is not None and wants_norm:
             norm = kept.norm.parameters()
-            sums = dgrad(layer._replace(norm=norm, eps=kept.eps), Dact(y, z), sums=2)
-            backward_from_sums(target, (dz, dbeta, dgamma), grad, z, norm, kept.eps, sums, z.numel() // z.shape[1])
+            sums = dgrad(layer._replace(norm=norm, eps=kept.eps), Dact(y, z, gate=kept.gate), sums=2)
+            count = z.numel() // z.shape[1]
+            backward_from_sums(target, (dz, dbeta, dgamma), grad, z, norm, kept.eps, sums, count, gate=kept.gate)
         else:  # with frozen statistics, the norm's own backward is one pass already, sums and all
             dgrad(layer, Dact(y), sums=0)
             if wants_norm:

@@ -107,7 +107,8 @@ class Pair:
     def check(self, *inputs, kernels=False, tolerance=1e-9, **keywords):
         """Results, their layouts, gradients and statistics agree. Returns the launches."""
         inputs = inputs or (image(),)
-        expected, expected_forms = step(self.oracle, self.oracle, inputs, keywords)
+        with torch.random.fork_rng([0] * (DEVICE == "cuda")):  # both make the same draws
+            expected, expected_forms = step(self.oracle, self.oracle, inputs, keywords)
         with on_kernels(target=None, sanitize=False) if kernels else contextlib.nullcontext() as launches:
             actual, forms = step(self.ours, self.model, inputs, keywords)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)

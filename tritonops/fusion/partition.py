@@ -176,10 +176,14 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
     members, reached = _members(graph, inputs), results_reached(graph) if training else {}
     limit = min(_bytes(weights) // _FEWEST_STAGES, _MOST_STAGE_BYTES)
     groups: list[Any] = []
+    apart: set[fx.Node] = set()
     leads_to, size, previous = None, 0, None
     for node in [node for node in graph.nodes if node not in inputs]:
         if node not in members:
-            groups.append(node)
+            if _is_drawn_apart(node, apart):
+                apart.add(node)
+            # No stage draws random numbers, so such a node may come before the open one, and need not end it.
+            groups.insert(len(groups) - (node in apart and isinstance((groups or [node])[-1], list)), node)
             continue
         is_part = _is_item(node) and not isinstance(node.args[1], (tuple, slice)) and example(node.args[0]) is None
         own = reached[node] if training and is_tensor(node) and node.op != "get_attr" and not is_part else None
@@ -193,6 +197,13 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
         size += _bytes(weights.intersection(node.all_input_nodes))
     is_kept = [isinstance(group, fx.Node) or any(map(_launches, group)) for group in groups]
     return [each for group, kept in zip(groups, is_kept, strict=True) for each in ([group] if kept else group)]
+
+
+def _is_drawn_apart(node: fx.Node, earlier: set[fx.Node]) -> bool:
+    """Whether it makes or fills a tensor from nothing but sizes, as drop path does its mask."""
+    sources = [source for source in node.all_input_nodes if source.op != "placeholder" or is_tensor(source)]
+    is_alone = all(source in earlier and len(source.users) == 1 for source in sources)
+    return is_alone and node.op.startswith("call") and example(node) is not None and not is_unknown(node)
 
 
 def _is_item(node: fx.Node) -> bool:

@@ -80,7 +80,7 @@ class Geometry(NamedTuple):
 
 
 class NormArguments(NamedTuple):
-    """activation(normalized input + residual). It normalizes by a frozen `mean` and `var`, or else by the batch."""
+    """activation(gate × normalized input + residual). It normalizes by a frozen `mean` and `var`, or by the batch."""
 
     input: Tensor
     weight: Maybe
@@ -93,6 +93,7 @@ class NormArguments(NamedTuple):
     activation: Activation = IDENTITY
     fix_gamma: bool = False
     shift: bool = False
+    gate: Added = None  # a contiguous vector with a factor for each image, as drop path draws; it gets no gradient
 
     @property
     def gamma(self) -> Maybe:

@@ -37,6 +37,10 @@ def _per_channel(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return vector.view(-1, *[1] * (like.ndim - 2))
 
 
+def _gated(tensor: torch.Tensor, gate: Maybe) -> torch.Tensor:
+    return tensor if gate is None else tensor * gate.view(-1, *[1] * (tensor.ndim - 1))
+
+
 def _channel_sums(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.sum([0, *range(2, tensor.ndim)])
 
@@ -90,6 +94,7 @@ def batch_norm(norm: NormArguments) -> tuple[torch.Tensor, Any]:
         stats = stats_from(batch_mean, rstd, eps) if mean_var is None else None
     if z.ndim != input.ndim:
         z = z.view(input.shape)
+    z = _gated(z, norm.gate)
     if norm.residual is not None:
         z += norm.residual
     return z.relu_() if activation.name == "relu" else activate(z, activation), stats
@@ -107,7 +112,7 @@ def batch_norm_backward(grad: torch.Tensor, norm: NormArguments, output: Maybe, 
             output = batch_norm(norm._replace(activation=IDENTITY))[0]
         behind, dparameter = behind_activation(behind, widened(output), activation)
     channels_last = prefers_channels_last(input.shape, input.stride())
-    x, g = _native_form(input, channels_last), _native_form(behind, channels_last)
+    x, g = _native_form(input, channels_last), _native_form(_gated(behind, norm.gate), channels_last)
     weight = None if weight is None else weight.to(x.dtype).contiguous()
     stats = torch.stack(norm.mean_var).to(x.dtype)
     if norm.shift:

@@ -235,6 +235,8 @@ def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
         return None
     if (after := block_of(user)) and after.input is node and after.residual is not node:
         return after._replace(input=start.input, product=start.product) if not (start.norm or after.product) else None
+    if gate := _gate_of(node, start, user):
+        return start._replace(norm=start.norm._replace(gate=gate))
     addends = addends_of(user)
     if addends is None or addends.count(node) != 1:
         return None
@@ -244,6 +246,20 @@ def _grown(node: fx.Node, start: Block, user: fx.Node) -> Block | None:
     if isinstance(start.product, LinearLayer) and not start.norm and _is_bias(other, start.product):
         return start._replace(product=start.product._replace(bias=other))
     return start._replace(residual=other)
+
+
+def _gate_of(node: fx.Node, start: Block, user: fx.Node) -> Any:
+    """Return the factor for each image, if `user` is a drop path after a norm in training."""
+    if not (isinstance(start.norm, Norm) and start.norm.training is True and start.norm.gate is None):
+        return None
+    if name_of(user) != "mul" or is_in_place(user) or user.kwargs or user.args.count(node) != 1:
+        return None
+    gate = user.args[user.args[0] is node]
+    like, factors = example(node), example(gate)
+    if like is None or factors is None or factors.requires_grad or factors.dtype != like.dtype:
+        return None
+    is_for_images = factors.ndim == like.ndim and _is_one(factors.shape[0]) == _is_one(like.shape[0])
+    return gate if is_for_images and all(map(_is_one, factors.shape[1:])) else None
 
 
 def _takes_a_vector(node: fx.Node, start: Block, activation: fx.Node) -> bool:

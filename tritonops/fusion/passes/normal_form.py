@@ -54,6 +54,14 @@ def _is_idle(node: fx.Node) -> bool:
     return (before.dtype, before.device) == (after.dtype, after.device)
 
 
+def part_allocations(graph: fx.Graph) -> None:
+    """`x.new_empty(shape)` becomes `torch.empty`. It reads nothing of x, but as a user would keep x from fusing."""
+    for node in graph.find_nodes(op="call_method", target="new_empty"):
+        like = example(node)
+        if like is not None and not node.kwargs and type(like) is _torch.FakeTensor:
+            become(node, torch.empty, *node.args[1:], dtype=like.dtype, device=like.device)
+
+
 def swap_functions(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_method":

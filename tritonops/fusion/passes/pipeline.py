@@ -17,7 +17,13 @@ from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
 from tritonops.fusion.passes.layout import keep_channels_last
-from tritonops.fusion.passes.normal_form import drop_idle_calls, note_what_is_left, remove_writes, swap_functions
+from tritonops.fusion.passes.normal_form import (
+    drop_idle_calls,
+    note_what_is_left,
+    part_allocations,
+    remove_writes,
+    swap_functions,
+)
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
 from tritonops.fusion.passes.padding import fold_pads
 from tritonops.fusion.passes.pointwise import convolve_before_permutations
@@ -30,6 +36,7 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour."""
     writable = writable_memories(graph)
     drop_idle_calls(graph)
+    part_allocations(graph)
     swap_functions(graph)
     remove_writes(graph)
     start_blocks(graph)

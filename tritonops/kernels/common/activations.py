@@ -35,7 +35,8 @@ class NamedFunction(str):
 class ActivationFunction:
     """A generated pair of jit functions of float32 or float64 tiles.
 
-    Their `parameters` are a tuple: the activation's vectors, then its tiles, then the number `slope`.
+    Their `parameters` are a tuple: the activation's vectors, its tiles, its values for each image, and the number
+    `slope`. In a GEMM, either function may return further `results` after its usual ones.
     """
 
     name: str
@@ -43,6 +44,7 @@ class ActivationFunction:
     backward: NamedFunction | None  # (grad, z, parameters, exists) -> the gradients of z and the parameters
     is_long: bool  # whether it takes many instructions for each value
     is_heavy: bool = False  # whether it needs more registers than any of PyTorch's activations
+    results: tuple[torch.dtype, ...] = ()  # of further tensors that it fills, with the strides of y
 
 
 class ActivationSpec(NamedTuple):
@@ -62,6 +64,8 @@ class KernelActivation(NamedTuple):
     spec: ActivationSpec | None = None
     slope: float = 0.0
     operands: tuple[torch.Tensor, ...] | None = None  # its vectors, then its tiles
+    of_images: tuple[torch.Tensor, ...] = ()  # contiguous vectors with a value for each image; only a GEMM takes them
+    results: tuple[torch.Tensor, ...] = ()
 
 
 NO_ACTIVATION = KernelActivation()

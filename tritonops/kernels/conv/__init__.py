@@ -90,7 +90,13 @@ class NormAct(NamedTuple):
 
 def _output(y: Tensor, epilogue: Epilogue, layer: NormAct, reduces: bool) -> Output:
     forms = spec_of(y), spec_of(epilogue.residual), spec_of(epilogue.bias)
-    return Output(*forms, layer.activation.spec, epilogue.keep_preactivation, reduces, layer.planned_norm)
+    output = Output(*forms, layer.activation.spec, epilogue.keep_preactivation, reduces, layer.planned_norm)
+    return _by_image(output) if layer.activation.of_images else output
+
+
+def _by_image(output: Output) -> Output:
+    y = output.y
+    return output._replace(image_stride=y.strides[0] if y.shape[0] > 1 else y.span)
 
 
 def convolve(
@@ -109,10 +115,9 @@ def convolve(
         convolve(target, (y, preactivation, None), operands, epilogue, layer)
         column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
         return
-    extras = Extras(
-        epilogue.bias, epilogue.residual, preactivation, norm=layer.norm, operands=layer.activation.operands
-    )
-    numbers = epilogue.alpha, epilogue.beta, layer.activation.slope
+    _, slope, *of_activation = layer.activation
+    extras = Extras(epilogue.bias, epilogue.residual, preactivation, None, layer.norm, None, None, *of_activation)
+    numbers = epilogue.alpha, epilogue.beta, slope
     gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
 
 
@@ -139,16 +144,21 @@ def dgrad_with_dact(
     output = Output(
         spec_of(dz), spec_of(skip), None, activation.spec, False, sums > 0, layer.planned_norm, tensors, masks
     )
-    gemm, parts = operands.plan(target, output), None
+    is_by_image = activation.of_images or dact.gate is not None
+    gemm, parts = operands.plan(target, _by_image(output) if is_by_image else output), None
     if sums:
         shape, dtype = (gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype)
         parts = scratch(dz, (sums, *shape), dtype)
-        dact = Dact(dact.saved, dact.unnormalized, dact.shortcut, dact.shortcut_stats, *parts.unbind())
+        first, *others = parts.unbind()
+        named = dict(zip(("scale_sums", "shortcut_sums"), others, strict=False))
+        dact = dact._replace(bias_sums=first, vector_sums=tuple(others[2:]), **named)
     if dvectors:
         dact = dact._replace(vector_sums=tuple(scratch(dz, shape, dtype) for _ in dvectors))
-    extras = Extras(residual=skip, norm=layer.norm, dact=dact, operands=activation.operands)
-    gemm.run(target, dz, operands.source, operands.weight, extras, slope=activation.slope)
-    add_vector_parts(target, dact.vector_sums, dvectors)
+    _, slope, *of_activation = activation
+    extras = Extras(None, skip, None, None, layer.norm, dact, None, *of_activation)
+    gemm.run(target, dz, operands.source, operands.weight, extras, slope=slope)
+    if dvectors:
+        add_vector_parts(target, dact.vector_sums, dvectors)
     return parts
 
 

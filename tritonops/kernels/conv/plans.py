@@ -84,7 +84,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
 
     gemm, asked, output = packing.gemm(dgrad), output, packing.output(output)
     rewritten = packing.result(output, gemm)  # if not None, the GEMM writes scratch that a second launch unpacks
-    written = Output(contiguous(gemm.result_shape, source.dtype)) if rewritten else output
+    written = Output(contiguous(gemm.result_shape, output.y.dtype)) if rewritten else output
     configs = implicit_gemm_pointers.configs(gemm, written), implicit_gemm_tma_plan.configs(gemm, written)
     config = _choose(packing.dense, *configs, Work(gemm.operand_bytes + written.bytes, written.y.numel))
     arithmetic, by_tma = conv.arithmetic, config.box is not None

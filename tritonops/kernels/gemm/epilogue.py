@@ -3,7 +3,8 @@
 In a dgrad it can instead begin the backward of the layer that made the convolution's input, while the gradient is still
 in registers: dact (the multiplication by the activation's derivative), and the sums of a fused batch-norm backward.
 
-The activation and its derivative are generated functions, which may read vectors and tiles of their own.
+The activation and its derivative are generated functions, which may read vectors and tiles of their own, and fill
+further results. So any elementwise chain can be the activation.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.common.activations import load_vectors
-from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, widen
+from tritonops.kernels.common.indexing import decode_sizes, decode_strides, divide, offset_of, widen
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.partial_sums import add_each
 from tritonops.kernels.common.relu_mask import load_relu_mask
@@ -80,6 +81,13 @@ def channel_terms(
 
 
 @triton.jit
+def _of_image(values: tl.tensor, at: TileIndex, epilogue: Epilogue, INDEX: tl.constexpr) -> tl.tensor:
+    """Load the value of each row's image, as one column. A row's offset in y tells its image."""
+    offsets = tl.where(at.row_mask, offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX)), 0)
+    return tl.load(values + divide(offsets, epilogue.image[0])[0], at.row_mask, 0)[:, None]
+
+
+@triton.jit
 def _parameters(
     at: TileIndex, terms: _ChannelTerms, extras: Extras, slope: tl.tensor, epilogue: Epilogue, INDEX: tl.constexpr
 ) -> tl.tuple:
@@ -87,7 +95,17 @@ def _parameters(
     parameters = terms.vectors
     for n in tl.static_range(len(epilogue.tiles)):
         parameters += (load_tile(extras.operands[len(epilogue.STEPS) + n], epilogue.tiles[n], at, INDEX),)
+    for n in tl.static_range(len(extras.of_images)):
+        parameters += (_of_image(extras.of_images[n], at, epilogue, INDEX),)
     return parameters + (slope,)
+
+
+@triton.jit
+def _store_results(values: tl.tuple, at: TileIndex, extras: Extras, epilogue: Epilogue, INDEX: tl.constexpr) -> None:
+    """Store the activation's further results, which are the last of its `values`."""
+    for n in tl.static_range(len(extras.results)):
+        value = _rounded(values[len(values) - len(extras.results) + n], extras.results[n].dtype.element_ty, epilogue)
+        store_tile(extras.results[n], epilogue.y, value, at, INDEX)
 
 
 @triton.jit
@@ -128,7 +146,11 @@ def _forward_epilogue(
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
     if extras.preactivation is not None:
         argument = _rounded(z, STORED, epilogue)
-    if epilogue.ACTIVATION is not None:
+    if len(extras.results) > 0:
+        values = epilogue.ACTIVATION.jit(z, _parameters(at, terms, extras, slope, epilogue, INDEX))
+        _store_results(values, at, extras, epilogue, INDEX)
+        z = values[0]
+    elif epilogue.ACTIVATION is not None:
         z = epilogue.ACTIVATION.jit(z, _parameters(at, terms, extras, slope, epilogue, INDEX))
     result = _rounded(z, STORED, epilogue)
     if epilogue.BY_TMA:
@@ -174,27 +196,40 @@ def _dact_epilogue(
             saved = load_tile(dact.saved, epilogue.y, at, INDEX)
             grads = epilogue.ACTIVATION.jit(grad.to(WIDE), saved.to(WIDE), parameters, exists)
             grad = grads[0].to(STORED)
+    elif dact.unnormalized is None and epilogue.ACTIVATION is not None:  # it reads only its parameters
+        grads = epilogue.ACTIVATION.jit(grad.to(WIDE), grad.to(WIDE), parameters, exists)
+        grad = grads[0].to(STORED)
+    if dact.gate is not None:
+        gate = _of_image(dact.gate, at, epilogue, INDEX).to(WIDE)
     if dact.unnormalized is not None:
         centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
         if dact.saved is None:
             grads = (grad.to(WIDE),)
             if epilogue.ACTIVATION is not None:
                 z = centered * terms.factor[None, :] + terms.shift[None, :]
+                if dact.gate is not None:
+                    z *= gate
                 grads = epilogue.ACTIVATION.jit(grads[0], z, parameters, exists)
             grad = _rounded(grads[0], STORED, epilogue)
     vector_sums = ()
-    for n in tl.static_range(len(dact.vector_sums)):
-        vector_sums += (tl.sum(tl.where(exists, grads[1 + n], 0), 0),)
+    if dact.shortcut is None:
+        for n in tl.static_range(len(dact.vector_sums)):
+            vector_sums += (tl.sum(tl.where(exists, grads[1 + n], 0), 0),)
+    if len(extras.results) > 0:
+        _store_results(grads, at, extras, epilogue, INDEX)
     store_tile(y, epilogue.y, grad, at, INDEX)
     bias_sum, scale_sum, shortcut_sum = (tl.zeros_like(terms.mean),) * 3
     if dact.bias_sums is not None:
         g = tl.where(exists, grad, 0).to(WIDE)
-        bias_sum = tl.sum(g, 0)
+        gated = g if dact.gate is None else g * gate
+        bias_sum = tl.sum(gated, 0)
         if dact.scale_sums is not None:
-            scale_sum = tl.sum(g * centered, 0)
+            scale_sum = tl.sum(gated * centered, 0)
         if dact.shortcut is not None:
             centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]
             shortcut_sum = tl.sum(g * centered, 0)
+            if dact.gate is not None:  # the shortcut's bias then has a sum of its own
+                vector_sums = (tl.sum(g, 0),)
     return (bias_sum, scale_sum, shortcut_sum) + vector_sums
 
 

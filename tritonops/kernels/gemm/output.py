@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tritonops.kernels.common.activations import ActivationSpec
-from tritonops.kernels.common.indexing import constants, encode_sizes
+from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes
 from tritonops.kernels.common.tile_io import Layout, layout_of
 from tritonops.kernels.common.views import broadcast, tile_reach
 from tritonops.kernels.norm.batch.columns import encode_steps
@@ -25,6 +25,7 @@ class Dact(NamedTuple):
     scale_sums: Any = None  # Σ g × (unnormalized − mean) × rstd
     shortcut_sums: Any = None  # the same for the shortcut
     vector_sums: Any = ()  # the same for the gradients of the activation's vectors, or of the first few
+    gate: Any = None  # a factor for each image, between that norm and the residual. The norm's sums include it.
 
 
 class Extras(NamedTuple):
@@ -38,6 +39,8 @@ class Extras(NamedTuple):
     dact: Any = None
     nan_flag: Any = None  # an int32 that is set to 1 if a result is NaN
     operands: Any = None  # the activation's vectors and tiles
+    of_images: Any = ()  # its vectors with a value for each image
+    results: Any = ()  # written, with the strides of y: its further results
 
 
 NO_EXTRAS = Extras()
@@ -51,6 +54,7 @@ class Epilogue(NamedTuple):
     bias_stride: int
     norm_steps: Any
     channels: tuple[int, ...]  # encoded
+    image: tuple[Any, ...]  # the encoded `image_stride`, if there is one
     tiles: tuple[Layout, ...]  # of the activation
     STEPS: Any  # of its vectors
     # These two say whether `Extras` has a norm and a dact: Triton 3.6 cannot compare a tuple that holds a None.
@@ -80,6 +84,7 @@ class Output(NamedTuple):
     splits: int = 1
     pixels: int = 1  # whose channels lie side by side along the last axis
     sums_by_image: bool = False  # each image gets statistics of its own, so the sums of several tiles must stay apart
+    image_stride: int = 0  # of y, if it reads a value for each image. So the rows of several images may still merge.
 
     @property
     def tiles(self) -> tuple[Spec, ...]:
@@ -93,12 +98,18 @@ class Output(NamedTuple):
         return (self.dact_tensors or 0) + self.reads_mask / (8 * self.y.dtype.itemsize)
 
     @property
+    def further_writes(self) -> float:
+        """What it writes besides y, in units of y's bytes."""
+        results = self.activation.function.results if self.activation else ()
+        return self.keeps_preactivation + sum(dtype.itemsize for dtype in results) / self.y.dtype.itemsize
+
+    @property
     def reach(self) -> int:
         return max([tile_reach(self.y) + self.split_stride * (self.splits - 1), *map(tile_reach, self.tiles)])
 
     @property
     def bytes(self) -> int:
-        written = self.y.bytes * self.splits * (1 + self.keeps_preactivation)
+        written = int(self.y.bytes * self.splits * (1 + self.further_writes))
         read = sum(spec.bytes for spec in (*self.tiles, self.bias) if spec)
         return written + int(self.y.bytes * self.dact_reads) + read
 
@@ -109,13 +120,13 @@ class Output(NamedTuple):
     @property
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
-        is_long = self.keeps_preactivation or (self.activation and self.activation.function.is_long)
+        is_long = self.further_writes or self.image_stride or (self.activation and self.activation.function.is_long)
         return not (is_long or self.tiles or self.reduces or self.has_dact)
 
     @property
     def is_heavy(self) -> bool:
         """Whether its activation leaves a thread registers for only half as many values."""
-        is_training = self.has_dact or self.keeps_preactivation
+        is_training = self.has_dact or self.further_writes
         return bool(is_training and self.activation and self.activation.function.is_heavy)
 
     @property
@@ -162,4 +173,5 @@ class Output(NamedTuple):
                 target.backend == "cuda",
             )
         )
-        return Epilogue(*layouts, bias_stride, steps, encode_sizes([channels]), tuple(map(layout, tiles)), *fixed)
+        sizes = encode_sizes([channels]), encode_divisors([self.image_stride] if self.image_stride else [])
+        return Epilogue(*layouts, bias_stride, steps, *sizes, tuple(map(layout, tiles)), *fixed)

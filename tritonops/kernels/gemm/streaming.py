@@ -70,8 +70,10 @@ def streaming_matmul_kernel(
 
 def _shared_bytes(tile: GemmTile, output: Output) -> float:
     """b, the stages of a and of the epilogue's tiles, and a tile on its way out."""
-    read, stages = len(output.tiles) + output.dact_reads, _STAGES.value
-    return 2 * (tile.n * tile.k + stages * tile.m * tile.k + ((stages - 1) * read + 1) * tile.area)
+    itemsize, stages = output.y.dtype.itemsize, _STAGES.value
+    read = sum(spec.dtype.itemsize for spec in output.tiles) + itemsize * output.dact_reads
+    written = max(itemsize, itemsize * output.further_writes)
+    return 2 * (tile.n * tile.k + stages * tile.m * tile.k) + ((stages - 1) * read + written) * tile.area
 
 
 def _registers(output: Output) -> int:

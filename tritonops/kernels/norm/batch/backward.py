@@ -1,6 +1,7 @@
 """The gradients of a normalization, with those of its activation and residual.
 
-With g the gradient behind the activation, c = x − mean, and means taken over the elements that share statistics,
+With g the gradient behind the activation and the gate, c = x − mean, and means taken over the elements that share
+statistics,
 
     dbeta = Σ g        dgamma = Σ g c rstd        dx = rstd × (gamma g − mean(gamma g) − c rstd mean(gamma g c rstd))
 
@@ -30,13 +31,14 @@ from tritonops.kernels.norm.batch.columns import (
     activation_vectors,
     column_terms,
     encode_steps,
+    load_gate,
     load_stats,
     nearest_power_of_2,
     strides_of,
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
-_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual tiles")
+_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual tiles pixels")
 
 
 @triton.jit
@@ -64,7 +66,7 @@ def _sweep(
     compiler drops those that go unused.
     """
     INDEX: tl.constexpr = column.ids.dtype
-    grad, x, saved, dx, dresidual = tensors
+    grad, x, saved, dx, dresidual, gate = tensors
     mean, scale, beta = terms
     sum_g = tl.zeros((BLOCK_ROWS, column.ids.shape[0]), mean.dtype)
     sum_gc, sum_power, vector_sums = sum_g, sum_g, (sum_g,) * VECTOR_SUMS
@@ -75,11 +77,15 @@ def _sweep(
         g = load_tile(grad, layouts.grad, row, column).to(mean.dtype)
         if x is not None:
             centered = load_tile(x, layouts.x, row, column) - mean
+        if gate is not None:
+            factors = load_gate(gate, layouts.pixels, row, mean.dtype)
         if ACTIVATION is not None:
             if SAVED_IS_OUTPUT:
                 z = load_tile(saved, layouts.saved, row, column)
             else:
                 z = centered * scale + beta
+                if gate is not None:
+                    z *= factors
                 if saved is not None:
                     z += load_tile(saved, layouts.saved, row, column).to(z.dtype)
             parameters = vectors + activation_tiles(operands, layouts.tiles, len(vectors), row, column) + (slope,)
@@ -87,6 +93,8 @@ def _sweep(
             g, vector_sums = grads[0], add_each(vector_sums, grads, 1)
         if dresidual is not None:
             store_tile(dresidual, layouts.dresidual, row, column, g)
+        if gate is not None:
+            g *= factors
         if SUM:
             sum_g += g
             sum_gc += g * centered
@@ -131,6 +139,7 @@ def batch_norm_backward_kernel(
     zeros: tl.tensor,
     operands: tl.tuple,
     vector_sums: tl.tuple,
+    gate: tl.tensor,
     eps: tl.float64,
     slope: tl.float64,
     count: tl.float64,
@@ -142,6 +151,7 @@ def batch_norm_backward_kernel(
     dx_layout: tl.tuple,
     dresidual_layout: tl.tuple,
     tile_layouts: tl.tuple,
+    pixels: tl.tuple,
     steps: tl.tuple,
     splits: tl.tuple,
     STEPS: tl.tuple,
@@ -172,8 +182,8 @@ def batch_norm_backward_kernel(
     vectors = activation_vectors(operands, STEPS, column, CHANNELS)
     if SUM or not PULL:
         swept = _sweep(
-            (grad, x, saved, None if PULL else dx, None if PULL else dresidual),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts),
+            (grad, x, saved, None if PULL else dx, None if PULL else dresidual, gate),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts, pixels),
             rows, column, terms, None, operands, vectors, slope,
             len(vector_sums), SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
@@ -200,8 +210,8 @@ def batch_norm_backward_kernel(
         else:
             factor = fields[1] * share * rstd * rstd
         _sweep(
-            (grad, x, saved, dx, dresidual),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts),
+            (grad, x, saved, dx, dresidual, gate),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts, pixels),
             rows, column, terms, (constant, factor), operands, vectors, slope,
             0, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
@@ -291,6 +301,7 @@ def normalize_backward(
     saved_is_output: bool = False,
     frozen: bool = False,
     dvectors: tuple[torch.Tensor, ...] = (),
+    gate: torch.Tensor | None = None,
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
@@ -298,11 +309,12 @@ def normalize_backward(
     `dvectors` get the gradients of the activation's vectors, or of the first few.
     """
     dx, dresidual, dbeta, dgamma, zeros = results
+    form = form if gate is None else form._replace(is_gated=True)
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
     specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
     flags = saved_is_output, frozen, for_parameters, bool(dvectors)
     plans = _plans(target, form, activation.spec, specs, strides_of(parameters), *flags)
-    scalars, dtype, vector_sums = (eps, activation.slope, plans.values), accumulator_dtype(x.dtype), ()
+    rest, dtype, vector_sums = (gate, eps, activation.slope, plans.values), accumulator_dtype(x.dtype), ()
     if dvectors:
         parts = plans.first.grid[1] * (x.shape[0] if form.group else 1)
         vector_sums = tuple(scratch(x, (parts, x.shape[1]), dtype) for _ in dvectors)
@@ -312,7 +324,7 @@ def normalize_backward(
     else:
         sums = scratch(x, plans.partials, dtype)
         tensors = grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None
-    launch(plans.first, *tensors, activation.operands, vector_sums, *scalars)
+    launch(plans.first, *tensors, activation.operands, vector_sums, *rest)
     if dvectors:
         add_vector_parts(target, vector_sums, dvectors)
     if plans.partials is None:
@@ -327,4 +339,4 @@ def normalize_backward(
     if plans.second:
         if dresidual is not None:
             grad, saved = dresidual, None
-        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, activation.operands, (), *scalars)
+        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, activation.operands, (), *rest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints
 from tritonops.kernels.common.activations import ActivationSpec, load_vectors
-from tritonops.kernels.common.indexing import constants, encode_sizes
+from tritonops.kernels.common.indexing import constants, divide, encode_divisors, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, load_tile
 from tritonops.kernels.common.views import broadcast
 from tritonops.runtime import Spec
@@ -22,6 +23,7 @@ class NormKind(NamedTuple):
     group: int = 0  # the channels of one sample that share statistics; 0 if each channel's span the batch
     shift: bool = False  # multiply only by powers of two
     activation: ActivationSpec | None = None  # a plan fills this in
+    is_gated: bool = False  # whether a batch norm's result is multiplied by a factor for each image
 
     def row_axes(self, rank: int) -> Ints:
         return tuple(range(2, rank)) if self.group else (0, *range(2, rank))
@@ -38,6 +40,7 @@ class NormKind(NamedTuple):
         tile_layouts = tuple(arguments.pop(f"tile{n}_layout") for n in range(len(tiles)))
         return arguments | {
             "tile_layouts": tile_layouts,
+            "pixels": encode_pixels(view) if self.is_gated else None,
             "STEPS": constants(steps),
             "CHANNELS": next(iter(view.specs.values())).shape[1] if self.group else None,
             "GROUP": max(self.group, 1),
@@ -48,7 +51,7 @@ class NormKind(NamedTuple):
     @property
     def variant(self) -> str:
         kind = ("batch", "instance", "group")[min(self.group, 2)]
-        return f"{kind} {self.activation}{' shift' * self.shift}"
+        return f"{kind} {self.activation}{' shift' * self.shift}{' gated' * self.is_gated}"
 
 
 # Weight, bias, mean and variance. The last two may both be one (2, sets) tensor that holds the two, or for a GEMM's
@@ -64,6 +67,17 @@ def encode_steps(strides: tuple[Any, ...]) -> tuple[Any, ...]:
     """The step along each of the four vectors, and the offset of the first variance."""
     offset = strides[3][0] if len(strides[3] or ()) == 2 else 0
     return *(vector and vector[-1] for vector in strides), *encode_sizes([offset])
+
+
+def encode_pixels(view: MatrixView) -> tuple[int, int]:
+    """Encode the number of a batch norm's rows that belong to one image."""
+    return encode_divisors([math.prod(next(iter(view.specs.values())).shape[2:])])[0]
+
+
+@triton.jit
+def load_gate(gate: tl.tensor, pixels: tl.tuple, row: Block, DTYPE: tl.constexpr) -> tl.tensor:
+    """Load the factor of each row's image, as one column."""
+    return tl.load(gate + divide(row.ids, pixels)[0], row.mask, 0).to(DTYPE)[:, None]
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""y = activation((x − mean) × rstd × gamma + beta + residual).
+"""y = activation(gate × ((x − mean) × rstd × gamma + beta) + residual).
 
 A pass for the statistics, their merge, and a pass for y: three launches, or the last alone if the statistics are given.
 Where one program has all the rows of its columns, it makes both passes itself, the second from cache.
@@ -26,6 +26,7 @@ from tritonops.kernels.norm.batch.columns import (
     activation_vectors,
     column_terms,
     encode_steps,
+    load_gate,
     load_stats,
     nearest_power_of_2,
     stats_pointers,
@@ -42,6 +43,7 @@ def batch_norm_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     relu_mask: tl.tensor,
+    gate: tl.tensor,
     operands: tl.tuple,
     parameters: tl.tuple,
     shortcut: tl.tuple,
@@ -56,6 +58,7 @@ def batch_norm_kernel(
     x_layout: tl.tuple,
     residual_layout: tl.tuple,
     tile_layouts: tl.tuple,
+    pixels: tl.tuple,
     steps: tl.tuple,
     shortcut_steps: tl.tuple,
     STEPS: tl.tuple,
@@ -93,12 +96,18 @@ def batch_norm_kernel(
         other_gamma, other_beta, other_rstd = column_terms(
             shortcut, shortcut_steps, column, other_var, eps, None, False
         )
-        other_scale, beta = other_gamma * other_rstd, beta + other_beta
+        other_scale = other_gamma * other_rstd
+        if gate is None:
+            beta += other_beta
     vectors = activation_vectors(operands, STEPS, column, CHANNELS)
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         row = block_of(rows, tiles - 1 - tile, BLOCK_ROWS, INDEX)  # backwards: the end of x is still in cache
         z = (load_tile(x, x_layout, row, column) - mean[None, :]) * scale[None, :] + beta[None, :]
+        if gate is not None:
+            z *= load_gate(gate, pixels, row, DTYPE)
+            if shortcut is not None:
+                z += other_beta[None, :]
         if shortcut is not None:
             z += (load_tile(residual, residual_layout, row, column) - other_mean[None, :]) * other_scale[None, :]
         elif residual is not None:
@@ -193,8 +202,10 @@ def normalize(
     running: Running | None = None,
     relu_mask: torch.Tensor | None = None,
     shortcut: Parameters | None = None,
+    gate: torch.Tensor | None = None,
 ) -> None:
     """Fill y. If `measure`, first fill the statistics in `parameters`, a contiguous (2, sets) tensor, from x."""
+    form = form if gate is None else form._replace(is_gated=True)
     specs, options = (spec_of(y), spec_of(x), spec_of(residual)), (measure, relu_mask is not None)
     plans = _plans(
         target, form, activation.spec, *specs, strides_of(parameters), *options, shortcut and strides_of(shortcut)
@@ -207,5 +218,5 @@ def normalize(
         launch(plans.shift_variance, partials, x, stats)
         merge_welford(target, partials, stats)
     vectors, momentum, correction = running.operands() if running else (None, 0.0, 0.0)
-    tensors = y, x, residual, relu_mask, activation.operands, parameters, shortcut, vectors
+    tensors = y, x, residual, relu_mask, gate, activation.operands, parameters, shortcut, vectors
     launch(plans.normalize, *tensors, eps, activation.slope, momentum, correction)
