@@ -131,10 +131,21 @@ def _power_of_2(value: Tensor) -> Tensor:
     return value.sign() * 2 ** value.abs().log2().round()
 
 
+def layer_norm(*args: Any, out_dtype: Any = None, **kwargs: Any) -> Tensor:
+    y = F.layer_norm(*args, **kwargs)
+    return y if out_dtype is None else y.to(out_dtype)
+
+
 def group_norm(
-    *args: Any, activation: str | None = None, negative_slope: float = 0.01, stats: Any = None, **kwargs: Any
+    *args: Any,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    stats: Any = None,
+    out_dtype: Any = None,
+    **kwargs: Any,
 ) -> Tensor:
-    return activate(F.group_norm(*args, **kwargs), Activation(activation, negative_slope))
+    y = activate(F.group_norm(*args, **kwargs), Activation(activation, negative_slope))
+    return y if out_dtype is None else y.to(out_dtype)
 
 
 def instance_norm(input: Tensor, norm: Any, activation: Activation, *_: Any) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from tritonops.kernels.arguments import Added, Maybe
 
 Names = tuple[Any, ...]  # of leaves; a tensor in a `Tensor[]` is named by its index
 Gradients = dict[Any, Maybe]
+AddedDtype = Annotated[Any, "ScalarType? {}=None"]  # last in the schema, as an `Added` tensor is
 
 _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor: "Tensor", Maybe: "Tensor?", tuple[Tensor, ...]: "Tensor[]", torch.dtype: "ScalarType"},
@@ -56,7 +57,7 @@ def layout_of(record: Any) -> Layout:
             else:
                 (text,) = getattr(hint, "__metadata__", [f"{_SCHEMA_TYPES.get(hint, 'Any')} {{}}"])
                 leaves.append((text.format(name), text.format(name).split()[1].removesuffix("=None"), path))
-                added.extend([path] * (hint == Added))
+                added.extend([path] * (hint in (Added, AddedDtype)))
                 parts.append("{}")
         return ", ".join(parts)
 

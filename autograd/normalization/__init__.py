@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +20,13 @@ from tritonops.autograd.batch_normalization.arguments import (
 from tritonops.autograd.batch_normalization.ops import Update, UpdateRunningStatsOp
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import (
+    FLOAT_DTYPES,
     autocast,
     check_activation,
     check_dtype,
     check_tensors,
     checked_activation,
+    dtype_under_autocast,
     is_channels_last,
     widened,
 )
@@ -35,13 +38,20 @@ from tritonops.errors import ArgumentError
 from tritonops.geometry import holds, per_axis
 from tritonops.kernels.arguments import Activation, Maybe
 from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.runtime.autocast import has_rule
 
 __all__ = ["group_norm", "instance_norm", "layer_norm", "local_response_norm", "log_softmax", "softmax"]
 
 
-@exported_as(torch.nn.functional.layer_norm)
+@exported_as(exporting.layer_norm)
 def layer_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Maybe = None, bias: Maybe = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Maybe = None,
+    bias: Maybe = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Normalize over the last axes, separately for each index of the other axes.
 
@@ -54,6 +64,7 @@ def layer_norm(
         normalized_shape: The sizes of the last axes, as a list or tuple.
         weight, bias: Tensors of shape `normalized_shape` that scale and shift the normalized input.
         eps: The number that is added to the variance before its square root is taken.
+        out_dtype: The dtype that the result is stored in. By default it is PyTorch's, also under autocast.
 
     Example:
         >>> tritonops.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=1e-12)
@@ -66,14 +77,27 @@ def layer_norm(
     shape = tuple(normalized_shape)
     if not shape or tuple(input.shape[-len(shape) :]) != shape:
         raise ArgumentError(f"{op}: normalized_shape must be the last sizes of {tuple(input.shape)}, got {shape}")
-    input, weight, bias = widened(op, input, weight, bias)
     check_dtype(op, "input", input)
+    weight, bias, out_dtype = _under_autocast(op, input, weight, bias, out_dtype)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             check_dtype(op, name, tensor, tuple(dict.fromkeys((input.dtype, accumulator_dtype(input.dtype)))))
             if tensor.shape != shape:
                 raise ArgumentError(f"{op}: {name} must have normalized_shape {shape}, got {tuple(tensor.shape)}")
-    return LayerNormOp(input, weight, bias, len(shape), float(eps)).run()[0]
+    return LayerNormOp(input, weight, bias, len(shape), float(eps), out_dtype).run()[0]
+
+
+def _under_autocast(op: str, input: Tensor, weight: Maybe, bias: Maybe, out_dtype: Any) -> tuple[Any, ...]:
+    """Return the weight, the bias and the result's dtype, which is None if it is the input's.
+
+    Autocast would copy the input to float32. The kernels compute in float32 anyway, so only the result need be wide.
+    """
+    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
+        raise ArgumentError(f"{op}: out_dtype is {out_dtype}; accepted: {', '.join(map(str, FLOAT_DTYPES))}")
+    if has_rule(op, input) and input.dtype in FLOAT_DTYPES[:3]:
+        weight, bias = (vector if vector is None else widened(op, vector)[0] for vector in (weight, bias))
+        out_dtype = out_dtype or torch.float32
+    return weight, bias, None if out_dtype == input.dtype else out_dtype
 
 
 @exported_as(exporting.group_norm)
@@ -87,6 +111,7 @@ def group_norm(
     activation: str | None = None,
     negative_slope: float | Tensor = 0.01,
     stats: Maybe = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Normalize each group of channels of each sample, and apply an activation in the same op.
 
@@ -99,6 +124,7 @@ def group_norm(
         weight, bias, eps, activation, negative_slope: As in :func:`batch_norm`.
         stats: The mean and biased variance of each group, of shape `(2, N × num_groups)`, if they are known already.
             The pass that measures them is then skipped.
+        out_dtype: As in :func:`layer_norm`.
 
     Example:
         >>> tritonops.group_norm(torch.tensor([[1.0, 3.0, 7.0, 5.0]]), 2, eps=1e-12, activation="relu")
@@ -108,8 +134,9 @@ def group_norm(
     check_activation(op, activation)
     check_tensors(op, input=input, weight=weight, bias=bias)
     fused = Activation(activation, negative_slope)
-    if not fused.is_prelu:  # autocast would narrow it again for PReLU
-        input, weight, bias = widened(op, input, weight, bias)
+    if fused.is_prelu:  # which autocast narrows again
+        out_dtype = out_dtype or dtype_under_autocast(input)
+    weight, bias, out_dtype = _under_autocast(op, input, weight, bias, out_dtype)
     check_channel_vectors(op, input, weight=weight, bias=bias)
     (groups,) = per_axis(op, "num_groups", num_groups, 1)
     if input.shape[1] % groups:
@@ -119,7 +146,8 @@ def group_norm(
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
     channels_last = input.ndim > 3 and is_channels_last(input)
-    return _normalize_groups(GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last), stats)[0]
+    norm = GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last, out_dtype)
+    return _normalize_groups(norm, stats)[0]
 
 
 def _normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
@@ -129,7 +157,7 @@ def _normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
         check_stats("group_norm", x, stats, x.shape[0] * op.groups)
     op.activation = checked_activation("group_norm", activation, x, x.shape[1])
     y, stats = op.run() if stats is None else (GroupNormFromStatsOp(op, stats).run(), stats)
-    return autocast(y)[0] if activation.is_prelu else y, stats
+    return autocast(y)[0] if activation.is_prelu and op.out_dtype is None else y, stats
 
 
 def instance_norm(

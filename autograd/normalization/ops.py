@@ -11,7 +11,7 @@ from tritonops.autograd import second_derivatives as second
 from tritonops.autograd.batch_normalization.ops import AS_RELEASED
 from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
-from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.autograd.common.records import AddedDtype, Gradients, Names, save, saved
 from tritonops.autograd.epilogue import empty_parameter_gradient, given
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels.arguments import Activation, Maybe, SymInt
@@ -56,9 +56,11 @@ class LayerNormOp(_Norm, name="layer_norm"):
 
     axes: int
     eps: float
+    out_dtype: AddedDtype = None
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        return empty(self.input, self.input.shape), empty_stats(self.input, math.prod(self.input.shape[: -self.axes]))
+        x = self.input
+        return empty(x, x.shape, dtype=self.out_dtype), empty_stats(x, math.prod(x.shape[: -self.axes]))
 
     def kernels(self, target: Target, results: tuple[Tensor, Tensor]) -> None:
         from tritonops.kernels.norm.layer import layer_norm
@@ -106,6 +108,7 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
     eps: float
     activation: Activation
     channels_last: bool
+    out_dtype: AddedDtype = None
 
     @property
     def form(self) -> NormKind:
@@ -113,7 +116,7 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         x = self.input
-        return empty(x, x.shape, self.channels_last), empty_stats(x, x.shape[0] * self.groups)
+        return empty(x, x.shape, self.channels_last, self.out_dtype), empty_stats(x, x.shape[0] * self.groups)
 
     def kernels(self, target: Target, results: Any) -> None:
         if self.input.shape[1]:
@@ -138,7 +141,7 @@ class GroupNormFromStatsOp(Operator, name="group_norm_from_stats", renamed=AS_RE
     stats: Tensor
 
     def outputs(self) -> Tensor:
-        return empty(self.norm.input, self.norm.input.shape, self.norm.channels_last)
+        return empty(self.norm.input, self.norm.input.shape, self.norm.channels_last, self.norm.out_dtype)
 
     def kernels(self, target: Target, y: Tensor) -> None:
         self.norm.normalize(target, y, self.stats, measure=False)

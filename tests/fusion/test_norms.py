@@ -117,7 +117,7 @@ class Copies(TorchDispatchMode):
     [
         (lambda x, w: F.conv2d(F.silu(F.group_norm(F.conv2d(x, w), 2)), w), 0),
         (lambda x, w: F.linear(F.layer_norm(x, (16,)), w.view(4, 16)), 0),
-        (lambda x, w: F.layer_norm(x, (16,)) + 1, 1),
+        (lambda x, w: F.layer_norm(x, (16,)) + 1, 0),
         (lambda x, w: F.conv2d(torch.cat([F.interpolate(x[:, :4, ::2], (16, 16)), x[:, :4]], 1), w), 0),
         (lambda x, w: F.conv2d(F.interpolate(x[:, :, ::2], (16, 16), mode="bilinear") + x, w), 0),
         (lambda x, w: F.interpolate(x, scale_factor=2), 1),

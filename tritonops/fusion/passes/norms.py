@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
 
-from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout, layer_norm
+from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, call_after, example, nodes_in
+from tritonops.fusion.graph.nodes import arguments, call_after, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.precision import NORMS, is_wide, narrow_norm
 
 _BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout)
 
@@ -22,7 +20,7 @@ _BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout)
 def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
     """Give each group or instance norm its statistics from the epilogue of the convolution that makes its input."""
     for node in graph.nodes:
-        named = arguments(node) if node.target in (*_BY_IMAGE, _without_autocast(group_norm)) else {}
+        named = arguments(node) if node.target in _BY_IMAGE else {}
         if not named or named["stats"] is not None or named.get("use_input_stats", True) is not True:
             continue
         value, conv = named["input"], maker_of(named["input"])
@@ -36,26 +34,16 @@ def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
 
 
 def skip_autocast_of_norms(graph: fx.Graph) -> None:
-    """Turn autocast off for each norm whose result only products read.
-
-    On a GPU it would copy the input to float32, and the products would copy the result back. The kernels compute in
-    float32 anyway.
-    """
+    """Store in half precision each norm that only products read, now that it has taken in any activation."""
     for node in graph.nodes:
-        if node.target not in (group_norm, layer_norm) or (like := example(node)) is None:
-            continue
-        narrow = getattr(example(arguments(node)["input"]), "dtype", like.dtype)
-        if narrow != like.dtype and all(_casts_to(narrow, user, node) for user in node.users):
-            node.target = _without_autocast(node.target)
+        if node.target in NORMS and node.users:
+            dtype = next(iter(node.users)).meta.get("product_dtype")
+            if is_wide(node, dtype) and all(_casts_to(dtype, user, node) for user in node.users):
+                narrow_norm(node, dtype)
 
 
-def _casts_to(dtype: torch.dtype, user: fx.Node, value: fx.Node) -> bool:
+def _casts_to(dtype: torch.dtype | None, user: fx.Node, value: fx.Node) -> bool:
     found = block_of(user)
     if not (found and found.product and found.input is value) or user.kwargs.get("return_input"):
         return False
     return nodes_in(user.args).count(value) == 1 and user.meta.get("product_dtype") == dtype
-
-
-@functools.cache
-def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.autocast("cuda", enabled=False)(function)

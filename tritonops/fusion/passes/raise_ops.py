@@ -201,7 +201,10 @@ def _lift_group_norm(node: fx.Node, result: fx.Node, named: dict[str, Any]) -> N
     options = {key: named[key] for key in ("weight", "bias", "eps", "activation", "negative_slope")}
     if x is None or isinstance(named["groups"], fx.Node):
         return
-    if named["groups"] == x.shape[1] and not channels_last and x.ndim > 2 and x.shape[2:].numel() != 1:
+    is_by_channel = named["groups"] == x.shape[1] and x.ndim > 2 and x.shape[2:].numel() != 1
+    if named.get("out_dtype"):
+        options["out_dtype"] = named["out_dtype"]
+    if is_by_channel and not channels_last and "out_dtype" not in options:
         _replace(node, result, normalization.instance_norm, named["input"], **options)
     elif channels_last or x.is_contiguous():
         _replace(node, result, normalization.group_norm, named["input"], named["groups"], **options)

@@ -1,15 +1,13 @@
-"""Gives a per-channel scale and shift to the block of the product before them, and decides what may stay narrow.
+"""Gives a per-channel scale and shift to the block of the product before them, and stores narrow what may be.
 
 That covers a frozen batch norm written as arithmetic, and a layer scale. Under autocast, a float32 scale makes
-PyTorch's result float32, and so may an interpolation or Snake. Such a value may be stored in half precision only if it
-goes on to convolutions and linear layers, which would round it anyway, through activations, pools and residual sums.
+PyTorch's result float32, and so may a norm, an interpolation or Snake. `precision` says where half precision will do.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer
@@ -17,27 +15,18 @@ from tritonops.autograd.interpolation import interpolate, interpolate_add
 from tritonops.autograd.scaling import SCALES, SHIFTS, Scaling
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import (
-    MAX_AND_AVG_POOLS,
-    SIZE_READS,
     arguments,
     become,
     example,
     name_of,
-    nodes_in,
     only_user,
     permutation_of,
     steps,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
-from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.normal_form import addends_of
-from tritonops.fusion.passes.spelled_out import activation_of, name_activation
-
-# They only move values, so rounding before them or after them is the same.
-_MOVES = frozenset({"cat", "permute", "transpose", "flatten", "reshape", "contiguous"})
-
-# For a value that may be stored narrow, the dtype to which all that it leads to would round it.
-Roundings = dict[fx.Node, torch.dtype | None]
+from tritonops.fusion.passes.precision import NORMS, Roundings, is_wide, narrow_norm, noted_as, passes_on, roundings_of
+from tritonops.fusion.passes.spelled_out import name_activation
 
 
 class _Step(NamedTuple):
@@ -49,19 +38,21 @@ class _Step(NamedTuple):
 def fuse_scales(graph: fx.Graph) -> None:
     _drop_unit_scales(graph)
     effects = Effects(graph)
-    roundings, narrowed = _roundings(graph, effects), set()
+    roundings, narrowed = roundings_of(graph, effects), set()
     for node in list(graph.nodes):
         found = block_of(node)
         if found and found.product and not found.has_tail and (run := _run_after(node, found, effects)):
             narrowed |= _take_in(node, run, roundings)
         elif node.target is interpolate and example(node) is not None:
             narrowed |= _interpolate_narrow(node, roundings)
+        elif node.target in NORMS and is_wide(node, roundings[node]):
+            narrowed.add(narrow_norm(node, roundings[node]))
         elif roundings[node] and name_activation(node, effects, roundings[node]):
-            narrowed.add(_noted_as(node, roundings[node]))  # type: ignore[arg-type]
-        elif not narrowed.isdisjoint(node.all_input_nodes) and _passes_on(node):
+            narrowed.add(noted_as(node, roundings[node]))  # type: ignore[arg-type]
+        elif not narrowed.isdisjoint(node.all_input_nodes) and passes_on(node):
             dtypes = {like.dtype for like in map(example, node.all_input_nodes) if like is not None}
             if dtypes == {roundings[node]}:
-                narrowed.add(_noted_as(node, *dtypes))
+                narrowed.add(noted_as(node, *dtypes))
 
 
 def _drop_unit_scales(graph: fx.Graph) -> None:
@@ -76,41 +67,6 @@ def _drop_unit_scales(graph: fx.Graph) -> None:
         if is_unit and only_user(source) and addends_of(source):  # a sum is fresh, and keeps nothing for backward
             node.replace_all_uses_with(source)
             graph.erase_node(node)
-
-
-def _roundings(graph: fx.Graph, effects: Effects) -> Roundings:
-    roundings: Roundings = {}
-
-    def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
-        if found := block_of(user):
-            is_input = found.product and found.input is value and nodes_in(user.args).count(value) == 1
-            return user.meta.get("product_dtype") if is_input else None
-        return roundings[user] if _passes_on(user) else None
-
-    for node in reversed(graph.nodes):
-        dtypes = {rounding_by(user, node) for user in node.users if name_of(user) not in SIZE_READS - {"dtype"}}
-        roundings[node] = dtypes.pop() if len(dtypes) == 1 and not effects.is_written(node) else None
-    return roundings
-
-
-def _passes_on(node: fx.Node) -> bool:
-    """Whether it is an activation, a pool or a residual sum, or only moves values."""
-    name, like = name_of(node), example(node)
-    if like is None or is_in_place(node) or node.kwargs.get("out") is not None:
-        return False
-    if addends := addends_of(node):
-        shapes = {size_hints(each.shape) if each is not None else None for each in map(example, addends)}
-        return shapes == {size_hints(like.shape)}
-    if node.target is interpolate:
-        return arguments(node)["mode"].startswith("nearest")
-    if activation := activation_of(node):  # one such as Snake would magnify the rounding
-        return not nodes_in(activation)
-    return name in _MOVES or node.target in MAX_AND_AVG_POOLS
-
-
-def _noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
-    node.meta["example_value"] = node.meta["example_value"].to(dtype)
-    return node
 
 
 def _run_after(node: fx.Node, found: Block, effects: Effects) -> list[_Step]:
@@ -191,4 +147,4 @@ def _interpolate_narrow(node: fx.Node, roundings: Roundings) -> set[fx.Node]:
     if is_widened and (dtype is None or roundings[node] != dtype):
         return set()
     become(node, interpolate_add, input, None, **options)
-    return {_noted_as(node, dtype)} if is_widened else set()  # type: ignore[arg-type]
+    return {noted_as(node, dtype)} if is_widened else set()  # type: ignore[arg-type]

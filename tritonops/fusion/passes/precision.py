@@ -1,0 +1,126 @@
+"""Decides which values that autocast makes float32 may be stored in half precision.
+
+Such a value must go on to convolutions and linear layers, which would round it anyway. On the way it may pass through
+activations, pools, residual sums and ops that only move values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tritonops.autograd.interpolation import interpolate
+from tritonops.autograd.normalization import group_norm, layer_norm
+from tritonops.autograd.randomness import dropout
+from tritonops.codegen.expression import HALVES
+from tritonops.fusion.graph.effects import Effects, is_in_place
+from tritonops.fusion.graph.nodes import (
+    MAX_AND_AVG_POOLS,
+    SIZE_READS,
+    arguments,
+    example,
+    first_argument,
+    name_of,
+    nodes_in,
+)
+from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.examples import size_hints
+from tritonops.fusion.passes.normal_form import addends_of
+from tritonops.fusion.passes.spelled_out import activation_of
+
+NORMS = (layer_norm, group_norm)
+
+# They only move values, so rounding before them or after them is the same.
+_VIEWS = frozenset({"permute", "transpose", "movedim", "flatten", "unflatten", "reshape", "squeeze", "unsqueeze"})
+_MOVES = _VIEWS | {"cat", "contiguous", "view", "getitem", "pad", "roll", "flip", "pixel_shuffle", "pixel_unshuffle"}
+
+# For a value that may be stored narrow, the dtype to which all that it leads to would round it.
+Roundings = dict[fx.Node, torch.dtype | None]
+
+
+def roundings_of(graph: fx.Graph, effects: Effects) -> Roundings:
+    """Find the values that may be stored narrow.
+
+    A residual stream may also end in a norm if products read the stream itself, as in ConvNeXt. One that only norms
+    read, as in a transformer, has a range and a precision that nothing else shows to be enough.
+    """
+    roundings: Roundings = {}
+
+    def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
+        if block_of(user):
+            return user.meta.get("product_dtype") if _is_product_of(user, value) else None
+        if user.target in NORMS:
+            return roundings[user] if first_argument(user) is value and _ends_a_rounded_stream(value) else None
+        return roundings[user] if passes_on(user) else None
+
+    for node in reversed(graph.nodes):
+        dtypes = {rounding_by(user, node) for user in node.users if name_of(user) not in SIZE_READS - {"dtype"}}
+        roundings[node] = dtypes.pop() if len(dtypes) == 1 and not effects.is_written(node) else None
+    return roundings
+
+
+def _is_product_of(user: fx.Node, value: fx.Node) -> bool:
+    found = block_of(user)
+    return bool(found and found.product and found.input is value) and nodes_in(user.args).count(value) == 1
+
+
+def is_read_by_a_product(value: Any) -> bool:
+    """Whether a product takes these very numbers, perhaps through moves. Then PyTorch rounds them too."""
+    users = value.users if isinstance(value, fx.Node) else ()
+    return any(_is_product_of(user, value) or (_moves(user) and is_read_by_a_product(user)) for user in users)
+
+
+def _ends_a_rounded_stream(value: Any) -> bool:
+    while isinstance(value, fx.Node) and passes_on(value):
+        if addends := addends_of(value):
+            return any(map(is_read_by_a_product, addends))
+        value = first_argument(value)
+    return False
+
+
+def _moves(node: fx.Node) -> bool:
+    name, rest = name_of(node), nodes_in((node.args[1:], node.kwargs))
+    if name == "view" and getattr(example(node), "dtype", None) != getattr(example(node.args[0]), "dtype", None):
+        return False
+    is_pure = example(node) is not None and not is_in_place(node) and node.kwargs.get("out") is None
+    return name in _MOVES and is_pure and (name == "cat" or all(example(each) is None for each in rest))
+
+
+def passes_on(node: fx.Node) -> bool:
+    """Whether it is an activation, a pool, a dropout or a residual sum, or only moves values."""
+    like = example(node)
+    if like is None or is_in_place(node) or node.kwargs.get("out") is not None:
+        return False
+    if addends := addends_of(node):
+        shapes = {size_hints(each.shape) if each is not None else None for each in map(example, addends)}
+        return shapes == {size_hints(like.shape)}
+    if node.target is interpolate:
+        return arguments(node)["mode"].startswith("nearest")
+    if activation := activation_of(node):  # one such as Snake would magnify the rounding
+        return not nodes_in(activation)
+    return _moves(node) or node.target in MAX_AND_AVG_POOLS or node.target is dropout
+
+
+def noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """Give the node's example another dtype. That of a view is taken again, so that it still shares its memory."""
+    like = node.meta["example_value"]
+    source = example(first_argument(node)) if _moves(node) else None
+    if source is not None and source.dtype == dtype and name_of(node) in (*_VIEWS, "view", "getitem"):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["example_value"])
+        function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+        like = function(*args, **kwargs)
+    node.meta["example_value"] = like.to(dtype)
+    return node
+
+
+def is_wide(node: fx.Node, rounding: torch.dtype | None) -> bool:
+    """Whether it is float32, and may be stored in half precision."""
+    return rounding in HALVES and getattr(example(node), "dtype", None) == torch.float32
+
+
+def narrow_norm(node: fx.Node, dtype: Any) -> fx.Node:
+    """Have a layer or group norm store its result in `dtype`."""
+    node.update_kwarg("out_dtype", dtype)
+    return noted_as(node, dtype)
