@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,7 +54,28 @@ def is_recorded() -> bool:
     AOTAutograd does not count: it follows a `torch.autograd.Function` through its forward and its backward.
     """
     is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or _torch.jit_trace()
-    return bool(is_traced) or is_transformed()
+    return (bool(is_traced) and not is_exporting_inference()) or is_transformed()
+
+
+class _Thread(threading.local):
+    exports_inference = False
+
+
+_thread = _Thread()
+
+
+def is_exporting_inference() -> bool:
+    """Whether `torch.export` is recording a fused graph for inference, which takes the ops that it would on a GPU."""
+    return not torch.compiler.is_dynamo_compiling() and _thread.exports_inference
+
+
+@contextlib.contextmanager
+def exporting_inference(on: bool = True) -> Iterator[None]:
+    outer, _thread.exports_inference = _thread.exports_inference, on
+    try:
+        yield
+    finally:
+        _thread.exports_inference = outer
 
 
 def is_transformed() -> bool:
