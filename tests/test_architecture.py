@@ -22,7 +22,7 @@ LAYERS = [
     {"nn"},
     {"fusion"},
     {"onnx_import"},
-    {"bench"},
+    {"bench", "standalone"},
     {"cli"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

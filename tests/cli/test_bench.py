@@ -1,6 +1,5 @@
-"""`tritonops bench`, `tune` and `emit`."""
+"""`tritonops bench` and `tune`, and the refusals that they share with `emit`."""
 
-import ast
 import json
 from pathlib import Path
 
@@ -88,26 +87,3 @@ def test_tuning_a_model(tritonops_command, tmp_path, monkeypatch, capsys):
         tune_model(model, torch.float16, False, TARGETS["sm_90"], Tuner(lambda run: next(times)))
     shown = capsys.readouterr().out
     assert "Tuned 1 size classes" in shown and "4.0" in shown and "2.0" in shown and str(tmp_path) in shown
-
-
-@pytest.mark.parametrize(
-    ("target", "forms"),
-    [("sm_90", ("ptx", "cubin")), pytest.param("gfx942", ("amdgcn", "hsaco"), marks=pytest.mark.slow)],
-)
-def test_emit_writes_each_kernel_and_the_launches(tritonops_command, target, forms):
-    save_linear()
-    assert tritonops_command(f"emit linear.onnx --target {target} --dtype bf16 --out new/kernels").code == 0
-    folder = Path("new/kernels")
-    (launch,) = json.loads((folder / "launches.json").read_text())["launches"]
-    assert (
-        "../product" in launch["node"] and launch["arguments"]["y"] == "*bf16" and launch["flops"] == 2 * 64 * 32 * 128
-    )
-    assert {path.name for path in folder.iterdir()} == {
-        "launches.json",
-        *(f"000_matmul_kernel.{f}" for f in ("py", *forms)),
-    }
-    source, assembly, binary = (folder / f"{launch['kernel']}.{suffix}" for suffix in ("py", *forms))
-    assert {"matmul_kernel", "apply_epilogue"} < {
-        getattr(node, "name", "") for node in ast.parse(source.read_text()).body
-    }
-    assert target in assembly.read_text() and binary.read_bytes().startswith(b"\x7fELF")

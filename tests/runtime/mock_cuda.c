@@ -1,5 +1,7 @@
 // A stand-in for libcuda.so.1 that runs nothing. It holds descriptors to the rules in cuda.h, and reports launches.
 #include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define REQUIRE(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
@@ -10,7 +12,8 @@ void (*on_launch)(const unsigned *grid_block_and_shared, void **parameters);
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   REQUIRE(config->gridDimY <= 65535 && config->gridDimZ <= 65535 && config->blockDimX <= 1024);
-  on_launch(&config->gridDimX, parameters);
+  if (on_launch) on_launch(&config->gridDimX, parameters);
+  else printf("%u %u %u %u %u\n", config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX, config->sharedMemBytes);
   return CUDA_SUCCESS;
 }
 
@@ -37,7 +40,21 @@ CUresult cuTensorMapEncodeTiled(
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   int shared = attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ||
                attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;
+  int capability = atoi(getenv("MOCK_CAPABILITY") ?: "90");
   *value = shared ? 227 * 1024 : 1;
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = capability / 10;
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = capability % 10;
+  return CUDA_SUCCESS;
+}
+
+// Device memory is the host's. It starts out as NaN, and `allocations` counts what has not been freed.
+int allocations;
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  REQUIRE(bytes && !posix_memalign((void **)address, 256, bytes));
+  memset((void *)*address, 0xFF, bytes);
+  allocations++;
   return CUDA_SUCCESS;
 }
 
@@ -57,6 +74,11 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 }
 
 #define SUCCEEDS(declaration, effect) CUresult declaration { effect; return CUDA_SUCCESS; }
+SUCCEEDS(cuInit(unsigned flags), )
+SUCCEEDS(cuMemFree(CUdeviceptr address), free((void *)address); allocations--)
+SUCCEEDS(cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes), memcpy((void *)to, from, bytes))
+SUCCEEDS(cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes), memcpy(to, (void *)from, bytes))
+SUCCEEDS(cuCtxSynchronize(void), )
 SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = current)
 SUCCEEDS(cuCtxSetCurrent(CUcontext context), current = context)
 SUCCEEDS(cuCtxGetDevice(CUdevice *device), *device = 0)

@@ -10,18 +10,23 @@ from typing import Annotated, Any
 
 import typer
 
+from tritonops.bench.cases import switches
 from tritonops.bench.machine import versions
 from tritonops.bench.models import calls_of
 from tritonops.bench.runner import progress
 from tritonops.cli.arrays import ShapeOption
 from tritonops.cli.display import say
-from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
+from tritonops.cli.models import DTYPE_NAMES, DynamicBatchOption, ModelArgument, one_of, with_random_inputs
 from tritonops.errors import ArgumentError
 from tritonops.offline import listing
 from tritonops.offline.ahead import compile_planned, cores
 from tritonops.offline.modes import compiled
-from tritonops.runtime import Launch
+from tritonops.replay.trace import Untraceable
+from tritonops.runtime import Launch, Target
+from tritonops.runtime.accuracy import DTYPES
 from tritonops.runtime.targets import named_target
+from tritonops.standalone.tracing import trace_inference
+from tritonops.standalone.writing import Binary, program_files
 
 FORMAT = 1
 
@@ -30,36 +35,69 @@ def emit(
     model: ModelArgument,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="A new or empty folder.", show_default=False)],
     target: Annotated[str, typer.Option(help="sm_80, sm_86, sm_89, sm_90, sm_100, sm_120 or gfx942.")] = "sm_90",
-    dtype: CastOption = None,
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16, tf32 or fp32. By default the file's types.")] = None,
     shapes: ShapeOption = None,
     dynamic_batch: DynamicBatchOption = False,
 ) -> None:
-    """Write the Triton source, assembly and binary of every kernel that a model needs, and the list of launches."""
-    chip, cast_to = named_target("--target", target), cast(dtype)
+    """Write a model's inference as a C++ program, with the Triton source, assembly and binary of every kernel."""
+    chip = named_target("--target", target)
+    cast_to = None if dtype is None else DTYPES[one_of("--dtype", dtype, DTYPE_NAMES)]
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ArgumentError(f"--out must be a new or empty folder, and {str(out)!r} is not")
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise ArgumentError("Triton cannot compile while TRITON_INTERPRET is set; unset it")
     source = with_random_inputs(model, shapes, dynamic_batch)
-    calls = calls_of(source.load(dtype=cast_to), source.inputs_as(cast_to), chip)
-    pending = [each for call in calls for each in call.launches]
+    module, inference, obstacle = source.load(dtype=cast_to), None, ""
+    with switches(tf32=dtype == "tf32"):
+        try:
+            if chip.backend != "cuda":
+                raise Untraceable(f"{target} has no CUDA driver")
+            inference = trace_inference(module, source.inputs, chip)
+            tapes = {"preparation": inference.preparation, "launches": inference.tape}
+            planned = {key: [inference.origins[step.args[0]] for step in tape.steps] for key, tape in tapes.items()}
+        except Untraceable as error:
+            calls, obstacle = calls_of(module, source.inputs_as(cast_to), chip), str(error)
+            planned = {"launches": [(call.layer, each) for call in calls for each in call.launches]}
+    pending = [launch for launches in planned.values() for _, launch in launches]
     progress(f"Compiling {len(pending)} launches for {target} in {cores()} processes.")
     compile_planned(chip, pending)
 
-    stems: dict[str, str] = {}  # by the hash of a compiled kernel
-    files: dict[str, bytes] = {}
-    entries = []
-    for layer, launch in ((call.layer, compiled(each, chip)) for call in calls for each in call.launches):
-        if launch.kernel.hash not in stems:
-            stem = stems[launch.kernel.hash] = f"{len(stems):03}_{launch.name}"
-            files |= {f"{stem}.{suffix}": content for suffix, content in listing.forms(launch).items()}
-        entries.append(_entry(layer, stems[launch.kernel.hash], launch))
+    kernels = _Kernels(chip)
     inputs = [list(tensor.shape) for tensor in source.inputs]
     header = {"format": FORMAT, "model": model.name, "target": target, "inputs": inputs, "versions": versions()}
-    lines = ",\n".join(map(json.dumps, entries))
-    files["launches.json"] = f'{json.dumps(header)[:-1]}, "launches": [\n{lines}\n]}}\n'.encode()
+    text = json.dumps(header)[:-1]
+    for key, launches in planned.items():
+        lines = ",\n".join(json.dumps(_entry(layer, *kernels.add(launch))) for layer, launch in launches)
+        text += f', "{key}": [\n{lines}\n]'
+    files = kernels.files | {"launches.json": f"{text}}}\n".encode()}
+    if inference:
+        binaries = {plan: kernels.binaries.get(id(launch)) for plan, (_, launch) in inference.origins.items()}
+        try:
+            files |= program_files(inference, {plan: each for plan, each in binaries.items() if each}, chip)
+        except Untraceable as error:
+            obstacle = str(error)
     _write_folder(out, files)
-    say(f"Wrote {len(stems)} kernels for {len(entries)} launches to {out}; launches.json lists them in order.")
+    say(f"Wrote {len(kernels.stems)} kernels for {len(pending)} launches to {out}; launches.json lists them in order.")
+    say(f"There is no program: {obstacle}." if obstacle else "Run `make` there to build the program and its library.")
+
+
+class _Kernels:
+    """Compiles launches, and gathers the files of their distinct kernels."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.stems: dict[str, str] = {}  # by the hash of a compiled kernel
+        self.files: dict[str, bytes] = {}
+        self.binaries: dict[int, Binary] = {}  # by the id of a planned launch
+
+    def add(self, planned: Launch) -> tuple[str, Launch]:
+        """Return the stem of the kernel's files, and the launch as compiled."""
+        launch = compiled(planned, self.target)
+        if launch.kernel.hash not in self.stems:
+            stem = self.stems[launch.kernel.hash] = f"{len(self.stems):03}_{launch.name}"
+            self.files |= {f"{stem}.{suffix}": content for suffix, content in listing.forms(launch).items()}
+        self.binaries[id(planned)] = Binary(self.stems[launch.kernel.hash], launch.kernel)
+        return self.stems[launch.kernel.hash], launch
 
 
 def _entry(layer: str, stem: str, launch: Launch) -> dict[str, Any]:
