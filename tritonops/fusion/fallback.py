@@ -164,6 +164,11 @@ def _revisit(visit: _Visit, owner: Any, name: str) -> bool:
     return function is not None
 
 
+def is_training(module: nn.Module) -> bool:
+    """Whether it is in training mode. An exported program's module has no mode, though its flag is always set."""
+    return module.training and not (isinstance(module, fx.GraphModule) and "eval" in vars(module))
+
+
 def module_names(root: nn.Module) -> dict[int, str]:
     return {id(module): name for name, module in root.named_modules()}
 
@@ -194,7 +199,7 @@ class Runner:
     def run(self, function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole: bool = True) -> Any:
         """Call a method of the model, or the forward of one of its submodules. With `whole`, try to capture it."""
         visit = _thread.visit if _thread.visit and _thread.visit.runner is self else None
-        if torch.is_grad_enabled() or module.training:
+        if torch.is_grad_enabled() or is_training(module):
             self.replay.training_calls += 1
         if self.exclude and isinstance(module, tuple(kind for kind in self.exclude if isinstance(kind, type))):
             with _on_pytorch():
