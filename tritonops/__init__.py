@@ -93,7 +93,7 @@ if TYPE_CHECKING:
     from tritonops import onnx_import as onnx_import
     from tritonops.fusion.backend import compile_backend
     from tritonops.fusion.explaining import explain
-    from tritonops.fusion.optimized import optimize
+    from tritonops.fusion.optimized import optimize, unoptimize
     from tritonops.fusion.warming import warm_up
 
 __all__ = [
@@ -194,6 +194,7 @@ __all__ = [
     "tanh",
     "tune",
     "uniform",
+    "unoptimize",
     "warm_up",
     "where",
 ]
@@ -205,6 +206,7 @@ _ON_FIRST_USE = {
     "compile_backend": "fusion.backend",
     "explain": "fusion.explaining",
     "optimize": "fusion.optimized",
+    "unoptimize": "fusion.optimized",
     "warm_up": "fusion.warming",
 }
 

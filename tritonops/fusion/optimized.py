@@ -234,3 +234,37 @@ def optimize(
 
 
 optimize.__module__ = "tritonops"  # pickles name it, so they must not depend on where it is kept
+
+
+def unoptimize(module: M) -> M:
+    """Return `module` as an instance of its own class again, so that a pickle of it opens without tritonops.
+
+    Optimized submodules are undone too. The result shares the parameters, buffers and hooks of `module`, which stays
+    as it is. A `state_dict` needs none of this, since it is the same either way. An imported ONNX model and the layers
+    of :mod:`tritonops.nn` have no other class to go back to, and are kept.
+
+    Args:
+        module: Any `torch.nn.Module`. If nothing in it is optimized, it is returned itself.
+
+    Example:
+        >>> model = torch.nn.Conv2d(3, 8, 3)
+        >>> plain = tritonops.unoptimize(tritonops.optimize(model))
+        >>> type(plain) is torch.nn.Conv2d, plain.weight is model.weight
+        (True, True)
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"unoptimize: module must be a torch.nn.Module, got {type(module).__name__}")
+    undone: dict[int, Any] = {}  # by the id of a module's state, which its optimized version shares
+
+    def undo(each: Any) -> Any:
+        if each is None:
+            return None
+        if id(vars(each)) in undone:
+            return undone[id(vars(each))]
+        undone[id(vars(each))] = plain = unoptimized(each)
+        if any(hasattr(type(inner), "_tritonops_base") for inner in each.modules() if inner is not each):
+            undone[id(vars(each))] = plain = object.__new__(type(plain))  # with a table of submodules of its own
+            vars(plain).update(vars(each), _modules={name: undo(child) for name, child in each._modules.items()})
+        return plain
+
+    return undo(module)
