@@ -64,12 +64,14 @@ def partial_sums_kernel(
 
     The totals go to `apart`, and if IN_PLACE over the first of their own parts, which spares the host an allocation.
     It also clears `zeros`, which spares a gradient that is known to vanish a launch of its own.
-    A second grid axis shares out the parts, and each share fills a row of `apart`.
+    A second grid axis shares out the parts, and each share fills a row of `apart`. A third numbers images,
+    whose `partials` and whose rows of `apart` follow each other.
     """
     wait_for_predecessor(PDL)
     parts = decode_sizes(sizes, INDEX)[0]
     channel = tl.program_id(0).to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    channel_mask = channel < channels
+    channel_mask, image = channel < channels, tl.program_id(2).to(INDEX)
+    partials += image * FIELDS * parts * channels
     totals = (tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), partials.dtype.element_ty),) * FIELDS
     for start in range(tl.program_id(1) * BLOCK_PARTS, parts, tl.num_programs(1) * BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)
@@ -84,7 +86,7 @@ def partial_sums_kernel(
         sums += (tl.sum(totals[field], 0),)
     if IN_PLACE:
         store_sums(partials, (), sums, channel * GROUP, channel_mask, parts * channels)
-    store_sums(None, apart, sums, tl.program_id(1) * channels + channel, channel_mask, 0)
+    store_sums(None, apart, sums, (image * tl.num_programs(1) + tl.program_id(1)) * channels + channel, channel_mask, 0)
     store_zeros(zeros, channel, channel_mask)
 
 
@@ -116,10 +118,15 @@ def partial_sums_plan(
 
 
 @cached_plan
-def _totals_plan(target: Target, fields: int, parts: int, channels: int, itemsize: int) -> Plan:
+def _totals_plan(target: Target, fields: int, parts: int, channels: int, itemsize: int, images: int = 1) -> Plan:
     plan = partial_sums_plan(target, fields, parts, channels, itemsize, in_place=False)
     shares = 1 if parts <= PARTS_PER_PROGRAM else min(ceil_div(parts, 1024), 1024)
-    return dataclasses.replace(plan, grid=(*plan.grid, shares), variant=f"{plan.variant} kept")
+    plan = dataclasses.replace(plan, grid=(*plan.grid, shares), variant=f"{plan.variant} kept")
+    if images == 1:
+        return plan
+    arguments = plan.arguments | {"INDEX": index_type(images * fields * (parts + 1024) * (channels + 1024))}
+    work = {"bytes": images * plan.bytes, "flops": images * plan.flops}
+    return dataclasses.replace(plan, grid=(*plan.grid, images), arguments=arguments, **work)
 
 
 def add_parts(target: Target, partials: torch.Tensor, apart: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
@@ -133,6 +140,16 @@ def add_parts(target: Target, partials: torch.Tensor, apart: tuple[torch.Tensor 
     totals = scratch(partials, (fields, shares, channels), partials.dtype)
     launch(plan, partials, totals.unbind() + (apart if shares == 1 else ()), None)
     return totals if shares == 1 else add_parts(target, totals, apart)
+
+
+def add_parts_by_image(target: Target, partials: torch.Tensor, totals: torch.Tensor) -> None:
+    """Fill (images, channels) `totals` from (images, parts, channels) `partials`. Both are contiguous."""
+    images, parts, channels = partials.shape
+    plan = _totals_plan(target, 1, parts, channels, partials.itemsize, images)
+    fewer = totals if plan.grid[1] == 1 else scratch(partials, (images, plan.grid[1], channels), partials.dtype)
+    launch(plan, partials, (fewer,), None)
+    if fewer is not totals:
+        add_parts_by_image(target, fewer, totals)
 
 
 def add_vector_parts(target: Target, partials: Sequence[torch.Tensor], vectors: Sequence[torch.Tensor]) -> None:

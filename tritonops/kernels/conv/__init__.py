@@ -13,7 +13,7 @@ import torch
 from tritonops.geometry import Ints
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Maybe
 from tritonops.kernels.common.activations import NO_ACTIVATION, KernelActivation
-from tritonops.kernels.common.indexing import accumulator_dtype
+from tritonops.kernels.common.indexing import accumulator_dtype, encode_sizes
 from tritonops.kernels.common.partial_sums import add_parts, add_vector_parts
 from tritonops.kernels.common.views import moved
 from tritonops.kernels.conv.problem import ConvProblem
@@ -21,8 +21,10 @@ from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.output import Dact, Extras, Output
 from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.kernels.gemm.trials import raced
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.kernels.norm.batch.columns import Parameters, strides_of
+from tritonops.kernels.norm.batch.from_sums import sums_in_a_pass
 from tritonops.kernels.norm.statistics import column_statistics, statistics_plan
 from tritonops.runtime import Spec, Target, cached_plan, scratch, spec_of
 
@@ -88,10 +90,14 @@ class NormAct(NamedTuple):
         return self.norm and (self.eps, strides_of(self.norm))
 
 
-def _output(y: Tensor, epilogue: Epilogue, layer: NormAct, reduces: bool) -> Output:
+def output_of(y: Tensor, epilogue: Epilogue, layer: NormAct, reduces: bool) -> Output:
     forms = spec_of(y), spec_of(epilogue.residual), spec_of(epilogue.bias)
     output = Output(*forms, layer.activation.spec, epilogue.keep_preactivation, reduces, layer.planned_norm)
     return _by_image(output) if layer.activation.of_images else output
+
+
+def extras_of(epilogue: Epilogue, layer: NormAct, preactivation: Maybe = None) -> Extras:
+    return Extras(epilogue.bias, epilogue.residual, preactivation, None, layer.norm, None, None, *layer.activation[2:])
 
 
 def _by_image(output: Output) -> Output:
@@ -99,6 +105,7 @@ def _by_image(output: Output) -> Output:
     return output._replace(image_stride=y.strides[0] if y.shape[0] > 1 else y.span)
 
 
+@raced
 def convolve(
     target: Target, results: tuple[Any, ...], operands: Operands, epilogue: Epilogue, layer: NormAct, group: int = 0
 ) -> None:
@@ -109,21 +116,22 @@ def convolve(
     y, preactivation, stats = results
     if not y.numel():
         return
-    output = _output(y, epilogue, layer, stats is not None)
+    output = output_of(y, epilogue, layer, stats is not None)
     gemm = operands.plan(target, output._replace(sums_by_image=True) if group and len(y) > 1 else output)
     if group and len(y) > 1 and not (gemm.main.by_image and len(y) < 2**16):  # A tile may hold pixels of two images.
         convolve(target, (y, preactivation, None), operands, epilogue, layer)
         column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
         return
-    _, slope, *of_activation = layer.activation
-    extras = Extras(epilogue.bias, epilogue.residual, preactivation, None, layer.norm, None, None, *of_activation)
-    numbers = epilogue.alpha, epilogue.beta, slope
-    gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
+    numbers = epilogue.alpha, epilogue.beta, layer.activation.slope
+    gemm.run(
+        target, y, operands.source, operands.weight, extras_of(epilogue, layer, preactivation), *numbers, stats, group
+    )
 
 
 _statistics_plan = cached_plan(statistics_plan)
 
 
+@raced
 def dgrad_with_dact(
     target: Target,
     dz: Tensor,
@@ -133,10 +141,12 @@ def dgrad_with_dact(
     dact: Dact,
     sums: int,
     dvectors: tuple[Tensor, ...] = (),
+    group: int = 0,
 ) -> Maybe:
     """Fill dz = (dgrad + skip) × the derivative of `layer`'s activation. Returns its first `sums` sums for each tile.
 
     `dvectors` get the gradients of the activation's vectors. They need the first sum, by which a NaN is noticed.
+    With a `group` of so many channels the norm is a group norm, and each image has an equal run of the tiles.
     """
     activation, sums = layer.activation, max(sums, bool(dvectors))
     masks = dact.saved is not None and dact.saved.dtype == torch.uint8
@@ -144,8 +154,14 @@ def dgrad_with_dact(
     output = Output(
         spec_of(dz), spec_of(skip), None, activation.spec, False, sums > 0, layer.planned_norm, tensors, masks
     )
+    output = output._replace(sums_by_image=True) if group and len(dz) > 1 else output
     is_by_image = activation.of_images or dact.gate is not None
     gemm, parts = operands.plan(target, _by_image(output) if is_by_image else output), None
+    if output.sums_by_image and not (gemm.main.by_image and len(dz) < 2**15):  # A tile may hold pixels of two images.
+        convolve(target, (dz, None, None), operands, Epilogue(residual=skip), NormAct())
+        return sums_in_a_pass(target, dz, dact.unnormalized, layer.norm, layer.eps, activation, group, dvectors)
+    if group:
+        dact = dact._replace(groups=encode_sizes((gemm.main.row_tiles // len(dz), group)))
     if sums:
         shape, dtype = (gemm.main.row_tiles, dz.shape[1]), accumulator_dtype(dz.dtype)
         parts = scratch(dz, (sums, *shape), dtype)
@@ -162,6 +178,7 @@ def dgrad_with_dact(
     return parts
 
 
+@raced
 def wgrad(
     target: Target, dw: Tensor, x: Tensor, dy: Tensor, alpha: float, window: ConvWindow, dbias: Maybe = None
 ) -> None:

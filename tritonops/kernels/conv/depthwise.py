@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import triton
 import triton.language as tl
 
-from tritonops.geometry import ceil_div
+from tritonops.geometry import ceil_div, next_power_of_2, round_up
+from tritonops.kernels.common.by_image import MOST_PADDING, unravel_tile
 from tritonops.kernels.common.indexing import (
     accumulator_dtype,
     constants,
     decode_sizes,
+    encode_divisors,
     index_type,
-    unravel,
     unravel_static,
 )
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of
@@ -73,6 +76,7 @@ def conv_depthwise(
     source_sizes: tl.tuple,
     result_sizes: tl.tuple,
     positions: tl.tuple,
+    image_tiles: tl.tuple,
     offsets: tl.tuple,
     walks: tl.tuple,
     table: TapTable,
@@ -95,8 +99,8 @@ def conv_depthwise(
     tile, channel_tile = unravel_static(tl.program_id(0), ((CHANNELS + BLOCK_N - 1) // BLOCK_N,))
     channel = channel_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     channel_mask = (channel < CHANNELS) | (CHANNELS % BLOCK_N == 0)
-    position = unravel(tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
     sizes, limits = decode_sizes(source_sizes, INDEX), decode_sizes(result_sizes, INDEX)
+    position = unravel_tile(tile, tl.arange(0, BLOCK_M), positions, image_tiles, limits[0], BLOCK_M)
     origin = decode_sizes(offsets, INDEX)
     mask = position[0] < limits[0]
 
@@ -121,17 +125,28 @@ def conv_depthwise(
             sums = _accumulate(sums, rest, weight + filters, channel_mask, last, tail, AXIS, KERNEL, FILTERS)
 
     lane = tl.arange(0, RESULTS * BLOCK_M)
-    pixel, inside = block_pixel(
-        unravel(tile.to(INDEX) * BLOCK_M + lane % BLOCK_M, positions), lane // BLOCK_M, limits, walks, AXIS
-    )
+    runs = unravel_tile(tile, lane % BLOCK_M, positions, image_tiles, limits[0], BLOCK_M)
+    pixel, inside = block_pixel(runs, lane // BLOCK_M, limits, walks, AXIS)
     at = TileIndex(pixel, inside, (channel,), channel_mask)
     apply_epilogue(_stacked(sums), tile, at, y, extras, (alpha, beta, slope), epilogue, INDEX)
+
+
+def _tile_within_an_image(blocking: RegisterBlocking, channels: int) -> tuple[int, int] | None:
+    """Return the usual tile, or a wider one with fewer runs, if an image can be padded to whole tiles of it."""
+    (rows, columns), runs = blocking.tile(channels), math.prod(blocking.positions)
+    if blocking.conv.arithmetic.target.is_interpreter:
+        return min(rows, next_power_of_2(runs)), columns
+    tiles = [(rows // n, columns * n) for n in (1, 2, 4) if n == 1 or (rows >= 4 * n and not blocking.channels_first)]
+    most = MOST_PADDING * runs * round_up(channels, columns)
+    return next((tile for tile in tiles if round_up(runs, tile[0]) * round_up(channels, tile[1]) <= most), None)
 
 
 def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: bool) -> GemmPlan:
     lengths = (4, 2) if output.most_per_thread < 64 else (8, 4, 2)
     blocking, channels = RegisterBlocking.of(conv, source, dgrad, lengths), output.y.shape[-1]
-    rows, columns = blocking.tile(channels)
+    within = _tile_within_an_image(blocking, channels) if output.sums_by_image else None
+    rows, columns = within or blocking.tile(channels)
+    image_tiles = [ceil_div(math.prod(blocking.positions), rows)] if within else []
     along = conv.kernel[blocking.axis]
     # With the channels last and already widened, a thread gets its weights in one or two loads and converts none.
     filters = moved(without_axis(weight, -1), 0, -1)
@@ -140,6 +155,7 @@ def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: b
     arguments = {
         **blocking.arguments(),
         "epilogue": output.epilogue(conv.arithmetic.target, 1 + conv.rank),
+        "image_tiles": encode_divisors(image_tiles),
         "layout": layout_of(source, 1 + conv.rank),
         "tail": constants(blocking.table(along % blocking.chunk)) if along % blocking.chunk else None,
         "LINES": tuple(1 if a == blocking.axis else size for a, size in enumerate(conv.kernel)),
@@ -151,8 +167,9 @@ def plan(conv: ConvProblem, source: Spec, weight: Spec, output: Output, dgrad: b
         "INDEX": index,
         "num_stages": 1,
     }
-    row_tiles = ceil_div(blocking.rows, rows)
+    row_tiles = conv.batch * sum(image_tiles) or ceil_div(blocking.rows, rows)
     variant = ("dgrad" if dgrad else "fprop") + ", channels-first" * blocking.channels_first + ", chunks" * (along > 8)
     grid, traffic = (row_tiles * ceil_div(channels, columns),), source.bytes + packed.bytes + output.bytes
-    main = MainLaunch(Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant), row_tiles)
+    launched = Plan(conv_depthwise, grid, arguments, traffic, conv.flops, variant=variant + ", by image" * bool(within))
+    main = MainLaunch(launched, row_tiles, by_image=bool(within))
     return GemmPlan(main, (None, Repack.of(conv.arithmetic._replace(precision="ieee"), packed, filters)))

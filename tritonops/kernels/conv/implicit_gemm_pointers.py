@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 
 from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.by_image import may_pad, unravel_tile
 from tritonops.kernels.common.indexing import (
     advance,
     decode_sizes,
     encode_divisors,
     index_type,
     is_inside,
-    unravel,
     unravel_static,
 )
 from tritonops.kernels.common.tile_io import TileIndex
@@ -40,6 +40,7 @@ def conv_implicit_gemm_pointers(
     source_sizes: tl.tuple,
     result_sizes: tl.tuple,
     positions: tl.tuple,
+    image_tiles: tl.tuple,
     before: tl.tuple,
     axes: tl.tuple,
     PROGRAMS: tl.constexpr,
@@ -68,8 +69,9 @@ def conv_implicit_gemm_pointers(
     place = unravel_static(tl.program_id(0), PROGRAMS)  # (tile of pixels, phases..., group, tile of channels)
     phases, group = place[1 : RANK + 1], place[RANK + 1].to(INDEX)
     column = place[RANK + 2] * BLOCK_N + tl.arange(0, BLOCK_N)
-    position = unravel(place[0].to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
-    pixel, mask = place_in_result(position, phases, decode_sizes(result_sizes, INDEX), axes)
+    extents = decode_sizes(result_sizes, INDEX)
+    position = unravel_tile(place[0], tl.arange(0, BLOCK_M), positions, image_tiles, extents[0], BLOCK_M)
+    pixel, mask = place_in_result(position, phases, extents, axes)
     taps, sizes = phase_taps(phases, decode_sizes(before, tl.int32), axes), decode_sizes(source_sizes, INDEX)
 
     # Where each row's first tap lies. A row beyond the result is moved off the source, which spares the loop a mask.
@@ -122,6 +124,17 @@ def _run_shape(gemm: ImplicitGemm) -> Ints:
     return (*gemm.conv.kernel[1:], gemm.pitch) if whole else (gemm.pitch,)
 
 
+def _image_tiles(gemm: ImplicitGemm, output: Output, block: int) -> Ints:
+    """Return how many tiles each image has to itself, or nothing if they run on into the next."""
+    pixels, is_interpreter = math.prod(gemm.positions), gemm.conv.arithmetic.target.is_interpreter
+    pads = output.sums_by_image and pixels % block and (may_pad(pixels, block) or is_interpreter)
+    return (ceil_div(pixels, block),) if pads else ()
+
+
+def _is_by_image(gemm: ImplicitGemm, output: Output, block: int) -> bool:
+    return math.prod(gemm.positions) % block == 0 or bool(_image_tiles(gemm, output, block))
+
+
 def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     conv, run_shape = gemm.conv, _run_shape(gemm)
     *leading, last = [
@@ -131,15 +144,20 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     runs = [taps * math.prod(run_shape) for taps in last]
     pixels, phases = conv.batch * math.prod(gemm.positions), math.prod(gemm.phases)
     found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
-    for tile in tiling.pointer_tiles(
-        conv.arithmetic, pixels, gemm.out_channels, max(runs), roomy, output.most_per_thread
-    ):
+    rows = math.prod(gemm.positions) if output.sums_by_image else pixels
+    candidates = tiling.pointer_tiles(
+        conv.arithmetic, rows, gemm.out_channels, max(runs), roomy, output.most_per_thread
+    )
+    for tile in [
+        each for each in candidates if output.sums_by_image and _is_by_image(gemm, output, each.m)
+    ] or candidates:
         if conv.rank > 2 and tile.area >= 128 * 64:  # a thread keeps a coordinate for each axis of each of its rows
             tile = tile._replace(warps=8)
         if not leading and tile.k >= max(*runs, 32) and not conv.arithmetic.target.is_interpreter:
             tile = tile._replace(k=tile.k // 2)  # one step is no loop, and only a loop loads asynchronously
         steps = math.prod(map(sum, leading)) * sum(ceil_div(run, tile.k) for run in runs)
-        tiles = ceil_div(pixels, tile.m) * phases * conv.groups * ceil_div(gemm.out_channels, tile.n)
+        row_tiles = conv.batch * sum(_image_tiles(gemm, output, tile.m)) or ceil_div(pixels, tile.m)
+        tiles = row_tiles * phases * conv.groups * ceil_div(gemm.out_channels, tile.n)
         found.append(GemmConfig(tile, tiles, steps / phases))
     return found
 
@@ -150,6 +168,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
     arguments = {
         "epilogue": output.epilogue(conv.arithmetic.target, 1 + conv.rank, gemm.store_run(config.tile.m)),
         "positions": encode_divisors(gemm.positions),
+        "image_tiles": encode_divisors(_image_tiles(gemm, output, config.tile.m)),
         # The grid's sizes after its first, the tiles of pixels. So in the kernel PROGRAMS[RANK] counts the groups.
         "PROGRAMS": (*gemm.phases, conv.groups, column_tiles),
         "RUN_SHAPE": _run_shape(gemm),
@@ -160,5 +179,5 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "INDEX": index_type(gemm.reach, output.reach),
     }
     main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)
-    by_image = math.prod(gemm.positions) % config.tile.m == 0
+    by_image = _is_by_image(gemm, output, config.tile.m)
     return MainLaunch(main, config.tiles // (conv.groups * column_tiles), by_image=by_image)

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 
 from tritonops.geometry import Ints, ceil_div
+from tritonops.kernels.common.by_image import MOST_PADDING
 from tritonops.kernels.common.indexing import encode_divisors, encode_sizes, index_type
 from tritonops.kernels.common.tile_io import runs_along_rows
 from tritonops.kernels.conv import tma
@@ -87,7 +88,11 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     for tile in tiles:
         # Each box is a kernel, and channels-first it may be two, for the width of its stores.
         snug = tile.n == max(other.n for other in tiles) and not channels_first
-        for box in tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n):
+        boxes = tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n)
+        if output.sums_by_image:
+            most = MOST_PADDING * min(math.prod(tma.box_counts(sizes, box)) for box in boxes)
+            boxes = [box for box in boxes if box[0] == 1 and math.prod(tma.box_counts(sizes, box)) <= most] or boxes
+        for box in boxes:
             counts = tma.box_counts(sizes, box)
             steps = _mean_steps(gemm, box, block_k)
             count = math.prod(counts) * phases * conv.groups * ceil_div(gemm.out_channels, tile.m)

@@ -135,7 +135,7 @@ def conv_repair(
             end = ((share.to(tl.int64) + 1) * pixel_count // shares).to(INDEX)
             channel = channel_of(column, column < width, epilogue)
             terms = channel_terms(
-                channel, extras, epilogue, zero_accumulator(1, 1, source.dtype.element_ty).dtype, INDEX
+                channel, share, extras, epilogue, zero_accumulator(1, 1, source.dtype.element_ty).dtype, INDEX
             )
             sums = no_sums(terms, extras, epilogue)
             for top in range(begin, end, BLOCK_M):
@@ -150,7 +150,7 @@ def conv_repair(
                     group_sizes, group_steps = decode_sizes(channels, INDEX), decode_sizes(steps, INDEX)
                     acc = _add_tap(acc, pixels, inside, filters, at, group_sizes, group_steps, GROUPED)
                 of_tile = finish_tile(acc, at, terms, y, extras, (alpha, beta, slope), epilogue, INDEX)
-                sums = merge_sums(sums, of_tile, epilogue)
+                sums = merge_sums(sums, of_tile, extras, epilogue)
             store_part(sums, share, channel, extras, epilogue)
 
 

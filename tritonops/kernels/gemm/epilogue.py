@@ -56,8 +56,19 @@ def channel_of(column: tl.tensor, mask: tl.tensor, epilogue: Epilogue) -> Block:
 
 
 @triton.jit
+def _norm_stats(channel: Block, part: tl.tensor, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr) -> tl.tuple:
+    """Load each channel's mean and variance. A group norm's are those of the image whose sums this `part` is of."""
+    if epilogue.DACT:  # noqa: SIM102, since there is no `dact` otherwise
+        if len(extras.dact.groups) > 0:
+            parts, group = decode_sizes(extras.dact.groups, tl.int32)
+            plane = tl.cast(part, tl.int32) // parts * decode_sizes(epilogue.channels, tl.int32)[0] + channel.ids
+            channel = Block(plane // group, channel.mask, channel.coordinates)
+    return load_stats(extras.norm, epilogue.norm_steps, channel, 1, DTYPE)
+
+
+@triton.jit
 def channel_terms(
-    channel: Block, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
+    channel: Block, part: tl.tensor, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
 ) -> _ChannelTerms:
     """Load what is the same for all rows, so that a program with many tiles does that once."""
     bias, mean, factor, shift, shortcut_mean = (tl.zeros(channel.ids.shape, DTYPE),) * 5
@@ -69,7 +80,7 @@ def channel_terms(
         if means is None:
             var = tl.full(channel.ids.shape, 1, DTYPE)
         else:
-            mean, var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, DTYPE)
+            mean, var = _norm_stats(channel, part, extras, epilogue, DTYPE)
         gamma, shift, rstd = column_terms(extras.norm, epilogue.norm_steps, channel, var, eps, None, False)
         factor = gamma * rstd
         if not epilogue.DACT:  # a mean of zero takes nothing away, even if the factor is infinite
@@ -131,7 +142,7 @@ def _forward_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """Store y. Returns its Welford statistics as it is stored, after rounding."""
+    """Store y. Returns its Welford statistics as it is stored, after rounding, or its sum in place of their mean."""
     alpha, beta, slope = scalars
     if z.dtype.is_floating():
         z *= alpha.to(z.dtype)
@@ -162,6 +173,8 @@ def _forward_epilogue(
     sums = no_sums(terms, extras, epilogue)
     if extras.welford is not None:
         sums = tile_welford(result.to(z.dtype), at.row_mask)
+    elif len(extras.means) > 0:
+        sums = (sums[0], tl.sum(tl.where(at.row_mask[:, None], result.to(z.dtype), 0), 0), sums[2])
     return sums
 
 
@@ -277,8 +290,8 @@ def no_sums(terms: _ChannelTerms, extras: Extras, epilogue: Epilogue) -> tl.tupl
 
 
 @triton.jit
-def merge_sums(left: tl.tuple, right: tl.tuple, epilogue: Epilogue) -> tl.tuple:
-    return add_each(left, right, 0) if epilogue.DACT else merge_two(left, right)
+def merge_sums(left: tl.tuple, right: tl.tuple, extras: Extras, epilogue: Epilogue) -> tl.tuple:
+    return add_each(left, right, 0) if epilogue.DACT or len(extras.means) > 0 else merge_two(left, right)
 
 
 @triton.jit
@@ -290,7 +303,7 @@ def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, 
         if dact.bias_sums is not None:
             tl.store(dact.bias_sums + offsets, sums[0], channel.mask)
         if dact.scale_sums is not None:
-            var = load_stats(extras.norm, epilogue.norm_steps, channel, 1, sums[1].dtype)[1]
+            var = _norm_stats(channel, part, extras, epilogue, sums[1].dtype)[1]
             eps = tl.full((), epilogue.EPS, var.dtype)
             tl.store(dact.scale_sums + offsets, sums[1] / tl.sqrt(var + eps), channel.mask)
         if dact.shortcut_sums is not None:
@@ -300,6 +313,9 @@ def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, 
             tl.store(dact.vector_sums[n] + offsets, sums[3 + n], channel.mask)
     elif extras.welford is not None:
         store_welford(extras.welford, part, sums, channel.ids, channel.mask, channels)
+    elif len(extras.means) > 0:
+        share = sums[1] / decode_sizes(extras.means[1], tl.int64)[0].to(sums[1].dtype)
+        tl.store(extras.means[0] + tl.cast(part, tl.int64) * channels + channel.ids, share, channel.mask)
 
 
 @triton.jit
@@ -319,5 +335,5 @@ def apply_epilogue(
     if epilogue.PIXELS > 1:  # each of them counts as a tile of its own
         tile = tile * epilogue.PIXELS + column // decode_sizes(epilogue.channels, tl.int32)[0]
     DTYPE: tl.constexpr = tl.float32 if acc.dtype.primitive_bitwidth < 32 else acc.dtype  # a slice comes rounded
-    terms = channel_terms(channel, extras, epilogue, DTYPE, INDEX)
+    terms = channel_terms(channel, tile, extras, epilogue, DTYPE, INDEX)
     store_part(finish_tile(acc, at, terms, y, extras, scalars, epilogue, INDEX), tile, channel, extras, epilogue)

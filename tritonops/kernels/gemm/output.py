@@ -26,6 +26,7 @@ class Dact(NamedTuple):
     shortcut_sums: Any = None  # the same for the shortcut
     vector_sums: Any = ()  # the same for the gradients of the activation's vectors, or of the first few
     gate: Any = None  # a factor for each image, between that norm and the residual. The norm's sums include it.
+    groups: Any = ()  # for a group norm, encoded: the parts of the sums that each image has, and a group's channels
 
 
 class Extras(NamedTuple):
@@ -41,6 +42,7 @@ class Extras(NamedTuple):
     operands: Any = None  # the activation's vectors and tiles
     of_images: Any = ()  # its vectors with a value for each image
     results: Any = ()  # written, with the strides of y: its further results
+    means: Any = ()  # written: each tile's part of the mean of its image's channels; and an image's encoded pixels
 
 
 NO_EXTRAS = Extras()

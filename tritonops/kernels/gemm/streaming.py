@@ -54,7 +54,7 @@ def streaming_matmul_kernel(
         filters += (tl.load(b + offsets, (column < n)[:, None] & (k + inner < K), other=0),)
 
     channel = channel_of(column, column < n, epilogue)
-    terms = channel_terms(channel, extras, epilogue, tl.float32, INDEX)
+    terms = channel_terms(channel, 0, extras, epilogue, tl.float32, INDEX)
     sums, share = no_sums(terms, extras, epilogue), tl.program_id(2)
     for top in tl.range(share.to(INDEX) * BLOCK_M, m, tl.num_programs(2) * BLOCK_M, num_stages=_STAGES):
         row = top + tl.arange(0, BLOCK_M)
@@ -64,7 +64,7 @@ def streaming_matmul_kernel(
             acc = tl.dot(filters[k // BLOCK_K], block.T, acc)
         at = TileIndex((0, row), row < m, (column,), column < n)
         of_tile = finish_tile(acc.T, at, terms, y, extras, (alpha, beta, slope), epilogue, INDEX)
-        sums = merge_sums(sums, of_tile, epilogue)
+        sums = merge_sums(sums, of_tile, extras, epilogue)
     store_part(sums, share, channel, extras, epilogue)
 
 

@@ -7,6 +7,8 @@ statistics,
 
 So one pass makes the two sums, a small launch adds their parts, and a second pass makes dx. With frozen statistics dx
 needs no sum, and one pass does it all. Where one program has all the rows of its columns, it makes both passes itself.
+
+The pass that makes dx can add `skip`, the gradient from x's other users, and sum the result for a bias that x includes.
 """
 
 from __future__ import annotations
@@ -23,7 +25,14 @@ from tritonops.kernels.common.activations import NO_ACTIVATION, ActivationSpec, 
 from tritonops.kernels.common.dependent_launch import dependent_launch, wait_for_predecessor
 from tritonops.kernels.common.indexing import accumulator_dtype, decode_sizes, encode_sizes
 from tritonops.kernels.common.matrix_view import Block, MatrixView, NormTile, block_of, length, load_tile, store_tile
-from tritonops.kernels.common.partial_sums import add_each, add_vector_parts, partial_sums_plan, store_sums, store_zeros
+from tritonops.kernels.common.partial_sums import (
+    add_each,
+    add_parts,
+    add_vector_parts,
+    partial_sums_plan,
+    store_sums,
+    store_zeros,
+)
 from tritonops.kernels.norm.batch.columns import (
     NormKind,
     Parameters,
@@ -38,7 +47,7 @@ from tritonops.kernels.norm.batch.columns import (
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
-_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual tiles pixels")
+_Layouts = collections.namedtuple("_Layouts", "grad x saved dx dresidual skip tiles pixels")
 
 
 @triton.jit
@@ -62,14 +71,14 @@ def _sweep(
     """Make one pass over this program's rows. Of the `tensors`, those that are None are skipped.
 
     `pull` is what the statistics take from dx: a constant, and a factor of c. Returns Σ g, Σ g c, for SHIFT the sum
-    of the powers of two that stood for c, and the gradients of the activation's first VECTOR_SUMS `vectors`. The
+    of the powers of two that stood for c, Σ dx, and the gradients of the activation's first VECTOR_SUMS `vectors`. The
     compiler drops those that go unused.
     """
     INDEX: tl.constexpr = column.ids.dtype
-    grad, x, saved, dx, dresidual, gate = tensors
+    grad, x, saved, dx, dresidual, gate, skip = tensors
     mean, scale, beta = terms
     sum_g = tl.zeros((BLOCK_ROWS, column.ids.shape[0]), mean.dtype)
-    sum_gc, sum_power, vector_sums = sum_g, sum_g, (sum_g,) * VECTOR_SUMS
+    sum_gc, sum_power, sum_dx, vector_sums = sum_g, sum_g, sum_g, (sum_g,) * VECTOR_SUMS
     tiles = tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         # The second pass runs backwards, since the end of the first is still in cache.
@@ -107,8 +116,11 @@ def _sweep(
                     centered += nearest_power_of_2(centered)
                 constant, factor = pull
                 result -= constant[None, :] + factor[None, :] * centered
+            if skip is not None:
+                result += load_tile(skip, layouts.skip, row, column)
             store_tile(dx, layouts.dx, row, column, result)
-    sums = (tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0))
+            sum_dx += tl.where(row.mask[:, None], result, 0)
+    sums = (tl.sum(sum_g, 0), tl.sum(sum_gc, 0), tl.sum(sum_power, 0), tl.sum(sum_dx, 0))
     for n in tl.static_range(VECTOR_SUMS):
         sums += (tl.sum(vector_sums[n], 0),)
     return sums
@@ -139,6 +151,8 @@ def batch_norm_backward_kernel(
     zeros: tl.tensor,
     operands: tl.tuple,
     vector_sums: tl.tuple,
+    skip: tl.tensor,
+    dx_sums: tl.tensor,
     gate: tl.tensor,
     eps: tl.float64,
     slope: tl.float64,
@@ -150,6 +164,7 @@ def batch_norm_backward_kernel(
     saved_layout: tl.tuple,
     dx_layout: tl.tuple,
     dresidual_layout: tl.tuple,
+    skip_layout: tl.tuple,
     tile_layouts: tl.tuple,
     pixels: tl.tuple,
     steps: tl.tuple,
@@ -182,8 +197,9 @@ def batch_norm_backward_kernel(
     vectors = activation_vectors(operands, STEPS, column, CHANNELS)
     if SUM or not PULL:
         swept = _sweep(
-            (grad, x, saved, None if PULL else dx, None if PULL else dresidual, gate),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts, pixels),
+            (grad, x, saved, None if PULL else dx, None if PULL else dresidual, gate, skip),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, skip_layout, tile_layouts,
+                     pixels),
             rows, column, terms, None, operands, vectors, slope,
             len(vector_sums), SUM, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
@@ -193,7 +209,7 @@ def batch_norm_backward_kernel(
         store_sums(sums, dparameters, fields, part, column.mask, tl.num_programs(1) * width)
         store_zeros(zeros, column.ids, column.mask)
         for n in tl.static_range(len(vector_sums)):
-            tl.store(vector_sums[n] + part, swept[3 + n], column.mask)
+            tl.store(vector_sums[n] + part, swept[4 + n], column.mask)
     elif PULL:
         fields, first = (), sums + column.ids // GROUP * GROUP
         for field in tl.static_range(2 + SHIFT):
@@ -209,12 +225,15 @@ def batch_norm_backward_kernel(
             constant -= factor * fields[2] / count.to(DTYPE)
         else:
             factor = fields[1] * share * rstd * rstd
-        _sweep(
-            (grad, x, saved, dx, dresidual, gate),
-            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, tile_layouts, pixels),
+        swept = _sweep(
+            (grad, x, saved, dx, dresidual, gate, skip),
+            _Layouts(grad_layout, x_layout, saved_layout, dx_layout, dresidual_layout, skip_layout, tile_layouts,
+                     pixels),
             rows, column, terms, (constant, factor), operands, vectors, slope,
             0, False, SAVED_IS_OUTPUT, ACTIVATION, SHIFT, BLOCK_ROWS,
         )  # fmt: skip
+    if dx_sums is not None:
+        tl.store(dx_sums + tl.program_id(1) * width + column.ids, swept[3], column.mask)
 
 
 def sweep_plan(
@@ -233,6 +252,27 @@ def sweep_plan(
         flops=(4 * sums + 5) * view.numel,
         variant=f"{form.variant} {view.variant} {'+'.join(flag for flag in flags if flags[flag])}",
     )
+
+
+class OfInput(NamedTuple):
+    """What the pass that makes dx does for x's own backward: it adds `skip`, and fills `dbias` with dx's sum."""
+
+    skip: torch.Tensor | None = None
+    dbias: torch.Tensor | None = None
+
+    def operands(self, plan: Plan, form: NormKind, x: torch.Tensor) -> tuple[Any, Any]:
+        """Return the kernel's `skip` and `dx_sums`."""
+        if self.dbias is None:
+            return self.skip, None
+        parts = plan.grid[1] * (x.shape[0] if form.group else 1)
+        return self.skip, scratch(x, (1, parts, x.shape[1]), accumulator_dtype(x.dtype))
+
+    def add_sums(self, target: Target, operands: tuple[Any, Any]) -> None:
+        if self.dbias is not None:
+            add_parts(target, operands[1], (self.dbias,))
+
+
+NOTHING_OF_INPUT = OfInput()
 
 
 class _BatchNormBackwardPlans(NamedTuple):
@@ -256,13 +296,15 @@ def _plans(
     for_parameters: bool,
     for_vectors: bool,
 ) -> _BatchNormBackwardPlans:
-    (grad, x, saved, dx, dresidual), form = tensors, form._replace(activation=activation)
-    whole = form.view(grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual)
+    (grad, x, saved, dx, dresidual, skip), form = tensors, form._replace(activation=activation)
+    whole = form.view(grad=grad, x=x, saved=saved, dx=dx, dresidual=dresidual, skip=skip)
     tile = whole.streaming_tile(target)
     splits, columns, group = whole.splits(target, tile), whole.columns.count, max(form.group, 1)
 
     def plan(sums: bool, pulls: bool, form: NormKind = form, **specs: Spec | None) -> Plan:
-        view = form.view(**(dict.fromkeys(("grad", "x", "saved", "dx", "dresidual")) | specs))
+        view = form.view(
+            **(dict.fromkeys(("grad", "x", "saved", "dx", "dresidual")) | specs), skip=specs.get("dx") and skip
+        )
         flags = {"SUM": sums, "PULL": pulls, "SAVED_IS_OUTPUT": saved_is_output}
         return sweep_plan(target, form, view, flags, strides, splits, tile if sums else view.streaming_tile(target))
 
@@ -302,6 +344,7 @@ def normalize_backward(
     frozen: bool = False,
     dvectors: tuple[torch.Tensor, ...] = (),
     gate: torch.Tensor | None = None,
+    of_input: OfInput = NOTHING_OF_INPUT,
 ) -> None:
     """Fill those `results` that are not None: dx, dresidual, dbeta, dgamma, and zeros for a gamma that was not used.
 
@@ -311,7 +354,7 @@ def normalize_backward(
     dx, dresidual, dbeta, dgamma, zeros = results
     form = form if gate is None else form._replace(is_gated=True)
     for_parameters = dbeta is not None or dgamma is not None or zeros is not None
-    specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual))
+    specs = (spec_of(grad), spec_of(x), spec_of(saved), spec_of(dx), spec_of(dresidual), spec_of(of_input.skip))
     flags = saved_is_output, frozen, for_parameters, bool(dvectors)
     plans = _plans(target, form, activation.spec, specs, strides_of(parameters), *flags)
     rest, dtype, vector_sums = (gate, eps, activation.slope, plans.values), accumulator_dtype(x.dtype), ()
@@ -324,7 +367,10 @@ def normalize_backward(
     else:
         sums = scratch(x, plans.partials, dtype)
         tensors = grad, x, saved, None if plans.second else dx, dresidual, parameters, sums, (), None
-    launch(plans.first, *tensors, activation.operands, vector_sums, *rest)
+    with_dx = of_input.operands(plans.second or plans.first, form, x)
+    launch(plans.first, *tensors, activation.operands, vector_sums, *((None, None) if plans.second else with_dx), *rest)
+    if not plans.second:
+        of_input.add_sums(target, with_dx)
     if dvectors:
         add_vector_parts(target, vector_sums, dvectors)
     if plans.partials is None:
@@ -339,4 +385,7 @@ def normalize_backward(
     if plans.second:
         if dresidual is not None:
             grad, saved = dresidual, None
-        launch(plans.second, grad, x, saved, dx, None, parameters, sums, (), None, activation.operands, (), *rest)
+        launch(
+            plans.second, grad, x, saved, dx, None, parameters, sums, (), None, activation.operands, (), *with_dx, *rest
+        )
+        of_input.add_sums(target, with_dx)
