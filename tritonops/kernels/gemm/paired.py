@@ -5,6 +5,7 @@ Each keeps only some of the GPU busy. Both run their own code, so their results 
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import triton
@@ -12,7 +13,7 @@ import triton.language as tl
 
 from tritonops.kernels.common.indexing import decode_sizes, encode_sizes
 from tritonops.kernels.common.partial_sums import partial_sums_kernel
-from tritonops.kernels.gemm.output import Extras
+from tritonops.kernels.gemm.output import NO_EXTRAS, Extras
 from tritonops.kernels.gemm.split_k import split_k_reduce_kernel
 from tritonops.runtime import Plan
 
@@ -41,7 +42,7 @@ def paired_sums_kernel(
 
 def is_reduction(plan: Plan, operands: tuple[Any, ...]) -> bool:
     """Whether it is a split-K reduction that writes its first operand and nothing else."""
-    return plan.kernel is split_k_reduce_kernel and all(extra is None for extra in operands[1])
+    return plan.kernel is split_k_reduce_kernel and all(map(operator.is_, operands[1], NO_EXTRAS))
 
 
 def is_sum(plan: Plan) -> bool:
