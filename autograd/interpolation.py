@@ -1,4 +1,4 @@
-"""Nearest and linear interpolation: alone, with a residual, or straight into a `cat` along channels.
+"""Nearest and linear interpolation: alone or with a residual.
 
 An op's `mode` is "nearest", "nearest-exact", "linear" or, with aligned corners, "linear-corners". Its `scales` are the
 caller's scale factors, or zeros where the ratio of the sizes counts.
@@ -27,7 +27,6 @@ from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add
-from tritonops.autograd.shapes import CatOp, cat
 from tritonops.errors import ArgumentError
 from tritonops.geometry import PerAxis, broadcasts_to, per_axis
 from tritonops.kernels.arguments import Maybe, SymInts
@@ -116,38 +115,6 @@ class _InterpolateBackwardOp(Operator, name="interpolate_backward"):
     @staticmethod
     def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
         return {"grad": InterpolateOp(grad, None, ctx.back).run()}
-
-
-class _InterpolateCatOp(Operator, name="interpolate_cat"):
-    """`cat` along channels, of tensors of one dtype. The one at `place` is resized on its way into the result."""
-
-    resizing: Resizing
-    place: int
-    tensors: tuple[Tensor, ...]
-
-    def outputs(self) -> Tensor:
-        return self.resizing.result(self.tensors[self.place], sum(tensor.shape[1] for tensor in self.tensors))
-
-    def kernels(self, target: Target, y: Tensor) -> None:
-        before, input, after = self.tensors[: self.place], self.tensors[self.place], self.tensors[self.place + 1 :]
-        first, own, last = y.split([sum(t.shape[1] for t in group) for group in (before, [input], after)], 1)
-        CatOp(1, before).kernels(target, first)
-        InterpolateOp(input, None, self.resizing).kernels(target, own)
-        CatOp(1, after).kernels(target, last)
-
-    def reference(self) -> Tensor:
-        parts = list(self.tensors)
-        parts[self.place] = self.resizing.reference(parts[self.place]).to(parts[self.place].dtype)
-        return torch.cat(parts, 1)
-
-    def setup_context(self, ctx: Any, output: Any) -> None:
-        ctx.place, ctx.back = self.place, self.resizing.undone(self.tensors[self.place])
-        ctx.widths = [tensor.shape[1] for tensor in self.tensors]
-
-    @staticmethod
-    def backward(ctx: Any, needs: Names, grad: Tensor) -> Gradients:
-        views = grad.split(ctx.widths, 1)
-        return {at: _InterpolateBackwardOp(views[at], ctx.back).run() if at == ctx.place else views[at] for at in needs}
 
 
 def _checked(
@@ -247,19 +214,6 @@ def interpolate_add(input: Tensor, residual: Maybe, **options: Any) -> Tensor:
             return InterpolateOp(input, residual, resizing).run()
         y = InterpolateOp(input, None, resizing).run()
     return y if residual is None else add(y, residual)
-
-
-def interpolate_cat(tensors: Sequence[Tensor], place: int, **options: Any) -> Tensor:
-    """Compute `cat(tensors, 1)` with the tensor at `place` interpolated first. It is for the fusion pass."""
-    input, others = tensors[place], [*tensors[:place], *tensors[place + 1 :]]
-    if not is_onnx_export():
-        resizing = _checked(input, **options)
-        if all(
-            _is_like(t, input) and (*t.shape[:1], *t.shape[2:]) == (input.shape[0], *resizing.sizes) for t in others
-        ):
-            channels_last = resizing.channels_last and all(map(is_channels_last, others))
-            return _InterpolateCatOp(resizing._replace(channels_last=channels_last), place, tuple(tensors)).run()
-    return cat([*tensors[:place], interpolate_add(input, None, **options), *tensors[place + 1 :]], 1)
 
 
 def _is_like(tensor: Tensor, other: Tensor) -> bool:

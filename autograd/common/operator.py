@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, get_args, get_type_hints
 
@@ -25,6 +26,8 @@ _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 # Each op as a torch.autograd.Function, by the name under which `tritonops.autograd` gives it.
 FUNCTIONS: dict[str, Any] = {}
+# By thread, what fills an op's results and returns them while a call may write into a `cat`. See `joins.py`.
+offers: dict[int, Callable[[Operator, Target, Any], Any]] = {}
 
 
 _R = TypeVar("_R", covariant=True)
@@ -212,7 +215,10 @@ def compute(op: Operator) -> Any:
         for result in results if several else (results,):
             if result is not None:
                 poisoned(result)
-    op.kernels(target, results)
+    if offers and (offer := offers.get(threading.get_ident())):
+        results = offer(op, target, results)
+    else:
+        op.kernels(target, results)
     if modes and modes[-1].fill_in:
         if trace := current_trace():
             trace.note(modes[-1].fill_in, type(op), results, op.flat())

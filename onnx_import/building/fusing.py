@@ -60,6 +60,10 @@ def _translate(module: fx.GraphModule, node: fx.Node) -> None:
         node.meta["channels_last"] = True  # although the filter is held channels-first, as anyone's is
     elif node.target is shapes.pad:
         _translate_pad(node)
+    elif node.target is shapes.split_into:
+        x, count, sizes, axis, _ = arguments(node).values()
+        if axis == 1 and isinstance(sizes, (list, tuple)) and len(sizes) == count and not nodes_in(sizes):
+            become(node, torch.split, x, sizes, axis)
     elif node.target is activations.softplus:
         become(node, F.softplus, *node.args, threshold=40)
     elif node.target in (activations.elu, activations.mish):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
 from tritonops import dry_run
-from tritonops.autograd.blocks import Branch, ConvLayer, LinearLayer, Norm, block, joined
+from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
 from tritonops.autograd.blocks.plan import ConvBlockPlan, Tail, plan_conv_block
 from tritonops.autograd.blocks.products import checked_call
 from tritonops.errors import ArgumentError
@@ -241,26 +241,10 @@ def test_a_residual_that_does_not_fit_is_added_apart(product, kind):
     torch.testing.assert_close(actual, F.relu(y + residual), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_joined_branches(grad):
-    x, convs = randn(2, 8, 5, 5, channels_last=True), [nn.Conv2d(8, 8, 1).to(DEVICE), nn.Conv2d(8, 3, 1).to(DEVICE)]
-    norm = batch_norm(3).to(DEVICE).eval()
-    with torch.set_grad_enabled(grad), on_kernels() as launches:
-        actual = joined([Branch(x, conv_of(convs[0]), None, "relu"), Branch(x, conv_of(convs[1]), norm_of(norm))])
-        names = [launch.name for launch in launches]
-        with_tensor = joined([x, Branch(x, conv_of(convs[0]))])
-    assert_close(actual, torch.cat([convs[0](x).relu(), norm(convs[1](x))], 1))
-    assert_close(with_tensor, torch.cat([x, convs[0](x)], 1))
-    assert any("cat" in name for name in names) == grad
-
-
 def test_bad_arguments_are_named_in_inference_too():
     x, conv = randn(1, 8, 5, 5), nn.Conv2d(8, 8, 3).to(DEVICE)
-    with torch.no_grad(), on_kernels(None):
-        with pytest.raises(ArgumentError, match="running_mean must have shape"):
-            block(x, conv_of(conv), norm_of(batch_norm(4).to(DEVICE).eval()))
-        with pytest.raises(ArgumentError, match="same sizes except in dimension 1"):
-            joined([x, Branch(x, conv_of(conv))])
+    with torch.no_grad(), on_kernels(None), pytest.raises(ArgumentError, match="running_mean must have shape"):
+        block(x, conv_of(conv), norm_of(batch_norm(4).to(DEVICE).eval()))
 
 
 def test_a_chain_compiles_whole():

@@ -21,7 +21,13 @@ from tests.onnx_import.support import (
 
 CONSTANTS = {
     **{"w": floats(4, 4, 3, 3), "matrix": floats(6, 6), "bias": floats(6), "sides": ints(0, 0, 1, 0, 0, 0, 1, 2)},
-    **{"wide": ints(0, 0, 7, 0, 0, 0, 0, 0), "last": ints(-1), "scale": floats(4), "var": floats(4) ** 2 + 1},
+    **{
+        "wide": ints(0, 0, 7, 0, 0, 0, 0, 0),
+        "halves": ints(2, 2),
+        "last": ints(-1),
+        "scale": floats(4),
+        "var": floats(4) ** 2 + 1,
+    },
     **{name: np.float32(value) for name, value in {"zero": 0, "half": 0.5, "one": 1, "six": 6, "root": 2**0.5}.items()},
 }
 CONV = "c = Conv <pads = [1, 1, 1, 1]> (x, w)"
@@ -49,7 +55,11 @@ CASES = {
         " r = Sqrt (e) y = Div (d, r)",
         ["mean+sub+mul+mean+add+sqrt+div"],
     ),
-    "concat": (f"{CONV} r = Relu (c) y = Concat <axis = 1> (r, x)", ["cat(conv + relu)"]),
+    "concat": (f"{CONV} r = Relu (c) y = Concat <axis = 1> (r, x)", ["conv+relu", "cat in place"]),
+    "split and concat": (
+        f"{CONV} a, b = Split <axis = 1> (c, halves) r = Relu (b) y = Concat <axis = 1> (a, b, r)",
+        ["conv", "relu", "cat in place"],
+    ),
 }
 
 

@@ -182,13 +182,6 @@ def test_inputs_may_share_memory():
     torch.testing.assert_close(tritonops.optimize(model)(x, x[0]), expected)
 
 
-def test_branches_write_into_the_joined_result():
-    pair = Pair(layers(lambda m, x: torch.cat([m.n(m.a(x)).relu(), m.b(x)], 1)).eval())
-    with torch.no_grad():
-        assert not [launch for launch in pair.check(kernels=True) if "cat" in launch.name]
-    assert [launch for launch in pair.check(kernels=True) if "cat" in launch.name]
-
-
 def test_backward_needs_no_kernel_for_activations_or_skip_connections():
     stem, branch = conv_norm_relu(), nn.Sequential(conv(bias=False), nn.ReLU(), conv(bias=False), nn.BatchNorm2d(4))
     model = Net(

@@ -133,6 +133,48 @@ def test_through_the_backend(seed):
     check(seed, compiled)
 
 
+# Each makes 8 channels, so that slices are aligned. `join` gives a cat of values to the convolution of its width.
+PARTS = ["m.convs[0]({a})", "m.norms[{i}](m.convs[0]({a})).relu()", "F.silu(m.norms[{i}]({a}))", "{a} * {b}.sigmoid()"]
+PARTS += ["F.leaky_relu(m.convs[0]({a}) + {b}, 0.1)", "F.max_pool2d({a}, 3, 1, 1)", "{a}.flip(2)", "{a}.cumsum(3)"]
+PARTS += ["F.interpolate({a}[..., :2], (4, 4), mode='bilinear')"]
+JOINS = ["join(m, {some})", "join(m, {latest})", "join(m, {latest})", "join(m, {latest}, normed=True)"]
+JOINS += ["join(m, *(h := m.halves({a}).relu().chunk(2, 1)), h[{i} % 2] + m.convs[0](h[1]))"]
+JOINS += ["join(m, {a}, torch.cat([m.convs[0]({b}), {b}.tanh()], 1))", "torch.cat([{latest}], 1)[:, -8:]"]
+
+
+def join(m, *parts, normed=False):
+    y = torch.cat(parts, 1)
+    return m.convs[y.shape[1] // 8 - 1](m.wide_norms[y.shape[1] // 8 - 1](y).relu() if normed else y)
+
+
+def joining_program(seed):
+    """Runs of values are joined again as they grow, as in a dense block. Some are written to, and some returned."""
+    rng, names, lines = random.Random(seed), ["x"], ["def forward(m, x):"]
+    for _ in range(rng.randint(5, 10)):
+        a, b = names[-1], rng.choice(names)
+        latest, some = ", ".join(names[-(len(names) % 4 or 4) :]), ", ".join(rng.choices(names, k=rng.randint(1, 4)))
+        text = rng.choice(rng.choice([PARTS, JOINS])).format(a=a, b=b, i=rng.randrange(3), latest=latest, some=some)
+        names.append(f"v{len(names)}")
+        lines += [f"    {names[-1]} = {text}"] + [f"    {b}.mul_(0.5)"] * (rng.random() < 0.05)
+    return "\n".join([*lines, f"    return join(m, {names[-1]}, m.convs[0](x)), {rng.choice(names)}"])
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
+def test_cats_of_shared_values(seed):
+    source, scope = joining_program(seed), {"torch": torch, "F": F, "join": join}
+    exec(source, scope)
+    print(source)
+    members = {
+        "convs": nn.ModuleList(conv(width, 8, 1 if width % 16 else 3) for width in (8, 16, 24, 32)),
+        "norms": nn.ModuleList(nn.BatchNorm2d(8) for _ in "abc"),
+        "wide_norms": nn.ModuleList(nn.BatchNorm2d(width) for width in (8, 16, 24, 32)),
+    }
+    pair, x = Pair(Net(scope["forward"], **members, halves=conv(8, 16, 1)).train(seed % 3 < 2)), image(2, 8, 4, 4)
+    x = x.contiguous(memory_format=torch.channels_last) if seed % 2 else x
+    with torch.set_grad_enabled(seed % 5 < 4 and is_differentiable(pair, [x])):
+        pair.check(x, kernels=True, tolerance=1e-8)
+
+
 # A value in the units of m.scales[{i}] and m.shifts[{i}] may pass through these, and keeps its units.
 IN_UNITS = ["{y}.relu()", "F.max_pool2d({y}, 3, 1, 1)", "F.leaky_relu({y}, 0.1)", "F.avg_pool2d({y}, 1)", "{y}[:]"]
 IN_UNITS += ["{y} + m.convs[0](x) * m.scales[{i}]"]

@@ -70,7 +70,7 @@ def test_inception_writes_into_its_result_in_inference(training, grad):
     expected = branch_by_branch(module, x)
     with torch.set_grad_enabled(grad), on_kernels(None) as launches:
         assert_close(module(x), expected)
-    assert any("cat" in launch.name for launch in launches) == (grad or training)
+    assert any("cat" in launch.name for launch in launches) == grad
 
 
 def test_a_branch_that_writes_to_the_input_does_so_in_its_turn():

@@ -155,7 +155,7 @@ def _fill_in(definition: type[Operator], results: Any, args: tuple[Any, ...]) ->
             values = definition.from_flat(*args).reference()
             for result, value in zip(*map(pytree.tree_leaves, (results, values)), strict=True):
                 if result is not None:
-                    result.copy_(value)
+                    result.data.copy_(value)  # as a kernel would, since it may be a slice of what is saved
 
 
 @contextlib.contextmanager

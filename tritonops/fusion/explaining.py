@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ import torch
 from torch import fx, nn
 
 from tritonops._torch import no_dispatch_modes, pytree
-from tritonops.autograd.blocks import Branch, Norm, block
+from tritonops.autograd.blocks import Norm, block
+from tritonops.autograd.joins import split_and_whole
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy, traffic
@@ -29,7 +31,7 @@ from tritonops.offline.gates import floor_seconds
 from tritonops.runtime.modes import record
 
 _IN_PYTHON = "it runs in Python, because"
-_PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, Branch)
+_PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, split_and_whole)
 
 
 class Fused(NamedTuple):
@@ -173,12 +175,13 @@ def _where(node: fx.Node) -> str:
 def _entries(node: fx.Node, kernels: set[str]) -> Iterator[Fused | NotFused]:
     where, names = _where(node), steps(node)
     reasons = [node.meta.get("reason"), *getattr(node.target, "refusals", ())]
-    is_block = node.target in (block, channels_first_block)
+    function = inspect.unwrap(node.target) if callable(node.target) else node.target
+    is_block = function in (block, channels_first_block)
     is_work = is_ours(node) and node.target not in _PLUMBING and "checkpointed" not in node.meta
     apart = [place for place, name in enumerate(names) if place and name in kernels and is_block]
-    if node.target in REASONS and not any(kernel.startswith(("matmul", "conv")) for kernel in kernels):
+    if function in REASONS and not any(kernel.startswith(("matmul", "conv")) for kernel in kernels):
         has_tail = bool(kernels - {"cast"})  # or else any further steps were folded into the weight
-        yield NotFused(where, names[0] if has_tail else " + ".join(names), REASONS[node.target])
+        yield NotFused(where, names[0] if has_tail else " + ".join(names), REASONS[function])
         yield from [Fused(where, tuple(names[1:]))] * has_tail
     elif is_chain(node) and not kernels:
         reasons.append(None if any(reasons) else "its steps ran on PyTorch's kernels, as an operand is of a subclass")

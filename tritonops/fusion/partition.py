@@ -90,7 +90,7 @@ class FusedGraph:
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in inputs:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        for group in _groups(self.module.graph, set(inputs), weights, training):
+        for group in _groups(self.module.graph, set(inputs), weights, training, self.options.cuda_graphs):
             if isinstance(group, fx.Node):
                 copies[group] = graph.node_copy(group, copies.__getitem__)
                 continue
@@ -165,20 +165,26 @@ def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
 
 
 def _is_block_or_its_result(node: Any) -> bool:
-    return node.target is block or (node.target is operator.getitem and node.args[0].target is block)
+    """Whether it is a block or a step of a `cat`, or an item of the tuple that one returns."""
+    return node.target is block or "into" in node.kwargs or (_is_item(node) and _is_block_or_its_result(node.args[0]))
 
 
-def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], training: bool) -> list[Any]:
+def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], training: bool, copies: bool) -> list[Any]:
     """List in order the nodes that run as they are, and a list of nodes for each stage.
 
     All of a stage leads to the same results of the graph, so that a backward needs either all of it or none.
+    Where a stage `copies` its inputs and results, as a CUDA graph does, the buffer of a `cat` stays within one.
     """
     members, reached = _members(graph, inputs), results_reached(graph) if training else {}
     limit = min(_bytes(weights) // _FEWEST_STAGES, _MOST_STAGE_BYTES)
     groups: list[Any] = []
     apart: set[fx.Node] = set()
+    writers: set[fx.Node] = set()  # that are yet to get a buffer which is in use
     leads_to, size, previous = None, 0, None
     for node in [node for node in graph.nodes if node not in inputs]:
+        writers.discard(node)
+        is_writing = bool(writers) or isinstance(node.kwargs.get("into"), fx.Node)
+        writers.update(user for user in node.users if user.kwargs.get("into") is node)
         if node not in members:
             if _is_drawn_apart(node, apart):
                 apart.add(node)
@@ -188,6 +194,7 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
         is_part = _is_item(node) and not isinstance(node.args[1], (tuple, slice)) and example(node.args[0]) is None
         own = reached[node] if training and is_tensor(node) and node.op != "get_attr" and not is_part else None
         is_full = training and size > limit and _is_block_or_its_result(previous) and not _is_item(node)
+        is_full = is_full and not (copies and is_writing)
         is_another_head = None not in (own, leads_to) and own != leads_to
         if not groups or isinstance(groups[-1], fx.Node) or is_full or is_another_head:
             groups.append([])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from tritonops.autograd import blocks
 from tritonops.autograd.common.arguments import check_activation
+from tritonops.autograd.joins import Buffer, joined, placed
 from tritonops.autograd.shapes import cat
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Padding, PerAxis, per_axis
@@ -17,12 +21,14 @@ from tritonops.nn import pooling
 from tritonops.nn._hooks import has_hooks
 from tritonops.nn.convolution import Conv, Conv1d, Conv2d, Conv3d
 from tritonops.nn.normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from tritonops.runtime.routes import is_plain_call
 
 _CONVS = {1: Conv1d, 2: Conv2d, 3: Conv3d}
 _NORMS = {1: BatchNorm1d, 2: BatchNorm2d, 3: BatchNorm3d}
 _PLAIN_CONVS = (Conv, *_CONVS.values(), torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _PLAIN_NORMS = (BatchNorm, *_NORMS.values())
 _DICTS, _LISTS = (Mapping, torch.nn.ModuleDict), (Sequence, torch.nn.ModuleList)
+_placed_call = placed(operator.call)
 _POOLS = tuple(
     module
     for library in (pooling, torch.nn)
@@ -146,9 +152,15 @@ class Inception(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         branches: list[Any] = list(self._modules.values())
-        if torch.is_grad_enabled() or not all(map(_leaves_input_alone, branches)):
+        if torch.is_grad_enabled() or not is_plain_call((input,)) or not all(map(_leaves_input_alone, branches)):
             return cat([branch(input) for branch in branches], 1)
-        return blocks.joined([_but_last_block(branch, input) for branch in branches])
+        parts, widths = map(list, zip(*[_but_last_block(branch, input) for branch in branches], strict=True))
+        bounds = tuple(itertools.accumulate(widths, initial=0))
+        buffer = Buffer(bounds[-1])
+        for place, span in enumerate(itertools.pairwise(bounds)):
+            if isinstance(parts[place], functools.partial):
+                parts[place], buffer = _placed_call(parts[place], into=buffer, span=span)
+        return joined(parts, into=buffer, bounds=bounds, any_layout=True)[0]
 
 
 def _leaves_input_alone(branch: Any) -> bool:
@@ -160,18 +172,19 @@ def _leaves_input_alone(branch: Any) -> bool:
     return _is_plain(branch, ConvNormAct, *_PLAIN_CONVS, *_POOLS)
 
 
-def _but_last_block(branch: Any, input: Tensor) -> blocks.Branch | Tensor:
-    """Run a branch. If it ends in a block, stop before that, and give its arguments."""
+def _but_last_block(branch: Any, input: Tensor) -> tuple[Callable[[], Tensor] | Tensor, int]:
+    """Run a branch, and give its result and its channels. If it ends in a block, give the call of that instead."""
     while _is_plain(branch, torch.nn.Sequential) and len(branch):
         *layers, branch = branch
         for layer in layers:
             input = layer(input)
     if _is_plain(branch, *_PLAIN_CONVS):
-        return blocks.Branch(input, _conv_of(branch))
-    is_fused = _is_plain(branch, ConvNormAct) and _is_plain(branch.conv, *_PLAIN_CONVS)
-    if is_fused and _is_plain(branch.norm, *_PLAIN_NORMS) and not branch.norm.training:
-        branch.norm._check_input_dim(input)
-        return blocks.Branch(
-            input, _conv_of(branch.conv), _norm_of(branch.norm), branch.activation, branch.negative_slope
-        )
-    return branch(input)
+        return functools.partial(blocks.block, input, _conv_of(branch)), branch.out_channels
+    if (
+        _is_plain(branch, ConvNormAct)
+        and _is_plain(branch.conv, *_PLAIN_CONVS)
+        and _is_plain(branch.norm, *_PLAIN_NORMS)
+    ):
+        return functools.partial(branch, input), branch.conv.out_channels
+    result = branch(input)
+    return result, result.shape[1] if getattr(result, "ndim", 0) > 1 else 0

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from tritonops import _torch
-from tritonops.autograd.blocks import Branch, Norm, joined
+from tritonops.autograd.joins import split_and_whole
 from tritonops.autograd.randomness import dropout
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
@@ -32,7 +32,7 @@ from tritonops.fusion.graph.nodes import (
 
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
-_MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, *GRADIENT_HOOKS)
+_MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, split_and_whole, *GRADIENT_HOOKS)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
 
@@ -88,9 +88,6 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     norm = named.get("norm") if is_ours(node) else None  # of a block
     if norm and (isinstance(norm, fx.Node) or norm.training):
         return nodes_in(norm if isinstance(norm, fx.Node) else (norm.running_mean, norm.running_var, norm.batches))
-    if node.target is joined:
-        norms = [part.norm for part in named["branches"] if isinstance(part, Branch) and isinstance(part.norm, Norm)]
-        return nodes_in([(norm.running_mean, norm.running_var, norm.batches) for norm in norms if norm.training])
     if name in ("embedding", "embedding_bag") and named.get("max_norm") is not None:
         return nodes_in(named["weight"])
     return nodes_in(named.get("out"))

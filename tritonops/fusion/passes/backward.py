@@ -1,8 +1,7 @@
-"""Lets each product's dgrad do the work that would follow it in backward; and joins branches in place."""
+"""Lets each product's dgrad do the work that would follow it in backward."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import operator
@@ -10,19 +9,15 @@ from typing import Any
 
 from torch import fx
 
-from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, Branch, LinearLayer, joined
-from tritonops.autograd.shapes import cat
+from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, LinearLayer
 from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
-    arguments,
-    become,
     call_after,
     example,
     name_of,
     nodes_in,
     only_user,
-    steps,
 )
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 
@@ -136,47 +131,3 @@ def _return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
         new.meta |= {key: old.meta[key] for key in ("example_value",) if key in old.meta}
     conv.replace_all_uses_with(result, lambda user: user not in (again, result))
     return again
-
-
-def join_branches(graph: fx.Graph, effects: Effects) -> None:
-    """Fuse a `cat` along channels with those of its convolutions that nothing else reads."""
-    for node in graph.nodes:
-        parts = parts_along_channels(node)
-        single = [part for part, count in collections.Counter(parts).items() if count == 1]
-        members = dict.fromkeys(part for part in single if _is_branch(part) and not effects.obstacle(part, node))
-        # A part that is no branch costs a launch of its own, where one cat copies them all.
-        if len(parts) - len(members) > 1 or not members:
-            continue
-        branches = [_branch(part) if part in members else part for part in parts]
-        names = " | ".join(" + ".join(steps(part)) for part in members)
-        become(node, joined, branches, channels_last=all(part.kwargs.get("channels_last") for part in members))
-        effects.absorb(node, sorted(members))
-        node.meta["steps"] = [f"cat({names})"]
-
-
-def parts_along_channels(node: fx.Node) -> list[Any]:
-    """Return what a `cat` along channels joins, and nothing for any other call."""
-    if node.target is not cat:
-        return []
-    named, like = arguments(node), example(node)
-    along_channels = named["dim"] == 1 or (like is not None and named["dim"] == 1 - like.ndim)
-    is_plain = named["out"] is None and isinstance(named["tensors"], (tuple, list))
-    return list(named["tensors"]) if along_channels and is_plain else []
-
-
-def _is_branch(part: fx.Node) -> bool:
-    found = conv_block_of(part)
-    return found is not None and found.residual is None and bool(only_user(part))
-
-
-def _branch(node: fx.Node) -> Branch:
-    input, product, norm, _, activation, slope = node.args
-    return Branch(input, product, norm, activation, slope)  # type: ignore[arg-type]
-
-
-def spell_out_branches(graph: fx.Graph) -> None:
-    """Make a call of each branch, since fx cannot write a named tuple inside another. This must be the last step."""
-    for node in graph.find_nodes(op="call_function", target=joined):
-        with graph.inserting_before(node):
-            parts = [graph.call_function(Branch, tuple(p)) if isinstance(p, Branch) else p for p in node.args[0]]
-        node.update_arg(0, parts)

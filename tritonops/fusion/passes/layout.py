@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tritonops.autograd.blocks import joined
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.autograd.randomness import dropout
@@ -24,7 +23,7 @@ from tritonops.geometry import Ints, prefers_channels_last
 VIEWS = frozenset({
     "permute", "transpose", "movedim", "t", "T", "mT", "squeeze", "unsqueeze", "expand", "expand_as", "getitem",
     "chunk", "split", "unbind", "narrow", "select", "flatten", "unflatten", "reshape", "reshape_as", "detach",
-    "to", "type_as", "float", "half", "bfloat16", "double",
+    "to", "type_as", "float", "half", "bfloat16", "double", "split_and_whole",
 })  # fmt: skip
 _COPIES = frozenset({"dropout", "dropout2d", "dropout3d", "pixel_shuffle", "pixel_unshuffle", "roll", "flip"})
 # The layout of their results does not depend on that of their inputs.
@@ -52,7 +51,7 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
     for node in list(graph.nodes):
         like = example(node)
         stays = all(tolerant[user] for user in node.users) and not effects.is_written(node)
-        if like is not None and (conv_block_of(node) or node.target is joined):
+        if like is not None and conv_block_of(node):
             if stays or _is_channels_last(like):
                 node.update_kwarg("channels_last", True)
             if _is_channels_last(like):
@@ -61,6 +60,7 @@ def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
             become(node, instance_norm_in_layout, *operands)  # PyTorch's always gives channels-first
         elif not _picks_own_layout(node) and (changed.isdisjoint(node.all_input_nodes) or _has_fixed_layout(node)):
             continue
+        node.meta["any_layout"] = True
         if like is None or stays:
             changed.add(node)
         elif like.ndim > 1:

@@ -8,14 +8,13 @@ from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.passes.addends import separate_gradients
 from tritonops.fusion.passes.backward import (
     chain_gradients,
-    join_branches,
     note_results_reached,
-    spell_out_branches,
 )
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
+from tritonops.fusion.passes.joins import assign_slices, nest_cats, write_into_slices
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import (
     drop_idle_calls,
@@ -52,8 +51,8 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     effects = Effects(graph)
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
-    if inference:
-        join_branches(graph, effects)
+    if nest_cats(graph, effects):
+        effects = Effects(graph)
     if writable:
         copy_writable_tensors(graph, writable)
     if separate_gradients(graph) or writable:
@@ -63,8 +62,9 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     note_what_is_left(graph)
 
     keep_channels_last(graph, effects)
+    assign_slices(graph, Effects(graph))
     chain_gradients(graph, Effects(graph))
     skip_autocast_of_norms(graph)
     measure_in_convolutions(graph, Effects(graph))
     delegate_plain_layers(graph)
-    spell_out_branches(graph)
+    write_into_slices(graph)

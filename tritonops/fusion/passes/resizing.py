@@ -1,13 +1,12 @@
-"""Lets an interpolation write its result once, where an addition or a `cat` along channels follows it."""
+"""Lets an interpolation write its result once, where an addition follows it."""
 
 from __future__ import annotations
 
 from torch import fx
 
-from tritonops.autograd.interpolation import interpolate_add, interpolate_cat
+from tritonops.autograd.interpolation import interpolate_add
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import become, example, nodes_in, only_user
-from tritonops.fusion.passes.backward import parts_along_channels
 from tritonops.fusion.passes.normal_form import addends_of
 
 
@@ -21,8 +20,4 @@ def fuse_interpolations(graph: fx.Graph, effects: Effects) -> None:
             continue
         if (addends := addends_of(user)) and example(other := addends[addends[0] is node]) is not None:
             become(user, interpolate_add, input, other, **node.kwargs)
-        elif parts := parts_along_channels(user):
-            become(user, interpolate_cat, [input if p is node else p for p in parts], parts.index(node), **node.kwargs)
-        else:
-            continue
-        effects.absorb(user, [node])
+            effects.absorb(user, [node])
