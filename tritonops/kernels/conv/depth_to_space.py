@@ -74,23 +74,28 @@ def depth_to_space_filter_kernel(
     BLOCK: tl.constexpr,
     PACKED_SHAPE: tl.constexpr,
     WEIGHT_SHAPE: tl.constexpr,
+    K_OUTER: tl.constexpr,
     ROUND: tl.constexpr,
     ELEMENTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """ELEMENTS of the dense filter. Both filters are (channels given, taps..., channels summed)."""
+    """ELEMENTS of the dense filter. Both filters are (channels given, taps..., channels summed).
+
+    With K_OUTER, the dense one has its two kinds of channel the other way round.
+    """
     RANK: tl.constexpr = len(steps)
     index = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
     element = unravel_static(index, PACKED_SHAPE)  # (overhang, dense channel, dense taps..., channel summed)
-    place = unravel_static(element[1], BLOCK)  # (padding, pixel of the block..., channel given)
+    given, summed = (element[RANK + 2], element[1]) if K_OUTER else (element[1], element[RANK + 2])
+    place = unravel_static(given, BLOCK)  # (padding, pixel of the block..., channel given)
     first = decode_sizes(firsts, tl.int32)
-    source, mask = (place[RANK + 1],), (place[0] == 0) & (element[RANK + 2] < WEIGHT_SHAPE[RANK + 1])
+    source, mask = (place[RANK + 1],), (place[0] == 0) & (summed < WEIGHT_SHAPE[RANK + 1])
     for a in tl.static_range(RANK):
         per_pixel, per_tap = steps[a]
         tap = place[a + 1] * per_pixel + element[a + 2] * per_tap + first[a]
         mask &= (tap >= 0) & (tap < WEIGHT_SHAPE[a + 1])
         source += (tap,)
-    offsets = offset_of(source + (element[RANK + 2],), decode_strides(strides, INDEX))
+    offsets = offset_of(source + (summed,), decode_strides(strides, INDEX))
     values = tl.load(weight + tl.where(mask, offsets, 0), mask, other=0)
     tl.store(packed + index, round_to_tf32(values, ROUND), element[0] == 0)
 
@@ -151,7 +156,7 @@ class DepthToSpace(Packing):
         return ImplicitGemm.of(self.dense, dgrad=False)
 
     def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
-        real, shape = self.real, (self.dense.filters, *self.dense.kernel, gemm.pitch)
+        real, shape = self.real, (gemm.weight_shape[0], *self.dense.kernel, gemm.weight_shape[2])
         strides = (spec.strides[-1], *spec.strides[1:-1], spec.strides[0]) if real.dgrad else spec.strides
         size, elements = math.prod(shape), 1024
         arguments = {
@@ -161,6 +166,7 @@ class DepthToSpace(Packing):
             "BLOCK": (*self.block, real.out_channels),
             "PACKED_SHAPE": shape,
             "WEIGHT_SHAPE": (real.out_channels, *self.asked.kernel, real.in_channels),
+            "K_OUTER": gemm.k_outer,
             "ROUND": self.dense.arithmetic.rounds,
             "ELEMENTS": elements,
             "INDEX": index_type(spec.span * _MOST_CHANNELS),  # a masked lane's tap is up to a block away

@@ -38,14 +38,15 @@ class ImplicitGemm(NamedTuple):
     @classmethod
     def of(cls, conv: ConvProblem, dgrad: bool) -> ImplicitGemm:
         if not dgrad:
-            return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False, False)
+            k_outer = conv.arithmetic.needs_k_outer(conv.flops // 2)
+            return cls(conv, conv.axes(), conv.x_sizes, conv.y_sizes, conv.channels, conv.filters, False, k_outer)
         # Tensor cores read a transposed block of 16-bit weights for free, but not one of TF32.
         k_outer = conv.arithmetic.precision != "tf32"
         return cls(conv, conv.axes(dgrad), conv.y_sizes, conv.x_sizes, conv.filters, conv.channels, True, k_outer)
 
     @property
     def transposes_weight(self) -> bool:
-        return self.dgrad and not self.k_outer
+        return self.dgrad != self.k_outer
 
     @property
     def result_shape(self) -> Ints:

@@ -104,7 +104,10 @@ class Patchify(Packing):
         return cls(conv, conv._replace(channels=channels, x_sizes=x_sizes, kernel=kernel, stride=stride))
 
     def weight(self, spec: Spec, gemm: ImplicitGemm, to_round: bool) -> Repack | None:
-        return self._repack(spec, spec.shape[-1])
+        if not gemm.transposes_weight:
+            return self._repack(spec, spec.shape[-1])
+        last = len(spec.shape) - 1
+        return self._repack(permuted(spec, (last - 1, last, *range(1, last - 1), 0)), gemm.weight_shape[2])
 
     def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         return (gemm.result_shape, _same_memory(output)) if gemm.dgrad else None

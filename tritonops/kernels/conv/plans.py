@@ -104,7 +104,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     """The plan is run on x, then dy."""
-    if _is_pointwise(conv):
+    if _is_pointwise(conv) and not wgrad_pointers.interleaves(conv):
         a, b = with_merged_rows(x, dy, least=0)
         if len(a.shape) == 2 and is_wide(a) and is_wide(b):
             transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
@@ -126,7 +126,8 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
     narrow_stores = not rewritten and output.y.strides[-1] != 1
     by_tma = wgrad_tma_plan.configs(dense, narrow_stores)
     by_tma += [] if rewritten or narrow_stores else list(wgrad_tma_plan.with_tails(dense, by_tma))
-    config = _choose(dense, [] if swaps else wgrad_pointers.configs(dense), by_tma, Work(dense.bytes, size))
+    by_pointers = [] if swaps else wgrad_pointers.configs(dense, narrow_stores)
+    config = _choose(dense, by_pointers, by_tma, Work(dense.bytes, size))
     plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma_plan.plan, dense, config)
     if config.whole:
         plan = wgrad_tma_plan.plan_with_tail(dense, config, output)

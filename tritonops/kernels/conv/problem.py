@@ -65,7 +65,11 @@ class ConvProblem(NamedTuple):
     @property
     def is_large(self) -> bool:
         """Whether its floor is above some 2 µs. A smaller problem takes as long as a launch, whatever its tile."""
-        return self.flops >= 2e9 or self.bytes >= 6e6 or self.arithmetic.as_large
+        return (
+            self.flops >= (2e8 if self.arithmetic.on_cuda_cores else 2e9)
+            or self.bytes >= 6e6
+            or self.arithmetic.as_large
+        )
 
     @property
     def is_huge(self) -> bool:

@@ -26,8 +26,28 @@ from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import MainLaunch
 from tritonops.kernels.gemm.output import Epilogue, Extras, Output
+from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import GemmConfig, zero_accumulator
 from tritonops.runtime import Plan
+
+
+@triton.jit
+def _interleaved(SIZE: tl.constexpr) -> tl.tensor:
+    """0, 4, 8, ..., then 1, 5, 9, ..., and so on."""
+    index = tl.arange(0, SIZE)
+    return index % (SIZE // 4) * 4 + index // (SIZE // 4)
+
+
+@triton.jit
+def _along_k(block: tl.tensor) -> tl.tensor:
+    """Put the interleaved rows of a [K, N] block in order, and interleave its columns. No value changes threads.
+
+    Hopper reads a TF32 right operand only if it runs along K, so the block is transposed through shared memory.
+    In this order a thread stores 16 bytes at a time, and neighbouring threads meet different banks.
+    """
+    K: tl.constexpr = block.shape[0]
+    N: tl.constexpr = block.shape[1]
+    return block.reshape(4, K // 4, N // 4, 4).permute(1, 0, 3, 2).reshape(K, N)
 
 
 @triton.jit
@@ -52,6 +72,7 @@ def conv_wgrad_pointers(
     FILTER_PITCH: tl.constexpr,
     X_PIXEL: tl.constexpr,
     DY_PIXEL: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -70,7 +91,8 @@ def conv_wgrad_pointers(
 
     acc = zero_accumulator(BLOCK_M, BLOCK_N, x.dtype.element_ty)
     for step in range(steps):
-        pixel = (tl.program_id(1) * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
+        first = (tl.program_id(1) * steps + step) * BLOCK_K
+        pixel = first + tl.arange(0, BLOCK_K)
         position, mask = unravel(pixel, y_sizes), pixel < pixel_count
         inside, source = (element[0] == 0)[:, None] & mask[None, :], tl.where(mask, position[0], 0)[None, :]
         for a in tl.static_range(RANK):
@@ -82,16 +104,27 @@ def conv_wgrad_pointers(
         offsets = tl.where(inside, source, 0) * X_PIXEL + (group * PITCH + element[RANK + 1])[:, None]
         patches = tl.load(x + offsets, inside, other=0)
 
+        if INTERLEAVE:
+            pixel = first + _interleaved(BLOCK_K)
         offsets = pixel[:, None] * DY_PIXEL + (group * FILTER_PITCH + column)[None, :]
-        grads = tl.load(dy + offsets, mask[:, None] & (column < FILTER_PITCH)[None, :], other=0)
-        acc = tl.dot(patches, grads, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+        grads = tl.load(dy + offsets, (pixel < pixel_count)[:, None] & (column < FILTER_PITCH)[None, :], other=0)
+        # Rounding also takes the patches through registers, where the tensor cores accept them in any order.
+        acc = rounding_dot(patches, _along_k(grads) if INTERLEAVE else grads, acc, (INTERLEAVE, INTERLEAVE), PRECISION)
 
+    if INTERLEAVE:
+        column = column_tile * BLOCK_N + _interleaved(BLOCK_N)
     row_mask = (element[0] == 0) & (element[RANK + 1] < CHANNELS)
     at = TileIndex(element[1:], row_mask, (group * FILTERS + column,), column < FILTERS)
     apply_epilogue(acc, 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
-def configs(conv: ConvProblem) -> list[GemmConfig]:
+def interleaves(conv: ConvProblem) -> bool:
+    """Whether the kernel transposes dy itself. Triton would copy both operands 4 bytes at a time, into few banks."""
+    return conv.arithmetic.rounds and conv.arithmetic.target.capability == 90 and conv.is_large
+
+
+def configs(conv: ConvProblem, narrow_stores: bool = False) -> list[GemmConfig]:
+    """`narrow_stores` says that dw's channels are not contiguous. Those of the partial sums always are."""
     elements, pixels = conv.taps * conv.pitch(conv.channels), conv.batch * math.prod(conv.y_sizes)
     found = []
     for tile in tiling.pointer_tiles(conv.arithmetic, elements, conv.filters, 2**20):
@@ -99,8 +132,13 @@ def configs(conv: ConvProblem) -> list[GemmConfig]:
             tile = tile._replace(k=min(triton.next_power_of_2(max(pixels, 1)), 2**19 // max(tile.m, tile.n)))
         elif tile.n >= 128 and not conv.arithmetic.target.has_tma:
             tile = tile._replace(k=min(tile.k, 32))  # older chips hold the operands in registers too
+        elif interleaves(conv):
+            tile = tile._replace(warps=4)  # each step waits for its dot, and only another program can fill that time
         tiles = conv.groups * ceil_div(elements, tile.m) * ceil_div(conv.filters, tile.n)
-        found.append(GemmConfig(tile, tiles, ceil_div(pixels, tile.k)))
+        is_tight = interleaves(conv) and tile.per_thread > 64  # no registers are left for narrow stores
+        if not (is_tight and conv.channels % 4):
+            steps = ceil_div(pixels, tile.k)
+            found.append(GemmConfig(tile, tiles, steps, must_split=is_tight and narrow_stores, left_along_k=False))
     if conv.pitch(conv.channels) * conv.arithmetic.itemsize < 16:
         # Each 8 bytes have an address and a mask of their own. The count is read from the code of two stems.
         return [each._replace(load_instructions=13 * (conv.rank + 2)) for each in found]
@@ -125,6 +163,7 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "FILTER_PITCH": filter_pitch,
+        "INTERLEAVE": interleaves(conv),
         "X_PIXEL": conv.x_pixel,
         "DY_PIXEL": conv.y_pixel,
         "INDEX": index_type(ImplicitGemm.of(conv, dgrad=False).reach, pixels * conv.y_pixel, output.reach),
@@ -132,4 +171,5 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     }
     issued = config._replace(steps=steps * config.splits).issued_flops
     grid, traffic = (config.tiles, config.splits), conv.x_bytes + conv.y_bytes + output.bytes
-    return MainLaunch(Plan(conv_wgrad_pointers, grid, arguments, traffic, conv.flops, issued))
+    variant = "interleaving" * interleaves(conv)
+    return MainLaunch(Plan(conv_wgrad_pointers, grid, arguments, traffic, conv.flops, issued, variant))

@@ -20,6 +20,7 @@ from tritonops.kernels.gemm.matmul import matmul_kernel
 from tritonops.kernels.gemm.output import Extras, Output
 from tritonops.kernels.gemm.tf32 import TMA_ROUNDS
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile, Work
+from tritonops.kernels.gemm.trials import raced
 from tritonops.kernels.gemm.tuner import tunable_plan
 from tritonops.runtime import Plan, Spec, Target, spec_of
 
@@ -81,7 +82,7 @@ def _is_describable(arithmetic: Arithmetic, matrix: Spec, inner: int) -> bool:
 
 
 def _repacked(arithmetic: Arithmetic, matrix: Spec, inner: int) -> tuple[Spec, Repack]:
-    """With its reduction axis contiguous and padded to whole 16 bytes."""
+    """With the axis `inner` contiguous and padded to whole 16 bytes."""
     source = moved(matrix if matrix.strides[0] else narrowed(matrix, 0, 1), inner, -1)
     *shape, length = source.shape
     packed = contiguous((*shape, round_up(length, 16 // matrix.dtype.itemsize)), matrix.dtype)
@@ -120,13 +121,15 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     takes_b = tma and _is_describable(arithmetic, b, -2)
     if (worth_repacks and not takes_b) or (rounds and worthwhile and not (takes_b and TMA_ROUNDS)):
         b, repacks[1] = _repacked(arithmetic, b, -2)
+    elif arithmetic.needs_k_outer(work) and b.strides[-2] == 1 and min(k, n) > 1:
+        b, repacks[1] = _repacked(arithmetic, b, -1)
     tma = tma and _is_describable(arithmetic, b, -2)
     in_loop = tuple(rounds and not tma and repack is None for repack in repacks)
 
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [GemmTile(32, 32, 8)]
-    elif not (_loads_wide(a) and _loads_wide(b)):
+    elif not (arithmetic.on_cuda_cores or (_loads_wide(a) and _loads_wide(b))):
         tiles = [tiles[0]._replace(k=min(tiles[0].k, 32))]  # narrow loads take many registers
     if tma:
         block_k = tiling.block_k_for(arithmetic, k)
@@ -144,6 +147,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
     configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
+    configs = [config._replace(left_along_k=a.strides[-1] == 1) for config in configs]
     if tma and _can_stream(arithmetic, a, b, output):
         configs += streaming.configs(arithmetic, k, output)
     traffic = a.bytes + b.bytes + output.bytes
@@ -210,6 +214,7 @@ def plan_matmul(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> Gem
     return plan_merged(arithmetic, MatmulProblem.merged(a, b, output.broadcast()))
 
 
+@raced
 def matmul(
     target: Target, results: tuple[Any, ...], a: Tensor, b: Tensor, epilogue: Epilogue, activation: KernelActivation
 ) -> None:

@@ -51,6 +51,18 @@ class Arithmetic(NamedTuple):
         return self.target.is_supported and (self.dtype in (torch.float16, torch.bfloat16) or self.precision == "tf32")
 
     @property
+    def on_cuda_cores(self) -> bool:
+        """Whether an NVIDIA GPU multiplies in full float32. Triton does not swizzle the operands of such a dot."""
+        return self.target.backend == "cuda" and self.dtype is torch.float32 and self.precision == "ieee"
+
+    def needs_k_outer(self, multiply_adds: int) -> bool:
+        """Whether a right operand that runs along K is worth a transposing repack.
+
+        On CUDA cores, a warp would read all its columns from one bank of shared memory.
+        """
+        return self.on_cuda_cores and (multiply_adds >= 2**24 or self.as_large)
+
+    @property
     def rounds(self) -> bool:
         """Whether float32 operands are rounded to TF32 on their way to the tensor cores."""
         return self.precision == "tf32" and self.target.backend != "hip"
@@ -103,6 +115,7 @@ class GemmConfig(NamedTuple):
     scatter: float = 1  # the bytes of the sectors that its stores touch, over those of one tile
     may_split: bool = True
     must_split: bool = False
+    left_along_k: bool = True  # whether the left operand's memory runs along K
     programs: int = 0  # if given, so many persistent programs share out the tiles
     cycles: float = 0  # estimated
 
@@ -117,9 +130,9 @@ class GemmConfig(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""
-        small = self.box is None and self.tile.warps == 4
+        may_spill = self.box is None and (self.tile.warps == 4 or arithmetic.on_cuda_cores)
         return {
-            **(register_limit(arithmetic.target, 255) if small else {}),
+            **(register_limit(arithmetic.target, 255) if may_spill else {}),
             "BLOCK_M": self.tile.m,
             "BLOCK_N": self.tile.n,
             "BLOCK_K": self.tile.k,
@@ -148,7 +161,9 @@ def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
     wanted = max(min(by_registers, waves), 1)
     shares = wanted > 1 or (bool(config.box) and by_registers > 1)  # boxes have too many shapes to compile each twice
     buffers = stages = min(room // 2 if shares and room >= 4 else room, 4)
-    if target.backend != "cuda" or not arithmetic.on_tensor_cores:
+    if arithmetic.on_cuda_cores:
+        buffers, stages = 2, 3
+    elif target.backend != "cuda" or not arithmetic.on_tensor_cores:
         buffers = stages = 2
     elif target.capability not in (90, 100) and config.box is None:
         stages = max(buffers, 3)  # these tensor cores read registers, which hold one of the stages
@@ -187,7 +202,11 @@ def pointer_tiles(
     block_k = block_k_for(arithmetic, length)
     if not arithmetic.on_tensor_cores:
         width = 16 if columns <= 16 else 32 if arithmetic.itemsize == 8 or columns <= 32 else 64
-        return [GemmTile(64, width, block_k, 4 if width == 16 else 8)]
+        tiles = [GemmTile(64, width, block_k, 4 if width == 16 else 8)]
+        if arithmetic.on_cuda_cores:
+            larger = [(256, width, 8)] + [(32, 128, 4), (128, 128, 8)] * (columns > 64)
+            tiles += [GemmTile(m, n, block_k, warps) for m, n, warps in larger]
+        return [tile for tile in tiles if tile.per_thread <= most]
     if columns <= 32:
         return [GemmTile(128, max(next_power_of_2(columns), 16), block_k)]
     tiles = [GemmTile(64, 64, block_k), GemmTile(128, 64, block_k)]

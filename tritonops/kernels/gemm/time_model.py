@@ -30,10 +30,22 @@ class Rates(NamedTuple):
 RATES = Rates()
 _TENSOR_CORE_MULTIPLY_ADDS = {80: 1024, 90: 2048, 100: 2048}  # of 16-bit values, by compute capability; else 512
 _SCHEDULERS = 4
+_LANES = 128
 
 
 def _overlapped(first: float, second: float) -> float:
     return max(first, second) + RATES.exposed * min(first, second)
+
+
+def _cuda_core_step_cycles(config: GemmConfig) -> float:
+    """A thread holds four columns. For each k it reads those from shared memory, and one value for each of its rows.
+
+    In a tile under 128 columns a warp reads several rows at once, which lie in one bank if they run along K.
+    """
+    tile = config.tile
+    conflicts = max(4 * 32 / tile.n, 1) if config.left_along_k else 1
+    read = 32 * tile.warps * (4 + conflicts * tile.per_thread / 4) * tile.k
+    return _overlapped(tile.area * tile.k / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
 
 
 def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
@@ -41,6 +53,8 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     tile, rate = config.tile, RATES.plain_multiply_adds
     if arithmetic.on_tensor_cores:
         rate = _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
+    elif arithmetic.on_cuda_cores:
+        return _cuda_core_step_cycles(config)
     loaded = (tile.m * tile.k if config.schedule == "streaming" else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
     read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize

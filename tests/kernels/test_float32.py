@@ -1,0 +1,82 @@
+"""float32 operands reach shared memory in the order that their dot reads, so that a warp meets every bank."""
+
+import pytest
+import torch
+
+import tritonops
+from benchmarks.gates import Setting, compile_pass, hazard_verdicts
+from benchmarks.shapes import PASSES, Row
+from tests.harness import DEVICE, IS_HOPPER, check, randn
+from tests.kernels.conv_cases import Case, planned_as_large, planned_on_a_small_chip
+from tests.kernels.test_tf32 import operands, rounded
+from tritonops.offline import gates, sass
+
+
+def _largest_tile(configs):
+    return max(configs, key=lambda config: config.tile.area)
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "kernel", "stride"),
+    [
+        pytest.param(1, 5, 70, 3, 1, id="plain", marks=pytest.mark.slow),
+        pytest.param(1, 3, 18, 4, 4, id="patchify"),
+        pytest.param(2, 18, 21, 2, 1, id="grouped", marks=pytest.mark.slow),
+        pytest.param(4, 4, 6, 3, 1, id="block diagonal", marks=pytest.mark.slow),
+        pytest.param(1, 16, 2, 3, 1, id="depth to space", marks=pytest.mark.slow),
+    ],
+)
+def test_fprop_reads_a_filter_that_runs_along_its_filters(groups, channels, filters, kernel, stride):
+    window = (kernel,) * 2, (stride,) * 2, ((int(stride == 1),) * 2,) * 2, (1, 1)
+    case = Case(1, groups, channels, filters, (8, 8), *window, dtype=torch.float32)
+    with planned_on_a_small_chip(1, lambda config: config.splits == 1, _largest_tile):
+        launches = case.check()
+    orders = [launch._plan.arguments["K_OUTER"] for launch in launches if "K_OUTER" in launch._plan.arguments]
+    assert orders and all(orders)
+
+
+@pytest.mark.parametrize("batch", [(), pytest.param((2, 2), marks=pytest.mark.slow)])
+def test_a_right_operand_that_runs_along_k_is_transposed(batch):
+    a, b = randn(*batch, 9, 20), randn(*batch[1:], 70, 20)
+    with planned_on_a_small_chip(1, lambda config: config.splits == 1, _largest_tile):
+        launches = check(lambda a, b: tritonops.matmul(a, b.mT), lambda a, b: a @ b.mT, a, b)
+    assert [launch.name for launch in launches[:2]] == ["repack_kernel", "matmul_kernel"]
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper transposes")
+@pytest.mark.parametrize(
+    "layer", [(3, 12, 3), *(pytest.param(layer, marks=pytest.mark.slow) for layer in [(32, 40, 1), (16, 136, 3)])]
+)
+def test_a_large_tf32_wgrad_transposes_dy_and_rounds_both_operands(layer):
+    x, weight, dy = operands(*layer, channels_last=True)
+    padding = weight.shape[-1] // 2
+    expected = torch.nn.grad.conv2d_weight(rounded(x), weight.shape, rounded(dy), padding=padding)
+    x, weight, dy = (tensor.to(DEVICE) for tensor in (x, weight, dy))
+    place = tritonops.record() if DEVICE == "cuda" else tritonops.interpret("sm_90", sanitize=True, tf32=True)
+    with planned_as_large(_largest_tile), torch.backends.cudnn.flags(allow_tf32=True), place as launches:
+        (dw,) = torch.autograd.grad(tritonops.conv2d(x, weight.requires_grad_(), padding=padding), weight, dy)
+    assert "interleaving" in {launch._plan.variant for launch in launches}
+    torch.testing.assert_close(dw.double().cpu(), expected, rtol=1e-5, atol=0)
+
+
+def _row(channels, filters, kernel):
+    return Row("unseen", "", 40, channels, filters, (36, 44), (kernel,) * 2, (1, 1), (kernel // 2,) * 2, (1, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [(256, 256, 3), (64, 64, 3), (512, 128, 1)], ids=str)
+def test_gates_of_a_tf32_wgrad(layer):
+    launches = compile_pass(_row(*layer), "wgrad", Setting(dtype=torch.float32, tf32=True))
+    main = max(launches, key=lambda launch: launch.flops)
+    assert gates.fed_asynchronously(main) and gates.no_spills(main) and all(hazard_verdicts([main]).values())
+    stores = [line for line in sass.main_loop(sass.instructions(main.kernel)) if line.name == "STS"]
+    assert stores and all(".128" in line.opcode for line in stores)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", PASSES)
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_without_tf32_three_quarters_of_the_loop_are_multiply_adds(kernel, which):
+    launches = compile_pass(_row(256, 384, kernel), which, Setting(dtype=torch.float32))
+    main = max(launches, key=lambda launch: launch.flops)
+    assert gates.no_spills(main) and gates.multiply_add_share(main).figure >= 0.75
