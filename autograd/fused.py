@@ -22,6 +22,7 @@ from tritonops.codegen.builder import Value
 from tritonops.codegen.expression import parse
 from tritonops.codegen.plans import program_for
 from tritonops.codegen.tracing import Traced, is_ours, outside_state, trace
+from tritonops.codegen.views import taken
 from tritonops.runtime import target_for
 from tritonops.runtime.targets import TARGETS
 
@@ -43,7 +44,7 @@ class FusedFunction:
         is_nested = any(isinstance(value, Value) for value in (*args, *kwargs.values()))
         if is_nested or is_onnx_export():
             return self._fused_function(*args, **kwargs)
-        (text, form, is_random), tensors, scalars = self._prepare(args, kwargs)
+        (text, form, is_random, _), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
             tensors.append(draw_seed(_device_of(tensors)))
         results = FusedOp(text, tuple(scalars) or None, tuple(tensors)).run()
@@ -51,12 +52,13 @@ class FusedFunction:
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """Return the Triton code that a call with these arguments launches. CPU tensors get the code for an H100."""
-        (text, _, is_random), tensors, scalars = self._prepare(args, kwargs)
+        (text, _, is_random, _), tensors, scalars = self._prepare(args, kwargs)
         if is_random:
             tensors.append(torch.empty((), dtype=torch.int64, device=_device_of(tensors)))
         binding = bind(parse(text), (*tensors, *scalars))
         chosen = None if binding.device.type == "meta" else target_for(torch.empty(0, device=binding.device))
-        return "\n\n".join(step.source for step in program_for(binding, chosen or TARGETS["sm_90"]).steps)
+        steps = program_for(binding, chosen or TARGETS["sm_90"]).steps
+        return "\n\n".join(step.source for step in steps if step.source)
 
     def _prepare(self, args: Any, kwargs: dict[str, Any]) -> tuple[Traced, list[torch.Tensor], list[Any]]:
         values = (*args, *kwargs.values())
@@ -72,7 +74,10 @@ class FusedFunction:
                 signature.append(("number", torch.float64 if is_float else torch.int64))
             else:
                 signature.append(("constant", value))
-        return _traced(self._token, tuple(signature), tuple(kwargs)), tensors, scalars
+        traced = _traced(self._token, tuple(signature), tuple(kwargs))
+        if views := traced[3]:
+            tensors = tensors + [taken(view, tensors, scalars) for view in views]
+        return traced, tensors, scalars
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self._fused_function, "__qualname__", "")
@@ -115,12 +120,12 @@ def fuse(function: Callable[..., Any]) -> FusedFunction:
     The function is traced for each combination of dtypes, ranks and constant arguments, and again when anything else
     that it reads has changed. Pass a number that changes often as an argument, because each value of any other number
     is compiled into a kernel of its own. Half-precision values are held in float32 from the load to the store, so a
-    chain rounds once where eager PyTorch rounds at each step. A long reduction over few rows takes more than one
-    launch. :doc:`fuse` lists what the function may contain.
+    chain rounds once where eager PyTorch rounds at each step. Reductions over different axes, or a long one over
+    few rows, take more than one launch. :doc:`fuse` lists what the function may contain.
 
     Args:
-        function: A function made of operators, PyTorch's elementwise functions, and reductions over one shared set of
-            axes. It returns a tensor, or a tuple or list of tensors.
+        function: A function made of operators, PyTorch's elementwise functions and reductions, and views of its
+            arguments. It returns a tensor, or a tuple or list of tensors.
 
     Returns:
         A callable with the arguments of `function`. A call raises :class:`FusionError` if it meets an operation that

@@ -35,6 +35,7 @@ REDUCTIONS = [
     lambda a, dims: a.amax(dims, keepdim=True),
     lambda a, dims: a.amin(dims, keepdim=True),
     lambda a, dims: a.var(dims, correction=0, keepdim=True),
+    lambda a, dims: torch.linalg.vector_norm(a, dim=dims, keepdim=True) / 8,
 ]
 
 
@@ -51,6 +52,8 @@ def _problem(seed, dtype=torch.float64):
     shape[rng.randrange(len(shape))] = rng.choice([5, 24, 70])
     shapes = [shape] + [[rng.choice([size, size, 1]) for size in shape][rng.randint(0, len(shape)) :] for _ in range(2)]
     dims = tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape))))
+    # From seed 30 on, each reduction picks its own axes.
+    axes = [tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape)))) if seed >= 30 else dims for _ in range(9)]
     steps = []  # each adds a value, from earlier ones
     for count in range(3, rng.randint(6, 12)):
         kind = rng.choice([UNARY, BINARY, BINARY] + [REDUCTIONS] * (seed % 3 > 0))
@@ -61,7 +64,7 @@ def _problem(seed, dtype=torch.float64):
         values = list(inputs)
         for kind, op, first, second in steps:
             if kind is REDUCTIONS:  # adding the first input gives the full shape, and breaks ties
-                values.append(op(values[first].tanh() / 3 + inputs[0], dims))
+                values.append(op(values[first].tanh() / 3 + inputs[0], axes[len(values) - 3]))
             else:
                 values.append(op(values[first]) if kind is UNARY else op(values[first], values[second]))
         return tuple(values[index] for index in sorted(returned))

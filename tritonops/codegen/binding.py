@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from tritonops.geometry import (
     axis_order,
     broadcast_shapes,
     dense_strides,
+    holds,
     is_dense,
     prefers_channels_last,
     surely,
@@ -84,6 +84,10 @@ class Binding:
         if node.op == "unsqueeze":
             rest = iter(first)
             return tuple(None if dim in dims else next(rest) for dim in range(node.rank))
+        if node.op == "permute":
+            return tuple(first[dim] for dim in dims)
+        if node.op in ("chunk", "concat"):
+            return self._resized(node)
         if node.op == "index":
             return tuple(axis if dims is None or dim in dims else None for dim, axis in enumerate(first))
         if node.op in REDUCTIONS:
@@ -106,6 +110,21 @@ class Binding:
         self.sizes += operand.shape
         return tuple(None if surely(size == 1) else first + dim for dim, size in enumerate(operand.shape))
 
+    def _resized(self, node: Node) -> Axes:
+        """Return the axes of a chunk or of a concat, which has a new one along its dim."""
+        dim, size = node.attribute[0], self.shapes[node.args[0]][node.attribute[0]]
+        if node.op == "concat":
+            axes, size = self._broadcast(node), size * len(node.args)
+        else:
+            axes, (count, may_broadcast) = self.axes[node.args[0]], node.attribute[2:]
+            if may_broadcast and axes[dim] is None:
+                return axes
+            if not holds(size % count == 0):
+                raise FusionError(f"{self.expression.name}: cannot fuse chunk or glu: {count} does not divide {size}")
+            size //= count
+        self.sizes.append(size)
+        return (*axes[:dim], None if surely(size == 1) else len(self.sizes) - 1, *axes[dim + 1 :])
+
     def _broadcast(self, node: Node) -> Axes:
         broadcast_shapes(self.expression.name, *(self.shapes[arg] for arg in node.args))
 
@@ -123,28 +142,23 @@ class Binding:
         for axes in self.axes:
             real = [axis for axis in axes if axis is not None]
             if len(set(real)) < len(real):
-                moved = next((node.op for node in nodes if node.op in REDUCTIONS), "unsqueeze")
+                moved = next((node.op for node in nodes if node.op in REDUCTIONS), "a view")
                 raise FusionError(
                     f"{self.expression.name}: cannot fuse {moved}, whose result is broadcast along another axis than "
                     "the one that it came from; is keepdim=True missing?"
                 )
-        reductions = [index for index in range(len(nodes)) if self.expression.shared_axes and self.reduced(index)]
-        for first, second in itertools.combinations(reductions, 2):
-            a, b = nodes[first], nodes[second]
-            if self.reduced(first) != self.reduced(second) and (a.rank, a.attribute) != (b.rank, b.attribute):
-                names = {"sum": "sum or mean", "m2": "var", "amax": "max (amax)", "amin": "min (amin)"}
-                raise FusionError(
-                    f"{self.expression.name}: cannot fuse {names.get(b.op, b.op)} over dims {b.attribute} with "
-                    f"{names.get(a.op, a.op)} over dims {a.attribute}; reductions must share their axes"
-                )
 
     def _result_strides(self, index: int) -> Ints:
         """Dense strides in the order of the operands', by the rules of PyTorch's TensorIterator."""
-        shape, axes, nodes = self.shapes[index], self.axes[index], self.expression.nodes
-        cone = self.expression.cone([index])
+        shape, nodes = self.shapes[index], self.expression.nodes
+        axes = self.axes[nodes[index].args[0] if nodes[index].op == "concat" else index]
+        cone = self.expression.cone([index], [place for place, node in enumerate(nodes) if node.op == "chunk"])
         if any(not self.reduced(member) <= set(axes) for member in cone):
             return dense_strides(shape)
-        inputs = sorted((nodes[member].attribute, member) for member in cone if nodes[member].op == "tensor")
+        tensors = {member: nodes[member].args[0] if nodes[member].op == "chunk" else member for member in cone}
+        inputs = sorted(
+            (nodes[each].attribute, member) for member, each in tensors.items() if nodes[each].op == "tensor"
+        )
         operands = [(self.operands[position], self.axes[member]) for position, member in inputs if nodes[member].rank]
         if not operands:  # only a shape was used, as by a random mask
             return dense_strides(shape, self.pattern.channels_last)

@@ -21,6 +21,9 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes these 
 # What each function or method of PyTorch does to values, by name. `functions` fills it.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
+# How to make an operand of a function's arguments: a name and then arguments, which may be nested. `views` reads it.
+View = tuple[Any, ...]
+
 
 class FusionError(ArgumentError, NotImplementedError):
     """Raised for an operation that :func:`fuse` cannot put into its kernel. The message names the operation."""
@@ -46,14 +49,15 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.partition(".")[0].removeprefix("special_")  # ATen's overloads have a suffix
-        return call(name, *args, **(kwargs or {}))
+        return call_function(function, name, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in FUNCTIONS:
+        method: Any = getattr(torch.Tensor, name, None)
+        if name not in FUNCTIONS and not callable(method):
             raise FusionError(f"fuse: cannot fuse {name}")
-        return functools.partial(call, name, self)
+        return functools.partial(call_function, method, name, self)
 
     def __getitem__(self, key: Any) -> Value:
         return call("getitem", self, key)
@@ -72,6 +76,7 @@ class Value:
     __mul__: Callable[..., Value]
     __truediv__: Callable[..., Value]
     __neg__: Callable[..., Value]
+    decomposed: Callable[..., Any]  # from `decompositions`
 
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +91,11 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return FUNCTIONS[name](*args, **kwargs)
 
 
+def call_function(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Apply a function of PyTorch to values: by its name, or else as the ops that it is made of."""
+    return call(name, *args, **kwargs) if name in FUNCTIONS else Value.decomposed(function, name, *args, **kwargs)
+
+
 def builder_of(*operands: Any) -> Builder:
     return next(operand.builder for operand in operands if isinstance(operand, Value))
 
@@ -97,6 +107,8 @@ class Builder:
         self.name = identifier(name)
         self.seed_position = seed_position  # the operand that random ops may take their seed from
         self.nodes: list[Node] = []
+        self.origins: dict[int, View] = {}  # of the nodes that are a function's arguments or views of them
+        self.views: dict[tuple[View, Any], int] = {}  # the position of each view, which follow the seed's
         self._known: dict[str, int] = {}
 
     def add(self, node: Node, is_number: bool = False) -> Value:
@@ -113,6 +125,13 @@ class Builder:
 
     def tensor(self, position: int, dtype: torch.dtype, rank: int) -> Value:
         return self.add(Node("tensor", (), self._supported(dtype), rank, position))
+
+    def view(self, view: View, dtype: torch.dtype, rank: int, key: Any = None) -> Value:
+        """An operand that the caller makes of its arguments. Another `key` gives another operand for the same view."""
+        assert self.seed_position is not None
+        value = self.tensor(self.views.setdefault((view, key), self.seed_position + 1 + len(self.views)), dtype, rank)
+        self.origins[value.index] = view
+        return value
 
     def number(self, position: int, dtype: torch.dtype) -> Value:
         return self.add(Node("number", (), dtype, 0, position), is_number=True)
@@ -205,7 +224,7 @@ class Builder:
     def unsqueeze(self, value: Value, dims: Ints) -> Value:
         return self.add(Node("unsqueeze", (value.index,), value.dtype, value.ndim + len(dims), dims)) if dims else value
 
-    def finish(self, outputs: Sequence[Value], shared_axes: bool = False) -> Expression:
+    def finish(self, outputs: Sequence[Value]) -> Expression:
         """The expression that gives `outputs`, without the nodes that they do not depend on."""
         live = {value.index for value in outputs}
         for index in reversed(range(len(self.nodes))):
@@ -213,4 +232,4 @@ class Builder:
                 live.update(self.nodes[index].args)
         place = {index: position for position, index in enumerate(sorted(live))}
         nodes = tuple(self.nodes[i]._replace(args=tuple(place[arg] for arg in self.nodes[i].args)) for i in place)
-        return Expression(self.name, nodes, tuple(place[value.index] for value in outputs), shared_axes)
+        return Expression(self.name, nodes, tuple(place[value.index] for value in outputs))

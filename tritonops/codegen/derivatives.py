@@ -45,9 +45,13 @@ def _m2(g: Any, y: Any, x: Any) -> list[Value]:
     return [2 * g * (x - g.builder.reduce("sum", x, dims) / g.builder.count(x, dims))]
 
 
+def _inverse(order: Ints) -> Ints:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("trunc_divide", "floor_divide", "sign", "floor", "ceil", "trunc", "round"), _zeros),
-    **dict.fromkeys((*CONVERSIONS, "expand", "stochastic_round"), lambda g, y, *args: [g]),
+    **dict.fromkeys((*CONVERSIONS, "expand", "stochastic_round", "kept"), lambda g, y, *args: [g]),
     "add": lambda g, y, a, b: [g, g],
     "sub": lambda g, y, a, b: [g, -g],
     "mul": lambda g, y, a, b: [g * b, g * a],
@@ -104,6 +108,7 @@ RULES: dict[str, Rule] = {
     "straight_through": lambda g, y, value, x: [None, g],
     "squeeze": lambda g, y, x: [g.builder.unsqueeze(g, y.node.attribute)],
     "unsqueeze": lambda g, y, x: [g.builder.squeeze(g, y.node.attribute)],
+    "permute": lambda g, y, x: [g.builder.derive("permute", [g], g.dtype, _inverse(y.node.attribute))],
 }
 FROM_THEIR_RESULT = ("relu", "sigmoid", "tanh", "exp")  # these rules read y, and not x
 
@@ -162,7 +167,7 @@ def partial_derivative(
         if node.op == "index" and node.attribute is None:  # the backward's operands may lie in another order
             node = node._replace(attribute=axis_order(node.rank, pattern.channels_last))
         values.append(builder.add(node._replace(args=tuple(values[arg].index for arg in node.args))))
-        if from_results and index in outputs and node.op in FROM_THEIR_RESULT:
+        if index in outputs and (node.op == "kept" or (from_results and node.op in FROM_THEIR_RESULT)):
             values[-1] = builder.tensor(pattern.operands + outputs.index(index), node.dtype, node.rank)
         sources = node.args[1:2] if node.op in ("credit", "straight_through") else node.reads
         reached = node.attribute in wanted if node.op == "tensor" else any(flows[arg] for arg in sources)
@@ -176,21 +181,41 @@ def partial_derivative(
     for position in given:
         if flows[index := outputs[position]]:
             slot = pattern.operands + len(outputs) + position
-            accumulate(index, builder.tensor(slot, nodes[index].dtype, nodes[index].rank))
+            gradient, node = builder.tensor(slot, nodes[index].dtype, nodes[index].rank), nodes[index]
+            if node.op != "concat":
+                accumulate(index, gradient)
+                continue
+            for place, arg in enumerate(node.args):
+                if flows[arg]:
+                    attribute = node.attribute[0], place, len(node.args), 0
+                    accumulate(arg, builder.derive("chunk", [gradient], node.dtype, attribute))
     for index in reversed(range(len(nodes))):
         node = nodes[index]
-        if index not in gradients or node.op == "tensor":
+        if index not in gradients or node.op in ("tensor", "chunk"):
             continue
         if node.op not in RULES:
             raise NotImplementedError(f"{expression.name}: tritonops has no derivative of {node.op}")
         parts = RULES[node.op](gradients[index], values[index], *(values[arg] for arg in node.args))
         for arg, part in zip(node.args, parts, strict=False):
             if flows[arg] and part is not None:
-                if node.op not in ("squeeze", "unsqueeze"):
+                if node.op not in ("squeeze", "unsqueeze", "permute"):
                     part = sum_to(part, pattern.spread[index], pattern.spread[arg])
                 accumulate(arg, builder.convert(part, nodes[arg].dtype))
     found = {nodes[index].attribute: value for index, value in gradients.items() if nodes[index].op == "tensor"}
+    chunks = [index for index in gradients if nodes[index].op == "chunk"]
+    for whole in dict.fromkeys(nodes[index].args[0] for index in chunks):
+        own = [index for index in chunks if nodes[index].args[0] == whole]
+        parts, (dim, _, count, _) = {nodes[i].attribute[1]: gradients[i] for i in own}, nodes[own[0]].attribute
+        found[nodes[whole].attribute] = _joined(parts, dim, count, is_broadcast=not pattern.spread[whole][dim])
     return _packed(builder, found, pattern.operands + 2 * len(outputs), from_results)
+
+
+def _joined(parts: dict[int, Value], dim: int, count: int, is_broadcast: bool) -> Value:
+    """Return the gradient of a tensor from those of some of its chunks, by their places."""
+    some, *others = parts.values()
+    if is_broadcast:
+        return sum(others, some)
+    return some.builder.derive("concat", [parts.get(i, some.zeros_like()) for i in range(count)], some.dtype, (dim,))
 
 
 def sum_to(value: Value, spread: tuple[bool, ...], target: tuple[bool, ...]) -> Value:

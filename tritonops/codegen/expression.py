@@ -35,14 +35,18 @@ DTYPES = {
 # Besides the elementwise ops of `primitives`, with what each keeps in its attribute:
 INPUTS = ("tensor", "number")  # the operand's position
 REDUCTIONS = ("sum", "amax", "amin", "argmax", "argmin", "m2")  # the dims, which stay with size 1
-ALIASES = ("squeeze", "unsqueeze", "expand", "credit", "straight_through")  # they hold the values of args[0]
+# They hold the values of args[0].
+ALIASES = ("squeeze", "unsqueeze", "permute", "expand", "credit", "straight_through", "kept")
 CONVERSIONS = ("convert", "cast")  # only `cast` rounds to a half type
-# constant: its value.  squeeze, unsqueeze: the dims.  expand: none; broadcasts args[0] against args[1].
+# constant: its value.  squeeze, unsqueeze, permute: the dims.  expand: none; broadcasts args[0] against args[1].
 # count: the dims whose sizes it multiplies.  index: the dims that it numbers, slowest first, or None for memory order.
 # credit: the dims; it is args[0], but its gradient goes to the element of args[1] that the indices args[2] name.
 # straight_through: none; it is args[0], but its gradient goes to args[1].
+# kept: none; it is a result, and backward reads it from there instead of computing it again.
+# chunk: the dim, the part's place, the number of parts, and whether a size of 1 is broadcast. args[0] is a tensor.
+# concat: the dim; it joins equal parts, and can only be a result.
 _SHAPE_ONLY_FROM = {"expand": 1, "credit": 1, "straight_through": 1, "count": 0, "index": 0}
-_OTHER_OPS = frozenset((*INPUTS, *REDUCTIONS, *ALIASES, *CONVERSIONS, "constant", "count", "index"))
+_OTHER_OPS = frozenset((*INPUTS, *REDUCTIONS, *ALIASES, *CONVERSIONS, "constant", "count", "index", "chunk", "concat"))
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -88,12 +92,11 @@ class Expression:
     name: str
     nodes: tuple[Node, ...]
     outputs: Ints
-    shared_axes: bool = False  # refuse reductions over different axes, which would take several kernels
 
     @functools.cached_property
     def text(self) -> str:
         nodes = [[node.op, node.args, dtype_name(node.dtype), node.rank, node.attribute] for node in self.nodes]
-        return json.dumps([VERSION, self.name, nodes, self.outputs, self.shared_axes], separators=(",", ":"))
+        return json.dumps([VERSION, self.name, nodes, self.outputs], separators=(",", ":"))
 
     def cone(self, roots: Iterable[int], stop: Collection[int] = ()) -> list[int]:
         """In order, the nodes whose values `roots` need, looking no further than those in `stop`."""
@@ -116,7 +119,7 @@ def identifier(name: str) -> str:
 def parse(text: str) -> Expression:
     """The inverse of `Expression.text`. The text may come from a file, so no string in it reaches generated code."""
     try:
-        version, name, rows, outputs, shared_axes = json.loads(text)
+        version, name, rows, outputs, *_ = json.loads(text)  # a saved program may have a fifth entry
         if version != VERSION:
             raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
         nodes = tuple(
@@ -125,11 +128,13 @@ def parse(text: str) -> Expression:
         )
         for index, node in enumerate(nodes):
             is_known = node.op in PRIMITIVES or node.op in _OTHER_OPS
-            if not is_known or not all(0 <= arg < index for arg in node.args):
+            if not is_known or not all(0 <= arg < index and nodes[arg].op != "concat" for arg in node.args):
                 raise ValueError(f"node {index} is {node}")
+            if node.op == "chunk" and [nodes[arg].op for arg in node.args] != ["tensor"]:
+                raise ValueError(f"node {index} is a chunk of no operand")
         if not outputs or not all(0 <= index < len(nodes) for index in outputs):
             raise ValueError(f"its outputs are {outputs}")
-        return Expression(identifier(name), nodes, tuple(map(int, outputs)), bool(shared_axes))
+        return Expression(identifier(name), nodes, tuple(map(int, outputs)))
     except (ValueError, TypeError, KeyError) as error:
         raise ArgumentError(f"fused: expression is not the text of an expression: {error}") from None
 

@@ -219,34 +219,22 @@ def full_like(input: Value, fill_value: Any, dtype: torch.dtype | None = None) -
     return input.builder.expand(to(input.builder.lift(fill_value), dtype or input.dtype), input)
 
 
-def _view(base: Value, view: Value) -> Value:
+def aliased(base: Value, view: Value) -> Value:
+    """Return `view`, and note that as tensors the two would share their memory."""
     base.is_shared = view.is_shared = True
     return view
 
 
 @fusable
 def detach(input: Value) -> Value:
-    return _view(input, _apply("detach", input))
+    return aliased(input, _apply("detach", input))
 
 
 @fusable
 def unsqueeze(input: Value, dim: int) -> Value:
     if not -input.ndim - 1 <= dim <= input.ndim:
         raise IndexError(f"unsqueeze: dim must be from {-input.ndim - 1} to {input.ndim}, got {dim}")
-    return _view(input, input.builder.unsqueeze(input, (dim % (input.ndim + 1),)))
-
-
-@fusable
-def getitem(input: Value, key: Any) -> Value:
-    """Only what adds axes, as in `scale[:, None, None]`."""
-    entries = key if isinstance(key, tuple) else (key,)
-    kept = [entry for entry in entries if entry is not None and entry is not Ellipsis]
-    if len(kept) > input.ndim or any(not isinstance(entry, slice) or entry != slice(None) for entry in kept):
-        raise FusionError("fuse: cannot fuse indexing or slicing (getitem); only None, ':' and '...'")
-    spelled = [
-        new for entry in entries for new in ([False] * (input.ndim - len(kept)) if entry is ... else [not entry])
-    ]
-    return _view(input, input.builder.unsqueeze(input, tuple(dim for dim, new in enumerate(spelled) if new)))
+    return aliased(input, input.builder.unsqueeze(input, (dim % (input.ndim + 1),)))
 
 
 FUNCTIONS |= {
@@ -258,7 +246,7 @@ FUNCTIONS |= {
     "ones_like": lambda input, dtype=None: full_like(input, 1, dtype),
     "clone": lambda input: input.builder.expand(input, input),
     "positive": lambda input: input,
-    "expand_as": lambda input, other: _view(input, input.builder.expand(input, other)),
+    "expand_as": lambda input, other: aliased(input, input.builder.expand(input, other)),
     "dim": lambda input: input.ndim,
     "size": lambda input, dim=None: input.shape if dim is None else input.shape[dim],
     "numel": lambda input: input.builder.count(input, tuple(range(input.ndim))),

@@ -63,7 +63,7 @@ class Walk:
         return self.parts > 1 or not self.tiling.reduces
 
     def start_lines(self) -> list[str]:
-        """Sizes, strides, and this program's rows."""
+        """Sizes and strides."""
         names = ["row", "column"] if self.has_rows else ["column"]
         multiples = [self._size_multiple(name) for name in names]
         sizes = [self.groups[name].total // multiple for name, multiple in zip(names, multiples, strict=True)]
@@ -74,10 +74,13 @@ class Walk:
             lines.append(f"parts, share = size[{len(sizes)}], size[{len(sizes) + 1}] * BLOCK_COLUMNS")
             sizes += [self.tiling.parts, ceil_div(self.tiling.columns.total, self.tiling.block[1] * self.tiling.parts)]
         self.arguments["sizes"] = encode_sizes(sizes)
-        lines += self._lines["start"]
-        program = "tl.program_id(0).to(INDEX)"
+        return lines + self._lines["start"]
+
+    def row_lines(self, program: str = "tl.program_id(0).to(INDEX)") -> list[str]:
+        """The rows, and the part of their columns, that a program has."""
+        lines = []
         if not self.has_rows:
-            return lines + [f"part = {program}"] * self.has_parts
+            return [f"part = {program}"] * self.has_parts
         if self.has_parts:
             self.arguments["programs_across"] = encode_divisors([self.parts])
             lines.append(f"row_tile, part = unravel({program}, programs_across)")

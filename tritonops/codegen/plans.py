@@ -15,11 +15,12 @@ import torch
 from tritonops.codegen.binding import Binding
 from tritonops.codegen.indexing import Walk
 from tritonops.codegen.primitives import PRIMITIVES
-from tritonops.codegen.schedule import Schedule
+from tritonops.codegen.schedule import Schedule, Scratch, Window
 from tritonops.codegen.source import Writer
 from tritonops.codegen.sweeps import Sweeps
 from tritonops.geometry import Ints, ceil_div
-from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch
+from tritonops.kernels.common.partial_sums import partial_sums_plan
+from tritonops.runtime import Plan, Target, cached_plan, launch, scratch
 
 
 class Step(NamedTuple):
@@ -27,20 +28,25 @@ class Step(NamedTuple):
     pointers: Ints  # the slots of its leading arguments
     numbers: tuple[tuple[int, type], ...]  # and of those that follow, each with its Python type
     source: str
+    totals: Ints = ()  # for the hand-written kernel that adds up shares, the slots that it fills
 
 
 class Program(NamedTuple):
     steps: list[Step]
-    temporaries: list[tuple[int, torch.dtype]]
+    temporaries: list[Scratch | Window]
 
 
 def run(binding: Binding, target: Target, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
     steps, temporaries = program_for(binding, target)
     slots = [*operands, *results]
-    for size, dtype in temporaries:
-        slots.append(scratch(results[0], (size,), dtype))
-    for plan, pointers, numbers, _ in steps:
-        launch(plan, *[slots[slot] for slot in pointers], *[kind(slots[slot]) for slot, kind in numbers])
+    for each in temporaries:
+        is_window = isinstance(each, Window)
+        slots.append(slots[each[0]].narrow(*each[1:]) if is_window else scratch(results[0], each[:1], each[1]))  # type: ignore[arg-type]
+    for plan, pointers, numbers, _, totals in steps:
+        if totals:
+            launch(plan, slots[pointers[0]], tuple([slots[slot] for slot in totals]), None)
+        else:
+            launch(plan, *[slots[slot] for slot in pointers], *[kind(slots[slot]) for slot, kind in numbers])
 
 
 @cached_plan
@@ -50,7 +56,17 @@ def program_for(binding: Binding, target: Target) -> Program:
         sweeps = Sweeps(schedule, task, target)
         is_split = task.reduced and sweeps.tiling.parts > 1
         steps += [_step(sweeps, only) for only in (range(sweeps.depth + 1) if is_split else [None])]
+        steps += [_totals_step(sweeps, target)] if task.totals else []
     return Program(steps, schedule.temporaries)
+
+
+def _totals_step(sweeps: Sweeps, target: Target) -> Step:
+    slots, itemsize = (
+        [buffer.slot for _, buffer in sweeps.task.totals],
+        sweeps.schedule.specs[sweeps.shares].dtype.itemsize,
+    )
+    sizes = len(slots), sweeps.row_programs, sweeps.tiling.columns.total
+    return Step(partial_sums_plan(target, *sizes, itemsize, in_place=False), (sweeps.shares,), (), "", tuple(slots))
 
 
 def _step(sweeps: Sweeps, only: int | None) -> Step:
@@ -70,14 +86,11 @@ def _step(sweeps: Sweeps, only: int | None) -> Step:
     if any(node.op in ("amax", "amin") for node in sweeps.nodes):
         # A gradient finds the extreme by recomputing it and comparing, so each sweep must round alike.
         arguments["enable_fp_fusion"] = False
-    forms = [*binding.operands, *binding.results]
-    sizes = [Spec(form.shape, form.strides, form.dtype).bytes for form in forms]
-    sizes += [size * dtype.itemsize for size, dtype in sweeps.schedule.temporaries]
     plan = Plan(
         kernel,
-        (ceil_div(tiling.rows.total, block[0]) * parts,),
+        (sweeps.row_programs if sweeps.task.totals else ceil_div(tiling.rows.total, block[0]) * parts,),
         arguments,
-        bytes=sum(sizes[slot] for slot in writer.pointers.values()),
+        bytes=sum(sweeps.schedule.specs[slot].bytes for slot in writer.pointers.values()),
         flops=sum(_operations(sweeps, index) for index in sweeps.cone) if not only else 0,
         variant=f"{digest}, {tiling.index_type}",
     )

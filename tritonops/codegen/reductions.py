@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from tritonops.codegen.builder import FUNCTIONS, UnsupportedTypeError, Value, call
+from tritonops.codegen.builder import FUNCTIONS, FusionError, UnsupportedTypeError, Value, call
+from tritonops.codegen.expression import compute_dtype
 from tritonops.codegen.functions import clamp, fusable, to, where
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints
@@ -134,6 +136,45 @@ def var_mean(
 ) -> tuple[Value, Value]:
     variance = var(input, dim, unbiased, keepdim, correction=correction)
     return variance, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@fusable
+def linalg_vector_norm(
+    input: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Value:
+    """PyTorch's decomposition of it has a gradient of NaN at zero, where the op's own is zero."""
+    x: Any = _floating("norm", input if dtype is None else to(input, dtype))
+    if isinstance(ord, (Value, str)) or -math.inf < ord < 0:
+        raise FusionError("fuse: cannot fuse norm unless its order is a constant that is infinite or not negative")
+    if math.isinf(ord):
+        return (amax if ord > 0 else amin)(x.abs(), dim, keepdim)
+    if ord in (0, 1):
+        return sum_(x.abs() if ord else (x != 0).to(x.dtype), dim, keepdim)
+    total: Any = sum_(x * x if ord == 2 else where(x == 0, 0, where(x == 0, 1, x).abs() ** ord), dim, keepdim)
+    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / ord))
+
+
+@fusable
+def norm(
+    input: Value, p: Any = None, dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None
+) -> Value:
+    if out is not None:
+        raise FusionError("fuse: cannot fuse norm with out=")
+    is_default = p is None or (isinstance(p, str) and p == "fro")
+    return linalg_vector_norm(input, 2 if is_default else p, dim, keepdim, dtype=dtype)
+
+
+@fusable
+def layer_norm(
+    input: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *, out_dtype: Any = None
+) -> Value:
+    """In two sums, where PyTorch's decomposition would take four."""
+    dims = _dims("layer_norm", _floating("layer_norm", input), tuple(range(-len(normalized_shape), 0)))
+    x = to(input, compute_dtype(input.dtype))
+    centered = x - mean(x, dims, True)
+    y = centered * (mean(centered * centered, dims, True) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return input.builder.convert(y if bias is None else y + bias, out_dtype or input.dtype)
 
 
 @_reduction

@@ -2,6 +2,7 @@
 
 A kernel sweeps its columns once for each level of reductions, and once more if a result needs the last of them. When
 the columns are split among programs, each sweep is a launch of its own, which leaves partial results for the next.
+Where it also adds up its columns, a program takes many tiles of rows in turn, and leaves its share of those totals.
 """
 
 from __future__ import annotations
@@ -96,11 +97,13 @@ class Writer:
         self.numbers: dict[str, tuple[int, torch.dtype]] = {}
         self.counts: dict[str, int] = {}
         # What is the same for a whole row is computed once, outside the sweeps.
-        self._lines: list[str] = walk.start_lines()
+        start, totals = walk.start_lines(), sweeps.task.totals
+        self._lines = walk.row_lines("tl.cast(row_tile, INDEX)") if totals else walk.row_lines()
         self._names: dict[int, str] = {}
         self._sweep_lines: list[str] = []
         self._sweep_names: dict[int, str] = {}
         self._write_body()
+        self._lines = start + (self._with_totals() if totals else self._lines)
 
     def source(self, name: str) -> str:
         pointers = sorted(self.pointers, key=lambda pointer: (pointer[0] != "y", pointer))
@@ -135,6 +138,19 @@ class Writer:
         if self.only in (None, self.sweeps.depth):
             for position in self.sweeps.stores_of(None):
                 self._store(position, self._lines)
+
+    def _with_totals(self) -> list[str]:
+        """Put the body in a loop over tiles of rows. The shares of the totals lie as (total, program, column)."""
+        before, after = [], ["lane = tl.arange(0, BLOCK_COLUMNS)"]
+        for place, (index, _) in enumerate(self.sweeps.task.totals):
+            value, dtype = self._value(index), _type(compute_dtype(self.nodes[index].dtype))
+            before.append(f"total{place} = tl.zeros({self.walk.shape}, {dtype})")
+            self._lines.append(f"total{place} += tl.where(mask, {value}, 0)")
+            share = f"({place} * tl.num_programs(0) + tl.program_id(0)) * columns"
+            after.append(f"tl.store(shares + {share} + lane, tl.sum(total{place}, 0), lane < columns)")
+        self.pointers["shares"] = self.sweeps.shares
+        loop = "for row_tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.num_programs(0)):"
+        return [*before, loop, *_indented(self._lines), *after]
 
     def _sweep(self, level: int, header: str | None, opening: list[str]) -> None:
         """Without a header, the whole row is in one tile, and its values live on into the next sweep."""
@@ -249,7 +265,7 @@ class Writer:
             self.numbers[f"number{node.attribute}"] = node.attribute, passed
             return _converted(f"number{node.attribute}", passed, compute_dtype(node.dtype))
         buffer, access = self.sweeps.task.loads[index], self.sweeps.access_of[index]
-        name = f"x{node.attribute}" if node.op == "tensor" else f"reduced{index}"
+        name = f"x{node.attribute}" if node.op == "tensor" else f"{'chunk' if node.op == 'chunk' else 'reduced'}{index}"
         self.pointers[name] = buffer.slot
         offset = self.walk.offset(access)
         load = f"tl.load({name} + {offset}, {self.walk.mask(access)})" if offset else f"tl.load({name})"

@@ -8,6 +8,8 @@ import triton.language as tl
 from tritonops.codegen.expression import compute_dtype
 from tritonops.codegen.schedule import Schedule, Task
 from tritonops.codegen.tiling import Access, tile
+from tritonops.geometry import ceil_div
+from tritonops.kernels.common.matrix_view import split_count
 from tritonops.runtime import Target
 
 
@@ -15,13 +17,14 @@ class Sweeps:
     def __init__(self, schedule: Schedule, task: Task, target: Target) -> None:
         self.schedule, self.binding, self.task = schedule, schedule.binding, task
         self.nodes = self.binding.expression.nodes
-        self.cone = self.binding.expression.cone((index for index, _ in task.stores), task.loads)
+        self.cone = self.binding.expression.cone((index for index, _ in task.stores + task.totals), task.loads)
         self.levels: dict[int, int] = {}  # how many reductions, one after another, a node waits for
         for index in self.cone:
             reads = () if index in task.loads else self.nodes[index].reads
             self.levels[index] = max((self.levels[arg] for arg in reads), default=0) + self.folds(index)
         self.depth = max(self.levels.values())
         spanning = [index for index, _ in task.stores if not task.reduced or task.reduced & schedule.axes_of(index)]
+        spanning += [index for index, _ in task.totals]
         self.count = max([self.depth, *(self.levels[index] + 1 for index in spanning)])
 
         # The stores come first, so that one's position is also the number of its access.
@@ -32,8 +35,15 @@ class Sweeps:
                 self.access_of[index] = len(self.accesses)
                 buffer = task.loads.get(index)
                 self.accesses.append(Access(buffer.strides, buffer.dtype) if buffer else self._numbering(index))
-        self.tiling = tile(self.binding.sizes, task.axes, task.reduced, self.accesses, self.count, target)
+        self.tiling = tile(
+            self.binding.sizes, task.axes, task.reduced, self.accesses, self.count, target, bool(task.totals)
+        )
         self._partials: dict[int, list[int]] = {}
+        self.row_programs = ceil_div(self.tiling.rows.total, self.tiling.block[0])
+        if task.totals:
+            self.row_programs = split_count(target, 1, self.row_programs)
+            size = len(task.totals) * self.row_programs * self.tiling.columns.total
+            self.shares = schedule.temporary(size, compute_dtype(self.nodes[task.totals[0][0]].dtype))
 
     def folds(self, index: int) -> bool:
         """Whether this kernel computes a node by reducing its columns."""

@@ -83,8 +83,12 @@ def tile(
     accesses: Sequence[Access],
     passes: int,
     target: Target,
+    holds_rows: bool = False,
 ) -> Tiling:
-    """Among equally large `accesses`, the first sets the order. `passes` counts the sweeps that reductions force."""
+    """Among equally large `accesses`, the first sets the order. `passes` counts the sweeps that reductions force.
+
+    With `holds_rows`, a tile has whole rows.
+    """
 
     def extent(access: Access) -> int:
         return math.prod(sizes[axis] for axis, stride in access.strides.items() if stride)
@@ -119,6 +123,8 @@ def tile(
         block = _pointwise_block(rows.total, columns.total, width, bool(crossing))
         tail = not outer and columns.total % width != 0 and columns.total >= _SHORTEST_WITH_TAIL
         return Tiling(*layout, block, parts=ceil_div(columns.total, block[1]), tail=tail)
+    if holds_rows:
+        return Tiling(*layout, _reduction_block(rows.total, columns.total, columns_contiguous=True, passes=2)[0])
     block, looped = _reduction_block(rows.total, columns.total, order[-1] in reduced, passes)
     row_tiles, steps = ceil_div(rows.total, block[0]), ceil_div(columns.total, block[1])
     parts = 1

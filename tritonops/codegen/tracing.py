@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from tritonops.codegen.builder import Builder, FusionError, Value
-from tritonops.codegen.expression import INPUTS
+from tritonops.codegen.builder import Builder, FusionError, Value, View
+from tritonops.codegen.expression import INPUTS, Node
 
-# The expression's text; whether the function gave a "tensor", a "tuple" or a "list"; and whether it needs a seed.
-Traced = tuple[str, str, bool]
+# The expression's text; whether the function gave a "tensor", a "tuple" or a "list"; if it needs a seed; its views.
+Traced = tuple[str, str, bool, tuple[View, ...]]
 
 
 _PLAIN = (int, float, str, bool, type(None), torch.dtype)
@@ -89,8 +89,8 @@ def _names_read(code: types.CodeType, free: tuple[str, ...]) -> list[list[str]]:
 def trace(function: Callable[..., Any], signature: Sequence[tuple[Any, ...]], keywords: Sequence[str]) -> Traced:
     """Each entry of `signature` is ("tensor", dtype, rank), ("number", dtype) or ("constant", value).
 
-    The last ones are passed as `keywords`. The expression's operands are the tensors, the seed if it needs one, and
-    the numbers.
+    The last ones are passed as `keywords`. The expression's operands are the tensors, the views, the seed if it needs
+    one, and the numbers.
     """
     tensors, numbers = ([place for place, entry in enumerate(signature) if entry[0] == kind] for kind in INPUTS)
     name = getattr(function, "__name__", "<lambda>")
@@ -98,6 +98,7 @@ def trace(function: Callable[..., Any], signature: Sequence[tuple[Any, ...]], ke
     arguments = [entry[-1] for entry in signature]
     for position, place in enumerate(tensors):
         arguments[place] = builder.tensor(position, *signature[place][1:])
+        builder.origins[arguments[place].index] = ("tensor", position)
     for position, place in enumerate(numbers, len(tensors)):
         arguments[place] = builder.number(position, signature[place][1])
     positional = len(arguments) - len(keywords)
@@ -110,8 +111,16 @@ def trace(function: Callable[..., Any], signature: Sequence[tuple[Any, ...]], ke
             f"fuse: {builder.name} must return a tensor computed from its arguments, or a tuple or list of such, "
             f"got {type(returned).__name__}"
         )
-    expression = builder.finish([builder.lift(result) for result in results], shared_axes=True)
-    if is_random := any(node.op == "uniform" for node in expression.nodes):
-        nodes = (n._replace(attribute=n.attribute + 1) if n.op == "number" else n for n in expression.nodes)
-        expression = dataclasses.replace(expression, nodes=tuple(nodes))
-    return expression.text, form, is_random
+    expression = builder.finish([builder.lift(result) for result in results])
+    is_random = any(node.op == "uniform" for node in expression.nodes)
+    used = {node.attribute for node in expression.nodes if node.op == "tensor"}
+    views = {position: view for (view, _), position in builder.views.items() if position in used}
+    order = [*range(len(tensors)), *views, *[len(tensors)] * is_random]
+
+    def renumbered(node: Node) -> Node:
+        if node.op == "number":
+            return node._replace(attribute=node.attribute + len(order) - len(tensors))
+        return node._replace(attribute=order.index(node.attribute)) if node.op == "tensor" else node
+
+    expression = dataclasses.replace(expression, nodes=tuple(map(renumbered, expression.nodes)))
+    return expression.text, form, is_random, tuple(views.values())

@@ -160,6 +160,13 @@ def evaluate(binding: Binding, operands: Sequence[Any]) -> list[torch.Tensor]:
             value = _round_by_chance(args[0], args[1], node.dtype)
         elif op in CONVERSIONS:
             value = (args[0].to(node.dtype) if op == "cast" else args[0]).to(dtype)
+        elif op == "permute":
+            value = args[0].permute(node.attribute)
+        elif op == "chunk":
+            dim, place = node.attribute[:2]
+            value = args[0] if args[0].shape == shape else args[0].narrow(dim, place * shape[dim], shape[dim])
+        elif op == "concat":
+            value = torch.cat(args, node.attribute[0])
         elif op in ALIASES:
             value = args[0].expand(shape) if op == "expand" else args[0].view(shape)
         elif node.attribute is not None:

@@ -26,6 +26,7 @@ import torch
 from torch import fx
 
 from tritonops.autograd import convolution, pooling
+from tritonops.codegen import views
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.builder import FUNCTIONS
 
@@ -44,10 +45,12 @@ REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "var", "std", "logsumexp"
 # Each gives a new tensor, and the generator knows it.
 ELEMENTWISE = frozenset(FUNCTIONS) - {
     *("to", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "clone"),
-    *("detach", "unsqueeze", "getitem", "positive", "expand_as", "full_like", "zeros_like", "ones_like"),
+    *("detach", "unsqueeze", "positive", "expand_as", "full_like", "zeros_like", "ones_like"),
     *("max", "min", "argmax", "argmin", "var_mean", "softmax", "log_softmax", "dropout", "prelu"),
+    *("norm", "linalg_vector_norm", "layer_norm", "glu"),
     *SIZE_READS,
     *REDUCTIONS,
+    *views.VIEWS,
 }
 # Those that autocast leaves in the dtype of their operands, on every device.
 NEVER_AUTOCAST = frozenset({
