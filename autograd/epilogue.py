@@ -87,6 +87,7 @@ class KeptEpilogue(NamedTuple):
         if stats is not None:
             ctx.mark_non_differentiable(stats)
         at = y if activation.name and derivative_follows_from_y(activation) else preactivation
+        ctx.kept_nothing = bool(activation.name) and at is None  # It was traced with gradients off.
         return KeptEpilogue(at, epilogue.alpha, epilogue.beta, activation, None if residual is None else residual.shape)
 
     def backward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 import weakref
@@ -12,6 +13,8 @@ import torch
 from torch import fx, nn
 
 from tritonops import _torch
+from tritonops.autograd.common.exporting import is_onnx_export
+from tritonops.fusion.exporting import is_non_strict_export, run_for_export
 from tritonops.fusion.partition import FusedGraph
 from tritonops.onnx_import.batching.propagate import Batch
 from tritonops.onnx_import.building.builder import Build
@@ -170,7 +173,7 @@ class OnnxModule(Holder):
         if self._onnx_origin.dynamic_batch and len(inputs) > 1:
             check_batch(ports, inputs)
         try:
-            outputs = _runnable(self, program)(weights, modes, *inputs)
+            outputs = _runnable(self, program, modes)(weights, modes, *inputs)
         except (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             if torch.compiler.is_compiling() or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -232,8 +235,14 @@ class ProgramCall(NamedTuple):
     modes: tuple[bool | None, ...]
 
 
-def _runnable(module: OnnxModule, program: Any) -> Callable[..., Any]:
+def _runnable(module: OnnxModule, program: Any, modes: Sequence[bool | None]) -> Callable[..., Any]:
     if torch.compiler.is_compiling() or not module._onnx_origin.fuse:
+        if (
+            module._onnx_origin.fuse
+            and is_non_strict_export()
+            and not (module.training or any(modes) or is_onnx_export())
+        ):
+            return functools.partial(run_for_export, program)
         return program.forward  # not `__call__`, where fx prints a traceback of its own
     module._onnx_options.training_calls += module.training or torch.is_grad_enabled()
     if "staged" not in vars(program):

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tritonops import _torch as t
 from tritonops._torch import compiler as c
@@ -151,6 +152,35 @@ def autocast():
 
 
 # A key lists the names that its check covers.
+def in_a_backward(function):
+    seen, leaf = [], x().requires_grad_()
+    leaf.register_hook(lambda _: seen.append(function()))
+    leaf.sum().backward()
+    return seen[0]
+
+
+def switches(context):
+    def function(tensor):
+        with context(), torch.no_grad():
+            return -tensor
+
+    return "set_grad_enabled" in make_fx(function, pre_dispatch=True)(x()).code
+
+
+def swapped(tensor):
+    doubled, negated = 2 * tensor, -tensor
+    assert {id(doubled), id(negated)} < set(map(id, c.traced_tensors()))
+    c.track_as(doubled, negated)
+    return doubled
+
+
+def noticed_guard():
+    shapes, guards = ShapeEnv(), []
+    size = t.FakeTensorMode(shape_env=shapes).from_tensor(x(), static_shapes=False).shape[1]
+    setattr(shapes, c.BEFORE_A_GUARD, lambda *_: guards.append(len(shapes.guards)))
+    return bool(size > 0) and not guards and bool(size < 9) and guards == [0] and len(shapes.guards) == 1
+
+
 CHECKS = {
     "pytree": lambda: t.pytree.tree_map_only(int, str, {"a": [1, None]}) == {"a": ["1", None]},
     "has_storage": lambda: t.has_storage(x()) and not t.has_storage(x().to_sparse()),
@@ -247,6 +277,10 @@ CHECKS = {
     "sympy_interp PythonReferenceAnalysis": lambda: (
         c.sympy_interp(c.PythonReferenceAnalysis, {(n := sympy.Symbol("n")): 3}, 2 * n + 1) == 7
     ),
+    "is_in_backward": lambda: not t.is_in_backward() and in_a_backward(t.is_in_backward),
+    "without_recorded_switches": lambda: switches(contextlib.nullcontext) and not switches(c.without_recorded_switches),
+    "traced_tensors track_as": lambda: make_fx(swapped)(x())(x()).eq(-1).all(),
+    "BEFORE_A_GUARD": noticed_guard,
     "compile_with_inductor": lambda: (
         c.compile_with_inductor(make_fx(lambda a: (a.t(),))(x()), [x()])(x())[0].shape[0] == 3
     ),

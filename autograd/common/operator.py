@@ -14,6 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tritonops import _torch
 from tritonops._torch import shares_memory
+from tritonops.autograd.common.recomputing import keep_arguments, recomputed_gradients
 from tritonops.autograd.common.records import Gradients, Layout, Names, by_position, eager_function, layout_of
 from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.modes import modes
@@ -132,6 +133,7 @@ def _register(definition: type[Operator], name: str, renamed: dict[str, str]) ->
     op = getattr(torch.ops.tritonops, name).default
     fixed, takes_list, gives_list = len(layout.names), "Tensor[]" in parameters, definition.schema.endswith("Tensor[]")
     backward = by_position(definition.backward, layout.names)
+    is_for_inference = not any("backward" in vars(kind) for kind in definition.__mro__ if kind is not Operator)
 
     def call_op(*args: Any) -> Any:
         results = op(*args[:fixed], list(args[fixed:])) if takes_list else op(*args)
@@ -148,12 +150,19 @@ def _register(definition: type[Operator], name: str, renamed: dict[str, str]) ->
         return list(values) if gives_list else values
 
     def setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.kept_nothing = is_for_inference and not _torch.is_in_backward()
         called(inputs).setup_context(ctx, tuple(output) if gives_list else output)
+        if ctx.kept_nothing:
+            keep_arguments(ctx, spread(inputs))
 
     def op_backward(ctx: Any, *grads: Any) -> Any:
         if takes_list:  # PyTorch nests these flags as the schema does, and puts its own back afterwards
             ctx.needs_input_grad = spread(ctx.needs_input_grad)
-        results = backward(ctx, *(grads[0] if gives_list else grads))
+        grads = grads[0] if gives_list else grads
+        if ctx.kept_nothing:
+            results = recomputed_gradients(lambda *args: definition.from_flat(*args).reference(), ctx, grads)
+        else:
+            results = backward(ctx, *grads)
         return (*results[:fixed], list(results[fixed:])) if takes_list else results
 
     def op_vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:

@@ -101,6 +101,11 @@ def saved_tensor_hooks() -> Any:
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_in_backward() -> bool:
+    """Whether autograd's engine is running this code."""
+    return _C._current_graph_task_id() != -1
+
+
 def is_in_dual_level() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0

@@ -26,7 +26,7 @@ from torch._dynamo.variables import TensorVariable as TensorVariable
 from torch._dynamo.variables import VariableTracker as VariableTracker
 from torch.fx import _lazy_graph_module
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing as is_fx_symbolic_tracing
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, proxy_tensor
 from torch.utils._sympy.interp import sympy_interp as sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis as PythonReferenceAnalysis
 
@@ -35,6 +35,21 @@ shape_config: Any = _config
 run_without_compiling = torch._dynamo.run
 cache_entries = torch._dynamo.eval_frame._debug_get_cache_entry_list
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
+# Inside it, the tracer of `torch.export` does not record a switch of gradients or autocast.
+without_recorded_switches = proxy_tensor._temp_remove_pre_dispatch_torch_function_mode
+BEFORE_A_GUARD = "_check_frozen"  # the method that a ShapeEnv calls before it adds a guard, and has changed nothing
+
+
+def traced_tensors() -> list[torch.Tensor]:
+    """Return the live tensors for which the current `make_fx` has a node."""
+    return list(proxy_tensor.get_proxy_mode().tracer.tensor_tracker.keys())  # type: ignore[union-attr]
+
+
+def track_as(tensor: torch.Tensor, known: torch.Tensor) -> None:
+    """Let `tensor` stand for the same node of the current `make_fx` as `known` does."""
+    tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    if (slot := proxy_tensor.get_proxy_slot(known, tracer, None)) is not None:
+        proxy_tensor.track_tensor(tensor, slot.proxy, constant=None, tracer=tracer)
 
 
 def compile_with_inductor(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:

@@ -19,6 +19,7 @@ from tritonops import _torch
 from tritonops._torch import pytree
 from tritonops._torch.compiler import is_fx_symbolic_tracing
 from tritonops.fusion.exclusion import Pattern, checked_patterns
+from tritonops.fusion.exporting import export_fused, is_non_strict_export
 from tritonops.fusion.fallback import Runner, Swapping, is_beyond_our_ops, runner_of
 from tritonops.fusion.graph.tracer import is_tracing_for_us
 from tritonops.runtime import modes, target_for
@@ -89,6 +90,8 @@ def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
         elif not (torch.compiler.is_exporting() or is_transformed()):
             whole = name == "forward" or (not has_loop and any(map(_is_batch, (*args, *kwargs.values()))))
             return runner_of(self).run(function, self, args, kwargs, whole)
+        elif not is_transformed() and is_non_strict_export() and not any(each.training for each in self.modules()):
+            return export_fused(function, self, args, kwargs)
         with Swapping():  # another tracer is at work, and gets our ops
             return function(self, *args, **kwargs)
 

@@ -30,6 +30,7 @@ from tritonops.fusion.graph.nodes import (
 from tritonops.fusion.passes.replacements import suits_kernels
 from tritonops.runtime import modes
 from tritonops.runtime.autocast import rules_of
+from tritonops.runtime.routes import is_exporting_inference
 
 # Bounds on one kernel, which keep it in registers.
 _MOST_STEPS = 32
@@ -106,9 +107,10 @@ def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
         return _expression(chain, operands, autocast and autocast[0])
 
     def run_chain(*operands: Any) -> Tensor:
-        if not (torch.compiler.is_compiling() or refusals) and _EAGER_TYPES.issuperset(map(type, operands)):
+        is_eager = not torch.compiler.is_compiling() and _EAGER_TYPES.issuperset(map(type, operands))
+        if (is_eager or is_exporting_inference()) and not refusals:
             device = "cuda" if any(isinstance(each, Tensor) and each.is_cuda for each in operands) else "cpu"
-            if device == "cuda" or modes.modes:
+            if device == "cuda" or modes.modes or not is_eager:
                 try:
                     return kernel((device, rules_of[device]) if torch.is_autocast_enabled(device) else None, *operands)
                 except (ArgumentError, TypeError, IndexError) as error:

@@ -17,14 +17,16 @@ from tritonops.fusion.graph.nodes import become, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.runtime import target_for
-from tritonops.runtime.routes import is_plain_call
+from tritonops.runtime.routes import is_exporting_inference, is_plain_call
 
 _LARGE = 2**19  # elements. For a smaller input, a launch costs more than its bytes do.
 
 
 def _may_delegate(*tensors: Any) -> bool:
-    if not is_plain_call(tensors) or not all(each is None or each.is_floating_point() for each in tensors):
+    if not all(each is None or each.is_floating_point() for each in tensors):
         return False
+    if not is_plain_call(tensors):
+        return is_exporting_inference()
     target = target_for(tensors[0])
     return target is not None and not target.is_interpreter
 
@@ -41,7 +43,8 @@ def channels_first_block(
     input: Tensor, conv: ConvLayer, norm: Any, residual: Any, activation: Any, slope: Any
 ) -> Tensor:
     """Run a block, with PyTorch's convolution if repacking our operands would take more passes than fusing saves."""
-    is_large = input.numel() >= _LARGE and input.ndim == conv.weight.ndim and input.is_contiguous()
+    is_large = type(count := input.numel()) is int and count >= _LARGE  # An export's size may be symbolic.
+    is_large = is_large and input.ndim == conv.weight.ndim and input.is_contiguous()
     if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
         x, stride = input.numel(), conv.stride
         step = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)

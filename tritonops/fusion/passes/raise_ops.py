@@ -6,6 +6,7 @@ Dynamo traces through our functions down to their custom ops, and an exported pr
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 import torch
@@ -36,11 +37,14 @@ _ELEMENTWISE = {
 }
 # The ATen operators whose function takes the same arguments by position, and those that it takes by name.
 _LAYERS = ("conv1d", "conv2d", "conv3d", "conv_transpose", "avg_pool", "adaptive_avg_pool", "linear")
-_BY_POSITION = (*_LAYERS, "matmul", "cat", "softmax", "log_softmax", "prelu")
+_BY_POSITION = (*_LAYERS, "matmul", "cat", "softmax", "log_softmax", "prelu", "stack", "pixel_")
 _BY_NAME = ("batch_norm", "layer_norm", "group_norm", "instance_norm", "max_pool1d", "max_pool2d", "max_pool3d")
 _BY_NAME += ("dropout", "pad")  # type: ignore[assignment]
 _ATTRIBUTES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "T", _torch.get_data: "data"}
 _METHODS = ("view", "reshape", "flatten", "permute", "transpose", "t", "unsqueeze", "squeeze", "chunk", "split")
+_METHODS += ("expand", "expand_as", "view_as", "unflatten", "movedim", "narrow", "select", "unbind")  # type: ignore[assignment]
+_METHODS += ("contiguous", "clone", "detach", "type_as", "flip", "roll")  # type: ignore[assignment]
+_RESIZE = re.compile(r"_?upsample_(nearest|nearest_exact|linear|bilinear|trilinear)\dd\.vec")
 
 
 def raise_ops(graph: fx.Graph) -> None:
@@ -82,13 +86,20 @@ def _arguments(node: Any) -> dict[str, Any]:
 
 
 def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
+    overload = getattr(node.target, "__name__", "")
     if name in _BY_NAME:
         named = {{"self": "input", "train": "training"}.get(key, key): value for key, value in named.items()}
         named.pop("cudnn_enabled", None), named.pop("cudnn_enable", None)
         named = {key: value for key, value in named.items() if (key, value) != ("stride", [])}
         become(node, getattr(F, name), named.pop("input"), **named)
-    elif name in _METHODS:
-        node.op, node.target = "call_method", name
+    elif name in _METHODS or overload in ("to.dtype", "to.device", "split_with_sizes.default", "sym_size.int"):
+        node.op, node.target = "call_method", {"split_with_sizes": "split", "sym_size": "size"}.get(name, name)
+    elif overload == "slice.Tensor" and (axis := named.get("dim", 0)) >= 0:
+        part = slice(named.get("start"), named.get("end"), named.get("step"))
+        become(node, operator.getitem, named["self"], (*[slice(None)] * axis, part))
+    elif resize := _RESIZE.fullmatch(overload):
+        options = {"mode": resize[1].replace("_", "-"), "align_corners": named.get("align_corners")}
+        become(node, F.interpolate, named["input"], named["output_size"], named["scale_factors"], **options)
     elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS:
         functions = (F, _torch.nn_builtins, torch) if name.startswith(_LAYERS) else (_torch.nn_builtins, torch)
         if function := next((getattr(home, name) for home in functions if hasattr(home, name)), None):
