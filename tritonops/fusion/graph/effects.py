@@ -15,6 +15,7 @@ from tritonops.autograd.randomness import dropout
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import (
+    COMPOSITES,
     ELEMENTWISE,
     REDUCTIONS,
     SIZE_READS,
@@ -31,7 +32,8 @@ from tritonops.fusion.graph.nodes import (
 )
 
 _CALLS = ("call_function", "call_method", "call_module")
-_NEW_TENSOR = ELEMENTWISE | REDUCTIONS | {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
+_NEW_TENSOR = ELEMENTWISE | REDUCTIONS | COMPOSITES
+_NEW_TENSOR |= {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
 _MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, split_and_whole, *GRADIENT_HOOKS)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 

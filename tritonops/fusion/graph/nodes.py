@@ -7,6 +7,7 @@ The pass reads and writes these entries of `node.meta`:
     pure            a call that the pass does not know, but that writes to nothing, or only to the inputs in `writes`
     checkpointed    a call that runs a graph of its own under activation checkpointing
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
+    own_layout      a chain whose result may have another layout than PyTorch's, whatever its operands have
     product_dtype   that of a block's convolution or linear layer, whatever the rest of the block makes of it
     results         the places of the graph's results whose backward reaches a node
     steps           the names of the operations that a fused node stands for
@@ -42,12 +43,18 @@ _TORCH_MODULES = (
 
 SIZE_READS = frozenset({"size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size"})
 REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "var", "std", "logsumexp"})
+# The generator makes these of others. Each gives a new tensor.
+COMPOSITES = frozenset({
+    "norm", "linalg_norm", "linalg_vector_norm", "normalize", "rms_norm", "cosine_similarity", "pairwise_distance",
+    "glu", "hardshrink", "softshrink", "deg2rad", "rad2deg",
+})  # fmt: skip
+CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
 # Each gives a new tensor, and the generator knows it.
 ELEMENTWISE = frozenset(FUNCTIONS) - {
-    *("to", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "clone"),
+    *(*CASTS, "int", "long", "bool", "clone"),
     *("detach", "unsqueeze", "positive", "expand_as", "full_like", "zeros_like", "ones_like"),
-    *("max", "min", "argmax", "argmin", "var_mean", "softmax", "log_softmax", "dropout", "prelu"),
-    *("norm", "linalg_vector_norm", "layer_norm", "glu"),
+    *("max", "min", "argmax", "argmin", "var_mean", "softmax", "log_softmax", "dropout", "prelu", "layer_norm"),
+    *COMPOSITES,
     *SIZE_READS,
     *REDUCTIONS,
     *views.VIEWS,
