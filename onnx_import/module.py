@@ -208,7 +208,7 @@ class OnnxModule(Holder):
         """Keep the ONNX graph in a copy or a pickle, and not the generated code, which later versions may change."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         state["_modules"] = {name: child for name, child in self._modules.items() if name != _PROGRAM}
-        options = {"freeze": self._onnx_options.freeze, "cuda_graphs": self._onnx_options.cuda_graphs}
+        options = {name: getattr(self._onnx_options, name) for name in ("freeze", "cuda_graphs", "tune")}
         state[_PROGRAM] = {"markers": _markers(self._onnx_program), "keys": self._onnx_tree.keys, "options": options}
         return state
 
@@ -361,6 +361,7 @@ def load(
     outputs: Sequence[str] | None = None,
     freeze: bool = False,
     cuda_graphs: bool = False,
+    tune: bool = False,
 ) -> OnnxModule:
     """Import an ONNX model as a torch module that runs on the kernels and can be trained.
 
@@ -378,7 +379,7 @@ def load(
             choice, which :func:`list_weights` shows.
         outputs: The ONNX names of the values to return, in place of the file's outputs. The nodes, weights and inputs
             that they do not need are dropped.
-        freeze, cuda_graphs: As in :func:`tritonops.optimize`. Both need `fuse`.
+        freeze, cuda_graphs, tune: As in :func:`tritonops.optimize`. They need `fuse`.
 
     Returns:
         An :class:`OnnxModule` on the CPU, in eval mode.
@@ -403,8 +404,8 @@ def load(
         raise OnnxError(f"dtype must be one of {tuple(FLOATS.values())}, got {dtype!r}")
     if trainable is not None and not isinstance(trainable, Mapping):
         raise TypeError(f"trainable must map names to True or False, got {type(trainable).__name__}")
-    if (freeze or cuda_graphs) and not fuse:
-        raise OnnxError("freeze and cuda_graphs work on the fused model, so they cannot go with fuse=False")
+    if (freeze or cuda_graphs or tune) and not fuse:
+        raise OnnxError("freeze, cuda_graphs and tune work on the fused model, so they cannot go with fuse=False")
     skeleton, large = split_model(model, outputs)
     parsed = ParsedModel(skeleton, large)
     choice = choose_weights(parsed, trainable or {}, is_reserved)
@@ -416,7 +417,7 @@ def load(
         skeleton, large, tuple(choice.held), tuple(choice.weights), dynamic_batch, fuse, outputs is not None, VERSION
     )
     module = OnnxModule(origin, choice.tensors, parsed)
-    module._onnx_options = Options(freeze, cuda_graphs)
+    module._onnx_options = Options(freeze, cuda_graphs, tune)
     return module if dtype is None else module.to(dtype)
 
 

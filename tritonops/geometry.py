@@ -208,8 +208,12 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Ints:
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], channels_last: bool = False) -> bool:
     """Whether a tensor lies as `dense_strides` says. The stride of an axis of size 1 does not matter."""
-    axes = zip(shape, strides, dense_strides(shape, channels_last), strict=True)
-    return all(surely(size == 1) or surely(stride == dense) for size, stride, dense in axes)
+    return same_layout(shape, strides, dense_strides(shape, channels_last))
+
+
+def same_layout(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether two sets of strides place each element of `shape` alike."""
+    return all(surely(size == 1) or surely(a == b) for size, a, b in zip(shape, strides, others, strict=True))
 
 
 def prefers_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -144,7 +144,7 @@ def test_cuda_graphs_are_not_dropped_in_silence_under_inductor():
         tritonops.compile_backend(graph, [], mode="reduce-overhead", options={"inductor": True})
 
 
-def test_inductors_modes_are_refused_by_name():
-    compiled = torch.compile(torch.nn.ReLU(), backend=tritonops.compile_backend, mode="max-autotune")
+def test_an_unknown_mode_is_refused_by_name():
+    compiled = torch.compile(torch.nn.ReLU(), backend=tritonops.compile_backend, mode="lite")
     with pytest.raises(RuntimeError, match="takes no mode or options"):
         compiled(torch.ones(2))

@@ -205,6 +205,16 @@ def test_processes_that_write_at_once_lose_nothing(cache):
     assert len(json.loads(cache.read_text())["winners"]) == 45
 
 
+def test_of_two_processes_that_tune_one_class_the_second_takes_the_choice_of_the_first(cache):
+    first, second = (Winner((rows, 64, 64, 4, 1), None, 1) for rows in (64, 128))
+    tuning_cache.winners(H100)  # This process has read the file before the other writes it.
+    other = multiprocessing.get_context("fork").Process(target=tuning_cache.keep, args=(H100, "a class", first))
+    other.start()
+    other.join()
+    tuning_cache.keep(H100, "a class", second, replaces=False)
+    assert tuning_cache.winners(H100) == {"a class": first}
+
+
 def problems_of(call):
     problems = []
     with tritonops.dry_run("sm_90", compile=False), planning_by(lambda each: problems.append(each) or each.plan()):
@@ -229,10 +239,7 @@ def test_a_long_activation_is_timed_on_the_kernels_that_it_can_get():
     x, weight = torch.empty(200_000, 96).half(), torch.empty(384, 96).half()
     plain, gelu = problems_of(lambda: [tritonops.linear(x, weight, activation=name) for name in (None, "gelu")])
     assert plain.size_class != gelu.size_class
-    assert (
-        tuner.tuning_candidates(gelu.simplified) == tuner.tuning_candidates(gelu)
-        and tuner.tuning_candidates(gelu)[0].schedule == "streaming"
-    )
+    assert tuner.tuning_candidates(gelu)[0].schedule == "streaming"
 
 
 def test_the_candidates_for_a_long_activation_run():

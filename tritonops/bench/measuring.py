@@ -22,7 +22,6 @@ from tritonops.bench.results import Row
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
 from tritonops.kernels.gemm import tuner
-from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline import gates, sass
 from tritonops.offline.ahead import compile_planned
@@ -204,21 +203,12 @@ def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
     return figures
 
 
-def launch_candidates(problem: tuner.GemmProblem) -> GemmPlan:
-    """Plan a GEMM for `planning_by` in a dry run, and add the launches that the tuner will make."""
-    simple = problem.simplified
-    if entries := tuner.open_candidates(simple):
-        trial = tuner.TrialOperands(simple, values=False)
-        for gemm in (simple.portable.plan(), *map(simple.plan_for, entries)):
-            trial.runner(gemm)()
-    return problem.plan()
-
-
 def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool = False) -> Iterator[int]:
     """Compile the cases' kernels, and yield how many. A case that fails here will fail again, and say why."""
     pending: list[Launch] = []
     for case in cases:
-        with contextlib.suppress(Exception), tuner.planning_by(launch_candidates) if tune else contextlib.nullcontext():
+        listing = tuner.planning_by(tuner.launch_candidates) if tune else contextlib.nullcontext()
+        with contextlib.suppress(Exception), listing:
             work = case.workload("cpu", values=False)
             found = planned(case, work, work.ours, target)
             pending += found.before + found.ours

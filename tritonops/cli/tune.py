@@ -8,7 +8,6 @@ import torch
 import typer
 
 from tritonops.bench.cases import Workload
-from tritonops.bench.measuring import launch_candidates
 from tritonops.bench.models import Model
 from tritonops.bench.runner import progress
 from tritonops.cli.arrays import ShapeOption
@@ -16,7 +15,7 @@ from tritonops.cli.display import say, show_table
 from tritonops.cli.models import CastOption, DynamicBatchOption, ModelArgument, cast, with_random_inputs
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
-from tritonops.kernels.gemm.tuner import Tuner, TuningResult, planning_by
+from tritonops.kernels.gemm.tuner import Tuner, TuningResult, launch_candidates, planning_by
 from tritonops.offline.ahead import compile_planned, cores
 from tritonops.runtime import Target, record, tuning_cache
 from tritonops.runtime.targets import device_target

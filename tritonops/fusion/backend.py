@@ -26,6 +26,13 @@ from tritonops.fusion.optimized import is_on_supported_card, optimize
 from tritonops.replay.freezing import Options
 
 _NAME = "the tritonops backend"
+_MODES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True, "tune": True},
+    "max-autotune-no-cudagraphs": {"tune": True},
+}
 
 
 @our_backend
@@ -39,10 +46,11 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
     Args:
         module: The graph that `torch.compile` has captured.
         example_inputs: The inputs that it was captured with.
-        **settings: The `mode` and `options` that were given to `torch.compile`. `mode="reduce-overhead"` replays the
-            launches as CUDA graphs. The option `"exclude"` is as in :func:`optimize`, but names need a compiled module
-            and not a function. With the option `"inductor": True`, Inductor compiles whatever our pass leaves. That
-            cannot be combined with a `mode`.
+        **settings: The `mode` and `options` that were given to `torch.compile`. As with Inductor,
+            `mode="reduce-overhead"` replays the launches as CUDA graphs, `"max-autotune-no-cudagraphs"` tunes them as
+            :func:`optimize` does, and `"max-autotune"` does both. The option `"exclude"` is as in :func:`optimize`, but
+            names need a compiled module and not a function. With the option `"inductor": True`, Inductor compiles
+            whatever our pass leaves. That cannot be combined with a `mode`, and times nothing against cuDNN.
 
     Example:
         >>> compiled = torch.compile(lambda x: (x + 1).relu(), backend=tritonops.compile_backend)
@@ -51,19 +59,19 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any], **set
     """
     mode, options = settings.pop("mode", None), {**(settings.pop("options", None) or {}), **settings}
     exclude, inductor = options.pop("exclude", ()), options.pop("inductor", False)
-    if options or mode not in (None, "default", "reduce-overhead"):
-        known = "'reduce-overhead', 'exclude' and 'inductor'"
+    if options or mode not in list(_MODES):
+        known = "'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs', 'exclude' and 'inductor'"
         raise ArgumentError(f"{_NAME} takes no mode or options but {known}, got {options or mode!r}")
-    if inductor and mode == "reduce-overhead":
-        raise ArgumentError(f"{_NAME} takes the mode 'reduce-overhead' or the option 'inductor', but not both")
+    if inductor and _MODES[mode]:
+        raise ArgumentError(f"{_NAME} takes the mode {mode!r} or the option 'inductor', but not both")
     if not any("example_value" in node.meta for node in module.graph.nodes):  # not one of Dynamo's graphs
-        return optimize(module, exclude=exclude, cuda_graphs=mode == "reduce-overhead")
+        return optimize(module, exclude=exclude, **_MODES[mode])
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu)]
     if all(map(is_on_supported_card, tensors)):
         fuse_captured(module, {}, _exclusion(exclude))
     if inductor:
         return compile_with_inductor(module, example_inputs)
-    return as_function(module, Options(cuda_graphs=mode == "reduce-overhead"))
+    return as_function(module, Options(**_MODES[mode]))
 
 
 def _compiled_module() -> nn.Module | None:

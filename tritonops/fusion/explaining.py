@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from tritonops._torch import no_dispatch_modes, pytree
+from tritonops._torch import no_autocast, no_dispatch_modes, pytree
 from tritonops.autograd.blocks import Norm, block
 from tritonops.autograd.joins import split_and_whole
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy, traffic
-from tritonops.fusion.fallback import runner_of
+from tritonops.fusion.fallback import options_in, runner_of
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import is_ours, steps
 from tritonops.fusion.optimized import optimize, unoptimized
@@ -27,8 +27,15 @@ from tritonops.fusion.partition import FusedGraph, observers
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.delegation import REASONS, channels_first_block
 from tritonops.fusion.passes.exposure import private
+from tritonops.kernels.gemm.tuner import GemmProblem
+from tritonops.kernels.libraries import pass_of
+from tritonops.kernels.racing import Racer, racer_for
 from tritonops.offline.gates import floor_seconds
+from tritonops.runtime.choosing import choosing_by
 from tritonops.runtime.modes import record
+from tritonops.runtime.operands import tensors_in
+from tritonops.runtime.targets import TARGETS, Target, device_target
+from tritonops.runtime.tuning_cache import Race
 
 _IN_PYTHON = "it runs in Python, because"
 _PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, split_and_whole)
@@ -48,6 +55,20 @@ class NotFused(NamedTuple):
     what: str
     reason: str
     bytes: int = 0
+
+
+class Won(NamedTuple):
+    """A pass that a library has won. The times are in microseconds, and ours is None if our values were wrong."""
+
+    where: str
+    what: str  # "fprop", "dgrad", "wgrad" or "matmul"
+    library: str
+    ours: float | None
+    theirs: float
+
+    def __str__(self) -> str:
+        gain = f"{self.ours / self.theirs:.2f} × as fast as our {self.ours:,.1f}" if self.ours else "as ours was wrong"
+        return f"{self.what} on {self.library}: {self.theirs:,.1f} µs, {gain}"
 
 
 class Costs(NamedTuple):
@@ -70,6 +91,9 @@ class Explanation:
         estimate: The seconds that the launches would take on an H100, by a model that no timing has checked. It
             takes each of PyTorch's to run at its floor.
         floor: The least seconds that an H100's arithmetic and memory allow for those launches.
+        won_by_libraries: One entry for each pass that goes to cuDNN or cuBLAS because an earlier step has timed it,
+            with `where` and `what` it is, the `library`, and the microseconds `ours` and `theirs`.
+        target: The chip that the costs are counted for.
     """
 
     fused: tuple[Fused, ...]
@@ -79,13 +103,18 @@ class Explanation:
     left_to_pytorch: dict[str, int]
     estimate: float = 0
     floor: float = 0
+    won_by_libraries: tuple[Won, ...] = ()
+    target: str = "sm_90"
 
     def __repr__(self) -> str:
         patterns = _grouped([(" + ".join(entry.steps), entry.where, 0) for entry in self.fused])
         reasons = _grouped([(f"{entry.what}: {entry.reason}", entry.where, entry.bytes) for entry in self.not_fused])
         left = ", ".join(f"{count} × {name}" for name, count in self.left_to_pytorch.items())
-        lines = ["Fused", *patterns, "Not fused", *reasons, f"Left to PyTorch: {left or 'nothing'}", ""]
-        lines.append(f"{'Counted for sm_90':<20}{'launches':>20}{'FLOPs':>24}{'bytes':>24}")
+        lines = ["Fused", *patterns, "Not fused", *reasons]
+        if self.won_by_libraries:
+            lines += ["Won by a library", *_grouped([(str(entry), entry.where, 0) for entry in self.won_by_libraries])]
+        lines += [f"Left to PyTorch: {left or 'nothing'}", ""]
+        lines.append(f"{f'Counted for {self.target}':<20}{'launches':>20}{'FLOPs':>24}{'bytes':>24}")
         for name, before, after in zip(Costs._fields, self.before, self.after, strict=True):
             if before.launches or after.launches or name == "forward":
                 flops, moved = (f"{_scaled(a)} -> {_scaled(b)}" for a, b in zip(before[1:], after[1:], strict=True))
@@ -123,19 +152,45 @@ def _scaled(count: float) -> str:
     return f"{count:.3g} T"
 
 
+_Entries = dict[fx.Node, list[Fused | NotFused | Won]]
+
+
 class _Reporter(fx.Interpreter):
     """Runs a fused graph, and notes what each node turned out to do: blocks and chains decide that at the call."""
 
-    def __init__(self, module: fx.GraphModule, entries: dict[fx.Node, list[Fused | NotFused]]) -> None:
+    def __init__(self, module: fx.GraphModule, entries: _Entries, racer: Racer | None = None) -> None:
         super().__init__(module)
         self.entries, self.extra_traceback = entries, False
+        self._racer, self._is_backward, self._won = racer, False, dict[fx.Node, list[Won]]()
+
+    def run_step(self, *args: Any) -> None:
+        """Run the graph and, where a library may have won some of its passes, the backward too."""
+        if self._racer is None:
+            self.run(*args)
+            return
+        leaves = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), args)
+        results = self.run(*pytree.tree_map_only(torch.Tensor, torch.clone, leaves))  # a leaf may not be written to
+        if roots := [each for each in tensors_in(results) if each.requires_grad]:
+            self._is_backward = True
+            with no_autocast():
+                torch.autograd.backward(roots, list(map(torch.empty_like, roots)))
+        for node, won in self._won.items():
+            self.entries[node] += dict.fromkeys(won)
+
+    def _note(self, node: fx.Node, problem: GemmProblem, race: Race) -> None:
+        what = pass_of(problem)
+        if what in ("fprop", "dgrad"):  # A transposed convolution has them the other way round.
+            what = "dgrad" if self._is_backward else "fprop"
+        self._won.setdefault(node, []).append(Won(_where(node), what, race.library, race.ours, race.theirs or 0))
 
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         norms = [arg for arg in args if isinstance(arg, Norm)]
-        with record() as launches:
+        racer = self._racer and self._racer._replace(witness=functools.partial(self._note, node))
+        with record() as launches, choosing_by(racer):
             result = super().run_node(node)
         kernels = {launch.name.removesuffix("_kernel") for launch in launches}
+        kernels |= {"conv_on_library"} if node in self._won else set()
         # In training a norm needs a pass of its own in any case, which uses the statistics from the convolution.
         kernels -= {"batch_norm"} if any(norm.training for norm in norms) else set()
         moved = traffic(args, kwargs, result)
@@ -144,18 +199,19 @@ class _Reporter(fx.Interpreter):
         return result
 
 
-def _observe(ran: dict[fx.Node, Any], graphs: list[FusedGraph], graph: FusedGraph, args: tuple[Any, ...]) -> None:
+def _observe(ran: _Entries, graphs: list[FusedGraph], target: Target, graph: FusedGraph, args: tuple[Any, ...]) -> None:
     """Run a graph once more, uncounted: node by node for the report, and to prepare the weights if it is frozen."""
 
     def spare(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_floating_point() else tensor.clone()  # an index must not be written to twice
 
-    with no_dispatch_modes(), counted():
+    with no_dispatch_modes(), counted(target):
         if graph not in graphs:
             graphs.append(graph)
             # These hooks hide what it saves from a checkpoint.
             with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
-                _Reporter(graph.module, ran).run(*pytree.tree_map_only(torch.Tensor, spare, args))
+                reporter = _Reporter(graph.module, ran, racer_for(graph.options.tune))
+                reporter.run_step(*pytree.tree_map_only(torch.Tensor, spare, args))
         if graph.options.freeze and not torch.is_grad_enabled():
             graph.run(*args)
 
@@ -198,12 +254,20 @@ def _costs(kernels: tuple[list[Kernel], list[Kernel]]) -> Costs:
     return Costs(*map(Cost.of, kernels))
 
 
+def _target(model: nn.Module, *arguments: Any) -> Target:
+    """Races are kept for each card, so a model that runs them is counted for its own."""
+    on_gpu = next((each for each in (*tensors_in(arguments), *model.parameters()) if each.is_cuda), None)
+    racer = racer_for(any(options.tune for options in options_in(model)))
+    return device_target(on_gpu.get_device()) if racer and on_gpu is not None else TARGETS["sm_90"]
+
+
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     """Report what is fused in one call of a model, what is not and why, and the costs before and after.
 
     It needs no GPU. A copy of the model runs on the CPU with the arithmetic left out, so the model's statistics and
     gradients stay as they are, though its hooks do fire. The costs are counts for sm_90, not timings. They include the
-    backward if the model is training and gradients are enabled.
+    backward if the model is training and gradients are enabled. With `tune=True` or `torch.backends.cudnn.benchmark`,
+    they are for the model's own GPU, and the report lists the passes that earlier steps have given to a library.
 
     Args:
         model: A plain, optimized or imported module on any device, including the meta device.
@@ -223,7 +287,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     backward = model.training and torch.is_grad_enabled()
     plain: Any = unoptimized(scratch_copy(model))
-    ran: dict[fx.Node, list[Fused | NotFused]] = {}
+    ran: _Entries = {}
     refusals: list[tuple[str, str, Refusal]] = []
     if hasattr(model, "_with_fusion"):
         plain, fused = plain._with_fusion(False), unoptimized(scratch_copy(model))._with_fusion(True)  # type: ignore[operator]
@@ -234,10 +298,11 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     for module in fused.modules():
         if hasattr(type(module), "_tritonops_base"):
             runner_of(module).refusals = refusals
-    before, graphs = count_step(plain, inputs, keywords, backward), list[FusedGraph]()
-    observers.append(functools.partial(_observe, ran, graphs))
+    target, graphs = _target(model, inputs, keywords), list[FusedGraph]()
+    before = count_step(plain, inputs, keywords, backward, target)
+    observers.append(functools.partial(_observe, ran, graphs, target))
     try:
-        after = count_step(fused, inputs, keywords, backward)
+        after = count_step(fused, inputs, keywords, backward, target)
     finally:
         observers.pop()
 
@@ -255,4 +320,6 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
         dict(left.most_common()),
         sum(kernel.seconds for kernel in kernels),
         sum(floor_seconds(kernel.flops, kernel.bytes) for kernel in kernels),
+        tuple(entry for entry in entries if isinstance(entry, Won)),
+        target.name,
     )

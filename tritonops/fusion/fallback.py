@@ -24,8 +24,10 @@ from tritonops.fusion.exclusion import Pattern, excluded_modules
 from tritonops.fusion.lowering import as_function, fuse_captured
 from tritonops.fusion.meta_tensors import as_one_op, meta_tensor_in
 from tritonops.fusion.passes.replacements import REPLACEMENTS, replacement_of
+from tritonops.kernels.racing import racer_for
 from tritonops.nn._hooks import GLOBAL_HOOKS, HOOKS, has_hooks
 from tritonops.replay.freezing import Options
+from tritonops.runtime.choosing import choosing_by
 from tritonops.runtime.routes import is_transformed
 
 
@@ -53,7 +55,10 @@ class Swapping(TorchFunctionMode):
         if replacement is None or (not torch.compiler.is_compiling() and not _follows_recomputation()):
             return function(*args, **kwargs)
         try:
-            return replacement(*args, **kwargs)
+            if torch.compiler.is_compiling() or _thread.visit is None:
+                return replacement(*args, **kwargs)
+            with choosing_by(racer_for(_thread.visit.runner.replay.tune)):
+                return replacement(*args, **kwargs)
         except ArgumentError as error:
             ours = str(error)
         try:
@@ -179,6 +184,13 @@ def all_excluded(root: nn.Module) -> set[int]:
     return set().union(*(excluded_modules(module, runner_of(module).exclude) for module in owners))
 
 
+def options_in(root: nn.Module) -> list[Options]:
+    """List the options of each optimized or imported module at or below `root`."""
+    modules = list(root.modules())
+    imported = [vars(module)["_onnx_options"] for module in modules if "_onnx_options" in vars(module)]
+    return [runner_of(module).replay for module in modules if hasattr(type(module), "_tritonops_base")] + imported
+
+
 def runner_of(module: Any) -> Runner:
     try:
         return object.__getattribute__(module, "_tritonops_runner")
@@ -190,9 +202,11 @@ def runner_of(module: Any) -> Runner:
 class Runner:
     """Holds the options and the graphs of one optimized model."""
 
-    def __init__(self, exclude: tuple[Pattern, ...] = (), freeze: bool = False, cuda_graphs: bool = False) -> None:
-        self.options = {"exclude": exclude, "freeze": freeze, "cuda_graphs": cuda_graphs}
-        self.exclude, self.replay = exclude, Options(freeze, cuda_graphs)
+    def __init__(
+        self, exclude: tuple[Pattern, ...] = (), freeze: bool = False, cuda_graphs: bool = False, tune: bool = False
+    ) -> None:
+        self.options = {"exclude": exclude, "freeze": freeze, "cuda_graphs": cuda_graphs, "tune": tune}
+        self.exclude, self.replay = exclude, Options(freeze, cuda_graphs, tune)
         self.refusals: list[tuple[str, str, Refusal]] | None = None  # `explain` asks for them: where, what and why
         self._captures: dict[Hashable, Captures] = collections.defaultdict(Captures)
 

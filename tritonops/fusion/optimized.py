@@ -186,7 +186,12 @@ def unoptimized(module: M) -> M:
 
 
 def optimize(
-    module: M, *, exclude: Pattern | Iterable[Pattern] = (), freeze: bool = False, cuda_graphs: bool = False
+    module: M,
+    *,
+    exclude: Pattern | Iterable[Pattern] = (),
+    freeze: bool = False,
+    cuda_graphs: bool = False,
+    tune: bool = False,
 ) -> M:
     """Return a version of `module` that runs on fused kernels.
 
@@ -209,6 +214,8 @@ def optimize(
             not noticed.
         cuda_graphs: Whether to replay the launches as CUDA graphs. That skips the Python between launches, but the
             graphs keep the memory of a step.
+        tune: Whether the first step times our candidate plans, cuDNN and cuBLAS for each pass, and keeps the fastest.
+            Without it, `torch.backends.cudnn.benchmark` times our default plan against cuDNN. See :doc:`performance`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
@@ -225,7 +232,7 @@ def optimize(
             "optimize: module is TorchScript, which cannot be traced; pass the module that it was made from"
         )
     given = {"exclude": checked_patterns("optimize", exclude, module), "freeze": freeze, "cuda_graphs": cuda_graphs}
-    options = {name: value for name, value in given.items() if value}
+    options = {name: value for name, value in (given | {"tune": tune}).items() if value}
     if hasattr(type(module), "_tritonops_base"):
         return _wrapped(unoptimized(module), runner_of(module).options | options) if options else module
     if "forward" in vars(module):

@@ -21,6 +21,7 @@ from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, ex
 from tritonops.fusion.passes.backward import results_reached
 from tritonops.fusion.passes.layout import VIEWS
 from tritonops.fusion.passes.replacements import attention
+from tritonops.kernels.racing import Racer, racer_for
 from tritonops.replay.freezing import Options
 from tritonops.replay.merging import may_merge
 from tritonops.replay.recording import compile_ahead, compiles
@@ -28,6 +29,7 @@ from tritonops.replay.stage import Stage
 from tritonops.replay.template import on_this_thread
 from tritonops.replay.trace import Trace
 from tritonops.runtime import modes, target_for
+from tritonops.runtime.choosing import choosing_by, thread
 from tritonops.runtime.operands import tensors_in
 from tritonops.runtime.routes import is_plain_call
 
@@ -51,6 +53,7 @@ class FusedGraph:
         self.parts: list[fx.GraphModule] = []  # the graphs that it has been cut into
         self.stage_of: dict[fx.Node, Stage] = {}  # of the latest cut
         self._staged: dict[bool, Callable[..., Any]] = {}  # with gradients, and without
+        self._compiled: set[tuple[bool, Racer | None]] = set()
 
     def __call__(self, *args: Any) -> Any:
         if observers:
@@ -60,13 +63,20 @@ class FusedGraph:
     def run(self, *args: Any) -> Any:
         if not modes.modes and not torch.cuda.is_initialized():
             return self.module.forward(*args)
-        if (staged := self._staged.get(training := torch.is_grad_enabled())) is None:
-            self._compile_whole_step(args)
+        training, racer = torch.is_grad_enabled(), racer_for(self.options.tune)
+        if (training, racer) not in self._compiled:
+            self._compiled.add((training, racer))
+            with choosing_by(racer._replace(only_lists=True) if racer else thread.chooser):
+                self._compile_whole_step(args)
+        if (staged := self._staged.get(training)) is None:
             staged = self._staged[training] = self._cut(training)
-        return staged(*args)
+        if racer is None:
+            return staged(*args)
+        with choosing_by(racer):
+            return staged(*args)
 
     def _compile_whole_step(self, args: tuple[Any, ...]) -> None:
-        """Compile the kernels of all stages at once, since one long list keeps more cores busy."""
+        """Compile the kernels of all stages and of their trials at once, since one long list keeps more cores busy."""
         tensors = tensors_in(args)
         first = next((tensor for tensor in tensors if tensor.is_cuda), tensors[0] if tensors else None)
         if first is None or not is_plain_call(tuple(tensors)) or not compiles(target_for(first)):

@@ -28,6 +28,7 @@ class Options:
 
     freeze: bool = False
     cuda_graphs: bool = False
+    tune: bool = False
     training_calls: int = 0  # each one ends what was prepared, since training code often writes through `.data`
     prepared: weakref.WeakValueDictionary[Any, Prepared] = field(default_factory=weakref.WeakValueDictionary)
 

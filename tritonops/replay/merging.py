@@ -1,11 +1,14 @@
-"""Fewer launches on a tape: small ones that do not depend on each other share one."""
+"""Fewer launches on a tape: small ones that do not depend on each other share one, and needless copies go."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
+import torch
+
 from tritonops._torch import OpOverload
+from tritonops.geometry import same_layout, span
 from tritonops.kernels.gemm import paired
 from tritonops.replay.tape import Buffer, Step, Tape
 from tritonops.runtime import Plan, launch
@@ -19,7 +22,7 @@ def may_merge(plan: Plan, operands: tuple[Any, ...]) -> bool:
 
 
 def merge_launches(tape: Tape) -> Tape:
-    return _pair_follow_ups(_merge_copies(tape))
+    return _pair_follow_ups(_merge_copies(_adopt_results(tape)))
 
 
 def _last_users(tape: Tape) -> dict[Buffer, Step]:
@@ -30,6 +33,28 @@ def _last_users(tape: Tape) -> dict[Buffer, Step]:
 
 def _bound(plan: Plan, *operands: Any) -> Step:
     return Step(launch, (dataclasses.replace(plan, is_bound=True), *operands), {})
+
+
+def _adopt_results(tape: Tape) -> Tape:
+    """Where a temporary is copied over the whole of a buffer in the same layout, let the buffer take its memory.
+
+    An op allocates its result before it is planned, and cuDNN cannot write into that.
+    """
+    last_users, kept = _last_users(tape), {*tape.inputs, *(view.buffer for view in tape.results)}
+
+    def adopted(step: Step) -> Step:
+        if step.function is not torch.ops.aten.copy_.default or len(step.views) != 2:
+            return step
+        to, source = step.views
+        new, old = to.buffer, source.buffer
+        is_spent = old is not new and old not in kept and last_users[old] is step
+        is_whole = new.is_allocated and to == new.whole and span(old.shape, old.strides) == span(to.shape, to.strides)
+        is_alike = (old.dtype, old.device, source.shape, old.start) == (new.dtype, new.device, to.shape, 0)
+        if not (is_spent and is_whole and is_alike and same_layout(to.shape, to.strides, source.strides)):
+            return step
+        return Step(torch.ops.aten.set_.source_Tensor, (to, dataclasses.replace(source, strides=to.strides)), {})
+
+    return tape._replace(steps=list(map(adopted, tape.steps)))
 
 
 def _merge_copies(tape: Tape) -> Tape:

@@ -18,6 +18,7 @@ from tritonops.replay.recording import Recording
 from tritonops.replay.signatures import Signature, flatten, planning_state, tensor_signatures
 from tritonops.replay.trace import Untraceable
 from tritonops.runtime import target_for
+from tritonops.runtime.choosing import thread
 from tritonops.runtime.routes import current_trace, is_plain_call
 
 Tensor = torch.Tensor
@@ -64,7 +65,8 @@ class Stage:
         form = flatten(others, found)
         tensors = (*weights, *[tensor for _, tensor in found.values()])
         casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
-        state = planning_state(), form, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *casts
+        grad_modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        state = planning_state(), form, thread.chooser, *grad_modes, *casts
         self._calls += 1
         entry = self._last
         if entry and entry.state == state and entry.guards and entry.guards.check(*tensors) and _is_aligned(tensors):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,9 +19,21 @@ from tritonops.fusion.graph.nodes import become, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.runtime import target_for
+from tritonops.runtime.choosing import thread
 from tritonops.runtime.routes import is_exporting_inference, is_plain_call
 
 _LARGE = 2**19  # elements. For a smaller input, a launch costs more than its bytes do.
+_refusals: list[None] = []  # one for each open `never_to_cudnn`
+
+
+@contextlib.contextmanager
+def never_to_cudnn() -> Iterator[None]:
+    """Keep on our kernels the convolutions that are first run inside the block, as a benchmark of those must."""
+    _refusals.append(None)
+    try:
+        yield
+    finally:
+        _refusals.pop()
 
 
 def _may_delegate(*tensors: Any) -> bool:
@@ -27,8 +41,8 @@ def _may_delegate(*tensors: Any) -> bool:
         return False
     if not is_plain_call(tensors):
         return is_exporting_inference()
-    target = target_for(tensors[0])
-    return target is not None and not target.is_interpreter
+    target, is_raced = target_for(tensors[0]), getattr(thread.chooser, "tunes", False)  # then a timing decides
+    return target is not None and not target.is_interpreter and not is_raced
 
 
 def plain_linear(input: Tensor, layer: LinearLayer) -> Tensor:
@@ -45,7 +59,8 @@ def channels_first_block(
     """Run a block, with PyTorch's convolution if repacking our operands would take more passes than fusing saves."""
     is_large = type(count := input.numel()) is int and count >= _LARGE  # An export's size may be symbolic.
     is_large = is_large and input.ndim == conv.weight.ndim and input.is_contiguous()
-    if is_large and input.shape[1] > 1 and _may_delegate(input, conv.weight, conv.bias):
+    has_cudnn = torch.backends.cudnn.enabled and not _refusals
+    if is_large and input.shape[1] > 1 and has_cudnn and _may_delegate(input, conv.weight, conv.bias):
         x, stride = input.numel(), conv.stride
         step = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)
         y = x // conv.weight.shape[1] * len(conv.weight) // step  # near enough

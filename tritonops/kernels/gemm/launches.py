@@ -98,6 +98,7 @@ class GemmPlan(NamedTuple):
     reduction: Plan | None = None  # adds up the splits in `workspace`, and applies the epilogue
     swaps: bool = False  # whether the caller's two operands change places first
     repair: Repair | None = None
+    library: Callable[..., None] | None = None  # cuDNN or cuBLAS and then the epilogue, in place of all these
 
     def doing(self, flops: int, config: GemmConfig) -> GemmPlan:
         """Note the caller's work, which is all that is useful of a rewritten problem's, and the estimated time."""
@@ -138,7 +139,9 @@ class GemmPlan(NamedTuple):
         if self.repair:
             flagging = extras._replace(nan_flag=scratch(y, (1,), torch.int32))
             launch(self.repair.lowering, flagging.nan_flag)
-        if self.workspace and self.reduction:
+        if self.library:
+            self.library(y, extras, alpha, beta, slope, left, right)
+        elif self.workspace and self.reduction:
             partials = scratch(y, self.workspace.shape, self.workspace.dtype)
             written, tail = (y, [partials]) if self.main.has_tail else (self.main.written(partials), [])
             # alpha comes first, because float16 scratch might not hold the sum without it.

@@ -1,7 +1,7 @@
 """Choosing a GEMM's tile by timing, where `tiling` chooses by a model.
 
-Tuning happens while a plan is made, on random tensors of the plan's own. So it cannot touch a caller's tensors or
-repeat a side effect, and a call that finds its plan in the cache pays nothing for it.
+Tuning happens while a plan is made, so a call that finds its plan in the cache pays nothing for it. `trials.py` runs
+the candidates, and `kernels/racing.py` adds cuDNN and cuBLAS to them.
 """
 
 from __future__ import annotations
@@ -10,36 +10,26 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from triton.errors import TritonError
 
 from tritonops.geometry import round_up
-from tritonops.kernels.common.activations import ActivationFunction, ActivationSpec, NamedFunction, normal_cdf
-from tritonops.kernels.common.indexing import accumulator_dtype
-from tritonops.kernels.gemm import tiling
+from tritonops.kernels.gemm import tiling, trials
 from tritonops.kernels.gemm.launches import GemmPlan
-from tritonops.kernels.gemm.output import Extras, Output
+from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
-from tritonops.runtime import Spec, Target, cached_plan, tuning_cache
-from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name, relative_error
-from tritonops.runtime.timing import Run, Stopwatch
+from tritonops.kernels.gemm.trials import Trial
+from tritonops.runtime import Spec, cached_plan, modes, tuning_cache
+from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name
+from tritonops.runtime.choosing import Chooser, overrides, thread
+from tritonops.runtime.timing import Stopwatch
 from tritonops.runtime.tuning_cache import Winner
 
 _FEW = 4  # the candidates that the model ranks best are timed, and the best of as many tiles
 _MARGIN = 0.98  # a smaller gain over the model's choice may be noise
-
-
-@triton.jit
-def _gelu(z: tl.tensor, parameters: tl.tuple) -> tl.tensor:
-    return z * normal_cdf(z)
-
-
-_ANY_LONG_ACTIVATION = ActivationSpec(ActivationFunction("gelu", NamedFunction.of(_gelu), None, is_long=True))
 
 
 class GemmProblem(NamedTuple):
@@ -80,22 +70,24 @@ class GemmProblem(NamedTuple):
         return self._replace(arithmetic=self.arithmetic._replace(tma=False))
 
     @property
-    def simplified(self) -> GemmProblem:
-        """The problem with only what bears on the tile of its epilogue: a tensor to read, a sum, or its length."""
-        output = self.output
-        residual = output.residual or (output.y if output.dact_reads or output.tiles else None)
-        is_long = not (residual or output.reduces or output.only_stores)
-        activation = _ANY_LONG_ACTIVATION if is_long else None
-        return self._replace(output=Output(output.y, residual, None, activation, reduces=output.reduces))
+    def winner(self) -> Winner | None:
+        """The tuning cache's entry for it."""
+        winners = tuning_cache.winners(self.arithmetic.target)
+        return winners.get(self.size_class) if winners else None
+
+    @property
+    def arithmetic_name(self) -> str:
+        return arithmetic_name(self.arithmetic.dtype, self.arithmetic.precision == "tf32")
 
     @property
     def size_class(self) -> str:
-        arithmetic, output = self.arithmetic, self.simplified.output
-        name = arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")
+        """Its name in the tuning cache. Of an epilogue, a tensor to read, a sum and its length bear on the tile."""
+        output = self.output
         tensors = f"{_class_of(self.left)} by {_class_of(self.right)} to {_class_of(output.y)}"
-        flags = {"residual": output.residual, "reduces": output.reduces, "descriptors": arithmetic.tma}
-        flags["long epilogue"] = bool(output.activation)
-        words = [self.planner.__name__, name, tensors, *map(str, self.rest)]
+        reads = output.dact_reads or output.tiles
+        flags = {"residual": reads, "reduces": output.reduces, "descriptors": self.arithmetic.tma}
+        flags["long epilogue"] = not (reads or output.reduces or output.only_stores)
+        words = [self.planner.__name__, self.arithmetic_name, tensors, *map(str, self.rest)]
         return " ".join(words + [flag for flag, value in flags.items() if value])
 
 
@@ -120,31 +112,30 @@ def _nearest(winner: Winner, ranked: list[GemmConfig]) -> GemmConfig:
 
 _cached_planners: list[Any] = []
 _forgotten = [0]  # how often their caches have been cleared
-_overrides: list[Callable[[GemmProblem], GemmPlan]] = []  # process-wide, as the modes are; the innermost is last
 
 
 def tunable_plan(planner: Callable[..., GemmPlan]) -> Callable[..., GemmPlan]:
     """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
 
     @cached_plan
-    @functools.wraps(planner)
-    def plan(arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any) -> GemmPlan:
-        problem = GemmProblem(planner, arithmetic, left, right, output, rest)
-        return _overrides[-1](problem) if _overrides else _plan_as_tuned(problem)
+    def chosen(
+        chooser: Chooser | None, arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any
+    ) -> GemmPlan:
+        choose = chooser or (overrides[-1] if overrides else plan_as_tuned)
+        return choose(GemmProblem(planner, arithmetic, left, right, output, rest))
 
-    _cached_planners.append(plan)
-    return plan
+    _cached_planners.append(chosen)
+    return functools.wraps(planner)(lambda *problem: chosen(thread.chooser, *problem))
 
 
-def _plan_as_tuned(problem: GemmProblem) -> GemmPlan:
-    winners = tuning_cache.winners(problem.arithmetic.target)
-    return problem.plan_for(winners.get(problem.size_class) if winners else None)
+def plan_as_tuned(problem: GemmProblem) -> GemmPlan:
+    return problem.plan_for(problem.winner)
 
 
 def planning_settings() -> tuple[Any, ...] | None:
     """All that plans depend on beside their problem and target. None while something overrides the choice of tiles."""
     precisions = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
-    return None if _overrides else (_forgotten[0], *precisions, tiling.portable_setting())
+    return None if overrides else (_forgotten[0], *precisions, tiling.portable_setting())
 
 
 def forget_plans() -> None:
@@ -155,24 +146,35 @@ def forget_plans() -> None:
 
 @contextlib.contextmanager
 def planning_by(override: Callable[[GemmProblem], GemmPlan]) -> Iterator[None]:
-    """Let `override` plan every GEMM."""
-    _overrides.append(override)
+    """Let `override` plan every GEMM of the process."""
+    overrides.append(override)
     forget_plans()
     try:
         yield
     finally:
-        _overrides.remove(override)
+        overrides.remove(override)
         forget_plans()
 
 
 class TuningResult(NamedTuple):
-    """The tuning of one size class."""
+    """The timings of one problem, in microseconds. Among our candidates, None is the default plan."""
 
     size_class: str
-    modelled: Winner  # the choice without tuning
-    winner: Winner
-    times: dict[Winner, float]  # in microseconds
-    rejected: dict[Winner, str]
+    modelled: Winner | None  # the choice without tuning
+    times: dict[Winner | None, float]
+    rejected: dict[Winner | None, str]
+    libraries: dict[str, float]
+    dropped: list[Winner | str | None]  # for lack of memory
+
+    @property
+    def winner(self) -> Winner | None:
+        times = {entry: time * (_MARGIN if entry == self.modelled else 1) for entry, time in self.times.items()}
+        return min(times, key=times.__getitem__, default=None)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it tells how our best plan compares with the libraries."""
+        return not self.dropped or (bool(self.times) and not any(isinstance(each, str) for each in self.dropped))
 
 
 def tuning_candidates(problem: GemmProblem) -> list[Winner]:
@@ -191,99 +193,127 @@ def tuning_candidates(problem: GemmProblem) -> list[Winner]:
     return found
 
 
-class TrialOperands:
-    """Random operands for a problem, drawn without touching PyTorch's own generators."""
-
-    def __init__(self, problem: GemmProblem, values: bool = True) -> None:
-        self._problem, self._target, self._values = problem, problem.arithmetic.target, values
-        self._generator = torch.Generator(self._target.device).manual_seed(0)
-        self._left, self._right, self._y = map(self._tensor, (problem.left, problem.right, problem.output.y))
-        self._extras = Extras(residual=problem.output.residual and self._tensor(problem.output.residual))
-        # The channels are axis 1 of a convolution's result, and the last of a matmul's.
-        channels = problem.output.y.shape[1 if problem.rest else -1]
-        wide = accumulator_dtype(self._y.dtype)
-        self._stats = self._y.new_empty(2, channels, dtype=wide) if problem.output.reduces else None
-
-    def _tensor(self, spec: Spec) -> torch.Tensor:
-        start = 0 if spec.aligned else 1
-        memory = torch.empty(start + spec.span, dtype=spec.dtype, device=self._target.device)
-        if self._values:
-            memory.normal_(std=0.25, generator=self._generator)  # small, so that a long sum fits float16
-        return memory.as_strided(spec.shape, spec.strides, start)
-
-    def runner(self, gemm: GemmPlan) -> Run:
-        return lambda: gemm.run(self._target, self._y, self._left, self._right, self._extras, stats=self._stats)
-
-    def results(self, gemm: GemmPlan) -> list[torch.Tensor]:
-        written = [self._y] if self._stats is None else [self._y, self._stats]
-        for tensor in written:
-            tensor.fill_(torch.nan)
-        self.runner(gemm)()
-        return [tensor.clone() for tensor in written]
+def open_candidates(problem: GemmProblem) -> list[Winner]:
+    """List what is left to time. That is nothing for a problem that is tuned already, or that offers no choice."""
+    if problem.winner or not problem.arithmetic.dtype.is_floating_point or not problem.left.numel * problem.right.numel:
+        return []
+    entries = tuning_candidates(problem)
+    return entries if len(entries) > 1 else []
 
 
-def _time_candidates(problem: GemmProblem, entries: list[Winner], timer: Callable[[Run], float]) -> TuningResult:
-    arithmetic, trial = problem.arithmetic, TrialOperands(problem)
-    allowed = TOLERANCE[arithmetic_name(arithmetic.dtype, arithmetic.precision == "tf32")]
-    expected, times, rejected = trial.results(problem.portable.plan()), {}, {}
-    for entry in entries:
-        gemm = problem.plan_for(entry)
-        try:
-            error = max(map(relative_error, trial.results(gemm), expected))
-        except TritonError as failure:
-            rejected[entry] = f"does not build: {type(failure).__name__}"
-            continue
-        if error <= allowed:
-            times[entry] = timer(trial.runner(gemm))
+def _planner(entry: Winner | None) -> Chooser:
+    return lambda problem: problem.plan_for(entry)
+
+
+def _portable(problem: GemmProblem) -> GemmPlan:
+    return problem.portable.plan()
+
+
+def list_trials(problem: GemmProblem, entries: Sequence[Winner | None], libraries: Mapping[str, Chooser]) -> None:
+    """In a trace or a dry run, make the launches that `Tuner.settle` will."""
+    for plan in [*(libraries.values() or [_portable]), *map(_planner, entries)] if entries else ():
+        with contextlib.suppress(RuntimeError):  # A library may lack the problem.
+            trials.list_launches(problem, plan)
+
+
+def launch_candidates(problem: GemmProblem) -> GemmPlan:
+    """Plan a GEMM for `planning_by` in a dry run, and add the launches that `tune` will make."""
+    list_trials(problem, open_candidates(problem), {})
+    return problem.plan()
+
+
+def _time_candidates(
+    problem: GemmProblem,
+    entries: Sequence[Winner | None],
+    libraries: Mapping[str, Chooser],
+    timer: Callable[[Trial], float],
+) -> TuningResult:
+    """The first library that runs gives the values to check by. Without one, the portable plan does."""
+    result = TuningResult(problem.size_class, entries[0], {}, {}, {}, [])
+    allowed, oracle, expected = TOLERANCE[problem.arithmetic_name], "", list[torch.Tensor]()
+    if libraries and problem.arithmetic_name == "fp32":
+        allowed = TOLERANCE["tf32"]  # cuDNN's Winograd and FFT algorithms lose bits.
+
+    def attempt(candidate: Any, plan: Chooser, times: dict[Any, float]) -> float:
+        """Time a candidate if its error is allowed, and return that error."""
+        nonlocal oracle, expected
+        trial = Trial(problem, candidate, plan)
+        if oracle:
+            error = trials.difference(trial.results(), expected)
         else:
-            rejected[entry] = f"differs from the portable plan by {error:.1e}"
-    if not times:
-        raise ArithmeticError("no candidate agrees with the portable plan")
-    winner = min(times, key=lambda entry: times[entry] * (_MARGIN if entry == entries[0] else 1))
-    return TuningResult(problem.size_class, entries[0], winner, times, rejected)
+            error, oracle, expected = 0, candidate, trial.results()
+        if error <= allowed:
+            times[candidate] = timer(trial)
+        return error
 
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    for name, plan in libraries.items():
+        try:
+            attempt(name, plan, result.libraries)
+        except torch.OutOfMemoryError:
+            result.dropped.append(name)
+        except (RuntimeError, TritonError):  # it lacks the problem
+            continue
+    if not oracle:
+        oracle, expected = "the portable plan", Trial(problem, None, _portable).results()
+    for entry in entries:
+        try:
+            if not (error := attempt(entry, _planner(entry), result.times)) <= allowed:
+                result.rejected[entry] = f"differs from {oracle} by {error:.1e}"
+        except torch.OutOfMemoryError:
+            result.dropped.append(entry)
+        except TritonError as failure:
+            result.rejected[entry] = f"does not build: {type(failure).__name__}"
+    return result
 
 
 class Tuner:
     """For `planning_by`. A `timer` replaces the GPU's, and lets it tune in the interpreter."""
 
-    def __init__(self, timer: Callable[[Run], float] | None = None) -> None:
+    def __init__(self, timer: Callable[[Trial], float] | None = None) -> None:
         self.results: list[TuningResult] = []
-        self._timer, self._lock = timer, threading.Lock()
+        self._timer, self._lock, self._told = timer, threading.Lock(), set[str]()
 
     def __call__(self, problem: GemmProblem) -> GemmPlan:
-        target = problem.arithmetic.target
-        if (self._timer or target.device != "cpu") and not _is_capturing():  # A step may be only planned for a card.
-            with self._lock:  # two threads would disturb each other's times
-                self.settle(problem.simplified, target)
-        return _plan_as_tuned(problem)
+        if self.can_time(problem) and (entries := open_candidates(problem)):
+            self.settle(problem, entries, {})
+        return plan_as_tuned(problem)
 
-    def settle(self, problem: GemmProblem, target: Target) -> None:
-        entries = open_candidates(problem)
-        if not entries:
-            return
-        try:
-            with torch.cuda.device(target.device) if target.card else contextlib.nullcontext():
-                result = _time_candidates(problem, entries, self._timer or Stopwatch(target.device).device_time)
-        except (torch.OutOfMemoryError, ArithmeticError) as error:
-            warnings.warn(f"tritonops.tune: left {problem.size_class} untuned: {error}", stacklevel=2)
-            return
+    def can_time(self, problem: GemmProblem) -> bool:
+        """Whether trials can run now. A step may be only planned for a card, or be captured in a CUDA graph."""
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        is_interpreted = not any(mode.is_dry or mode.fill_in for mode in modes.modes)
+        has_clock = problem.arithmetic.target.device != "cpu" or (self._timer is not None and is_interpreted)
+        return has_clock and thread.running_pass is not None and not is_capturing
+
+    def settle(
+        self, problem: GemmProblem, entries: Sequence[Winner | None], libraries: Mapping[str, Chooser]
+    ) -> TuningResult | None:
+        """Check and time the candidates, and keep the best of ours. Returns None if there is no memory to start."""
+        target, result = problem.arithmetic.target, None
+        # Two threads would disturb each other's times. Nothing here waits for another process.
+        with self._lock, trials.apart(target), contextlib.suppress(torch.OutOfMemoryError):
+            result = _time_candidates(problem, entries, libraries, self._timer or Stopwatch(target.device).device_time)
+        if result is None or not result.is_complete:
+            self._tell("memory", f"left {problem.size_class} untuned, and maybe others: timing it ran out of memory")
+        if result is None:
+            return None
         for entry, reason in result.rejected.items():
-            warnings.warn(f"tritonops.tune: for {problem.size_class}, {entry} {reason}", stacklevel=2)
+            where = f"{target.card or target.name}, torch {torch.__version__} and Triton {tuning_cache.TRITON_VERSION}"
+            self._tell(
+                reason.split()[0],
+                f"for {problem.size_class}, {entry or 'the default plan'} {reason}, so tuning does not choose it, nor "
+                f"any other like it. Please report this, with the output of `tritonops doctor`. It is on {where}",
+            )
         self.results.append(result)
-        tuning_cache.keep(target, result.size_class, result.winner)
+        if result.winner and len(entries) > 1:
+            tuning_cache.keep(target, result.size_class, result.winner, replaces=bool(result.rejected))
+        return result
 
-
-def open_candidates(problem: GemmProblem) -> list[Winner]:
-    """None for a problem that is tuned already, or that leaves nothing to choose."""
-    known = problem.size_class in tuning_cache.winners(problem.arithmetic.target)
-    if known or not problem.arithmetic.dtype.is_floating_point or not problem.left.numel * problem.right.numel:
-        return []
-    entries = tuning_candidates(problem)
-    return entries if len(entries) > 1 else []
+    def _tell(self, kind: str, message: str) -> None:
+        """Warn of the first fault of each kind. One cause would bring dozens."""
+        if kind not in self._told:
+            self._told.add(kind)
+            warnings.warn(f"tritonops: {message}", stacklevel=2)
 
 
 def tune() -> contextlib.AbstractContextManager[None]:
@@ -291,7 +321,7 @@ def tune() -> contextlib.AbstractContextManager[None]:
 
     Tuning is optional. Without it, tiles are chosen by a model of the GPU, much as cuDNN chooses without
     `torch.backends.cudnn.benchmark`. Run the backward inside the block to tune that too. Nothing is timed for CPU
-    tensors, or during CUDA graph capture.
+    tensors, or during CUDA graph capture. For a model, `optimize(model, tune=True)` tries cuDNN and cuBLAS too.
 
     Up to eight candidates run on random tensors of their own. One whose values differ from those of the portable plan,
     which uses no TMA, is rejected with a warning. The winners are stored in `$TRITONOPS_CACHE_DIR`, or else in
