@@ -81,7 +81,7 @@ def _takes_a_slice(op: Operator, other_results: int) -> bool:
         return not (epilogue.keep_preactivation or epilogue.return_stats)
     if isinstance(op, Generated):
         return not other_results
-    return op.schema.partition("(")[0] in _TAKE_ANY_STRIDES
+    return op.takes_slice if hasattr(op, "takes_slice") else op.schema.partition("(")[0] in _TAKE_ANY_STRIDES
 
 
 class _Offer:

@@ -19,6 +19,7 @@ from tritonops.autograd.blocks.products import (
     linear_block,
 )
 from tritonops.autograd.blocks.tail import run_tail
+from tritonops.autograd.chain import Chain
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_activation
 from tritonops.autograd.common.exporting import is_onnx_export
@@ -35,7 +36,7 @@ def block(
     product: ConvLayer | LinearLayer | None = None,
     norm: Norm | Scaling | None = None,
     residual: Any = None,
-    activation: str | None = None,
+    activation: str | Chain | None = None,
     slope: float | Tensor = 0.01,
     *,
     channels_last: bool = False,
@@ -48,6 +49,8 @@ def block(
 
     `residual` is anything that could be added. `channels_last` forces that layout on a convolution's result.
     `slope` is the activation's parameter, as in `conv`. After a product, `norm` may be a `Scaling`.
+    `activation` may be a `Chain`. If that `shares_z`, only a convolution with `return_input` can take the result, and
+    it returns z in place of its input.
 
     Three flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
 
@@ -61,9 +64,11 @@ def block(
     With `norm_groups`, a convolution's result is `(y, stats)`, for a group norm of y; 0 stands for an instance norm.
     `stats` is None where that norm had better measure them itself.
     """
-    check_activation("block", activation)
-    tail = Tail(norm, residual, Activation(activation, slope), defer_backward, return_input, defer_norm, norm_groups)
-    is_chained = (defer_backward or isinstance(input, Producer) or isinstance(norm, Scaling)) and not return_input
+    chain, name = (activation, None) if isinstance(activation, Chain) else (None, activation)
+    check_activation("block", name)
+    tail = Tail(norm, residual, Activation(name, slope), defer_backward, return_input, defer_norm, norm_groups, chain)
+    is_longer = chain or isinstance(norm, Scaling)
+    is_chained = (defer_backward or isinstance(input, Producer) or is_longer) and not return_input
     if is_onnx_export():
         y = _exported_block(input, product, tail)
         result: Any = y if norm_groups is None else (y, None)

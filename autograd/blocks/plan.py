@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
+from tritonops.autograd.chain import Chain
 from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer
 from tritonops.autograd.convolution.producer import Producer
@@ -40,6 +41,12 @@ class Tail(NamedTuple):
     return_input: bool = False
     defer_norm: bool = False
     norm_groups: int | None = None
+    chain: Chain | None = None  # in place of an activation
+
+    @property
+    def parameters(self) -> tuple[Any, ...]:
+        """What the activation reads besides its argument."""
+        return self.chain.operands if self.chain else (self.activation.slope,)
 
 
 class ConvBlockPlan(NamedTuple):
@@ -62,17 +69,20 @@ class ConvBlockPlan(NamedTuple):
 def plan_conv_block(input: Tensor, conv: ConvLayer, call: ConvCall, tail: Tail, has_producer: bool) -> ConvBlockPlan:
     """Choose the route of a block. `call` is `conv` on `input`, checked and cast."""
     norm, x, residual_fits = tail.norm, call.input, fits(tail.residual, call.shape, call.input)
+    chain_fits = tail.chain is not None and tail.chain.fits(call.shape, x)
+    residual_fits = residual_fits and (chain_fits or tail.chain is None)
     folds = _folds_norm(input, conv, call, norm, has_producer or needs_gradient(tail.residual))
-    if norm and residual_fits and not (folds or has_producer) and can_infer(call, tail):
+    if (norm or chain_fits) and residual_fits and not (folds or has_producer) and can_infer(call, tail):
         return ConvBlockPlan("inference")
     finishes, is_batch = residual_fits and (folds or norm is None), call.is_batched and math.prod(call.shape) > 0
-    measures = bool(norm and norm.training and is_batch and is_on_kernels(x))
-    groups = _groups_to_measure(call, tail.norm_groups) if finishes and is_batch and not folds else 0
     may_chain = is_batch and fuses_backward(x)
+    finishes = finishes and (may_chain or not chain_fits)
+    measures = bool(norm and norm.training and is_batch and is_on_kernels(x))
+    groups = _groups_to_measure(call, tail.norm_groups) if finishes and is_batch and not (folds or chain_fits) else 0
     defers = may_chain and finishes and tail.defer_backward and _has_work_to_defer(call, tail, folds, has_producer)
     # A cast or a padded copy puts another op between this convolution and its input.
     hands_on = has_producer or (may_chain and tail.return_input and x is input and input.requires_grad)
-    is_chained = defers or hands_on or (may_chain and skips_cast(conv, call))
+    is_chained = defers or hands_on or (may_chain and (skips_cast(conv, call) or (finishes and chain_fits)))
     route: Any = "folded" if folds else "chained" if is_chained else "plain"
     return ConvBlockPlan(route, finishes, measures, groups, defers, hands_on)
 
@@ -161,13 +171,14 @@ def _folds_norm(x: Tensor, conv: ConvLayer, call: ConvCall, norm: Any, is_tracke
 
 
 def can_run_as_conv(input: Any, product: LinearLayer, tail: Tail) -> bool:
-    """Whether a 1×1 convolution runs the same matmuls. Its backward and a scale can be fused, unlike a matmul's."""
+    """Whether a 1×1 convolution runs the same matmuls. Its backward, a scale and a chain can then be fused."""
     weight, bias = product
     if isinstance(input, Producer):
         x, rows, width = input.y, input.rows, input.y.shape[1:2]
     else:
         x, rows, width = input, tuple(input.shape[:-1]) if input.is_contiguous() else None, input.shape[-1:]
-    gains = is_on_kernels(x) and not is_recorded() if isinstance(tail.norm, Scaling) else fuses_backward(x)
+    is_longer = isinstance(tail.norm, Scaling) or tail.chain is not None
+    gains = is_on_kernels(x) and not is_recorded() if is_longer else fuses_backward(x)
     if isinstance(tail.norm, Norm) or not (rows and gains and x.numel() and weight.numel() and weight.is_contiguous()):
         return False
     if weight.shape[1:] != width or any(size % 8 for size in weight.shape):

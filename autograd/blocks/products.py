@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
+from tritonops.autograd.blocks.chains import for_pixels, run_with_chain
 from tritonops.autograd.blocks.plan import (
     LinearLayer,
     Tail,
@@ -17,6 +18,7 @@ from tritonops.autograd.blocks.plan import (
     skips_cast,
 )
 from tritonops.autograd.blocks.tail import run_tail
+from tritonops.autograd.chain import Shared
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
@@ -32,12 +34,20 @@ from tritonops.runtime.routes import is_recorded
 def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> tuple[Any, Tensor]:
     """Return the block's result, and the input for its other users."""
     producer = input if isinstance(input, Producer) and reads_as_it_is(conv, input) else None
+    given = own = input
     if isinstance(input, Producer):
         input = input.y if producer else input.result()
+    if tail.chain and any(operand is given for operand in tail.chain.operands):
+        own = input.detach().requires_grad_() if producer else input  # until the convolution has handed it on
+        tail = tail._replace(chain=tail.chain.with_operand(given, own), return_input=True)
+    if isinstance(input, Shared):
+        return conv_block(input.y, conv, tail._replace(return_input=False), channels_last)[0], input.z
     tail, call = scaling_as_norm(input, conv, tail), checked_call(input, conv, channels_last)
     plan, unfolded = plan_conv_block(input, conv, call, tail, producer is not None), None
     if plan.route == "inference":
-        return inference_op(call, tail).run()[0], input
+        layer = inference_op(call, tail)
+        y = run_with_chain(layer, tail.chain, None, tail.defer_backward)[0] if tail.chain else layer.run()[0]
+        return y if tail.norm_groups is None else (y, None), input
 
     epilogue = (
         Epilogue(None, tail.residual, activation=tail.activation)
@@ -60,8 +70,14 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
         weight = call.weight
         if skips_cast(conv, call):
             weight, op.weight = conv.weight, weight.detach()
-        y, stats, x = ChainedConvolution(op, weight, producer, plan.defers, unfolded).run()
-        input = x if plan.hands_on_input else input
+        chained = ChainedConvolution(op, weight, producer, plan.defers, unfolded)
+        if tail.chain and plan.finishes:
+            layer, stats = unfolded or ConvolutionNormOp(op, FrozenNorm()), None
+            y, x = run_with_chain(layer, tail.chain, chained, tail.defer_backward, own if plan.hands_on_input else None)
+        else:
+            y, stats, x = chained.run()
+        if plan.hands_on_input:
+            input, tail = x, tail._replace(chain=tail.chain and tail.chain.with_operand(own, x))
     if isinstance(tail.norm, Scaling):
         y, tail = tail.norm.applied(y, y.ndim - 2), tail._replace(norm=None)
     y = call.as_asked(y) if plan.finishes else run_tail(call.as_asked(y), stats, tail)
@@ -105,6 +121,10 @@ def linear_as_conv(input: Any, product: LinearLayer, tail: Tail) -> Any:
         rows, pixels = input.rows, input._replace(rows=None)
     else:
         rows, pixels = tuple(input.shape[:-1]), as_pixels(input)
+    if chain := tail.chain:
+        tail = tail._replace(chain=for_pixels(chain, rows, len(pixels.y if isinstance(input, Producer) else pixels)))
+        if tail.chain is None:
+            return chain.applied(linear_as_conv(input, product, tail._replace(defer_backward=False)))
     if tail.residual is not None:
         tail = tail._replace(residual=as_pixels(tail.residual))
     y, _ = conv_block(pixels, ConvLayer(product.weight.unsqueeze(-1), product.bias), tail, True)
@@ -112,6 +132,8 @@ def linear_as_conv(input: Any, product: LinearLayer, tail: Tail) -> Any:
 
 
 def linear_block(input: Tensor, product: LinearLayer, tail: Tail) -> Tensor:
+    if tail.chain:
+        return tail.chain.applied(linear_block(input, product, Tail(tail.norm, tail.residual)))
     (weight, bias), norm, residual, activation = map(prepared, product), tail.norm, tail.residual, tail.activation
     tail = Tail(norm, residual, activation, defer_norm=tail.defer_norm)  # its result is never a `Producer`
     if isinstance(norm, Scaling):

@@ -17,16 +17,25 @@ from tritonops.autograd.batch_normalization.ops import (
     run_batch_norm,
 )
 from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_gate, takes_shortcut
+from tritonops.autograd.chain import Shared
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.elementwise import add, mul
+from tritonops.autograd.norm_chain import normalize_with_chain, takes_chain
 from tritonops.autograd.scaling import Affine
 from tritonops.kernels.arguments import Maybe, NormArguments
+from tritonops.runtime.routes import is_plain_call
 
 
 def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
     """Apply `tail` to y, whose `stats` may be known."""
     norm, residual, activation = tail.norm, tail.residual, tail.activation
+    if chain := tail.chain:
+        is_bare = norm and norm.gate is None and residual is None and not chain.shares_z
+        if is_bare and is_plain_call(norm) and takes_chain(y, chain):
+            return _run_norm(y, stats, tail)
+        z = run_tail(y, stats, Tail(norm, residual))
+        return Shared(chain.applied(z), z) if chain.shares_z else chain.applied(z)
     if norm and norm.gate is not None and not takes_gate(y, norm.gate):
         y = mul(_run_norm(y, stats, Tail(norm._replace(gate=None))), norm.gate)
         return run_tail(y, None, tail._replace(norm=None))
@@ -50,13 +59,18 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     norm: Norm = tail.norm
     if isinstance(norm, Affine):
         norm = norm.with_statistics()
-    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual, tail.activation.slope):
+    elif not norm.training and needs_gradient(z, norm.weight, norm.bias, tail.residual, *tail.parameters):
         norm = statistics_of_now(norm)
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
     extras = NormExtras(tail.residual, tail.activation, stats)
     call, update = batch_norm_arguments("batch_norm", z, norm, extras)
+    if tail.chain:
+        if batches is not None and (update is None or batches.device != z.device):
+            batches.add_(1)
+            batches = None
+        return normalize_with_chain(call, tail.chain, running=update and update.running(batches))
     if norm.gate is not None:
         call = call._replace(gate=norm.gate.view(-1))
     route = plan_norm(call, update is not None, tail)

@@ -70,7 +70,8 @@ def layout_of(record: Any) -> Layout:
     tensors = {name: star[name] + path for text, name, path in leaves if text.startswith("Tensor")}
     # The dispatcher leaves out the last arguments if they have their defaults.
     signature = ", ".join(star[name] + name + "=None" * text.endswith("=None") for text, name, _ in ordered)
-    joined = ("next(tensors)" if name in tensors else f"options[{next(places)}]" for _, name, _ in leaves)
+    taken = {name: "tuple(tensors)" if star[name] else "next(tensors)" for name in tensors}
+    joined = (taken.get(name) or f"options[{next(places)}]" for _, name, _ in leaves)
     return Layout(
         parameters=", ".join(text for text, _, _ in ordered),
         names=tuple(name for name in star if not star[name]),
@@ -84,7 +85,10 @@ def layout_of(record: Any) -> Layout:
 
 
 def save(ctx: Any, *items: Any) -> None:
-    """`ctx.save_for_backward` for tensors and records. Held in `ctx`, a record's tensors would escape checkpointing."""
+    """`ctx.save_for_backward` for tensors and records. Held in `ctx`, a record's tensors would escape checkpointing.
+
+    Only the last item may have a `Tensor[]`.
+    """
     tensors: list[Maybe] = []
     records: list[Any] = []
     for item in items:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save
-from tritonops.autograd.convolution.ops import ConvolutionNormOp, ConvolutionOp, Layer, convolution_backward
+from tritonops.autograd.convolution.chain_producer import ChainProducer
+from tritonops.autograd.convolution.ops import ConvolutionOp, Layer, convolution_backward
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.epilogue import KeptEpilogue
 from tritonops.kernels.arguments import Maybe
@@ -20,19 +21,19 @@ class ChainedConvolution(NamedTuple):
     weight: Tensor  # takes the gradient; the filter of `conv` may be a copy of it in another dtype or layout
     producer: Producer | None  # whose y is the input of `conv`
     defers: bool  # the result is a `Producer` in turn, whose consumer runs the backward of the activation and the bias
-    unfolded: ConvolutionNormOp | None  # gives the results, if the weight and bias of `conv` have a norm folded in
+    unfolded: Any  # an op that gives the results, if `conv` has a norm folded into its weight or lacks a chain
 
     def run(self) -> tuple[Any, Maybe, Tensor]:
-        """Return the result, its statistics, and a view of the input whose gradient dgrad's epilogue adds."""
+        """Return the result, its statistics, and a view of what it hands on, whose gradient dgrad's epilogue adds."""
         epilogue = self.conv.epilogue
         input, *of_producer = self.producer.inputs if self.producer else ProducerInputs(self.conv.input)
         bias, parameter = (None, None) if self.defers else (epilogue.bias, epilogue.activation.parameter)
-        y, z, stats, x, _ = _apply(self, input, self.weight, bias, epilogue.residual, parameter, *of_producer)
+        y, z, stats, x, _, shared = _apply(self, input, self.weight, bias, epilogue.residual, parameter, *of_producer)
         if self.defers:
             activation, bias = epilogue.activation, epilogue.bias
             kept = Saved(activation, z=z, beta=bias) if epilogue.keep_preactivation else Saved(activation, y=y)
             y = Producer(y, ProducerInputs(z, beta=bias, activation_parameter=activation.parameter), kept)
-        return y, stats, x
+        return y, stats, x if shared is None else shared
 
 
 def _forward(ctx: Any, chain: ChainedConvolution, *_: Any) -> Any:
@@ -42,17 +43,20 @@ def _forward(ctx: Any, chain: ChainedConvolution, *_: Any) -> Any:
     if chain.defers:
         ctx.mark_non_differentiable(y)
         # Where the derivative follows from y, z was never stored. A tensor without values takes its gradient.
-        epilogue, z = epilogue._replace(at=None), y.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
+        epilogue, z = epilogue._replace(at=None), x.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
     # A producer's y and a copied filter have no history. As results they get one, for second derivatives.
     input = (x if producer else conv.input) if trained.requires_grad else None
     weight = trained if conv.weight is trained else conv.weight.view_as(conv.weight)
     ctx.layer = Layer(conv.geometry, x.shape, trained.shape, trained.stride(), trained.dtype, producer is not None)
     save(ctx, input, weight if producer or conv.input.requires_grad else None, epilogue, producer and producer.saved)
-    return y, z, stats, x, None if weight is trained else weight
+    shared = producer.shared if isinstance(producer, ChainProducer) else None
+    return y, z, stats, x, None if weight is trained else weight, None if shared is None else shared.view_as(shared)
 
 
-def _backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, _: Maybe, skip: Maybe, dcopy: Maybe) -> Gradients:
-    grads = convolution_backward(ctx, needs, dy, dz, skip)
+def _backward(
+    ctx: Any, needs: Names, dy: Maybe, dz: Maybe, _: Maybe, skip: Maybe, dcopy: Maybe, dshared: Maybe
+) -> Gradients:
+    grads = convolution_backward(ctx, needs, dy, dz, skip, dshared)
     if dcopy is not None:
         dweight = grads.get("weight")
         grads["weight"] = dcopy if dweight is None else dweight + dcopy

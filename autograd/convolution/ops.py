@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
+from tritonops.autograd.chain import KeptChain
 from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.autograd.convolution.chain_producer import dgrad_with_chain
 from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs, Saved, producer_backward
 from tritonops.autograd.epilogue import KeptEpilogue, Results, epilogue_outputs
 from tritonops.codegen.epilogues import for_kernels
@@ -25,6 +27,7 @@ from tritonops.reference import convolution as reference
 from tritonops.reference.batch_normalization import widened
 from tritonops.reference.epilogue import finish
 from tritonops.runtime import Target, target_for
+from tritonops.runtime.routes import is_plain_call
 
 
 class ConvolutionOp(Operator, name="convolution"):
@@ -104,21 +107,23 @@ def _bare_conv(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry,
     return ConvolutionOp(source, weight, Epilogue(None, skip, alpha), geometry).run()[0]
 
 
-def convolution_backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, skip: Maybe = None) -> Gradients:
+def convolution_backward(
+    ctx: Any, needs: Names, dy: Maybe, dz: Maybe, skip: Maybe = None, dshared: Maybe = None
+) -> Gradients:
     """Run the backward of any convolution: through its epilogue, then wgrad, then dgrad.
 
     `dz` is the gradient of the preactivation. Only `chained.py` saves a producer or gives a `skip`. With a producer,
     the gradients of its `ProducerInputs` take the place of the input's. `skip` is the gradient from the input's other
-    users, which dgrad's epilogue adds.
+    users, which dgrad's epilogue adds. `dshared` is the same for the z of a chain.
     """
     layer: Layer = ctx.layer
     epilogue: KeptEpilogue
-    producer: Saved | None
+    producer: Saved | KeptChain | None
     given = dy if dz is None else dz
     if given is None and not layer.has_producer:  # the saved tensors are not needed, and may be freed or updated by now
         return {"input": skip}
     x, weight, epilogue, producer = saved(ctx)
-    wanted = tuple(filter(ProducerInputs._fields.__contains__, needs))
+    wanted = tuple([name for name in needs if name in ProducerInputs._fields or isinstance(name, int)])
     window, transposed, alpha = layer.geometry.window, layer.geometry.transposed, epilogue.alpha
 
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
@@ -141,7 +146,11 @@ def convolution_backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, skip: May
         else:
             grads["weight"] = wgrad.run()
 
-    if producer and dz is not None and is_first_order:
+    if isinstance(producer, KeptChain):
+        if dz is not None and is_first_order and is_plain_call((dz, skip, dshared)) and (target := target_for(dz)):
+            dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed)
+            return grads | dgrad_with_chain(target, dgrad_of, skip, dshared, producer, wanted)
+    elif producer and dz is not None and is_first_order:
         results = DgradWithDactOp(dz, weight, skip, window, not transposed, wanted, producer).run()
         return grads | dict(zip(ProducerInputs._fields, results, strict=True))
     # With gradients on, the same steps run as separate ops, which have derivatives.
@@ -149,6 +158,8 @@ def convolution_backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe, skip: May
     if wanted and dz is not None:
         dgrad = Geometry(tuple(layer.input_shape[2:]), window, not transposed, layer.geometry.channels_last)
         grads["input"] = dx = _bare_conv(dz, weight, alpha, dgrad, skip)
+    if isinstance(producer, KeptChain):
+        return grads | {"input": None} | producer.backward(wanted, dx, dshared)
     return grads | producer_backward(dx, producer, wanted) if wanted and producer and dx is not None else grads
 
 

@@ -118,7 +118,7 @@ class Producer(NamedTuple):
     y: Tensor
     inputs: ProducerInputs
     saved: Saved
-    rows: Ints | None = None  # the leading sizes of a linear layer's result, which y holds as one line of pixels
+    rows: Ints | None = None  # the leading sizes of a linear layer's result, which y holds as lines of pixels
 
     def result(self) -> Tensor:
         """Return y with a backward of its own, for a consumer that has no dgrad to fuse it into."""
@@ -127,8 +127,8 @@ class Producer(NamedTuple):
 
 
 def as_pixels(rows: Tensor) -> Tensor:
-    """View (..., C) as a channels-last (1, C, pixels), on which a linear layer is a 1×1 convolution."""
-    return rows.reshape(1, -1, rows.shape[-1]).mT
+    """View (N, ..., C) as a channels-last (N, C, pixels), on which a linear layer is a 1×1 convolution."""
+    return rows.reshape(rows.shape[0] if rows.ndim > 2 else 1, -1, rows.shape[-1]).mT
 
 
 def as_rows(pixels: Tensor, rows: Ints) -> Tensor:

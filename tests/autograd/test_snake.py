@@ -113,7 +113,9 @@ MODELS = {
     "conv2d+batch_norm+add+snake": lambda: between_convolutions(nn.BatchNorm2d(4), residual=True),
     "group_norm+snake": lambda: between_convolutions(nn.GroupNorm(2, 4)),
     "instance_norm+snake": lambda: between_convolutions(nn.InstanceNorm2d(4)),
-    "snake": lambda: between_convolutions(activation=Snake(6)),  # along the width, so it takes a pass of its own
+    "conv2d+batch_norm+relu+snake": lambda: between_convolutions(  # along the width, so it is part of a chain
+        nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()), Snake(6)
+    ),
 }
 
 

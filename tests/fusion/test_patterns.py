@@ -92,15 +92,15 @@ CASES = {
     "linear": (lambda m, x: F.gelu(m.fc(x) + x), ["linear+add+gelu"]),
     "matmul and bias": (lambda m, x: (x @ m.fc.weight + m.fc.bias + x).tanh(), ["matmul+add+add+tanh"]),
     "hardtanh as relu6": (lambda m, x: F.hardtanh(m.a(x), 0.0, 6.0), ["conv2d+hardtanh"]),
-    "other hardtanh": (lambda m, x: F.hardtanh(m.a(x), 0.0, 1.0), ["conv2d", "hardtanh"]),
-    "gelu by tanh": (lambda m, x: F.gelu(m.a(x), approximate="tanh"), ["conv2d", "gelu"]),
+    "other hardtanh": (lambda m, x: F.hardtanh(m.a(x), 0.0, 1.0), ["conv2d+hardtanh"]),
+    "gelu by tanh": (lambda m, x: F.gelu(m.a(x), approximate="tanh"), ["conv2d+gelu"]),
     "spelled silu": (lambda m, x: (y := m.a(x)) * y.sigmoid(), ["conv2d+silu"]),
     "spelled gelu": (lambda m, x: exact_gelu(m.a(x)), ["conv2d+gelu"]),
     "spelled hardswish": (lambda m, x: (y := m.a(x)) * F.relu6(y + 3) / 6, ["conv2d+hardswish"]),
     "spelled mish": (lambda m, x: (y := m.a(x)) * F.softplus(y).tanh(), ["conv2d+mish"]),
-    "nearly hardswish": (lambda m, x: (y := m.a(x)) * F.relu6(y + 3) / 5, ["conv2d", "add+relu6+mul+div"]),
-    "scaled add": (lambda m, x: torch.add(m.a(x), x, alpha=2), ["conv2d", "add"]),
-    "added to itself": (lambda m, x: (y := m.a(x)) + y, ["conv2d", "add"]),
+    "nearly hardswish": (lambda m, x: (y := m.a(x)) * F.relu6(y + 3) / 5, ["conv2d+add+relu6+mul+div"]),
+    "scaled add": (lambda m, x: torch.add(m.a(x), x, alpha=2), ["conv2d+add"]),
+    "added to itself": (lambda m, x: (y := m.a(x)) + y, ["conv2d+add"]),
     "residual broadcasts up": (lambda m, x: (m.a(x[:1]) + x).relu(), ["conv2d", "add+relu"]),
     "zero pad": (lambda m, x: m.a(pad(x)).relu(), ["pad+conv2d+relu"]),
     "reflect pad": (lambda m, x: m.bare(pad(x, mode="reflect")), ["pad+conv2d"]),
@@ -114,7 +114,7 @@ CASES = {
     "chain": (lambda m, x: (1 - x) * (2 / (x * x + 1)).where(x > 0, x), ["sub+mul+add+div+gt+where+mul"]),
     "chain with reductions": (lambda m, x: (x - x.mean(1, True)) / x.std(1, keepdim=True), ["mean+sub+std+div"]),
     "reductions apart": (lambda m, x: x.amax(1, True) * x.sum(2, True), ["amax", "sum+mul"]),
-    "second user": (second_user, ["conv2d", "batch_norm", "mul"]),
+    "second user": (second_user, ["conv2d", "batch_norm+mul"]),
     "intermediate is an output": (intermediate_is_output, ["conv2d+batch_norm", "relu", "conv2d"]),
     "input written in between": (input_written_in_between, ["mul"]),
     "aliased add": (aliased_add, ["conv2d+add+tanh"]),
@@ -124,7 +124,7 @@ CASES = {
         residual_written_later,
         ["conv2d", "conv2d+batch_norm+add+relu", "conv2d+add+silu", "batch_norm+add", "silu"],
     ),
-    "one norm twice": (one_norm_twice, ["conv2d+batch_norm", "conv2d+batch_norm+relu", "relu+mul"]),
+    "one norm twice": (one_norm_twice, ["conv2d+batch_norm", "conv2d+batch_norm+relu+relu+mul"]),
     "two heads": (two_heads, ["conv2d+batch_norm+relu", "conv2d", "conv2d", "sum"]),
     "group norm": (lambda m, x: F.silu(F.group_norm(x, 2, m.n.weight, m.n.bias)), ["group_norm+silu"]),
     "instance norm": (  # on a GPU, PyTorch's backward fails for a bias without a weight
@@ -206,7 +206,7 @@ def test_a_linear_layer_takes_the_derivative_and_the_bias_sums_of_the_one_before
             assert_close(rounded[name].half(), gradient)
     else:
         launches = pair.check(x, kernels=True)
-    assert [launch.name for launch in launches].count("epilogue_backward_kernel") == 1  # for the last bias
+    assert sum("backward" in launch.name for launch in launches) == 1  # for the last bias
 
 
 def test_each_head_has_a_backward_of_its_own():

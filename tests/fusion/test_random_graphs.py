@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import stochastic_depth
 
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, image, sharing, step
@@ -35,6 +36,17 @@ LAYERS += [
     "{a} + (m.table[None] + m.offset.view(1, 4, 5, 5))",
     "m.table * {a} + m.offset.view(4, 5, 5) * {a}",
 ]
+# Chains that are a layer's epilogue: drop path, a scaled residual, a conditioning, and Snake of a shared result.
+DROPPED = "stochastic_depth({}, 0.4, 'row')"
+FILM = "F.silu({} * (1 + {{b}}[..., :1, :1]) + {{b}}[..., 1:2, :1])"
+EPILOGUES = [
+    "(" + DROPPED.format("m.norms[{i}](m.convs[{i}]({a}))") + " + {b}).relu()",
+    DROPPED.format("m.convs[{i}]({a}) * m.norms[{i}].weight[:, None, None]") + " + {b}",
+    "(m.convs[{i}]({a}) * 0.2 + {a}) * 0.2 + {b}",
+    *(FILM.format(layer) for layer in ("m.convs[{i}]({a})", "m.norms[{i}]({a})")),
+    FILM.format("F.group_norm({a}, 2, m.norms[{i}].weight)") + ".contiguous()",
+    "m.convs[0](m.convs[1]((z := m.convs[{i}]({a}) + {b}) + (m.gains * z).sin() ** 2 / (m.gains + 2))) + z",
+]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -53,7 +65,7 @@ WRITES = [
 ]
 
 
-def program(seed):
+def program(seed, layers):
     rng = random.Random(seed)
     names = [f"x{index}" for index in range(INPUTS)]
     lines = [f"def forward(m, {', '.join(rng.sample(names, INPUTS))}):"]
@@ -67,20 +79,20 @@ def program(seed):
         lines.append(f"    {names[-1]} = {text}" if makes_a_value else f"    {text}")
 
     for _ in range(rng.randint(6, 14)):
-        kind = rng.choices([LAYERS, PURE, WRITES], [4, 6, 2])[0]
+        kind = rng.choices([layers, PURE, WRITES], [4, 6, 2])[0]
         add(rng.choice(kind), kind is not WRITES)
     add("F.relu({b} + m.convs[{i}]({a}))")  # at least this can be fused
     lines.append(f"    return {names[-1]}, {', '.join(rng.choices(names, k=rng.randint(1, 3)))}")
     return "\n".join(lines)
 
 
-def check(seed, way):
-    source, scope = program(seed), {"torch": torch, "F": F}
+def check(seed, way, layers=LAYERS):
+    source, scope = program(seed, layers), {"torch": torch, "F": F, "stochastic_depth": stochastic_depth}
     exec(source, scope)
     print(source)
     convs, norms = nn.ModuleList(conv(size=size) for size in (1, 3, 3)), nn.ModuleList(nn.BatchNorm2d(4) for _ in "abc")
     mlp = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-    shapes = {"delta": (4, 36), "table": (4, 5, 5), "offset": (100,)}
+    shapes = {"delta": (4, 36), "table": (4, 5, 5), "offset": (100,), "gains": (4, 1, 1)}
     tables = {name: nn.Parameter(0.2 * torch.randn(shape)) for name, shape in shapes.items()}
     pair = Pair(Net(scope["forward"], convs=convs, norms=norms, mlp=mlp, **tables).train(seed % 3 > 0), way)
     inputs = [image(2, 4, 5, 5) for _ in range(INPUTS)]
@@ -104,6 +116,7 @@ def accumulate_and_clip(pair, inputs):
     if sharing(theirs):
         return
     for model in (pair.ours, pair.oracle):
+        torch.manual_seed(0)
         with on_kernels(None, sanitize=False, must_launch=model is pair.ours):
             sum(y.sin().sum() for y in model(*[x.clone().requires_grad_().clone() for x in inputs])).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -131,6 +144,11 @@ def test_through_optimize(seed):
 @pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 110))])
 def test_through_the_backend(seed):
     check(seed, compiled)
+
+
+@pytest.mark.parametrize("seed", [200, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(201, 212))])
+def test_chains_as_epilogues(seed):
+    check(seed, compiled if seed % 4 == 3 else tritonops.optimize, EPILOGUES)
 
 
 # Each makes 8 channels, so that slices are aligned. `join` gives a cat of values to the convolution of its width.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tritonops.codegen.activations import ACTIVATIONS, Definition
 from tritonops.codegen.builder import Builder, Value
-from tritonops.codegen.expression import Expression
+from tritonops.codegen.expression import Expression, dtype_name
 from tritonops.codegen.plans import jit_function
 from tritonops.codegen.primitives import LIBDEVICE
 from tritonops.codegen.source import IMPORTS, node_code
@@ -42,34 +43,60 @@ def function_of(definition: Definition) -> ActivationFunction:
     grad, *inputs = (builder.tensor(position, torch.float64, 0) for position in range(2 + definition.parameters))
     forward = builder.finish([definition.value(*inputs)])
     gradients: list[Value] = definition.gradients(grad, *inputs)
-    lines, (result,) = _lines(forward)
-    of_forward = _jit(definition.name, "z, parameters", [*lines, f"return {result}"])
+    names = dict(enumerate(["grad", "z", *map(parameter, range(definition.parameters))]))
+    of_backward = backward_function(builder.finish(gradients), names, 0 if definition.aten_backward else len(gradients))
+    is_heavy = is_long(forward) and not definition.aten_backward
+    return ActivationFunction(
+        definition.name, forward_function(forward, names), of_backward, is_long(forward), is_heavy
+    )
 
-    # A formula may be NaN at the zeros that stand outside a tensor, and would then spoil a sum.
-    lines, results = _lines(builder.finish(gradients))
-    results = results if definition.aten_backward else [f"tl.where(exists, {each}, 0)" for each in results]
-    returned = f"return ({', '.join(results)},)"
-    of_backward = _jit(f"{definition.name}_backward", "grad, z, parameters, exists", [*lines, returned])
 
-    ops = [node.op for node in forward.nodes]
-    is_long = len(ops) > _SHORT or any(
+def parameter(place: int) -> str:
+    """Return the code that reads one of a function's `parameters`."""
+    return f"parameters[{place}].to(z.dtype)"
+
+
+def is_long(expression: Expression) -> bool:
+    """Whether it takes many instructions for each value."""
+    ops = [node.op for node in expression.nodes]
+    return len(ops) > _SHORT or any(
         ACTIVATIONS[op].is_long if op in ACTIVATIONS else op in (*LIBDEVICE, "pow") for op in ops
     )
-    return ActivationFunction(
-        definition.name, of_forward, of_backward, is_long, is_heavy=is_long and not definition.aten_backward
-    )
 
 
-def _lines(expression: Expression) -> tuple[list[str], list[str]]:
-    """Return the statements that compute an expression of (grad, z, *parameters), and the names of its results."""
+def forward_function(
+    expression: Expression, inputs: Mapping[int, str], stored: torch.dtype | None = None
+) -> NamedFunction:
+    """Write an expression as a function of (z, parameters). `inputs` has the code of each of its operands.
+
+    If z is `stored` in some dtype, the function returns it too, and computes from the z that backward will read.
+    """
+    lines, (result,) = _lines(expression, inputs)
+    if stored is not None:
+        lines, result = [f"z = z.to(tl.{dtype_name(stored)}).to(z.dtype)", *lines], f"{result}, z"
+    return _jit(expression.name, "z, parameters", [*lines, f"return {result}"])
+
+
+def backward_function(expression: Expression, inputs: Mapping[int, str], summed: int) -> NamedFunction:
+    """Write an expression as a function of (grad, z, parameters, exists).
+
+    A formula may be NaN at the zeros that stand outside a tensor, so its first `summed` results are cleared there.
+    """
+    lines, results = _lines(expression, inputs)
+    results[:summed] = [f"tl.where(exists, {each}, 0)" for each in results[:summed]]
+    returned = f"return ({', '.join(results)},)"
+    return _jit(f"{expression.name}_backward", "grad, z, parameters, exists", [*lines, returned])
+
+
+def _lines(expression: Expression, inputs: Mapping[int, str]) -> tuple[list[str], list[str]]:
+    """Return the statements that compute an expression, and the names of its results."""
     lines: list[str] = []
     names: dict[int, str] = {}
     for index in expression.cone(expression.outputs):
         node = expression.nodes[index]
         args = [names[arg] for arg in node.reads]
         if node.op == "tensor":
-            position = node.attribute
-            code = ("grad", "z")[position] if position < 2 else f"parameters[{position - 2}].to(z.dtype)"
+            code = inputs[node.attribute]
         elif node.op in _SHORT_FORMS:
             code = _SHORT_FORMS[node.op].format(*args)
         else:  # It is traced in float64, which keeps its constants exact, and runs in the dtype of z.

@@ -26,10 +26,12 @@ _WITHOUT_GRADIENT = frozenset({
 })  # fmt: skip
 
 
-def _takes_as_input(user: fx.Node, value: fx.Node) -> bool:
+def takes_as_input(user: fx.Node, value: fx.Node) -> bool:
     found = block_of(user)
     takes_it = found is not None and found.product is not None and found.input is value
-    return takes_it and nodes_in(user.args).count(value) == 1
+    # A convolution hands its input on to its own chain, as in x + 0.2 × conv(x).
+    others = found._replace(activation=None) if found and conv_block_of(user) else user.args
+    return takes_it and nodes_in(others).count(value) == 1
 
 
 def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
@@ -44,7 +46,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         later = list(itertools.accumulate(heads, operator.or_))[::-1]
         for count, user in enumerate(users[:-1]):
             # Or the backward of another head would run through this convolution, which may be spent or updated by then.
-            if later[count] & ~results[user] or conv_block_of(user) is None or not _takes_as_input(user, value):
+            if later[count] & ~results[user] or conv_block_of(user) is None or not takes_as_input(user, value):
                 return count
         return len(users) - 1
 
@@ -53,7 +55,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
             continue
         users = sorted(value.users, key=places.__getitem__)
         # A region goes on after a `no_grad` block, so the first user needs a check of its own.
-        if not _takes_as_input(users[0], value) or not region[value] == region[users[0]] == region[users[-1]]:
+        if not takes_as_input(users[0], value) or not region[value] == region[users[0]] == region[users[-1]]:
             continue
         count = count_returning(value, users)
         if (len(users) == 1 or count) and _has_work_to_defer(value, users[0]):
@@ -62,7 +64,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         handed_on = value
         for place, user in enumerate(users if count else ()):
             user.replace_input_with(value, handed_on)
-            handed_on = _return_input(user, handed_on) if place < count else handed_on
+            handed_on = return_input(user, handed_on) if place < count else handed_on
 
 
 def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
@@ -124,7 +126,7 @@ def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm and can_chain
 
 
-def _return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
+def return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
     conv.update_kwarg("return_input", True)
     again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
     for new, old in (again, value), (result, conv):

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tritonops.autograd.chain import Chain
 from tritonops.autograd.interpolation import interpolate_add
+from tritonops.autograd.norm_chain import group_norm_with_chain
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh
@@ -104,7 +106,9 @@ def _picks_own_layout(node: fx.Node) -> bool:
     if node.target is interpolate_add:
         return node.args[1] is not None
     found = block_of(node)  # of several operands, another may decide now than did step by step
-    return found.residual is not None if found else is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1
+    if found:
+        return found.residual is not None or isinstance(found.activation, Chain)
+    return node.target is group_norm_with_chain or (is_chain(node) and len(node.args) > 1 and len(steps(node)) > 1)
 
 
 def _has_fixed_layout(node: fx.Node) -> bool:

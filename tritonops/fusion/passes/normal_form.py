@@ -78,6 +78,17 @@ def swap_functions(graph: fx.Graph) -> None:
                     node.meta["steps"] = ["linear"]
 
 
+def drop_idle_reshapes(graph: fx.Graph) -> None:
+    """Erase each reshape to the same shape, if only calls that make new tensors read it. Snake has one at each end."""
+    for node in reversed(graph.nodes):
+        before, after = example(first_argument(node)), example(node)
+        if name_of(node) != "reshape" or before is None or after is None or "onnx_node" in node.meta:
+            continue
+        if str(before.shape) == str(after.shape) and all(map(is_fresh, node.users)):
+            node.replace_all_uses_with(first_argument(node))
+            graph.erase_node(node)
+
+
 def remove_writes(graph: fx.Graph) -> None:
     """`y.relu_()` becomes `y = y.relu()` where nothing else can see y's memory."""
     places, region = {node: place for place, node in enumerate(graph.nodes)}, mode_regions(graph)

@@ -7,6 +7,7 @@ import operator
 import torch
 from torch import fx
 
+from tritonops.autograd.norm_chain import group_norm_with_chain
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import arguments, call_after, nodes_in
@@ -14,7 +15,7 @@ from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.precision import NORMS, is_wide, narrow_norm
 
-_BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout)
+_BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout, group_norm_with_chain)
 
 
 def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:

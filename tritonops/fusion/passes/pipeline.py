@@ -13,11 +13,13 @@ from tritonops.fusion.passes.backward import (
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
+from tritonops.fusion.passes.epilogues import fuse_epilogues, share_epilogues
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
 from tritonops.fusion.passes.joins import assign_slices, nest_cats, write_into_slices
 from tritonops.fusion.passes.layout import keep_channels_last
 from tritonops.fusion.passes.normal_form import (
     drop_idle_calls,
+    drop_idle_reshapes,
     note_what_is_left,
     part_allocations,
     remove_writes,
@@ -38,6 +40,7 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     part_allocations(graph)
     swap_functions(graph)
     remove_writes(graph)
+    drop_idle_reshapes(graph)
     start_blocks(graph)
     name_activations(graph, Effects(graph))
     fuse_scales(graph)
@@ -51,19 +54,20 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     effects = Effects(graph)
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
-    if nest_cats(graph, effects):
-        effects = Effects(graph)
+    nest_cats(graph, effects)
     if writable:
         copy_writable_tensors(graph, writable)
-    if separate_gradients(graph) or writable:
-        effects = Effects(graph)
+    separate_gradients(graph)
     note_results_reached(graph)
+    effects = Effects(graph)
+    fuse_epilogues(graph, effects)
     fuse_chains(graph, effects)
     note_what_is_left(graph)
 
     keep_channels_last(graph, effects)
     assign_slices(graph, Effects(graph))
     chain_gradients(graph, Effects(graph))
+    share_epilogues(graph)
     skip_autocast_of_norms(graph)
     measure_in_convolutions(graph, Effects(graph))
     delegate_plain_layers(graph)

@@ -14,9 +14,8 @@ from torch import fx
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
 from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import become, example, only_user, permutation_of
+from tritonops.fusion.graph.nodes import ELEMENTWISE, become, example, name_of, only_user, permutation_of
 from tritonops.fusion.passes.blocks import block_of
-from tritonops.fusion.passes.normal_form import addends_of
 
 
 def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
@@ -25,9 +24,8 @@ def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
         if like is None or like.dtype not in LINEAR_AS_CONV_DTYPES or not 3 <= like.ndim <= 5 or total is None:
             continue
         order = [0, like.ndim - 1, *range(1, like.ndim - 1)]
-        is_added = addends_of(total) and getattr(example(total), "dtype", None) == like.dtype
         # An imported graph's examples have no strides, and their dtype may yet change.
-        if not is_added or permutation_of(node, like.ndim) != order or "onnx_node" in node.meta:
+        if name_of(total) not in ELEMENTWISE or permutation_of(node, like.ndim) != order or "onnx_node" in node.meta:
             continue
         if any(type(size) is int and size == 0 for size in like.shape):  # which a convolution would refuse
             continue

@@ -89,18 +89,29 @@ def _moves(node: fx.Node) -> bool:
 
 
 def passes_on(node: fx.Node) -> bool:
-    """Whether it is an activation, a pool, a dropout or a residual sum, or only moves values."""
+    """Whether it is an activation, a pool, a dropout, a drop path or a residual sum, or only moves values."""
     like = example(node)
     if like is None or is_in_place(node) or node.kwargs.get("out") is not None:
         return False
     if addends := addends_of(node):
         shapes = {size_hints(each.shape) if each is not None else None for each in map(example, addends)}
         return shapes == {size_hints(like.shape)}
+    if _is_drop_path(node):
+        return True
     if node.target is interpolate:
         return arguments(node)["mode"].startswith("nearest")
     if activation := activation_of(node):  # one such as Snake would magnify the rounding
         return not nodes_in(activation)
     return _moves(node) or node.target in MAX_AND_AVG_POOLS or node.target is dropout
+
+
+def _is_drop_path(node: fx.Node) -> bool:
+    """Whether it multiplies by a mask that `bernoulli_` has drawn, and perhaps `div_` has scaled."""
+    for mask in node.all_input_nodes if name_of(node) == "mul" else ():
+        drawn = first_argument(mask) if name_of(mask) == "div" and len(mask.all_input_nodes) == 1 else mask
+        if isinstance(drawn, fx.Node) and name_of(drawn) == "bernoulli":
+            return True
+    return False
 
 
 def noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:

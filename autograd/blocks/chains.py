@@ -1,0 +1,110 @@
+"""Runs a block whose activation is a `Chain`, with the chain in the convolution's epilogue."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops.autograd.chain import Chain, Shared, for_kernels
+from tritonops.autograd.common.arguments import empty, needs_gradient
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.convolution.chain_producer import ChainProducer, dgrad_can_finish
+from tritonops.autograd.convolution.chained import ChainedConvolution
+from tritonops.autograd.convolution.ops import ConvolutionNormOp, ConvolutionOp, FrozenNorm
+from tritonops.autograd.convolution.producer import as_pixels
+from tritonops.autograd.epilogue import Results
+from tritonops.codegen.chain_epilogues import FIRST_OPERAND, Z, forward_of
+from tritonops.geometry import Ints
+from tritonops.kernels import conv as kernels
+from tritonops.kernels.arguments import Epilogue, Geometry, Maybe
+from tritonops.runtime import Target
+
+
+class ConvolutionChainOp(Operator, name="convolution_chain"):
+    """A chain of z = norm(convolution + bias) + residual, and z itself if it `keeps_z`. It has no gradient."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Maybe
+    residual: Maybe
+    geometry: Geometry
+    norm: FrozenNorm
+    text: str
+    dtype: torch.dtype
+    keeps_z: bool
+    operands: tuple[Tensor, ...]
+
+    @staticmethod
+    def of(layer: ConvolutionNormOp, chain: Chain, keeps_z: bool) -> ConvolutionChainOp:
+        conv = layer.conv
+        tensors = conv.input, conv.weight, conv.epilogue.bias, conv.epilogue.residual
+        return ConvolutionChainOp(*tensors, conv.geometry, layer.norm, chain.text, chain.dtype, keeps_z, chain.operands)
+
+    @property
+    def conv(self) -> ConvolutionOp:
+        return ConvolutionOp(self.input, self.weight, Epilogue(self.bias, self.residual), self.geometry)
+
+    @property
+    def takes_slice(self) -> bool:
+        return not self.keeps_z
+
+    def outputs(self) -> Results:
+        x, geometry = self.input, self.geometry
+        channels = geometry.window.groups * self.weight.shape[1] if geometry.transposed else self.weight.shape[0]
+        new = functools.partial(empty, x, (x.shape[0], channels, *geometry.sizes), geometry.channels_last)
+        return new(self.dtype), new() if self.keeps_z else None, None
+
+    def kernels(self, target: Target, results: Results) -> None:
+        (y, z, _), conv, (gamma, shift, mean, var, eps) = results, self.conv, self.norm
+        generate = functools.partial(forward_of, self.text, z_dtype=None if z is None else z.dtype)
+        activation = for_kernels(generate, dict(enumerate(self.operands, FIRST_OPERAND)), y.ndim)
+        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
+        layer = kernels.NormAct(activation if z is None else activation._replace(results=(z,)), norm, eps)
+        kernels.convolve(target, (y, None, None), conv.operands, conv.epilogue, layer)
+
+    def reference(self) -> Results:
+        _, z, _ = ConvolutionNormOp(self.conv, self.norm).reference()
+        return Chain(self.text, self.operands, self.dtype).evaluated(z), z, None
+
+    def flops(self) -> int:
+        return self.conv.flops()
+
+
+def run_with_chain(
+    layer: ConvolutionNormOp, chain: Chain, tracked: ChainedConvolution | None, defers: bool, own: Any = None
+) -> Any:
+    """Return the chain's result, and what `tracked` hands on: the convolution as autograd sees it, if it does.
+
+    An operand that is `own` stands for that value, so that dgrad adds its gradient.
+    """
+    has_backward = tracked is not None or needs_gradient(*chain.operands)
+    op = ConvolutionChainOp.of(layer, chain, chain.shares_z or (has_backward and Z in chain.reads))
+    if not has_backward:
+        y, z, _ = op.run()
+        return y if z is None else Shared(y, z), None
+    if tracked is None:
+        with torch.no_grad():
+            y, z, _ = op.run()
+        z, bias, x = layer.conv.input.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z, None, None
+    else:
+        made, _, x = tracked._replace(defers=True, unfolded=op).run()
+        y, z, bias, chain = made.y, made.inputs.input, made.inputs.beta, chain.with_operand(own, x)
+    producer = ChainProducer.of(chain, y, z, bias)
+    return producer if defers and dgrad_can_finish(chain, tuple(y.shape)) else producer.result(), x
+
+
+def for_pixels(chain: Chain, rows: Ints, batch: int) -> Chain | None:
+    """Restate the chain after a linear layer for a `batch` of lines of pixels, if views of its operands can do that."""
+    operands = []
+    for operand in chain.operands:
+        *leading, width = (1,) * (len(rows) + 1 - operand.ndim) + operand.shape
+        if tuple(leading) == rows:
+            operands.append(as_pixels(operand.view(*leading, width)))
+        elif operand.numel() == width or (leading[0] * width == operand.numel() and leading[0] == batch):
+            operands.append(operand.reshape(-1, width, 1))
+        else:
+            return None
+    return chain._replace(operands=tuple(operands))

@@ -1,0 +1,213 @@
+"""Gives each elementwise chain after a convolution, a linear layer or a norm to that layer's kernel.
+
+A block knows a residual and a named activation. This step takes whatever else follows it, as a `Chain`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, LinearLayer, Norm, block
+from tritonops.autograd.chain import Chain
+from tritonops.autograd.norm_chain import group_norm_with_chain
+from tritonops.autograd.normalization import group_norm, instance_norm
+from tritonops.codegen.activations import ACTIVATIONS
+from tritonops.codegen.builder import Builder, Value, call
+from tritonops.codegen.chain_epilogues import Z, input_at, suits_an_epilogue
+from tritonops.errors import ArgumentError
+from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
+from tritonops.fusion.graph.nodes import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    arguments,
+    become,
+    example,
+    first_argument,
+    name_of,
+    nodes_in,
+    only_user,
+    steps,
+)
+from tritonops.fusion.passes.backward import maker_of, results_reached, return_input
+from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of
+from tritonops.fusion.passes.precision import is_wide, noted_as, passes_on, roundings_of
+from tritonops.fusion.passes.spelled_out import activation_of
+from tritonops.kernels.common.indexing import accumulator_dtype
+
+# Bounds on one epilogue, which keep it in registers. A tile is an operand that varies from pixel to pixel.
+_MOST_STEPS, _MOST_OPERANDS, _MOST_TILES = 16, 6, 2
+_OF_GROUP_NORM, _ACTIVATION = ("input", "num_groups", "weight", "bias", "eps"), ("activation", "negative_slope")
+
+
+def fuse_epilogues(graph: fx.Graph, effects: Effects) -> None:
+    """Merge each block or norm with the chain that alone reads it.
+
+    A chain between a result with other users and a convolution becomes a block of its own, for `share_epilogues`.
+    """
+    roundings, narrowed = roundings_of(graph, effects), set[fx.Node]()
+    for last in list(graph.nodes):
+        was_wide = is_wide(last, roundings[last])
+        dtype = roundings[last] if was_wide else getattr(example(last), "dtype", None)
+        if _ends_a_chain(last) and _take_in(_gathered(last, effects), dtype, effects):
+            narrowed |= {noted_as(last, dtype)} if was_wide else set()  # type: ignore[arg-type]
+        elif was_wide and not narrowed.isdisjoint(last.all_input_nodes) and passes_on(last):
+            dtypes = {like.dtype for like in map(example, last.all_input_nodes) if like is not None}
+            narrowed |= {noted_as(last, *dtypes)} if dtypes == {dtype} else set()
+
+
+def _ends_a_chain(node: fx.Node) -> bool:
+    """Whether its result must be stored. Otherwise the generated kernel of its users does the work at no cost."""
+    return _is_step(node) and not all(name_of(user) in ELEMENTWISE | REDUCTIONS for user in node.users)
+
+
+def _is_step(node: fx.Node) -> bool:
+    if name_of(node) not in ELEMENTWISE or not is_fresh(node) or "onnx_node" in node.meta:  # whose dtypes may change
+        return False
+    tensors = [example(each) for each in (node, *node.all_input_nodes)]
+    if not all(like is not None and like.is_floating_point() and like.layout == torch.strided for like in tensors):
+        return False
+    is_alike = len({(like.device, accumulator_dtype(like.dtype)) for like in tensors if like is not None}) == 1
+    return is_alike and _traced([node], node.all_input_nodes) is not None
+
+
+def _traced(members: Sequence[fx.Node], inputs: Sequence[fx.Node], first: Block | None = None) -> str | None:
+    """Return these steps' text, if they suit an epilogue. z is the first input, before the activation of `first`."""
+    builder = Builder("_".join(list(dict.fromkeys(map(name_of, members)))[:4]))
+    values: dict[fx.Node, Any] = {node: input_at(builder, place) for place, node in enumerate(inputs, Z)}
+
+    def activated(name: str, z: Value, slope: Any) -> Value:
+        return ACTIVATIONS[name].value(z, *[slope] * ACTIVATIONS[name].parameters)
+
+    if first and first.activation:
+        values[inputs[0]] = activated(first.activation, values[inputs[0]], first.slope)
+    try:
+        for node in members:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if (named := activation_of(node)) and not nodes_in(named):  # whose code is shorter than its formula's
+                values[node] = activated(named[0], values[first_argument(node)], named[1])
+            else:
+                values[node] = call(name_of(node), *args, **{key: kwargs[key] for key in kwargs if key != "out"})
+    except (ArgumentError, TypeError, IndexError):
+        return None
+    expression = builder.finish([values[members[-1]]])
+    reads_all = expression.operands_read(expression.outputs) == list(range(Z, Z + len(inputs)))
+    return expression.text if reads_all and suits_an_epilogue(expression) else None
+
+
+def _gathered(last: fx.Node, effects: Effects) -> list[fx.Node]:
+    """Return in order the steps that lead only to `last`. Later nodes are judged first, so a node's users have been."""
+    members, waiting = [last], set(last.all_input_nodes)
+    while waiting and len(members) <= _MOST_STEPS:
+        waiting.remove(node := max(waiting))
+        if set(members).issuperset(node.users) and _is_step(node) and not effects.obstacle(node, last, members):
+            members.append(node)
+            waiting.update(node.all_input_nodes)
+    return members[::-1]
+
+
+def _take_in(members: list[fx.Node], dtype: Any, effects: Effects) -> bool:
+    """Make one call of these steps and the latest layer that they read. Returns whether there was one."""
+    last = members[-1]
+    inputs = list(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in members))
+    if len(members) > _MOST_STEPS or len(inputs) > 1 + _MOST_OPERANDS or not all(map(effects.may_keep, members)):
+        return False
+    for source in sorted(inputs, reverse=True):
+        norm, operands = _group_norm_of(source), [each for each in inputs if each is not source]
+        found = block_of(source) or (norm and Block(norm["input"], None, norm, None, *map(norm.get, _ACTIVATION)))
+        if not (found and _can_take_a_chain(source, found, last, operands)):
+            continue
+        text = _traced(members, [source, *operands], found)
+        chain: Any = text and Chain(text, tuple(operands), dtype)  # type: ignore[arg-type]
+        if chain and set(members).issuperset(source.users) and not effects.obstacle(source, last, members):
+            if norm:
+                become(last, group_norm_with_chain, *map(norm.get, _OF_GROUP_NORM), chain)
+            else:
+                become(last, block, *found._replace(activation=chain, slope=0.0), **source.kwargs)
+            last.meta["product_dtype"] = source.meta.get("product_dtype")
+            effects.absorb(last, [source, *members[:-1]])
+            return True
+        if chain and _may_share(source, last, members):
+            become(last, block, *Block(source, activation=chain))
+            effects.absorb(last, members[:-1])
+            return True
+    return False
+
+
+def _group_norm_of(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments of a group norm, or of an instance norm without running statistics as one of 0 groups."""
+    named = arguments(node) if node.target in (group_norm, instance_norm) else {}
+    is_plain = named.get("use_input_stats", True) is True and not (named.get("running_mean") or named.get("stats"))
+    return {"num_groups": 0} | named if named and is_plain and not nodes_in(named["eps"]) else {}
+
+
+def _can_take_a_chain(node: fx.Node, found: Block, last: fx.Node, operands: list[fx.Node]) -> bool:
+    like, weight = example(node), example(getattr(found.product, "weight", None))
+    if like is None or str(like.shape) != str(last.meta["example_value"].shape) or like.ndim < 2:
+        return False
+    if isinstance(found.activation, Chain) or nodes_in(found.slope) or isinstance(found.norm, fx.Node):
+        return False
+    if weight is None or _is_by_batch(found):  # then the norm's kernels apply it
+        return bool(found.norm) and found.residual is None and not getattr(found.norm, "gate", None)
+    if isinstance(found.product, LinearLayer):
+        is_even = weight.ndim == 2 and all(type(size) is int and size % 8 == 0 for size in weight.shape)
+        if isinstance(found.norm, Norm) or like.dtype not in LINEAR_AS_CONV_DTYPES or not is_even:
+            return False
+    tiles = [each for each in map(example, operands) if each is not None and sum(map(_is_spread, each.shape)) > 1]
+    return len(tiles) + (found.residual is not None) <= _MOST_TILES
+
+
+def _is_by_batch(found: Block) -> bool:
+    return isinstance(found.norm, Norm) and found.norm.training is not False
+
+
+def _is_spread(size: Any) -> bool:
+    """Whether a size is other than 1. Comparing a symbolic one would make Dynamo guard on it."""
+    return not isinstance(size, int) or size != 1
+
+
+def _may_share(z: fx.Node, y: fx.Node, members: Sequence[fx.Node]) -> bool:
+    """Whether y goes only into a convolution, which comes before all the other users of z and can hand z on to them."""
+    found, consumer = conv_block_of(maker_of(z)), only_user(y)
+    if found is None or found.activation or _is_by_batch(found) or consumer is None or not conv_block_of(consumer):
+        return False
+    others = [user for user in z.users if user not in members]
+    is_first = all(user > consumer and (is_fresh(user) or block_of(user)) for user in others)
+    return is_first and consumer.args[0] is y and nodes_in(consumer.args).count(y) == 1
+
+
+def share_epilogues(graph: fx.Graph) -> None:
+    """Let a convolution store both its result z and a chain of z, as in x + conv(activation(x)).
+
+    The chain's convolution hands z on, so that its dgrad can add their gradient. This comes after `chain_gradients`.
+    """
+    chains = [node for node in graph.nodes if (found := block_of(node)) and _is_only_a_chain(found)]
+    if not chains:
+        return
+    effects, region, results = Effects(graph), mode_regions(graph), results_reached(graph)
+    for node in reversed(chains):
+        (z, *_), chain = node.args, Block(*node.args).activation
+        conv, consumer = maker_of(z), only_user(node)
+        if consumer is None or not _may_share(z, node, [node]) or conv.kwargs.get("defer_backward"):
+            continue
+        others, operands = [user for user in z.users if user is not node], nodes_in(chain)
+        # Or the backward of another head would run through the consumer, which may be spent or updated by then.
+        if any(results.get(user, -1) & ~results[consumer] or region[user] != region[conv] for user in others):
+            continue
+        if region[consumer] != region[conv] or any(each > conv or effects.is_written(each) for each in operands):
+            continue
+        conv.update_arg(Block._fields.index("activation"), chain._replace(shares_z=True))
+        conv.update_kwarg("defer_backward", True)
+        conv.meta["steps"] = [*steps(conv), *steps(node)]
+        consumer.replace_input_with(node, z)
+        graph.erase_node(node)
+        handed_on = return_input(consumer, z)
+        for user in others:
+            user.replace_input_with(z, handed_on)
+
+
+def _is_only_a_chain(found: Block) -> bool:
+    return isinstance(found.activation, Chain) and found.product is None and found.norm is None
