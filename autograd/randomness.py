@@ -20,7 +20,7 @@ from tritonops.codegen.builder import Value
 from tritonops.errors import ArgumentError
 from tritonops.geometry import broadcast_shapes
 
-_dropout = define("dropout", "input seed", random.drop, saves_input=False)
+seeded_dropout = define("dropout", "input seed", random.drop, saves_input=False)
 _dropout_mask = define("dropout_mask", "input seed", random.keep_mask)
 _uniform = define("uniform", "like seed low high", random.draw_uniform)
 _normal = define("normal", "like seed mean std", random.draw_normal)
@@ -71,7 +71,7 @@ def dropout(
     if not training or p == 0:
         return input
     seed, scale = _seed("dropout", input, generator), 1 / (1 - p) if p < 1 else 0.0
-    return _dropout(input, seed, float(p), scale, inplace=inplace)
+    return seeded_dropout(input, seed, float(p), scale, inplace=inplace)
 
 
 def dropout_mask(input: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:

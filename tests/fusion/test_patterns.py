@@ -113,7 +113,7 @@ CASES = {
     "pad beyond the window": (lambda m, x: F.avg_pool2d(pad(x), 2), ["avg_pool2d"]),
     "chain": (lambda m, x: (1 - x) * (2 / (x * x + 1)).where(x > 0, x), ["sub+mul+add+div+gt+where+mul"]),
     "chain with reductions": (lambda m, x: (x - x.mean(1, True)) / x.std(1, keepdim=True), ["mean+sub+std+div"]),
-    "reductions apart": (lambda m, x: x.amax(1, True) * x.sum(2, True), ["amax", "sum+mul"]),
+    "reductions apart": (lambda m, x: x.amax(1, True) * x.sum(2, True), ["amax+sum+mul"]),
     "second user": (second_user, ["conv2d", "batch_norm+mul"]),
     "intermediate is an output": (intermediate_is_output, ["conv2d+batch_norm", "relu", "conv2d"]),
     "input written in between": (input_written_in_between, ["mul"]),
@@ -281,12 +281,12 @@ def test_our_own_modules_are_fused_further(momentum, calls):
     pair.check(kernels=True)
 
 
-def test_a_chain_that_the_generator_refuses_runs_step_by_step():
+def test_a_chain_that_the_generator_refuses_is_cut_in_two():
     pair = Pair(layers(lambda m, x: m.a(x) * (x * x.sum(-1)[0, 0])))
     pair.check(kernels=True)
     crossed = Pair(Net(lambda m, x: m.fc(x - x.sum(1)).relu(), fc=nn.Linear(3, 3)))
     crossed.check(image(3, 3), kernels=True)
-    assert "keepdim" in reasons(crossed.model, image(3, 3))
+    assert fused(crossed.model, image(3, 3))[:2] == ["sum", "sub"]
 
 
 def test_our_functions_of_weights_alone_and_fused_functions_are_traced():

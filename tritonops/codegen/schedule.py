@@ -21,7 +21,7 @@ from tritonops.codegen.expression import CONVERSIONS, compute_dtype
 from tritonops.geometry import Ints, dense_strides
 from tritonops.runtime import Spec
 
-_LONGEST_TOTALLED_ROW = 4096  # beside the totals, a longer row would not stay in registers
+LONGEST_TOTALLED_ROW = 4096  # beside the totals, a longer row would not stay in registers
 
 
 class Buffer(NamedTuple):
@@ -154,7 +154,7 @@ class Schedule:
         term, (axis,) = nodes[root].args[0], kept
         axes, loads = self.axes_of(term), self._loads(term, [])
         sizes, dtype = [self.binding.sizes[each] for each in axes], compute_dtype(nodes[term].dtype)
-        if 0 in sizes or self.binding.sizes[axis] > _LONGEST_TOTALLED_ROW or not dtype.is_floating_point:
+        if 0 in sizes or self.binding.sizes[axis] > LONGEST_TOTALLED_ROW or not dtype.is_floating_point:
             return False
         if any(self.binding.reduced(index) not in (kept, frozenset()) for index in self.expression.cone([term])):
             return False

@@ -1,217 +1,293 @@
-"""Makes one generated kernel of each chain of elementwise operations and reductions."""
+"""Makes one call of each chain of elementwise operations and reductions, for the generator to write its kernels."""
 
 from __future__ import annotations
 
+import collections
 import heapq
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tritonops._torch import pytree
-from tritonops.autograd.fused import fuse
-from tritonops.codegen import builder
-from tritonops.codegen.expression import DTYPES, HALVES
-from tritonops.errors import ArgumentError
-from tritonops.fusion.graph.autocast import is_widened
-from tritonops.fusion.graph.effects import Effects, is_fresh
+from tritonops.autograd.blocks import ConvLayer
+from tritonops.autograd.normalization import layer_norm
+from tritonops.autograd.randomness import dropout, seeded_dropout
+from tritonops.autograd.shapes import cat
+from tritonops.codegen.activations import ACTIVATIONS
+from tritonops.codegen.derivatives import FROM_THEIR_RESULT
+from tritonops.codegen.expression import HALVES
+from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import (
-    ELEMENTWISE,
-    REDUCTIONS,
+    COMPOSITES,
+    arguments,
     become,
+    call_after,
     example,
+    first_argument,
     is_ours,
-    is_tensor,
     name_of,
     spelling,
     steps,
 )
-from tritonops.fusion.passes.replacements import suits_kernels
-from tritonops.runtime import modes
-from tritonops.runtime.autocast import rules_of
-from tritonops.runtime.routes import is_exporting_inference
+from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.chain_calls import Slot, Steps, kept
+from tritonops.fusion.passes.examples import size_hints
+from tritonops.fusion.passes.links import is_cast, is_link, is_plain, is_reduction, is_reordering, only_moves, part_of
+from tritonops.fusion.passes.precision import narrow_readers, note_narrow_readers
 
 # Bounds on one kernel, which keep it in registers.
-_MOST_STEPS = 32
-_MOST_OPERANDS = 12
-_EAGER_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool})
-_DTYPES = tuple(DTYPES.values())
-
-
-class _Slot:
-    """The place of an operand, or of an earlier step's result."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-
-class _Step(NamedTuple):
-    name: str  # the generator's
-    function: Callable[..., Any]  # what the graph called
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def _filled(argument: Any, values: list[Any]) -> Any:
-    return values[argument.index] if isinstance(argument, _Slot) else argument
-
-
-def _call(step: _Step, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the arguments of a step, with the values in its slots."""
-    args = tuple([_filled(arg, values) for arg in step.args])
-    return args, {key: _filled(arg, values) for key, arg in step.kwargs.items()}
-
-
-def _run(chain: Sequence[_Step], operands: Sequence[Any]) -> Tensor:
-    """Take the steps one by one, on PyTorch's kernels."""
-    values = list(operands)
-    for step in chain:
-        args, kwargs = _call(step, values)
-        values.append(step.function(*args, **kwargs))
-    return values[-1]
-
-
-def _expression(chain: Sequence[_Step], operands: Sequence[Any], autocast_device: str | None) -> Any:
-    """Take the steps on the generator's values, with the casts that autocast makes on that device."""
-    values = list(operands)
-    for step in chain:
-        args, kwargs = _call(step, values)
-        if autocast_device and _is_widened(step, values, autocast_device):
-            args, kwargs = pytree.tree_map_only(_is_half, lambda value: value.float(), (args, kwargs))
-        if step.name == "rdiv":
-            values.append(builder.call("div", *args[::-1]))
-        elif step.function is Tensor.where:
-            values.append(args[0].where(*args[1:], **kwargs))
-        else:
-            values.append(builder.call(step.name, *args, **kwargs))
-    return values[-1]
-
-
-def _is_half(value: Any) -> bool:
-    return isinstance(value, builder.Value) and value.dtype in HALVES
-
-
-def _is_widened(step: _Step, values: list[Any], device: str) -> bool:
-    call = _call(step, values)
-    return pytree.tree_any(_is_half, call) and is_widened(step.function, *call, device)
-
-
-def _chain_function(chain: Sequence[_Step]) -> Callable[..., Tensor]:
-    """Return a function that runs the chain as one kernel.
-
-    It takes the steps one by one for a tracer, on a CPU, where that is quicker, and if the generator refuses.
-    """
-
-    def expression(autocast: tuple[str, str] | None, *operands: Any) -> Any:
-        return _expression(chain, operands, autocast and autocast[0])
-
-    def run_chain(*operands: Any) -> Tensor:
-        is_eager = not torch.compiler.is_compiling() and _EAGER_TYPES.issuperset(map(type, operands))
-        if (is_eager or is_exporting_inference()) and not refusals:
-            device = "cuda" if any(isinstance(each, Tensor) and each.is_cuda for each in operands) else "cpu"
-            if device == "cuda" or modes.modes or not is_eager:
-                try:
-                    return kernel((device, rules_of[device]) if torch.is_autocast_enabled(device) else None, *operands)
-                except (ArgumentError, TypeError, IndexError) as error:
-                    result = _run(chain, operands)  # raises, if the fault lies with the operands
-                    refusals.append(str(error))
-                    return result
-        return _run(chain, operands)
-
-    expression.__name__ = "_".join(list(dict.fromkeys(step.name for step in chain))[:4])
-    run_chain.__name__ = run_chain.__qualname__ = f"chain_{expression.__name__}"
-    kernel = fuse(expression)
-    refusals: list[str] = []
-    run_chain.refusals = refusals  # type: ignore[attr-defined]
-    return run_chain
-
-
-def _is_link(node: fx.Node) -> bool:
-    name = name_of(node)
-    if name not in ELEMENTWISE and name not in REDUCTIONS and name != "rdiv":
-        return False
-    if not is_tensor(node) or not is_fresh(node) or len(node.args) + len(node.kwargs) == (name == "where"):
-        return False
-    if name == "addcdiv" and len(node.args) > 3:  # an old signature, with the factor second
-        return False
-    direct = [arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, fx.Node)]
-    if set(direct) != set(node.all_input_nodes) or (name in REDUCTIONS and len(direct) != 1):
-        return False
-    result, known = example(node), [example(source) for source in direct]
-    if not all(suits_kernels(tensor, _DTYPES) for tensor in (result, *known) if tensor is not None):
-        return False
-    # Integer division by zero raises in PyTorch, and the CPU's scalars are not worth a launch.
-    return result is None or result.is_floating_point() or result.dtype == torch.bool
-
-
-def _reduced_axes(node: fx.Node) -> Any:
-    if name_of(node) not in REDUCTIONS:
-        return None
-    axes = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis"))
-    return tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
+_MOST_STEPS, _MOST_OPERANDS, _MOST_RESULTS = 32, 12, 3
 
 
 def fuse_chains(graph: fx.Graph, effects: Effects) -> None:
-    """Replace each chain with one call. It has one result, so a value that anything else reads stays a tensor."""
+    """Replace each chain with one call. A value that anything else reads is one more result, or ends another chain."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     links = set()
-    for node in filter(_is_link, graph.nodes):
+    for node in filter(is_link, graph.nodes):
         if effects.may_keep(node):
             links.add(node)
-        else:
+        elif not (only_moves(node) or node.target is layer_norm):
             node.meta["reason"] = "a tensor that the kernel would keep for backward may be written to later"
-    for last in reversed(graph.nodes):
-        if last in links:
-            members = _gather(last, links, places, effects)
-            links.difference_update(members)
-            if len(members) > 1 or not is_ours(last):
-                _replace(members, effects)
+    # The caller may write to these before backward.
+    exposed = set(map(effects.memory, (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)))
+    for last in reversed(list(graph.nodes)):
+        if last not in links or is_reordering(last):
+            continue
+        for is_careful in (False, True):
+            chain = _Chain(_gather(last, links, places, effects, exposed, is_careful), effects, exposed)
+            if chain.is_worth_a_kernel and (chain.is_simple or chain.steps.suits_the_generator(chain.results)):
+                links.difference_update(chain.members)
+                chain.replace()
+                break
 
 
-def _gather(last: fx.Node, links: set[fx.Node], places: dict[fx.Node, int], effects: Effects) -> list[fx.Node]:
-    """Return the chain that ends in `last`, in order. Later nodes are judged first, so all users of each have been."""
-    members, axes = {last}, _reduced_axes(last)
+def _size(node: fx.Node) -> int:
+    return math.prod(size_hints(getattr(example(node), "shape", ())))
+
+
+def _gather(
+    last: fx.Node, links: set[fx.Node], places: dict[fx.Node, int], effects: Effects, exposed: Any, is_careful: bool
+) -> list[fx.Node]:
+    """Return the chain that ends in `last`, in order. Later nodes are judged first, so all users of each have been.
+
+    A careful one has nothing that the generator might refuse, but for `last` itself.
+    """
+
+    def may_be_a_result(node: fx.Node) -> bool:
+        """Whether its other users can wait for `last`, and a backward that reaches either always reaches both."""
+        like, others = example(node), node.users.keys() - members
+        if like is None or "onnx_node" in node.meta or is_reordering(node) or _size(node) < _size(last):
+            return False
+        if effects.memory(node) in exposed or any(user.target is cat for user in (*others, *last.users)):
+            return False
+        is_alike = like.requires_grad == getattr(example(last), "requires_grad", None)
+        return is_alike and node.meta.get("results") == last.meta.get("results") and all(user > last for user in others)
+
+    members, results = {last}, 1
     operands = set(last.all_input_nodes)
-    waiting = [(-places[node], node) for node in operands]
+    waiting = [(-places[node], node) for node in operands] if is_plain(last) or not is_careful else []
     heapq.heapify(waiting)
     while waiting and len(members) < _MOST_STEPS:
         _, node = heapq.heappop(waiting)
-        if node not in links or not members.issuperset(node.users):
+        new, is_result = set(node.all_input_nodes) - operands, not members.issuperset(node.users)
+        if node not in links or len(operands) + len(new) > _MOST_OPERANDS + 1:
             continue
-        own_axes, new = _reduced_axes(node), set(node.all_input_nodes) - operands
-        if (axes and own_axes and axes != own_axes) or len(operands) + len(new) > _MOST_OPERANDS + 1:
+        if is_careful and (is_result or not is_plain(node)):
+            continue
+        if is_result and not (results < _MOST_RESULTS and may_be_a_result(node)):
             continue
         if reason := effects.obstacle(node, last, members):
             node.meta["reason"] = f"not fused with {steps(last)[0]}: {reason}"
             continue
         members.add(node)
-        axes, operands = axes or own_axes, (operands | new) - {node}
+        results, operands = results + is_result, (operands | new) - {node}
         for source in new:
             heapq.heappush(waiting, (-places[source], source))
-    return sorted(members, key=places.__getitem__)
+    ordered = sorted(members, key=places.__getitem__)
+    for node in ordered:  # a view of an operand is an operand
+        if is_reordering(node) and first_argument(node) not in members:
+            members.remove(node)
+    return [node for node in ordered if node in members]
 
 
-def _replace(members: list[fx.Node], effects: Effects) -> None:
-    operands = list(dict.fromkeys(source for node in members for source in node.all_input_nodes))
-    operands = [source for source in operands if source not in members]
-    slots = {node: _Slot(index) for index, node in enumerate((*operands, *members))}
+class _Chain:
+    """The steps for some nodes of a graph. Nothing changes in the graph until `replace`, but for dropout's seeds."""
 
-    def slot(argument: Any) -> Any:
-        if isinstance(argument, list):  # fx's own kind of list, which Dynamo cannot pass on
-            return list(argument)
-        return slots[argument] if isinstance(argument, fx.Node) else argument
+    def __init__(self, members: list[fx.Node], effects: Effects, exposed: set[fx.Node]) -> None:
+        self.members, self.last, self.effects = members, members[-1], effects
+        self.steps, self.values = Steps(), dict[fx.Node, Slot]()
+        self.views: set[fx.Node] = set()  # the parts whose place their whole takes, and the calls that cut them
+        self.tails: list[fx.Node] = []  # the blocks that leave their bias and activation to the chain
+        self.seeds: dict[fx.Node, fx.Node] = {}
+        self._take_wholes()
+        stored = [node for node in members[:-1] if not set(members).issuperset(node.users)]
+        for node in members:
+            value = self._step(node)
+            self.values[node] = self.steps.add("", kept, [value]) if node in stored else value
+        # For each result: the value, its users, and the dtype that it is rounded to for them, if any.
+        self.readers: list[tuple[fx.Node, list[fx.Node], torch.dtype | None]] = []
+        for node in (self.last, *stored):
+            users = [user for user in node.users if user not in members]
+            # A cast would keep its backward from working with the result alone.
+            is_bound = name_of(node) in FROM_THEIR_RESULT and effects.memory(first_argument(node)) in exposed
+            dtype, narrow = (None, []) if is_bound else narrow_readers(node, users, effects)
+            if node in stored or len(narrow) < len(users) or not narrow:
+                self.readers.append((node, [user for user in users if user not in narrow], None))
+            self.readers += [(node, narrow, dtype)] if narrow else []
+        self.results = [
+            self.steps.cast(self.values[node], dtype) if dtype else self.values[node] for node, _, dtype in self.readers
+        ]
 
-    chain = []
-    for node in members:
+    @property
+    def is_worth_a_kernel(self) -> bool:
+        work = [node for node in self.members if not is_reordering(node)]
+        is_more = len(work) > 1 or any(dtype for _, _, dtype in self.readers) or self.tails
+        return bool(is_more) or not (is_ours(self.last) or is_cast(self.last))
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether there is nothing in it that a trial could find at fault."""
+        return (
+            len(self.results) == 1
+            and not self.views
+            and all(map(is_plain, self.members[:-1]))
+            and (is_plain(self.last) or is_reduction(self.last))
+        )
+
+    def _take_wholes(self) -> None:
+        """Read a tensor in place of its equal parts, so that their gradients are written straight into its own."""
+        sources = dict.fromkeys(each for node in self.members for each in node.all_input_nodes)
+        wholes = collections.defaultdict(list)
+        for source in sources:
+            if source not in self.members and set(self.members).issuperset(source.users) and (part := part_of(source)):
+                wholes[part[0], part[1], part[3]].append((part[2], source))
+        for (whole, dim, count), parts in wholes.items():
+            views = {source for _, source in parts}
+            cuts = {first_argument(source) for source in views} - {whole}
+            if (
+                len(dict(parts)) == count
+                and whole not in self.members
+                and all(views >= cut.users.keys() for cut in cuts)
+            ):
+                self.views |= views | cuts
+                chunks = self.steps.add("chunk", torch.chunk, (self._value(whole), count, dim))
+                self.values |= {source: self.steps.add("", operator.getitem, (chunks, i)) for i, source in parts}
+
+    def _value(self, argument: Any) -> Any:
+        if not isinstance(argument, fx.Node):  # Dynamo cannot pass on fx's own kind of list
+            return list(argument) if isinstance(argument, list) else argument
+        if argument not in self.values:
+            self.values[argument] = self._with_tail(argument)
+        return self.values[argument]
+
+    def _with_tail(self, node: fx.Node) -> Slot:
+        """Return an operand. In training, take over the bias and the activation of a product that nothing else reads.
+
+        The chain's backward then does theirs on its way, and the product stores one tensor, not two.
+        """
+        value, found, like = self.steps.operand(node), block_of(node), example(node)
+        if not (found and found.product and like is not None and like.requires_grad) or "onnx_node" in node.meta:
+            return value
+        if found.norm or found.residual is not None or not self.views.union(self.members).issuperset(node.users):
+            return value
+        activation, bias = (
+            ACTIVATIONS.get(found.activation) if isinstance(found.activation, str) else None,
+            found.product.bias,
+        )
+        if found.activation and not (activation and activation.aten_backward and not isinstance(found.slope, fx.Node)):
+            return value
+        if bias and not (isinstance(example(bias), torch.nn.Parameter) and example(bias).ndim == 1):  # type: ignore[union-attr]
+            return value
+        # A depthwise wgrad sums the gradient anyway, and beside other reductions that sum may take a pass of its own.
+        sums = [
+            each for each in self.members if is_reduction(each) or name_of(each) in COMPOSITES - {"glu", "rms_norm"}
+        ]
+        gains = activation or (bias and getattr(found.product, "groups", 1) == 1 and not sums)
+        if not gains or _size(node) < _size(self.last) or (bias and self.effects.is_written(bias)):
+            return value
+        self.tails.append(node)
+        if bias:
+            trailing = example(found.product.weight).ndim - 2 if isinstance(found.product, ConvLayer) else 0  # type: ignore[union-attr]
+            vector = self.steps.cast(self.steps.operand(bias), like.dtype)
+            vector = self.steps.add("", operator.getitem, (vector, (slice(None), *[None] * trailing)))
+            value = self.steps.add("add", torch.add, (value, vector))
+        if activation:
+            value = self.steps.add(
+                activation.name, activation.function, (value, *[found.slope] * activation.parameters)
+            )
+        return value
+
+    def _step(self, node: fx.Node) -> Slot:
+        name, like = name_of(node), node.meta.get("example_value")
+        if is_cast(node) and "onnx_node" not in node.meta:
+            return self.steps.cast(self._value(first_argument(node)), like.dtype)
+        args = tuple(map(self._value, node.args))
+        kwargs = {key: self._value(value) for key, value in node.kwargs.items() if key != "out"}
+        if node.target is dropout:
+            p, self.seeds[node] = arguments(node)["p"], _seed_for(node)
+            return self.steps.add("", seeded_dropout, (args[0], self.steps.operand(self.seeds[node]), p, 1 / (1 - p)))
+        if node.target is layer_norm:
+            kwargs["out_dtype"] = like.dtype
+        elif name in COMPOSITES and like.dtype == torch.float32:  # as autocast would, if it is on
+            is_half = [getattr(example(arg), "dtype", None) in HALVES for arg in node.args]
+            args = tuple(
+                self.steps.cast(arg, like.dtype) if half else arg for arg, half in zip(args, is_half, strict=True)
+            )
         function = getattr(Tensor, spelling(node)) if node.op == "call_method" else node.target
-        kwargs = {key: slot(value) for key, value in node.kwargs.items() if key != "out"}
-        chain.append(_Step(name_of(node), function, tuple(map(slot, node.args)), kwargs))  # type: ignore[arg-type]
-    reason = members[-1].meta.get("reason")
-    become(members[-1], _chain_function(chain), *operands)
-    effects.absorb(members[-1], members[:-1])
-    if reason:
-        members[-1].meta["reason"] = reason
+        return self.steps.add(name, function, args, kwargs, may_autocast=is_plain(node) or is_reduction(node))
+
+    def replace(self) -> None:
+        last, graph = self.last, self.last.graph
+        last.meta["own_layout"] = not self.is_simple
+        taken = [step for node in self.tails for step in _drop_tail(node)]
+        work = [name_of(node) for node in self.members if not (is_reordering(node) or is_cast(node))]
+        name = "_".join(list(dict.fromkeys(taken + work))[:4]) or "to"
+        seeds = {}
+        for node, seed in self.seeds.items():
+            with graph.inserting_before(node):
+                seeds[seed] = graph.node_copy(seed)
+        reason, examples = last.meta.get("reason"), [example(node) for node, _, _ in self.readers]
+        become(last, self.steps.function(name, self.results), *(seeds.get(each, each) for each in self.steps.operands))
+        if any(dtype for _, _, dtype in self.readers) or len(self.readers) > 1:
+            examples = [
+                like.to(dtype or like.dtype) for like, (_, _, dtype) in zip(examples, self.readers, strict=True)
+            ]  # type: ignore[union-attr]
+            last.meta["example_value"] = tuple(examples) if len(examples) > 1 else examples[0]
+        for place, (node, users, dtype) in enumerate(self.readers):
+            result = last
+            if len(self.readers) > 1:
+                result = call_after(last, operator.getitem, last, place)
+                result.meta["example_value"] = examples[place]
+            for user in users:
+                user.replace_input_with(node, result)
+            if dtype:
+                note_narrow_readers(result, dtype)
+        self.effects.absorb(last, self.members[:-1])
+        last.meta["steps"] = [*taken, *last.meta["steps"]]
+        for view in sorted(self.views, reverse=True):
+            graph.erase_node(view)
+        if reason:
+            last.meta["reason"] = reason
+
+
+def _seed_for(node: fx.Node) -> fx.Node:
+    """Return a call, in a graph of its own, that draws the seed of a dropout as that would."""
+    like = node.meta["example_value"]
+    seed = fx.Graph().call_function(
+        torch.randint, (-(2**63), 2**63 - 1, ()), {"dtype": torch.int64, "device": like.device}
+    )
+    seed.meta |= {"example_value": like.new_empty((), dtype=torch.int64), "reason": None}
+    return seed
+
+
+def _drop_tail(node: fx.Node) -> list[str]:
+    """Leave a block its product alone, without a bias. Returns the name of the activation that it had, if any."""
+    found: Any = block_of(node)
+    node.args = tuple(found._replace(product=found.product._replace(bias=None), activation=None))
+    node.meta["steps"] = steps(node)[: -1 if found.activation else None]
+    return [found.activation] * bool(found.activation)
 
 
 def is_chain(node: fx.Node) -> bool:

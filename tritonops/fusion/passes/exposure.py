@@ -20,6 +20,7 @@ from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
 from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
 from tritonops.codegen.derivatives import FROM_THEIR_RESULT
+from tritonops.fusion.graph.effects import is_in_place
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     LP_POOLS,
@@ -33,6 +34,7 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.fusion.passes.examples import Memories, memories, memories_of
+from tritonops.fusion.passes.links import is_link, only_moves
 from tritonops.kernels.arguments import Activation
 from tritonops.runtime.operands import tensors_in
 
@@ -105,12 +107,14 @@ def _copied(value: fx.Node, after: fx.Node) -> fx.Node:
 
 
 def _is_link(node: fx.Node) -> bool:
-    return name_of(node) in ELEMENTWISE or name_of(node) in REDUCTIONS or name_of(node) == "rdiv"
+    return (name_of(node) in ELEMENTWISE or name_of(node) in REDUCTIONS or is_link(node)) and not is_in_place(node)
 
 
 def _kept_operands(node: fx.Node) -> list[fx.Node]:
     """Return the operands whose values its backward may read."""
     name, dtype = name_of(node), node.meta["example_value"].dtype
+    if is_in_place(node):  # It stays PyTorch's, and a copy would take the write.
+        return []
     if found := block_of(node):
         is_padded = getattr(found.product, "padding_mode", "zeros") != "zeros"  # into a copy
         reads_input = not found.product or (_is_tracked(found.product.weight, found.norm) and not is_padded)
@@ -125,7 +129,7 @@ def _kept_operands(node: fx.Node) -> list[fx.Node]:
     if name in FROM_THEIR_RESULT and not any(map(_is_link, node.users)):  # if it is a whole chain
         return [source for source in node.all_input_nodes if _is_link(source) and only_user(source)]
     if _is_link(node):
-        return [] if name in _LINEAR else node.all_input_nodes
+        return [] if name in _LINEAR or only_moves(node) else node.all_input_nodes
     if node.target is prelu:
         return _not_cast(dtype, first_argument(node))
     return nodes_in(first_argument(node)) if node.target in _KEEP_THEIR_INPUT else []

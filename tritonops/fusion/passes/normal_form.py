@@ -12,6 +12,7 @@ from torch import fx
 from tritonops import _torch
 from tritonops.fusion.graph.effects import is_fresh, is_in_place, is_unknown, mode_regions
 from tritonops.fusion.graph.nodes import (
+    CASTS,
     NEVER_AUTOCAST,
     SIZE_READS,
     arguments,
@@ -27,7 +28,6 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.replacements import attention, replacement_of
 
-_CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -46,7 +46,7 @@ def _is_idle(node: fx.Node) -> bool:
     if name_of(node) in _DROPOUTS:
         named = arguments(node)
         return "training" in named and (named["training"] is False or named["p"] == 0)
-    if node.op != "call_method" or node.target not in _CASTS or {"copy", "memory_format"} & set(node.kwargs):
+    if node.op != "call_method" or node.target not in CASTS or {"copy", "memory_format"} & set(node.kwargs):
         return False
     before, after = example(node.args[0]), example(node)
     if before is None or after is None or any(arg is True for arg in node.args):

@@ -135,3 +135,27 @@ def narrow_norm(node: fx.Node, dtype: Any) -> fx.Node:
     """Have a layer or group norm store its result in `dtype`."""
     node.update_kwarg("out_dtype", dtype)
     return noted_as(node, dtype)
+
+
+def narrow_readers(value: fx.Node, users: list[fx.Node], effects: Effects) -> tuple[torch.dtype | None, list[fx.Node]]:
+    """Find the users of a float32 value that would round it anyway, with no sum on the way, and their dtype."""
+
+    def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
+        if _is_product_of(user, value):
+            return user.meta.get("product_dtype")
+        if not passes_on(user) or addends_of(user) or effects.is_written(user):
+            return None
+        dtypes = {rounding_by(later, user) for later in user.users}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    found = {user: dtype for user in users if is_wide(value, dtype := rounding_by(user, value))}
+    dtype = next(iter(found.values()), None)
+    return dtype, [user for user in found if found[user] == dtype]
+
+
+def note_narrow_readers(value: fx.Node, dtype: torch.dtype) -> None:
+    """Correct the examples between a value that is now narrow and the products that read it."""
+    for user in value.users:
+        sources = [like for like in map(example, user.all_input_nodes) if like is not None]
+        if is_wide(user, dtype) and passes_on(user) and all(like.dtype == dtype for like in sources):
+            note_narrow_readers(noted_as(user, dtype), dtype)
