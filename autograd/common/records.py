@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonops.kernels.arguments import Added, Maybe
+from tritonops.runtime.choosing import choosing_by, thread
 
 Names = tuple[Any, ...]  # of leaves; a tensor in a `Tensor[]` is named by its index
 Gradients = dict[Any, Maybe]
@@ -101,6 +102,8 @@ def save(ctx: Any, *items: Any) -> None:
             tensors += layout.tensors(item)
             records.append(functools.partial(layout.join, kind, layout.options(item)))
     ctx.records = records
+    if thread.chooser:
+        ctx.chooser = thread.chooser
     ctx.save_for_backward(*tensors)
 
 
@@ -123,7 +126,12 @@ def by_position(backward: Callable[..., Gradients], names: Names) -> Callable[..
 
     def positional(ctx: Any, *grads: Any) -> tuple[Maybe, ...]:
         needs, zeros = named(ctx.needs_input_grad)
-        return (*(zeros | backward(ctx, needs, *grads)).values(),)  # autograd refuses the extra one of a wrong name
+        if chooser := getattr(ctx, "chooser", None):  # of the model that ran the forward
+            with choosing_by(chooser):
+                found = backward(ctx, needs, *grads)
+        else:
+            found = backward(ctx, needs, *grads)
+        return (*(zeros | found).values(),)  # autograd refuses the extra one of a wrong name
 
     return positional
 
