@@ -99,6 +99,7 @@ def _workload(name: str, training: bool, toy: bool, make: Maker) -> Workload:
     ours, exact = tritonops.optimize(copy.deepcopy(network)), copy.deepcopy(network).float()
     work = Workload(ours, network, [x], [] if training else None, exact=exact, is_smooth=False, is_deep=True)
     work.graphed = tritonops.optimize(copy.deepcopy(network), cuda_graphs=True) if make.values else None
+    work.tuned = tritonops.optimize(copy.deepcopy(network), tune=True) if make.values else None
     return work
 
 

@@ -36,10 +36,12 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
         return [Stage(name, [*command, *paths], _TEST_PACKAGES)] * (not rehearse)
 
     main_job = tests("main-job", "tests/onnx_import/test_main_job.py", marks="slow")
+    own_cache = (("TRITONOPS_CACHE_DIR", str(folder / "tuning")),)  # The other stages stay untuned.
     stages = [
         Stage("launches", ["-m", "benchmarks.launches", *toy], ("torchvision",), is_essential=True),
         timing("resnet50")._replace(is_essential=True),
         timing("resnet50-fp16"),
+        timing("resnet50-tuned")._replace(environment=own_cache),
         timing("resnet50-layers"),
         *[Stage("time-model", ["-m", "benchmarks.refit", str(folder / "resnet50-layers.json")])] * (not rehearse),
         *tests("device-tests", "tests/test_device.py", alone=True),
@@ -58,7 +60,7 @@ def stages_for(folder: Path, workers: int, rehearse: bool = False, full: bool = 
         tuned = timing("tuned", "convolution", "--dtype", "bf16", "--tune")
         stages += [
             *tests("all-tests", "tests"),
-            tuned._replace(environment=(("TRITONOPS_CACHE_DIR", str(folder / "tuning")),)),  # The others stay untuned.
+            tuned._replace(environment=own_cache),
             timing("all-rows", "all")._replace(needs=("torchvision", "timm")),
             *tests("slow-tests", "tests/kernels/test_conv.py", "tests/autograd", marks="slow"),
         ]

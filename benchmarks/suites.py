@@ -17,7 +17,7 @@ import tritonops
 from benchmarks.models import model_cases
 from benchmarks.networks import network_cases
 from benchmarks.shapes import PASSES, Row, load_rows
-from tritonops.bench.cases import CHANNELS_LAST, COMPILED, EAGER, GRAPHED, LAYOUTS, Case, Maker, Workload
+from tritonops.bench.cases import CHANNELS_LAST, COMPILED, EAGER, GRAPHED, LAYOUTS, TUNED, Case, Maker, Workload
 from tritonops.geometry import Ints
 
 Tensor = torch.Tensor
@@ -200,9 +200,15 @@ def _in_float16(toy: bool) -> list[Case]:
     return [case._replace(name=f"{case.name} under autocast", **changes) for case in _under_autocast(toy)]
 
 
+def _tuned(toy: bool) -> list[Case]:
+    """List ResNet-50's cases with the tuned step beside ours, training first."""
+    cases = [case for case in network_cases(toy) if case.name == "ResNet-50" and case.layout == CHANNELS_LAST]
+    return [case._replace(name="ResNet-50 and tuned", group="tuned", rivals=(EAGER, TUNED)) for case in cases[::-1]]
+
+
 SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {
     "convolution": convolution,
-    "networks": lambda toy: itertools.chain(network_cases(toy), _in_float16(toy)),
+    "networks": lambda toy: itertools.chain(network_cases(toy), _in_float16(toy), _tuned(toy)),
     "models": model_cases,
     "batch_norm": batch_norm,
     "pooling": pooling,
@@ -223,13 +229,14 @@ def headline(toy: bool = False) -> dict[str, list[Case]]:
     def eager_only(wave: list[Case]) -> list[Case]:
         return [case._replace(rivals=(EAGER,)) for case in wave]
 
-    network = of("networks", "ResNet-50")[::-1]  # Training comes first.
+    network = [case for case in of("networks") if case.name == "ResNet-50"][::-1]  # Training comes first.
     layers = [case for case in of("convolution") if case.name.startswith("resnet50")]
     fused = of("batch_norm", _text(STAGE))[:1] + of("broadcast", "x × sigmoid")[:1]
     others = of("pooling", "max_pool2d") + of("lrn", _text(STEM)) + of("broadcast", "add") + of("matmul", "4096")[:1]
     return {
         "resnet50": eager_only(network),
         "resnet50-fp16": eager_only(_in_float16(toy)),
+        "resnet50-tuned": _tuned(toy),
         "resnet50-layers": layers,
         "resnet50-graphs": [case._replace(rivals=(EAGER, GRAPHED)) for case in network],
         "resnet50-compiled": network,

@@ -91,6 +91,7 @@ from tritonops.runtime import Launch, record
 
 if TYPE_CHECKING:
     from tritonops import onnx_import as onnx_import
+    from tritonops.bench.benchmarking import benchmark
     from tritonops.fusion.backend import compile_backend
     from tritonops.fusion.explaining import explain
     from tritonops.fusion.optimized import optimize, unoptimize
@@ -116,6 +117,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "benchmark",
     "binarize",
     "bitwise_and",
     "bitwise_not",
@@ -203,6 +205,7 @@ __version__ = "0.1.0"
 _forward_former_homes(sys.modules[__name__], autograd)
 
 _ON_FIRST_USE = {
+    "benchmark": "bench.benchmarking",
     "compile_backend": "fusion.backend",
     "explain": "fusion.explaining",
     "optimize": "fusion.optimized",

@@ -6,10 +6,11 @@ padding and `ceil_mode` that led to them, so a graph of it would be right at one
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,8 +24,22 @@ from tritonops.reference.activations import activate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_pretences: list[bool] = []  # `only_when_traced` of each open `as_if_exporting`
+
+
+@contextlib.contextmanager
+def as_if_exporting(only_when_traced: bool = False) -> Iterator[None]:
+    """Make our functions plain PyTorch in the whole process, or only for Dynamo. That is a benchmark's eager rival."""
+    _pretences.append(only_when_traced)
+    try:
+        yield
+    finally:
+        _pretences.pop()
+
 
 def is_onnx_export() -> bool:
+    if _pretences and (not _pretences[-1] or torch.compiler.is_dynamo_compiling()):
+        return True
     is_traced = not torch.compiler.is_dynamo_compiling() and (torch.compiler.is_exporting() or torch.jit.is_tracing())
     return is_traced and torch.onnx.is_in_onnx_export()  # last, since it imports the exporters
 
@@ -44,6 +59,8 @@ def exported_as(plain: Callable[..., Any]) -> Callable[[Function], Function]:
 
 def _constants(sizes: Sequence[Any]) -> Ints:
     """Read a weight's sizes, which never change. TorchScript's tracer gives them as tensors, and would warn."""
+    if not torch.jit.is_tracing():  # Dynamo cannot follow a filter of warnings.
+        return tuple(int(size) for size in sizes)
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
         return tuple(int(size) for size in sizes)
 

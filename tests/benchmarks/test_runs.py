@@ -113,4 +113,10 @@ def test_the_rehearsal(tmp_path):
     assert "REHEARSAL, NOT A RESULT" in done.stdout and "Compiling ahead has stopped" not in done.stderr
     rows = Results.read(file).rows.values()
     assert {row["suite"] for row in rows} == set(SUITES) and file.with_suffix(".png").exists()
-    assert {rival for row in rows for rival in row["times"]} == {"tritonops", "eager", "torch.compile", "CUDA graphs"}
+    assert {rival for row in rows for rival in row["times"]} == {
+        "tritonops",
+        "eager",
+        "torch.compile",
+        "CUDA graphs",
+        "tuned",
+    }

@@ -10,6 +10,7 @@ import torch
 import tritonops
 from tritonops.cli.models import with_random_inputs
 from tritonops.cli.tune import tune_model
+from tritonops.kernels import racing
 from tritonops.kernels.gemm.tuner import Tuner
 from tritonops.runtime.targets import TARGETS
 
@@ -30,11 +31,11 @@ def save_linear():
 
 
 @pytest.mark.parametrize("options", [pytest.param("--dtype fp32", marks=pytest.mark.slow), "--backward"])
-def test_a_model_is_checked_and_timed_by_layer_and_whole(tritonops_command, options):
+def test_a_model_is_checked_and_timed_whole_and_by_block(tritonops_command, options):
     done = tritonops_command(f"bench model.onnx --rehearse --jobs 0 --out out.json {options}")
     assert done.code == 0, done.err
-    *layers, whole, _ = rows()
-    assert len(layers) >= 4 and all(row["times"].keys() == {"tritonops", "eager"} for row in layers)
+    whole, *blocks = rows()
+    assert len(blocks) >= 2 and all(row["times"].keys() == {"tritonops", "eager"} for row in blocks)
     assert whole["times"].keys() == {"tritonops", "eager", "torch.compile"} and whole["launches"] > 1
     assert all(error < 0.1 for row in rows() for error in row["errors"].values())
 
@@ -53,7 +54,7 @@ def test_without_a_gpu_a_model_gets_gate_figures(tritonops_command):
     save_linear()
     done = tritonops_command("bench linear.onnx -o out.json --jobs 1")
     assert done.code == 0 and "registers" in done.out
-    assert rows()[0]["gates"]["spilled"] == 0 and rows()[0]["flops"] == 2 * 64 * 32 * 128
+    assert rows()[1]["gates"]["spilled"] == 0 and rows()[1]["flops"] == 2 * 64 * 32 * 128
 
 
 @pytest.mark.parametrize(
@@ -82,8 +83,13 @@ def test_bad_input_gets_one_line(tritonops_command, line, message):
 def test_tuning_a_model(tritonops_command, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path))
     save_linear()
-    model, times = with_random_inputs(Path("linear.onnx"), None, False), iter([4.0, 3.0, 2.0, 5.0])
+    model, times = with_random_inputs(Path("linear.onnx"), None, False), iter([9.0, 4.0, 3.0, 2.0, 5.0])
+    monkeypatch.setattr(racing, "TUNER", Tuner(lambda run: next(times)))
     with tritonops.interpret("sm_90"):
-        tune_model(model, torch.float16, False, TARGETS["sm_90"], Tuner(lambda run: next(times)))
+        tune_model(model, torch.float16, False, TARGETS["sm_90"])
     shown = capsys.readouterr().out
-    assert "Tuned 1 size classes" in shown and "4.0" in shown and "2.0" in shown and str(tmp_path) in shown
+    assert (
+        "1 size classes are tuned" in shown
+        and all(time in shown for time in ("4.0", "2.0", "9.0"))
+        and str(tmp_path) in shown
+    )

@@ -18,6 +18,8 @@ Tensor = torch.Tensor
 LAYOUTS = CHANNELS_LAST, CHANNELS_FIRST = "channels-last", "channels-first"
 OURS, EAGER, COMPILED = "tritonops", "eager", "torch.compile"
 GRAPHED = "CUDA graphs"  # ours again, so its values must be right, but timed as a rival is
+TUNED = "tuned"  # likewise, and the only one of ours that may give a pass to cuDNN
+WHOLE_STEP, BLOCKS = "whole step", "blocks"  # the suites of `benchmark`
 
 
 class Maker(NamedTuple):
@@ -56,6 +58,7 @@ class Workload:
     is_smooth: bool = True  # see `relative_error`
     is_deep: bool = False  # rounding errors pile up, so the eager rival's own error sets the tolerance
     graphed: Callable[..., Any] | None = None  # `ours` with `cuda_graphs=True`
+    tuned: Callable[..., Any] | None = None  # `ours` with `tune=True`
     prepares: bool = False  # its first call does work that later ones do not, so the second one is counted
     counted: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # rivals' launches and bytes moved
     _cotangents: list[Tensor] = dataclasses.field(default_factory=list)
@@ -130,3 +133,13 @@ def switches(tf32: bool, search: bool = False) -> Iterator[None]:
             yield
     finally:
         matmul.allow_tf32 = previous
+
+
+@contextlib.contextmanager
+def cudnn_searching(search: bool) -> Iterator[None]:
+    """Set `cudnn.benchmark` alone. It also makes our models race cuDNN, so it is off while they are the contender."""
+    previous, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, search
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = previous

@@ -8,19 +8,22 @@ import functools
 import gc
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 import tritonops
-from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, OURS, Case, Workload, switches
+from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, OURS, TUNED, Case, Workload, cudnn_searching, switches
 from tritonops.bench.isolation import explain
 from tritonops.bench.machine import REHEARSAL, Machine
 from tritonops.bench.results import Row
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
+from tritonops.fusion.passes.delegation import never_to_cudnn
 from tritonops.kernels.gemm import tuner
 from tritonops.kernels.gemm.time_model import estimated_seconds
 from tritonops.offline import gates, sass
@@ -28,13 +31,14 @@ from tritonops.offline.ahead import compile_planned
 from tritonops.offline.modes import compiled
 from tritonops.offline.patches import Patches
 from tritonops.replay import cuda_graphs
-from tritonops.runtime import Launch, Plan, Target
+from tritonops.runtime import Launch, Plan, Target, tuning_cache
 from tritonops.runtime.accuracy import TOLERANCE, relative_error
+from tritonops.runtime.routes import PassiveMode, open_traces
 from tritonops.runtime.timing import Run, Stopwatch
 
 # In any dtype, a few of a network's activations round to the other side of a kink, and change every earlier gradient.
 _THROUGH_KINKS = 1.6e-2
-_CAPTURING_CALLS = 4  # A forward is captured at its second call, and its backward at the third.
+CAPTURING_CALLS = 4  # A forward is captured at its second call, and its backward at the third.
 
 _stopwatch = functools.cache(Stopwatch)
 
@@ -45,31 +49,47 @@ def plan_text(plan: Plan) -> str:
     return " ".join(filter(None, (plan.kernel.__name__.removesuffix("_kernel"), tile, split)))
 
 
-def _counts(case: Case, work: Workload, plans: Sequence[Plan], machine: Machine) -> Row:
-    """Count a row's work. Where a case does not state it, the floor is the sum of the floors of our launches."""
-    parts = [(plan.flops, plan.bytes) for plan in plans]
-    if work.bytes is not None:
-        parts = [(work.flops or 0, work.bytes)]
+def work_of(
+    launches: Sequence[Launch], dtype: str, machine: Machine, lists_plans: bool, stated: tuple[int, int] | None = None
+) -> Row:
+    """Count a row's work. Unless its flops and bytes are `stated`, the floor is the sum of those of our launches."""
+    plans = [each._plan for each in launches]
+    parts = [stated] if stated else [(plan.flops, plan.bytes) for plan in plans]
+    floor = {"floor": sum(machine.floor(dtype, *part) for part in parts)} if dtype in machine.ceilings else {}
     return {
         "flops": sum(flops for flops, _ in parts),
         "bytes": sum(bytes for _, bytes in parts),
-        "floor": sum(machine.floor(case.dtype, *part) for part in parts),
+        **floor,
         "estimate": 1e6 * sum(estimated_seconds(plan, machine.target) for plan in plans),
         "launches": len(plans),
         "moved": sum(plan.bytes for plan in plans),
-        "plan": [] if work.is_deep else [plan_text(plan) for plan in plans],
+        "plan": [plan_text(plan) for plan in plans if lists_plans],
     }
 
 
-def _errors(work: Workload, actual: list[Any], expected: list[Any]) -> list[float]:
+def _counts(case: Case, work: Workload, launches: Sequence[Launch], machine: Machine) -> Row:
+    stated = None if work.bytes is None else (work.flops or 0, work.bytes)
+    return work_of(launches, case.dtype, machine, not work.is_deep, stated)
+
+
+def errors_of(actual: list[Any], expected: list[Any], is_deep: bool, pointwise: bool) -> list[float]:
     """Measure the error of each result and gradient. A deep network's gradients count as one, as some are noise."""
     if [value is None for value in actual] != [value is None for value in expected]:
         return [math.inf]
     pairs = [(torch.as_tensor(a), torch.as_tensor(e)) for a, e in zip(actual, expected, strict=True) if e is not None]
-    if work.is_deep and work.wanted is not None and len(pairs) > 1:
+    if is_deep and len(pairs) > 1:
         rest = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs[1:], strict=True))
         pairs = [pairs[0], (next(rest), next(rest))]
-    return [relative_error(*pair, pointwise=work.is_smooth) for pair in pairs]
+    return [relative_error(*pair, pointwise=pointwise) for pair in pairs]
+
+
+def worst(errors: Sequence[float]) -> float:
+    return min(max(errors, default=0.0), 1e30)  # JSON has no infinity.
+
+
+def deep_limits(eagers: Sequence[float], dtype: str, has_gradients: bool) -> list[float]:
+    """Allow a network twice the errors that eager PyTorch has."""
+    return [max(_THROUGH_KINKS if has_gradients else TOLERANCE[dtype], 2 * error) for error in eagers]
 
 
 def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
@@ -88,43 +108,76 @@ def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
             expected = work.step(work.exact or work.theirs, widen=True)()
         expected = [value.detach() if isinstance(value, torch.Tensor) else value for value in expected]
         stack.enter_context(switches(case.dtype == "tf32", search=True))
-        watch = _stopwatch(machine.target.device)
+        watch, has_gradients = _stopwatch(machine.target.device), work.wanted is not None
 
         def warmed(contender: str, function: Callable[..., Any]) -> tuple[Run, list[float], list[Launch]]:
             run = work.step(function)
             with tritonops.record() as launches:
-                errors = _errors(work, run(), expected)
-            row["errors"][contender] = min(max(errors, default=0.0), 1e30)  # JSON has no infinity.
+                errors = errors_of(run(), expected, work.is_deep and has_gradients, work.is_smooth)
+            row["errors"][contender] = worst(errors)
             return run, errors, launches
 
         limits = [TOLERANCE[case.dtype]]
         if work.is_deep:
             yield row | {"running": EAGER}
-            least = TOLERANCE[case.dtype] if work.wanted is None else _THROUGH_KINKS
-            limits = [max(least, 2 * error) for error in warmed(EAGER, work.theirs)[1]]
+            limits = deep_limits(warmed(EAGER, work.theirs)[1], case.dtype, has_gradients)
         yield row | {"running": OURS}
-        if tune:
-            with tritonops.tune():
-                work.step(work.ours)()
-        run, errors, launches = warmed(OURS, work.ours)
-        row |= _counts(case, work, [each._plan for each in launches], machine)
-        if fault := _fault(errors, limits):
+        with _settings_of(OURS, machine.target):
+            if tune:
+                with tritonops.tune():
+                    work.step(work.ours)()
+            run, errors, launches = warmed(OURS, work.ours)
+            row |= _counts(case, work, launches, machine)
+            if not (fault := fault_in(errors, limits)):
+                row["times"][OURS] = watch.time(run)._asdict()
+        if fault:
             yield row | {"failure": fault}
             return
-        row["times"][OURS] = watch.time(run)._asdict()
         for rival in case.rivals:
             yield row | {"running": rival}
             try:
-                run, errors, _ = warmed(rival, _rival(rival, work, machine))
-                if rival == GRAPHED and (fault := _fault(errors, limits)):
-                    raise ArgumentError(fault)
-                row["times"][rival] = watch.time(run)._asdict()
+                with _settings_of(rival, machine.target):
+                    run, errors, _ = warmed(rival, _rival(rival, work, machine))
+                    if rival in (GRAPHED, TUNED) and (fault := fault_in(errors, limits)):
+                        raise ArgumentError(fault)
+                    row["times"][rival] = watch.time(run)._asdict()
+                    row |= {"passes on cuDNN": {TUNED: passes_on_cudnn(run)}} if rival == TUNED else {}
             except Exception as failure:
                 row["failure"] = f"{rival}: {explain(failure)}"
         yield row
 
 
-def _fault(errors: Sequence[float], limits: Sequence[float]) -> str | None:
+@contextlib.contextmanager
+def _settings_of(contender: str, target: Target) -> Iterator[None]:
+    """Keep cuDNN out of our own rows, and the winners of a tuned row too, by giving that a cache of its own."""
+    with contextlib.ExitStack() as stack:
+        if contender in (OURS, GRAPHED):
+            stack.enter_context(cudnn_searching(False))
+            stack.enter_context(never_to_cudnn())
+        elif contender == TUNED:
+            folder = tuning_cache.path_for(target).with_name("benchmarks")
+            stack.enter_context(mock.patch.dict(os.environ, TRITONOPS_CACHE_DIR=str(folder)))
+        yield
+
+
+class _PassCounter(PassiveMode):
+    passes = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not open_traces:
+            self.passes += op is torch.ops.aten.convolution.default
+            self.passes += sum(args[-1][:2]) if op is torch.ops.aten.convolution_backward.default else 0
+        return op(*args, **(kwargs or {}))
+
+
+def passes_on_cudnn(run: Run) -> int:
+    """Run a step, and count the passes of convolutions that PyTorch computes."""
+    with (counter := _PassCounter()):
+        run()
+    return counter.passes
+
+
+def fault_in(errors: Sequence[float], limits: Sequence[float]) -> str | None:
     for error, limit in zip(errors, itertools.cycle(limits), strict=False):
         if not error <= limit or math.isinf(error):
             return f"wrong values: the error is {error:.2g}, and {limit:.2g} is allowed"
@@ -132,7 +185,7 @@ def _fault(errors: Sequence[float], limits: Sequence[float]) -> str | None:
 
 
 def _rival(name: str, work: Workload, machine: Machine) -> Callable[..., Any]:
-    function = work.graphed if name == GRAPHED else work.theirs
+    function = {GRAPHED: work.graphed, TUNED: work.tuned}.get(name, work.theirs)
     assert function
     if name == COMPILED:
         torch.compiler.reset()  # Or Dynamo, after a few rows of one function, would stop compiling it.
@@ -154,7 +207,7 @@ def _capture(function: Callable[..., Any], work: Workload, machine: Machine) -> 
     with Patches() as patches, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*without a CUDA graph")
         patches.wrap(cuda_graphs, "capture", counted_capture)
-        for _ in range(_CAPTURING_CALLS if machine.target.card else 1):
+        for _ in range(CAPTURING_CALLS if machine.target.card else 1):
             run()
     if machine.target.card and not captures:
         raise ArgumentError("no graph was captured")
@@ -167,7 +220,12 @@ class Planned(NamedTuple):
 
 
 def planned(case: Case, work: Workload, function: Callable[..., Any], target: Target) -> Planned:
-    with switches(case.dtype == "tf32"), counted(target) as kernels, tritonops.record() as launches:
+    with switches(case.dtype == "tf32"):
+        return planned_work(work, function, target)
+
+
+def planned_work(work: Workload, function: Callable[..., Any], target: Target) -> Planned:
+    with counted(target) as kernels, tritonops.record() as launches:
         run = work.step(function, values=False)
         if work.prepares:
             run()
@@ -181,16 +239,18 @@ def count(case: Case, machine: Machine, with_gates: bool) -> Iterator[Row]:
     work = case.workload("cpu", values=False)
     found = planned(case, work, work.ours, machine.target)
     pending = found.ours
-    row = _counts(case, work, [each._plan for each in pending], machine) | found.cost
+    row = _counts(case, work, pending, machine) | found.cost
     if work.theirs:
         row["counted"] = {EAGER: planned(case, work, work.theirs, machine.target).cost} | work.counted
     yield row
     if with_gates and pending and not work.is_deep:
-        main = max(pending, key=lambda each: (each._plan.issued_flops, each._plan.flops, each._plan.bytes))
-        yield row | {"gates": _gate_figures(compiled(main, machine.target), machine.target)}
+        yield row | {"gates": gate_figures(pending, machine.target)}
 
 
-def _gate_figures(launch: Launch, target: Target) -> dict[str, float]:
+def gate_figures(pending: Sequence[Launch], target: Target) -> dict[str, float]:
+    """Compile the main kernel among these launches, and read its figures."""
+    main = max(pending, key=lambda each: (each._plan.issued_flops, each._plan.flops, each._plan.bytes))
+    launch = compiled(main, target)
     figures = {"shared KiB": gates.builds(launch).figure, "programs per SM": gates.fills_the_chip(launch).figure}
     if launch._plan.issued_flops:
         figures["waste"] = gates.little_waste(launch).figure
@@ -208,7 +268,7 @@ def compile_cases(cases: Sequence[Case], target: Target, jobs: int, tune: bool =
     pending: list[Launch] = []
     for case in cases:
         listing = tuner.planning_by(tuner.launch_candidates) if tune else contextlib.nullcontext()
-        with contextlib.suppress(Exception), listing:
+        with contextlib.suppress(Exception), listing, never_to_cudnn():
             work = case.workload("cpu", values=False)
             found = planned(case, work, work.ours, target)
             pending += found.before + found.ours

@@ -28,7 +28,7 @@ class _Chart(NamedTuple):
 
 
 def _share_of_floor(row: Row) -> float | None:
-    return row["floor"] / row["times"][OURS]["device"] if OURS in row.get("times", {}) else None
+    return row["floor"] / row["times"][OURS]["device"] if OURS in row.get("times", {}) and "floor" in row else None
 
 
 def _charts(results: Results, baseline: Results | None) -> list[_Chart]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tritonops.bench.cases import OURS
+from tritonops.bench.cases import EAGER, OURS
 from tritonops.bench.machine import REHEARSAL, TIMED, UNTIMED
 from tritonops.errors import ArgumentError
 from tritonops.runtime.files import replacing
@@ -37,6 +37,14 @@ def counted_share(row: Row, rival: str, field: str = "moved") -> float | None:
     """Return our bytes or launches over the rival's, so that less than 1 is a win."""
     theirs = row.get("counted", {}).get(rival, {}).get(field)
     return row[field] / theirs if theirs else None
+
+
+def lost(row: Row) -> float | None:
+    """Return the microseconds that we lose to eager PyTorch in all of a block's places, or if untimed the bytes."""
+    times, eager, count = row.get("times", {}), row.get("counted", {}).get(EAGER), len(row.get("places", [""]))
+    if OURS in times and EAGER in times:
+        return (times[OURS]["device"] - times[EAGER]["device"]) * count
+    return (row["moved"] - eager["moved"]) * count if eager else None
 
 
 def mean_ratio(ratios: Iterable[float | None]) -> float | None:

@@ -121,12 +121,16 @@ def _start(machine: Machine, options: Options) -> Results:
                 found = f"its {field} is {earlier.machine.get(field)}, not {results.machine[field]}"
                 raise ArgumentError(f"cannot resume {str(options.out)!r}: {found}")
         return earlier
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    if _holds_timings(options.out):
-        kept = options.out.replace(options.out.with_suffix(f".previous{options.out.suffix}"))
-        progress(f"The earlier timings are now in {kept}.")
+    make_way_for(options.out)
     results.write(options.out)
     return results
+
+
+def make_way_for(path: Path) -> None:
+    """Make the folder of a file of results, and move aside the timings that the file holds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if _holds_timings(path):
+        progress(f"The earlier timings are now in {path.replace(path.with_suffix(f'.previous{path.suffix}'))}.")
 
 
 def _holds_timings(path: Path) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tritonops.bench.cases import COMPILED, EAGER, GRAPHED, LAYOUTS, OURS
+from tritonops.bench.cases import BLOCKS, COMPILED, EAGER, GRAPHED, LAYOUTS, OURS, TUNED, WHOLE_STEP
 from tritonops.bench.machine import REHEARSAL, TIMED, UNTIMED
-from tritonops.bench.results import Results, Row, mean_ratio, ratio, title_of
+from tritonops.bench.results import Results, Row, lost, mean_ratio, ratio, title_of
 from tritonops.errors import ArgumentError
+from tritonops.onnx_import.errors import printable
 
 RIVALS = (EAGER, COMPILED)
 _GATES = ("registers", "spilled", "shared KiB", "programs per SM", "issue load", "waste", "wide share")
@@ -21,6 +23,21 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: list[Sequence[str]]
     labels: int = 1  # the leading columns, which hold words
+
+    def text(self) -> str:
+        lines = [[printable(cell) for cell in line] for line in (self.columns, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        forms = [f"{'<' if place < self.labels else '>'}{width}" for place, width in enumerate(widths)]
+        return "\n".join([printable(self.title), *("  ".join(map(format, line, forms)).rstrip() for line in lines)])
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            sides = ["left"] * self.labels + ["right"] * (len(cells) - self.labels)
+            pairs = zip(sides, map(html.escape, cells), strict=True)
+            return "<tr>{}</tr>".format("".join(f'<{tag} style="text-align: {s}">{cell}</{tag}>' for s, cell in pairs))
+
+        lines = line("th", self.columns), *(line("td", row) for row in self.rows)
+        return f'<table class="tex2jax_ignore"><caption>{html.escape(self.title)}</caption>{"".join(lines)}</table>'
 
 
 def headline(results: Results) -> str:
@@ -33,14 +50,14 @@ def headline(results: Results) -> str:
         )
     if results.kind == UNTIMED:
         return (
-            f"NOT TIMED: there is no GPU. Work is counted, floors and estimates are for an H100, and any gate "
+            f"NOT TIMED: nothing ran on a GPU. Work is counted, floors and estimates are for an H100, and any gate "
             f"figures are read from the main kernel as compiled for {machine['target']}. {versions}."
         )
-    copy, gemm = machine["ceilings"]["copy"], machine["ceilings"]["bf16"]
-    return (
-        f"Timed on {machine['card']}, which copies {copy / 1e9:,.0f} GB/s and multiplies {gemm / 1e12:.0f} TFLOP/s "
-        f"in bf16, with {machine['tuned plans']} tuned plans. {versions}."
-    )
+    rates = ""
+    if ceilings := machine["ceilings"]:
+        copy, gemm = ceilings["copy"], ceilings["bf16"]
+        rates = f" which copies {copy / 1e9:,.0f} GB/s and multiplies {gemm / 1e12:.0f} TFLOP/s in bf16,"
+    return f"Timed on {machine['card']},{rates} with {machine['tuned plans']} tuned plans. {versions}."
 
 
 def _figure(kind: str) -> Callable[..., str]:
@@ -60,6 +77,9 @@ def verdict(row: Row, kind: str) -> str:
         if GRAPHED in row["times"]:
             walls = (figure(row["times"][side]["wall"], "{:,.0f} µs") for side in (GRAPHED, OURS))
             words.append("by the wall {} with CUDA graphs and {} without".format(*walls))
+        if TUNED in row["times"]:
+            tuned, passes = figure(row["times"][TUNED]["device"]), row["passes on cuDNN"][TUNED]
+            words.append(f"tuned {tuned} µs with {passes} passes on cuDNN")
     if "failure" in row:
         words.append(f"FAILED: {row['failure']}")
     return ", ".join(words) or f"{row['launches']} launch{'es' * (row['launches'] != 1)}, not timed"
@@ -108,7 +128,40 @@ def _timed_line(row: Row, results: Results) -> dict[str, str]:
         "host µs": pair("host"),
         "with CUDA graphs, µs": figure(times.get(GRAPHED, {}).get("device")),
         "their wall µs": figure(times.get(GRAPHED, {}).get("wall"), "{:,.0f}"),
+        "tuned µs": figure(times.get(TUNED, {}).get("device")),
+        "tuned, × eager": figure(eager["device"] / times[TUNED]["device"], "{:.2f}")
+        if eager and TUNED in times
+        else "",
+        "its passes on cuDNN": str(row.get("passes on cuDNN", {}).get(TUNED, "")),
         "peak MB": pair("memory", 1e-6),
+    }
+
+
+def _contender_lines(row: Row, kind: str) -> Iterator[dict[str, str]]:
+    figure, layout = _figure(kind), row.get("eager layout")
+    for name, times in row["times"].items():
+        yield {
+            "contender": f"{name}, {layout}" if layout and name in RIVALS else name,
+            "µs": figure(times["device"]),
+            "spread": figure(times["spread"]),
+            "over ours": figure(ratio(row, name), "{:.2f}"),
+            "wall µs": figure(times["wall"], "{:,.0f}"),
+            "host µs": figure(times["host"], "{:,.0f}"),
+            "peak MB": figure(times["memory"] / 1e6, "{:,.0f}"),
+            "error": f"{row['errors'][name]:.1e}" if name in row["errors"] else "",
+            "passes on cuDNN": str(row.get("passes on cuDNN", {}).get(name, "")),
+        }
+
+
+def _block_line(row: Row, kind: str) -> dict[str, str]:
+    figure, times = _figure(kind), row.get("times", {})
+    return {
+        "block": row["name"],
+        "places": str(len(row["places"])),
+        "µs": figure(times.get(OURS, {}).get("device")) or "FAILED",
+        "eager µs": figure(times.get(EAGER, {}).get("device")),
+        "× eager": figure(ratio(row, EAGER), "{:.2f}"),
+        "µs lost in all": figure(lost(row)),
     }
 
 
@@ -124,8 +177,9 @@ def _counted_line(row: Row) -> dict[str, str]:
         "row": row["name"],
         "pass": row["step"],
         "plan": plan if "launches" in row else "FAILED",
+        "places": str(len(row["places"])) if "places" in row else "",
         "GFLOP": figure(row.get("flops") or None, 1e-9),
-        "least MB": figure(row.get("bytes") if plan and row["suite"] != "layers" else None, 1e-6),
+        "least MB": figure(row.get("bytes") if plan and row["suite"] not in ("layers", BLOCKS) else None, 1e-6),
         "moved MB": figure(row.get("moved"), 1e-6),
         **{f"{rival} MB": figure(rivals.get(rival, {}).get("moved"), 1e-6) for rival in RIVALS},
         "launches": " / ".join(str(side["launches"]) for side in (row, *rivals.values()) if "launches" in side),
@@ -140,6 +194,11 @@ def details(results: Results) -> Iterator[Table]:
         title = ", ".join(filter(None, key)) + ("" if results.kind == TIMED else f" ({results.kind})")
         if results.kind == UNTIMED:
             yield _table(title, [_counted_line(row) for row in rows], labels=3)
+        elif key[0] == WHOLE_STEP:
+            for row in [row for row in rows if row["times"]]:
+                yield _table(f"{row['name']}, {row['step']}, {title}", [*_contender_lines(row, results.kind)], labels=1)
+        elif key[0] == BLOCKS:
+            yield _table(f"{title}, the worst loss first", [_block_line(row, results.kind) for row in rows], labels=1)
         else:
             yield _table(title, [_timed_line(row, results) for row in rows], labels=2)
 
@@ -179,6 +238,10 @@ def summary(results: Results) -> Table:
 
 def failures(results: Results) -> list[str]:
     return [f"FAILED {title_of(row)}: {row['failure']}" for row in results.failed]
+
+
+def notes(results: Results) -> list[str]:
+    return [f"Note on {row['name']}: {row['note']}." for row in results.rows.values() if "note" in row]
 
 
 def changes(new: Results, old: Results) -> list[tuple[Row, Row]]:

@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from tritonops.bench import runner
-from tritonops.bench.cases import CHANNELS_LAST, LAYOUTS, Case
+from tritonops.bench.benchmarking import measure_model
+from tritonops.bench.cases import LAYOUTS, Case, switches
+from tritonops.bench.contenders import in_layout
 from tritonops.bench.convolution import PASSES, Row
-from tritonops.bench.models import model_cases
+from tritonops.bench.models import Model
+from tritonops.bench.results import Results
 from tritonops.cli.arrays import ShapeOption
 from tritonops.cli.display import say
 from tritonops.cli.models import DTYPE_NAMES, BackwardOption, DynamicBatchOption, one_of, with_random_inputs
 from tritonops.cli.report import show_results
 from tritonops.errors import ArgumentError
 from tritonops.geometry import Ints, per_axis
-from tritonops.runtime.targets import named_target
+from tritonops.offline.modes import interpret
+from tritonops.runtime.accuracy import DTYPES
 
 _CONV = "One convolution, in place of a model"
 
 TargetOption = Annotated[str, typer.Option(help="The chip to plan for where there is no GPU.")]
 GatesOption = Annotated[bool, typer.Option(help="Without a GPU, compile each row's main kernel for its gate figures.")]
-TuneOption = Annotated[bool, typer.Option("--tune", help="Tune each row's plans before timing it.")]
+TuneOption = Annotated[
+    bool, typer.Option("--tune", help="Tune each row's plans first. A model gets a tuned step beside ours.")
+]
 RehearseOption = Annotated[bool, typer.Option("--rehearse", help="Go through the motions in the interpreter.")]
 JobsOption = Annotated[
     int | None, typer.Option(min=0, help="Processes that compile: by default one a core. 0 keeps to this process.")
@@ -57,26 +65,44 @@ def bench(
     groups: Annotated[int, typer.Option(min=1, rich_help_panel=_CONV)] = 1,
     transposed: Annotated[bool, typer.Option("--transposed", rich_help_panel=_CONV)] = False,
 ) -> None:
-    """Time an ONNX model, layer by layer and whole, or one convolution, beside PyTorch on cuDNN."""
+    """Time an ONNX model, whole and block by block, or one convolution, beside PyTorch on cuDNN."""
     one_of("--dtype", dtype, DTYPE_NAMES)
-    layouts = [one_of("--layout", layout, LAYOUTS)] if layout else []
-    waves: list[list[Case]]
+    layouts = [one_of("--layout", layout, LAYOUTS)] if layout else list(LAYOUTS)
+    options = runner.Options(out, rehearse, target, gates, tune, jobs=jobs)
     if model is not None and conv is None:
-        source, chip = with_random_inputs(model, shapes, dynamic_batch), named_target("--target", target)
-        waves = model_cases(source, chip, dtype, layouts or [CHANNELS_LAST], backward)
+        _bench_model(with_random_inputs(model, shapes, dynamic_batch), dtype, layouts[0], backward, options)
     elif conv is not None and model is None:
         row = _convolution(conv, filters, groups, transposed, kernel, stride, padding, dilation)
-        waves = [[row.case(which, dtype, each) for each in layouts or LAYOUTS for which in PASSES]]
+        run_and_show([[row.case(which, dtype, each) for each in layouts for which in PASSES]], options)
     else:
         raise ArgumentError("bench takes either MODEL.onnx, or --conv with an input's shape")
-    run_and_show(waves, runner.Options(out, rehearse, target, gates, tune, jobs=jobs))
+
+
+def _bench_model(source: Model, dtype: str, layout: str, backward: bool, options: runner.Options) -> None:
+    if options.out:
+        runner.make_way_for(options.out)
+    device = "cuda" if torch.cuda.is_available() and not options.rehearse else "cpu"
+    module = source.load(DTYPES[dtype], options.tune).to(device)
+    inputs = tuple(in_layout(each, layout) for each in source.inputs_as(DTYPES[dtype], device))
+    with switches(tf32=dtype == "tf32"), interpret() if options.rehearse else contextlib.nullcontext():
+        results = measure_model(module, inputs, {}, backward, source.path.name, options.target, options.gates)
+    try:
+        if options.out:
+            results.save(options.out)
+    except OSError:
+        show_results(results)  # so that the timings are not lost
+        raise
+    _show(results, options.out)
 
 
 def run_and_show(waves: list[list[Case]], options: runner.Options) -> None:
-    results = runner.run(waves, options)
+    _show(runner.run(waves, options), options.out)
+
+
+def _show(results: Results, out: Path | None) -> None:
     show_results(results)
-    if options.out:
-        say(f"Wrote {options.out}.")
+    if out:
+        say(f"Wrote {out}.")
     if results.failed:
         raise ArgumentError(f"{len(results.failed)} of {len(results.rows)} rows failed")
 

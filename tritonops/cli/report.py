@@ -46,6 +46,8 @@ def show_results(results: Results, brief: bool = False) -> None:
         _show(table)
     if results.rows and results.kind != UNTIMED:
         _show(tables.summary(results))
+    for line in tables.notes(results):
+        say(line)
     for line in tables.failures(results):
         say(line, "red")
     say(tables.headline(results), "bold red" if results.kind == REHEARSAL else "bold")

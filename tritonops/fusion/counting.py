@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -177,7 +177,8 @@ def counted(target: str | Target = "sm_90") -> Iterator[list[Kernel]]:
         yield kernels
 
 
-def _on_cpu(tensor: Tensor) -> Tensor:
+def on_cpu(tensor: Tensor) -> Tensor:
+    """Copy a tensor to count with. A large one gets no values."""
     value = tensor.detach()
     if value.is_meta or (value.numel() > _SMALL and value.is_floating_point()):
         value = _blank(torch.empty_like(value, device="cpu"))
@@ -186,11 +187,11 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
 
 
-def scratch_copy(model: nn.Module) -> nn.Module:
-    """Return a copy on the CPU to count with, so that the model keeps its statistics and gradients."""
+def scratch_copy(model: nn.Module, place: Callable[[Tensor], Tensor] = on_cpu) -> nn.Module:
+    """Return a copy to run, so that the model keeps its statistics and gradients. `place` copies each tensor."""
     attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
     tensors = itertools.chain(model.parameters(), model.buffers(), attributes)
-    return copy.deepcopy(model, {id(t): _on_cpu(t) for t in tensors if not nn.parameter.is_lazy(t)})
+    return copy.deepcopy(model, {id(t): place(t) for t in tensors if not nn.parameter.is_lazy(t)})
 
 
 def count_step(
@@ -199,7 +200,7 @@ def count_step(
     """Return the kernels of the forward and of the backward of `model`, which must be a `scratch_copy`."""
 
     def example(tensor: Tensor) -> Tensor:
-        copied = _on_cpu(tensor).detach()
+        copied = on_cpu(tensor).detach()
         return copied.requires_grad_().clone() if tensor.requires_grad else copied  # a leaf may not be written to
 
     with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):

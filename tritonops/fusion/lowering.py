@@ -14,7 +14,7 @@ from tritonops._torch import shares_memory
 from tritonops._torch.compiler import LazyGraphModule
 from tritonops.fusion.graph.effects import Effects, is_unknown, written_by
 from tritonops.fusion.graph.nodes import SIZE_READS, become, example, module_stack, name_of
-from tritonops.fusion.partition import FusedGraph
+from tritonops.fusion.partition import FusedGraph, observers
 from tritonops.fusion.passes.pipeline import fuse_graph
 from tritonops.fusion.passes.raise_ops import raise_ops
 from tritonops.fusion.passes.sizes import compute_sizes_from_inputs
@@ -37,6 +37,9 @@ def fuse_captured(module: fx.GraphModule, names: Mapping[int, str], is_excluded:
             _describe_checkpoint(node, node.meta["body"].graph)
         elif node.op.startswith("call") and name_of(node) not in (*SIZE_READS, "getitem") and is_excluded(stack):
             _hide_from_the_pass(node)
+    if observers:  # `benchmark` times the layers that each fused call replaces
+        module.meta["unfused"] = unfused = fx.Graph()
+        unfused.output(unfused.graph_copy(module.graph, {}))
     compute_sizes_from_inputs(module.graph)
     raise_ops(module.graph)
     fuse_graph(module.graph, inference=not torch.is_grad_enabled())
