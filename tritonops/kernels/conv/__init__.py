@@ -148,7 +148,7 @@ def dgrad_with_dact(
     `dvectors` get the gradients of the activation's vectors. They need the first sum, by which a NaN is noticed.
     With a `group` of so many channels the norm is a group norm, and each image has an equal run of the tiles.
     """
-    activation, sums = layer.activation, max(sums, bool(dvectors))
+    activation, sums = layer.activation, max(sums, 1 if dvectors else 0)
     masks = dact.saved is not None and dact.saved.dtype == torch.uint8
     tensors = sum(tensor is not None for tensor in (dact.saved, dact.unnormalized, dact.shortcut)) - masks
     output = Output(
