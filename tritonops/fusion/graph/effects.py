@@ -34,6 +34,7 @@ from tritonops.fusion.graph.nodes import (
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | COMPOSITES
 _NEW_TENSOR |= {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
+_NEW_TENSOR |= {"pixel_shuffle", "pixel_unshuffle"}
 _MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, split_and_whole, *GRADIENT_HOOKS)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
@@ -116,7 +117,8 @@ class Effects:
         self._join([node for node in inputs if is_tensor(node)])
         for node in graph.nodes:
             if node.op in _CALLS and not is_fresh(node) and not _has_own_memory(node):
-                shared = nodes_in(first_argument(node)) if is_in_place(node) else node.all_input_nodes
+                returns_first = is_in_place(node) or (is_ours(node) and node.kwargs.get("return_input"))
+                shared = nodes_in(first_argument(node)) if returns_first else node.all_input_nodes
                 self._join([node, *(source for source in shared if not _is_size(source))])
         self._writes = {node: {self.memory(target) for target in written_by(node)} for node in graph.nodes}
         self._last_write = {memory: self._places[node] for node, some in self._writes.items() for memory in some}
