@@ -392,3 +392,33 @@ def test_a_chain_longer_than_the_limit_on_recursion(steps):
         return x - x.mean(-1, keepdim=True)
 
     check(tritonops.fuse(long), long, randn(2, 8, dtype=torch.float64), target=None, sanitize=False)
+
+
+def sines(x, count):
+    for _ in range(count[0]):
+        x = x.sin()
+    return x - x.mean(-1, keepdim=True) if count[1] else x
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_many_long_calls_get_a_small_tile(reduces):
+    def function(x):
+        return sines(x, (40, reduces))
+
+    launches = check(tritonops.fuse(function), function, randn(3, 200, dtype=torch.float64), sanitize=False)
+    assert reduces or all(launch.grid[0] > 1 for launch in launches)  # 600 elements would be one tile
+
+
+@pytest.mark.slow
+def test_two_hundred_sines_compile():
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.fuse(sines)(torch.empty(4096, dtype=torch.float64), (200, False))
+    assert [launch.kernel.name for launch in launches] == ["sines_kernel"]
+
+
+def test_more_long_calls_than_would_compile_are_refused():
+    with (
+        pytest.raises(tritonops.FusionError, match="500 calls of functions such as sin"),
+        on_kernels(must_launch=False),
+    ):
+        tritonops.fuse(sines)(randn(8), (500, False))

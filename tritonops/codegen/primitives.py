@@ -49,6 +49,7 @@ LIBDEVICE = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "erf", "erfc", "erfinv"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
+_BRANCHING = ("sin", "cos", "tan", "pow", "erfinv", "atan2", "fmod", "remainder", "floor_divide")
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LEAST, _GREATEST = "arithmetic.minimum({0}, {1})", "arithmetic.maximum({0}, {1})"
 
@@ -104,3 +105,9 @@ PRIMITIVES = {
     "uniform": _any_type(Promotion.ARITHMETIC, "randomness.uniform({0}, {1}, {attribute})"),
     "stochastic_round": _any_type(Promotion.ARITHMETIC, "randomness.round_by_chance({0}, {1}, {dtype})"),
 }
+
+
+def is_long(op: str, dtype: torch.dtype) -> bool:
+    """Whether its code is some hundred instructions with branches, which the compiler repeats for each element."""
+    code = PRIMITIVES[op].code(dtype) if op in PRIMITIVES and dtype.is_floating_point else None
+    return bool(code) and (op in _BRANCHING or (dtype == torch.float64 and op in (*LIBDEVICE, "logit", "logaddexp")))

@@ -5,12 +5,17 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
+from tritonops.codegen.builder import FusionError
 from tritonops.codegen.expression import compute_dtype
+from tritonops.codegen.primitives import is_long
 from tritonops.codegen.schedule import Schedule, Task
-from tritonops.codegen.tiling import Access, tile
+from tritonops.codegen.tiling import Access, Demands, tile
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.matrix_view import split_count
 from tritonops.runtime import Target
+
+# The compiler's time grows with the square of the long calls that one thread makes, and with thousands it crashes.
+_USUAL_LONG_CALLS, _MOST_LONG_CALLS = 128, 400
 
 
 class Sweeps:
@@ -35,15 +40,25 @@ class Sweeps:
                 self.access_of[index] = len(self.accesses)
                 buffer = task.loads.get(index)
                 self.accesses.append(Access(buffer.strides, buffer.dtype) if buffer else self._numbering(index))
-        self.tiling = tile(
-            self.binding.sizes, task.axes, task.reduced, self.accesses, self.count, target, bool(task.totals)
-        )
+        demands = Demands(self.count, bool(task.totals), self._most_per_thread())
+        self.tiling = tile(self.binding.sizes, task.axes, task.reduced, self.accesses, demands, target)
         self._partials: dict[int, list[int]] = {}
         self.row_programs = ceil_div(self.tiling.rows.total, self.tiling.block[0])
         if task.totals:
             self.row_programs = split_count(target, 1, self.row_programs)
             size = len(task.totals) * self.row_programs * self.tiling.columns.total
             self.shares = schedule.temporary(size, compute_dtype(self.nodes[task.totals[0][0]].dtype))
+
+    def _most_per_thread(self) -> int:
+        """Return how many elements a thread may have, so that the code stays short enough to compile."""
+        nodes = [self.nodes[index] for index in self.cone if index not in self.task.loads]
+        calls = sum(is_long(node.op, node.dtype) for node in nodes)
+        if calls > _MOST_LONG_CALLS:
+            raise FusionError(
+                f"{self.binding.expression.name}: cannot fuse {calls} calls of functions such as sin or pow, since a "
+                f"kernel with over {_MOST_LONG_CALLS} does not compile in reasonable time; fuse shorter parts of it"
+            )
+        return max(_USUAL_LONG_CALLS // max(calls, 1), 1)
 
     def folds(self, index: int) -> bool:
         """Whether this kernel computes a node by reducing its columns."""

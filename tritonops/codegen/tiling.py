@@ -32,6 +32,14 @@ class Access(NamedTuple):
     dtype: torch.dtype | None
 
 
+class Demands(NamedTuple):
+    """What a kernel's code asks of its tile."""
+
+    passes: int  # the sweeps that reductions force
+    holds_rows: bool  # a tile must have whole rows
+    most_per_thread: int  # elements
+
+
 @dataclass(frozen=True)
 class Group:
     sizes: Ints
@@ -81,14 +89,10 @@ def tile(
     axes: frozenset[int],
     reduced: frozenset[int],
     accesses: Sequence[Access],
-    passes: int,
+    demands: Demands,
     target: Target,
-    holds_rows: bool = False,
 ) -> Tiling:
-    """Among equally large `accesses`, the first sets the order. `passes` counts the sweeps that reductions force.
-
-    With `holds_rows`, a tile has whole rows.
-    """
+    """Among equally large `accesses`, the first sets the order."""
 
     def extent(access: Access) -> int:
         return math.prod(sizes[axis] for axis, stride in access.strides.items() if stride)
@@ -120,12 +124,13 @@ def tile(
         parts = 1 if reduced else ceil_div(columns.total, across)
         return Tiling(*layout, block, bool(reduced) and columns.total > across, parts)
     if not reduced:
-        block = _pointwise_block(rows.total, columns.total, width, bool(crossing))
+        block = _shrunk(_pointwise_block(rows.total, columns.total, width, bool(crossing)), demands)
         tail = not outer and columns.total % width != 0 and columns.total >= _SHORTEST_WITH_TAIL
         return Tiling(*layout, block, parts=ceil_div(columns.total, block[1]), tail=tail)
-    if holds_rows:
-        return Tiling(*layout, _reduction_block(rows.total, columns.total, columns_contiguous=True, passes=2)[0])
-    block, looped = _reduction_block(rows.total, columns.total, order[-1] in reduced, passes)
+    passes = max(demands.passes, 2) if demands.holds_rows else demands.passes
+    block = _reduction_block(rows.total, columns.total, order[-1] in reduced or demands.holds_rows, passes)
+    block = _shrunk(block, demands)
+    looped = passes == 1 or columns.total > block[1]
     row_tiles, steps = ceil_div(rows.total, block[0]), ceil_div(columns.total, block[1])
     parts = 1
     if row_tiles < target.multiprocessors and steps > 16:
@@ -155,8 +160,8 @@ def _pointwise_block(rows: int, columns: int, width: int, transposes: bool) -> t
     return _POINTWISE_TILE // across, across
 
 
-def _reduction_block(rows: int, columns: int, columns_contiguous: bool, passes: int) -> tuple[tuple[int, int], bool]:
-    """The tile, and whether a program loops. A row that is needed twice is held in registers if it fits."""
+def _reduction_block(rows: int, columns: int, columns_contiguous: bool, passes: int) -> tuple[int, int]:
+    """A row that is needed twice is held in registers if it fits."""
     if not columns_contiguous:
         down = _rounded_up(rows, (4, 16, 32, 64))
         across = min(_REDUCTION_TILE // down, _rounded_up(columns, (4, 16, 64, 1024)))
@@ -165,7 +170,20 @@ def _reduction_block(rows: int, columns: int, columns_contiguous: bool, passes: 
     else:
         across = _rounded_up(columns, (32, 256, 1024, _REDUCTION_TILE))
     down = 1 if rows == 1 else max(_REDUCTION_TILE // across, 1)
-    return (down, across), passes == 1 or columns > across
+    return down, across
+
+
+def _shrunk(block: tuple[int, int], demands: Demands) -> tuple[int, int]:
+    """Halve a tile until each thread has few enough elements. With 16 or more it has as many warps as that takes."""
+    down, across = block
+    while demands.most_per_thread < 16 and down * across > 128 * demands.most_per_thread:
+        if down > 1 and (down >= across or demands.holds_rows):
+            down //= 2
+        elif demands.holds_rows:
+            break
+        else:
+            across //= 2
+    return down, across
 
 
 def _rounded_up(size: int, choices: Ints) -> int:
