@@ -198,6 +198,7 @@ CHECKS = {
     "scoped_library": scoped,
     "nn_builtins": lambda: t.nn_builtins.linear is torch.nn.functional.linear,
     "copy_each": lambda: t.copy_each([tensor := x()], [x() * 2]) and tensor.eq(2).all(),
+    "copy_each_op": lambda: not t.copy_each_op([tensor := x()], [x() * 2]) and tensor.eq(2).all(),
     "broadcast_prelu": lambda: t.broadcast_prelu(-x(), torch.arange(3.0)).tolist() == [[0, -1, -2]] * 2,
     "untracked_view": lambda: t.shares_memory(a := x(), b := t.untracked_view(a, [6])) and not t.is_view(b),
     "get_data": lambda: t.get_data in graph_of(lambda tensor: tensor.data + 1),

@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 import tritonops
-from tests.fusion.support import conv, conv_norm_relu
+from tests.fusion.support import conv, conv_norm_relu, image, prepared
 from tests.harness import DEVICE, assert_close, on_kernels
 from tests.onnx_import.support import load, small_network
 from tritonops.autograd.common.weights import _CastOp
@@ -157,3 +157,24 @@ def test_merged_casts_pass_the_gates(target):
     assert gates.builds(straight) and gates.builds(transposing)
     if target != "gfx942":
         assert gates.no_spills(straight) and gates.no_spills(transposing) and gates.wide_accesses(straight)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_a_hook_leaves_in_its_layer_is_frozen_and_handed_out_afresh():
+    def build():
+        torch.manual_seed(1)
+        return prepared(nn.Sequential(*(nn.utils.weight_norm(conv()) for _ in range(3)))).eval()
+
+    model, oracle, x = tritonops.optimize(build(), freeze=True), build(), image()
+    with torch.no_grad():
+        left = tritonops.explain(model, x).left_to_pytorch
+        for _ in range(2):
+            with on_kernels(target=None):
+                torch.testing.assert_close(model(x), oracle(x))
+                earlier = model[1].weight.zero_()
+                torch.testing.assert_close(model(x), oracle(x))
+            torch.testing.assert_close(model[1].weight, oracle[1].weight)
+            assert not earlier.any()
+            for each in (model, oracle):
+                each[1].weight_g.mul_(2)
+    assert left["aten::_foreach_copy_"] == 1 and not any("weight_norm" in name for name in left)

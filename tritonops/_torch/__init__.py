@@ -45,6 +45,7 @@ ops_with_kernel = _C._dispatch_get_registrations_for_dispatch_key
 scoped_library = torch.library._scoped_library
 nn_builtins = _C._nn
 copy_each = torch._foreach_copy_
+copy_each_op = torch.ops.aten._foreach_copy_.default
 broadcast_prelu = torch.ops.aten._prelu_kernel
 untracked_view = torch.ops.aten._unsafe_view.default
 get_data = _C._autograd._get_data_attr

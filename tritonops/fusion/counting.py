@@ -32,7 +32,7 @@ from tritonops.runtime.routes import PassiveMode, open_traces
 aten = torch.ops.aten
 
 _FREE = (aten._unsafe_view, aten._local_scalar_dense, aten.resize_, aten.set_)
-_OVERWRITE = (aten.copy_, aten.fill_, aten.zero_, aten.bernoulli_, aten.uniform_, aten.normal_)
+_OVERWRITE = (aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_, aten.bernoulli_, aten.uniform_, aten.normal_)
 _ONLY_SHAPE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.new_zeros, aten.new_ones)
 _LOOKUPS = (aten.embedding, aten.index_select, aten.gather, aten.index)
 _SMALL = 2**16  # elements. Smaller tensors get values, as they may hold sizes, indices or conditions.
@@ -127,8 +127,9 @@ class _AtenCounter(PassiveMode):
             result = _without_arithmetic(function, args, kwargs) if costly else function(*args, **kwargs)
         except NotImplementedError:  # A CPU lacks some of a GPU's kernels in half precision.
             result = _without_arithmetic(function, args, kwargs)
-        if traffic(result) and not open_traces:
-            passes, flops = _passes(op, args, kwargs, result), _flops(op, args, kwargs, result)
+        written = args[0] if result is None and _torch.schema_of(function).is_mutable else result
+        if traffic(written) and not open_traces:
+            passes, flops = _passes(op, args, kwargs, written), _flops(op, args, kwargs, result)
             for work in itertools.zip_longest([flops], passes, fillvalue=0):
                 seconds = RATES.launch_latency / RATES.clock + floor_seconds(*work)
                 self.kernels.append(Kernel(f"aten::{op.__name__}", *work, seconds))

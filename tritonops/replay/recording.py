@@ -32,6 +32,7 @@ from tritonops.replay.tape import (
     blank,
     launches_of,
     split_off_constants,
+    with_constants_copied_out,
     without_gemms,
 )
 from tritonops.replay.template import Template, running_on, unpack
@@ -88,7 +89,8 @@ class Recording:
         self._prepared: Prepared | None = None
         if options.freeze and not torch.is_grad_enabled():
             weights = [place for place in range(held) if not tensors[place].is_inference()]  # or they have no version
-            once, tape = split_off_constants(tape, [tape.inputs[p] for p in weights if p not in self._written])
+            constant = [tape.inputs[place] for place in weights if place not in self._written]
+            once, tape = split_off_constants(with_constants_copied_out(tape, constant), constant)
             self._sources = [place for place, buffer in enumerate(tape.inputs) if buffer in once.inputs]
             sources = [tensors[place] for place in self._sources]
             self._prepared = Prepared.of(once, sources, options, functools.partial(_program, target))

@@ -200,6 +200,22 @@ def split_off_constants(tape: Tape, constant: Collection[Buffer]) -> tuple[Tape,
     return Tape(sources, once, [buffer.whole for buffer in kept]), Tape(tape.inputs + kept, always, tape.results)
 
 
+def with_constants_copied_out(tape: Tape, constant: Collection[Buffer]) -> Tape:
+    """Return copies of the results that depend on these inputs alone, so that the originals can be split off.
+
+    The hook of `weight_norm` leaves such a result in each layer. All are copied in one step.
+    """
+    once, _ = split_off_constants(tape._replace(results=[]), constant)
+    made = {buffer for step in once.steps for buffer in (*step.results, *(view.buffer for view in step.views))}
+    returned = [view.buffer for view in tape.results if view.buffer in made and view.buffer not in tape.inputs]
+    copies = {buffer: dataclasses.replace(buffer, is_allocated=True, start=0) for buffer in returned}
+    if not copies:
+        return tape
+    step = Step(_torch.copy_each_op, ([each.whole for each in copies.values()], [each.whole for each in copies]), {})
+    results = [dataclasses.replace(view, buffer=copies.get(view.buffer, view.buffer)) for view in tape.results]
+    return Tape(tape.inputs, [*tape.steps, step], results)
+
+
 def without_gemms(tape: Tape) -> Tape:
     """Drop the GEMMs that are left to PyTorch, so that in a dry run they only allocate their results, as ours do."""
     is_gemm = [getattr(step.function, "overloadpacket", None) in flop_registry for step in tape.steps]

@@ -34,7 +34,7 @@ from tritonops.fusion.graph.nodes import (
 _CALLS = ("call_function", "call_method", "call_module")
 _NEW_TENSOR = ELEMENTWISE | REDUCTIONS | COMPOSITES
 _NEW_TENSOR |= {"clone", "pad", "interpolate", "stack", "max", "min", "rsub", "rdiv"}
-_NEW_TENSOR |= {"pixel_shuffle", "pixel_unshuffle"}
+_NEW_TENSOR |= {"pixel_shuffle", "pixel_unshuffle", "_weight_norm"}
 _MAY_RETURN_THEIR_INPUT = (reshape, dropout, restore_layout, split_and_whole, *GRADIENT_HOOKS)
 _WITH_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm", "shift_batch_norm")
 
