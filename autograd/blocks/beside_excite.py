@@ -1,0 +1,61 @@
+"""The blocks on either side of a squeeze-excite, where no gradient is needed: they make its means or apply its gate."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from tritonops.autograd.blocks.plan import Tail, can_infer, fits
+from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
+from tritonops.autograd.blocks.squeeze_excite import Gated, Squeezed, as_map, shape_of_means
+from tritonops.autograd.common.exporting import is_onnx_export
+from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.convolution.arguments import ConvLayer
+from tritonops.autograd.convolution.ops import ConvolutionNormOp
+from tritonops.kernels.arguments import Maybe
+from tritonops.reference.batch_normalization import widened
+from tritonops.runtime import Target
+
+
+class _GatedConvolutionOp(Operator, name="gated_convolution"):
+    """A block whose input is first multiplied by `factors`, and if it `pools`, the mean of each plane of its result."""
+
+    block: ConvolutionNormOp
+    factors: Maybe
+    pools: bool
+
+    def outputs(self) -> tuple[Tensor, Maybe]:
+        y = self.block.outputs()[0]
+        return y, y.new_empty(shape_of_means(y)) if self.pools else None
+
+    def kernels(self, target: Target, results: tuple[Tensor, Maybe]) -> None:
+        from tritonops.kernels.conv.squeeze_excite import convolve
+
+        conv, factors = self.block.conv, None if self.factors is None else self.factors.contiguous()
+        convolve(target, *results, conv.operands, factors, conv.epilogue, self.block.layer)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        block, conv = self.block, self.block.conv
+        if self.factors is not None:
+            block = dataclasses.replace(block, conv=dataclasses.replace(conv, input=conv.input * self.factors))
+        y = block.reference()[0]
+        return y, widened(y).mean(tuple(range(2, y.ndim)), keepdim=True)
+
+    def flops(self) -> int:
+        return self.block.flops()
+
+
+def block_beside_excite(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool, pools: bool) -> Any:
+    """Return the result of a block that `pools` it or whose input is `Gated`. None if it is no case for inference."""
+    x, gate = input if isinstance(input, Gated) else (input, None)
+    if not isinstance(x, Tensor) or tail.chain or tail.norm_groups is not None or is_onnx_export():
+        return None
+    tail, call = scaling_as_norm(x, conv, tail), checked_call(x, conv, channels_last)
+    if not (can_infer(call, tail) and fits(tail.residual, call.shape, call.input)):
+        return None
+    if gate is not None and call.input is not x:  # it was cast or padded
+        return None
+    y, means = _GatedConvolutionOp(inference_op(call, tail), gate, pools).run()
+    return y if means is None else Squeezed(means, as_map(y))

@@ -1,0 +1,13 @@
+"""Results without values, by which one node of autograd's graph hands a tensor to another in backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def slot(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Return a tensor with the memory of one element. Only its gradient, which has this shape, is ever read."""
+    return like.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
