@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
+from tritonops.autograd.blocks.beside_excite import block_beside_excite
 from tritonops.autograd.blocks.plan import LINEAR_AS_CONV_DTYPES, LinearLayer, Tail, can_run_as_conv
 from tritonops.autograd.blocks.products import (
     conv_block,
     linear_as_conv,
     linear_block,
 )
-from tritonops.autograd.blocks.tail import run_tail
+from tritonops.autograd.blocks.squeeze_excite import Gated
+from tritonops.autograd.blocks.tail import batch_norm_block, run_tail
 from tritonops.autograd.chain import Chain
 from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_activation
@@ -44,6 +46,7 @@ def block(
     return_input: bool = False,
     defer_norm: bool = False,
     norm_groups: int | None = None,
+    squeezed: bool = False,
 ) -> Any:
     """Compute activation(norm(product(input)) + residual), of which any step may be None.
 
@@ -52,21 +55,27 @@ def block(
     `activation` may be a `Chain`. If that `shares_z`, only a convolution with `return_input` can take the result, and
     it returns z in place of its input.
 
-    Three flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
+    Four flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
 
-    - `defer_backward`: the result may be a `Producer`, which only the `input` of a block with a product can take. That
+    - `defer_backward`: the result may be a `Producer`, which only the `input` of a block can take. That
       block's dgrad then applies this one's activation's derivative, and makes the sums for its norm or bias.
     - `return_input`: the result is `(result, input)`. Every other user of the input must take the second in its place.
-      Their gradient is then added in dgrad's epilogue.
+      Their gradient is then added in dgrad's epilogue, or without a product in the norm's backward.
     - `defer_norm`: the result may be the `NormArguments` of a norm that is yet to be applied, which only the `residual`
       of a block can take. That block's norm then applies both in one pass.
+    - `squeezed`: only `squeeze_map` can take the result. It may be such `NormArguments`, or come with its means.
 
     With `norm_groups`, a convolution's result is `(y, stats)`, for a group norm of y; 0 stands for an instance norm.
     `stats` is None where that norm had better measure them itself.
     """
     chain, name = (activation, None) if isinstance(activation, Chain) else (None, activation)
     check_activation("block", name)
-    tail = Tail(norm, residual, Activation(name, slope), defer_backward, return_input, defer_norm, norm_groups, chain)
+    flags = defer_backward, return_input, defer_norm or squeezed
+    tail = Tail(norm, residual, Activation(name, slope), *flags, norm_groups, chain)
+    if (squeezed or isinstance(input, Gated)) and isinstance(product, ConvLayer):
+        if (found := block_beside_excite(input, product, tail, channels_last, squeezed)) is not None:
+            return (found, input) if return_input else found
+        input = input.result() if isinstance(input, Gated) else input
     is_longer = chain or isinstance(norm, Scaling)
     is_chained = (defer_backward or isinstance(input, Producer) or is_longer) and not return_input
     if is_onnx_export():
@@ -76,6 +85,8 @@ def block(
         result, input = conv_block(input, product, tail, channels_last)
     elif product and is_chained and can_run_as_conv(input, product, tail):
         result = linear_as_conv(input, product, tail)
+    elif norm and not product and (return_input or isinstance(input, Producer)):
+        result, input = batch_norm_block(input, tail)
     else:
         input = input.result() if isinstance(input, Producer) else input
         result = linear_block(input, product, tail) if product else run_tail(input, None, tail)

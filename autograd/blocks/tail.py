@@ -12,13 +12,16 @@ from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, b
 from tritonops.autograd.batch_normalization.ops import (
     NO_SHORTCUT,
     Shortcut,
+    Update,
     UpdateRunningStatsOp,
     empty_relu_mask,
     run_batch_norm,
 )
+from tritonops.autograd.blocks.norms import Source, link_norm
 from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_gate, takes_shortcut
 from tritonops.autograd.chain import Shared
 from tritonops.autograd.common.arguments import needs_gradient
+from tritonops.autograd.convolution.norm_producer import KeptNorm
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.norm_chain import normalize_with_chain, takes_chain
@@ -54,8 +57,19 @@ def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
     return activated(y, activation)
 
 
-def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORTCUT) -> Any:
-    """Run the whole tail as a batch norm. With a `shortcut`, the residual is that second norm's input."""
+def batch_norm_block(input: Any, tail: Tail) -> tuple[Any, Tensor]:
+    """Run a block that has a norm and no product. Returns its result, and the input for its other users."""
+    norm, source = tail.norm, Source.of(input)
+    is_bare = tail.residual is None and tail.chain is None and norm.gate is None
+    if not (source and is_bare and is_plain_call(norm)) or needs_gradient(norm.running_mean, norm.running_var):
+        x = input.result() if isinstance(input, Producer) else input
+        return run_tail(x, None, tail), x
+    call, update, batches = _norm_call(source.x, None, tail)
+    return link_norm(source, KeptNorm(call, 0), lambda: run_batch_norm(call, update, batches), tail.defer_backward)
+
+
+def _norm_call(z: Tensor, stats: Maybe, tail: Tail) -> tuple[NormArguments, Update | None, Maybe]:
+    """Return the checked arguments of `run_batch_norm`."""
     norm: Norm = tail.norm
     if isinstance(norm, Affine):
         norm = norm.with_statistics()
@@ -64,8 +78,12 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     batches = norm.batches if norm.training else None
     if norm.momentum is None:
         norm = norm._replace(momentum=0.0 if batches is None else 1 / (float(batches) + 1))
-    extras = NormExtras(tail.residual, tail.activation, stats)
-    call, update = batch_norm_arguments("batch_norm", z, norm, extras)
+    return *batch_norm_arguments("batch_norm", z, norm, NormExtras(tail.residual, tail.activation, stats)), batches
+
+
+def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORTCUT) -> Any:
+    """Run the whole tail as a batch norm. With a `shortcut`, the residual is that second norm's input."""
+    norm, (call, update, batches) = tail.norm, _norm_call(z, stats, tail)
     if tail.chain:
         if batches is not None and (update is None or batches.device != z.device):
             batches.add_(1)

@@ -10,7 +10,7 @@ from tritonops.autograd.common.records import Gradients, Names, eager_function, 
 from tritonops.autograd.convolution.chain_producer import ChainProducer
 from tritonops.autograd.convolution.ops import ConvolutionOp, Layer, convolution_backward
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
-from tritonops.autograd.epilogue import KeptEpilogue
+from tritonops.autograd.epilogue import KeptEpilogue, given
 from tritonops.kernels.arguments import Maybe
 
 
@@ -41,7 +41,7 @@ def _forward(ctx: Any, chain: ChainedConvolution, *_: Any) -> Any:
     y, z, stats = output = (chain.unfolded or conv).run()
     x, epilogue = conv.input.view_as(conv.input), KeptEpilogue.of(ctx, conv.epilogue, output)
     if chain.defers:
-        ctx.mark_non_differentiable(y)
+        ctx.mark_non_differentiable(y, *given(stats))
         # Where the derivative follows from y, z was never stored. A tensor without values takes its gradient.
         epilogue, z = epilogue._replace(at=None), x.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
     # A producer's y and a copied filter have no history. As results they get one, for second derivatives.

@@ -16,6 +16,7 @@ from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.convolution.chain_producer import dgrad_with_chain
+from tritonops.autograd.convolution.norm_producer import KeptNorm, dgrad_with_norm
 from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs, Saved, producer_backward
 from tritonops.autograd.epilogue import KeptEpilogue, Results, epilogue_outputs
 from tritonops.codegen.epilogues import for_kernels
@@ -118,7 +119,7 @@ def convolution_backward(
     """
     layer: Layer = ctx.layer
     epilogue: KeptEpilogue
-    producer: Saved | KeptChain | None
+    producer: Saved | KeptChain | KeptNorm | None
     given = dy if dz is None else dz
     if given is None and not layer.has_producer:  # the saved tensors are not needed, and may be freed or updated by now
         return {"input": skip}
@@ -146,9 +147,11 @@ def convolution_backward(
         else:
             grads["weight"] = wgrad.run()
 
-    if isinstance(producer, KeptChain):
+    if isinstance(producer, (KeptChain, KeptNorm)):
         if dz is not None and is_first_order and is_plain_call((dz, skip, dshared)) and (target := target_for(dz)):
             dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed)
+            if isinstance(producer, KeptNorm):
+                return grads | dgrad_with_norm(target, dgrad_of, skip, producer, wanted)
             return grads | dgrad_with_chain(target, dgrad_of, skip, dshared, producer, wanted)
     elif producer and dz is not None and is_first_order:
         results = DgradWithDactOp(dz, weight, skip, window, not transposed, wanted, producer).run()
@@ -160,7 +163,8 @@ def convolution_backward(
         grads["input"] = dx = _bare_conv(dz, weight, alpha, dgrad, skip)
     if isinstance(producer, KeptChain):
         return grads | {"input": None} | producer.backward(wanted, dx, dshared)
-    return grads | producer_backward(dx, producer, wanted) if wanted and producer and dx is not None else grads
+    is_left = wanted and isinstance(producer, Saved) and dx is not None  # a `KeptNorm` has a node of its own
+    return grads | producer_backward(dx, producer, wanted) if is_left else grads  # type: ignore[arg-type]
 
 
 class FrozenNorm(NamedTuple):
@@ -182,11 +186,15 @@ class ConvolutionNormOp(Operator, name="convolution_norm"):
     def outputs(self) -> Results:
         return self.conv.outputs()
 
+    @property
+    def layer(self) -> kernels.NormAct:
+        gamma, shift, mean, var, eps = self.norm
+        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
+        return self.conv.layer._replace(norm=norm, eps=eps)
+
     def kernels(self, target: Target, results: Results) -> None:
         """Fill the results, of which y may be a slice of a larger tensor."""
-        conv, (gamma, shift, mean, var, eps) = self.conv, self.norm
-        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-        kernels.convolve(target, results, conv.operands, conv.epilogue, conv.layer._replace(norm=norm, eps=eps))
+        kernels.convolve(target, results, self.conv.operands, self.conv.epilogue, self.layer)
 
     def reference(self) -> Results:
         conv, (gamma, shift, mean, var, eps) = self.conv, self.norm

@@ -130,10 +130,17 @@ def group_norm(
         >>> tritonops.group_norm(torch.tensor([[1.0, 3.0, 7.0, 5.0]]), 2, eps=1e-12, activation="relu")
         tensor([[0., 1., 1., 0.]])
     """
+    norm = checked_group_norm(input, num_groups, weight, bias, eps, Activation(activation, negative_slope), out_dtype)
+    return normalize_groups(norm, stats)[0]
+
+
+def checked_group_norm(
+    input: Tensor, num_groups: int, weight: Maybe, bias: Maybe, eps: float, fused: Activation, out_dtype: Any
+) -> GroupNormOp:
+    """Check a caller's arguments, and return the op."""
     op = "group_norm"
-    check_activation(op, activation)
+    check_activation(op, fused.name)
     check_tensors(op, input=input, weight=weight, bias=bias)
-    fused = Activation(activation, negative_slope)
     if fused.is_prelu:  # which autocast narrows again
         out_dtype = out_dtype or dtype_under_autocast(input)
     weight, bias, out_dtype = _under_autocast(op, input, weight, bias, out_dtype)
@@ -145,19 +152,19 @@ def group_norm(
         raise ArgumentError(f"{op}: only the batch may be empty, got an input of shape {tuple(input.shape)}")
     if not holds(input.numel() != groups):
         raise ArgumentError(f"{op}: Expected more than 1 value per group, got {groups} groups of {tuple(input.shape)}")
-    channels_last = input.ndim > 3 and is_channels_last(input)
-    norm = GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last, out_dtype)
-    return _normalize_groups(norm, stats)[0]
+    channels_last, fused = (
+        input.ndim > 3 and is_channels_last(input),
+        checked_activation(op, fused, input, input.shape[1]),
+    )
+    return GroupNormOp(input, weight, bias, groups, float(eps), fused, channels_last, out_dtype)
 
 
-def _normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
-    """Run a group norm whose activation is still the caller's. Returns the result and the statistics."""
-    x, activation = op.input, op.activation
+def normalize_groups(op: GroupNormOp, stats: Maybe) -> tuple[Tensor, Maybe]:
+    """Run a group norm, by the caller's `stats` if there are any. Returns the result and the statistics."""
     if stats is not None:
-        check_stats("group_norm", x, stats, x.shape[0] * op.groups)
-    op.activation = checked_activation("group_norm", activation, x, x.shape[1])
+        check_stats("group_norm", op.input, stats, op.input.shape[0] * op.groups)
     y, stats = op.run() if stats is None else (GroupNormFromStatsOp(op, stats).run(), stats)
-    return autocast(y)[0] if activation.is_prelu and op.out_dtype is None else y, stats
+    return autocast(y)[0] if op.activation.is_prelu and op.out_dtype is None else y, stats
 
 
 def instance_norm(
@@ -207,6 +214,17 @@ def instance_norm_in_layout(
     return _instance_norm(input, norm, Activation(activation, slope), is_channels_last(input), stats)
 
 
+def checked_instance_norm(
+    input: Tensor, weight: Maybe, bias: Maybe, eps: float, activation: Activation, channels_last: bool
+) -> GroupNormOp:
+    """Return the op that normalizes by the input's own statistics. The caller has checked the vectors."""
+    op = "instance_norm"
+    if math.prod(input.shape[2:]) == 1:
+        raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
+    activation = checked_activation(op, activation, input, input.shape[1])
+    return GroupNormOp(input, weight, bias, input.shape[1], float(eps), activation, channels_last)
+
+
 @exported_as(exporting.instance_norm)
 def _instance_norm(input: Tensor, norm: Norm, activation: Activation, channels_last: bool, stats: Maybe) -> Tensor:
     op, (mean, var, weight, bias) = "instance_norm", norm.vectors
@@ -216,14 +234,14 @@ def _instance_norm(input: Tensor, norm: Norm, activation: Activation, channels_l
     if not norm.training:
         y = batch_norm(input, *norm.vectors, eps=norm.eps, activation=activation.name, negative_slope=activation.slope)
         return y.contiguous()
-    count = math.prod(input.shape[2:])
-    if count == 1:
-        raise ArgumentError(f"{op}: Expected more than 1 spatial element when training, got {tuple(input.shape)}")
+    groups, count = (
+        checked_instance_norm(input, weight, bias, norm.eps, activation, channels_last),
+        math.prod(input.shape[2:]),
+    )
     update = (
         None if mean is None or var is None else Update(mean, var, checked_momentum(op, norm.momentum), count, True)
     )
-    groups = GroupNormOp(input, weight, bias, input.shape[1], float(norm.eps), activation, channels_last)
-    y, stats = _normalize_groups(groups, stats)
+    y, stats = normalize_groups(groups, stats)
     if update is not None and count:
         UpdateRunningStatsOp(update, stats).run()
     return y

@@ -157,6 +157,12 @@ class GroupNormFromStatsOp(Operator, name="group_norm_from_stats", renamed=AS_RE
         return _gradients(_GroupNormBackwardOp, ctx, needs, grad)
 
 
+def group_norm_gradients(grad: Tensor, norm: GroupNormOp, stats: Any, wanted: Names) -> Gradients:
+    return dict(
+        zip((*_DIFFERENTIABLE, "parameter"), _GroupNormBackwardOp(grad, norm, stats, wanted).run(), strict=True)
+    )
+
+
 class _GroupNormBackwardOp(second.Restated, name="group_norm_backward"):
     grad: Tensor
     norm: GroupNormOp

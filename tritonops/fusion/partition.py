@@ -14,6 +14,8 @@ from torch import fx, nn
 from tritonops import _torch
 from tritonops._torch import pytree
 from tritonops.autograd.blocks import block
+from tritonops.autograd.blocks.norms import group_norm_block
+from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS
@@ -176,7 +178,8 @@ def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
 
 def _is_block_or_its_result(node: Any) -> bool:
     """Whether it is a block or a step of a `cat`, or an item of the tuple that one returns."""
-    return node.target is block or "into" in node.kwargs or (_is_item(node) and _is_block_or_its_result(node.args[0]))
+    is_block = node.target in (block, group_norm_block, squeeze_map, excite_map)
+    return is_block or "into" in node.kwargs or (_is_item(node) and _is_block_or_its_result(node.args[0]))
 
 
 def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], training: bool, copies: bool) -> list[Any]:

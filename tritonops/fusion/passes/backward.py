@@ -1,4 +1,4 @@
-"""Lets each product's dgrad do the work that would follow it in backward."""
+"""Lets each product's dgrad, and each norm's last pass, do the work that would follow it in backward."""
 
 from __future__ import annotations
 
@@ -10,11 +10,18 @@ from typing import Any
 from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, LinearLayer
+from tritonops.autograd.blocks.norms import group_norm_block
+from tritonops.autograd.blocks.squeeze_excite import excite_map
+from tritonops.autograd.chain import Chain
+from tritonops.autograd.normalization import group_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
+    arguments,
+    become,
     call_after,
     example,
+    first_argument,
     name_of,
     nodes_in,
     only_user,
@@ -34,6 +41,33 @@ def takes_as_input(user: fx.Node, value: fx.Node) -> bool:
     return takes_it and nodes_in(others).count(value) == 1
 
 
+def _group_norm_of(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments that `group_norm_block` takes in place of this call, or none if it cannot stand in."""
+    if node.target not in (group_norm, instance_norm_in_layout, group_norm_block):
+        return {}
+    named = {"num_groups": 0, **arguments(node)}
+    named["slope"] = named.pop("negative_slope", named.get("slope"))
+    return {} if named["stats"] or nodes_in(named["num_groups"]) else named
+
+
+def _normalizes(user: fx.Node, value: fx.Node) -> bool:
+    """Whether it is a norm of `value` whose backward can add another gradient, and sum the result."""
+    found = block_of(user)
+    is_batch_norm = (
+        found and found.norm and not (found.product or found.residual or isinstance(found.activation, Chain))
+    )
+    is_norm = is_batch_norm or _group_norm_of(user)
+    return bool(is_norm) and first_argument(user) is value and nodes_in((user.args, user.kwargs)).count(value) == 1
+
+
+def _as_block(node: fx.Node) -> fx.Node:
+    """Make a group norm the call that takes a block's flags."""
+    if named := _group_norm_of(node):
+        operands = [named.pop(name) for name in ("input", "num_groups", "weight", "bias", "eps", "activation", "slope")]
+        become(node, group_norm_block, *operands, **{key: value for key, value in named.items() if value})
+    return node
+
+
 def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     """Flag the blocks whose backward can be fused. A value that leaves the graph needs its own gradient whole."""
     places = {node: place for place, node in enumerate(graph.nodes)}
@@ -41,12 +75,13 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
     results = results_reached(graph)
 
     def count_returning(value: fx.Node, users: list[fx.Node]) -> int:
-        """Count the first users that are convolutions that may each hand the value on to the next user."""
+        """Count the first users that are convolutions or norms that may each hand the value on to the next user."""
         heads = (results[user] if _has_gradient(user) else 0 for user in reversed(users))
         later = list(itertools.accumulate(heads, operator.or_))[::-1]
         for count, user in enumerate(users[:-1]):
-            # Or the backward of another head would run through this convolution, which may be spent or updated by then.
-            if later[count] & ~results[user] or conv_block_of(user) is None or not takes_as_input(user, value):
+            # Or the backward of another head would run through this layer, which may be spent or updated by then.
+            hands_on = (conv_block_of(user) and takes_as_input(user, value)) or _normalizes(user, value)
+            if later[count] & ~results[user] or not hands_on:
                 return count
         return len(users) - 1
 
@@ -55,29 +90,25 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
             continue
         users = sorted(value.users, key=places.__getitem__)
         # A region goes on after a `no_grad` block, so the first user needs a check of its own.
-        if not takes_as_input(users[0], value) or not region[value] == region[users[0]] == region[users[-1]]:
+        is_taken = takes_as_input(users[0], value) or _normalizes(users[0], value)
+        if not is_taken or not region[value] == region[users[0]] == region[users[-1]]:
             continue
         count = count_returning(value, users)
         if (len(users) == 1 or count) and _has_work_to_defer(value, users[0]):
-            value.update_kwarg("defer_backward", True)
+            _as_block(users[0])
+            _as_block(value).update_kwarg("defer_backward", True)
             _defer_shortcut_norm(value, effects)
         handed_on = value
         for place, user in enumerate(users if count else ()):
             user.replace_input_with(value, handed_on)
-            handed_on = return_input(user, handed_on) if place < count else handed_on
+            handed_on = return_input(_as_block(user), handed_on) if place < count else handed_on
 
 
 def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
     """Leave a batch norm whose result is only the residual of another to that one's pass, forward and backward."""
     found: Any = block_of(node)
-    shortcut = conv_block_of(found.residual)
-    if (
-        found.norm
-        and found.activation
-        and shortcut
-        and shortcut.norm
-        and not (shortcut.residual or shortcut.activation)
-    ):
+    shortcut = found and found.norm and found.activation and conv_block_of(found.residual)
+    if shortcut and shortcut.norm and not (shortcut.residual or shortcut.activation):
         is_only_residual = only_user(found.residual) and nodes_in(node.args).count(found.residual) == 1
         if is_only_residual and not effects.obstacle(found.residual, node):
             found.residual.update_kwarg("defer_norm", True)
@@ -116,8 +147,10 @@ def _has_gradient(node: fx.Node) -> bool:
 
 def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     found = block_of(node)
+    if _normalizes(consumer, node):  # which can only sum a bias's gradient
+        return bool(found and conv_block_of(node) and found.product.bias and not (found.norm or found.activation))  # type: ignore[union-attr]
     if found is None:
-        return False
+        return bool(conv_block_of(consumer) and (_group_norm_of(node) or (node.target is excite_map and node.args[3])))
     if conv_block_of(consumer):
         has_work = found.norm or found.activation or (found.product and found.product.bias)
         return bool(has_work) and not isinstance(found.product, LinearLayer)

@@ -87,8 +87,9 @@ def delegate_plain_layers(graph: fx.Graph) -> None:
 
 
 def _is_deferred(value: Any) -> bool:
-    """Whether it may be a `Producer`."""
-    return bool(getattr(maker_of(value), "kwargs", {}).get("defer_backward"))
+    """Whether it may be a `Producer`, or `Gated`."""
+    flags = getattr(maker_of(value), "kwargs", {})
+    return bool(flags.get("defer_backward") or flags.get("defer_gate"))
 
 
 def _is_pytorchs_too(conv: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tritonops.autograd.blocks.squeeze_excite import excite_map
 from tritonops.autograd.chain import Chain
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.norm_chain import group_norm_with_chain
@@ -14,7 +15,7 @@ from tritonops.autograd.normalization import group_norm, instance_norm, instance
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
-from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, name_of, steps
+from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, name_of, nodes_in, steps
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.examples import size_hints
@@ -41,6 +42,16 @@ def _order(like: Tensor) -> Ints:
     if _is_channels_last(like):
         return (0, *range(2, like.ndim), 1)
     return tuple(sorted(range(like.ndim), key=lambda axis: -strides[axis]))
+
+
+def drop_contiguous_calls(graph: fx.Graph, effects: Effects) -> None:
+    """Erase each `contiguous()` that only convolutions read or add. They take any strides, and pick their layout."""
+    for node in graph.find_nodes(op="call_method", target="contiguous"):
+        blocks = [conv_block_of(user) for user in node.users]
+        is_read = blocks and all(found and node not in nodes_in((found.product, found.norm)) for found in blocks)
+        if is_read and example(node) is not None and len(node.all_input_nodes) == 1 and not effects.is_written(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
 
 
 def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
@@ -101,6 +112,8 @@ def _instance_norm_operands(node: fx.Node) -> list[Any]:
 
 def _picks_own_layout(node: fx.Node) -> bool:
     """Whether it may differ from PyTorch's even where its operands have PyTorch's layout."""
+    if node.meta.get("own_layout") or node.target is excite_map:
+        return True
     if node.target is group_norm:  # on a GPU, PyTorch's may turn channels-last into channels-first
         return getattr(example(node), "is_cuda", False)
     if node.target is interpolate_add:
@@ -123,5 +136,5 @@ def _is_tolerant(node: fx.Node, users_are: bool, effects: Effects) -> bool:
         return users_are and not effects.is_written(node)
     if name in _COPIES or name in _FIXED:
         return not effects.is_written(node) or is_fresh(node)
-    is_single = example(node) is not None or "example_value" not in node.meta
+    is_single = example(node) is not None or "example_value" not in node.meta or is_chain(node)
     return (is_fresh(node) and (is_single or users_are)) or node.target is dropout

@@ -7,6 +7,7 @@ import operator
 import torch
 from torch import fx
 
+from tritonops.autograd.blocks.norms import group_norm_block
 from tritonops.autograd.norm_chain import group_norm_with_chain
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects
@@ -15,7 +16,7 @@ from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.precision import NORMS, is_wide, narrow_norm
 
-_BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout, group_norm_with_chain)
+_BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout, group_norm_with_chain, group_norm_block)
 
 
 def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
@@ -45,6 +46,6 @@ def skip_autocast_of_norms(graph: fx.Graph) -> None:
 
 def _casts_to(dtype: torch.dtype | None, user: fx.Node, value: fx.Node) -> bool:
     found = block_of(user)
-    if not (found and found.product and found.input is value) or user.kwargs.get("return_input"):
+    if not (found and found.product and found.input is value):
         return False
     return nodes_in(user.args).count(value) == 1 and user.meta.get("product_dtype") == dtype

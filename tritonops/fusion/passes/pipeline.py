@@ -16,7 +16,7 @@ from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.epilogues import fuse_epilogues, share_epilogues
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
 from tritonops.fusion.passes.joins import assign_slices, nest_cats, write_into_slices
-from tritonops.fusion.passes.layout import keep_channels_last
+from tritonops.fusion.passes.layout import drop_contiguous_calls, keep_channels_last
 from tritonops.fusion.passes.normal_form import (
     drop_idle_calls,
     drop_idle_reshapes,
@@ -31,6 +31,7 @@ from tritonops.fusion.passes.pointwise import convolve_before_permutations
 from tritonops.fusion.passes.resizing import fuse_interpolations
 from tritonops.fusion.passes.scaling import fuse_scales
 from tritonops.fusion.passes.spelled_out import name_activations
+from tritonops.fusion.passes.squeeze_excite import fuse_squeeze_excites, share_squeeze_excites
 
 
 def fuse_graph(graph: fx.Graph, inference: bool) -> None:
@@ -55,9 +56,11 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     grow_blocks(graph, effects)
     activate_norms(graph, effects)
     nest_cats(graph, effects)
+    drop_contiguous_calls(graph, effects)
     if writable:
         copy_writable_tensors(graph, writable)
     separate_gradients(graph)
+    fuse_squeeze_excites(graph, writable)
     note_results_reached(graph)
     effects = Effects(graph)
     fuse_epilogues(graph, effects)
@@ -66,9 +69,11 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
 
     keep_channels_last(graph, effects)
     assign_slices(graph, Effects(graph))
+    skip_autocast_of_norms(graph)
     chain_gradients(graph, Effects(graph))
     share_epilogues(graph)
-    skip_autocast_of_norms(graph)
-    measure_in_convolutions(graph, Effects(graph))
+    effects = Effects(graph)
+    share_squeeze_excites(graph, effects)
+    measure_in_convolutions(graph, effects)
     delegate_plain_layers(graph)
     write_into_slices(graph)

@@ -20,7 +20,8 @@ import functools
 import math
 
 from tritonops.geometry import round_up
-from tritonops.kernels.common.views import contiguous, moved, permuted, with_merged_rows
+from tritonops.kernels.common.by_image import may_pad
+from tritonops.kernels.common.views import contiguous, moved, permuted, split_axis, with_merged_rows, without_axis
 from tritonops.kernels.conv import (
     depthwise,
     depthwise_wgrad,
@@ -56,6 +57,18 @@ def _matrix(weight: Spec) -> Spec:
     return permuted(weight, (0, len(weight.shape) - 1))
 
 
+def _image_by_image(matmul: MatmulProblem, images: int) -> MatmulProblem | None:
+    """Make a batch of the images, if a tile could otherwise hold pixels of two, and if padding each costs little."""
+    (a, b, output), pixels = matmul, matmul.a.shape[1] // images
+    if pixels % 256 == 0 or not may_pad(pixels, 64):
+        return None
+
+    def apart(spec: Spec) -> Spec:
+        return split_axis(without_axis(spec, 0), 0, (images, pixels))
+
+    return MatmulProblem(apart(a), b._replace(shape=(images, *b.shape[1:])), output.viewed(apart))
+
+
 def _choose(conv: ConvProblem, pointers: list[GemmConfig], tma: list[GemmConfig], work: Work) -> GemmConfig:
     # Each box is a kernel to compile and each descriptor costs the host time, which a small problem cannot repay.
     configs = pointers[:1]
@@ -72,6 +85,9 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         # Channels-first, each image is a matmul of its own, which pays unless its last tile is mostly empty.
         snug = images == [1] or (len(images) == 1 and round_up(pixels, 128) <= 1.15 * pixels)
         if snug and is_wide(matmul.a) and is_wide(matmul.b) and (conv.is_large or matmul.a.strides[-1] == 1):
+            if output.sums_by_image and images == [1] and (apart := _image_by_image(matmul, conv.batch)):
+                plan = plan_merged(conv.arithmetic, apart)
+                return plan if plan.reduction else plan._replace(main=plan.main._replace(by_image=True))
             plan = plan_merged(conv.arithmetic, matmul)
             rows = (plan.reduction or plan.main.plan).arguments["BLOCK_M"]
             return plan._replace(main=plan.main._replace(by_image=math.prod(conv.y_sizes) % rows == 0))

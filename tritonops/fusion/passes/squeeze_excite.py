@@ -1,0 +1,219 @@
+"""Finds each map that is multiplied by a gate after its own spatial mean was taken, whatever lies between the two."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from tritonops.autograd import pooling
+from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
+from tritonops.fusion.graph.effects import Effects, is_in_place
+from tritonops.fusion.graph.nodes import (
+    ELEMENTWISE,
+    arguments,
+    become,
+    bound,
+    example,
+    first_argument,
+    is_number,
+    is_ours,
+    is_tensor,
+    name_of,
+    nodes_in,
+    only_user,
+    steps,
+)
+from tritonops.fusion.passes.backward import maker_of
+from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.examples import Memories, memories
+from tritonops.fusion.passes.normal_form import addends_of
+from tritonops.fusion.passes.replacements import suits_kernels
+from tritonops.fusion.passes.spelled_out import activation_of
+
+
+class _Mean(NamedTuple):
+    """The calls that take the mean of each plane of `map`, which has the shape (N, C) and then so many `ones`."""
+
+    map: fx.Node
+    nodes: list[fx.Node]
+    ones: int | None
+
+
+def fuse_squeeze_excites(graph: fx.Graph, writable: Memories) -> None:
+    """Make a squeeze of each such mean, and an excite of the product with the sum and the activation that follow it."""
+    means = [mean for mean in map(_mean_of, graph.nodes) if mean]
+    effects = Effects(graph) if means else None
+    for mean in means:
+        if effects and not effects.is_written(mean.map) and (product := _product_with(mean, effects)):
+            _fuse(mean, product, effects, writable)
+            effects = Effects(graph)
+
+
+def _surely_equal(left: Any, right: Any) -> bool:
+    """Compare sizes by their formulas, since `==` would make Dynamo guard on a symbolic one."""
+    return str(list(left)) == str(list(right))
+
+
+def _rank(node: Any) -> int | None:
+    like = example(node)
+    return like.ndim if like is not None else getattr(getattr(node, "meta", {}).get("onnx_value"), "rank", None)
+
+
+def _mean_arguments(input: Any, dim: Any, keepdim: bool = False) -> None: ...
+
+
+def _mean_of(node: fx.Node) -> _Mean | None:
+    source = first_argument(node)
+    if not isinstance(source, fx.Node) or not _is_mean_of_planes(node, source):
+        return None
+    like, result, rank = example(source), example(node), _rank(node)
+    if like is not None and not (result is not None and result.dtype == like.dtype and suits_kernels(like)):
+        return None
+    if rank is None and node.target is not pooling.global_avg_pool:
+        return None
+    ones, whole = None if rank is None else rank - 2, example(first_argument(source))
+    if name_of(source) in ("view", "reshape", "flatten") and only_user(source) and like is not None:
+        is_by_plane = whole is not None and whole.ndim > 2 and _surely_equal(whole.shape[:2], like.shape[:2])
+        if is_by_plane and whole.dtype == like.dtype:  # type: ignore[union-attr]
+            return _Mean(first_argument(source), [source, node], ones)
+    return _Mean(source, [node], ones)
+
+
+def _is_mean_of_planes(node: fx.Node, source: fx.Node) -> bool:
+    name, rank, like, result = name_of(node), _rank(source), example(source), example(node)
+    if name == "mean":
+        named = bound(_mean_arguments, node)
+        if named is None or named["dim"] is None or nodes_in((named["dim"], named["keepdim"])) or (rank or 0) < 3:
+            return False
+        axes = named["dim"] if isinstance(named["dim"], (tuple, list)) else [named["dim"]]
+        return sorted(axis % rank for axis in axes) == list(range(2, rank))  # type: ignore[arg-type]
+    if node.target is pooling.global_avg_pool:
+        return True
+    if "avg_pool" not in name or not is_ours(node) or like is None or result is None:
+        return False
+    is_batched = like.ndim > 2 and (name.endswith("pool") or like.ndim == 2 + int(name[-2]))
+    if not is_batched or not _surely_equal(result.shape[2:], [1] * (like.ndim - 2)):
+        return False
+    if name.startswith("adaptive"):
+        return True
+    named = fx.node.map_arg(arguments(node), lambda size: size.meta.get("example_value"))  # type: ignore[arg-type]
+    window, padding = (_per_axis(named[key], like.ndim - 2) for key in ("kernel_size", "padding"))  # type: ignore[index, call-overload]
+    is_plain = _surely_equal(padding, [0] * len(padding)) and named.get("divisor_override") is None  # type: ignore[union-attr]
+    return is_plain and _surely_equal(window, like.shape[2:])
+
+
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    return list(value) if isinstance(value, (tuple, list)) else [value] * rank
+
+
+def _other_factor(node: fx.Node, value: fx.Node) -> Any:
+    """Return what `node` multiplies `value` by, if it is such a product."""
+    is_product = name_of(node) == "mul" and not is_in_place(node) and len(node.args) == 2 and not node.kwargs
+    return node.args[node.args[0] is value] if is_product and node.args.count(value) == 1 else None
+
+
+def _unexpanded(gate: Any, product: fx.Node) -> Any:
+    is_expanded = isinstance(gate, fx.Node) and name_of(gate) in ("expand", "expand_as") and only_user(gate) is product
+    return gate.args[0] if is_expanded else gate
+
+
+def _keeps_form(node: fx.Node, a: fx.Node) -> bool:
+    """Whether its result has the shape and the dtype of `a`, for all that the examples tell."""
+    like, result = example(a), example(node)
+    return like is None or (
+        result is not None and result.dtype == like.dtype and _surely_equal(result.shape, like.shape)
+    )
+
+
+def _is_flat(factor: Any, a: fx.Node) -> bool:
+    """Whether the examples show it to be the same all over each plane of `a`."""
+    like, own = example(a), example(factor)
+    if like is None or own is None:
+        return False
+    sizes = own.shape[max(own.ndim + 2 - like.ndim, 0) :]
+    return (own.dtype, own.device) == (like.dtype, like.device) and _surely_equal(sizes, [1] * len(sizes))
+
+
+def _follows(node: Any, source: fx.Node) -> bool:
+    """Whether `node` is computed from `source`."""
+    seen, waiting = {node}, nodes_in(node)
+    while waiting:
+        later = [each for each in waiting.pop().all_input_nodes if each not in seen and not each < source]
+        seen.update(later)
+        waiting += later
+    return source in seen
+
+
+def _product_with(mean: _Mean, effects: Effects) -> fx.Node | None:
+    """Return the product of the map and a gate. If other elementwise ops read the map too, a chain does better."""
+    a, pool = mean.map, mean.nodes[-1]
+    product, *others = [user for user in a.users if name_of(user) in ELEMENTWISE] or [None]
+    if product is None or others or not _keeps_form(product, a) or not effects.may_keep(product):
+        return None
+    gate = _unexpanded(_other_factor(product, a), product)
+    if not isinstance(gate, fx.Node) or not _follows(gate, pool) or effects.obstacle(mean.nodes[0], product):
+        return None
+    sizes = getattr(gate.meta.get("onnx_value"), "sizes", None) or ()
+    may_be_flat = example(a) is None and all(size in (1, None) for size in sizes[2:])
+    return product if may_be_flat or _is_flat(gate, a) else None
+
+
+def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -> None:
+    a, pool = mean.map, mean.nodes[-1]
+    factor = _other_factor(product, a)
+    gate, members = _unexpanded(factor, product), [product]
+    if factor is not gate:
+        members.insert(0, factor)
+
+    def following() -> Any:
+        """Return the only user of the members, if they may all move there."""
+        user = only_user(members[-1])
+        is_free = user is not None and _keeps_form(user, a) and effects.may_keep(user) and not is_in_place(user)
+        return user if is_free and not any(effects.obstacle(each, user, members) for each in members) else None  # type: ignore[arg-type]
+
+    # Further factors, such as a drop path's, go into the gate.
+    while (user := following()) and (is_number(more := _other_factor(user, members[-1])) or _is_flat(more, a)):
+        with user.graph.inserting_before(user):
+            gate = _product(gate, more)
+        members.append(user)
+    residual, activation = None, (None, 0.01)
+    if (user := following()) and (addends := addends_of(user)) and addends.count(members[-1]) == 1:
+        other = addends[addends[0] is members[-1]]
+        if is_tensor(other) and getattr(example(other), "dtype", None) == getattr(example(a), "dtype", None):
+            residual, members = other, [*members, user]
+    is_private = (user := following()) and not writable & memories(user)  # backward may read an activation's result
+    if is_private and (found := activation_of(user)) and not nodes_in(found):
+        activation, members = found, [*members, user]
+
+    with pool.graph.inserting_before(pool):
+        squeezed = pool.graph.call_function(squeeze_map, (a, mean.ones))
+    squeezed.meta |= {key: pool.meta[key] for key in ("module", "onnx_node") if key in pool.meta}
+    squeezed.meta["steps"] = steps(pool)
+    become(pool, operator.getitem, squeezed, 0)
+    become(members[-1], excite_map, squeezed, gate, residual, *activation)
+    effects.absorb(members[-1], members[:-1])
+    for view in mean.nodes[:-1]:
+        pool.graph.erase_node(view)
+
+
+def _product(gate: fx.Node, factor: Any) -> fx.Node:
+    node = gate.graph.call_function(operator.mul, (gate, factor))
+    if (like := example(gate)) is not None:
+        with torch.enable_grad():
+            node.meta["example_value"] = like * (factor if is_number(factor) else example(factor))
+    return node
+
+
+def share_squeeze_excites(graph: fx.Graph, effects: Effects) -> None:
+    """Let the blocks on either side take part: the one whose result only the squeeze reads, and the one after."""
+    for squeeze in graph.find_nodes(op="call_function", target=squeeze_map):
+        source: Any = squeeze.args[0]
+        maker, excite = maker_of(source), max(squeeze.users)
+        if block_of(maker) and only_user(source) and not effects.obstacle(maker, excite):
+            maker.update_kwarg("squeezed", True)
+        user = only_user(excite)
+        if user and (after := conv_block_of(user)) and after.input is excite and nodes_in(user.args).count(excite) == 1:
+            excite.update_kwarg("defer_gate", not effects.obstacle(excite, user))
