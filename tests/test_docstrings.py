@@ -12,6 +12,7 @@ import torch
 import tritonops
 from tritonops import nn, onnx_import
 from tritonops.autograd.fused import FusedFunction
+from tritonops.bench.benchmarking import Benchmark
 from tritonops.fusion.explaining import Explanation
 from tritonops.onnx_import import registry
 
@@ -22,7 +23,7 @@ PUBLIC = {
     for module in (tritonops, nn, onnx_import)
     for name in module.__all__
 }
-PUBLIC |= {f"{result.__module__}.{result.__name__}": result for result in (Explanation, FusedFunction)}
+PUBLIC |= {f"{result.__module__}.{result.__name__}": result for result in (Benchmark, Explanation, FusedFunction)}
 CLASSES = [name for name, value in PUBLIC.items() if inspect.isclass(value)]
 FUNCTIONS = [name for name, value in PUBLIC.items() if callable(value) and name not in CLASSES]
 
