@@ -12,11 +12,12 @@ import torch
 
 import tritonops
 from tests.harness import DEVICE, assert_close, on_kernels
-from tests.released import programs
+from tests.released import programs, write_tuning
 from tritonops import onnx_import
 from tritonops.cli import main
 from tritonops.kernels.gemm import tuner
 from tritonops.runtime import tuning_cache
+from tritonops.runtime.targets import TARGETS
 
 FILES = Path(__file__).with_name("files")
 MODELS = ["optimized", "optimized_training", "optimized_inside", "imported", "imported_training", "imported_unfused"]
@@ -133,6 +134,31 @@ def test_benchmark_results_are_shown_and_compared(name, files, capsys):
         main(["report", *[str(FILES / f"{name}.json")] * files])
     output = capsys.readouterr().out
     assert stop.value.code == 0 and all(which in output for which in ("fprop", "dgrad", "wgrad"))
+
+
+@pytest.mark.parametrize("commit", ["54e47a7", "95d5b62"])
+def test_a_later_tuning_cache_serves_each_call_and_survives_a_race(commit, tmp_path, monkeypatch, request):
+    request.addfinalizer(tuner.forget_plans)
+    monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path))
+    path = tuning_cache.path_for(TARGETS["sm_90"])
+    shutil.copy(FILES / commit / "tuning.json", path)
+    tuning_cache.keep(TARGETS["sm_90"], "a race", tuning_cache.Race("cuDNN", 2.0, 1.0))
+    served = set()
+    noting = tuner.planning_by(lambda each: served.add(each.size_class) or tuner.plan_as_tuned(each))
+    with noting, tritonops.dry_run("sm_90", compile=False):
+        write_tuning.work()
+    assert (
+        json.loads(path.read_text())["winners"] == json.loads((FILES / commit / "tuning.json").read_text())["winners"]
+    )
+    assert served == tuning_cache.winners(TARGETS["sm_90"]).keys()
+
+
+@pytest.mark.parametrize("name", ["not_timed", "rehearsal"])
+def test_the_results_of_a_model_by_layer_are_shown(name, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["report", str(FILES / f"95d5b62/{name}.json")])
+    output = capsys.readouterr().out
+    assert stop.value.code == 0 and "layers, fp32" in output and "whole model, fp32" in output
 
 
 IMPORTED = [(commit, name) for commit in ("f4c118b", "54e47a7") for name in ("merged", "folded", "half", "buffers")]
