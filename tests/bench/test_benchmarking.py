@@ -179,8 +179,9 @@ def test_the_rivals_of_a_model_of_our_ops_run_on_pytorch_in_one_graph(kind):
     assert len(graphs) == 1
 
 
-def test_a_model_on_two_devices_is_refused():
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        x = torch.empty(2, 4, 6, 6, device="cuda")
-    with pytest.raises(tritonops.ArgumentError, match="on one device"):
-        tritonops.benchmark(conv(), x)
+@pytest.mark.skipif(DEVICE == "cuda", reason="a fake tensor would start the second GPU")
+def test_a_model_on_two_gpus_is_refused():
+    with torch._subclasses.FakeTensorMode():
+        x, y = (torch.empty(2, device=f"cuda:{index}") for index in range(2))
+    with pytest.raises(tritonops.ArgumentError, match="on one GPU"):
+        tritonops.benchmark(nn.Identity(), x, y)

@@ -235,12 +235,10 @@ def measure_model(
 ) -> Benchmark:
     """Do what `benchmark` does. Without a GPU it counts for `target`, and `gates` compiles a kernel of each block."""
     tensors = [*tensors_in(args, kwargs), *model.parameters(), *model.buffers()]
-    devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu} or {torch.device("cpu")}
-    if len(devices) > 1 and any(each.type == "cuda" for each in devices):
-        raise ArgumentError(
-            f"benchmark: the model and its inputs must be on one device, got {sorted(map(str, devices))}"
-        )
-    device = max(devices, key=lambda each: each.type)
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    if len(gpus) > 1:
+        raise ArgumentError(f"benchmark: the model and its inputs must be on one GPU, got {sorted(map(str, gpus))}")
+    device = gpus.pop() if gpus else torch.device("meta" if any(tensor.is_meta for tensor in tensors) else "cpu")
     machine = _machine(device, target)
     is_counted = machine.kind == UNTIMED
     subject = Subject(model, args, kwargs, backward, current_casts(), device, is_counted)
@@ -256,7 +254,8 @@ def measure_model(
             stack.enter_context(torch.cuda.device(device))
         with planning(), contextlib.suppress(torch.OutOfMemoryError):
             subject.backward = backward and _has_gradients(subject)
-        measurer = _Measurer(machine, None if is_counted else Stopwatch(str(device)), gates)
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        measurer = _Measurer(machine, None if is_counted else Stopwatch(str(device), in_step=has_ranks), gates)
         whole, blocks = measurer.row(subject, WHOLE_STEP, name or type(model).__name__), []
         with _dropping(whole, "finding the blocks"), planning():
             blocks = blocks_of(subject)

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from tritonops._torch import pytree
 from tritonops.autograd.common.exporting import as_if_exporting
+from tritonops.autograd.joins import joined
 from tritonops.bench.cases import CHANNELS_LAST
 from tritonops.bench.contenders import Subject, current_casts, in_layout, is_imported
 from tritonops.fusion.fallback import options_in
@@ -59,7 +60,8 @@ def _regions(unfused: fx.Graph, fused: fx.Graph) -> Iterator[_Region]:
         members, call = sorted(found, key=order.__getitem__), kept.get(last.name)
         work = [node for node in members if name_of(node) not in (*VIEWS, "getitem", "reshape", "view")]
         is_fused = call is not None and is_ours(call)
-        if work and (is_fused or len(work) > 1):
+        is_in_place = call is not None and call.target is joined  # a `cat` that would be a copy only when alone
+        if work and (is_fused or len(work) > 1) and not is_in_place:
             names = steps(call) if call and is_fused else [name for node in work for name in steps(node)]
             sources = dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in found)
             yield _Region(members, list(sources), " + ".join(names))
@@ -151,7 +153,7 @@ class _Finder:
 
     def __init__(self, subject: Subject) -> None:
         freeze = any(options.freeze for options in options_in(subject.model))
-        self.subject, self.blocks = dataclasses.replace(subject, freeze=freeze), dict[Hashable, Block]()
+        self.subject, self.blocks = dataclasses.replace(subject, freeze=freeze, is_parked=True), dict[Hashable, Block]()
         self.contender = subject.ours()
         self._programs: dict[nn.Module, Any] = {}  # of imported models: without fusion, by the fused one
         for module in self.contender.model.modules():

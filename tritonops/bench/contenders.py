@@ -91,6 +91,7 @@ class Subject:
     device: torch.device
     is_counted: bool
     freeze: bool = False  # of a model that is yet to be optimized
+    is_parked: bool = False  # its tensors wait on the CPU, but for scalars
     cotangents: list[Tensor] = dataclasses.field(default_factory=list)  # which every contender gets
 
     @property
@@ -109,8 +110,7 @@ class Subject:
     def place(self, tensor: Tensor) -> Tensor:
         if self.is_counted:
             return on_cpu(tensor)
-        # A scalar may be on the CPU beside a GPU's tensors.
-        value = tensor.detach().to(self.device if tensor.ndim else tensor.device, copy=True)
+        value = tensor.detach().to(self.device if self.is_parked and tensor.ndim else tensor.device, copy=True)
         return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
 
     def eager(self, layout: str = "", is_exact: bool = False) -> Contender:

@@ -77,7 +77,7 @@ def verdict(row: Row, kind: str) -> str:
         if GRAPHED in row["times"]:
             walls = (figure(row["times"][side]["wall"], "{:,.0f} µs") for side in (GRAPHED, OURS))
             words.append("by the wall {} with CUDA graphs and {} without".format(*walls))
-        if TUNED in row["times"]:
+        if TUNED in row.get("passes on cuDNN", ()):
             tuned, passes = figure(row["times"][TUNED]["device"]), row["passes on cuDNN"][TUNED]
             words.append(f"tuned {tuned} µs with {passes} passes on cuDNN")
     if "failure" in row:

@@ -68,12 +68,15 @@ class _GpuMeter(_HostMeter):
 
 
 class Stopwatch:
-    """Times calls that have already run once, so that nothing is left to compile or to search for."""
+    """Times calls that have already run once, so that nothing is left to compile or to search for.
 
-    def __init__(self, device: str) -> None:
+    With `in_step`, the number of calls does not depend on the clock, so ranks can time a call that communicates.
+    """
+
+    def __init__(self, device: str, in_step: bool = False) -> None:
         on_gpu = device != "cpu"
         self._meter = _GpuMeter() if on_gpu else _HostMeter()
-        self._least, self._most = (5, 30) if on_gpu else (1, 1)
+        self._least, self._most = (5, 5 if in_step else 30) if on_gpu else (1, 1)
         # Reading, unlike writing, leaves no dirty lines in L2 for the timed call to write back.
         self._flush = torch.zeros(_FLUSH_BYTES // 4 if on_gpu else 2**20, dtype=torch.float32, device=device).sum
         self._flush()
