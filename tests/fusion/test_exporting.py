@@ -125,6 +125,7 @@ def test_resnet50_makes_the_launches_of_optimize_in_a_new_process(tmp_path):
         torch.save((x, copy.deepcopy(model)(x), launches(ours, x)), tmp_path / "expected.pt")
     script = (
         "import sys, torch, tritonops\n"
+        "torch.backends.cudnn.allow_tf32 = False\n"
         "module, (x, y, names) = torch.export.load(sys.argv[1]).module(), torch.load(sys.argv[2])\n"
         "torch.testing.assert_close(module(x), y, rtol=0, atol=1e-4 * y.abs().max())\n"
         "from tests.fusion.test_exporting import launches\n"
