@@ -36,6 +36,7 @@ from tritonops.fusion.graph.nodes import module_stack
 from tritonops.fusion.graph.tracer import our_backend
 
 _MOST_ATTEMPTS = 16  # for one function. After that, only the graphs that it has are used
+_MOST_FOR_SIZES = 32  # further graphs with symbolic sizes. Each size of 1, at any layer, takes one of its own
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # a hook may be registered at any time
     "specialize_float": True,  # the pass must see a slope or an epsilon as a number
@@ -72,6 +73,7 @@ class _Attempt:
     graphs: list[Callable[..., Any]] = field(default_factory=list)
     while_tracing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     layer: int = 0
+    is_symbolic: bool = False
     places: dict[int, int] = field(default_factory=dict)  # of the layers of `in_turn`, by id
 
 
@@ -82,6 +84,7 @@ class _Entry(NamedTuple):
     run: Callable[..., Any]
     graphs: list[Callable[..., Any]]
     watch: Watch
+    is_symbolic: bool
 
     def check(self, call: Call) -> Any:
         """Dynamo's verdict on whether the graph serves `call`."""
@@ -131,6 +134,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
                 # Dynamo would freeze what its backward reads, and leave that backward without a derivative.
                 attempt.layer = next((attempt.places[key] for key in module_stack(node) if key in attempt.places), 0)
                 raise NotImplementedError("it calls a torch.autograd.Function")
+    attempt.is_symbolic = any(isinstance(each, torch.SymInt) for each in example_inputs)
     attempt.graphs.append(attempt.lower(module))
     owned: Any = weakref.ref(attempt.graphs[-1])
 
@@ -221,8 +225,9 @@ class Captures:
         if self._stale_at_once >= 2:
             return Refusal("each call changes something that it depends on, such as a counter or a list")
         self._entries = [entry for entry in self._entries if cache_entries(entry.code)]  # after a reset
-        if len(self._entries) + len(self._refusals) >= _MOST_ATTEMPTS:
-            return Refusal(f"it has been traced {_MOST_ATTEMPTS} times, as its arguments or attributes keep changing")
+        attempts = len(self._entries) + len(self._refusals)
+        if attempts >= _MOST_ATTEMPTS + min(sum(entry.is_symbolic for entry in self._entries), _MOST_FOR_SIZES):
+            return Refusal(f"it has been traced {attempts} times, as its arguments or attributes keep changing")
         if self._entries and is_recompiles_enabled():
             failures = ["; ".join(entry.check(call).verbose_code_parts) for entry in self._entries]
             recompiles_log.debug(
@@ -252,5 +257,7 @@ class Captures:
         finally:
             _thread.attempt = outer
             if cache_entries(code):
-                self._entries.append(_Entry(code, run_without_compiling(enter), attempt.graphs, watch))
+                self._entries.append(
+                    _Entry(code, run_without_compiling(enter), attempt.graphs, watch, attempt.is_symbolic)
+                )
                 self._stale_at_once = 0 if self._entries[-1].check(call).result else self._stale_at_once + 1

@@ -29,7 +29,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import jit
 
-from tritonops.runtime import relaunching
+from tritonops.runtime import kernel_cache, relaunching
 from tritonops.runtime.plans import Launch, Plan
 from tritonops.runtime.targets import Target
 
@@ -106,6 +106,7 @@ def _gpu_target(target: Target) -> GPUTarget:
 
 def missing_kernels(target: Target, launches: Iterable[tuple[Plan, Sequence[Any]]]) -> list[_Job]:
     """Specialise as `JITFunction.run` does, but without Triton's driver, which other threads may be using."""
+    kernel_cache.adopt()
     backend, jobs = make_backend(_gpu_target(target)), {}
     binder = functools.cache(
         lambda kernel: jit.create_function_from_signature(kernel.signature, kernel.params, backend)
@@ -188,6 +189,7 @@ def _claimed(queue: int, missing: Sequence[_Job]) -> Iterator[_Job]:
 def _with_workers(missing: Sequence[_Job], workers: int) -> Generator[bool, None, None]:
     """Yields for each job, as it ends, whether it worked. This process compiles too, while the workers start."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
+    environment["TRITON_CACHE_DIR"] = str(kernel_cache.writable_folder())
     # Files, since a pipe would never end if a DataLoader forked meanwhile and its workers kept it open.
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile(buffering=0) as queue:
         _KernelPickler(request).dump(missing)

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from tritonops.errors import ArgumentError
+from tritonops.runtime import kernel_cache
 
 KIB = 1024
 
@@ -75,6 +76,7 @@ def device_target(index: int) -> Target:
     """Return the target of a GPU in this machine."""
     if triton.knobs.runtime.interpret:  # Triton would interpret the kernels, without our corrections
         raise RuntimeError("TRITON_INTERPRET serves CPU tensors, and got one on a GPU; move it, or unset the variable")
+    kernel_cache.adopt()
     card = torch.cuda.get_device_properties(index)
     here = card.name, f"cuda:{index}"
     if torch.version.hip:

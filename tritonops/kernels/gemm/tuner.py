@@ -19,6 +19,7 @@ from triton.errors import TritonError
 from tritonops.geometry import round_up
 from tritonops.kernels.gemm import tiling, trials
 from tritonops.kernels.gemm.launches import GemmPlan
+from tritonops.kernels.gemm.menu import from_menu
 from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
 from tritonops.kernels.gemm.trials import Trial
@@ -129,7 +130,7 @@ def tunable_plan(planner: Callable[..., GemmPlan]) -> Callable[..., GemmPlan]:
 
 
 def plan_as_tuned(problem: GemmProblem) -> GemmPlan:
-    return problem.plan_for(problem.winner)
+    return from_menu(problem, problem.plan_for(problem.winner))
 
 
 def planning_settings() -> tuple[Any, ...] | None:
