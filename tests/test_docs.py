@@ -2,15 +2,18 @@
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
+import triton
 
 from tests.harness import DEVICE
 from tests.onnx_import.support import floats, parse
+from tests.standalone.support import build, build_mock
 from tritonops.cli import main
 from tritonops.onnx_import import registry
 
@@ -40,6 +43,10 @@ def write_files_of_a_reader():
 
 def run_command(line, capsys):
     program, *words = shlex.split(line, comments=True)
+    if program == "make" and words[0] == "-C":  # an emitted program, which gets the mock of the driver
+        return build(Path(words[1]), build_mock(Path.cwd()))
+    if "/" in program:
+        return subprocess.run([program, *words], check=True, stdout=subprocess.DEVNULL)
     if program == "make":  # CI itself runs these
         assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
         return
@@ -60,6 +67,11 @@ def test_the_blocks_of_a_page_run_as_one_script(page, tmp_path, monkeypatch, cap
     monkeypatch.setattr(registry, "_HANDLERS", dict(registry._HANDLERS))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    if "dynamic_shapes" in page.read_text():  # `warm_up` would change the plans of whatever shares the cache
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
+        monkeypatch.setattr(triton.knobs.cache, "manager_class", None)
     if page.parent.name != "guides":
         write_files_of_a_reader()
     names, printed = {"__name__": "__main__"}, ""
