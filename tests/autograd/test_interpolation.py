@@ -1,5 +1,6 @@
 """`interpolate` against PyTorch's, alone and fused with what follows it."""
 
+import dataclasses
 import functools
 import random
 
@@ -11,7 +12,8 @@ import tritonops
 from tests.fusion.support import Net, Pair, conv, fused, image
 from tests.fusion.test_scaling import under_autocast
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
-from tritonops.offline import gates
+from tritonops.kernels.resize import interpolate as kernels
+from tritonops.offline import gates, sass
 
 LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
@@ -125,6 +127,31 @@ def test_channels_last_kernels_pass_the_gates(shape, mode):
         y.backward(torch.empty_like(y))
     for launch in launches:
         assert gates.builds(launch) and gates.no_spills(launch) and gates.wide_accesses(launch), launch.name
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE == "cuda", reason="compiles for a named target")
+@pytest.mark.parametrize(("channels", "channels_last"), [(88, False), (3, False), (21, True)])
+def test_without_vectors_bilinear_upsampling_takes_few_instructions_for_each_element(channels, channels_last):
+    """The loop over slices, with every branch taken."""
+    with tritonops.dry_run("sm_90") as launches:
+        tritonops.interpolate(randn(2, channels, 33, 41, channels_last=channels_last), (65, 81), mode="bilinear")
+    (launch,) = launches
+    jumps = [line.address - line.destination for line in sass.instructions(launch.kernel) if line.destination]
+    instructions, per_thread = max(jumps) / 16, 8
+    assert gates.no_spills(launch) and 0 < instructions / per_thread <= 50
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("size", [(23, 20), slow((4, 18)), slow((9, 21))])
+def test_strips_of_several_slices(mode, size, monkeypatch):
+    monkeypatch.setattr(kernels, "_LEAST_PROGRAMS", 1)
+    monkeypatch.setattr(kernels, "_LONGEST_STRIP", 4)
+    few = functools.partial(dataclasses.replace, multiprocessors=1)
+    plan = kernels._plan.__wrapped__
+    monkeypatch.setattr(kernels, "_plan", lambda target, *problem: plan(few(target), *problem))
+    launches = check(*both(size=size, mode=mode), randn(2, 6, 9, 10, dtype=torch.float64))
+    assert [launch.grid for launch in launches] == [(-(-size[0] // 4),), (3,)]
 
 
 def pyramid(forward):

@@ -7,7 +7,7 @@ import torch
 
 import tritonops
 from tritonops.geometry import dense_strides
-from tritonops.offline import gates
+from tritonops.offline import gates, sass
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +86,22 @@ def test_gates_on_an_h100(op, shape, channels_last):
             checks.append(gates.wide_accesses)
         for gate in checks:
             assert gate(launch), f"{launch.name} fails {gate.__name__}: {gate(launch)}"
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "channels_last", "most"),
+    [
+        ("avg pool 3/1", (40, 288, 35, 35), False, 70),
+        ("max pool 3/2", (24, 72, 109, 109), False, 60),
+        ("softmax", (6, 19, 300, 412), True, 55),
+    ],
+    ids=str,
+)
+def test_rows_that_allow_no_vectors_take_few_instructions_for_each_element(op, shape, channels_last, most):
+    x = _leaf(shape, channels_last)
+    for launch in _launches("sm_90", op, x):
+        threads = math.prod(launch.grid) * 32 * launch.kernel.metadata.num_warps
+        assert gates.no_spills(launch) and threads * len(sass.instructions(launch.kernel)) / x.numel() <= most
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])

@@ -2,6 +2,9 @@
 
 Channels-last, a lane is a position and the tile's columns are neighbouring channels. Channels-first, each channel has
 lanes of its own and the tile has one column. Along the last axis a lane may cover a run of several positions.
+
+Where channels-first rows allow no vectors, the tile is a *stack* of the same positions in a few channels. A thread then
+gets one position of each, and the compiler does their index arithmetic once.
 """
 
 from __future__ import annotations
@@ -28,11 +31,13 @@ from tritonops.kernels.common.matrix_view import INTERPRETER_TILE, Strides
 from tritonops.runtime import Spec, Target
 
 _WARPS = 4
+_MOST_STACKED = 8
 
 
 class Lanes(NamedTuple):
     sizes: tuple[int, ...]  # encoded: the number of lanes, and of vectors of VECTOR channels in each
     VECTOR: Any
+    STACK: Any
     axes: tuple[Any, ...]  # the divisors that split a lane's number into its coordinates
     channel_blocks: tuple[int, int]  # a divisor
 
@@ -46,8 +51,21 @@ def run_width(spec: Spec | None) -> int:
     return vector_width(spec, spec.shape[-1]) if spec and spec.strides[-1] == 1 else 1
 
 
+def stack_height(target: Target, channels: int, held: int = 1) -> int:
+    """How many channels to stack, if a thread holds so many values of each in registers."""
+    most = min(_MOST_STACKED, max(128 // next_power_of_2(held), 1))
+    return 1 if target.is_interpreter else math.gcd(channels, most)
+
+
 def tiling(
-    target: Target, across_channels: bool, run: int, widths: dict[str, int], reach: int, **tensors: Spec | None
+    target: Target,
+    across_channels: bool,
+    run: int,
+    widths: dict[str, int],
+    reach: int,
+    stack: int = 1,
+    /,
+    **tensors: Spec | None,
 ) -> tuple[tuple[int], dict[str, Any]]:
     """The grid over the first of `tensors`, and the arguments that `locate` and `pointers_to` need.
 
@@ -57,12 +75,14 @@ def tiling(
     result = next(iter(specs.values()))
     batch, channels, *sizes = result.shape
     columns = channels if across_channels else 1
-    axes = (channels // columns, *sizes[:-1], ceil_div(sizes[-1], run))
+    axes = (channels // columns // stack, *sizes[:-1], ceil_div(sizes[-1], run))
     count = batch * math.prod(axes)
     vector = math.gcd(columns, 16 // result.dtype.itemsize)
     if target.is_interpreter:
         block_channels = min(next_power_of_2(columns), 4096)
         block_lanes = min(next_power_of_2(count), INTERPRETER_TILE // block_channels)
+    elif stack > 1:
+        block_channels, block_lanes = 1, _WARPS * target.warp_size * max(4 // run, stack)
     else:
         block_channels = 32 if columns % 64 == 32 else min(next_power_of_2(columns), 64)
         per_thread = 1 if max(widths.values(), default=1) > 1 else max(vector, 4 if run < 4 else 1)
@@ -80,6 +100,7 @@ def tiling(
         "lanes": Lanes(
             encode_sizes((count, columns // vector)),
             tl.constexpr(vector),
+            tl.constexpr(stack),
             encode_divisors(axes),
             encode_divisors([blocks])[0],
         ),
@@ -89,7 +110,7 @@ def tiling(
         "BLOCK_CHANNELS": block_channels,
         "num_warps": _WARPS,
     }
-    return (ceil_div(count, block_lanes) * blocks,), arguments
+    return (ceil_div(count, block_lanes // stack) * blocks,), arguments
 
 
 @triton.jit
@@ -100,9 +121,13 @@ def locate(lanes: Lanes, INDEX: tl.constexpr, BLOCK_LANES: tl.constexpr, BLOCK_C
     """
     count, vectors = decode_sizes(lanes.sizes, INDEX)
     lane_block, channel_block = divide(tl.program_id(0), lanes.channel_blocks)
-    lane = lane_block.to(INDEX) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
+    POSITIONS: tl.constexpr = BLOCK_LANES // lanes.STACK
+    within = tl.arange(0, BLOCK_LANES)[:, None]
+    lane = lane_block.to(INDEX) * POSITIONS + (within % POSITIONS if lanes.STACK > 1 else within)
     coordinates = unravel(tl.minimum(lane, count - 1), lanes.axes)
     channel, mask = coordinates[1], lane < count
+    if lanes.STACK > 1:
+        channel = channel * lanes.STACK + within // POSITIONS
     if BLOCK_CHANNELS > 1:
         channel = channel_block.to(INDEX) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
         mask &= channel < vectors * lanes.VECTOR
@@ -116,7 +141,11 @@ def pointers_to(tensor: tl.tensor, layout: Strides, plane: tl.tuple, position: t
     offset = plane[0] * strides[0]
     for axis in tl.static_range(len(position)):
         offset += position[axis] * strides[2 + axis]
-    return tensor + (offset + plane[1] * strides[1])
+    if plane[1].shape[1] == 1 and layout.WIDTH == 1:  # each channel of a stack then costs one addition
+        pointers = tensor + offset + plane[1] * strides[1]
+    else:
+        pointers = tensor + (offset + plane[1] * strides[1])
+    return pointers
 
 
 @triton.jit

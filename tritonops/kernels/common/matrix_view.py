@@ -165,6 +165,18 @@ class MatrixView:
         width = max(self.tile_elements // height, 16 if self.along_columns else 1)  # 16 fill a 32-byte sector
         return NormTile(height, width) if height * width <= most * self.tile_elements // TILE else None
 
+    def short_rows_tile(self, target: Target, most: int) -> NormTile | None:
+        """A low tile, for columns of at most `most` rows that are contiguous but allow no vectors.
+
+        In a tile of their full height each element would have a thread of its own, and a sum would be all shuffles.
+        """
+        is_narrow = all(self._width(name, self.rows) == 1 for name in self.specs)
+        suits = self.along_rows and is_narrow and len(self.rows.sizes) == 1
+        if target.is_interpreter or not suits or not 8 < self.rows.count <= most:
+            return None
+        height = 8 if self.rows.count <= 32 else 16 if self.rows.count <= 128 else 32
+        return NormTile(height, self.tile_elements // (2 if self.along_columns else 4) // height)
+
     def splits(self, target: Target, tile: NormTile) -> int:
         """Over how many programs to split the rows of one block of columns."""
         return split_count(target, ceil_div(self.columns.count, tile.columns), ceil_div(self.rows.count, tile.rows))

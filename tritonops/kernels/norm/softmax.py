@@ -38,19 +38,22 @@ def _logits(x: tl.tensor, layout: tl.tuple, row: Block, column: Block) -> tl.ten
 
 
 @triton.jit
-def _join(peak: tl.tensor, rest: tl.tensor, LOG: tl.constexpr) -> tl.tuple:
-    """From rows of partial maxima, and their Σ exp(x − maximum) − 1, the same two for whole columns.
+def _join(peaks: tl.tuple, rest: tl.tensor, LOG: tl.constexpr) -> tl.tuple:
+    """From tiles of partial maxima, and their Σ exp(x − maximum) − 1, the same two for whole columns.
 
     The maximum's own 1 is kept out of the sum so that a log-probability near zero keeps its digits.
     """
-    top = tl.max(peak, 0)
-    below = peak - top[None, :]
-    terms = (rest + 1) * tl.exp(below)
-    if LOG:
-        rest = tl.sum(tl.where(below == 0, rest, terms), 0) + (tl.sum((below == 0).to(tl.int32), 0) - 1)
-    else:
-        rest = tl.sum(terms, 0) - 1
-    return top, rest
+    highest = peaks[0]
+    for piece in tl.static_range(1, len(peaks)):
+        highest = tl.maximum(highest, peaks[piece])
+    top, total, tops = tl.max(highest, 0), tl.zeros_like(highest), tl.zeros(highest.shape, tl.int32)
+    for piece in tl.static_range(len(peaks)):
+        below = peaks[piece] - top[None, :]
+        terms = (rest + 1) * tl.exp(below)
+        if LOG:
+            terms, tops = tl.where(below == 0, rest, terms), tops + (below == 0).to(tl.int32)
+        total = total + terms if piece else terms
+    return top, tl.sum(total, 0) + (tl.sum(tops, 0) - 1 if LOG else -1)
 
 
 @triton.jit
@@ -77,6 +80,7 @@ def softmax_kernel(
     columns: tl.tuple,
     y_layout: tl.tuple,
     x_layout: tl.tuple,
+    PIECES: tl.constexpr,
     LOG: tl.constexpr,
     STAGE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -84,15 +88,21 @@ def softmax_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    """One program takes its share of the rows of a block of lines. STAGE is resident, both, reduce or apply."""
+    """One program takes its share of the rows of a block of lines. STAGE is resident, both, reduce or apply.
+
+    Resident lines come in PIECES tiles.
+    """
     DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     width, tiles = length(columns, INDEX), tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     if STAGE == "resident":
-        row = block_of(rows, tl.zeros((), INDEX), BLOCK_ROWS, INDEX)
-        values = _logits(x, x_layout, row, column)
-        peak, rest = _join(values, 0, LOG)
-        store_tile(y, y_layout, row, column, _normalized(values, peak, rest, LOG))
+        pieces = ()
+        for piece in tl.static_range(PIECES):
+            pieces += (_logits(x, x_layout, block_of(rows, tl.full((), piece, INDEX), BLOCK_ROWS, INDEX), column),)
+        peak, rest = _join(pieces, 0, LOG)
+        for piece in tl.static_range(PIECES):
+            row = block_of(rows, tl.full((), piece, INDEX), BLOCK_ROWS, INDEX)
+            store_tile(y, y_layout, row, column, _normalized(pieces[piece], peak, rest, LOG))
     else:
         if STAGE == "apply":
             peaks = _load_parts(parts, column, width, float("-inf"), BLOCK_PARTS)
@@ -107,7 +117,7 @@ def softmax_kernel(
                 values = _logits(x, x_layout, block_of(rows, tile, BLOCK_ROWS, INDEX), column)
                 ratio, higher = tl.exp(-tl.abs(values - peaks)), values > peaks
                 peaks, rests = tl.where(higher, values, peaks), tl.where(higher, (rests + 1) * ratio, rests + ratio)
-        peak, rest = _join(peaks, rests, LOG)
+        peak, rest = _join((peaks,), rests, LOG)
         if STAGE == "reduce":
             tl.store(parts + tl.program_id(1) * width + column.ids, peak, column.mask)
             tl.store(parts + (tl.num_programs(1) + tl.program_id(1)) * width + column.ids, rest, column.mask)
@@ -177,7 +187,9 @@ def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _SoftmaxPlans:
     names = ("dx", "grad", "y") if backward else ("y", "x")
     view = MatrixView([axis] if specs[0].shape else [], **dict(zip(names, specs, strict=True)))
     resident = view.resident_tile(target, 4 * TILE)
-    tile = resident or view.streaming_tile(target)
+    short = None if backward else view.short_rows_tile(target, 256)
+    tile = short or resident or view.streaming_tile(target)
+    pieces = {} if backward else {"PIECES": ceil_div(view.rows.count, tile.rows) if short else 1}
     block_parts = max(min(TILE // tile.columns, 512), 1)  # each program of the second launch joins them as one tile
     splits = 1 if resident else min(view.splits(target, tile), block_parts)
     read = view.bytes - specs[0].bytes
@@ -186,10 +198,10 @@ def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _SoftmaxPlans:
         return Plan(
             softmax_backward_kernel if backward else softmax_kernel,
             (ceil_div(view.columns.count, tile.columns), splits),
-            view.arguments(tile) | {"LOG": log, "STAGE": stage, "BLOCK_PARTS": block_parts},
+            view.arguments(tile) | pieces | {"LOG": log, "STAGE": stage, "BLOCK_PARTS": block_parts},
             bytes={"reduce": read, "both": read + view.bytes}.get(stage, view.bytes),
             flops=4 * view.numel,
-            variant=f"{stage}{' log' * log}",
+            variant=f"{stage}{' log' * log}{' in pieces' * bool(short)}",
         )
 
     if splits == 1:

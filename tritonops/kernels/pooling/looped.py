@@ -26,7 +26,7 @@ from tritonops.kernels.common.indexing import (
     unravel,
     widen,
 )
-from tritonops.kernels.common.lanes import is_across_channels, locate, pointers_to, tiling
+from tritonops.kernels.common.lanes import is_across_channels, locate, pointers_to, stack_height, tiling
 from tritonops.kernels.pooling.reductions import (
     Reduction,
     combine,
@@ -115,6 +115,47 @@ def looped_pool_kernel(
 
 
 @triton.jit
+def _add_shares(
+    total: tl.tensor,
+    source: tl.tuple,
+    covers: tl.tensor,
+    grad: tl.tensor,
+    grad_layout: tl.tuple,
+    saved: tl.tensor,
+    saved_layout: tl.tuple,
+    inputs: tl.tuple,
+    windows: tl.tuple,
+    KIND: tl.constexpr,
+    POWER: tl.constexpr,
+) -> tl.tensor:
+    """Add what the outputs that cover each input send back. Each call loops over the first axis that `source` lacks."""
+    covering, fields, scale_divisors, number = windows
+    if len(source) < len(covering):
+        first, stop, longest = covering[len(source)]
+        for choice in range(longest):
+            within = first + choice < stop
+            inner = source + (tl.where(within, first + choice, 0),)
+            total = _add_shares(
+                total, inner, covers & within, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER
+            )
+    else:
+        plane, position, index = inputs
+        sizes, dilation, after = fields[0], fields[5], fields[7]
+        starts, kernel = _windows(source, fields, scale_divisors)
+        if KIND != "max":  # there, the argmax settles it
+            for axis in tl.static_range(len(sizes)):
+                covers &= (position[axis] - starts[axis]) % dilation[axis] == 0
+        value = tl.load(pointers_to(grad, grad_layout, plane, source), covers, 0)
+        kept = value
+        if saved is not None:
+            kept = tl.load(pointers_to(saved, saved_layout, plane, source), covers, 0)
+        divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
+        part = share(value, kept, divisor, number, KIND, POWER)
+        total += tl.where(kept == index, part, 0) if KIND == "max" else part
+    return total
+
+
+@triton.jit
 def looped_pool_backward_kernel(
     dx: tl.tensor,
     grad: tl.tensor,
@@ -128,7 +169,7 @@ def looped_pool_backward_kernel(
     x_layout: tl.tuple,
     geometry: tl.tuple,
     scale_divisors: tl.tuple,
-    steps: tl.tuple,
+    step_divisors: tl.tuple,
     KIND: tl.constexpr,
     POWER: tl.constexpr,
     INDEX: tl.constexpr,
@@ -137,32 +178,18 @@ def looped_pool_backward_kernel(
 ) -> None:
     """One lane gathers the gradient of one input, from the outputs whose windows reach over it."""
     fields = _decoded(geometry, INDEX)
-    sizes, pooled, stride, span, scale, dilation, before, after = fields
+    sizes, pooled, stride, span, scale, _, before, _ = fields
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
-    firsts, stops, index = (), (), tl.zeros_like(position[0])
+    covering, index = (), tl.zeros_like(position[0])
     for axis in tl.static_range(len(sizes)):
         scaled = (position[axis] + before[axis]) * scale[axis]
-        firsts += (tl.maximum(scaled - span[axis] + stride[axis], 0) // stride[axis],)
-        stops += (tl.minimum(tl.cdiv(scaled + scale[axis], stride[axis]), pooled[axis]),)
+        first = divide(tl.maximum(scaled - span[axis] + stride[axis], 0), step_divisors[axis])[0]
+        stop = tl.minimum(divide(scaled + scale[axis] + stride[axis] - 1, step_divisors[axis])[0], pooled[axis])
+        covering += ((first, stop, tl.max(stop - first)),)
         index = index * sizes[axis] + position[axis]
     total = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
-
-    for step in range(decode_sizes(steps[0], INDEX)[0]):
-        choice, source, covers = unravel(step, steps[1]), (), mask
-        for axis in tl.static_range(len(sizes)):
-            within = firsts[axis] + choice[axis] < stops[axis]
-            source, covers = source + (tl.where(within, firsts[axis] + choice[axis], 0),), covers & within
-        starts, kernel = _windows(source, fields, scale_divisors)
-        if KIND != "max":  # there, the argmax settles it
-            for axis in tl.static_range(len(sizes)):
-                covers &= (position[axis] - starts[axis]) % dilation[axis] == 0
-        value = tl.load(pointers_to(grad, grad_layout, plane, source), covers, 0)
-        kept = value
-        if saved is not None:
-            kept = tl.load(pointers_to(saved, saved_layout, plane, source), covers, 0)
-        divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
-        part = share(value, kept, divisor, number, KIND, POWER)
-        total += tl.where(kept == index, part, 0) if KIND == "max" else part
+    inputs, windows = (plane, position, index), (covering, fields, scale_divisors, number)
+    total = _add_shares(total, (), mask, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER)
 
     if x is not None:
         element = tl.load(pointers_to(x, x_layout, plane, position), mask, 0)
@@ -184,16 +211,15 @@ def _plan(
     if window is None:
         step, span, scale, dilation, before, after = sizes, sizes, outputs, ones, zeros, zeros
         taps: Sequence[int] = [_longest_adaptive(n, m) if m else 0 for n, m in zip(sizes, outputs, strict=True)]
-        covering = [_longest_adaptive(m, n) for n, m in zip(sizes, outputs, strict=True)]
     else:
         step, span, scale, dilation, before, after = window.stride, window.extent, ones, *window[2:]
         taps = [min(k, ceil_div(n, d)) for n, k, d in zip(sizes, window.kernel, dilation, strict=True)]
-        covering = [min(ceil_div(e, s), m) for e, s, m in zip(span, step, outputs, strict=True)]
     padded = [n + 2 * e + s for n, e, s in zip(sizes, span, step, strict=True)] if window else sizes
     reach = max(math.prod(padded), *(3 * n * m for n, m in zip(sizes, scale, strict=True)))
     across_channels = is_across_channels(source)
-    grid, arguments = tiling(target, across_channels, 1, {}, reach, **tensors)
-    loop = taps if kernel is looped_pool_kernel else covering
+    forward = kernel is looped_pool_kernel
+    stack = 1 if across_channels or not reduction.is_cheap else stack_height(target, source.shape[1])
+    grid, arguments = tiling(target, across_channels, 1, {}, reach, stack, **tensors)
     arguments |= reduction.arguments()
     arguments |= {
         "geometry": (
@@ -202,12 +228,15 @@ def _plan(
             *map(encode_sizes, (before, after)),
         ),
         "scale_divisors": encode_divisors(scale),
-        "steps": (encode_sizes([math.prod(loop)]), encode_divisors(loop[1:])),
     }
-    if kernel is looped_pool_kernel:
+    if forward:
+        arguments["steps"] = encode_sizes([math.prod(taps)]), encode_divisors(taps[1:])
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
+    else:
+        arguments["step_divisors"] = encode_divisors(step)
     specs = [spec for spec in tensors.values() if spec]
     variant = f"{reduction.variant} {len(specs)} tensors{' of integers' * (not source.dtype.is_floating_point)}"
+    variant += ", stacked" * (stack > 1)
     return Plan(kernel, grid, arguments, sum(s.bytes for s in specs), pooled.numel * math.prod(taps), variant=variant)
 
 

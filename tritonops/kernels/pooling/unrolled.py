@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, Window, ceil_div
 from tritonops.kernels.common.indexing import constants, decode_sizes, encode_sizes, unravel_static, widen
-from tritonops.kernels.common.lanes import is_across_channels, line_of, locate, run_width, tiling
+from tritonops.kernels.common.lanes import is_across_channels, line_of, locate, run_width, stack_height, tiling
 from tritonops.kernels.common.runs import load_run, store_run
 from tritonops.kernels.pooling.reductions import (
     Reduction,
@@ -276,16 +276,22 @@ def _plan(
     across_channels = is_across_channels(source)
     stride, before, extent = window.stride[-1], window.before[-1], window.extent[-1]
 
+    is_narrow = not across_channels and run_width(source) <= 2
+    taps = math.prod(window.kernel)
+    held = max(taps if taps <= _MOST_UNROLLED_TAPS else 0, 2 * extent, 2 * stride)
+    held *= 2 if reduction.kind == "max" and stride == 1 else 1  # with a tap for each
+    stack = stack_height(target, source.shape[1], held) if is_narrow else 1
+
     # The run is the shortest that holds whole vectors of every tensor. Vectors shrink until it fits in registers.
-    widest = 1 if across_channels or target.is_interpreter else 16 // source.dtype.itemsize
+    widest = 1 if across_channels or stack > 1 or target.is_interpreter else 16 // source.dtype.itemsize
     while True:
         widths = {name: min(run_width(spec), widest) for name, spec in specs.items()}
         span = math.lcm(*(width * (stride if name in outputs else 1) for name, width in widths.items()))
         if span <= _LONGEST_RUN:
             break
         widest //= 2
-    if across_channels and not target.is_interpreter:
-        span = max(span, 2) if not forward else 2 * span
+    if not target.is_interpreter and (across_channels or (stack > 1 and stride == 1)):
+        span = 2 * span if forward or span <= 2 else span
     rows: Ints = window.kernel[:-1]
     if forward:
         run, first, stop = span // stride, -before, span - stride + extent - before
@@ -296,7 +302,7 @@ def _plan(
     padded = math.prod(
         n + e + s + _LONGEST_RUN for n, e, s in zip(source.shape[2:], window.extent, window.stride, strict=True)
     )
-    grid, arguments = tiling(target, across_channels, run, widths, padded, **tensors)
+    grid, arguments = tiling(target, across_channels, run, widths, padded, stack, **tensors)
     arguments |= reduction.arguments() | {name.upper(): constants(value) for name, value in window._asdict().items()}
     arguments |= {
         "input_sizes": encode_sizes(source.shape[2:]),
@@ -311,9 +317,10 @@ def _plan(
     if forward:
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
     form = "channels" if across_channels else "runs" if max(widths.values()) > 1 else "elements"
+    form += ", stacked" * (stack > 1)
     kinds = " ".join(str(spec.dtype) for spec in specs.values() if not spec.dtype.is_floating_point)
     moved = sum(spec.bytes for spec in specs.values())
-    flops = pooled.numel * math.prod(window.kernel)
+    flops = pooled.numel * taps
     return Plan(kernel, grid, arguments, moved, flops, variant=f"{reduction.variant} {form} {kinds}")
 
 

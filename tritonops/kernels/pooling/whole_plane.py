@@ -162,6 +162,9 @@ def forward_plan(target: Target, reduction: Reduction, window: None, y: Spec, x:
     view = MatrixView(range(2, len(x.shape)), x=x)
     tile = view.streaming_tile(target)
     splits = min(view.splits(target, tile), _MOST_PARTS)
+    short = view.short_rows_tile(target, 512)
+    if short and view.columns.count >= short.columns * target.multiprocessors:
+        tile, splits = short, 1
     arguments = {"FINAL": splits == 1, "NEUTRAL": reduction.neutral(x.dtype)}
     return Plan(
         global_pool_kernel,

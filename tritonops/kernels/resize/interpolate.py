@@ -3,6 +3,9 @@
 Forward, each result reads the input at its source coordinate. Backward turns that round: each input finds the range of
 results that read it, and sums their gradients in a fixed order. So there are no atomics, and the bits never vary.
 The coordinates are computed as PyTorch computes them, in the same precision, so that both pick the same neighbours.
+
+A *slice* is one position along the first spatial axis, such as a row of an image. A program walks a strip of slices
+with one tile. So it finds the coordinates of the other axes once, and neighbouring slices share what they read.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,23 +22,33 @@ from torch import Tensor
 from tritonops.geometry import Ints, ceil_div, dense_strides, prefers_channels_last
 from tritonops.kernels.common.indexing import (
     accumulator_dtype,
-    advance,
     decode_sizes,
+    decode_strides,
     encode_divisors,
     encode_sizes,
+    encode_strides,
     index_type,
     size_of,
     unravel,
-    unravel_static,
     widen,
 )
-from tritonops.kernels.common.tile_io import TileIndex, layout_of, load_tile, runs_along_rows, store_tile
-from tritonops.kernels.common.views import broadcast, moved, tile_reach
+from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
+from tritonops.kernels.common.views import broadcast, moved, permuted, tile_reach, with_axis, without_axis
 from tritonops.kernels.gemm.repack import memory_tile
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 # Beyond this many terms for each input, backward takes one axis at a time. The terms are a serial loop.
 _MOST_TERMS = 64
+_PER_THREAD = 8  # elements of a tile
+_LONGEST_STRIP = 16
+_LEAST_PROGRAMS = 8  # for each multiprocessor; strips are shorter where there would be fewer
+
+
+class _Sliced(NamedTuple):
+    """How a tensor lies under a strip of tiles."""
+
+    stride: tuple[Any, ...]  # encoded, from one slice to the next
+    tile: Layout
 
 
 def _encode_float(value: float) -> tuple[int, ...]:
@@ -51,8 +65,8 @@ def _decode_float(code: tl.tuple, like: tl.tensor, MODE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _source(position: tl.tensor, step: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tuple:
-    """The inputs on both sides of a result's source coordinate, and the weight of the second."""
+def _coordinate(position: tl.tensor, step: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """Where a result lies in the input."""
     at = position.to(step.dtype)
     if MODE == "nearest-exact":
         at = (at + 0.5) * step
@@ -60,6 +74,13 @@ def _source(position: tl.tensor, step: tl.tensor, size: tl.tensor, MODE: tl.cons
         at = tl.maximum((at + 0.5) * step - 0.5, 0.0)
     else:
         at *= step
+    return at
+
+
+@triton.jit
+def _source(position: tl.tensor, step: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tuple:
+    """The inputs on both sides of a result's source coordinate, and the weight of the second."""
+    at = _coordinate(position, step, MODE)
     low = tl.minimum(at.to(position.dtype), size - 1)
     return low, tl.minimum(low + 1, size - 1), tl.minimum(at - low.to(at.dtype), 1.0)
 
@@ -80,16 +101,46 @@ def _first_reader(
 @triton.jit
 def _own_tile(
     row_sizes: tl.tuple,
-    batch: tl.tensor,
+    counts: tl.tuple,
+    STACK: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
-) -> TileIndex:
-    row_tile, column_tile = unravel_static(tl.program_id(0), ((CHANNELS + BLOCK_N - 1) // BLOCK_N,))
+) -> tl.tuple:
+    """This program's tile, and where its strip begins and ends. A row is (image, plane, position...).
+
+    The rows repeat the same positions in STACK planes. A thread gets one of each, so they share their coordinates.
+    """
+    POSITIONS: tl.constexpr = BLOCK_M // STACK
+    rows, length, size = decode_sizes(counts[0], INDEX)
+    strip, row_tile, column_tile = unravel(tl.program_id(0), counts[1])
     channel = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    pixel = unravel(row_tile.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), row_sizes)
-    return TileIndex(pixel, pixel[0] < batch, (channel,), channel < CHANNELS)
+    within, begin = tl.arange(0, BLOCK_M), strip.to(INDEX) * length
+    row = row_tile.to(INDEX) * POSITIONS + within % POSITIONS
+    place = unravel(row, row_sizes)
+    place = (place[0], place[1] * STACK + within // POSITIONS) + place[2:]
+    at = TileIndex(place, row < rows, (channel,), channel < CHANNELS)
+    return at, begin, tl.minimum(begin + length, size)
+
+
+@triton.jit
+def _slice(tensor: tl.tensor, layout: _Sliced, index: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return tensor + index * decode_strides(layout.stride, INDEX)[0]
+
+
+@triton.jit
+def _blend(x: tl.tensor, layout: _Sliced, index: tl.tensor, corners: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    """One slice of the input, resized. Each corner is a tile to read and its weights."""
+    for corner in tl.static_range(len(corners)):
+        term = widen(load_tile(_slice(x, layout, index, INDEX), layout.tile, corners[corner][0], INDEX))
+        if len(corners) > 1:
+            term *= corners[corner][1][:, None]
+        if corner == 0:  # adding to zero would lose the sign of −0
+            total = term
+        else:
+            total += term
+    return total
 
 
 @triton.jit
@@ -99,35 +150,80 @@ def interpolate_kernel(
     residual: tl.tensor,
     layouts: tl.tuple,
     row_sizes: tl.tuple,
+    counts: tl.tuple,
     read_sizes: tl.tuple,
     steps: tl.tuple,
     RESIZED: tl.constexpr,
     CORNERS: tl.constexpr,
     MODE: tl.constexpr,
+    STACK: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A [pixels, channels] tile of the result. Linear modes blend two inputs along each of the RESIZED axes."""
+    """One tile in each of a strip of the result's slices. Linear modes blend two inputs along each RESIZED axis."""
+    BLENDS: tl.constexpr = RESIZED[0] and (MODE == "linear" or MODE == "linear-corners")
     sizes = decode_sizes(read_sizes, INDEX)
-    at = _own_tile(row_sizes, sizes[0], CHANNELS, BLOCK_M, BLOCK_N, INDEX)
-    total = widen(tl.zeros((BLOCK_M, BLOCK_N), x.dtype.element_ty))
+    at, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
+    corners = ()
     for corner in tl.static_range(len(CORNERS)):
-        read, weight = (at.rows[0],), 1
-        for axis in tl.static_range(len(RESIZED)):
+        read, weight = at.rows[:2], tl.full((BLOCK_M,), 1, tl.float32)
+        for axis in tl.static_range(1, len(RESIZED)):
             position = at.rows[axis + 1]
             if RESIZED[axis]:
-                low, high, fraction = _source(position, _decode_float(steps[axis], x, MODE), sizes[axis + 1], MODE)
-                position = high if CORNERS[corner][axis] else low
-                if len(CORNERS) > 1:
-                    weight *= (fraction if CORNERS[corner][axis] else 1 - fraction)[:, None]
+                low, high, fraction = _source(position, _decode_float(steps[axis], x, MODE), sizes[axis], MODE)
+                position = high if CORNERS[corner][axis - 1] else low
+                weight *= fraction if CORNERS[corner][axis - 1] else 1 - fraction
             read += (position,)
-        term = widen(load_tile(x, layouts[1], TileIndex(read, at.row_mask, at.columns, at.column_mask), INDEX)) * weight
-        total = total + term if corner else term  # adding to zero would lose the sign of −0
-    if residual is not None:
-        total += widen(load_tile(residual, layouts[2], at, INDEX))
-    store_tile(y, layouts[0], total, at, INDEX)
+        corners += ((TileIndex(read, at.row_mask, at.columns, at.column_mask), weight),)
+
+    # The input's slices at `held` and after it stay in registers for as long as results lie between them.
+    below = widen(tl.zeros((BLOCK_M, BLOCK_N), x.dtype.element_ty))
+    above, held = below, tl.full((), -2, INDEX)
+    for index in range(begin, end):
+        lower, upper, share = _source(index, _decode_float(steps[0], x, MODE), sizes[0], MODE)
+        if not RESIZED[0]:
+            lower = index
+        if lower != held:
+            if BLENDS and lower == held + 1:
+                below = above
+            else:
+                below = _blend(x, layouts[1], lower, corners, INDEX)
+            if BLENDS:
+                above = _blend(x, layouts[1], upper, corners, INDEX)
+            held = lower
+        total = below * (1 - share) + above * share if BLENDS else below
+        if residual is not None:
+            total += widen(load_tile(_slice(residual, layouts[2], index, INDEX), layouts[2].tile, at, INDEX))
+        store_tile(_slice(y, layouts[0], index, INDEX), layouts[0].tile, total, at, INDEX)
+
+
+@triton.jit
+def _add_readers(
+    total: tl.tensor,
+    dy: tl.tensor,
+    layout: Layout,
+    read: TileIndex,
+    weight: tl.tensor,
+    readers: tl.tuple,
+    RESIZED: tl.constexpr,
+    MODE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tl.tensor:
+    """Add the results of one slice that read each row. Each call loops over the first axis that `read` lacks."""
+    AXIS: tl.constexpr = len(read.rows) - 1
+    if len(RESIZED) == AXIS:
+        total += widen(load_tile(dy, layout, read, INDEX)) * weight[:, None]
+    else:
+        first, end, longest, step, rounded, remainder, to_the_last = readers[AXIS - 1]
+        for offset in range(longest if RESIZED[AXIS] else 1):
+            position, share = first + offset, weight
+            if RESIZED[AXIS] and (MODE == "linear" or MODE == "linear-corners"):
+                share *= 1 - tl.abs(tl.minimum(_coordinate(position, step, MODE) - rounded - remainder, to_the_last))
+            inner = TileIndex(read.rows + (position,), read.row_mask & (position < end), read.columns, read.column_mask)
+            total = _add_readers(total, dy, layout, inner, share, readers, RESIZED, MODE, INDEX)
+    return total
 
 
 @triton.jit
@@ -136,44 +232,53 @@ def interpolate_backward_kernel(
     dy: tl.tensor,
     layouts: tl.tuple,
     row_sizes: tl.tuple,
+    counts: tl.tuple,
     read_sizes: tl.tuple,
     steps: tl.tuple,
     RESIZED: tl.constexpr,
     JUMPS: tl.constexpr,
     MODE: tl.constexpr,
+    STACK: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A [pixels, channels] tile of the input's gradient. Each pixel sums over the box of results that read it."""
+    """One tile in each of a strip of dx's slices. A slice of dy is summed once, and shared out to the two it read."""
     IS_LINEAR: tl.constexpr = MODE == "linear" or MODE == "linear-corners"
-    results = decode_sizes(read_sizes, INDEX)
-    at = _own_tile(row_sizes, results[0], CHANNELS, BLOCK_M, BLOCK_N, INDEX)
-    firsts, ends, widths, offsets, terms = (), (), (), (), 1
-    for axis in tl.static_range(len(RESIZED)):
-        first = at.rows[axis + 1]
-        end = first + 1
+    BLENDS: tl.constexpr = RESIZED[0] and IS_LINEAR
+    results, slices = decode_sizes(read_sizes, INDEX), decode_sizes(counts[0], INDEX)[2]
+    at, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
+    readers = ()
+    for axis in tl.static_range(1, len(RESIZED)):
+        own, size = at.rows[axis + 1], size_of(row_sizes[axis]).to(INDEX)
+        first, stop, step = own, own + 1, _decode_float(steps[axis], dy, MODE)
         if RESIZED[axis]:
-            step, size = _decode_float(steps[axis], dy, MODE), size_of(row_sizes[axis]).to(INDEX)
-            first = _first_reader(first - 1 if IS_LINEAR else first, step, size, results[axis + 1], MODE, JUMPS)
-            end = _first_reader(end, step, size, results[axis + 1], MODE, JUMPS)
-        width = tl.max(end - first, 0).to(tl.int32) if RESIZED[axis] else tl.full((), 1, tl.int32)
-        firsts, ends, widths = firsts + (first,), ends + (end,), widths + (width,)
-        offsets, terms = offsets + (tl.zeros((), tl.int32),), terms * width
-    total = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.dtype.element_ty))
-    for _ in range(terms):
-        read, mask, weight = (at.rows[0],), at.row_mask, 1
-        for axis in tl.static_range(len(RESIZED)):
-            position, index = firsts[axis] + offsets[axis], at.rows[axis + 1]
-            read, mask = read + (position,), mask & (position < ends[axis])
-            if IS_LINEAR and RESIZED[axis]:
-                step, size = _decode_float(steps[axis], dy, MODE), size_of(row_sizes[axis]).to(INDEX)
-                low, high, fraction = _source(position, step, size, MODE)
-                weight *= (tl.where(low == index, 1 - fraction, 0) + tl.where(high == index, fraction, 0))[:, None]
-        total += widen(load_tile(dy, layouts[1], TileIndex(read, mask, at.columns, at.column_mask), INDEX)) * weight
-        offsets = advance(offsets, widths)
-    store_tile(dx, layouts[0], total, at, INDEX)
+            first = _first_reader(own - 1 if IS_LINEAR else own, step, size, results[axis], MODE, JUMPS)
+            stop = _first_reader(stop, step, size, results[axis], MODE, JUMPS)
+        rounded = own.to(step.dtype)  # float32 does not hold every index of a long axis
+        place = rounded, (own - rounded.to(INDEX)).to(step.dtype), (size - 1 - own).to(step.dtype)
+        readers += ((first, stop, tl.max(stop - first, 0), step) + place,)
+    planes = TileIndex(at.rows[:2], at.row_mask, at.columns, at.column_mask)
+
+    zero, pace = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.dtype.element_ty)), _decode_float(steps[0], dy, MODE)
+    start, ones, passed_on = begin - 1 if BLENDS else begin, tl.full((BLOCK_M,), 1, zero.dtype), zero
+    reader = _first_reader(start, pace, slices, results[0], MODE, JUMPS) if RESIZED[0] else start
+    for index in range(start, end):
+        total, passed_on = passed_on, zero
+        while (reader < results[0]) & ((_source(reader, pace, slices, MODE)[0] if RESIZED[0] else reader) <= index):
+            slice = _slice(dy, layouts[1], reader, INDEX)
+            term = _add_readers(zero, slice, layouts[1].tile, planes, ones, readers, RESIZED, MODE, INDEX)
+            if BLENDS:
+                fraction = _source(reader, pace, slices, MODE)[2]
+                passed_on += term * fraction
+                term *= 1 - fraction
+            total += term
+            reader += 1
+        if BLENDS and index == slices - 1:  # the last slice is its own neighbour
+            total += passed_on
+        if index >= begin:
+            store_tile(_slice(dx, layouts[0], index, INDEX), layouts[0].tile, total, at, INDEX)
 
 
 def _step(size: int, results: int, scale: float, mode: str) -> float:
@@ -183,23 +288,51 @@ def _step(size: int, results: int, scale: float, mode: str) -> float:
     return 1 / scale if scale else size / results
 
 
+def _arranged(tensors: list[Spec], scales: tuple[float, ...]) -> tuple[list[Spec], tuple[float, ...]]:
+    """Each as (slice, image, plane, position..., channel), and the scales. Channels-first, the channels are the planes.
+
+    Slices lie along the first spatial axis, unless they would then be too narrow to fill sectors.
+    """
+    written, read = tensors[:2]
+    axes = [axis for axis in range(2, len(read.shape)) if max(written.shape[axis], read.shape[axis]) > 1] or [2]
+    specs, scales = [permuted(spec, (0, *axes, 1)) for spec in tensors], tuple(scales[axis - 2] for axis in axes)
+    shape = specs[0].shape[:-1]
+    planar = all(runs_along_rows(spec.strides, len(shape)) or math.prod(spec.shape[1:-1]) == 1 for spec in specs[:2])
+    if len(axes) == 1 or (planar and math.prod(shape[2:]) * written.dtype.itemsize < 32):
+        specs, scales = [with_axis(spec, 1, 1) for spec in specs], (0.0, *scales)
+    specs = [with_axis(moved(spec, -1, 1), len(spec.shape), 1) if planar else with_axis(spec, 1, 1) for spec in specs]
+    return [moved(spec, 2, 0) for spec in specs], scales
+
+
+def _sliced(spec: Spec) -> _Sliced:
+    tile = layout_of(without_axis(spec, 0), len(spec.shape) - 2)
+    return _Sliced(encode_strides(spec.strides[:1], 16 // spec.dtype.itemsize), tile)
+
+
 @cached_plan
 def _plan(target: Target, tensors: tuple[Spec, ...], scales: tuple[float, ...], mode: str, backward: bool) -> Plan:
     """`tensors` are the one that is written, the one that is read, and perhaps a residual."""
-    written, read, *residual = tensors
-    sizes, results = (written.shape[2:], read.shape[2:]) if backward else (read.shape[2:], written.shape[2:])
-    specs = [moved(spec, 1, -1) for spec in (written, read, *(broadcast(each, written.shape) for each in residual))]
-    *shape, channels = specs[0].shape
-    transposes = any(runs_along_rows(spec.strides, len(shape)) for spec in specs)
-    rows, columns = memory_tile(target, math.prod(shape), channels, transposes, 1024)
+    residual = [broadcast(each, tensors[0].shape) for each in tensors[2:]]
+    specs, scales = _arranged([*tensors[:2], *residual], scales)
+    written, read = ((spec.shape[0], *spec.shape[3:-1]) for spec in specs[:2])
+    sizes, results = (written, read) if backward else (read, written)
+    slices, *shape, channels = specs[0].shape
+    transposes = any(runs_along_rows(spec.strides, 1 + len(shape)) for spec in specs)
+    rows, columns = memory_tile(target, math.prod(shape), channels, transposes, 128 * _PER_THREAD)
+    tiles = ceil_div(math.prod(shape), rows), ceil_div(channels, columns)
+    stack = math.gcd(shape[1], _PER_THREAD, rows)
+    shape[1] //= stack
+    strip = min(ceil_div(slices * math.prod(tiles), _LEAST_PROGRAMS * target.multiprocessors), _LONGEST_STRIP)
     resized = tuple(size != count for size, count in zip(sizes, results, strict=True))
     arguments = {
-        "layouts": tuple(layout_of(spec, len(shape), 1 if place == 1 else rows) for place, spec in enumerate(specs)),
+        "layouts": tuple(map(_sliced, specs)),
         "row_sizes": encode_divisors(shape[1:]),
-        "read_sizes": encode_sizes(specs[1].shape[:-1]),
+        "counts": (encode_sizes((math.prod(shape), strip, slices)), encode_divisors(tiles)),
+        "read_sizes": encode_sizes(read),
         "steps": tuple(_encode_float(_step(*axis, mode)) for axis in zip(sizes, results, scales, strict=True)),
         "RESIZED": resized,
         "MODE": mode,
+        "STACK": stack,
         "CHANNELS": channels,
         "BLOCK_M": rows,
         "BLOCK_N": columns,
@@ -208,10 +341,10 @@ def _plan(target: Target, tensors: tuple[Spec, ...], scales: tuple[float, ...], 
     if backward:  # float32 rounds a coordinate by up to a few parts in 2^23
         arguments["JUMPS"] = 2 + ((max(results) - 1) >> 21).bit_length()
     else:
-        sides = [(0, 1) if mode.startswith("linear") and is_resized else (0,) for is_resized in resized]
+        sides = [(0, 1) if mode.startswith("linear") and is_resized else (0,) for is_resized in resized[1:]]
         arguments["CORNERS"] = tuple(itertools.product(*sides))
     kernel = interpolate_backward_kernel if backward else interpolate_kernel
-    grid = (ceil_div(math.prod(shape), rows) * ceil_div(channels, columns),)
+    grid = (ceil_div(slices, strip) * math.prod(tiles),)
     variant = f"{mode}, {len(sizes)}-D" + ", residual" * len(residual)
     return Plan(kernel, grid, arguments, sum(spec.bytes for spec in tensors), variant=variant)
 
