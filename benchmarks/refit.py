@@ -25,7 +25,7 @@ from tritonops.runtime import Plan, Target
 from tritonops.runtime.targets import TARGETS
 
 # The others only set the unit, or concern kernels that are not fitted here.
-_FITTED = ("dram_bytes", "l2_bytes", "shared_bytes", "exposed", "program_latency", "step_latency", "launch_latency")
+_FITTED = tuple(name for name in Rates._fields if name not in ("clock", "plain_multiply_adds"))
 _PULL = 0.02  # towards the present constants, so that one which the timings say little about stays where it is
 
 

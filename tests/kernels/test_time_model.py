@@ -15,14 +15,23 @@ H100 = TARGETS["sm_90"]
 
 @pytest.mark.parametrize(("k", "teraflops"), [(16384, 674), (1024, 554), (512, 492)])
 def test_the_model_is_near_the_matmuls_of_tritons_tutorial(k, teraflops):
-    """That card ran cuBLAS at 665 TFLOP/s where ours runs it at 798. The middle figure was not used in the fit."""
+    """The middle figure was not used in the fit."""
     config, arithmetic = (
         GemmConfig(GemmTile(128, 256, 64, 8), 64 * 32, k // 64, ()),
         Arithmetic(H100, torch.half, "", True),
     )
     cycles = time_model.gemm_cycles(arithmetic, config, Work(2 * (2 * 8192 * k + 8192**2), 8192**2), together=1)
     estimate = 2 * 8192**2 * k / (cycles / time_model.RATES.clock) / 1e12
-    assert estimate == pytest.approx(teraflops * 798 / 665, rel=0.12)
+    assert estimate == pytest.approx(teraflops, rel=0.05)
+
+
+def test_no_convolution_multiplies_faster_than_that_matmul():
+    for row in load_rows():
+        for which in PASSES:
+            with tritonops.dry_run("sm_90", compile=False) as launches:
+                row.prepare(tritonops, which, row.tensors(torch.bfloat16, channels_last=True))()
+            for plan in (launch._plan for launch in launches):
+                assert plan.issued_flops / time_model.estimated_seconds(plan, H100) < 1.02 * 674e12, (row.name, which)
 
 
 def test_no_estimate_of_a_dense_layer_lies_below_its_floor_or_far_above():

@@ -19,7 +19,8 @@ class Rates(NamedTuple):
     l2_bytes: float = 47  # these two are what DeepGEMM's model assumes
     shared_bytes: float = 128
     plain_multiply_adds: float = 64  # without tensor cores: half of the lanes' peak
-    # These two are fitted to the matmuls of Triton's Gluon tutorial 07, at reductions of 16,384 and of 512.
+    # These three are fitted to the matmuls of Triton's Gluon tutorial 07, at reductions of 16,384 and of 512.
+    sustained: float = 0.88  # the share of the rates above that a GEMM keeps up
     exposed: float = 0.2  # the share of the shorter of two overlapping jobs that the longer does not hide
     program_latency: float = 2300  # to fill the pipeline and to drain the epilogue
     # These are guesses.
@@ -80,14 +81,14 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
         busy = start + ceil_div(config.tiles, config.programs) * together * tile(1)
     else:
         busy = in_waves(config.whole, 1) + in_waves(config.tiles - config.whole, config.splits)
-    return _overlapped(busy, work.bytes / (RATES.dram_bytes * multiprocessors))
+    return _overlapped(busy, work.bytes / (RATES.dram_bytes * multiprocessors)) / RATES.sustained
 
 
 def split_k_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
     """The launch that adds the partial sums, of which about half are still in L2, and writes the result."""
     traffic = (4 * config.splits / 2 + arithmetic.itemsize) * work.results * (1 - config.whole / (config.tiles or 1))
     streaming = traffic / (RATES.dram_bytes * arithmetic.target.multiprocessors)
-    return (config.splits > 1) * (RATES.launch_latency + streaming)
+    return (config.splits > 1) * (RATES.launch_latency + streaming) / RATES.sustained
 
 
 def estimated_seconds(plan: Plan, target: Target) -> float:
