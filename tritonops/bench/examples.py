@@ -12,6 +12,7 @@ import torch
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
+from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.geometry import Ints
 from tritonops.kernels.arguments import ConvWindow
 from tritonops.replay.merging import merge_launches
@@ -200,6 +201,9 @@ EXAMPLES: dict[str, Example] = {
         f"interpolate, {mode}": Example(functools.partial(tritonops.interpolate, scale_factor=2, mode=mode), [_IMAGE])
         for mode in ("nearest", "bilinear")
     },
+    "filter for nearest upsampling": Example(
+        functools.partial(spread_filter, factors=(2, 2)), [Weight((40, 24, 3, 3))]
+    ),
     "matmul": Example(tritonops.matmul, [(512, 128), (128, 256)]),
     "matmul, batched and odd": Example(tritonops.matmul, [(3, 33, 45), (3, 45, 70)]),
     "matmul of integers": Example(
