@@ -154,8 +154,12 @@ def joined(parts: Sequence[Tensor], *, into: Buffer, bounds: Ints, any_layout: b
             missing = buffer.slice((bounds[places[0]], bounds[places[-1] + 1]))
             CatOp(1, tuple(parts[place] for place in places)).kernels(target, missing)
     whole = bounds[0], bounds[-1]
-    y = buffer.slice(whole)
-    return _as_cat(lambda: y, *parts) if needs_gradient(*parts) else y, buffer.with_filled(whole)
+    return as_cat(buffer.slice(whole), parts), buffer.with_filled(whole)
+
+
+def as_cat(values: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """Return `values`, which are those of `cat(parts, 1)` already, with the backward of that."""
+    return _as_cat(lambda: values, *parts) if needs_gradient(*parts) else values
 
 
 def _keep_widths(ctx: Any, result: Callable[[], Tensor], *parts: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def other_makers(m, x):
 
 def u_net(m, x):
     skip = m.n(m.a(x)).relu()
-    return m.from16(torch.cat([m.up(m.c(F.max_pool2d(skip, 2))), skip], 1))
+    return m.from16(torch.cat([F.pad(m.up(m.c(F.max_pool2d(skip, 2))), [0, 0, 0, 0]), skip], 1))
 
 
 def dense(m, x):
@@ -95,7 +95,7 @@ def channels_last_image():
 @pytest.mark.parametrize("function", some_slow(FREE))
 def test_a_cat_copies_nothing(function):
     pair, x = Pair(layers(function)), channels_last_image()
-    assert not [launch for launch in pair.check(x, kernels=True) if "cat" in launch.name and launch.bytes >= x.nbytes]
+    assert not [each for each in pair.check(x, kernels=True) if "cat" in each.name and each.bytes >= x.nbytes]
     pair.check(x + 1, kernels=True)  # which is replayed
     pair.both(nn.Module.eval)
     with torch.no_grad():
@@ -236,6 +236,67 @@ def test_backward_copies_no_gradient(function):
 def test_parts_on_both_sides_are_copied_apart_only_if_that_repays_the_launch(size, copied):
     pair = Pair(layers(lambda m, x: m.from24(torch.cat([x, m.a(x), x], 1))))
     assert copies(pair, image(2, 8, size, size).contiguous(memory_format=torch.channels_last)) == copied
+
+
+def cumulative(m, x):
+    """Its first map has a norm of its own, one norm has no convolution, and one `cat` has two norms."""
+    y = m.a(x)
+    y = torch.cat([y, m.b(F.silu(m.n(y)))], 1)
+    z = m.from16(m.n16(y)) + F.batch_norm(y, None, None, training=True).relu()[:, 4:12]
+    return m.from24(F.leaky_relu(m.n24(torch.cat([y, z], 1)), 0.1))
+
+
+def two_heads(m, x):
+    maps = [m.a(x), m.b(x)]
+    first = m.from16(m.n16(torch.cat(maps, 1)).relu())
+    return first, m.from24(m.n24(torch.cat([*maps, m.c(x)], 1)).relu())
+
+
+@pytest.mark.slow
+def test_the_norms_of_a_dense_block_measure_each_part_once_and_make_no_pass_in_backward():
+    pair, x = Pair(layers(dense_with_norms)), channels_last_image()
+    launches = pair.check(x, kernels=True)
+    assert [each.bytes for each in launches if each.name == "welford_kernel"] == [x.nbytes] * 3
+    assert not [each for each in launches if each.name in ("batch_norm_backward_kernel", "add_kernel")]
+    assert "aten::add" not in tritonops.explain(pair.model, x).left_to_pytorch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function, frozen", [(cumulative, ""), (two_heads, ""), (dense_with_norms, "n16.weight"), (cumulative, "a.")]
+)
+def test_shared_statistics(function, frozen):
+    pair = Pair(layers(function))
+    pair.both(
+        lambda m: [each.requires_grad_(False) for name, each in m.named_parameters() if frozen and frozen in name]
+    )
+    pair.check(channels_last_image(), kernels=True)
+    pair.check(channels_last_image())  # on a CPU, without kernels
+    with torch.no_grad():
+        pair.check(channels_last_image(), kernels=True)
+
+
+@pytest.mark.slow
+def test_each_head_has_a_backward_of_its_own():
+    pair, x = Pair(layers(two_heads)), channels_last_image()
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(None, must_launch=model is pair.ours):
+            first, second = model(x)
+            first.sin().sum().backward(inputs=[model.from16.weight, model.n16.bias])
+            second.sin().sum().backward()
+    torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (pair.model, pair.oracle)))
+
+
+def test_a_returned_map_is_neither_repacked_nor_copied_without_need():
+    pair = Pair(layers(lambda m, x: (y := m.a(m.b(x)).relu(), m.b(y), m.from16(torch.cat([m.c(y), m.c(x)], 1)))))
+    x, found = image(2, 8, 4, 4).requires_grad_(), []
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(None, must_launch=model is pair.ours):
+            y, _, z = model(x)
+            found.append((y.stride(), z.stride(), *torch.autograd.grad(z.sin().sum(), [y, x])))
+    torch.testing.assert_close(*found)
+    with torch.no_grad():
+        assert tritonops.explain(pair.model.eval(), x).left_to_pytorch == {"aten::clone": 1}  # of y
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU")

@@ -15,12 +15,14 @@ from torch import fx, nn
 
 from tritonops._torch import no_autocast, no_dispatch_modes, pytree
 from tritonops.autograd.blocks import Norm, block
+from tritonops.autograd.blocks.dense import joined_statistics, measured
+from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.autograd.joins import split_and_whole
 from tritonops.autograd.shapes import reshape
 from tritonops.fusion.capturing import Refusal
 from tritonops.fusion.counting import Cost, Kernel, count_step, counted, scratch_copy, traffic
 from tritonops.fusion.fallback import options_in, runner_of
-from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
+from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, as_original, restore_layout
 from tritonops.fusion.graph.nodes import is_ours, steps
 from tritonops.fusion.optimized import optimize, unoptimized
 from tritonops.fusion.partition import FusedGraph, observers
@@ -38,7 +40,8 @@ from tritonops.runtime.targets import TARGETS, Target, device_target
 from tritonops.runtime.tuning_cache import Race
 
 _IN_PYTHON = "it runs in Python, because"
-_PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, split_and_whole)
+_PLUMBING = (private, restore_layout, reshape, *GRADIENT_HOOKS, as_original)
+_PLUMBING += (split_and_whole, spread_filter, measured, joined_statistics)  # type: ignore[assignment]
 
 
 class Fused(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonops.autograd.joins import as_cat
 from tritonops.geometry import Ints
-from tritonops.runtime.routes import current_trace
+from tritonops.runtime.routes import current_trace, is_plain_call
 
 
 def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
@@ -20,6 +21,13 @@ def restore_layout(tensor: Tensor, order: Ints) -> Tensor:
     if permuted.is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def as_original(copy: Tensor, original: Tensor) -> Tensor:
+    """Return the values of `original`, whose gradient goes through its `copy`, where the caller can ask for it."""
+    if not is_plain_call((copy, original)):
+        return copy
+    return as_cat(original.data, [copy])
 
 
 def with_gradient_layout(tensor: Any, always: bool = False) -> Any:

@@ -17,9 +17,10 @@ from torch import fx
 
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.joins import Buffer, joined, placed, split_and_whole
+from tritonops.autograd.normalization import group_norm, instance_norm_in_layout
 from tritonops.autograd.shapes import cat
 from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions, written_by
-from tritonops.fusion.graph.layouts import restore_layout
+from tritonops.fusion.graph.layouts import as_original, restore_layout, with_gradient_layout
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
     arguments,
@@ -31,13 +32,14 @@ from tritonops.fusion.graph.nodes import (
     nodes_in,
     only_user,
 )
-from tritonops.fusion.passes.blocks import conv_block_of
+from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.exposure import private
 from tritonops.geometry import Ints
 
 _ALIGNED = 8  # channels. A convolution reads a slice as it is if its bounds are multiples of this.
-_LAUNCH_BYTES = 6e6  # what a GPU moves in the time of a launch
+LAUNCH_BYTES = 6e6  # what a GPU moves in the time of a launch
 _SLICING = ("getitem", "chunk", "split", "narrow", split_and_whole.__name__)
 
 
@@ -81,13 +83,18 @@ def _takes_gaps(value: fx.Node) -> bool:
     )
 
 
-def nest_cats(graph: fx.Graph, effects: Effects) -> bool:
-    """Let a `cat` take an earlier one, or what was split, in place of its parts. Returns whether any changed.
+def nest_cats(graph: fx.Graph, effects: Effects) -> None:
+    """Let a `cat` take an earlier one, or what was split, in place of its parts.
 
     A dense block then grows by one part at a time, and so its gradient is summed once for each layer.
     """
     is_sealed, region = _sealing(graph, effects), mode_regions(graph)
     earlier: dict[fx.Node, list[tuple[list[fx.Node], fx.Node]]] = collections.defaultdict(list)  # by the first part
+    for node in graph.nodes:
+        for part in dict.fromkeys(parts_along_channels(node)):
+            if only_user(part) and _is_idle_pad(part) and not effects.is_written(source := part.args[0], after=part):
+                node.replace_input_with(part, source)
+                graph.erase_node(part)
     cats = {node: parts for node in graph.nodes if (parts := parts_along_channels(node))}
     for node, parts in cats.items():
         nested, place = [], 0
@@ -110,7 +117,15 @@ def nest_cats(graph: fx.Graph, effects: Effects) -> bool:
             whole: Any = split.args[0]
             if is_sealed(whole) and region[split] == region[node] and name_of(split) in ("chunk", "split"):
                 _take_whole(node, split)
-    return any(parts != parts_along_channels(node) for node, parts in cats.items())
+
+
+def _is_idle_pad(node: fx.Node) -> bool:
+    """Whether it only copies, as does the pad by which a U-Net fits two maps together when they fit already."""
+    sides: Any = node.args[1] if name_of(node) == "pad" and len(node.args) > 1 else None
+    before, after = example(node.args[0]) if sides else None, example(node)
+    if before is None or after is None or not isinstance(sides, (tuple, list)) or any(sides):
+        return False
+    return (before.dtype, size_hints(before.stride())) == (after.dtype, size_hints(after.stride()))
 
 
 def _is_piece(value: Any) -> bool:
@@ -137,8 +152,7 @@ def _take_whole(node: fx.Node, split: Any) -> None:
     starts = [place for place in range(len(parts)) if parts[place : place + len(pieces)] == pieces]
     if not (is_whole and starts and [piece.args[1] for piece in pieces] == list(range(len(widths)))):
         return
-    reader = conv_block_of(only_user(node))  # whose dgrad makes a gradient that nothing else holds
-    owns_gradient = reader is not None and reader.input is node and nodes_in(reader).count(node) == 1
+    owns_gradient = is_input_of(only_user(node), node)  # whose dgrad makes a gradient that nothing else holds
     become(split, split_and_whole, whole, widths, owns_gradient)
     again = call_after(split, operator.getitem, split, len(widths))
     again.meta |= {key: whole.meta[key] for key in ("example_value", "onnx_value") if key in whole.meta}
@@ -159,8 +173,31 @@ def _is_only_joined(value: fx.Node) -> bool:
     return [user.target for user in value.users if name_of(user) not in SIZE_READS] == [cat]
 
 
+def read_before_restoring(graph: fx.Graph) -> None:
+    """Let convolutions read the channels-last original of a value that gets PyTorch's layout back for other users."""
+    restored = graph.find_nodes(op="call_function", target=restore_layout)
+    effects = Effects(graph) if restored else None
+    for copy in restored:
+        original: Any = copy.args[0]
+        for value in (copy, *(user for user in copy.users if user.target is with_gradient_layout)):
+            convs = [user for user in value.users if user.kwargs.get("channels_last") and is_input_of(user, value)]
+            if convs and effects and not effects.is_written(value):
+                again = call_after(min(convs).prev, as_original, value, original)
+                again.meta["example_value"] = copy.meta["example_value"]
+                for conv in convs:
+                    conv.replace_input_with(value, again)
+
+
+def is_input_of(conv: Any, value: fx.Node) -> bool:
+    found = conv_block_of(conv)
+    return found is not None and found.input is value and nodes_in(found).count(value) == 1
+
+
 def assign_slices(graph: fx.Graph, effects: Effects) -> None:
-    """Note a `slot` on each `cat` that can do without a copy, and on the calls that will write its parts."""
+    """Note a `slot` on each `cat` that can do without a copy, and on the calls that will write its parts.
+
+    A block, norm or chain whose result would only be copied to channels-first gets such a buffer for itself.
+    """
     is_sealed, region = _sealing(graph, effects), mode_regions(graph)
 
     def slots_in(node: fx.Node, root: fx.Node, start: int, taken: set[fx.Node]) -> Iterator[tuple[fx.Node, Ints]]:
@@ -183,11 +220,13 @@ def assign_slices(graph: fx.Graph, effects: Effects) -> None:
         yield node, bounds
 
     for root in reversed(graph.nodes):
+        user: Any = only_user(root)
+        is_restored = getattr(user, "target", None) is restore_layout and list(user.args[1]) == sorted(user.args[1])
+        if is_restored and _width(root) and _stores_in_any_layout(root):
+            root.meta["slot"] = _Slot(root, Buffer(_width(root), channels_first=True), (0, _width(root)))
         if "slot" in root.meta or not _has_known_parts(root):
             continue
         slots = dict(slots_in(root, root, 0, set()))
-        user: Any = only_user(root)
-        is_restored = getattr(user, "target", None) is restore_layout and list(user.args[1]) == sorted(user.args[1])
         buffer = Buffer(
             slots[root][-1], is_restored and all(_is_only_joined(each) for each in slots if each is not root)
         )
@@ -195,12 +234,20 @@ def assign_slices(graph: fx.Graph, effects: Effects) -> None:
             value.meta["slot"] = _Slot(root, buffer, bounds, not (is_sealed(root) or _keeps_no_result(value)))
 
 
+def _stores_in_any_layout(node: fx.Node) -> bool:
+    """Whether its kernel is as quick if its result has another layout than its input. One with a window is not."""
+    found = block_of(node)
+    if found:
+        return getattr(found.product, "groups", 1) == 1
+    return is_chain(node) or node.target in (group_norm, instance_norm_in_layout)
+
+
 def _repays(node: fx.Node, copied: int, launches: int) -> bool:
     """Whether copying only so many channels of a `cat` saves more time than these further launches take."""
     like = example(node)
     shape = (0,) if like is None else size_hints(like.shape)
     saved = 2 * math.prod(shape) * getattr(like, "itemsize", 0) * (1 - copied / _width(node))
-    return saved >= launches * _LAUNCH_BYTES
+    return saved >= launches * LAUNCH_BYTES
 
 
 def _has_known_parts(node: fx.Node) -> bool:

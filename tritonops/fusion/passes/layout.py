@@ -116,6 +116,8 @@ def _picks_own_layout(node: fx.Node) -> bool:
         return True
     if node.target is group_norm:  # on a GPU, PyTorch's may turn channels-last into channels-first
         return getattr(example(node), "is_cuda", False)
+    if name_of(node) in ("pixel_shuffle", "pixel_unshuffle"):
+        return True
     if node.target is interpolate_add:
         return node.args[1] is not None
     found = block_of(node)  # of several operands, another may decide now than did step by step

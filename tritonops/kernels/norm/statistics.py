@@ -9,7 +9,7 @@ import triton.language as tl
 from tritonops.geometry import ceil_div
 from tritonops.kernels.common.matrix_view import Block, MatrixView, block_of, length, load_tile
 from tritonops.kernels.common.welford import merge_rows, merge_welford, store_welford
-from tritonops.runtime import Plan, Spec, Target, launch, scratch
+from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 
 @triton.jit
@@ -66,3 +66,11 @@ def column_statistics(target: Target, plan: Plan, x: torch.Tensor, stats: torch.
     partials = scratch(x, (plan.grid[1], 3, stats.shape[1] * group), stats.dtype)
     launch(plan, partials, x)
     merge_welford(target, partials, stats, group)
+
+
+_cached_plan = cached_plan(statistics_plan)
+
+
+def measure_channels(target: Target, x: torch.Tensor, stats: torch.Tensor) -> None:
+    """Fill the (2, C) `stats` of a batch."""
+    column_statistics(target, _cached_plan(target, spec_of(x), (0, *range(2, x.ndim))), x, stats)
