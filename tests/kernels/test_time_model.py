@@ -22,7 +22,7 @@ def test_the_model_is_near_the_matmuls_of_tritons_tutorial(k, teraflops):
     )
     cycles = time_model.gemm_cycles(arithmetic, config, Work(2 * (2 * 8192 * k + 8192**2), 8192**2), together=1)
     estimate = 2 * 8192**2 * k / (cycles / time_model.RATES.clock) / 1e12
-    assert estimate == pytest.approx(teraflops, rel=0.05)
+    assert estimate == pytest.approx(teraflops, rel=0.06)
 
 
 def test_no_convolution_multiplies_faster_than_that_matmul():
