@@ -190,9 +190,10 @@ def on_cpu(tensor: Tensor) -> Tensor:
 
 def scratch_copy(model: nn.Module, place: Callable[[Tensor], Tensor] = on_cpu) -> nn.Module:
     """Return a copy to run, so that the model keeps its statistics and gradients. `place` copies each tensor."""
-    attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    tensors = itertools.chain(model.parameters(), model.buffers(), attributes)
-    return copy.deepcopy(model, {id(t): place(t) for t in tensors if not nn.parameter.is_lazy(t)})
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    tensors = *model.parameters(), *model.buffers(), *(value for value in attributes if isinstance(value, Tensor))
+    groups = {id(value): value for value in attributes if type(value).__name__ == "ProcessGroup"}  # cannot be copied
+    return copy.deepcopy(model, groups | {id(t): place(t) for t in tensors if not nn.parameter.is_lazy(t)})
 
 
 def count_step(
