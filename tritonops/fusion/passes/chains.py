@@ -34,6 +34,7 @@ from tritonops.fusion.graph.nodes import (
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.fusion.passes.chain_calls import Slot, Steps, kept
 from tritonops.fusion.passes.examples import size_hints
+from tritonops.fusion.passes.gating import glu_of
 from tritonops.fusion.passes.links import is_cast, is_link, is_plain, is_reduction, is_reordering, only_moves, part_of
 from tritonops.fusion.passes.precision import narrow_readers, note_narrow_readers
 
@@ -241,6 +242,7 @@ class _Chain:
     def replace(self) -> None:
         last, graph = self.last, self.last.graph
         last.meta["own_layout"] = not self.is_simple
+        last.meta["glu"] = glu_of(self.members) if [dtype for *_, dtype in self.readers] == [None] else None
         taken = [step for node in self.tails for step in _drop_tail(node)]
         work = [name_of(node) for node in self.members if not (is_reordering(node) or is_cast(node))]
         name = "_".join(list(dict.fromkeys(taken + work))[:4]) or "to"

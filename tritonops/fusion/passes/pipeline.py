@@ -16,6 +16,7 @@ from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.dense import hand_on_normalized_values, share_statistics
 from tritonops.fusion.passes.epilogues import fuse_epilogues, share_epilogues
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
+from tritonops.fusion.passes.gating import fuse_glus, scale_inputs
 from tritonops.fusion.passes.joins import assign_slices, nest_cats, read_before_restoring, write_into_slices
 from tritonops.fusion.passes.layout import drop_contiguous_calls, keep_channels_last
 from tritonops.fusion.passes.normal_form import (
@@ -70,6 +71,8 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     note_results_reached(graph)
     effects = Effects(graph)
     fuse_epilogues(graph, effects)
+    if scale_inputs(graph, effects):
+        effects = Effects(graph)
     fuse_chains(graph, effects)
     note_what_is_left(graph)
 
@@ -84,6 +87,7 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     effects = Effects(graph)
     share_squeeze_excites(graph, effects)
     measure_in_convolutions(graph, effects)
+    fuse_glus(graph, effects)
     fuse_shuffles(graph)
     delegate_plain_layers(graph)
     write_into_slices(graph)

@@ -1,0 +1,133 @@
+"""Without gradients, a gated linear unit or a scale for each image is part of the matmul next to it."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tritonops
+from tests.fusion.support import Net, Pair, conv, image
+from tests.fusion.test_autocast import HALF, gpu_autocast
+from tests.harness import DEVICE, on_kernels, randn
+from tritonops.autograd.blocks import LinearLayer
+from tritonops.autograd.blocks.glu import glu_block
+from tritonops.offline import gates
+
+
+def net(forward):
+    layers = {
+        "a": conv(16),
+        "wide": conv(16, 32, 1),
+        "out": conv(16, 16, 1),
+        "up": nn.Linear(16, 32),
+        "fc": nn.Linear(16, 16),
+    }
+    return Net(forward, **layers, **{name: nn.Parameter(torch.randn(16)) for name in "wb"})
+
+
+def rows(x):
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def swiglu(m, x):
+    gates, values = m.up(rows(x)).chunk(2, -1)
+    return m.fc(F.silu(gates) * values)
+
+
+def simple_gate(m, x):
+    y = m.wide(m.a(x))
+    return y[:, :16] * y[:, 16:]
+
+
+def response_norm(m, x):
+    x = m.a(x)
+    h = F.gelu(m.fc(x.permute(0, 2, 3, 1)))
+    length = h.norm(p=2, dim=(1, 2), keepdim=True)
+    h = h + torch.addcmul(m.b, m.w, h * (length / (length.mean(-1, keepdim=True) + 1e-6)))
+    return m.fc(h).permute(0, 3, 1, 2) + x
+
+
+def scaled(function):
+    def forward(m, x):
+        h = m.a(x)
+        return m.out(function(h, h.abs().amax((2, 3), keepdim=True), m.b[:, None, None]))
+
+    return forward
+
+
+# Each with the kernel that it must launch, or None if it only looks like one that would.
+CASES = {
+    "glu": (lambda m, x: m.a(F.glu(m.wide(m.a(x)), 1)), "glu_matmul_kernel"),
+    "swiglu": (swiglu, "glu_matmul_kernel"),
+    "simple gate": (simple_gate, "glu_matmul_kernel"),
+    "along the height": (lambda m, x: F.glu(m.wide(m.a(x)), 2), None),
+    "3×3": (lambda m, x: F.glu(m.a(m.a(x)), 1), None),
+    "response norm": (response_norm, "gated_matmul_kernel"),
+    "divided": (scaled(lambda h, peak, b: b - h / peak), "gated_matmul_kernel"),
+    "a shift for each image": (scaled(lambda h, peak, b: h * peak - peak), None),
+    "a square": (scaled(lambda h, peak, b: h * (h / peak) + b), None),
+    "a reciprocal": (scaled(lambda h, peak, b: peak / (h + 9) + b), None),
+}
+QUICK = ("glu", "response norm")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
+def test_values_and_kernels(name):
+    forward, kernel = CASES[name]
+    model, x = net(forward).to(DEVICE), image(2, 16, 8, 8).float()
+    with torch.no_grad():
+        exact = copy.deepcopy(model).double()(x.double())
+        with gpu_autocast():
+            eager = model(x)
+            with on_kernels(None) as launches:
+                ours = tritonops.optimize(model)(x)
+    assert (ours.dtype, ours.stride()) == (eager.dtype, eager.stride())
+    assert (ours - exact).norm() <= 2 * (eager - exact).norm()
+    found = {launch.name for launch in launches} & {"glu_matmul_kernel", "gated_matmul_kernel"}
+    assert found == {kernel} - {None} or (DEVICE == "cuda" and not found)  # there the time model decides
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["swiglu", "response norm", "divided"])
+def test_in_float64_with_and_without_gradients(name):
+    pair, x = Pair(net(CASES[name][0])), image(2, 16, 8, 8)
+    pair.check(x, kernels=True)
+    with torch.no_grad():
+        pair.check(x, kernels=True)
+        pair.check(x)
+
+
+@pytest.mark.parametrize(
+    "m, n, k, kernel",
+    [
+        (70, 24, 40, "glu_matmul_kernel"),
+        (5, 3, 7, "matmul_kernel"),
+        pytest.param(300, 136, 264, "glu_matmul_kernel", marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernel_on_an_h100s_plan(m, n, k, kernel):
+    x, weight, bias = (randn(*shape, dtype=HALF) / 4 for shape in ((m, k), (2 * n, k), (2 * n,)))
+    with on_kernels("sm_90") as launches:
+        actual = glu_block(x, LinearLayer(weight, bias), "gelu", False)
+    values, opened = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
+    torch.testing.assert_close(actual.double(), values * F.gelu(opened), rtol=3e-3, atol=3e-3)
+    assert launches[0].name == kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("m, n, k", [(12800, 512, 512), (16384, 1280, 320), (200704, 32, 32)])
+def test_gates(m, n, k, target):
+    x, weight, bias = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((m, k), (2 * n, k), (2 * n,)))
+    with tritonops.dry_run(target) as launches:
+        glu_block(x, LinearLayer(weight, bias), "gelu", False)
+    (launch,) = launches
+    checks = [gates.builds] + [gates.no_spills, gates.overlapped, gates.no_race, gates.no_lost_registers] * (
+        "sm" in target
+    )
+    checks += [gates.tensor_cores, gates.fed_asynchronously] * ("sm" in target and k > 64)
+    assert not [(check.__name__, verdict) for check in checks if not (verdict := check(launch))]
