@@ -13,6 +13,7 @@ import tritonops
 from tests.harness import check, randn
 from tritonops.kernels.conv.packing import Banded
 from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.space_to_depth import Bordered
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.tuner import forget_plans, planning_by
 
@@ -145,6 +146,7 @@ def planned_as_large(pick=None):
     with (
         mock.patch.multiple(ConvProblem, is_large=True, is_huge=True),
         mock.patch.object(Banded, "pays", True),
+        mock.patch.object(Bordered, "pays", True),
         mock.patch.object(tiling, "choose", choose if pick else tiling.choose),
     ):
         try:

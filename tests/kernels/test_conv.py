@@ -15,6 +15,7 @@ from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
 from tritonops.kernels.conv import space_to_depth
 from tritonops.kernels.conv.depth_to_space import PixelPairs
+from tritonops.kernels.conv.space_to_depth import Bordered
 from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import matmul_plan, tiling
 from tritonops.offline import gates
@@ -84,6 +85,7 @@ def check_with_the_plans_of(row, case):
     with (
         planned_as_large(pick),
         mock.patch.object(PixelPairs, "of", PixelPairs.of if is_huge else lambda *_: None),
+        mock.patch.object(Bordered, "of", Bordered.of if is_huge else lambda _: None),
         mock.patch.object(space_to_depth, "_cycles", cycles),
         mock.patch.dict(TARGETS, {case.target: few}),
         mock.patch.object(matmul_plan, "_WORTH_TMA", 1 if descriptors else 2**62),

@@ -119,6 +119,7 @@ class ImplicitGemm(NamedTuple):
         variant += ", rounding" * any(arguments.get("ROUND", ())) + ", all phases" * (
             arguments.get("PHASE_COUNT", 1) > 1
         )
+        variant += ", unpadded" * (not arguments.get("PADDED", True))
         variant += ", persistent" * (config.programs > 0)
         grid = (config.programs or config.tiles, config.splits)
         return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)

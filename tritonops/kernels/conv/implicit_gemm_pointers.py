@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import triton
 import triton.language as tl
@@ -48,6 +49,7 @@ def conv_implicit_gemm_pointers(
     RUN_PITCH: tl.constexpr,
     VECTOR: tl.constexpr,
     ROUND: tl.constexpr,
+    PADDED: tl.constexpr,
     PIXEL: tl.constexpr,
     PITCH: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
@@ -64,6 +66,7 @@ def conv_implicit_gemm_pointers(
 
     The reduction loops over the taps of the leading axes. Within each, the other axes' taps and the channels are one
     flat run, of shape (taps, RUN_SHAPE...), so a step is full even where a tap has only three channels.
+    Unless the source is PADDED, every window lies inside it, and a row beyond the result reads the first window.
     """
     RANK: tl.constexpr = len(axes)
     place = unravel_static(tl.program_id(0), PROGRAMS)  # (tile of pixels, phases..., group, tile of channels)
@@ -97,11 +100,14 @@ def conv_implicit_gemm_pointers(
             inside, shift = in_run[None, :], 0
             for a in tl.static_range(RANK):
                 step = (tap[a] * axes[a].step + tl.zeros_like(run))[None, :]
-                # With `&`, LLVM packs these masks into one vector, and leaves a stack frame for it.
-                inside = tl.where(inside, is_inside(corner[a][:, None] + step, sizes[a]), False)
+                if PADDED:  # With `&`, LLVM packs these masks into one vector, and leaves a stack frame for it.
+                    inside = tl.where(inside, is_inside(corner[a][:, None] + step, sizes[a]), False)
                 shift = shift * sizes[a] + step
             # Masked lanes stay inside the tensor: a masked load at a negative offset can fault.
-            offsets = tl.where(inside, base[:, None] + shift * PIXEL, 0) + channel[None, :]
+            if PADDED:
+                offsets = tl.where(inside, base[:, None] + shift * PIXEL, 0) + channel[None, :]
+            else:
+                offsets = base[:, None] + (tl.where(inside, shift * PIXEL, 0) + channel[None, :])
             offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, VECTOR)), (1, VECTOR))
             pixels = tl.load(source + offsets, tl.max_constancy(inside, (1, VECTOR)), other=0)
 
@@ -175,6 +181,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "RUN_PITCH": math.prod(_run_shape(gemm)),  # the elements of K for each tap of the run's first axis
         "VECTOR": math.gcd(gemm.pitch, config.tile.k, 8),  # channels that lie together, aligned
         "ROUND": rounds,
+        "PADDED": gemm.dgrad or any(conv.before) or any(map(operator.gt, conv.x_sizes_read, conv.x_sizes)),
         "PIXEL": gemm.pixel,
         "INDEX": index_type(gemm.reach, output.reach),
     }

@@ -35,7 +35,7 @@ from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
 from tritonops.kernels.conv.packing import packing_for
 from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.conv.repair import plan_repair
-from tritonops.kernels.conv.space_to_depth import SpaceToDepth
+from tritonops.kernels.conv.space_to_depth import Bordered, SpaceToDepth
 from tritonops.kernels.gemm import tiling
 from tritonops.kernels.gemm.launches import GemmPlan, plan_gemm
 from tritonops.kernels.gemm.matmul_plan import MatmulProblem, is_wide, plan_merged
@@ -96,6 +96,8 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         return depthwise.plan(conv, source, weight, output, dgrad)
     if packing.dense is conv:
         packing = DepthToSpace.of(conv, dgrad) or PixelPairs.of(conv, dgrad, output.y, *output.tiles) or packing
+    if packing.dense is conv and not dgrad:
+        packing = Bordered.of(conv) or packing
     packing = packing.reading(dy=source) if packing.gemm(dgrad).dgrad else packing.reading(x=source)
 
     gemm, asked, output = packing.gemm(dgrad), output, packing.output(output)

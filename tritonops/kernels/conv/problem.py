@@ -44,6 +44,12 @@ class ConvProblem(NamedTuple):
         return 2 * self.batch * math.prod(self.y_sizes) * self.groups * self.filters * self.channels * self.taps
 
     @property
+    def x_sizes_read(self) -> Ints:
+        """From the first tap of the first window to the last tap of the last, padding included."""
+        axes = zip(self.y_sizes, self.stride, self.kernel, self.dilation, strict=True)
+        return tuple((size - 1) * stride + (kernel - 1) * dilation + 1 for size, stride, kernel, dilation in axes)
+
+    @property
     def x_bytes(self) -> int:
         """Of the pixels that a tap reads: a stride may be longer than the filter."""
         read = (min(x, y * k) for x, y, k in zip(self.x_sizes, self.y_sizes, self.kernel, strict=True))

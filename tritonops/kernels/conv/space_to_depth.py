@@ -1,8 +1,9 @@
-"""Space-to-depth for the wgrad of a stem, where each pixel of three channels would need an address of its own.
+"""Padded copies of a stem's input, where each pixel of three channels would need an address and a mask of its own.
 
-A copy pads x and turns the rows of each stride into channels. The window along the last axis is then one run of memory:
-in ResNet's stem, 7 columns of 2 rows of 4 channels. Neighbouring windows overlap, which pointers allow and a descriptor
-does not. So the operands change places: the windows are the dense convolution's dy, and the real dy is its x.
+For wgrad, the copy also turns the rows of each stride into channels, which is known as space-to-depth. The window along
+the last axis is then one run of memory: in ResNet's stem, 7 columns of 2 rows of 4 channels. Neighbouring windows
+overlap, which pointers allow and a descriptor does not. So the operands change places: the windows are the dense
+convolution's dy, and the real dy is its x. In fprop that would put zeros into the filter, so there the copy only pads.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from tritonops.kernels.conv.problem import ConvProblem
 from tritonops.kernels.gemm.launches import Repack
 from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
+from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.kernels.gemm.tiling import GemmConfig, Work, ranked
 from tritonops.kernels.gemm.time_model import RATES
 from tritonops.runtime import Plan, Spec
@@ -49,6 +51,7 @@ def space_to_depth_kernel(
     PIXEL_SHAPE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXEL: tl.constexpr,
+    ROUND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
@@ -66,8 +69,53 @@ def space_to_depth_kernel(
         source += (place[a + 1] * PIXEL_SHAPE[a] + within[a] - padding[a],)
         inside &= is_inside(source[a + 1], limits[a + 1])
     offsets = offset_of(source + (within[RANK],), decode_strides(strides, INDEX))
-    values = tl.load(x + tl.where(inside, offsets, 0), inside, other=0)
+    values = round_to_tf32(tl.load(x + tl.where(inside, offsets, 0), inside, other=0), ROUND)
     tl.store(packed + pixel * PIXEL + element, values, (pixel < decode_sizes(count, INDEX)[0]) & (element < PIXEL))
+
+
+def _padded_copy(conv: ConvProblem, x: Spec, sizes: Ints, pixel_shape: Ints, count: int) -> Repack:
+    """`count` packed pixels, in images of these sizes, and in the dtype that the convolution multiplies."""
+    pixel, dtype = math.prod(pixel_shape), conv.arithmetic.dtype
+    columns = next_power_of_2(pixel)
+    rows = max(4096 // columns, 1)
+    image = sum(size * edge * stride for size, edge, stride in zip(sizes, pixel_shape, x.strides[1:], strict=False))
+    arguments = {
+        "strides": encode_strides(x.strides),
+        "sizes": encode_sizes(x.shape[:-1]),
+        "before": encode_sizes(conv.before),
+        "packed_sizes": encode_divisors(sizes),
+        "count": encode_sizes([count]),
+        "PIXEL_SHAPE": pixel_shape,
+        "CHANNELS": conv.channels,
+        "PIXEL": pixel,
+        "ROUND": conv.arithmetic.rounds,
+        "BLOCK_M": rows,
+        "BLOCK_N": columns,
+        "INDEX": index_type(count * pixel, ceil_div(count + rows, math.prod(sizes)) * x.strides[0] + x.span + image),
+    }
+    traffic = x.bytes + count * pixel * dtype.itemsize
+    return Repack(Plan(space_to_depth_kernel, (ceil_div(count, rows),), arguments, traffic), count * pixel, dtype)
+
+
+class Bordered(Packing):
+    """For fprop. The copy that pads a stem's channels also writes its padding, so that no load needs a mask."""
+
+    @classmethod
+    def of(cls, conv: ConvProblem) -> Bordered | None:
+        if conv.groups > 1 or conv.channels > 3 or conv.pitch(conv.channels) == conv.channels or not conv.is_huge:
+            return None
+        bordered = cls(conv, conv._replace(x_sizes=conv.x_sizes_read, before=(0,) * conv.rank))
+        return bordered if bordered.pays else None
+
+    @property
+    def pays(self) -> bool:
+        """Whether the padding is a small part of the copy."""
+        return math.prod(self.dense.x_sizes) <= 1.25 * math.prod(self.asked.x_sizes) or self.asked.arithmetic.as_large
+
+    def activation(self, spec: Spec, channels: int) -> Repack | None:
+        dense = self.dense
+        pixel_shape, count = (*[1] * dense.rank, dense.x_pixel), dense.batch * math.prod(dense.x_sizes)
+        return _padded_copy(self.asked, spec, dense.x_sizes, pixel_shape, count)
 
 
 def _cycles(conv: ConvProblem, configs: list[GemmConfig], packed_bytes: int) -> float:
@@ -107,28 +155,7 @@ class SpaceToDepth(Packing):
         dense, pixel = self.dense, math.prod(self.pixel_shape)
         sizes = (*dense.y_sizes[:-1], dense.y_sizes[-1] * self.asked.stride[-1])
         count = dense.batch * math.prod(sizes) + ceil_div(dense.filters, pixel)  # the last windows run past the end
-        columns = next_power_of_2(pixel)
-        rows = max(4096 // columns, 1)
-        image = sum(
-            size * edge * stride for size, edge, stride in zip(sizes, self.pixel_shape, x.strides[1:], strict=False)
-        )
-        arguments = {
-            "strides": encode_strides(x.strides),
-            "sizes": encode_sizes(x.shape[:-1]),
-            "before": encode_sizes(self.asked.before),
-            "packed_sizes": encode_divisors(sizes),
-            "count": encode_sizes([count]),
-            "PIXEL_SHAPE": self.pixel_shape,
-            "CHANNELS": self.asked.channels,
-            "PIXEL": pixel,
-            "BLOCK_M": rows,
-            "BLOCK_N": columns,
-            "INDEX": index_type(
-                count * pixel, ceil_div(count + rows, math.prod(sizes)) * x.strides[0] + x.span + image
-            ),
-        }
-        traffic = x.bytes + count * pixel * x.dtype.itemsize
-        return Repack(Plan(space_to_depth_kernel, (ceil_div(count, rows),), arguments, traffic), count * pixel, x.dtype)
+        return _padded_copy(self.asked, x, sizes, self.pixel_shape, count)
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
         def filters_back(partials: Spec) -> Terms:
