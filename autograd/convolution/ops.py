@@ -16,6 +16,7 @@ from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
 from tritonops.autograd.convolution.chain_producer import dgrad_with_chain
+from tritonops.autograd.convolution.depthwise import depthwise_backward
 from tritonops.autograd.convolution.norm_producer import KeptNorm, dgrad_with_norm
 from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs, Saved, producer_backward
 from tritonops.autograd.epilogue import KeptEpilogue, Results, epilogue_outputs
@@ -139,6 +140,19 @@ def convolution_backward(
     if "weight" in needs and dz is not None:
         operands, kernel = (dz, x) if transposed else (x, dz), tuple(layer.weight_shape[2:])
         channels_last = prefers_channels_last(layer.weight_shape, layer.weight_strides)
+        is_depthwise = window.groups == layer.weight_shape[0] > 1 and alpha == 1 and not (transposed or sums_dy)
+        if (
+            is_depthwise
+            and isinstance(producer, Saved)
+            and is_first_order
+            and is_plain_call((dz,))
+            and (target := target_for(dz))
+        ):
+            dweight = empty(dz, layer.weight_shape, channels_last, layer.weight_dtype)
+            if found := depthwise_backward(
+                target, DgradWithDactOp(dz, weight, skip, window, True, wanted, producer), dweight
+            ):
+                return grads | found | {"weight": dweight}
         wgrad = ConvolutionWgradOp(*operands, alpha, kernel, window, channels_last)
         if sums_dy:
             grads["weight"], grads["bias"] = ConvolutionWgradAsOp(wgrad, layer.weight_dtype, True).run()

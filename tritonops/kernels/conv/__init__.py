@@ -38,7 +38,7 @@ def _channels_last(spec: Spec) -> Spec:
     return moved(spec, 1, -1)
 
 
-def _problem(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
+def problem_of(arithmetic: Arithmetic, x: Spec, y: Spec, weight: Spec, window: tuple[Ints, ...]) -> ConvProblem:
     (batch, total, *x_sizes), (filters, channels, *kernel) = x.shape, weight.shape
     groups = total // channels
     sizes, (stride, dilation, before) = (tuple(x_sizes), tuple(y.shape[2:]), tuple(kernel)), window
@@ -51,7 +51,7 @@ def plan_conv(
 ) -> GemmPlan:
     from tritonops.kernels.conv.plans import plan_implicit_gemm  # on first use, as for every large family of kernels
 
-    conv = _problem(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
+    conv = problem_of(arithmetic, *((output.y, source) if dgrad else (source, output.y)), weight, window)
     output = output.broadcast().viewed(_channels_last)
     return plan_implicit_gemm(conv, _channels_last(source), _channels_last(weight), output, dgrad)
 
@@ -60,7 +60,7 @@ def plan_conv(
 def plan_conv_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, window: tuple[Ints, ...]) -> GemmPlan:
     from tritonops.kernels.conv.plans import plan_wgrad
 
-    conv = _problem(arithmetic, x, dy, dw.y, window)
+    conv = problem_of(arithmetic, x, dy, dw.y, window)
     return plan_wgrad(conv, _channels_last(x), _channels_last(dy), dw.viewed(_channels_last))
 
 
