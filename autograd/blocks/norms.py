@@ -41,7 +41,7 @@ from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.routes import is_plain_call
 
-_FEWEST_PIXELS = 256  # of an image, for a dgrad to sum it. A smaller one is a single launch that works from cache.
+FEWEST_PIXELS = 256  # of an image, for a dgrad to sum it. A smaller one is a single launch that works from cache.
 _OF_NORM = "weight", "bias", "parameter"
 
 
@@ -175,6 +175,6 @@ def group_norm_block(
         check_channel_vectors("instance_norm", x, weight=weight, bias=bias)
         op = checked_instance_norm(x, weight, bias, eps, fused, is_channels_last(x))
     norm = NormArguments(x, op.weight, op.bias, None, None, None, None, op.eps, op.activation)
-    defers = defer_backward and math.prod(x.shape[2:]) >= _FEWEST_PIXELS
+    defers = defer_backward and math.prod(x.shape[2:]) >= FEWEST_PIXELS
     y, again = link_norm(source, KeptNorm(norm, x.shape[1] // op.groups), lambda: normalize_groups(op, stats), defers)
     return (y, again) if return_input else y

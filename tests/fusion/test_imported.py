@@ -55,6 +55,10 @@ CASES = {
         " r = Sqrt (e) y = Div (d, r)",
         ["mean+sub+mul+mean+add+sqrt+div"],
     ),
+    "squeeze-excite": (
+        f"{CONV} m = GlobalAveragePool (c) g = Sigmoid (m) p = Mul (g, c) s = Add (p, x) y = Relu (s)",
+        ["conv", "global_avg_pool", "sigmoid", "mul+add+relu"],
+    ),
     "concat": (f"{CONV} r = Relu (c) y = Concat <axis = 1> (r, x)", ["conv+relu", "cat in place"]),
     "split and concat": (
         f"{CONV} a, b = Split <axis = 1> (c, halves) r = Relu (b) y = Concat <axis = 1> (a, b, r)",

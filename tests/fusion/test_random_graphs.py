@@ -47,6 +47,20 @@ EPILOGUES = [
     FILM.format("F.group_norm({a}, 2, m.norms[{i}].weight)") + ".contiguous()",
     "m.convs[0](m.convs[1]((z := m.convs[{i}]({a}) + {b}) + (m.gains * z).sin() ** 2 / (m.gains + 2))) + z",
 ]
+# Squeeze-excites, and norms between convolutions whose input also goes past them.
+MAPS = ["F.silu(m.norms[{i}](m.convs[{i}]({a})))", "m.convs[{i}]({a})", "{a}"]
+GATES = ["m.convs[0](h.mean((2, 3), keepdim=True)).sigmoid()", "F.adaptive_avg_pool2d(h, 1).tanh().expand_as(h)"]
+EXCITED = [f"(h := {each}) * {gate}" for each in MAPS for gate in GATES]
+BY_IMAGE = [
+    *EXCITED,
+    *(f"m.convs[0]({each})" for each in EXCITED[::2]),
+    *(f"({each} + {{b}}).relu()" for each in EXCITED[::3]),
+]
+BY_IMAGE += [
+    f"(m.convs[2](F.silu({norm})) + h).contiguous()".replace("X", "h := m.convs[{i}]({a})")
+    for norm in ("F.group_norm(X, 2, m.norms[{i}].weight)", "F.instance_norm(X)", "m.norms[{i}](X)")
+]
+BY_IMAGE += ["F.conv2d(F.silu(m.norms[{i}]({a})), m.convs[1].weight[:, :1], padding=1, groups=4)"]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -99,9 +113,10 @@ def check(seed, way, layers=LAYERS):
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     spy = mock.patch.object(blocks, "Tail", wraps=blocks.Tail)
     convs = mock.patch.object(blocks, "conv_block", wraps=blocks.conv_block)
-    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as tails, convs as conv_block:
+    beside = mock.patch.object(blocks.beside_excite, "inference_op", wraps=blocks.beside_excite.inference_op)
+    with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as tails, convs as conv_block, beside as gated:
         pair.check(*inputs, kernels=True)
-    assert conv_block.call_count >= source.count("convs")
+    assert conv_block.call_count + gated.call_count >= source.count("convs") - source.count(".weight[:, :1]")
     made = [blocks.Tail(*call.args) for call in tails.call_args_list]
     last = [conv_block.call_args.args[2], *made[-1:]]  # a norm may take the sum in
     assert any(tail.residual is not None and tail.activation.name == "relu" for tail in last)
@@ -149,6 +164,12 @@ def test_through_the_backend(seed):
 @pytest.mark.parametrize("seed", [200, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(201, 212))])
 def test_chains_as_epilogues(seed):
     check(seed, compiled if seed % 4 == 3 else tritonops.optimize, EPILOGUES)
+
+
+@pytest.mark.parametrize("seed", [300, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(301, 310))])
+def test_sums_for_each_image(seed):
+    with mock.patch.object(blocks.norms, "FEWEST_PIXELS", 1):
+        check(seed, compiled if seed % 4 == 3 else tritonops.optimize, BY_IMAGE)
 
 
 # Each makes 8 channels, so that slices are aligned. `join` gives a cat of values to the convolution of its width.

@@ -124,6 +124,17 @@ def test_second_derivatives_and_a_backward_in_another_mode(name):
     torch.testing.assert_close(*found, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stride", [1, 2])
+def test_in_inference_a_bottleneck_takes_the_means_of_its_input(stride):
+    before = nn.Sequential(conv(4, 8, 1, stride=stride), nn.BatchNorm2d(8))
+    members = {"reduce": conv(8, 2, 1), "expand": conv(2, 8, 1), "skip": nn.Parameter(torch.randn(2, 8, 6, 6))}
+    pair = Pair(Net(lambda m, x: in_place(m, m.before(x)), before=before, **members).eval())
+    with torch.no_grad():
+        made = counts(pair.check(image(2, 4, 6 * stride, 6 * stride), kernels=True))
+    assert (made["global_pool"], made["excite"]) == ((1, 0) if stride == 1 else (0, 1))
+
+
 def written_between(m, a):
     factors = gate(m, a.mean((2, 3), keepdim=True))
     a[:, 0] = 1

@@ -11,6 +11,8 @@ import torch
 
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
+from tritonops.autograd.blocks.norms import group_norm_block
+from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
 from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.geometry import Ints
@@ -77,6 +79,20 @@ def _with_shortcut(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta
     shortcut = block(x, ConvLayer(second), norms[0], channels_last=True, defer_norm=True)
     inner = block(x, layer, norms[1], shortcut, "leaky_relu", 0.9, channels_last=True, defer_backward=True)
     return block(inner, ConvLayer(second))
+
+
+def _squeeze_excite(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor, training: bool) -> Tensor:
+    """Run a depthwise block, whose result times a gate of its own means goes into a 1×1 convolution."""
+    layer, norm = ConvLayer(first, padding="same", groups=len(first)), Norm(*_statistics(gamma), gamma, beta, training)
+    with torch.set_grad_enabled(training):
+        squeezed = squeeze_map(block(x, layer, norm, None, "silu", channels_last=True, squeezed=True))
+        return block(excite_map(squeezed, squeezed.means.sigmoid(), defer_gate=True), ConvLayer(second))
+
+
+def _pre_activation(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """Run a group norm whose sums come from the next dgrad, and whose input also goes past it."""
+    inner, skip = group_norm_block(x, 4, gamma, beta, 1e-5, "silu", 0.0, defer_backward=True, return_input=True)
+    return block(inner, ConvLayer(weight, padding="same"), None, skip)
 
 
 def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
@@ -192,6 +208,15 @@ EXAMPLES: dict[str, Example] = {
     "blocks with a normalized shortcut": Example(
         _with_shortcut, [_IMAGE, Weight(_UNITS["3×3"]), Weight(_UNITS["1×1"]), (32,), (32,)], is_smooth=False
     ),
+    **{
+        f"squeeze-excite, {'training' if training else 'inference'}": Example(
+            functools.partial(_squeeze_excite, training=training),
+            [_IMAGE, Weight(_UNITS["depthwise"]), Weight(_UNITS["1×1"]), (32,), (32,)],
+            backward=training,
+        )
+        for training in (True, False)
+    },
+    "group norm before a conv": Example(_pre_activation, [_IMAGE, Weight(_UNITS["3×3"]), (32,), (32,)]),
     "conv of a slice": Example(lambda x, weight: tritonops.conv(x[:, 16:], weight), [_IMAGE, Weight((64, 16, 3, 3))]),
     "conv depthwise with a bias": Example(
         functools.partial(tritonops.conv, groups=32), [_IMAGE, Weight(_UNITS["depthwise"]), (32,)]

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tritonops.autograd import pooling
+from tritonops.autograd.blocks import block
 from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.fusion.graph.effects import Effects, is_in_place
 from tritonops.fusion.graph.nodes import (
@@ -28,7 +29,7 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
-from tritonops.fusion.passes.examples import Memories, memories
+from tritonops.fusion.passes.examples import Memories, memories, size_hints
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.replacements import suits_kernels
 from tritonops.fusion.passes.spelled_out import activation_of
@@ -48,7 +49,10 @@ def fuse_squeeze_excites(graph: fx.Graph, writable: Memories) -> None:
     effects = Effects(graph) if means else None
     for mean in means:
         if effects and not effects.is_written(mean.map) and (product := _product_with(mean, effects)):
-            _fuse(mean, product, effects, writable)
+            if _is_affine(mean, product):
+                _pool_first(mean)
+            else:
+                _fuse(mean, product, effects, writable)
             effects = Effects(graph)
 
 
@@ -159,6 +163,47 @@ def _product_with(mean: _Mean, effects: Effects) -> fx.Node | None:
     sizes = getattr(gate.meta.get("onnx_value"), "sizes", None) or ()
     may_be_flat = example(a) is None and all(size in (1, None) for size in sizes[2:])
     return product if may_be_flat or _is_flat(gate, a) else None
+
+
+def _is_affine(mean: _Mean, product: fx.Node) -> bool:
+    """Whether the map is a frozen affine function of each pixel of a narrower one, and no convolution follows."""
+    found, like = conv_block_of(mean.map), example(mean.map)
+    if found is None or like is None or found.residual or found.activation or conv_block_of(_reader_of(product)):
+        return False
+    conv: Any = found.product
+    x, weight = example(found.input), example(conv.weight)
+    is_frozen = found.norm is None or getattr(found.norm, "training", None) is False
+    is_frozen = is_frozen and not like.requires_grad
+    if (
+        not is_frozen
+        or x is None
+        or weight is None
+        or len(mean.map.users) > 2
+        or (len(mean.nodes), mean.ones) != (1, x.ndim - 2)
+    ):
+        return False
+    window = [*weight.shape[2:], *_per_axis(conv.stride, 1)], _per_axis(conv.padding, 1)
+    is_pointwise = all(_surely_equal(sizes, [size] * len(sizes)) for sizes, size in zip(window, (1, 0), strict=True))
+    channels = size_hints((x.shape[1], like.shape[1]))
+    return is_pointwise and not conv.transposed and x.ndim == weight.ndim and channels[0] <= channels[1]
+
+
+def _reader_of(product: fx.Node) -> fx.Node | None:
+    user = only_user(product)
+    return user if user and first_argument(user) is product else None
+
+
+def _pool_first(mean: _Mean) -> None:
+    """Apply the map's block to the means of its input. The product is then all that reads the map, and its epilogue."""
+    (pool,), (x, *rest) = mean.nodes, mean.map.args
+    with pool.graph.inserting_before(mean.map):
+        pooled = pool.graph.call_function(pooling.global_avg_pool, (x,))
+        means = pool.graph.call_function(block, (pooled, *rest))
+    like: Any = example(x)
+    pooled.meta["example_value"] = like.mean(tuple(range(2, like.ndim)), keepdim=True)
+    means.meta |= mean.map.meta | {"example_value": example(pool)}
+    pool.replace_all_uses_with(means)
+    pool.graph.erase_node(pool)
 
 
 def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -> None:
