@@ -77,6 +77,8 @@ def _save(ctx: Any, binding: Binding, operands: Sequence[Any], results: Sequence
     except NotImplementedError:  # backward will say so, if it is ever called
         ctx.derivative = None
         return
+    if plan.constant:  # such as (x > 0).float()
+        ctx.mark_non_differentiable(*[results[place] for place in plan.constant])
     if len(results) > 1:
         ctx.set_materialize_grads(False)
     if plan.expression is not None:

@@ -422,3 +422,8 @@ def test_more_long_calls_than_would_compile_are_refused():
         on_kernels(must_launch=False),
     ):
         tritonops.fuse(sines)(randn(8), (500, False))
+
+
+def test_a_result_that_no_gradient_passes_needs_none():
+    mask, scaled = tritonops.fuse(lambda x: ((x > 0).float(), x * 2))(randn(4).requires_grad_())
+    assert scaled.requires_grad and not mask.requires_grad

@@ -71,5 +71,6 @@ def test_without_a_gpu_the_option_changes_nothing():
 
 
 def test_explain_names_what_stays_outside():
-    model = graphed(nn.Sequential(conv_norm_relu(), nn.Dropout(), conv_norm_relu()).double())
-    assert reasons(model, image()).count("outside the CUDA graphs, because it may draw random numbers") == 1
+    model = graphed(nn.Sequential(conv_norm_relu(), nn.Dropout(), nn.Dropout2d(), conv_norm_relu()).double())
+    why = reasons(model, image())  # of the first dropout, only the seed is drawn outside
+    assert why.count("outside the CUDA graphs") == why.count("because it may draw random numbers") == 1

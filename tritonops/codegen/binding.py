@@ -155,6 +155,10 @@ class Binding:
         cone = self.expression.cone([index], [place for place, node in enumerate(nodes) if node.op == "chunk"])
         if any(not self.reduced(member) <= set(axes) for member in cone):
             return dense_strides(shape)
+        # Neighbours share their random bits, so a mask is cheapest in the order in which it is numbered.
+        orders = {nodes[nodes[member].args[1]].attribute for member in cone if nodes[member].op == "uniform"}
+        if orders == {axis_order(len(shape), channels_last=True)} and len(shape) > 2:
+            return dense_strides(shape, channels_last=True)
         tensors = {member: nodes[member].args[0] if nodes[member].op == "chunk" else member for member in cone}
         inputs = sorted(
             (nodes[each].attribute, member) for member, each in tensors.items() if nodes[each].op == "tensor"

@@ -143,6 +143,7 @@ class Derivative(NamedTuple):
     shape_only: frozenset[int]  # tensors whose values it never reads
     gradients: dict[int, int]  # for an operand of the forward, the slot of its gradient
     from_results: bool
+    constant: Ints = ()  # the places of the forward's results that no wanted operand reaches
 
 
 @cached_plan
@@ -207,7 +208,8 @@ def partial_derivative(
         own = [index for index in chunks if nodes[index].args[0] == whole]
         parts, (dim, _, count, _) = {nodes[i].attribute[1]: gradients[i] for i in own}, nodes[own[0]].attribute
         found[nodes[whole].attribute] = _joined(parts, dim, count, is_broadcast=not pattern.spread[whole][dim])
-    return _packed(builder, found, pattern.operands + 2 * len(outputs), from_results)
+    constant = tuple(place for place, index in enumerate(outputs) if not flows[index])
+    return _packed(builder, found, pattern.operands + 2 * len(outputs), from_results)._replace(constant=constant)
 
 
 def _joined(parts: dict[int, Value], dim: int, count: int, is_broadcast: bool) -> Value:

@@ -112,8 +112,8 @@ def trace(function: Callable[..., Any], signature: Sequence[tuple[Any, ...]], ke
             f"got {type(returned).__name__}"
         )
     expression = builder.finish([builder.lift(result) for result in results])
-    is_random = any(node.op == "uniform" for node in expression.nodes)
     used = {node.attribute for node in expression.nodes if node.op == "tensor"}
+    is_random = builder.seed_position in used
     views = {position: view for (view, _), position in builder.views.items() if position in used}
     order = [*range(len(tensors)), *views, *[len(tensors)] * is_random]
 

@@ -19,7 +19,16 @@ from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
 from tritonops.fusion.graph.layouts import GRADIENT_HOOKS
-from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, SIZE_READS, example, is_ours, is_tensor, name_of
+from tritonops.fusion.graph.nodes import (
+    COMPOSITES,
+    ELEMENTWISE,
+    REDUCTIONS,
+    SIZE_READS,
+    example,
+    is_ours,
+    is_tensor,
+    name_of,
+)
 from tritonops.fusion.passes.backward import results_reached
 from tritonops.fusion.passes.layout import VIEWS
 from tritonops.fusion.passes.replacements import attention
@@ -35,11 +44,12 @@ from tritonops.runtime.choosing import choosing_by, thread
 from tritonops.runtime.operands import tensors_in
 from tritonops.runtime.routes import is_plain_call
 
-_OF_PYTORCH = ELEMENTWISE | REDUCTIONS | SIZE_READS | VIEWS | {"view", "view_as", "contiguous", "clone", "stack"}
-_OF_PYTORCH |= {"pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll", "_weight_norm"}
+_OF_PYTORCH = ELEMENTWISE | REDUCTIONS | COMPOSITES | SIZE_READS | VIEWS | {"view", "view_as", "contiguous"}
+_OF_PYTORCH |= {"clone", "stack", "pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "flip", "roll"}
+_OF_PYTORCH |= {"_weight_norm"}
 _OF_SIZES = (torch.Size, torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min)
 _RANDOM_OR_OPAQUE = (dropout, attention)
-_HARMLESS = ELEMENTWISE | {"dropout", "bernoulli", "empty", "new_empty"}
+_HARMLESS = ELEMENTWISE | {"dropout", "randint", "bernoulli", "empty", "new_empty"}
 # Gradients are ready when their stage's backward ends, and DistributedDataParallel sends them while the next one runs.
 _FEWEST_STAGES, _MOST_STAGE_BYTES = 4, 32 * 2**20
 

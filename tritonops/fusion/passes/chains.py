@@ -114,7 +114,7 @@ def _gather(
 
 
 class _Chain:
-    """The steps for some nodes of a graph. Nothing changes in the graph until `replace`, but for dropout's seeds."""
+    """The steps for some nodes of a graph. Nothing changes in the graph until `replace`."""
 
     def __init__(self, members: list[fx.Node], effects: Effects, exposed: set[fx.Node]) -> None:
         self.members, self.last, self.effects = members, members[-1], effects
@@ -145,7 +145,8 @@ class _Chain:
     def is_worth_a_kernel(self) -> bool:
         work = [node for node in self.members if not is_reordering(node)]
         is_more = len(work) > 1 or any(dtype for _, _, dtype in self.readers) or self.tails
-        return bool(is_more) or not (is_ours(self.last) or is_cast(self.last))
+        # With its seed drawn apart, a dropout does not end a stage of replay.
+        return bool(is_more or self.seeds) or not (is_ours(self.last) or is_cast(self.last))
 
     @property
     def is_simple(self) -> bool:

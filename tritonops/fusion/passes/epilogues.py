@@ -34,6 +34,7 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.backward import maker_of, results_reached, return_input
 from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of
+from tritonops.fusion.passes.links import is_link, only_moves
 from tritonops.fusion.passes.precision import is_wide, noted_as, passes_on, roundings_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -61,7 +62,11 @@ def fuse_epilogues(graph: fx.Graph, effects: Effects) -> None:
 
 def _ends_a_chain(node: fx.Node) -> bool:
     """Whether its result must be stored. Otherwise the generated kernel of its users does the work at no cost."""
-    return _is_step(node) and not all(name_of(user) in ELEMENTWISE | REDUCTIONS for user in node.users)
+    return _is_step(node) and not all(map(_is_generated, node.users))
+
+
+def _is_generated(node: fx.Node) -> bool:
+    return name_of(node) in ELEMENTWISE | REDUCTIONS or (is_link(node) and not only_moves(node))
 
 
 def _is_step(node: fx.Node) -> bool:

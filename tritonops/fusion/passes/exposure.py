@@ -20,7 +20,7 @@ from tritonops.autograd.blocks import Norm
 from tritonops.autograd.epilogue import derivative_follows_from_y
 from tritonops.autograd.normalization import group_norm, instance_norm, layer_norm, local_response_norm
 from tritonops.codegen.derivatives import FROM_THEIR_RESULT
-from tritonops.fusion.graph.effects import is_in_place
+from tritonops.fusion.graph.effects import Effects, is_in_place, mode_regions
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     LP_POOLS,
@@ -90,10 +90,14 @@ def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
         is_recomputed = _is_link(node) and all(map(_is_link, node.users))
         is_recomputed = is_recomputed and any(node in kept[user] for user in node.users)
         kept[node] = node.all_input_nodes if is_recomputed else _kept_operands(node) if _is_tracked(node) else []
-    for node, sources in kept.items():
-        for source in sources:
-            if writable & memories(source):
-                node.replace_input_with(source, _copied(source, node.prev))
+    uses = [(node, source) for node in reversed(kept) for source in kept[node] if writable & memories(source)]
+    if uses:
+        effects, region, copies = Effects(graph), mode_regions(graph), dict[Any, fx.Node]()
+        for node, source in uses:
+            key = source, node if effects.is_written(source) else region[node]  # one copy serves all that it can
+            if key not in copies:
+                copies[key] = _copied(source, node.prev)
+            node.replace_input_with(source, copies[key])
     for node in kept:
         if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & memories(node):
             copy = _copied(node, node)
