@@ -94,6 +94,7 @@ def test_gates_on_an_h100(op, shape, channels_last):
         ("avg pool 3/1", (40, 288, 35, 35), False, 70),
         ("max pool 3/2", (24, 72, 109, 109), False, 60),
         ("softmax", (6, 19, 300, 412), True, 55),
+        ("softmax", (6, 19, 301, 411), False, 55),
     ],
     ids=str,
 )

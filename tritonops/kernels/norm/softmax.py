@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritonops.geometry import ceil_div
+from tritonops.geometry import ceil_div, next_power_of_2
 from tritonops.kernels.common.indexing import accumulator_dtype, widen
 from tritonops.kernels.common.matrix_view import (
     TILE,
     Block,
     MatrixView,
+    NormTile,
     block_of,
     length,
     load_tile,
@@ -28,6 +29,7 @@ from tritonops.kernels.common.matrix_view import (
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
+_SHORT_LINE = 256
 _LEAST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
 _LEAST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
@@ -143,6 +145,7 @@ def softmax_backward_kernel(
     dx_layout: tl.tuple,
     grad_layout: tl.tuple,
     y_layout: tl.tuple,
+    PIECES: tl.constexpr,
     LOG: tl.constexpr,
     STAGE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -154,9 +157,19 @@ def softmax_backward_kernel(
     column = block_of(columns, tl.program_id(0), BLOCK_COLUMNS, INDEX)
     width, tiles = length(columns, INDEX), tl.cdiv(length(rows, INDEX), BLOCK_ROWS)
     if STAGE == "resident":
-        row = block_of(rows, tl.zeros((), INDEX), BLOCK_ROWS, INDEX)
-        g, result = load_tile(grad, grad_layout, row, column), load_tile(y, y_layout, row, column)
-        store_tile(dx, dx_layout, row, column, _gradient(g, result, tl.sum(g if LOG else g * result, 0), LOG))
+        pieces = ()
+        for piece in tl.static_range(PIECES):
+            row = block_of(rows, tl.full((), piece, INDEX), BLOCK_ROWS, INDEX)
+            g, result = load_tile(grad, grad_layout, row, column), load_tile(y, y_layout, row, column)
+            pieces, terms = pieces + ((g, result),), g if LOG else g * result
+            if piece == 0:
+                totals = terms
+            else:
+                totals += terms
+        total = tl.sum(totals, 0)
+        for piece in tl.static_range(PIECES):
+            row = block_of(rows, tl.full((), piece, INDEX), BLOCK_ROWS, INDEX)
+            store_tile(dx, dx_layout, row, column, _gradient(pieces[piece][0], pieces[piece][1], total, LOG))
     else:
         if STAGE == "apply":
             totals = _load_parts(parts, column, width, 0, BLOCK_PARTS)
@@ -181,15 +194,35 @@ class _SoftmaxPlans(NamedTuple):
     parts: tuple[int, ...] | None
 
 
+class _WarpTile(NormTile):
+    """A tile for one warp, whose sums take a few shuffles and no shared memory."""
+
+    @property
+    def warps(self) -> int:
+        return 1
+
+
+def _piece(target: Target, view: MatrixView, backward: bool) -> NormTile | None:
+    """A tile of which a few cover a short line, so that each thread holds several of its values and sums them alone."""
+    if view.along_rows:
+        return None if backward else view.short_rows_tile(target, _SHORT_LINE)
+    if target.is_interpreter or view.rows.count > _SHORT_LINE:
+        return None
+    height = max(next_power_of_2(view.rows.count) // (4 if backward else 8), 1)
+    if 1 < height <= 8:
+        return _WarpTile(height, view.tile_elements // 16 // height)
+    return NormTile(height, view.tile_elements // 2 // height)
+
+
 @cached_plan
 def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _SoftmaxPlans:
     backward = len(specs) == 3
     names = ("dx", "grad", "y") if backward else ("y", "x")
     view = MatrixView([axis] if specs[0].shape else [], **dict(zip(names, specs, strict=True)))
     resident = view.resident_tile(target, 4 * TILE)
-    short = None if backward else view.short_rows_tile(target, 256)
+    short = _piece(target, view, backward)
     tile = short or resident or view.streaming_tile(target)
-    pieces = {} if backward else {"PIECES": ceil_div(view.rows.count, tile.rows) if short else 1}
+    pieces = ceil_div(view.rows.count, tile.rows) if short else 1
     block_parts = max(min(TILE // tile.columns, 512), 1)  # each program of the second launch joins them as one tile
     splits = 1 if resident else min(view.splits(target, tile), block_parts)
     read = view.bytes - specs[0].bytes
@@ -198,7 +231,7 @@ def _plans(target: Target, axis: int, log: bool, *specs: Spec) -> _SoftmaxPlans:
         return Plan(
             softmax_backward_kernel if backward else softmax_kernel,
             (ceil_div(view.columns.count, tile.columns), splits),
-            view.arguments(tile) | pieces | {"LOG": log, "STAGE": stage, "BLOCK_PARTS": block_parts},
+            view.arguments(tile) | {"PIECES": pieces, "LOG": log, "STAGE": stage, "BLOCK_PARTS": block_parts},
             bytes={"reduce": read, "both": read + view.bytes}.get(stage, view.bytes),
             flops=4 * view.numel,
             variant=f"{stage}{' log' * log}{' in pieces' * bool(short)}",
