@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tritonops.autograd.common.arguments import checked_activation, empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
-from tritonops.autograd.common.records import Gradients, Names, save, saved
+from tritonops.autograd.common.records import AddedDtype, Gradients, Names, save, saved
 from tritonops.autograd.common.reductions import sum_to_shape
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.fused import fuse
@@ -165,11 +165,13 @@ class EpilogueBackwardOp(Operator, name="epilogue_backward"):
     wants_sum: bool
     wants_parameter: bool
     channels_last: bool
+    sum_dtype: AddedDtype = None  # if not that of dy
 
     def outputs(self) -> tuple[Maybe, Maybe, Maybe]:
         dy, dparameter = self.dy, empty_parameter_gradient(self.activation, self.wants_parameter)
         dz = empty(dy, dy.shape, self.channels_last) if self.wants_dz else None
-        return dz, dy.new_empty((dy.shape[self.channel_axis],)) if self.wants_sum else None, dparameter
+        total = dy.new_empty((dy.shape[self.channel_axis],), dtype=self.sum_dtype) if self.wants_sum else None
+        return dz, total, dparameter
 
     def kernels(self, target: Target, results: Any) -> None:
         (dz, dbias, dparameter), activation = results, for_kernels(self.activation)
@@ -187,7 +189,7 @@ class EpilogueBackwardOp(Operator, name="epilogue_backward"):
         op: EpilogueBackwardOp = saved(ctx)[0]
         dy, z, axis, activation = op.dy, op.z, op.channel_axis, op.activation
         if sum_grad is not None:
-            spread = sum_grad.expand(dy.movedim(axis, -1).shape).movedim(-1, axis)
+            spread = sum_grad.to(dy.dtype).expand(dy.movedim(axis, -1).shape).movedim(-1, axis)
             grad = spread if grad is None else add(grad, spread)
         if (grad is None and parameter_grad is None) or z is None or activation.name is None:
             return {"dy": grad}

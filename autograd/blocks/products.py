@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
+from tritonops.autograd.blocks.by_algebra import run_by_algebra, takes_algebra
 from tritonops.autograd.blocks.chains import for_pixels, run_with_chain
 from tritonops.autograd.blocks.plan import (
     LinearLayer,
@@ -43,6 +44,9 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
     if isinstance(input, Shared):
         return conv_block(input.y, conv, tail._replace(return_input=False), channels_last)[0], input.z
     tail, call = scaling_as_norm(input, conv, tail), checked_call(input, conv, channels_last)
+    if takes_algebra(call, conv.weight, tail, producer):
+        y, x = run_by_algebra(call, conv.weight, tail, producer)
+        return y, x if call.input is input else input
     plan, unfolded = plan_conv_block(input, conv, call, tail, producer is not None), None
     if plan.route == "inference":
         layer = inference_op(call, tail)

@@ -98,6 +98,10 @@ class Saved(NamedTuple):
         return self.stats is not None or self.mean is not None
 
     @property
+    def bias_dtype(self) -> torch.dtype:
+        return (self.like if self.beta is None else self.beta).dtype
+
+    @property
     def like(self) -> Tensor:
         return self.y if self.z is None else self.z
 
@@ -157,19 +161,21 @@ def producer_backward(dy: Tensor, kept: Saved, wanted: Names) -> Gradients:
     if kept.has_norm:
         return _norms_backward(BatchNormBackwardOp.gradients, dy, kept, wanted)
     if kept.activation.name is None:
-        _, dbias, _ = EpilogueBackwardOp(dy, None, IDENTITY, 1, False, True, False, False).run()
+        _, dbias, _ = EpilogueBackwardOp(dy, None, IDENTITY, 1, False, True, False, False, kept.bias_dtype).run()
         return {"input": dy, "beta": dbias}
     at = kept.like
     if kept.beta is not None and torch.is_grad_enabled():  # adds zero, so that a second derivative reaches the bias
-        at = add(at, sub(kept.beta, kept.beta.detach()).view(-1, *[1] * (at.ndim - 2)))
+        at = add(at, sub(kept.beta, kept.beta.detach()).to(at.dtype).view(-1, *[1] * (at.ndim - 2)))
     wants = True, "beta" in wanted, "activation_parameter" in wanted
-    dz, dbias, dparameter = EpilogueBackwardOp(dy, at, kept.activation, 1, *wants, is_channels_last(at)).run()
+    dz, dbias, dparameter = EpilogueBackwardOp(
+        dy, at, kept.activation, 1, *wants, is_channels_last(at), kept.bias_dtype
+    ).run()
     return {"input": dz, "beta": dbias, "activation_parameter": dparameter}
 
 
 def _keep_result(ctx: Any, producer: Producer, *_: Any) -> Tensor:
     save(ctx, producer.saved)
-    return producer.y.view_as(producer.y)
+    return producer.y.detach()  # which, unlike a view, may be written to later
 
 
 _as_result = eager_function(
@@ -194,7 +200,7 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
             vectors = kept.shortcut.gamma, kept.shortcut.beta
             dgamma, dbeta = (None if vector is None else torch.empty_like(vector) for vector in vectors)
             return *kept.norm_backward(self.dy, wanted).outputs(), dgamma, dbeta
-        dbias = self.dy.new_empty((kept.like.shape[1],)) if "beta" in wanted else None
+        dbias = self.dy.new_empty((kept.like.shape[1],), dtype=kept.bias_dtype) if "beta" in wanted else None
         dz = empty_like(kept.like) if "input" in wanted else None
         dparameter = empty_parameter_gradient(kept.activation, "activation_parameter" in wanted)
         return (*ProducerInputs(dz, beta=dbias, activation_parameter=dparameter),)

@@ -164,7 +164,9 @@ def test_other_residual_networks_gain_as_resnet_50_does(seed):
     )
     names, layers = collections.Counter(kernel.name for kernel in ours), 3 * sum(depths) + 5
     follow_ups = ("welford_merge_kernel", "partial_sums_kernel", "split_k_reduce_kernel", "paired_sums_kernel")
-    assert sum(names[name] for name in follow_ups) <= 2.2 * layers  # unpaired, each layer has three
-    assert names["batch_norm_backward_with_shortcut_kernel"] == 4 and names["batch_norm_kernel"] == layers - 4
+    by_algebra, joint = names["algebra_stats_kernel"], names["batch_norm_backward_with_shortcut_kernel"]
+    # Unpaired, each layer has three. So has one by algebra, which needs its wgrad at once.
+    assert sum(names[name] for name in follow_ups) <= 2.2 * (layers - by_algebra) + 3 * by_algebra
+    assert by_algebra >= depths[0] and joint < 4 and names["batch_norm_kernel"] <= layers - by_algebra - 3
     # Without the ReLU mask and the fused shortcuts, each of these networks lies above this share.
     assert sum(kernel.bytes for kernel in ours) <= 0.66 * sum(kernel.bytes for kernel in eager)

@@ -11,12 +11,15 @@ import torch
 
 import tritonops
 from tritonops.autograd.blocks import ConvLayer, Norm, block
+from tritonops.autograd.blocks.by_algebra import run_by_algebra
 from tritonops.autograd.blocks.norms import group_norm_block
+from tritonops.autograd.blocks.plan import Tail
+from tritonops.autograd.blocks.products import checked_call
 from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
 from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.geometry import Ints
-from tritonops.kernels.arguments import ConvWindow
+from tritonops.kernels.arguments import Activation, ConvWindow
 from tritonops.replay.merging import merge_launches
 from tritonops.replay.tape import Recorder, as_program
 from tritonops.runtime import target_for
@@ -93,6 +96,15 @@ def _pre_activation(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> T
     """Run a group norm whose sums come from the next dgrad, and whose input also goes past it."""
     inner, skip = group_norm_block(x, 4, gamma, beta, 1e-5, "silu", 0.0, defer_backward=True, return_input=True)
     return block(inner, ConvLayer(weight, padding="same"), None, skip)
+
+
+def _by_algebra(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """Run a 1×1 convolution and its batch norm by algebra, though so small a layer would not repay that."""
+    x, layer = x.contiguous(memory_format=torch.channels_last), ConvLayer(first)
+    tail = Tail(Norm(*_statistics(gamma), gamma, beta, True), None, Activation("silu"), defer_backward=True)
+    if target_for(x) is None:
+        return block(block(x, layer, tail.norm, None, "silu"), ConvLayer(second))
+    return block(run_by_algebra(checked_call(x, layer, True), first, tail, None)[0], ConvLayer(second))
 
 
 def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
@@ -217,6 +229,9 @@ EXAMPLES: dict[str, Example] = {
         for training in (True, False)
     },
     "group norm before a conv": Example(_pre_activation, [_IMAGE, Weight(_UNITS["3×3"]), (32,), (32,)]),
+    "batch norm by algebra": Example(
+        _by_algebra, [_IMAGE, Weight((96, 32, 1, 1)), Weight((32, 96, 1, 1)), (96,), (96,)]
+    ),
     "conv of a slice": Example(lambda x, weight: tritonops.conv(x[:, 16:], weight), [_IMAGE, Weight((64, 16, 3, 3))]),
     "conv depthwise with a bias": Example(
         functools.partial(tritonops.conv, groups=32), [_IMAGE, Weight(_UNITS["depthwise"]), (32,)]

@@ -7,7 +7,8 @@ the textbook formulas.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ class NamedFunction(str):
         return named
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class ActivationFunction:
     """A generated pair of jit functions of float32 or float64 tiles.
 
@@ -45,6 +46,7 @@ class ActivationFunction:
     is_long: bool  # whether it takes many instructions for each value
     is_heavy: bool = False  # whether it needs more registers than any of PyTorch's activations
     results: tuple[torch.dtype, ...] = ()  # of further tensors that it fills, with the strides of y
+    masks: bool = False  # whether the kernel also fills a `relu_mask`
 
 
 class ActivationSpec(NamedTuple):
@@ -66,6 +68,17 @@ class KernelActivation(NamedTuple):
     operands: tuple[torch.Tensor, ...] | None = None  # its vectors, then its tiles
     of_images: tuple[torch.Tensor, ...] = ()  # contiguous vectors with a value for each image; only a GEMM takes them
     results: tuple[torch.Tensor, ...] = ()
+    relu_mask: torch.Tensor | None = None
+
+    def masking(self, relu_mask: torch.Tensor) -> KernelActivation:
+        """Have a GEMM also fill a mask of its dense result."""
+        assert self.spec is not None
+        return self._replace(spec=self.spec._replace(function=_masking(self.spec.function)), relu_mask=relu_mask)
+
+
+@functools.cache
+def _masking(function: ActivationFunction) -> ActivationFunction:
+    return dataclasses.replace(function, masks=True)
 
 
 NO_ACTIVATION = KernelActivation()

@@ -18,7 +18,7 @@ from tritonops.kernels.common.activations import load_vectors
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, divide, offset_of, widen
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.partial_sums import add_each
-from tritonops.kernels.common.relu_mask import load_relu_mask
+from tritonops.kernels.common.relu_mask import load_relu_mask, store_relu_mask
 from tritonops.kernels.common.tile_io import TileIndex, load_tile, store_tile
 from tritonops.kernels.common.welford import merge_two, store_welford, tile_welford
 from tritonops.kernels.gemm.output import Epilogue, Extras
@@ -38,7 +38,7 @@ class _ChannelTerms(NamedTuple):
 
 @triton.jit
 def transposed_slices(acc: tl.tensor, y: tl.tensor, SLICES: tl.constexpr) -> tl.tuple:
-    """Transpose a dot's result. For `_dact_epilogue` it may come in two halves, which wait already rounded."""
+    """Transpose a dot's result. For a crowded epilogue it may come in two halves, which wait already rounded."""
     if SLICES == 1:
         slices = (acc.T,)
     else:
@@ -132,6 +132,27 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, epilogue: Epilogue) -> tl.t
 
 
 @triton.jit
+def preactivation(
+    z: tl.tensor,
+    at: TileIndex,
+    terms: _ChannelTerms,
+    extras: Extras,
+    beta: tl.tensor,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> tl.tensor:
+    """Return norm(z + bias) + beta × residual."""
+    if extras.bias is not None:
+        z += terms.bias[None, :]
+    if epilogue.EPS is not None:
+        z = z * terms.factor[None, :] + terms.shift[None, :]
+    if extras.residual is not None:
+        residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
+        z += beta.to(z.dtype) * residual.to(z.dtype)
+    return z
+
+
+@triton.jit
 def _forward_epilogue(
     z: tl.tensor,
     at: TileIndex,
@@ -145,14 +166,9 @@ def _forward_epilogue(
     """Store y. Returns its Welford statistics as it is stored, after rounding, or its sum in place of their mean."""
     alpha, beta, slope = scalars
     if z.dtype.is_floating():
+        z = widen(z)  # a slice comes rounded
         z *= alpha.to(z.dtype)
-    if extras.bias is not None:
-        z += terms.bias[None, :]
-    if epilogue.EPS is not None:
-        z = z * terms.factor[None, :] + terms.shift[None, :]
-    if extras.residual is not None:
-        residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
-        z += beta.to(z.dtype) * residual.to(z.dtype)
+    z = preactivation(z, at, terms, extras, beta, epilogue, INDEX)
     # Both are rounded before either is stored, which halves the registers that wait.
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
     if extras.preactivation is not None:
@@ -170,6 +186,9 @@ def _forward_epilogue(
         store_tile(y, epilogue.y, result, at, INDEX)
     if extras.preactivation is not None:
         store_tile(extras.preactivation, epilogue.y, argument, at, INDEX)
+    if extras.relu_mask is not None:
+        rows = offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX))
+        store_relu_mask(extras.relu_mask, result, rows, at.row_mask, at.columns[0], at.column_mask)
     sums = no_sums(terms, extras, epilogue)
     if extras.welford is not None:
         sums = tile_welford(result.to(z.dtype), at.row_mask)

@@ -42,6 +42,7 @@ class Extras(NamedTuple):
     operands: Any = None  # the activation's vectors and tiles
     of_images: Any = ()  # its vectors with a value for each image
     results: Any = ()  # written, with the strides of y: its further results
+    relu_mask: Any = None  # written: a bit for each value of y
     means: Any = ()  # written: each tile's part of the mean of its image's channels; and an image's encoded pixels
 
 
@@ -102,8 +103,9 @@ class Output(NamedTuple):
     @property
     def further_writes(self) -> float:
         """What it writes besides y, in units of y's bytes."""
-        results = self.activation.function.results if self.activation else ()
-        return self.keeps_preactivation + sum(dtype.itemsize for dtype in results) / self.y.dtype.itemsize
+        function = self.activation and self.activation.function
+        size = sum(dtype.itemsize for dtype in function.results) + function.masks / 8 if function else 0
+        return self.keeps_preactivation + size / self.y.dtype.itemsize
 
     @property
     def reach(self) -> int:
@@ -138,7 +140,8 @@ class Output(NamedTuple):
 
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
-        return 2 if self.dact_reads and per_thread > (32 if self.is_heavy else 64) else 1
+        is_crowded = self.dact_reads or len(self.tiles) + bool(self.image_stride) > 1
+        return 2 if is_crowded and per_thread > (32 if self.is_heavy else 64) else 1
 
     def broadcast(self) -> Output:
         return self.with_specs([self.y, *(broadcast(spec, self.y.shape) for spec in self.tiles)])
