@@ -55,8 +55,6 @@ OTHER_SETTINGS = (
 ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     # The split that would fill the GPU adds a launch, and moves 3.4 times the least bytes.
     ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): [98 / 132],
-    # The tighter box would need a split too.
-    ("dcgan.g2", "fprop", HEADLINE, "little waste"): [49 / 32],
     # ptxas spills to fit in one more program: the first on Triton 3.8, the second on 3.6.
     ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
     ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): [8],

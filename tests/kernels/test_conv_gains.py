@@ -108,6 +108,12 @@ def test_a_layer_with_32_channels_wastes_a_third_and_keeps_its_issue_load_down(s
     assert gates.issue_load(sound_gemm(compile_pass(row, "wgrad", HEADLINE))).figure <= 1.2
 
 
+@pytest.mark.parametrize("batch, channels, edge", [(16, 256, 16), (1, 256, 64), (14, 256, 16)])
+def test_half_a_wave_takes_half_tiles_and_no_split(batch, channels, edge):
+    row = layer(batch, channels, channels, (edge, edge), 3)
+    assert [len(planned(row, which)) for which in ("fprop", "dgrad")] == [1, 1]
+
+
 def test_the_wgrad_of_a_last_stage_moves_few_partial_sums():
     """The planner ranks by time, so a few of these still split every tile."""
     rng, ratios, tails = random.Random(0), [], 0

@@ -79,6 +79,9 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
         return []
     shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
     shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
+    # Where those would be split in two, half a tile fills the chip as well, with no partial sums and no second launch.
+    halved = gemm.out_channels > 64 and 0.5 < output.y.numel / (64 * 128 * arithmetic.target.multiprocessors) <= 1
+    shapes += [(64, 128, 4)] * halved
     if output.is_heavy:
         shapes = [(64, 128, 4) if gemm.out_channels <= 64 else (128, 128, 8)]
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
@@ -99,7 +102,8 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
             scatter *= _phases_of_a_program(gemm)
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
-            found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=tile.warps == 4))
+            may_split = tile.warps == 4 and not (halved and tile.area == 64 * 128)
+            found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=may_split))
             if _persistent_stages(gemm, tile, output) >= 3 and count > arithmetic.target.multiprocessors:
                 every_step, programs = conv.taps * ceil_div(gemm.pitch, block_k), arithmetic.target.multiprocessors
                 found.append(GemmConfig(tile, count, every_step, box, may_split=False, programs=programs))
