@@ -113,8 +113,12 @@ class _Offer:
             return self.buffer
         while isinstance(result, tuple):
             result = result[0]
-        is_there = is_plain_call((result,)) and result.data_ptr() == self.taken.data_ptr()
+        is_there = is_plain_call((result,)) and _place_of(result) == _place_of(self.taken)
         return self.buffer.with_filled(self.span) if is_there else CLOSED
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def placed(function: Callable[..., Any]) -> Callable[..., tuple[Any, Buffer]]:

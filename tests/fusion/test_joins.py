@@ -178,8 +178,15 @@ def checkpointed(m, x):
     return checkpoint(lambda x: dense(m, x) + u_net(m, x), x, use_reentrant=False)
 
 
+def rows_as_many_as_features(m, x):
+    """Linear layers that run as convolutions have a result of the same shape, with two axes swapped."""
+    rows = x.flatten(2)[..., :8].contiguous()
+    weight = m.b.weight.view(8, 8)
+    return torch.cat([F.linear(F.gelu(F.linear(rows, weight)), weight), rows.sin()], 1).cos()
+
+
 OTHERS = [returned, part_returned, written_after, viewed, twice, unaligned, promoted, with_a_channels_first_part]
-OTHERS += [added_apart, pieces_for_two_readers, frozen_part, checkpointed]
+OTHERS += [added_apart, pieces_for_two_readers, frozen_part, checkpointed, rows_as_many_as_features]
 
 
 @pytest.mark.slow

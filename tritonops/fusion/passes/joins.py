@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from tritonops.autograd.blocks import ConvLayer, LinearLayer
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.joins import Buffer, joined, placed, split_and_whole
 from tritonops.autograd.normalization import group_norm, instance_norm_in_layout
@@ -209,6 +210,7 @@ def assign_slices(graph: fx.Graph, effects: Effects) -> None:
             is_aligned = not any(bound % _ALIGNED for bound in (*span, _width(root)))
             may_share = _is_only_joined(value) or (is_aligned and is_sealed(root) and _takes_gaps(value))
             is_free = value not in taken and "slot" not in value.meta and region[value] == region[root]
+            is_free = is_free and not isinstance(getattr(block_of(value), "product", None), LinearLayer)
             is_placed = may_share and is_free and is_ours(value) and is_fresh(value) and is_sealed(value)
             if is_placed and (value.target is not cat or _has_known_parts(value)):
                 taken.add(value)
@@ -238,7 +240,7 @@ def _stores_in_any_layout(node: fx.Node) -> bool:
     """Whether its kernel is as quick if its result has another layout than its input. One with a window is not."""
     found = block_of(node)
     if found:
-        return getattr(found.product, "groups", 1) == 1
+        return found.product is None or (isinstance(found.product, ConvLayer) and found.product.groups == 1)
     return is_chain(node) or node.target in (group_norm, instance_norm_in_layout)
 
 
