@@ -13,6 +13,7 @@ from torchvision.ops import stochastic_depth
 
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, image, sharing, step
+from tests.fusion.test_precision import as_near_as_eager
 from tests.harness import DEVICE, on_kernels
 from tritonops.autograd import blocks
 
@@ -61,6 +62,23 @@ BY_IMAGE += [
     for norm in ("F.group_norm(X, 2, m.norms[{i}].weight)", "F.instance_norm(X)", "m.norms[{i}](X)")
 ]
 BY_IMAGE += ["F.conv2d(F.silu(m.norms[{i}]({a})), m.convs[1].weight[:, :1], padding=1, groups=4)"]
+# Chains with composite functions, chunks, views, casts and several sets of axes. Shared values give several results.
+RESPONSE = "(h := {}) + h * (n := h.norm(dim=(2, 3), keepdim=True)) / (n.mean(1, keepdim=True) + 0.1) * m.gains"
+GENERATED = [
+    *(RESPONSE.format(each) for each in ("F.gelu(m.convs[{i}]({a}))", "{a}")),
+    "m.convs[0](" + RESPONSE.format("m.convs[{i}]({a})") + " + m.gains)",
+    "F.glu(torch.cat([{a}, {b}], 1), 1)",
+    "torch.mul(*m.convs[{i}]({a}).chunk(2, 1)).repeat(1, 2, 1, 1)",
+    "((h := {a}.sin())[:, :2].tanh() * h[:, 2:].sigmoid()).repeat(1, 2, 1, 1)",
+    *(
+        "F.normalize({a} + {b}, dim=1)",
+        "F.rms_norm({a} * {b}, (5,), m.offset[:5])",
+        "{a} * F.cosine_similarity({a}, {b})[:, None]",
+    ),
+    "F.layer_norm(({a} + {b}).movedim(1, 3), (4,), m.norms[{i}].weight, m.norms[0].bias).permute(0, 3, 1, 2).tanh()",
+    *("{a}.sin().transpose(2, 3) * {b}", "{a} - {a}.mean(1, keepdim=True) * {b}.var((0, 3), keepdim=True)"),
+    "({a} > 0).double() * {b}",
+]
 PURE = [
     *("{a} + {b}", "{b} + {a}", "torch.add({b}, {a})", "{a} * {b}", "{b} - 0.5 * {a}", "{a} + {b}[:1, :, :1]"),
     *("{a}.relu()", "F.relu({a})", "F.silu({a})", "F.leaky_relu({a}, 0.1)", "F.gelu({a})", "{a} * {a}.sigmoid()"),
@@ -170,6 +188,35 @@ def test_chains_as_epilogues(seed):
 def test_sums_for_each_image(seed):
     with mock.patch.object(blocks.norms, "FEWEST_PIXELS", 1):
         check(seed, compiled if seed % 4 == 3 else tritonops.optimize, BY_IMAGE)
+
+
+@pytest.mark.parametrize("seed", [400, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(401, 410))])
+def test_generated_chains(seed):
+    check(seed, compiled if seed % 4 == 3 else tritonops.optimize, GENERATED)
+
+
+# Each keeps 8 channels, as the gates in a matmul and half precision need.
+UNDER_AUTOCAST = [
+    *("F.glu(m.halves({a}), 1)", "F.gelu((h := m.halves({a}).chunk(2, 1))[0]) * h[1]", "m.pointwise({a}) + {b}"),
+    "m.pointwise(" + RESPONSE.format("F.gelu(m.pointwise({a}))") + ")",
+    "F.layer_norm({a}.permute(0, 2, 3, 1), (8,)).permute(0, 3, 1, 2)",
+    *("F.group_norm({a}, 2)", "F.normalize({a}, dim=1) + {b}", "{a}.sin().pow(2) + {a}", "{a}.transpose(2, 3)"),
+    "F.rms_norm({a}.float() + {b}, (4,)).type_as({a})",
+]
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow) for seed in range(8)])
+def test_narrow_values_and_gates_under_autocast(seed):
+    rng, names, lines = random.Random(seed), ["x"], ["def forward(m, x):"]
+    for _ in range(6):
+        lines.append(f"    v{len(names)} = " + rng.choice(UNDER_AUTOCAST).format(a=names[-1], b=rng.choice(names)))
+        names.append(f"v{len(names)}")
+    source, scope = "\n".join([*lines, f"    return m.pointwise({names[-1]}), {rng.choice(names)}"]), {"F": F}
+    exec(source, scope)
+    print(source)
+    members = {"halves": conv(8, 16, 1), "pointwise": conv(8, 8, 1), "gains": nn.Parameter(torch.randn(8, 1, 1))}
+    with torch.set_grad_enabled(seed % 2 == 0):
+        as_near_as_eager(Net(scope["forward"], **members).to(DEVICE), image(2, 8, 4, 4).float())
 
 
 # Each makes 8 channels, so that slices are aligned. `join` gives a cat of values to the convolution of its width.
