@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
@@ -12,6 +13,7 @@ from tritonops.autograd.blocks.chains import for_pixels, run_with_chain
 from tritonops.autograd.blocks.plan import (
     LinearLayer,
     Tail,
+    can_infer,
     fits,
     is_on_kernels,
     plan_conv_block,
@@ -20,7 +22,7 @@ from tritonops.autograd.blocks.plan import (
 )
 from tritonops.autograd.blocks.tail import run_tail
 from tritonops.autograd.chain import Shared
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import ChainedConvolution
@@ -29,6 +31,7 @@ from tritonops.autograd.convolution.producer import Producer, as_pixels, as_rows
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import Scaling, folded
 from tritonops.kernels.arguments import Epilogue
+from tritonops.kernels.conv import casts_input
 from tritonops.runtime.routes import is_recorded
 
 
@@ -43,7 +46,10 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
         tail = tail._replace(chain=tail.chain.with_operand(given, own), return_input=True)
     if isinstance(input, Shared):
         return conv_block(input.y, conv, tail._replace(return_input=False), channels_last)[0], input.z
-    tail, call = scaling_as_norm(input, conv, tail), checked_call(input, conv, channels_last)
+    tail = scaling_as_norm(input, conv, tail)
+    if stem := _uncast_stem(input, conv, tail, channels_last):
+        return stem.run()[0], input
+    call = checked_call(input, conv, channels_last)
     if takes_algebra(call, conv.weight, tail, producer):
         y, x = run_by_algebra(call, conv.weight, tail, producer)
         return y, x if call.input is input else input
@@ -86,6 +92,27 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
         y, tail = tail.norm.applied(y, y.ndim - 2), tail._replace(norm=None)
     y = call.as_asked(y) if plan.finishes else run_tail(call.as_asked(y), stats, tail)
     return y if tail.norm_groups is None else (y, stats), input
+
+
+def _uncast_stem(x: Tensor, conv: ConvLayer, tail: Tail, channels_last: bool) -> ConvolutionNormOp | None:
+    """Return a stem that leaves autocast's cast of its input to the copy that pads it, if no gradient is needed.
+
+    In training, wgrad would have to keep the caller's own tensor, which eager lets the caller overwrite.
+    """
+    if x.dtype != torch.float32 or is_recorded() or (dtype := dtype_under_autocast(x)) == x.dtype:
+        return None
+    is_plain = x.ndim == conv.weight.ndim > 2 and not conv.transposed and conv.padding_mode == "zeros"
+    has_tail = (
+        tail.chain or tail.residual is not None or tail.norm_groups is not None or (tail.norm and tail.norm.training)
+    )
+    if not is_plain or has_tail or needs_gradient(x, conv.weight) or not casts_input(conv.weight.shape, conv.groups):
+        return None
+    call = checked_call(torch.empty_like(x, dtype=dtype), conv, channels_last)
+    if not can_infer(call, tail):
+        return None
+    stem = inference_op(call, tail)
+    stem.conv.input = x
+    return stem
 
 
 def scaling_as_norm(x: Tensor, conv: ConvLayer, tail: Tail) -> Tail:

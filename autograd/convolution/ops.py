@@ -51,7 +51,7 @@ class ConvolutionOp(Operator, name="convolution"):
     def outputs(self) -> Results:
         x, geometry = self.input, self.geometry
         channels = geometry.window.groups * self.weight.shape[1] if geometry.transposed else self.weight.shape[0]
-        y = empty(x, (x.shape[0], channels, *geometry.sizes), geometry.channels_last)
+        y = empty(x, (x.shape[0], channels, *geometry.sizes), geometry.channels_last, self.weight.dtype)
         return epilogue_outputs(y, 1, self.epilogue)
 
     def kernels(self, target: Target, results: Results) -> None:
@@ -212,7 +212,9 @@ class ConvolutionNormOp(Operator, name="convolution_norm"):
 
     def reference(self) -> Results:
         conv, (gamma, shift, mean, var, eps) = self.conv, self.norm
-        z, _, _ = reference.convolve(conv.input, conv.weight, Epilogue(conv.epilogue.bias), conv.geometry)
+        z, _, _ = reference.convolve(
+            conv.input.to(conv.weight.dtype), conv.weight, Epilogue(conv.epilogue.bias), conv.geometry
+        )
         z = widened(z).movedim(1, -1)
         z = z if mean is None or var is None else (z - mean) * (widened(var) + eps).rsqrt()
         y, z, _ = finish((z if gamma is None else z * gamma).movedim(-1, 1), 1, conv.epilogue._replace(bias=shift))

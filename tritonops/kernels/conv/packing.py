@@ -37,9 +37,9 @@ class Packing:
 
     def _repack(self, source: Spec, pitch: int, shifts: Ints | None = None, always: bool = False) -> Repack | None:
         is_packed = pitch == source.shape[-1] and source.aligned and is_dense(source.shape, source.strides)
-        if is_packed and not shifts and not always:
+        packed = contiguous((*source.shape[:-1], pitch), self.dense.arithmetic.dtype)
+        if is_packed and source.dtype == packed.dtype and not shifts and not always:
             return None
-        packed = contiguous((*source.shape[:-1], pitch), source.dtype)
         return Repack.of(self.dense.arithmetic, packed, source, shifts)
 
     def _gap(self, spec: Spec | None, channels: int) -> int:

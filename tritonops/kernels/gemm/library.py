@@ -55,6 +55,7 @@ class _Call(NamedTuple):
     ) -> None:
         form, bias = self.library.product, None if self.epilogue else extras.bias
         with _torch.no_autocast(), _torch.no_torch_function():
+            left = left if left.dtype == form.dtype else left.to(form.dtype)  # a stem's input may come uncast
             product = self.library.multiply(left, right, *[bias] * (bias is not None and alpha == 1))
             if not same_layout(form.shape, form.strides, product.stride()) or product.storage_offset():
                 product = product.new_empty_strided(form.shape, form.strides).copy_(product)
