@@ -33,7 +33,7 @@ from tritonops.onnx_import.errors import printable
 from tritonops.runtime import modes, record
 from tritonops.runtime.operands import tensors_in
 from tritonops.runtime.targets import device_target, named_target
-from tritonops.runtime.timing import Stopwatch
+from tritonops.runtime.timing import Run, Stopwatch
 
 
 class Benchmark(Results):
@@ -157,56 +157,69 @@ class _Measurer(NamedTuple):
             row["note"] = "values were not checked, as eager PyTorch ran out of memory"
         is_tuned = torch.backends.cudnn.benchmark or any(options.tune for options in options_in(subject.model))
         for name in (OURS, TUNED) if is_whole and is_tuned else (OURS,):
-            with self._turn(row, name):
+            with _turn(row, name):
                 self._time_ours(subject.ours(name == TUNED), name, check, row)
-        with self._turn(row, EAGER):
-            row["times"][EAGER], row["eager layout"] = self._time_eager(subject)
+        with _turn(row, EAGER):
+            row["times"][EAGER], row["eager layout"] = self._time_eager(subject, is_whole)
         if is_whole:
-            with self._turn(row, COMPILED):
+            with _turn(row, COMPILED):
                 backend = "inductor" if self.machine.kind == TIMED else "eager"
-                row["times"][COMPILED] = self._timing(subject.eager(row.get("eager layout", "")).compiled(backend))
+                rival = subject.eager(row.get("eager layout", "")).compiled(backend)
+                row["times"][COMPILED] = self._timing(rival, rival.step(), is_whole)
 
-    @contextlib.contextmanager
-    def _turn(self, row: Row, contender: str) -> Iterator[None]:
-        if row["suite"] == WHOLE_STEP:
-            progress(f"Timing the whole step: {contender}.")
-            gc.collect()  # Dynamo leaves the last contender's tensors in cycles.
-        with _dropping(row, contender):
-            yield
-
-    def _timing(self, contender: Contender, step: Callable[[], Any] | None = None) -> dict[str, Any]:
+    def _timing(self, contender: Contender, step: Run, is_whole: bool, check: Run = lambda: None) -> dict[str, Any]:
+        """Check, warm up and time a step. A whole step's memory includes what it keeps between calls."""
         assert self.watch
         has_graphs = any(options.cuda_graphs for options in options_in(contender.model))
+        held = functools.partial(_held_memory, contender.subject.device) if is_whole else int
+        before = held()
+        check()
         with contender.settings():
-            step = step or contender.step()
             for _ in range(measuring.CAPTURING_CALLS if has_graphs else 1):
                 step()
-            return self.watch.time(step)._asdict()
+            kept = max(held() - before, 0)
+            timing = self.watch.time(step)
+        return timing._replace(memory=timing.memory + kept)._asdict()
 
     def _time_ours(self, contender: Contender, name: str, check: _Check | None, row: Row) -> None:
-        step = contender.step()
-        if check:
-            check(name, contender, step)
-        row["times"][name] = self._timing(contender, step)
+        step, is_whole = contender.step(), row["suite"] == WHOLE_STEP
+        row["times"][name] = self._timing(contender, step, is_whole, lambda: check and check(name, contender, step))
         with contender.settings(), record() as launches:
-            if row["suite"] == WHOLE_STEP:
+            if is_whole:
                 row.setdefault("passes on cuDNN", {})[name] = measuring.passes_on_cudnn(step)
             else:
                 step()
         if name == OURS:
-            row |= measuring.work_of(launches, row["dtype"], self.machine, lists_plans=row["suite"] == BLOCKS)
+            row |= measuring.work_of(launches, row["dtype"], self.machine, lists_plans=not is_whole)
 
-    def _time_eager(self, subject: Subject) -> tuple[dict[str, Any], str]:
+    def _time_eager(self, subject: Subject, is_whole: bool) -> tuple[dict[str, Any], str]:
         """Return the faster layout's times, and its name. The model may fail in one, as by a `view`."""
         found, errors = [], []
         for layout in LAYOUTS if any(tensor.ndim in (4, 5) for tensor in subject.tensors) else ("",):
             try:
-                found.append((self._timing(subject.eager(layout)), layout))
+                rival = subject.eager(layout)
+                found.append((self._timing(rival, rival.step(), is_whole), layout))
             except RuntimeError as error:
                 errors.append(error.with_traceback(None))
         if not found:
             raise errors[-1]
         return min(found, key=lambda each: each[0]["device"])
+
+
+def _turn(row: Row, contender: str) -> contextlib.AbstractContextManager[None]:
+    if row["suite"] == WHOLE_STEP:
+        progress(f"Timing the whole step: {contender}.")
+    return _dropping(row, contender)
+
+
+def _held_memory(device: torch.device) -> int:
+    """Return the bytes in use, with all that CUDA graphs have reserved."""
+    if device.type != "cuda":
+        return 0
+    gc.collect()  # Dynamo leaves tensors in cycles.
+    torch.cuda.empty_cache()  # and with it the pools of graphs that are gone
+    segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == device.index]
+    return sum(each["total_size" if any(each["segment_pool_id"]) else "allocated_size"] for each in segments)
 
 
 def _machine(device: torch.device, target: str) -> Machine:
