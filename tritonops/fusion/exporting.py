@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from tritonops import _torch
@@ -50,7 +50,7 @@ def export_fused(function: Callable[..., Any], module: nn.Module, args: Sequence
             return function(module, *args, **kwargs)
     for node in program.graph.find_nodes(op="placeholder")[: len(weights)]:
         node.meta["own_memory"] = True
-    with without_recorded_switches(), torch.no_grad():
+    with disable_proxy_modes_tracing(), without_recorded_switches(), torch.no_grad():  # It computes on examples.
         fuse_captured(program, {}, is_excluded=bool)
     for old, new in zip(made, run_for_export(program, *sources), strict=True):
         track_as(old, new)
