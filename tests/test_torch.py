@@ -278,6 +278,7 @@ CHECKS = {
     "sympy_interp PythonReferenceAnalysis": lambda: (
         c.sympy_interp(c.PythonReferenceAnalysis, {(n := sympy.Symbol("n")): 3}, 2 * n + 1) == 7
     ),
+    "assert_metadata": lambda: t.assert_metadata(x(), dtype=torch.float32) is None,
     "is_in_backward": lambda: not t.is_in_backward() and in_a_backward(t.is_in_backward),
     "without_recorded_switches": lambda: switches(contextlib.nullcontext) and not switches(c.without_recorded_switches),
     "traced_tensors track_as": lambda: make_fx(swapped)(x())(x()).eq(-1).all(),

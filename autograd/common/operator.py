@@ -23,6 +23,8 @@ from tritonops.runtime.samples import is_batched, map_over_batch, sample_by_samp
 
 _LIBRARY = torch.library.Library("tritonops", "FRAGMENT")
 
+# Each op by its quickest route, with the arguments and results of its schema.
+DIRECT_CALLS: dict[Any, Callable[..., Any]] = {}
 # Each op as a torch.autograd.Function, by the name under which `tritonops.autograd` gives it.
 FUNCTIONS: dict[str, Any] = {}
 # By thread, what fills an op's results and returns them while a call may write into a `cat`. See `joins.py`.
@@ -177,6 +179,7 @@ def _register(definition: type[Operator], name: str, renamed: dict[str, str]) ->
         torch.library.register_vmap(op, op_vmap, lib=_LIBRARY)
     if hasattr(definition, "flops"):
         register_flop_formula(op.overloadpacket, get_raw=True)(lambda *args, out_val: called(args).flops())
+    DIRECT_CALLS[op] = lambda *args: as_returned(called(args).run())
 
     methods: dict[str, Any] = {
         "forward": call_op,

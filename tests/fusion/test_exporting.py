@@ -81,12 +81,27 @@ def test_what_a_hook_keeps_is_exported_and_what_is_excluded_stays():
     def build(wrap):
         torch.manual_seed(0)
         body, kept = nn.Sequential(conv_norm_relu(), conv_norm_relu(), conv_norm_relu()), []
+        body[1][2] = body[0][2]  # For a shared module, the export runs the forward on proxies.
         body[0].register_forward_hook(lambda module, args, result: kept.append(result))
         return prepared(Net(lambda m, x: {"y": m.body(x), "kept": kept.pop()}, body=wrap(body))).eval()
 
     program = torch.export.export(build(lambda body: tritonops.optimize(body, exclude="2")), (x := image(),))
     assert ops(program).count("tritonops.convolution_norm.default") == 2 and "aten.conv2d.default" in ops(program)
     check(program, build(lambda body: body), x)
+
+
+@pytest.mark.slow
+def test_under_autocast_with_a_layer_scale_and_composite_functions():
+    def forward(m, x):
+        y = x + m.conv(x) * m.scale
+        return F.glu(y / (1 + torch.linalg.vector_norm(y, dim=1, keepdim=True)), 1)
+
+    model = Net(forward, conv=conv(8), scale=nn.Parameter(torch.rand(8, 1, 1))).to(DEVICE).eval()
+    x = torch.randn(2, 8, 6, 6, device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        program = torch.export.export(tritonops.optimize(model), (x,))
+        torch.testing.assert_close(program.module()(x), model(x), rtol=0, atol=0.02)
+    assert not [name for name in ops(program) if "norm" in name.partition("aten")[2] or "glu" in name]
 
 
 def with_gradients_off(m, x):
@@ -143,3 +158,22 @@ def test_an_exported_programs_module_can_be_frozen():
         *_, y = [ours(x) for _ in range(3)]
     assert [launch.name for launch in launches].count("cast_kernel") == 1
     torch.testing.assert_close(y.float(), model(x), rtol=0, atol=0.02)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_fused_program_is_replayed_frozen_and_joined_in_place():
+    def forward(m, x):
+        return m.last(torch.cat([m.left(x), F.max_pool2d(m.right(x), 3, 1, 1)], 1))
+
+    model = prepared(Net(forward, left=conv_norm_relu(8), right=conv_norm_relu(8), last=conv_norm_relu(16))).eval()
+    ours, x = tritonops.optimize(model, freeze=True), image(2, 8, 6, 6)
+    loaded = tritonops.optimize(torch.export.export(ours, (x,)).module(), freeze=True)
+    names = []
+    for each in (ours, loaded):
+        with on_kernels(target=None, sanitize=False):
+            each(x)
+            with tritonops.record() as second:
+                torch.testing.assert_close(each(x), model(x))
+        names.append([launch.name for launch in second])
+    assert names[0] == names[1] and "cat_kernel" not in names[1]

@@ -47,6 +47,7 @@ nn_builtins = _C._nn
 copy_each = torch._foreach_copy_
 copy_each_op = torch.ops.aten._foreach_copy_.default
 broadcast_prelu = torch.ops.aten._prelu_kernel
+assert_metadata = torch.ops.aten._assert_tensor_metadata.default
 untracked_view = torch.ops.aten._unsafe_view.default
 get_data = _C._autograd._get_data_attr
 set_grad_enabled = _C._set_grad_enabled

@@ -84,11 +84,9 @@ def _trace(call: Callable[[], Any], sources: list[Any], module: nn.Module) -> tu
 
     with without_recorded_switches():
         program = make_fx(traced, pre_dispatch=True)(*sources)
-    for node in list(program.graph.nodes):
+    for node in program.graph.nodes:
         if "val" in node.meta:
             node.meta["example_value"] = node.meta["val"]
-        if getattr(node.target, "__name__", "").startswith("_assert_tensor_metadata"):  # The export adds them anew.
-            program.graph.erase_node(node)
     for node, source in zip(program.graph.find_nodes(op="placeholder"), sources, strict=True):
         node.meta["example_value"] = source
     return program, results[0], made

@@ -120,10 +120,9 @@ def _method_names(base: type[nn.Module]) -> list[str]:
 def _optimized_class(base: Any) -> Any:
     """There is one for each base. It is found among the subclasses, since a cache would keep the base for ever."""
     for kind in type.__subclasses__(base):
-        if vars(kind).get("_tritonops_base") is base:
+        if vars(kind).get("_tritonops_base") is base and "__slots__" in vars(kind):
             return kind
     members = {
-        "__slots__": ("_tritonops_runner",),  # all else is in the `__dict__` that it shares with the original
         "__module__": __name__,
         "__doc__": base.__doc__,
         "_tritonops_base": base,
@@ -133,7 +132,20 @@ def _optimized_class(base: Any) -> Any:
         "_replicate_for_data_parallel": _replicate,
         **{name: _optimized_method(base, name) for name in ("forward", *_method_names(base))},
     }
-    return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
+
+    def subclass(**own: Any) -> Any:
+        return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members, **own))
+
+    @functools.cache
+    def for_proxies() -> Any:
+        return subclass(_tritonops_runner=property(lambda proxy: runner_of(proxy.get_base())))
+
+    def class_of(self: Any) -> Any:
+        """Where a model shares a submodule, `torch.export` derives proxies from `__class__`, which a slot forbids."""
+        return for_proxies() if is_non_strict_export() else type(self)
+
+    # All but the runner is in the `__dict__` that it shares with the original.
+    return subclass(__slots__=("_tritonops_runner",), __class__=property(class_of, vars(object)["__class__"].__set__))
 
 
 # A model may refer to itself, so its copy must exist before its state is copied. Pickles name these three functions.

@@ -24,7 +24,8 @@ from tritonops.autograd import (
     normalization,
     shapes,
 )
-from tritonops.fusion.graph.nodes import ELEMENTWISE, REDUCTIONS, become, example, name_of
+from tritonops.autograd.common.operator import DIRECT_CALLS
+from tritonops.fusion.graph.nodes import COMPOSITES, ELEMENTWISE, REDUCTIONS, become, example, name_of, steps
 from tritonops.fusion.passes.examples import undo_later_reshapes
 from tritonops.fusion.passes.sizes import sizes_before
 from tritonops.geometry import Window
@@ -50,6 +51,8 @@ _RESIZE = re.compile(r"_?upsample_(nearest|nearest_exact|linear|bilinear|triline
 def raise_ops(graph: fx.Graph) -> None:
     """Lift each operator, from last to first, so that a batch norm lets go of a product's statistics in time."""
     undo_later_reshapes(graph)  # this is the first step that reads the examples
+    for node in graph.find_nodes(op="call_function", target=_torch.assert_metadata):  # The examples have passed these.
+        graph.erase_node(node)
     for node in reversed(graph.nodes):
         if node.target in _ATTRIBUTES:
             node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])
@@ -75,6 +78,9 @@ def raise_ops(graph: fx.Graph) -> None:
             _FIRST_RESULT[node.target](node, result[0], named)
         else:
             node.meta["steps"] = [_with_rank(name, named)]
+    for node in () if torch.is_grad_enabled() else graph.nodes:
+        if node.target in DIRECT_CALLS and not (node.kwargs or _torch.schema_of(node.target).is_mutable):
+            _lift_as_it_is(node)
 
 
 def _arguments(node: Any) -> dict[str, Any]:
@@ -92,15 +98,21 @@ def _lift_aten(node: fx.Node, name: str, named: dict[str, Any]) -> None:
         named.pop("cudnn_enabled", None), named.pop("cudnn_enable", None)
         named = {key: value for key, value in named.items() if (key, value) != ("stride", [])}
         become(node, getattr(F, name), named.pop("input"), **named)
-    elif name in _METHODS or overload in ("to.dtype", "to.device", "split_with_sizes.default", "sym_size.int"):
+    elif overload in ("to.dtype", "to.device"):  # The method takes its options only by name.
+        options = {key: value for key, value in named.items() if key not in ("self", "device", "dtype") and value}
+        node.op, node.target, node.kwargs = "call_method", name, options
+        node.args = tuple(named[key] for key in ("self", "device", "dtype") if key in named)
+    elif name in _METHODS or overload in ("split_with_sizes.default", "sym_size.int"):
         node.op, node.target = "call_method", {"split_with_sizes": "split", "sym_size": "size"}.get(name, name)
     elif overload == "slice.Tensor" and (axis := named.get("dim", 0)) >= 0:
         part = slice(named.get("start"), named.get("end"), named.get("step"))
         become(node, operator.getitem, named["self"], (*[slice(None)] * axis, part))
+    elif name in COMPOSITES and name.startswith("linalg_"):
+        become(node, getattr(torch.linalg, name.removeprefix("linalg_")), *node.args, **node.kwargs)
     elif resize := _RESIZE.fullmatch(overload):
         options = {"mode": resize[1].replace("_", "-"), "align_corners": named.get("align_corners")}
         become(node, F.interpolate, named["input"], named["output_size"], named["scale_factors"], **options)
-    elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS:
+    elif name.startswith(_BY_POSITION) or name.removesuffix("_") in ELEMENTWISE | REDUCTIONS | COMPOSITES:
         functions = (F, _torch.nn_builtins, torch) if name.startswith(_LAYERS) else (_torch.nn_builtins, torch)
         if function := next((getattr(home, name) for home in functions if hasattr(home, name)), None):
             become(node, function, *node.args, **node.kwargs)
@@ -131,6 +143,20 @@ def _replace(node: fx.Node, result: fx.Node, function: Any, *args: Any, **kwargs
         node.meta["example_value"] = result.meta.get("example_value")
         result.replace_all_uses_with(node)
         node.graph.erase_node(result)
+
+
+def exported_op(op: Any, only_first: bool, *args: Any) -> Any:
+    """Call one of our operators. Replay can follow it only past the dispatcher, whose derivative it otherwise takes."""
+    results = op(*args) if torch.is_grad_enabled() else DIRECT_CALLS[op](*args)
+    return results[0] if only_first else results
+
+
+def _lift_as_it_is(node: fx.Node) -> None:
+    """Make a call of ours of an operator that has no function, so that it is replayed and can write into a `cat`."""
+    results, names = _results(node) if example(node) is None else {}, steps(node)
+    only_first = results.keys() == {0}
+    _replace(node, results[0] if only_first else node, exported_op, node.target, only_first, *node.args)
+    node.meta["steps"] = names
 
 
 def _lift_elementwise(node: fx.Node, name: str, named: dict[str, Any]) -> None:
