@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests.harness import check, randn
+from tritonops.offline import gates
 
 
 def response_norm(x, weight, bias):
@@ -15,7 +16,7 @@ def response_norm(x, weight, bias):
 
 
 def rms_norm(x, weight, bias):
-    return F.rms_norm(x, weight.shape, weight, 1e-6) + bias
+    return F.rms_norm(x, weight.shape, weight, 0.1) + bias
 
 
 def passes(launches, x):
@@ -32,3 +33,32 @@ def test_passes(function, expected):
 def test_totals_of_columns_whatever_the_shape(shape):
     inputs = (randn(*size, dtype=torch.float64) for size in (shape, shape[1:], shape[1:]))
     check(tritonops.fuse(rms_norm), rms_norm, *inputs)
+
+
+def added_layer_norm(x, weight, bias):
+    return F.layer_norm(F.dropout(x, 0.1) + x.tanh(), weight.shape, weight, bias).to(x.dtype)
+
+
+def glu(x, weight, bias):
+    return F.glu(x + bias.to(x.dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function, shape",
+    [
+        (response_norm, (64, 14, 14, 1536)),
+        (added_layer_norm, (12800, 512)),
+        (rms_norm, (4096, 4096)),
+        (glu, (12800, 1024)),
+    ],
+)
+def test_gates(function, shape):
+    x = torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+    weight, bias = (torch.empty(shape[-1], requires_grad=True) for _ in range(2))
+    with tritonops.dry_run("sm_90") as launches:
+        y = tritonops.fuse(function)(x, weight, bias)
+        torch.autograd.grad(y, (x, weight, bias), y, allow_unused=True)
+    for launch in launches:
+        checks = [gates.builds, gates.no_spills] + [gates.wide_accesses] * (launch.bytes >= x.nbytes)
+        assert not [(launch.name, verdict) for check in checks if not (verdict := check(launch))]

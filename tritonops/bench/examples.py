@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 import tritonops
-from tritonops.autograd.blocks import ConvLayer, Norm, block
+from tritonops.autograd.blocks import ConvLayer, LinearLayer, Norm, block
 from tritonops.autograd.blocks.by_algebra import run_by_algebra
+from tritonops.autograd.blocks.glu import glu_block
 from tritonops.autograd.blocks.norms import group_norm_block
 from tritonops.autograd.blocks.plan import Tail
 from tritonops.autograd.blocks.products import checked_call
@@ -90,6 +91,11 @@ def _squeeze_excite(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, bet
     with torch.set_grad_enabled(training):
         squeezed = squeeze_map(block(x, layer, norm, None, "silu", channels_last=True, squeezed=True))
         return block(excite_map(squeezed, squeezed.means.sigmoid(), defer_gate=True), ConvLayer(second))
+
+
+def _swiglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    with torch.no_grad():
+        return glu_block(x, LinearLayer(weight, bias), "silu", gates_first=True)
 
 
 def _pre_activation(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -228,6 +234,8 @@ EXAMPLES: dict[str, Example] = {
         )
         for training in (True, False)
     },
+    "SwiGLU": Example(_swiglu, [(70, 40), Weight((48, 40)), (48,)], backward=False),
+    "SwiGLU, large": Example(_swiglu, [(300, 264), Weight((272, 264)), (272,)], backward=False),
     "group norm before a conv": Example(_pre_activation, [_IMAGE, Weight(_UNITS["3×3"]), (32,), (32,)]),
     "batch norm by algebra": Example(
         _by_algebra, [_IMAGE, Weight((96, 32, 1, 1)), Weight((32, 96, 1, 1)), (96,), (96,)]
