@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonops
-from tests.fusion.support import WAYS, Net, Pair, conv, image, step
+from tests.fusion.support import WAYS, Net, Pair, conv, fused, image, step
 from tests.harness import DEVICE, assert_close, on_kernels
 from tritonops.fusion.counting import count_step, scratch_copy
 
@@ -41,8 +41,8 @@ def counts(launches):
 def test_a_pre_activation_block(norm):
     pair = Pair(network(norm))
     launches = pair.check(image(2, 4, 16, 17), kernels=True)
-    (only,) = [launch._plan.variant for launch in launches if "norm_backward" in launch.name]
-    assert "skip" in only and "SUM" not in only
+    *others, last = [launch._plan.variant for launch in launches if "norm_backward" in launch.name]
+    assert "skip" in last and "SUM" not in last and not others
     pair.check(image(3, 4, 5, 4), kernels=True)
     pair.check(image(1, 4, 16, 16), kernels=True)
     pair.check()
@@ -106,6 +106,25 @@ def test_in_half_precision_on_the_plans_of_a_gpu(norm, size):
         assert_close(gradient, expected["gradients"][name], name)
     assert_close(actual["gradients of inputs"][0], expected["gradients of inputs"][0])
     assert counts(launches)["batch_norm_backward"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("then", [lambda y: y, torch.relu_])
+def test_a_float32_skip_connection_that_is_added_in_place(then):
+    def forward(m, x):
+        y = m.last(m.activation(m.norm(x)))
+        y += x
+        return then(y)
+
+    model, x = network("group", forward, channels=8).to(DEVICE), image(2, 8, 6, 6).float()
+    eager = copy.deepcopy(model)
+    with torch.autocast(DEVICE, torch.float16):
+        expected, forms = step(eager, eager, [x], {})
+        with on_kernels(None):
+            actual, our_forms = step(tritonops.optimize(model), model, [x], {})
+        assert "conv2d+add" in " ".join(fused(model, x))
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=2e-2)
+    assert our_forms == forms
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tritonops.autograd.normalization import group_norm, instance_norm
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.builder import Builder, Value, call
 from tritonops.codegen.chain_epilogues import Z, input_at, suits_an_epilogue
+from tritonops.codegen.expression import HALVES
 from tritonops.errors import ArgumentError
 from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.nodes import (
@@ -34,7 +35,8 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.backward import maker_of, results_reached, return_input
 from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of
-from tritonops.fusion.passes.links import is_link, only_moves
+from tritonops.fusion.passes.links import is_cast, is_link, only_moves
+from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.precision import is_wide, noted_as, passes_on, roundings_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -50,14 +52,28 @@ def fuse_epilogues(graph: fx.Graph, effects: Effects) -> None:
     A chain between a result with other users and a convolution becomes a block of its own, for `share_epilogues`.
     """
     roundings, narrowed = roundings_of(graph, effects), set[fx.Node]()
-    for last in list(graph.nodes):
+    for last in graph.nodes:
         was_wide = is_wide(last, roundings[last])
         dtype = roundings[last] if was_wide else getattr(example(last), "dtype", None)
-        if _ends_a_chain(last) and _take_in(_gathered(last, effects), dtype, effects):
+        if cast := _cast_of_a_sum(last):
+            if _ends_a_chain(last) and _take_in(_gathered(last, effects), cast.meta["example_value"].dtype, effects):
+                last.meta["example_value"] = cast.meta["example_value"]
+                cast.replace_all_uses_with(last)
+                graph.erase_node(cast)
+        elif _ends_a_chain(last) and _take_in(_gathered(last, effects), dtype, effects):
             narrowed |= {noted_as(last, dtype)} if was_wide else set()  # type: ignore[arg-type]
         elif was_wide and not narrowed.isdisjoint(last.all_input_nodes) and passes_on(last):
             dtypes = {like.dtype for like in map(example, last.all_input_nodes) if like is not None}
             narrowed |= {noted_as(last, *dtypes)} if dtypes == {dtype} else set()
+
+
+def _cast_of_a_sum(node: fx.Node) -> fx.Node | None:
+    """Return the only user of a sum, if that rounds it to half precision, as `y += x` does with a wider x."""
+    user, like = only_user(node), example(node)
+    if user is None or like is None or not (addends_of(node) and is_cast(user) and like.dtype == torch.float32):
+        return None
+    result = user.meta["example_value"]
+    return user if result.dtype in HALVES and result.requires_grad == like.requires_grad else None
 
 
 def _ends_a_chain(node: fx.Node) -> bool:

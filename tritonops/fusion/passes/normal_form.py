@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -92,27 +93,50 @@ def drop_idle_reshapes(graph: fx.Graph) -> None:
 def remove_writes(graph: fx.Graph) -> None:
     """`y.relu_()` becomes `y = y.relu()` where nothing else can see y's memory."""
     places, region = {node: place for place, node in enumerate(graph.nodes)}, mode_regions(graph)
+    rewritten = set()
     for node in graph.nodes:
         if not is_in_place(node):
             continue
         target = first_argument(node)
         target.replace_all_uses_with(node, lambda user, node=node: places[user] > places[node])
-        is_private = is_fresh(target) and all(user is node or is_fresh(user) for user in target.users)
+        is_private = (is_fresh(target) or target in rewritten) and all(
+            user is node or is_fresh(user) for user in target.users
+        )
         if is_private and region[target] == region[node] and _keeps_its_type(node, target):
             _make_pure(node)
+            _round_to_its_type(node, target)
+            rewritten |= {node} if node.target == "to" else set()
         else:
             node.meta["reason"] = "it writes in place to memory that other values can see"
 
 
 def _keeps_its_type(node: fx.Node, target: fx.Node) -> bool:
-    """Whether it would give the same dtype if it were not in place."""
+    """Whether it would give the same values if it were not in place, once they are rounded to its own dtype."""
     name, like = name_of(node), example(target)
     if like is None or not like.is_floating_point() or name in _COMPARISONS:
         return False
-    operands = [example(source) for source in nodes_in((node.args, node.kwargs))]
-    dtypes = [operand.dtype for operand in operands if operand is not None]
-    widens = any(torch.promote_types(like.dtype, dtype) != like.dtype for dtype in dtypes)
-    return (name in NEVER_AUTOCAST or name == "dropout") and not widens
+    wide = _promoted(node, like.dtype)
+    is_sum = name == "add" and wide.is_floating_point and all(each.ndim for each in _operands(node))
+    return (name in NEVER_AUTOCAST or name == "dropout") and (wide == like.dtype or is_sum)
+
+
+def _operands(node: fx.Node) -> list[torch.Tensor]:
+    return [like for like in map(example, nodes_in((node.args, node.kwargs))) if like is not None]
+
+
+def _promoted(node: fx.Node, dtype: torch.dtype) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [operand.dtype for operand in _operands(node)], dtype)
+
+
+def _round_to_its_type(node: fx.Node, target: fx.Node) -> None:
+    """Cast the sum that was `y += x` with a wider x, as under autocast a float32 skip connection is."""
+    like = target.meta["example_value"]
+    if (wide := _promoted(node, like.dtype)) != like.dtype:
+        with node.graph.inserting_before(node):
+            total = node.graph.node_copy(node)
+        total.meta["example_value"] = node.meta["example_value"].to(wide)
+        node.op, node.target, node.args, node.kwargs = "call_method", "to", (total, like.dtype), {}
+        node.meta.pop("steps", None)
 
 
 def _make_pure(node: fx.Node) -> None:
