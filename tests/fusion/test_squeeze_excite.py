@@ -39,6 +39,7 @@ SPELLINGS = {
     "ECA": efficient_channel_attention,
     "a window": lambda m, a: a * by_linear(m, F.avg_pool2d(a, a.shape[2:])),
     "flattened": lambda m, a: torch.mul(a, by_linear(m, a.flatten(2).mean(dim=-1))),
+    "axis by axis": lambda m, a: a * by_linear(m, a.mean(axis=3, keepdims=True).mean(2).mean(2)),
     "one for each image": lambda m, a: a * a.mean((2, 3), keepdim=True).amax(1, keepdim=True),
     "a residual": in_place,
     "more factors": lambda m, a: F.silu(m.skip + a * gate(m, a.mean((2, 3), keepdim=True)) * 2 * m.scale),
@@ -76,7 +77,8 @@ def test_each_spelling_in_training_and_in_inference(name):
     with torch.no_grad():
         made = counts(pair.check(x, kernels=True))
     has_sum = name in ("a residual", "more factors")
-    assert (made["squeeze"], made["excite"], made["gated_matmul"]) == (0, has_sum, not has_sum)
+    assert (made["excite"], made["gated_matmul"]) == (has_sum, not has_sum)
+    assert not made["squeeze"] or DEVICE == "cuda"  # whose tiles are larger than these images
 
 
 @pytest.mark.slow
@@ -133,6 +135,16 @@ def test_in_inference_a_bottleneck_takes_the_means_of_its_input(stride):
     with torch.no_grad():
         made = counts(pair.check(image(2, 4, 6 * stride, 6 * stride), kernels=True))
     assert (made["global_pool"], made["excite"]) == ((1, 0) if stride == 1 else (0, 1))
+
+
+@pytest.mark.slow
+def test_an_exported_inference_keeps_the_fusion():
+    pair, x = Pair(network(SPELLINGS["timm"]).eval()), image(2, 8, 6, 6)
+    program = torch.export.export(pair.ours, (x,))
+    assert str(program.graph).count("tritonops.gated_convolution") == 2
+    with torch.no_grad(), on_kernels(None):
+        torch.testing.assert_close(program.module()(x), pair.oracle(x))
+    torch.testing.assert_close(program.module()(x), pair.oracle(x))
 
 
 def written_between(m, a):

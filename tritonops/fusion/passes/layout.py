@@ -49,7 +49,12 @@ def drop_contiguous_calls(graph: fx.Graph, effects: Effects) -> None:
     for node in graph.find_nodes(op="call_method", target="contiguous"):
         blocks = [conv_block_of(user) for user in node.users]
         is_read = blocks and all(found and node not in nodes_in((found.product, found.norm)) for found in blocks)
-        if is_read and example(node) is not None and len(node.all_input_nodes) == 1 and not effects.is_written(node):
+        if (
+            is_read
+            and example(node) is not None
+            and not (node.kwargs or node.args[1:])
+            and not effects.is_written(node)
+        ):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
 

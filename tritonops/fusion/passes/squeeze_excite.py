@@ -46,6 +46,8 @@ class _Mean(NamedTuple):
 def fuse_squeeze_excites(graph: fx.Graph, writable: Memories) -> None:
     """Make a squeeze of each such mean, and an excite of the product with the sum and the activation that follow it."""
     means = [mean for mean in map(_mean_of, graph.nodes) if mean]
+    inner = {node for mean in means for node in mean.nodes[:-1]}
+    means = [mean for mean in means if mean.nodes[-1] not in inner]
     effects = Effects(graph) if means else None
     for mean in means:
         if effects and not effects.is_written(mean.map) and (product := _product_with(mean, effects)):
@@ -66,7 +68,9 @@ def _rank(node: Any) -> int | None:
     return like.ndim if like is not None else getattr(getattr(node, "meta", {}).get("onnx_value"), "rank", None)
 
 
-def _mean_arguments(input: Any, dim: Any, keepdim: bool = False) -> None: ...
+def _mean_arguments(
+    input: Any, dim: Any = None, keepdim: Any = False, *, axis: Any = None, keepdims: Any = False
+) -> None: ...
 
 
 def _mean_of(node: fx.Node) -> _Mean | None:
@@ -78,34 +82,46 @@ def _mean_of(node: fx.Node) -> _Mean | None:
         return None
     if rank is None and node.target is not pooling.global_avg_pool:
         return None
-    ones, whole = None if rank is None else rank - 2, example(first_argument(source))
-    if name_of(source) in ("view", "reshape", "flatten") and only_user(source) and like is not None:
-        is_by_plane = whole is not None and whole.ndim > 2 and _surely_equal(whole.shape[:2], like.shape[:2])
-        if is_by_plane and whole.dtype == like.dtype:  # type: ignore[union-attr]
-            return _Mean(first_argument(source), [source, node], ones)
-    return _Mean(source, [node], ones)
+    nodes = [node]
+    while only_user(source) and _keeps_means(source):
+        nodes, source = [source, *nodes], first_argument(source)
+    return _Mean(source, nodes, None if rank is None else rank - 2)
+
+
+def _keeps_means(node: fx.Node) -> bool:
+    """Whether each plane of its result has the mean of that of its input: it reshapes them, or averages some axes."""
+    like, whole = example(node), example(first_argument(node))
+    if like is None or whole is None or whole.ndim < 3 or whole.dtype != like.dtype:
+        return False
+    if name_of(node) in ("view", "reshape", "flatten"):
+        return _surely_equal(whole.shape[:2], like.shape[:2])
+    return min(_averaged_axes(node, whole.ndim), default=0) >= 2
+
+
+def _averaged_axes(node: fx.Node, rank: int) -> list[int]:
+    named = bound(_mean_arguments, node) if name_of(node) == "mean" else None
+    axes = named and (named["axis"] if named["dim"] is None else named["dim"])
+    if axes is None or len(node.all_input_nodes) > 1:
+        return []
+    return sorted(axis % rank for axis in _per_axis(axes, 1))
 
 
 def _is_mean_of_planes(node: fx.Node, source: fx.Node) -> bool:
-    name, rank, like, result = name_of(node), _rank(source), example(source), example(node)
+    name, rank, like, result = name_of(node), _rank(source) or 0, example(source), example(node)
     if name == "mean":
-        named = bound(_mean_arguments, node)
-        if named is None or named["dim"] is None or nodes_in((named["dim"], named["keepdim"])) or (rank or 0) < 3:
-            return False
-        axes = named["dim"] if isinstance(named["dim"], (tuple, list)) else [named["dim"]]
-        return sorted(axis % rank for axis in axes) == list(range(2, rank))  # type: ignore[arg-type]
+        return rank > 2 and _averaged_axes(node, rank) == list(range(2, rank))
     if node.target is pooling.global_avg_pool:
         return True
     if "avg_pool" not in name or not is_ours(node) or like is None or result is None:
         return False
-    is_batched = like.ndim > 2 and (name.endswith("pool") or like.ndim == 2 + int(name[-2]))
-    if not is_batched or not _surely_equal(result.shape[2:], [1] * (like.ndim - 2)):
+    is_batched = rank > 2 and (name.endswith("pool") or rank == 2 + int(name[-2]))
+    if not is_batched or not _surely_equal(result.shape[2:], [1] * (rank - 2)):
         return False
     if name.startswith("adaptive"):
         return True
-    named = fx.node.map_arg(arguments(node), lambda size: size.meta.get("example_value"))  # type: ignore[arg-type]
-    window, padding = (_per_axis(named[key], like.ndim - 2) for key in ("kernel_size", "padding"))  # type: ignore[index, call-overload]
-    is_plain = _surely_equal(padding, [0] * len(padding)) and named.get("divisor_override") is None  # type: ignore[union-attr]
+    named: Any = fx.node.map_arg(arguments(node), lambda size: size.meta.get("example_value"))
+    window, padding = (_per_axis(named[key], rank - 2) for key in ("kernel_size", "padding"))
+    is_plain = _surely_equal(padding, [0] * len(padding)) and named.get("divisor_override") is None
     return is_plain and _surely_equal(window, like.shape[2:])
 
 
@@ -154,8 +170,8 @@ def _follows(node: Any, source: fx.Node) -> bool:
 def _product_with(mean: _Mean, effects: Effects) -> fx.Node | None:
     """Return the product of the map and a gate. If other elementwise ops read the map too, a chain does better."""
     a, pool = mean.map, mean.nodes[-1]
-    product, *others = [user for user in a.users if name_of(user) in ELEMENTWISE] or [None]
-    if product is None or others or not _keeps_form(product, a) or not effects.may_keep(product):
+    readers = [user for user in a.users if name_of(user) in ELEMENTWISE]
+    if len(readers) != 1 or not _keeps_form(product := readers[0], a) or not effects.may_keep(product):
         return None
     gate = _unexpanded(_other_factor(product, a), product)
     if not isinstance(gate, fx.Node) or not _follows(gate, pool) or effects.obstacle(mean.nodes[0], product):
@@ -224,7 +240,8 @@ def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -
         with user.graph.inserting_before(user):
             gate = _product(gate, more)
         members.append(user)
-    residual, activation = None, (None, 0.01)
+    residual: Any = None
+    activation: tuple[Any, Any] = None, 0.01
     if (user := following()) and (addends := addends_of(user)) and addends.count(members[-1]) == 1:
         other = addends[addends[0] is members[-1]]
         if is_tensor(other) and getattr(example(other), "dtype", None) == getattr(example(a), "dtype", None):
@@ -240,15 +257,15 @@ def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -
     become(pool, operator.getitem, squeezed, 0)
     become(members[-1], excite_map, squeezed, gate, residual, *activation)
     effects.absorb(members[-1], members[:-1])
-    for view in mean.nodes[:-1]:
-        pool.graph.erase_node(view)
+    for earlier in reversed(mean.nodes[:-1]):
+        pool.graph.erase_node(earlier)
 
 
 def _product(gate: fx.Node, factor: Any) -> fx.Node:
     node = gate.graph.call_function(operator.mul, (gate, factor))
     if (like := example(gate)) is not None:
         with torch.enable_grad():
-            node.meta["example_value"] = like * (factor if is_number(factor) else example(factor))
+            node.meta["example_value"] = like * (factor if is_number(factor) else factor.meta["example_value"])
     return node
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -125,7 +126,7 @@ def _totals_plan(target: Target, fields: int, parts: int, channels: int, itemsiz
     if images == 1:
         return plan
     arguments = plan.arguments | {"INDEX": index_type(images * fields * (parts + 1024) * (channels + 1024))}
-    work = {"bytes": images * plan.bytes, "flops": images * plan.flops}
+    work: dict[str, Any] = {"bytes": images * plan.bytes, "flops": images * plan.flops}
     return dataclasses.replace(plan, grid=(*plan.grid, images), arguments=arguments, **work)
 
 

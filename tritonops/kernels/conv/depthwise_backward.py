@@ -164,7 +164,7 @@ def _plan(
     slope: float,
     is_activated: bool,
 ) -> GemmPlan | None:
-    conv, target = problem_of(arithmetic, *specs[:3], window), arithmetic.target
+    conv, target = problem_of(arithmetic, specs[0], specs[1], specs[2], window), arithmetic.target
     z, dy, weight, dw = (moved(spec, 1, -1) for spec in specs)
     is_wide = conv.groups * arithmetic.itemsize % 16 == 0 and z.strides[-1] == dy.strides[-1] == 1
     is_small = conv.channels == conv.filters == 1 and conv.taps <= _MOST_TAPS and max(conv.dilation) == 1

@@ -94,7 +94,8 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
         boxes = tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n)
         if output.sums_by_image:
             most = MOST_PADDING * min(math.prod(tma.box_counts(sizes, box)) for box in boxes)
-            boxes = [box for box in boxes if box[0] == 1 and math.prod(tma.box_counts(sizes, box)) <= most] or boxes
+            within = [box for box in boxes if box[0] == 1] or tma.box_shapes((1, *gemm.positions), tile.n)[:1]
+            boxes = [box for box in within if math.prod(tma.box_counts(sizes, box)) <= most] or boxes
         for box in boxes:
             counts = tma.box_counts(sizes, box)
             steps = _mean_steps(gemm, box, block_k)

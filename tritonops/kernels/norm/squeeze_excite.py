@@ -231,10 +231,9 @@ def excite_sums_kernel(
         s, centered = _behind_activation(ones, values, terms, slope, row, DERIVATIVE), values - terms.mean
         products = (d * _map_of(values, terms, slope, NORM, ACTIVATION), sd, sd * centered, s, s * centered)
         totals = add_each(totals, products, 0)
-    factors, part = (1,), tl.program_id(1) * length(columns, INDEX)
-    if NORM:
-        factor, rstd = tl.load(gate + plane.ids, plane.mask, 0).to(DTYPE), terms.rstd.reshape(BLOCK_COLUMNS)
-        factors = (1, factor, factor * rstd, 1, rstd)
+    part, rstd = tl.program_id(1) * length(columns, INDEX), terms.rstd.reshape(BLOCK_COLUMNS)
+    factor = tl.load(gate + plane.ids, plane.mask, 0).to(DTYPE) if NORM else rstd
+    factors = (1, factor, factor * rstd, 1, rstd)
     for field in tl.static_range(len(sums)):
         tl.store(sums[field] + part + plane.ids, tl.sum(totals[field], 0) * factors[field], plane.mask)
 
@@ -258,14 +257,12 @@ def excite_totals_kernel(
     for first in range(0, images, BLOCK_IMAGES):
         image = first + tl.arange(0, BLOCK_IMAGES)[:, None]
         plane, mask = image * channels + channel[None, :], (image < images) & (channel < channels)[None, :]
-        added = ()
-        for field in tl.static_range(2):
-            term = tl.load(sums + field * images * channels + plane, mask, 0)
-            if dmeans is not None:
-                share = tl.load(dmeans + plane, mask, 0).to(term.dtype) / pixels.to(term.dtype)
-                term += share * tl.load(sums + (2 + field) * images * channels + plane, mask, 0)
-            added += (term,)
-        both = add_each(both, added, 0)
+        field, first_sum = images * channels, sums + plane
+        both = add_each(both, (tl.load(first_sum, mask, 0), tl.load(first_sum + field, mask, 0)), 0)
+        if dmeans is not None:
+            share = tl.load(dmeans + plane, mask, 0).to(both[0].dtype) / pixels.to(both[0].dtype)
+            of_means = (tl.load(first_sum + 2 * field, mask, 0), tl.load(first_sum + 3 * field, mask, 0))
+            both = add_each(both, (share * of_means[0], share * of_means[1]), 0)
     store_sums(totals, dparameters, (tl.sum(both[0], 0), tl.sum(both[1], 0)), channel, channel < channels, channels)
 
 
@@ -327,7 +324,7 @@ def _pass(target: Target, kernel: Any, form: MapForm, sums: int, vectors: int, *
     if sums > 2 and not target.is_interpreter:  # each sum takes a register for each of a thread's values
         tile = NormTile(tile.rows // 2, tile.columns)
     splits = view.splits(target, tile) if sums else view.elementwise_splits(target, tile)
-    known = {
+    known: dict[str, Any] = {
         "steps": form.strides and encode_steps(form.strides),
         "CHANNELS": x.shape[1],
         "NORM": form.strides is not None,
