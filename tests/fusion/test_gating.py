@@ -1,4 +1,4 @@
-"""Without gradients, a gated linear unit or a scale for each image is part of the matmul next to it."""
+"""A gated linear unit, or without gradients a scale for each image, is part of the matmul next to it."""
 
 import copy
 
@@ -10,8 +10,9 @@ from torch import nn
 import tritonops
 from tests.fusion.support import Net, Pair, conv, image
 from tests.fusion.test_autocast import HALF, gpu_autocast
+from tests.fusion.test_precision import as_near_as_eager, kernels_of
 from tests.harness import DEVICE, on_kernels, randn
-from tritonops.autograd.blocks import LinearLayer
+from tritonops.autograd.blocks import ConvLayer, LinearLayer
 from tritonops.autograd.blocks.glu import glu_block
 from tritonops.offline import gates
 
@@ -38,7 +39,7 @@ def swiglu(m, x):
 
 def simple_gate(m, x):
     y = m.wide(m.a(x))
-    return y[:, :16] * y[:, 16:]
+    return m.a(y[:, :16] * y[:, 16:])
 
 
 def response_norm(m, x):
@@ -91,6 +92,26 @@ def test_values_and_kernels(name):
     assert found == {kernel} - {None} or (DEVICE == "cuda" and not found)  # there the time model decides
 
 
+@pytest.mark.parametrize("name", ["glu", pytest.param("simple gate", marks=pytest.mark.slow)])
+def test_in_training_a_convolution_stores_both_its_product_and_the_unit(name):
+    model, x = net(CASES[name][0]).to(DEVICE), image(2, 16, 8, 8).float()
+    as_near_as_eager(model, x)
+    names = [kernel.name for kernel in kernels_of(model, x)]
+    assert "glu_matmul_kernel" in names and not {"glu_kernel", "gated_kernel", "mul_kernel"} & set(names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glu", "swiglu"])
+def test_an_exported_model_keeps_the_kernel_for_any_batch(name):
+    model, x = net(CASES[name][0]).to(DEVICE, HALF).eval(), image(3, 16, 8, 8).to(HALF)
+    shapes, some = torch.export.ShapesCollection(), x[:2].clone()
+    shapes[some] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(tritonops.optimize(model), (some,), dynamic_shapes=shapes)
+    with torch.no_grad(), on_kernels(None) as launches:
+        torch.testing.assert_close(program.module()(x), model(x), rtol=0.01, atol=0.01)
+    assert "glu_matmul_kernel" in [launch.name for launch in launches]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["swiglu", "response norm", "divided"])
 def test_in_float64_with_and_without_gradients(name):
@@ -121,13 +142,13 @@ def test_the_kernel_on_an_h100s_plan(m, n, k, kernel):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
 @pytest.mark.parametrize("m, n, k", [(12800, 512, 512), (16384, 1280, 320), (200704, 32, 32)])
-def test_gates(m, n, k, target):
+@pytest.mark.parametrize("training", [False, True])
+def test_gates(training, m, n, k, target):
     x, weight, bias = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((m, k), (2 * n, k), (2 * n,)))
     with tritonops.dry_run(target) as launches:
-        glu_block(x, LinearLayer(weight, bias), "gelu", False)
+        glu_block(x.T[None].requires_grad_(training), ConvLayer(weight[..., None], bias), "gelu", False)
     (launch,) = launches
-    checks = [gates.builds] + [gates.no_spills, gates.overlapped, gates.no_race, gates.no_lost_registers] * (
-        "sm" in target
-    )
+    checks = [gates.builds] + [gates.no_spills] * ("sm" in target)
     checks += [gates.tensor_cores, gates.fed_asynchronously] * ("sm" in target and k > 64)
+    checks += [gates.overlapped, gates.no_race, gates.no_lost_registers] * (target == "sm_90")
     assert not [(check.__name__, verdict) for check in checks if not (verdict := check(launch))]

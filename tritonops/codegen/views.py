@@ -57,7 +57,7 @@ def _recipe(op: str, argument: Any) -> Any:
         if node.op in ("constant", "number"):
             return node.attribute if node.op == "constant" else ("number", node.attribute - builder.seed_position)
         if node.op == "count":
-            sizes = [("size", _origin(op, args[0]), dim) for dim in node.attribute]
+            sizes: list[Any] = [("size", _origin(op, args[0]), dim) for dim in node.attribute]
             return functools.reduce(lambda a, b: ("mul", a, b), sizes or [1])
         if node.op in (*_ARITHMETIC, "neg"):
             return ("sub", 0, _recipe(op, args[0])) if node.op == "neg" else (node.op, *_recipe(op, args)[1:])

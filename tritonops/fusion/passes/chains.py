@@ -28,6 +28,7 @@ from tritonops.fusion.graph.nodes import (
     first_argument,
     is_ours,
     name_of,
+    nodes_in,
     spelling,
     steps,
 )
@@ -83,7 +84,9 @@ def _gather(
             return False
         if effects.memory(node) in exposed or any(user.target is cat for user in (*others, *last.users)):
             return False
-        is_alike = like.requires_grad == getattr(example(last), "requires_grad", None)
+        is_alike = all(
+            getattr(like, name) == getattr(example(last), name, None) for name in ("requires_grad", "device")
+        )
         return is_alike and node.meta.get("results") == last.meta.get("results") and all(user > last for user in others)
 
     members, results = {last}, 1
@@ -189,74 +192,62 @@ class _Chain:
 
         The chain's backward then does theirs on its way, and the product stores one tensor, not two.
         """
-        value, found, like = self.steps.operand(node), block_of(node), example(node)
-        if not (found and found.product and like is not None and like.requires_grad) or "onnx_node" in node.meta:
+        value = self.steps.operand(node)
+        if not (_has_movable_tail(node, self.effects) and self.views.union(self.members).issuperset(node.users)):
             return value
-        if found.norm or found.residual is not None or not self.views.union(self.members).issuperset(node.users):
-            return value
-        activation, bias = (
-            ACTIVATIONS.get(found.activation) if isinstance(found.activation, str) else None,
-            found.product.bias,
-        )
-        if found.activation and not (activation and activation.aten_backward and not isinstance(found.slope, fx.Node)):
-            return value
-        if bias and not (isinstance(example(bias), torch.nn.Parameter) and example(bias).ndim == 1):  # type: ignore[union-attr]
-            return value
+        found: Any = block_of(node)
+        weight, bias, groups = found.product.weight, found.product.bias, getattr(found.product, "groups", 1)
         # A depthwise wgrad sums the gradient anyway, and beside other reductions that sum may take a pass of its own.
-        sums = [
-            each for each in self.members if is_reduction(each) or name_of(each) in COMPOSITES - {"glu", "rms_norm"}
-        ]
-        gains = activation or (bias and getattr(found.product, "groups", 1) == 1 and not sums)
-        if not gains or _size(node) < _size(self.last) or (bias and self.effects.is_written(bias)):
+        reduces = any(is_reduction(each) or name_of(each) in COMPOSITES - {"glu", "rms_norm"} for each in self.members)
+        if not (found.activation or (groups == 1 and not reduces)) or _size(node) < _size(self.last):
             return value
         self.tails.append(node)
         if bias:
-            trailing = example(found.product.weight).ndim - 2 if isinstance(found.product, ConvLayer) else 0  # type: ignore[union-attr]
-            vector = self.steps.cast(self.steps.operand(bias), like.dtype)
+            trailing = weight.meta["example_value"].ndim - 2 if isinstance(found.product, ConvLayer) else 0
+            vector = self.steps.cast(self.steps.operand(bias), node.meta["example_value"].dtype)
             vector = self.steps.add("", operator.getitem, (vector, (slice(None), *[None] * trailing)))
             value = self.steps.add("add", torch.add, (value, vector))
-        if activation:
-            value = self.steps.add(
-                activation.name, activation.function, (value, *[found.slope] * activation.parameters)
-            )
+        if activation := ACTIVATIONS.get(found.activation):
+            parameters = [found.slope] * activation.parameters
+            value = self.steps.add(activation.name, activation.function, (value, *parameters))
         return value
 
     def _step(self, node: fx.Node) -> Slot:
-        name, like = name_of(node), node.meta.get("example_value")
-        if is_cast(node) and "onnx_node" not in node.meta:
-            return self.steps.cast(self._value(first_argument(node)), like.dtype)
+        name = name_of(node)
+        dtype: Any = getattr(example(node), "dtype", None)
+        if is_cast(node):
+            return self.steps.cast(self._value(first_argument(node)), dtype)
         args = tuple(map(self._value, node.args))
         kwargs = {key: self._value(value) for key, value in node.kwargs.items() if key != "out"}
         if node.target is dropout:
             p, self.seeds[node] = arguments(node)["p"], _seed_for(node)
             return self.steps.add("", seeded_dropout, (args[0], self.steps.operand(self.seeds[node]), p, 1 / (1 - p)))
         if node.target is layer_norm:
-            kwargs["out_dtype"] = like.dtype
-        elif name in COMPOSITES and like.dtype == torch.float32:  # as autocast would, if it is on
+            kwargs["out_dtype"] = dtype
+        elif name in COMPOSITES and dtype == torch.float32:  # as autocast would, if it is on
             is_half = [getattr(example(arg), "dtype", None) in HALVES for arg in node.args]
-            args = tuple(
-                self.steps.cast(arg, like.dtype) if half else arg for arg, half in zip(args, is_half, strict=True)
-            )
+            args = tuple(self.steps.cast(arg, dtype) if half else arg for arg, half in zip(args, is_half, strict=True))
         function = getattr(Tensor, spelling(node)) if node.op == "call_method" else node.target
         return self.steps.add(name, function, args, kwargs, may_autocast=is_plain(node) or is_reduction(node))
 
     def replace(self) -> None:
         last, graph = self.last, self.last.graph
         last.meta["own_layout"] = not self.is_simple
-        last.meta["glu"] = glu_of(self.members) if [dtype for *_, dtype in self.readers] == [None] else None
         taken = [step for node in self.tails for step in _drop_tail(node)]
+        if [dtype for *_, dtype in self.readers] == [None] and not taken:
+            last.meta["glu"] = glu_of(self.members)
         work = [name_of(node) for node in self.members if not (is_reordering(node) or is_cast(node))]
         name = "_".join(list(dict.fromkeys(taken + work))[:4]) or "to"
         seeds = {}
         for node, seed in self.seeds.items():
             with graph.inserting_before(node):
                 seeds[seed] = graph.node_copy(seed)
-        reason, examples = last.meta.get("reason"), [example(node) for node, _, _ in self.readers]
+        reason = last.meta.get("reason")
+        examples: Any = [
+            node.meta["example_value"].to(dtype) if dtype else example(node) for node, _, dtype in self.readers
+        ]
         become(last, self.steps.function(name, self.results), *(seeds.get(each, each) for each in self.steps.operands))
-        if any(dtype for _, _, dtype in self.readers) or len(self.readers) > 1:
-            examples = [
-                like.to(dtype or like.dtype) for like, (_, _, dtype) in zip(examples, self.readers, strict=True)
-            ]  # type: ignore[union-attr]
+        if examples[0] is not None:
             last.meta["example_value"] = tuple(examples) if len(examples) > 1 else examples[0]
         for place, (node, users, dtype) in enumerate(self.readers):
             result = last
@@ -283,6 +274,20 @@ def _seed_for(node: fx.Node) -> fx.Node:
     )
     seed.meta |= {"example_value": like.new_empty((), dtype=torch.int64), "reason": None}
     return seed
+
+
+def _has_movable_tail(node: fx.Node, effects: Effects) -> bool:
+    """Whether it is a product in training, with a trained bias or one of PyTorch's activations, and nothing more."""
+    found: Any = block_of(node)
+    if not (found and found.product and getattr(example(node), "requires_grad", False)) or "onnx_node" in node.meta:
+        return False
+    bias, name = found.product.bias, found.activation
+    if found.norm or found.residual is not None or not (bias or name):
+        return False
+    if name and not (isinstance(name, str) and ACTIVATIONS[name].aten_backward and not nodes_in(found.slope)):
+        return False
+    vector = example(bias)
+    return not bias or (isinstance(vector, torch.nn.Parameter) and vector.ndim == 1 and not effects.is_written(bias))
 
 
 def _drop_tail(node: fx.Node) -> list[str]:

@@ -1,7 +1,7 @@
-"""Where no gradient is needed, leaves a gate to the matmul next to it.
+"""Leaves a gate to the matmul next to it.
 
-A gated linear unit goes into the product before it. A scale for each image and channel, as in global response
-normalization, goes into the 1×1 convolution after it.
+A gated linear unit goes into the product before it. Where no gradient is needed, a scale for each image and channel, as
+in global response normalization, goes into the 1×1 convolution after it.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _ARITIES = {"add": 2, "sub": 2, "mul": 2, "div": 2, "addcmul": 3}
 
 
 class Glu(NamedTuple):
-    """What a chain does to its one operand."""
+    """What a chain does to its first operand. A second is the bias that it has taken from that one."""
 
     dim: int
     activation: str | None
@@ -89,15 +89,19 @@ def _numel(shape: Any) -> int:
 def fuse_glus(graph: fx.Graph, effects: Effects) -> None:
     """Merge each chain that is a gated linear unit with the product before it. This comes after the layouts."""
     for node in graph.nodes:
-        source: Any = node.args[0] if node.meta.get("glu") and len(node.args) == 1 else None
+        source: Any = node.args[0] if node.meta.get("glu") else None
         found, like = block_of(source), example(source)
         if not (found and like is not None and _is_pointwise(source, found)) or found.has_tail or not only_user(source):
             continue
         glu, is_conv = node.meta["glu"], isinstance(found.product, ConvLayer)
-        if like.requires_grad or like.dtype not in HALVES or glu.dim % like.ndim != (1 if is_conv else like.ndim - 1):
+        if like.requires_grad and not is_conv:  # That would take its backward from cuBLAS too, to save one pass.
+            continue
+        if like.dtype not in HALVES or glu.dim % like.ndim != (1 if is_conv else like.ndim - 1):
             continue
         if source.kwargs.keys() <= {"channels_last"} and not effects.obstacle(source, node):
-            become(node, glu_block, found.input, found.product, glu.activation, glu.gates_first)
+            product: Any = found.product
+            product = product._replace(bias=node.args[1]) if len(node.args) > 1 else product
+            become(node, glu_block, found.input, product, glu.activation, glu.gates_first)
             effects.absorb(node, [source])
 
 

@@ -23,6 +23,7 @@ from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 Tensor = torch.Tensor
 
 _LEAST_DESCRIBED = 2**16  # elements. On Blackwell, the descriptor of a smaller matrix can fault.
+_SMALL_TILES = [(64, 64, 4), (128, 64, 8)]  # rows, columns and warps, which leave registers for the operands
 
 
 @triton.jit
@@ -46,6 +47,7 @@ def _load_rows(
 @triton.jit
 def glu_matmul_kernel(
     y: tl.tensor,
+    product: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -60,7 +62,10 @@ def glu_matmul_kernel(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One tile of y, from the same columns of both halves of the weight. Each block of x serves both."""
+    """One tile of y, from the same columns of both halves of the weight. Each block of x serves both.
+
+    For backward, it may also store the whole `product`, without the bias.
+    """
     m, n, k = decode_strides(sizes, INDEX)
     tl.assume(k > 0)  # a loop that might not run makes ptxas serialise the matmuls
     row_tile, column_tile = unravel(tl.program_id(0), tiles)
@@ -76,32 +81,42 @@ def glu_matmul_kernel(
         second = tl.dot(block, lower.T, second, input_precision=PRECISION)
 
     row, column = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+    mask = (row < m) & (column < n)
+    STORED: tl.constexpr = y.dtype.element_ty
+    if product is not None:
+        first, second = first.to(STORED), second.to(STORED)
+        tl.store(product + row * 2 * n + column, first, mask)
+        tl.store(product + row * 2 * n + n + column, second, mask)
+        first, second = first.to(tl.float32), second.to(tl.float32)
     if bias is not None:
         first += tl.load(bias + column, column < n, 0).to(tl.float32)
         second += tl.load(bias + n + column, column < n, 0).to(tl.float32)
     gates, values = (first, second) if GATES_FIRST else (second, first)
     if ACTIVATION is not None:
         gates = ACTIVATION.jit(gates, (0.0,))
-    tl.store(y + row * n + column, (values * gates).to(y.dtype.element_ty), (row < m) & (column < n))
+    tl.store(y + row * n + column, (values * gates).to(STORED), mask)
 
 
 @cached_plan
 def plan_glu(
-    arithmetic: Arithmetic, x: Spec, weight: Spec, activation: ActivationFunction | None, gates_first: bool
+    arithmetic: Arithmetic, x: Spec, weight: Spec, activation: ActivationFunction | None, gates_first: bool, keeps: bool
 ) -> tuple[Plan, tuple[TmaDescriptor, ...]] | None:
-    """Plan it for contiguous half-precision matrices, if the estimate is below that of a matmul and a pass."""
+    """Plan it for contiguous half-precision matrices, if the estimate is below that of a matmul and a pass.
+
+    It `keeps` the whole product if backward needs that.
+    """
     (m, k), n, target = x.shape, weight.shape[0] // 2, arithmetic.target
     if not (x.aligned and weight.aligned and (arithmetic.on_tensor_cores or target.is_interpreter)) or k % 8 or n % 8:
         return None
     by_tma = arithmetic.tma and min(x.numel, weight.numel) >= _LEAST_DESCRIBED and max(m, 2 * n, k) < 2**31
     block_k, y = tiling.block_k_for(arithmetic, k), contiguous((m, n), x.dtype)
-    shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8)] if by_tma else [(64, 64, 4), (128, 64, 8)]
+    shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8)] if by_tma and target.capability in (90, 100) else _SMALL_TILES
     tiles = tiling.fitting(arithmetic, [GemmTile(rows, columns, block_k, warps, 2) for rows, columns, warps in shapes])
     configs = [
         GemmConfig(t, ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), () if by_tma else None, may_split=False)
         for t in tiles
     ]
-    traffic = x.bytes + weight.bytes + y.bytes
+    traffic = x.bytes + weight.bytes + y.bytes * (3 if keeps else 1)
     if not configs:
         return None
     config = tiling.ranked(arithmetic, configs, Work(traffic, y.numel))[0]
@@ -111,10 +126,10 @@ def plan_glu(
         "ACTIVATION": activation and activation.forward,
         "GATES_FIRST": gates_first,
         "BY_TMA": by_tma,
-        "INDEX": index_type(tile_reach(x), tile_reach(weight), tile_reach(y)),
+        "INDEX": index_type(tile_reach(x), tile_reach(weight), 2 * tile_reach(y)),
         **config.arguments(arithmetic),
     }
-    variant = "descriptor" if by_tma else "pointer"
+    variant = ("descriptor" if by_tma else "pointer") + ", keeping" * keeps
     plan = Plan(glu_matmul_kernel, (config.tiles,), arguments, traffic, 4 * y.numel * k, config.issued_flops, variant)
     plan = dataclasses.replace(plan, cycles=config.cycles)
     plain = plan_matmul(arithmetic, x, moved(weight, 0, 1), Output(contiguous((m, 2 * n), x.dtype)))
@@ -128,17 +143,20 @@ def plan_glu(
 def glu_matmul(
     target: Target,
     y: Tensor,
+    product: Tensor | None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     activation: ActivationFunction | None,
     gates_first: bool,
 ) -> bool:
-    """Fill y from contiguous operands. Returns False, having launched nothing, where two launches would do better."""
+    """Fill y and any `product`. All are contiguous. Returns False, and does nothing, where two launches do better."""
     arithmetic = Arithmetic.of(target, x.dtype, torch.backends.cuda.matmul)
-    if (found := plan_glu(arithmetic, spec_of(x), spec_of(weight), activation, gates_first)) is None:
+    if (
+        found := plan_glu(arithmetic, spec_of(x), spec_of(weight), activation, gates_first, product is not None)
+    ) is None:
         return False
     plan, descriptors = found
     operands = [each.over(tensor) for each, tensor in zip(descriptors, (x, weight), strict=False)] or [x, weight]
-    launch(plan, y, *operands, bias)
+    launch(plan, y, product, *operands, bias)
     return True
