@@ -108,11 +108,10 @@ def conv_depthwise_backward(
     for tile in range(tl.program_id(1), decode_sizes(tiles, tl.int32)[0], tl.num_programs(1)):
         position = unravel(tl.cast(tile, INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
         mask = position[0] < limits[0]
-        places, values, arguments, xs, dxs = (), (), (), (), (zeros,) * RESULTS
+        values, arguments, xs, dxs = (), (), (), (zeros,) * RESULTS
         for r in tl.static_range(RESULTS):
             pixel, inside = block_pixel(position, r, limits, walks, AXIS)
-            places += (TileIndex(pixel, inside, (channel,), exists),)
-            values += (load_tile(z, z_layout, places[r], INDEX),)
+            values += (load_tile(z, z_layout, TileIndex(pixel, inside, (channel,), exists), INDEX),)
             x = unpacked(values[r])
             if EPS is not None:
                 x = (x - mean[None, :]) * (gamma * rstd)[None, :] + shift[None, :]
@@ -124,21 +123,20 @@ def conv_depthwise_backward(
                 dy, dy_layout, position, mask, channel, exists, tap, sizes, origin, walks, table, AXIS, INDEX
             )
             for t in tl.static_range(ALONG):
-                factor, total = (
-                    tl.load(weight + (line * ALONG + t) * CHANNELS + channel, exists, 0),
-                    taps[line * ALONG + t],
-                )
+                factor = tl.load(weight + (line * ALONG + t) * CHANNELS + channel, exists, 0)
+                total = taps[line * ALONG + t]
                 for r in tl.static_range(RESULTS):
                     if table.uses[r][t] >= 0:
                         dxs = replaced(dxs, r, dxs[r] + columns[table.uses[r][t]] * factor[None, :])
                         total += columns[table.uses[r][t]] * xs[r]
                 taps = replaced(taps, line * ALONG + t, total)
         for r in tl.static_range(RESULTS):
-            grad, real = dxs[r], places[r].row_mask[:, None]
+            pixel, inside = block_pixel(position, r, limits, walks, AXIS)
+            grad, real = dxs[r], inside[:, None]
             if DERIVATIVE is not None:
                 grad = DERIVATIVE.jit(grad, arguments[r], parameters, real)[0]
             stored = tl.where(real, grad, 0).to(z.dtype.element_ty)
-            store_tile(g, z_layout, stored, places[r], INDEX)
+            store_tile(g, z_layout, stored, TileIndex(pixel, inside, (channel,), exists), INDEX)
             sum_g += unpacked(stored)
             if EPS is not None:
                 sum_gc += unpacked(stored) * (unpacked(values[r]) - mean[None, :])
