@@ -45,6 +45,7 @@ from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.time_model import RATES
 from tritonops.kernels.norm.batch import by_algebra as kernels
 from tritonops.runtime import Spec, Target, poisoned, scratch, spec_of, target_for
+from tritonops.runtime.choosing import choosing_by
 from tritonops.runtime.routes import is_plain_call
 
 
@@ -214,6 +215,7 @@ def _backward(ctx: Any, needs: Names, g: Maybe, sums: Maybe, skip: Maybe) -> Gra
     return {name: grad for name, grad in (grads | {"residual": g, "shortcut_beta": sums}).items() if name in needs}
 
 
+@choosing_by(None)  # The means are yet to cancel in its two products, which cuDNN would round first.
 def _by_algebra(target: Target, kept: _Kept, needs: Names, g: Tensor, sums: Maybe, skip: Maybe) -> Gradients:
     a, weight, wide = kept.a, kept.weight, accumulator_dtype(g.dtype)
     if sums is None:

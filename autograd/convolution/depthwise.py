@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tritonops.autograd.common.records import Gradients
 from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs
+from tritonops.autograd.convolution.raced import library_wins
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.kernels import conv
 from tritonops.kernels.common.partial_sums import add_parts
@@ -30,6 +31,13 @@ def depthwise_backward(target: Target, op: DgradWithDactOp, dweight: Tensor) -> 
     operands, norm = conv.Operands(op.dy, op.weight, op.window.per_axis, True), is_bare and kept.norm.parameters()
     made = kernels.Input(at, conv.NormAct(for_kernels(kept.activation), norm or None, kept.eps), kept.z is None)
     if results.input.stride() != at.stride() or (plan := kernels.plan(target, dweight, operands, made)) is None:
+        return None
+
+    def apart() -> None:
+        conv.wgrad(target, dweight, at, op.dy, 1.0, op.window)
+        op.kernels(target, results)
+
+    if library_wins(apart):
         return None
     sums = kernels.run(target, plan, poisoned(dweight), results.input, operands, made)
     if norm:

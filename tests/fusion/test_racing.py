@@ -109,6 +109,19 @@ def squeeze_excite():
     return Net(forward, body=body, gate=conv(size=1), last=conv(size=1))
 
 
+def dense():
+    def forward(m, x):
+        x = torch.cat([x, m.first(x)], 1)
+        return torch.cat([x, m.second(x)], 1)
+
+    first, second = (nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), conv(width, 4)) for width in (4, 8))
+    return nn.Sequential(conv(), Net(forward, first=first, second=second))
+
+
+def chain():
+    return Net(lambda m, x: m.b(x + 0.2 * (z := m.a(x)) * z.sin()), a=conv(), b=conv())
+
+
 def joined():
     return Net(lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x), x], 1)), a=conv(), b=conv_norm_relu(), c=conv(12, 4))
 
@@ -135,6 +148,8 @@ KINDS = {
     "instance norm": (lambda: nn.Sequential(conv(), nn.InstanceNorm2d(4, affine=True), nn.ReLU(), conv()), ()),
     "depthwise and squeeze-excite": (squeeze_excite, ()),
     "cat": (joined, ()),
+    "dense": (dense, ()),
+    "chain": (chain, ()),
     "uneven padding": (uneven, ()),
     "upsampling": (lambda: nn.Sequential(conv(), nn.PixelShuffle(2), conv(1, 4), nn.Upsample(None, 2), conv()), ()),
     "transposed": (lambda: up(2), ()),
@@ -144,13 +159,9 @@ KINDS = {
 }
 
 
-def is_quick(kind, which):
-    return kind == "residual and shortcut" and which == "dgrad"
-
-
 @pytest.mark.parametrize(
     ("kind", "which"),
-    [pytest.param(k, w, marks=[pytest.mark.slow] * (not is_quick(k, w))) for k in KINDS for w in PASSES],
+    [pytest.param(k, w, marks=[pytest.mark.slow] * ((k, w) != ("batch norm", "dgrad"))) for k in KINDS for w in PASSES],
 )
 def test_each_pass_of_each_kind_of_block_goes_to_cudnn_in_turn(clock, kind, which):
     clock.wins, (build, shape) = [which], KINDS[kind]
@@ -166,9 +177,31 @@ def test_frozen_inference_on_cudnn(kind):
     build, shape = KINDS[kind]
     pair, x = Pair(build().eval(), lambda model: tritonops.optimize(model, freeze=True)), image(*shape)
     with torch.no_grad():
-        for _ in range(2):
-            launches = pair.check(x, kernels=True)
-    assert not any(each._plan.issued_flops for each in launches)
+        pair.check(x, kernels=True)
+        launches = pair.check(x, kernels=True)  # the first call has the trials' too
+    assert not gemms(launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["depthwise and squeeze-excite", "upsampling", "dense", "chain"])
+def test_no_fused_kernel_keeps_a_pass_that_cudnn_has_won(kind):
+    pair = Pair(KINDS[kind][0]())
+    pair.check(kernels=True)
+    assert not gemms(pair.check(kernels=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wins", [[], ["dgrad"], ["wgrad"]])
+def test_a_kernel_for_two_passes_stays_only_where_cudnn_wins_neither(clock, wins):
+    layers = conv(size=1), nn.BatchNorm2d(4), nn.SiLU(), conv(groups=4, bias=False), nn.Tanh(), conv(size=1)
+    clock.wins, pair = wins, Pair(nn.Sequential(*layers))
+    x = image().contiguous(memory_format=torch.channels_last)
+    pair.check(x, kernels=True)
+    assert ("conv_depthwise_backward" in gemms(pair.check(x, kernels=True))) == (not wins)
+
+
+def gemms(launches):
+    return [each.name for each in launches if each.name.startswith("conv") or "matmul" in each.name]
 
 
 def plain(**options):

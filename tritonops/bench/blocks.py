@@ -128,7 +128,7 @@ class _Walker(fx.Interpreter):
         def parked(tensor: Tensor) -> Tensor:
             return tensor.detach().to("cpu" if tensor.ndim else tensor.device).requires_grad_(tensor.requires_grad)
 
-        graph, copies, args = fx.Graph(), dict[fx.Node, fx.Node](), []
+        graph, copies, args = fx.Graph(), dict[fx.Node, fx.Node](), list[Any]()
         held: dict[str, Any] = {}
         for source in sorted(region.sources, key=lambda node: id(values[node]) in self._weights):
             if id(value := values[source]) in self._weights:
@@ -140,7 +140,7 @@ class _Walker(fx.Interpreter):
         for node in region.members:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {}
-            held |= {node.target: self.fetch_attr(str(node.target))} if node.op == "call_module" else {}
+            held |= {str(node.target): self.fetch_attr(str(node.target))} if node.op == "call_module" else {}
         graph.output(copies[region.members[-1]])
         model = fx.GraphModule(held, graph)
         model.training = backward

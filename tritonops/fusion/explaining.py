@@ -142,8 +142,8 @@ def _grouped(entries: Sequence[tuple[str, str, int]]) -> list[str]:
     for text in sorted(places, key=lambda text: _rank(text, moved[text])):
         named = [where for where in dict.fromkeys(places[text]) if where]
         shown = f"  ({', '.join(named[:3])}{', ...' if len(named) > 3 else ''})" if named else ""
-        size = f"  [{_scaled(moved[text])} bytes]" if moved[text] else ""
-        lines.append(f"  {len(places[text]):>4} × {text}{shown}{size}")
+        amount = f"  [{_scaled(moved[text])} bytes]" if moved[text] else ""
+        lines.append(f"  {len(places[text]):>4} × {text}{shown}{amount}")
     return lines or ["  nothing"]
 
 
@@ -158,13 +158,26 @@ def _scaled(count: float) -> str:
 _Entries = dict[fx.Node, list[Fused | NotFused | Won]]
 
 
+class _Wins:
+    """The passes that libraries have won. Cached plans refer to it, so it holds no graph and no tensor."""
+
+    def __init__(self) -> None:
+        self.by_node, self.is_backward = dict[str, list[Won]](), False
+
+    def note(self, node: str, where: str, problem: GemmProblem, race: Race) -> None:
+        what = pass_of(problem)
+        if what in ("fprop", "dgrad"):  # A transposed convolution has them the other way round.
+            what = "dgrad" if self.is_backward else "fprop"
+        self.by_node.setdefault(node, []).append(Won(where, what, race.library, race.ours, race.theirs or 0))
+
+
 class _Reporter(fx.Interpreter):
     """Runs a fused graph, and notes what each node turned out to do: blocks and chains decide that at the call."""
 
     def __init__(self, module: fx.GraphModule, entries: _Entries, racer: Racer | None = None) -> None:
         super().__init__(module)
         self.entries, self.extra_traceback = entries, False
-        self._racer, self._is_backward, self._won = racer, False, dict[fx.Node, list[Won]]()
+        self._racer, self._wins = racer, _Wins()
 
     def run_step(self, *args: Any) -> None:
         """Run the graph and, where a library may have won some of its passes, the backward too."""
@@ -174,26 +187,22 @@ class _Reporter(fx.Interpreter):
         leaves = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), args)
         results = self.run(*pytree.tree_map_only(torch.Tensor, torch.clone, leaves))  # a leaf may not be written to
         if roots := [each for each in tensors_in(results) if each.requires_grad]:
-            self._is_backward = True
+            self._wins.is_backward = True
             with no_autocast():
                 torch.autograd.backward(roots, list(map(torch.empty_like, roots)))
-        for node, won in self._won.items():
-            self.entries[node] += dict.fromkeys(won)
-
-    def _note(self, node: fx.Node, problem: GemmProblem, race: Race) -> None:
-        what = pass_of(problem)
-        if what in ("fprop", "dgrad"):  # A transposed convolution has them the other way round.
-            what = "dgrad" if self._is_backward else "fprop"
-        self._won.setdefault(node, []).append(Won(_where(node), what, race.library, race.ours, race.theirs or 0))
+        for node in self.graph.nodes:
+            self.entries[node] += dict.fromkeys(self._wins.by_node.get(node.name, ()))
 
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         norms = [arg for arg in args if isinstance(arg, Norm)]
-        racer = self._racer and self._racer._replace(witness=functools.partial(self._note, node))
+        racer = self._racer and self._racer._replace(
+            witness=functools.partial(self._wins.note, node.name, _where(node))
+        )
         with record() as launches, choosing_by(racer):
             result = super().run_node(node)
         kernels = {launch.name.removesuffix("_kernel") for launch in launches}
-        kernels |= {"conv_on_library"} if node in self._won else set()
+        kernels |= {"conv_on_library"} if node.name in self._wins.by_node else set()
         # In training a norm needs a pass of its own in any case, which uses the statistics from the convolution.
         kernels -= {"batch_norm"} if any(norm.training for norm in norms) else set()
         moved = traffic(args, kwargs, result)

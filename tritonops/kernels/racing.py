@@ -17,7 +17,7 @@ from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.library import Library
 from tritonops.kernels.gemm.tuner import GemmProblem, Tuner
 from tritonops.runtime import tuning_cache
-from tritonops.runtime.choosing import Chooser, overrides
+from tritonops.runtime.choosing import Chooser, overrides, thread
 from tritonops.runtime.tuning_cache import Race, Winner
 
 # A library must win by this share and by so many microseconds. Its call costs the host more than our launch does.
@@ -36,6 +36,8 @@ class Racer(NamedTuple):
     witness: Callable[[GemmProblem, Race], None] | None = None  # is told of each plan that goes to a library
 
     def __call__(self, problem: GemmProblem) -> GemmPlan:
+        if thread.running_pass is None:  # it is wanted for an estimate of our own kernels
+            return tuner.plan_as_tuned(problem)
         if not self.only_lists and TUNER.can_time(problem) and any(self._open(problem)):
             tuning_cache.reload(problem.arithmetic.target)  # Another rank may have been here.
         entries, rivals = self._open(problem)

@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
-Chooser = Callable[[Any], Any]
+
+class Chooser(Protocol):
+    def __call__(self, problem: Any, /) -> Any: ...
 
 
 class _Thread(threading.local):

@@ -66,7 +66,7 @@ def convolve(
     def planned(pools: bool) -> tuple[GemmPlan, bool]:
         output = output_of(y, epilogue, layer, pools)._replace(sums_by_image=pools and len(y) > 1)
         plain = apart.plan(target, output)
-        if gate is None or not is_pointwise:
+        if gate is None or not is_pointwise or plain.library:
             return plain, False
         seconds = sum(estimated_seconds(each, target) for each in (plain.main.plan, plain.reduction) if each)
         fused = _gated_plan(Arithmetic.of(target, x.dtype, SWITCHES), spec_of(x), spec_of(weight), output, seconds)

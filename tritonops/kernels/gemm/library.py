@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Library(NamedTuple):
         no_launch: Any = None
         gemm = plan_gemm(target, lambda _: MainLaunch(no_launch), viewed, rewritten=(viewed.y.shape, lambda _: terms))
         assert gemm.reduction
-        call = _Call(self, None if self.finishes(output) else gemm.reduction, is_trial)
+        call = functools.partial(self._run, None if self.finishes(output) else gemm.reduction, is_trial)
         return GemmPlan(gemm.main._replace(plan=gemm.reduction), library=call)
 
     def finishes(self, output: Output) -> bool:
@@ -42,28 +43,20 @@ class Library(NamedTuple):
         is_alike = same_layout(y.shape, y.strides, product.strides)
         return output == Output(y, bias=bias) and (is_alike or y.dtype != product.dtype)
 
-
-class _Call(NamedTuple):
-    """Takes the place of a plan's launches."""
-
-    library: Library
-    epilogue: Plan | None
-    is_trial: bool
-
-    def __call__(
-        self, y: Tensor, extras: Extras, alpha: float, beta: float, slope: float, left: Tensor, right: Tensor
-    ) -> None:
-        form, bias = self.library.product, None if self.epilogue else extras.bias
+    def _run(self, epilogue: Plan | None, is_trial: bool, y: Tensor, extras: Extras, *operands: Any) -> None:
+        """Take the place of a plan's launches."""
+        alpha, beta, slope, left, right = operands
+        form, bias = self.product, None if epilogue else extras.bias
         with _torch.no_autocast(), _torch.no_torch_function():
             left = left if left.dtype == form.dtype else left.to(form.dtype)  # a stem's input may come uncast
-            product = self.library.multiply(left, right, *[bias] * (bias is not None and alpha == 1))
+            product = self.multiply(left, right, *[bias] * (bias is not None and alpha == 1))
             if not same_layout(form.shape, form.strides, product.stride()) or product.storage_offset():
                 product = product.new_empty_strided(form.shape, form.strides).copy_(product)
-            if self.epilogue:
-                return launch(self.epilogue, y, extras, alpha, beta, slope, product)
+            if epilogue:
+                return launch(epilogue, y, extras, alpha, beta, slope, product)
             if alpha != 1:
                 product = product * alpha if bias is None else torch.add(bias, product, alpha=alpha)
-            if self.is_trial and y.dtype == product.dtype:
+            if is_trial and y.dtype == product.dtype:
                 y.set_(product)  # type: ignore[call-overload]  # as on a tape: see `replay/merging.py`
             else:
                 y.copy_(product)

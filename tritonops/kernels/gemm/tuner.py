@@ -119,14 +119,14 @@ def tunable_plan(planner: Callable[..., GemmPlan]) -> Callable[..., GemmPlan]:
     """`cached_plan` for a function of (arithmetic, left, right, output, ...) that may call `tiling.choose`."""
 
     @cached_plan
-    def chosen(
-        chooser: Chooser | None, arithmetic: Arithmetic, left: Spec, right: Spec, output: Output, *rest: Any
-    ) -> GemmPlan:
+    def chosen(chooser: Chooser | None, is_in_pass: bool, *problem: Any) -> GemmPlan:
+        """A plan that is made outside a pass, for an estimate, cannot be timed. So it must not serve a pass."""
+        arithmetic, left, right, output, *rest = problem
         choose = chooser or (overrides[-1] if overrides else plan_as_tuned)
-        return choose(GemmProblem(planner, arithmetic, left, right, output, rest))
+        return choose(GemmProblem(planner, arithmetic, left, right, output, tuple(rest)))
 
     _cached_planners.append(chosen)
-    return functools.wraps(planner)(lambda *problem: chosen(thread.chooser, *problem))
+    return functools.wraps(planner)(lambda *problem: chosen(thread.chooser, thread.running_pass is not None, *problem))
 
 
 def plan_as_tuned(problem: GemmProblem) -> GemmPlan:
