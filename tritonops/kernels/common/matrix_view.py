@@ -172,9 +172,9 @@ class MatrixView:
         """
         is_narrow = all(self._width(name, self.rows) == 1 for name in self.specs)
         suits = self.along_rows and is_narrow and len(self.rows.sizes) == 1
-        if target.is_interpreter or not suits or not 8 < self.rows.count <= most:
+        if target.is_interpreter or not suits or not 4 < self.rows.count <= most:
             return None
-        height = 8 if self.rows.count <= 32 else 16 if self.rows.count <= 128 else 32
+        height = next((height for height, rows in ((2, 8), (8, 32), (16, 128)) if self.rows.count <= rows), 32)
         return NormTile(height, self.tile_elements // (2 if self.along_columns else 4) // height)
 
     def splits(self, target: Target, tile: NormTile) -> int:

@@ -26,7 +26,7 @@ from tritonops.kernels.pooling.reductions import (
     term,
     times_term_derivative,
 )
-from tritonops.runtime import Plan, Spec, Target
+from tritonops.runtime import Plan, Spec, Target, register_limit
 
 _LONGEST_RUN = 32  # input elements that a lane holds in registers
 _MOST_UNROLLED_TAPS = 27
@@ -314,6 +314,8 @@ def _plan(
         "FIRST": first,
         "STOP": stop,
     }
+    if stack > 1 and held > 32:
+        arguments |= register_limit(target, 255)
     if forward:
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
     form = "channels" if across_channels else "runs" if max(widths.values()) > 1 else "elements"

@@ -300,6 +300,9 @@ def _arranged(tensors: list[Spec], scales: tuple[float, ...]) -> tuple[list[Spec
     planar = all(runs_along_rows(spec.strides, len(shape)) or math.prod(spec.shape[1:-1]) == 1 for spec in specs[:2])
     if len(axes) == 1 or (planar and math.prod(shape[2:]) * written.dtype.itemsize < 32):
         specs, scales = [with_axis(spec, 1, 1) for spec in specs], (0.0, *scales)
+    if planar and all(spec.strides[0] == spec.shape[-1] * spec.strides[-1] for spec in specs):
+        planes = written.shape[0] * written.shape[1]  # of all images, so that an odd number of channels stacks too
+        specs = [spec._replace(shape=(1, *spec.shape[1:-1], planes)) for spec in specs]
     specs = [with_axis(moved(spec, -1, 1), len(spec.shape), 1) if planar else with_axis(spec, 1, 1) for spec in specs]
     return [moved(spec, 2, 0) for spec in specs], scales
 
