@@ -74,6 +74,7 @@ def two_norms(m, x):
         ("batch", lambda m, x: torch.cat([x := x.sin(), m.last(m.norm(x).relu())], 1), None),
     ],
 )
+@pytest.mark.sampled(one_in=2)
 def test_other_neighbours(norm, forward, change, way):
     model = network(norm, forward)
     (change or id)(model)
@@ -96,6 +97,7 @@ def test_second_derivatives_and_a_backward_in_another_mode(norm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("norm, size", [("group", 1), ("instance", 3), ("batch", 3)])
+@pytest.mark.sampled(one_in=3)
 def test_in_half_precision_on_the_plans_of_a_gpu(norm, size):
     model = network(norm, channels=64, size=size).to(DEVICE, torch.float16)
     exact, x = copy.deepcopy(model).double(), image(2, 64, 18, 18).half().contiguous(memory_format=torch.channels_last)

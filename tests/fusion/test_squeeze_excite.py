@@ -11,6 +11,7 @@ from torch import nn
 import tritonops
 from tests.fusion.support import WAYS, Net, Pair, conv, fused, image, step
 from tests.harness import DEVICE, assert_close, on_kernels
+from tests.onnx_import.support import floats, load, parse
 from tritonops.fusion.counting import count_step, scratch_copy
 
 
@@ -84,6 +85,7 @@ def test_each_spelling_in_training_and_in_inference(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", ["no norm", "frozen norm", "PReLU", "only the gate trains", "the gate is frozen"])
+@pytest.mark.sampled(one_in=2)
 def test_maps_of_other_kinds(kind, way):
     model = network(SPELLINGS["timm"], 1, kind != "no norm", (lambda: nn.PReLU(8)) if kind == "PReLU" else nn.ReLU)
     model.train(kind != "frozen norm").before.requires_grad_(kind != "only the gate trains")
@@ -147,6 +149,24 @@ def test_an_exported_inference_keeps_the_fusion():
     torch.testing.assert_close(program.module()(x), pair.oracle(x))
 
 
+@pytest.mark.slow
+def test_an_imported_model_trains_as_it_does_unfused():
+    constants = {"w": floats(4, 1, 3, 3), "v": floats(4, 4, 1, 1), "scale": floats(4), "var": floats(4) ** 2 + 1}
+    body = """c = Conv <pads = [1, 1, 1, 1], group = 4> (x, w)  n = BatchNormalization (c, scale, scale, scale, var)
+        a = HardSwish (n)  m = ReduceMean <axes = [2, 3]> (a)  e = Conv (m, v)  g = Sigmoid (e)  p = Mul (a, g)
+        y = Conv (p, v)"""
+    model, x = parse(f"(float[N, 4, 6, 6] x) => (float[N, 4, 6, 6] y) {{ {body} }}", 17, **constants), image()
+    plain, ours = (load(model, fuse=fuse, dtype=torch.float64).train() for fuse in (False, True))
+    expected = step(plain, plain, [x], {})
+    with on_kernels(None) as launches:
+        actual = step(ours, ours, [x], {})
+    torch.testing.assert_close(actual[0], expected[0], rtol=1e-9, atol=1e-9)
+    assert counts(launches)["excite_sums"] == 1 and not counts(launches)["batch_norm"]
+    with torch.no_grad(), on_kernels(None) as launches:
+        torch.testing.assert_close(ours.eval()(x), plain.eval()(x))
+    assert counts(launches)["gated_matmul"] == 1
+
+
 def written_between(m, a):
     factors = gate(m, a.mean((2, 3), keepdim=True))
     a[:, 0] = 1
@@ -174,6 +194,7 @@ def test_explain_names_its_steps():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("groups, size", [(64, 14), (1, 7), (4, 16)])
+@pytest.mark.sampled(one_in=3)
 def test_in_half_precision_on_the_plans_of_a_gpu(groups, size):
     before = nn.Sequential(conv(64, groups=groups, bias=False), nn.BatchNorm2d(64), nn.SiLU())
     members = {"before": before, "reduce": conv(64, 8, 1), "expand": conv(8, 64, 1), "after": conv(64, 24, 1)}

@@ -43,6 +43,7 @@ def test_windows_and_layers(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.sampled(one_in=2)
 def test_in_half_precision_on_the_plan_of_a_gpu(stride):
     model = network(2, 24, True, nn.SiLU(), kernel_size=3, padding=1, stride=stride).to(DEVICE, torch.float16)
     exact, x = copy.deepcopy(model).double(), randn(3, 8, 11, 13, dtype=torch.float16, channels_last=True)

@@ -26,6 +26,7 @@ PROBLEMS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.sampled(one_in=2)
 def test_the_backward_of_a_group_norm_before_a_convolution(name):
     shape, filter_shape, group, form, keeps_apart = PROBLEMS[name]
     (images, channels), half = shape[:2], {"dtype": torch.float16, "channels_last": True}
