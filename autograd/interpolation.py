@@ -71,6 +71,7 @@ class InterpolateOp(Operator, name="interpolate"):
     input: Tensor
     residual: Maybe
     resizing: Resizing
+    takes_slice = True
 
     def outputs(self) -> Tensor:
         return self.resizing.result(self.input, self.input.shape[1])

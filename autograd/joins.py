@@ -20,7 +20,6 @@ from tritonops.autograd.common.arguments import empty, is_channels_last, needs_g
 from tritonops.autograd.common.generated import Generated
 from tritonops.autograd.common.operator import Operator, offers
 from tritonops.autograd.common.records import Gradients, Names, eager_function
-from tritonops.autograd.convolution.ops import ConvolutionNormOp, ConvolutionOp
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.shapes import CatOp, cat
 from tritonops.geometry import Ints
@@ -29,11 +28,6 @@ from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.routes import is_plain_call
 
 Span = tuple[int, int]  # a first channel, and the one after the last
-
-_TAKE_ANY_STRIDES = frozenset({
-    *("batch_norm", "batch_norm_and_update", "group_norm", "group_norm_from_stats"),
-    *("max_pool", "avg_pool", "lp_pool", "interpolate"),
-})  # fmt: skip
 
 
 class Buffer(NamedTuple):
@@ -74,16 +68,6 @@ class Buffer(NamedTuple):
 CLOSED = Buffer(0)
 
 
-def _takes_a_slice(op: Operator, other_results: int) -> bool:
-    """Whether its kernels write a first result of any strides, which is not on its way to a batch norm."""
-    if isinstance(op, (ConvolutionOp, ConvolutionNormOp)):  # a preactivation must have the strides of y
-        epilogue = op.epilogue if isinstance(op, ConvolutionOp) else op.conv.epilogue
-        return not (epilogue.keep_preactivation or epilogue.return_stats)
-    if isinstance(op, Generated):
-        return not other_results
-    return op.takes_slice if hasattr(op, "takes_slice") else op.schema.partition("(")[0] in _TAKE_ANY_STRIDES
-
-
 class _Offer:
     """Gives a span of a buffer to the first result that fits it."""
 
@@ -94,7 +78,7 @@ class _Offer:
     def __call__(self, op: Operator, target: Target, results: Any) -> Any:
         """Run the op's kernels, and return its results, of which the first may have become the span."""
         first, *others = results if type(results) is tuple else (results,)
-        is_open = self.taken is None and _takes_a_slice(op, len(others))
+        is_open = self.taken is None and op.takes_slice and not (others and isinstance(op, Generated))
         if not (is_open and self.buffer.holds(first, self.span) and self.buffer.suits_layout(first)):
             op.kernels(target, results)
             return results

@@ -83,6 +83,7 @@ class BatchNormOp(Operator, name="batch_norm", renamed=AS_RELEASED):
     """
 
     norm: NormArguments
+    takes_slice = True
 
     def outputs(self) -> tuple[Tensor, Maybe]:
         x, measures = self.norm.input, self.norm.stats is None and self.norm.mean is None
@@ -199,6 +200,7 @@ class _BatchNormAndUpdateOp(Operator, name="batch_norm_and_update", renamed=AS_R
     measured: Annotated[Maybe, "Tensor(d!)? {}"]
     relu_mask: Annotated[Maybe, "Tensor(e!)? {}=None"]
     shortcut: Shortcut
+    takes_slice = True
 
     def outputs(self) -> Tensor:
         return empty_like(self.norm.input)

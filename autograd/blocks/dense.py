@@ -86,7 +86,7 @@ def joined_statistics(*parts: Statistics | None) -> Statistics | None:
     """Return the statistics of a `cat` along channels."""
     if len(parts) == 1 or any(part is None for part in parts):
         return parts[0] if len(parts) == 1 else None
-    values, means, variances = zip(*parts, strict=True)  # type: ignore[misc]
+    values, means, variances = zip(*parts, strict=True)
     whole = cat(values, 1)
     return Statistics(whole, *map(as_cat, _rows(whole, means[0].ndim), (means, variances)))
 
@@ -112,12 +112,12 @@ def norm_from_statistics(
     constants = _rows(statistics.values, x.ndim)
     chain = Chain(_text(norm.eps, activation, slope), (*constants, gamma, beta), x.dtype, shares)
     producer = ChainProducer.of(chain, y, x, None)
-    kept: Any = _KeptNorm(*producer.saved)._replace(tensors=(None, x, *constants, *own))  # type: ignore[arg-type]
+    kept: Any = _KeptNorm._make(producer.saved)._replace(tensors=(None, x, *constants, *own))
     return producer._replace(saved=kept), Statistics(statistics.values, mean, var)
 
 
 @functools.lru_cache(maxsize=256)
-def _text(eps: float, activation: str | None, slope: float) -> str:
+def _text(eps: float, activation: str | None, slope: Any) -> str:
     """Return the chain of a norm by known statistics."""
     builder = Builder("norm")
     z, mean, var, gamma, beta = (input_at(builder, place) for place in range(Z, Z + 5))

@@ -43,7 +43,8 @@ def shuffled_block(input: Any, conv: ConvLayer, activation: Any, slope: Any, fac
     """
     x, r = input.y if isinstance(input, Producer) else input, factor
     filters, channels, height, width = conv.weight.shape
-    (top, bottom), (left, right) = conv.padding  # type: ignore[misc, str-unpack]
+    sides: Any = conv.padding
+    (top, bottom), (left, right) = sides
     # From (c, i, j, channel, row, column) to (channel, [row, i], column, [j, c]), with the rows and columns flipped.
     taps = conv.weight.reshape(filters // (r * r), r, r, channels, height, width).flip(4, 5).permute(3, 4, 1, 5, 2, 0)
     weight = _dense_copy(taps).view(channels, height * r, width, filters // r).permute(0, 3, 1, 2)

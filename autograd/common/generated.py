@@ -34,6 +34,7 @@ class Generated(Operator):
     """An op that runs an expression. A subclass says how its fields hold the operands, of which tensors come first."""
 
     several_results: ClassVar[bool] = False
+    takes_slice = True
 
     def program(self) -> tuple[Any, Sequence[Any]]:
         """Return the expression or formula, and its operands."""

@@ -60,6 +60,11 @@ class Operator:
         if name:
             _register(cls, name, renamed or {})
 
+    @property
+    def takes_slice(self) -> bool:
+        """Whether the kernels can write a first result of any strides, such as a slice of a `cat`."""
+        return False
+
     def outputs(self) -> Any:
         """Allocate the results. This also serves as the fake."""
         raise NotImplementedError

@@ -48,6 +48,11 @@ class ConvolutionOp(Operator, name="convolution"):
     def layer(self) -> kernels.NormAct:
         return kernels.NormAct(for_kernels(self.epilogue.activation))
 
+    @property
+    def takes_slice(self) -> bool:
+        """A preactivation must have the strides of y, and a result with statistics is on its way to a batch norm."""
+        return not (self.epilogue.keep_preactivation or self.epilogue.return_stats)
+
     def outputs(self) -> Results:
         x, geometry = self.input, self.geometry
         channels = geometry.window.groups * self.weight.shape[1] if geometry.transposed else self.weight.shape[0]
@@ -196,6 +201,10 @@ class ConvolutionNormOp(Operator, name="convolution_norm"):
 
     conv: ConvolutionOp
     norm: FrozenNorm
+
+    @property
+    def takes_slice(self) -> bool:
+        return self.conv.takes_slice
 
     def outputs(self) -> Results:
         return self.conv.outputs()

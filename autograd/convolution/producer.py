@@ -213,12 +213,12 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
         (dz, dgamma, dbeta, daddend, dparameter, *dshortcut), kept = results, self.producer
         # The gradient behind the activation is the addend's. Without one, the norm's backward overwrites it with dz.
         grad = daddend if daddend is not None else dz if dz is not None else poisoned(empty_like(kept.like))
+        is_masked = kept.relu_mask is not None and self.window.groups == 1 and can_mask(grad)
         z, y, shortcut = (
             t if t is None or t.stride() == grad.stride() else empty_like(grad).copy_(t)
-            for t in (kept.z, kept.y, kept.shortcut_input)
+            for t in (kept.z, kept.y if kept.activation.name and not is_masked else None, kept.shortcut_input)
         )
-        if kept.relu_mask is not None and self.window.groups == 1 and can_mask(grad):
-            y = kept.relu_mask
+        y = kept.relu_mask if is_masked else y
         operands = conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed)
         dgrad: Any = functools.partial(
             conv.dgrad_with_dact, target, grad, operands, self.skip, dvectors=given(dparameter)

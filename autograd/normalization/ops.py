@@ -109,6 +109,7 @@ class GroupNormOp(_Norm, name="group_norm", renamed=AS_RELEASED):
     activation: Activation
     channels_last: bool
     out_dtype: AddedDtype = None
+    takes_slice = True
 
     @property
     def form(self) -> NormKind:
@@ -139,6 +140,7 @@ class GroupNormFromStatsOp(Operator, name="group_norm_from_stats", renamed=AS_RE
 
     norm: GroupNormOp
     stats: Tensor
+    takes_slice = True
 
     def outputs(self) -> Tensor:
         return empty(self.norm.input, self.norm.input.shape, self.norm.channels_last, self.norm.out_dtype)

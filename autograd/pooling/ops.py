@@ -57,6 +57,7 @@ class MaxPoolOp(_Pool, name="max_pool"):
     """
 
     keep: str | None
+    takes_slice = True
 
     def outputs(self) -> tuple[Tensor, Maybe]:  # type: ignore[override]
         y = _Pool.outputs(self)
@@ -144,6 +145,7 @@ class AvgPoolOp(_Pool, name="avg_pool"):
     """The averages. It and `_AvgPoolBackwardOp` are each other's transposes and derivatives."""
 
     divisor: Divisor
+    takes_slice = True
 
     def kernels(self, target: Target, y: Tensor) -> None:
         pool(target, self.divisor.reduction, self.pooling.window, y, self.input)
@@ -176,6 +178,7 @@ class LpPoolOp(_Pool, name="lp_pool"):
 
     norm_type: float
     absolute: bool
+    takes_slice = True
 
     @property
     def reduction(self) -> Reduction:

@@ -81,7 +81,7 @@ def across_stages(m, x):
 
 
 FREE = [branches, other_makers, u_net, dense, dense_with_norms, prepended, c2f, nested, across_stages]
-QUICK = (dense_with_norms, c2f, across_stages)
+QUICK = (dense_with_norms, c2f)
 
 
 def some_slow(functions):
@@ -102,8 +102,9 @@ def test_a_cat_copies_nothing(function):
         assert not [launch for launch in pair.check(x, kernels=True) if "cat" in launch.name]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("function", FREE)
+@pytest.mark.parametrize(
+    "function", [pytest.param(f, marks=pytest.mark.slow if f in QUICK else pytest.mark.exhaustive) for f in FREE]
+)
 def test_slices_on_the_plans_of_a_gpu(function):
     pair, x = Pair(layers(function)), channels_last_image()
     model = copy.deepcopy(pair.model).half()
@@ -233,7 +234,8 @@ def test_other_sizes_and_empty_batches(way):
         assert pair.ours(image(0, 8, 4, 4)).shape == (0, 8, 4, 4)
 
 
-@pytest.mark.parametrize("function", some_slow([c2f, dense, u_net]))
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [c2f, dense, u_net])
 def test_backward_copies_no_gradient(function):
     assert copies(Pair(layers(function)), channels_last_image()) == 0
 
@@ -294,6 +296,7 @@ def test_each_head_has_a_backward_of_its_own():
     torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (pair.model, pair.oracle)))
 
 
+@pytest.mark.slow
 def test_a_returned_map_is_neither_repacked_nor_copied_without_need():
     pair = Pair(layers(lambda m, x: (y := m.a(m.b(x)).relu(), m.b(y), m.from16(torch.cat([m.c(y), m.c(x)], 1)))))
     x, found = image(2, 8, 4, 4).requires_grad_(), []

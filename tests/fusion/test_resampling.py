@@ -158,7 +158,7 @@ def test_other_sizes_and_second_derivatives(build, function, channels, at_any_si
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("build, function, channels", BOTH[:2])
 def test_under_autocast_on_the_plans_of_a_gpu(build, function, channels, at_any_size):
     pair, x = Pair(build(function)), image(2, channels, 4, 4)

@@ -41,7 +41,7 @@ def _leaves(value: fx.Node) -> Iterator[fx.Node]:
 
 def share_statistics(graph: fx.Graph) -> None:
     """Measure once each value that several batch norms read as part of a `cat`. This precedes `chain_gradients`."""
-    norms = {node: set(_leaves(node.args[0])) for node in graph.nodes if _is_plain_norm(node)}  # type: ignore[arg-type]
+    norms = {node: set(_leaves(node.args[0])) for node in graph.nodes if _is_plain_norm(node)}
     readers = collections.Counter(leaf for leaves in norms.values() for leaf in leaves)
     joined = {leaf for leaves in norms.values() if len(leaves) > 1 for leaf in leaves}
     norms = {node: leaves for node, leaves in norms.items() if any(readers[each] > 1 for each in leaves & joined)}
@@ -66,7 +66,7 @@ def share_statistics(graph: fx.Graph) -> None:
             known[value] = _items(call_after(before.prev, measured, value), value)
         return known[value] if known[value][1] < before else _items(call_after(before.prev, measured, value), value)
 
-    for node in [node for node in norms if is_steady(node.args[0], node)]:  # type: ignore[arg-type]
+    for node in [node for node in norms if is_steady(node.args[0], node)]:
         found: Any = block_of(node)
         (x, statistics), consumer = measure(found.input, node), only_user(node)
         defers = is_input_of(consumer, node) and region[consumer] == region[node] and "channels_last" in consumer.kwargs  # type: ignore[index, union-attr]

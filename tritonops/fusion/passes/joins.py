@@ -205,7 +205,7 @@ def assign_slices(graph: fx.Graph, effects: Effects) -> None:
         """Yield each value that can lie in the buffer of `root` as part of this `cat`, and its bounds."""
         parts = parts_along_channels(node)
         bounds = tuple(itertools.accumulate(map(_width, parts), initial=start))
-        found, copied = [], []
+        found, copied = list[tuple[fx.Node, Ints]](), list[tuple[int, int]]()
         for value, span in zip(map(_maker, parts), itertools.pairwise(bounds), strict=True):
             is_aligned = not any(bound % _ALIGNED for bound in (*span, _width(root)))
             may_share = _is_only_joined(value) or (is_aligned and is_sealed(root) and _takes_gaps(value))
@@ -273,7 +273,7 @@ def write_into_slices(graph: fx.Graph) -> None:
             become(node, joined, parts, into=into, bounds=bounds, any_layout=node.meta.get("any_layout", False))
             node.meta["steps"] = ["cat in place"]
         else:
-            become(node, placed(node.target), *node.args, **node.kwargs, into=into, span=bounds, untracked=untracked)  # type: ignore[arg-type]
+            become(node, placed(node.target), *node.args, **node.kwargs, into=into, span=bounds, untracked=untracked)
         users = list(node.users)
         if node is not root:
             buffers[root] = call_after(node, operator.getitem, node, 1)

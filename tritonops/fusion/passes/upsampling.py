@@ -41,7 +41,7 @@ def _factors(node: fx.Node) -> Ints | None:
     """Return how often a nearest interpolation repeats each pixel along each axis, if it does just that."""
     if node.target is not interpolate and (node.target is not interpolate_add or node.args[1] is not None):
         return None
-    named = arguments(node) | node.kwargs
+    named: dict[str, Any] = {**arguments(node), **node.kwargs}
     source, like = example(named["input"]), example(node)
     if source is None or like is None or not named.get("mode", "nearest").startswith("nearest"):
         return None
