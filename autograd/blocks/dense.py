@@ -112,7 +112,8 @@ def norm_from_statistics(
     constants = _rows(statistics.values, x.ndim)
     chain = Chain(_text(norm.eps, activation, slope), (*constants, gamma, beta), x.dtype, shares)
     producer = ChainProducer.of(chain, y, x, None)
-    kept: Any = _KeptNorm._make(producer.saved)._replace(tensors=(None, x, *constants, *own))
+    tensors: Any = None, x, *constants, *own
+    kept: Any = _KeptNorm._make(producer.saved)._replace(tensors=tensors)
     return producer._replace(saved=kept), Statistics(statistics.values, mean, var)
 
 

@@ -107,7 +107,7 @@ def _backward(ctx: Any, needs: Names, dy: Maybe, skip: Maybe, _: None, deferred:
         if wants_dx and skip is not None:
             grads["input"] = add(grads["input"], skip)  # type: ignore[arg-type]
     if "source_bias" in needs and (dx := grads["input"]) is not None:
-        grads["source_bias"] = producer_backward(dx, Saved(IDENTITY), ("beta",))["beta"]
+        grads["source_bias"] = producer_backward(dx, Saved(IDENTITY, y=dx), ("beta",))["beta"]
     return grads
 
 
