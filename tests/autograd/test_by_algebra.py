@@ -177,11 +177,11 @@ def test_a_hundred_steps_follow_eagers_loss_curve(name, forced):
     """In float64, where rounding is too slight to make two right curves part."""
     (block, widths, layers), size = NETWORKS[name], 16
     pair, labels = Pair(resnet(block, widths)), torch.arange(8, device=DEVICE) % 4
-    patterns = image(4, 3, size, size)[labels]
+    patterns = torch.eye(4, 3).to(image())[labels, :, None, None]  # each class has a tint
     batches = [0.3 * patterns + image(8, 3, size, size) for _ in range(100)]
 
     def losses(model):
-        optimizer = torch.optim.SGD(model.parameters(), 0.005, 0.9)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
         for x in batches:
             optimizer.zero_grad()
             (loss := F.cross_entropy(model(x), labels)).backward()

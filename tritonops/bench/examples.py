@@ -15,8 +15,10 @@ from tritonops.autograd.blocks.by_algebra import run_by_algebra
 from tritonops.autograd.blocks.glu import glu_block
 from tritonops.autograd.blocks.norms import group_norm_block
 from tritonops.autograd.blocks.plan import Tail
+from tritonops.autograd.blocks.pooled import max_pool_of_norm
 from tritonops.autograd.blocks.products import checked_call
 from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
+from tritonops.autograd.blocks.stacked import stacked_blocks
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
 from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.geometry import Ints
@@ -111,6 +113,23 @@ def _by_algebra(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: T
     if target_for(x) is None:
         return block(block(x, layer, tail.norm, None, "silu"), ConvLayer(second))
     return block(run_by_algebra(checked_call(x, layer, True), first, tail, None)[0], ConvLayer(second))
+
+
+def _stacked(x: Tensor, first: Tensor, shortcut: Tensor, second: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+    """Run a bottleneck's last convolution in one kernel with its shortcut's and the next block's first."""
+    x, norm = x.contiguous(memory_format=torch.channels_last), Norm(*_statistics(gamma), gamma, beta)
+    blocks = (shortcut, norm, None), (first, norm, "relu"), (second, None, "gelu")
+    layers = [part for weight, own, name in blocks for part in (ConvLayer(weight), own, None, name, 0.0)]
+    with torch.no_grad():
+        return stacked_blocks(x, *layers, shortcut_input=x, returns_hidden=True, always=True)
+
+
+def _pooled_norm(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """Pool a block of coarse values, so that its winners are the same in every dtype."""
+    x, weight = (each - each.detach() + (each.detach() * 4).round() / 4 for each in (x / 4, weight))
+    norm = Norm(*_statistics(gamma), gamma.abs() + 1, beta / 4, True)
+    inner = block(x, ConvLayer(weight), norm, None, "leaky_relu", 0.9, channels_last=True, defer_norm=True)
+    return max_pool_of_norm(inner, 3, 2, 1, False)
 
 
 def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None = None, **options: Any) -> Any:
@@ -240,6 +259,10 @@ EXAMPLES: dict[str, Example] = {
     "batch norm by algebra": Example(
         _by_algebra, [_IMAGE, Weight((96, 32, 1, 1)), Weight((32, 96, 1, 1)), (96,), (96,)]
     ),
+    "three 1×1 convolutions as one": Example(
+        _stacked, [_IMAGE, *[Weight((96, 32, 1, 1))] * 2, Weight((32, 96, 1, 1)), (96,), (96,)], False
+    ),
+    "max pool of a batch norm": Example(_pooled_norm, [_IMAGE, Weight(_UNITS["1×1"]), (32,), (32,)], is_smooth=False),
     "conv of a slice": Example(lambda x, weight: tritonops.conv(x[:, 16:], weight), [_IMAGE, Weight((64, 16, 3, 3))]),
     "conv depthwise with a bias": Example(
         functools.partial(tritonops.conv, groups=32), [_IMAGE, Weight(_UNITS["depthwise"]), (32,)]

@@ -30,11 +30,13 @@ from tritonops.fusion.passes.normal_form import (
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
 from tritonops.fusion.passes.padding import fold_pads
 from tritonops.fusion.passes.pointwise import convolve_before_permutations
+from tritonops.fusion.passes.pooled_norms import normalize_in_pools
 from tritonops.fusion.passes.resizing import fuse_interpolations
 from tritonops.fusion.passes.scaling import fuse_scales
 from tritonops.fusion.passes.shuffles import activate_before_shuffles, fuse_shuffles
 from tritonops.fusion.passes.spelled_out import name_activations
 from tritonops.fusion.passes.squeeze_excite import fuse_squeeze_excites, share_squeeze_excites
+from tritonops.fusion.passes.stacking import stack_pointwise_blocks
 from tritonops.fusion.passes.upsampling import convolve_without_upsampling
 
 
@@ -79,6 +81,10 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     keep_channels_last(graph, effects)
     read_before_restoring(graph)
     assign_slices(graph, Effects(graph))
+    if inference:
+        stack_pointwise_blocks(graph)
+    else:
+        normalize_in_pools(graph)
     share_statistics(graph)
     skip_autocast_of_norms(graph)
     chain_gradients(graph, Effects(graph))

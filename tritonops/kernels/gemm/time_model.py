@@ -34,7 +34,7 @@ _SCHEDULERS = 4
 _LANES = 128
 
 
-def _overlapped(first: float, second: float) -> float:
+def overlapped(first: float, second: float) -> float:
     return max(first, second) + RATES.exposed * min(first, second)
 
 
@@ -46,7 +46,7 @@ def _cuda_core_step_cycles(config: GemmConfig) -> float:
     tile = config.tile
     conflicts = max(4 * 32 / tile.n, 1) if config.left_along_k else 1
     read = 32 * tile.warps * (4 + conflicts * tile.per_thread / 4) * tile.k
-    return _overlapped(tile.area * tile.k / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
+    return overlapped(tile.area * tile.k / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
 
 
 def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
@@ -61,7 +61,7 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize
     multiply = max(tile.area * tile.k / rate, (loaded + read) / RATES.shared_bytes)
     issue = 0 if config.box is not None else (50 * tile.warps + config.load_instructions * loaded / 512) / _SCHEDULERS
-    return max(_overlapped(multiply, loaded / RATES.l2_bytes), issue) + RATES.exposed * issue
+    return max(overlapped(multiply, loaded / RATES.l2_bytes), issue) + RATES.exposed * issue
 
 
 def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together: int) -> float:
@@ -81,7 +81,7 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
         busy = start + ceil_div(config.tiles, config.programs) * together * tile(1)
     else:
         busy = in_waves(config.whole, 1) + in_waves(config.tiles - config.whole, config.splits)
-    return _overlapped(busy, work.bytes / (RATES.dram_bytes * multiprocessors)) / RATES.sustained
+    return overlapped(busy, work.bytes / (RATES.dram_bytes * multiprocessors)) / RATES.sustained
 
 
 def split_k_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:

@@ -1,0 +1,196 @@
+"""In inference, a block with a 1×1 convolution in one launch with its shortcut's, and with the next block's.
+
+`stacked_blocks` means what those blocks mean one after the other, and runs them so unless one kernel is quicker.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritonops.autograd.blocks import block
+from tritonops.autograd.blocks.plan import Tail, can_infer, fits
+from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
+from tritonops.autograd.common.operator import Operator, compute
+from tritonops.autograd.convolution.ops import ConvolutionNormOp
+from tritonops.geometry import dense_strides
+from tritonops.kernels import conv
+from tritonops.kernels.arguments import Activation, Maybe
+from tritonops.kernels.common.views import moved, with_merged_rows
+from tritonops.kernels.gemm import stacked as kernels
+from tritonops.kernels.gemm.matmul_plan import is_wide
+from tritonops.kernels.gemm.output import NO_EXTRAS, Output
+from tritonops.kernels.gemm.tiling import Arithmetic
+from tritonops.kernels.gemm.time_model import estimated_seconds
+from tritonops.runtime import Plan, Spec, Target, launch, spec_of, target_for
+from tritonops.runtime.routes import is_plain_call
+
+
+def stacked_blocks(
+    input: Tensor, *layers: Any, shortcut_input: Maybe = None, returns_hidden: bool = False, always: bool = False
+) -> Any:
+    """Run blocks with channels-last results. `layers` has five arguments of `block` after its input for each block.
+
+    With a `shortcut_input`, the first block is of that, and its result is the residual of the second. Each other block
+    takes the result of the one before. With `returns_hidden`, the result is `(the last block's, the one before's)`.
+    `always` leaves out the estimate of time.
+    """
+    parts = [layers[start : start + 5] for start in range(0, len(layers), 5)]
+    shortcut = parts.pop(0) if shortcut_input is not None else None
+    if len(layers) > 5 and (op := _as_one(input, shortcut_input, shortcut, parts, returns_hidden, always)):
+        y, hidden = compute(op)
+    elif shortcut:  # the others may still be quicker together
+        product, norm, _, *rest = layers[5:]
+        residual = block(shortcut_input, *shortcut, channels_last=True)
+        return stacked_blocks(input, product, norm, residual, *rest, returns_hidden=returns_hidden)
+    else:
+        y = hidden = block(input, *parts[0], channels_last=True)
+        y = block(hidden, *parts[1], channels_last=True) if parts[1:] else y
+    return (y, hidden) if returns_hidden else y
+
+
+def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, slope: Any) -> ConvolutionNormOp | None:
+    """Return a block as one op without a backward, if it is one."""
+    tail = scaling_as_norm(input, product, Tail(norm, residual, Activation(activation, slope)))
+    call = checked_call(input, product, True)
+    is_plain = is_plain_call((call.input, call.weight, call.bias, residual, *(tail.norm or ())))
+    is_one = is_plain and can_infer(call, tail) and fits(residual, call.shape, call.input)
+    return inference_op(call, tail) if is_one and call.weight.is_contiguous() else None
+
+
+def _as_one(
+    input: Tensor, shortcut_input: Maybe, shortcut: Any, parts: Sequence[Any], returns_hidden: bool, always: bool
+) -> _StackedOp | None:
+    if not is_plain_call((input, shortcut_input)) or (target := target_for(input)) is None:
+        return None
+    if not (always or is_suited(target)) or (first := _layer(input, *parts[0])) is None:
+        return None
+    shape = _shape_of(first)
+    other = shortcut and _layer(shortcut_input, *shortcut)
+    second = _layer(first.conv.input.new_empty_strided(shape, (0,) * len(shape)), *parts[1]) if parts[1:] else None
+    if (shortcut and not (other and _shape_of(other) == shape)) or (parts[1:] and not second):
+        return None
+    problems = tuple([each and _Problem.of(each) for each in (first, other, second)])
+    plan = _plan(target, *problems, returns_hidden or second is None)
+    is_taken = plan and (always or pays(target, plan, problems))
+    return _StackedOp(plan, first, other, second, returns_hidden) if is_taken else None
+
+
+def is_suited(target: Target) -> bool:
+    """Only on Hopper do the tensor cores read both operands from shared memory, where the input can wait."""
+    return target.capability == 90
+
+
+def _shape_of(layer: ConvolutionNormOp) -> tuple[int, ...]:
+    return len(layer.conv.input), len(layer.conv.weight), *layer.conv.geometry.sizes
+
+
+def _norm_act(layer: ConvolutionNormOp) -> conv.NormAct:
+    gamma, shift, mean, var, eps = layer.norm
+    norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
+    return layer.conv.layer._replace(norm=norm, eps=eps)
+
+
+class _Problem(NamedTuple):
+    """A layer as the planner of convolutions takes it."""
+
+    input: Spec
+    weight: Spec
+    output: Output
+    window: Any
+
+    @staticmethod
+    def of(layer: ConvolutionNormOp) -> _Problem:
+        op, tail = layer.conv, _norm_act(layer)
+        x, y = spec_of(op.input), _dense(_shape_of(layer), op.input.dtype)
+        forms = spec_of(op.epilogue.residual), spec_of(op.epilogue.bias), tail.activation.spec
+        output = Output(y, *forms, norm=tail.planned_norm)
+        return _Problem(
+            x if any(x.strides) else _dense(x.shape, x.dtype), spec_of(op.weight), output, op.geometry.window.per_axis
+        )
+
+    @property
+    def rows(self) -> Spec:
+        """The pixels of the input that it reads, with their channels last."""
+        x, y, (stride, _, _) = self.input, self.output.y, self.window
+        strides = (x.strides[0], *[step * jump for step, jump in zip(x.strides[2:], stride, strict=True)], x.strides[1])
+        return with_merged_rows(x._replace(shape=(y.shape[0], *y.shape[2:], x.shape[1]), strides=strides))[0]
+
+    @property
+    def matrix_output(self) -> Output:
+        output = self.output.broadcast().viewed(lambda spec: moved(spec, 1, -1))
+        return output.with_specs(with_merged_rows(output.y, *output.tiles))
+
+
+def _dense(shape: Sequence[int], dtype: Any) -> Spec:
+    return Spec(tuple(shape), dense_strides(shape, True), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    target: Target, first: _Problem, shortcut: _Problem | None, second: _Problem | None, stores: bool
+) -> Plan | None:
+    problems = [each for each in (first, shortcut, second) if each]
+    matrices = [spec for each in problems for spec in (each.matrix_output.y, *each.matrix_output.tiles)]
+    is_even = not any(size % 8 for each in problems for size in each.weight.shape[:2]) and all(
+        each.weight.aligned for each in problems
+    )
+    is_flat = all(len(spec.shape) == 3 and spec.shape[0] == 1 for spec in (first.rows, *matrices))
+    is_dense = all(spec.strides[-1] == 1 and is_wide(spec) for spec in (*[each.rows for each in problems], *matrices))
+    if not (is_even and is_flat and is_dense) or len({each.input.dtype for each in problems}) > 1:
+        return None
+    if second and second.weight.shape[0] > kernels.MOST_OUTPUTS:
+        return None
+    layers = [each and kernels.Layer(each.rows, each.matrix_output) for each in (first, shortcut)]
+    return kernels.plan(target, *layers, second and second.matrix_output, stores)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def pays(target: Target, plan: Plan, problems: tuple[Any, ...]) -> bool:
+    """Whether the estimated time is under that of the layers apart. In float32 it would not use the tensor cores."""
+    first, shortcut, second = problems
+    if first.input.dtype.itemsize != 2:
+        return False
+    first = first._replace(output=first.output._replace(residual=first.output.y)) if shortcut else first
+    arithmetic = Arithmetic.of(target, first.input.dtype, conv.SWITCHES)
+    apart = [conv.plan_conv.__wrapped__(arithmetic, *each, False) for each in (first, shortcut, second) if each]  # type: ignore[attr-defined]
+    return estimated_seconds(plan, target) < sum(estimated_seconds(each.main.plan, target) for each in apart)
+
+
+class _StackedOp(Operator):
+    """The last layer's result, and the first one's if it is wanted too. Only plain calls on our kernels reach it."""
+
+    plan: Any
+    first: Any
+    shortcut: Any
+    second: Any
+    returns_hidden: bool
+    schema, takes_slice = "stacked_blocks", False
+
+    def outputs(self) -> tuple[Tensor, Maybe]:
+        return (self.second or self.first).outputs()[0], self.first.outputs()[0] if self.returns_hidden else None
+
+    def kernels(self, target: Target, results: Any) -> None:
+        def rest(layer: ConvolutionNormOp) -> tuple[Any, ...]:
+            tail = _norm_act(layer)
+            return conv.extras_of(layer.conv.epilogue, tail), tail.activation.slope
+
+        y, hidden = results if self.second else results[::-1]
+        a, b, second = self.first.conv, self.shortcut and self.shortcut.conv, self.second
+        of_shortcut = (b.input, b.weight, rest(self.shortcut)[0]) if b else (None, None, NO_EXTRAS)
+        of_second = (y, second.conv.weight, *rest(second)) if second else (None, None, NO_EXTRAS, 0.0)
+        launch(self.plan, a.input, a.weight, hidden, *rest(self.first), *of_shortcut, *of_second)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        first, second = copy.copy(self.first.conv), self.second and copy.copy(self.second.conv)
+        if self.shortcut:
+            first.epilogue = first.epilogue._replace(residual=self.shortcut.reference()[0].to(first.input.dtype))
+        y = hidden = ConvolutionNormOp(first, self.first.norm).reference()[0]
+        if second:
+            second.input = hidden.to(second.input.dtype)
+            y = ConvolutionNormOp(second, self.second.norm).reference()[0]
+        return y, hidden
