@@ -223,12 +223,13 @@ def _by_algebra(target: Target, kept: _Kept, needs: Names, g: Tensor, sums: Mayb
     products, _ = ConvolutionWgradAsOp(kept.wgrad(g), wide, False).run()
     square = (a.shape[1], *weight.shape[1:])
     dweight = scratch(a, weight.shape, weight.dtype) if "weight" in needs else None
-    dgamma = poisoned(torch.empty_like(kept.gamma)) if "gamma" in needs and kept.gamma is not None else None
+    vectors: Any = ("gamma", kept.gamma), ("beta", kept.beta)
+    dgamma, dbeta = (poisoned(torch.empty_like(vector)) if name in needs else None for name, vector in vectors)
     matrix, constant = (scratch(a, square, a.dtype), scratch(a, square[:1], wide)) if "a" in needs else (None, None)
     operands = a, kept.rounded, kept.gamma, kept.eps, kept.summary, products, sums.contiguous()
-    kernels.finish_gradients(target, (dweight, dgamma, matrix, constant), *operands)
+    kernels.finish_gradients(target, (dweight, dgamma, dbeta, matrix, constant), *operands)
     da = None if matrix is None else kept.convolve(a, matrix, Epilogue(constant, skip))
-    return {"z": g, "a": da, "weight": dweight, "gamma": dgamma, "beta": sums}
+    return {"z": g, "a": da, "weight": dweight, "gamma": dgamma, "beta": dbeta}
 
 
 def _step_by_step(kept: _Kept, g: Tensor, skip: Maybe) -> Gradients:

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp, BatchNormOp
-from tritonops.autograd.common.arguments import empty
+from tritonops.autograd.common.arguments import empty, empty_stats
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.pooling import max_pool
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints, PerAxis, Window, dense_strides, make_window
 from tritonops.kernels.arguments import NormArguments
-from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm.batch import pooled as kernels
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import NormKind
-from tritonops.runtime import Target, poisoned, scratch, target_for
+from tritonops.runtime import Target, poisoned, target_for
 from tritonops.runtime.routes import is_plain_call
 
 
@@ -67,14 +66,15 @@ def _backward(ctx: Any, needs: Names, dy: Tensor) -> Gradients:
         return _step_by_step(norm, ctx.pool, needs, dy)
     z, parameters, activation = norm.input, norm.parameters(), for_kernels(norm.activation)
     dy = dy if dy.stride() == chosen.stride() else torch.empty_like(chosen).copy_(dy)
-    sums = [scratch(z, z.shape[1:2], accumulator_dtype(z.dtype)) for _ in range(2)]
-    normalize_backward(target, NormKind(), (None, None, *sums, None), dy, chosen, parameters, norm.eps, activation)
-    grads: Gradients = {"bias": sums[0], "weight": sums[1]}
-    if "input" in needs:
-        grads["input"] = dz = poisoned(torch.empty_like(z))
-        tensors = dz, dy, winners, z, *sums
+    wanted: Any = ("input", z), ("bias", norm.bias), ("weight", norm.weight)
+    dz, *dvectors = (poisoned(torch.empty_like(like)) if name in needs else None for name, like in wanted)
+    sums = poisoned(empty_stats(z, z.shape[1]))
+    results = None, None, *(dvectors if dz is None else sums), None
+    normalize_backward(target, NormKind(), results, dy, chosen, parameters, norm.eps, activation)
+    if dz is not None:
+        tensors = dz, dy, winners, z, sums, tuple(dvectors)
         kernels.pool_and_norm_backward(target, tensors, ctx.pool.window, parameters, norm.eps, activation)
-    return {name: grads[name] for name in needs}
+    return dict(zip(("input", "bias", "weight"), (dz, *dvectors), strict=True))
 
 
 def _step_by_step(norm: NormArguments, pool: _Pool, needs: Names, dy: Tensor) -> Gradients:

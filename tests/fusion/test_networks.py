@@ -55,9 +55,9 @@ def resnet50():
 def test_resnet50_takes_three_launches_for_each_pair_and_far_fewer_bytes_in_training(resnet50):
     model, x = resnet50
     report = tritonops.explain(model.train(), x)
-    # Each of the 14 layers that run by algebra has one launch more forward, and three backward.
-    assert report.after.forward.launches <= 3.2 * 53 + 14
-    assert report.after.forward.launches + report.after.backward.launches <= 395 + 4 * 14
+    # Each of the 12 layers that run by algebra has one launch more forward, and three backward.
+    assert report.after.forward.launches <= 3.2 * 53 + 12
+    assert report.after.forward.launches + report.after.backward.launches <= 395 + 4 * 12
     assert sum(cost.bytes for cost in report.after) <= 0.51 * sum(cost.bytes for cost in report.before)
     assert [entry.where for entry in report.not_fused] == ["fc"]
     assert report.left_to_pytorch == {"aten::addmm": 1, "aten::mm": 2, "aten::sum": 1}

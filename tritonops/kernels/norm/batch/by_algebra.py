@@ -165,6 +165,7 @@ def algebra_gradients_kernel(
     pull: tl.tensor,
     dweight: tl.tensor,
     dgamma: tl.tensor,
+    dbeta: tl.tensor,
     products: tl.tensor,
     sums: tl.tensor,
     stats: tl.tensor,
@@ -179,7 +180,7 @@ def algebra_gradients_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """One program makes dW, dgamma and `pull` = b for BLOCK_K filters. `products` is gᵀ a, and `sums` is Σ g."""
+    """One program makes dW, dgamma, dbeta and `pull` = b for BLOCK_K filters. `products` is gᵀ a, and `sums` is Σ g."""
     k, channel = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_C)
     total, m = tl.load(sums + k, k < K, 0), tl.load(input_mean + channel, channel < C, 0)
     centered = _load(products, k, channel, K, C) - total[:, None] * m[None, :]
@@ -189,6 +190,8 @@ def algebra_gradients_kernel(
     tl.store(pull + k, nb / count.to(m.dtype), k < K)
     if dgamma is not None:
         tl.store(dgamma + k, along, k < K)
+    if dbeta is not None:
+        tl.store(dbeta + k, total, k < K)
     if dweight is not None:
         _store(dweight, k, channel, alpha[:, None] * centered + nb[:, None] * _load(spread, k, channel, K, C), K, C)
 
@@ -334,10 +337,10 @@ def finish_gradients(
     products: Tensor,
     sums: Tensor,
 ) -> None:
-    """Fill those of dW, dgamma, M and c that are not None, from `products` = gᵀ a and `sums` = Σ g."""
-    (dweight, dgamma, matrix, constant), (stats, spread, scaled, input_mean) = results, summary
+    """Fill those of dW, dgamma, dbeta, M and c that are not None, from `products` = gᵀ a and `sums` = Σ g."""
+    (*gradients, matrix, constant), (stats, spread, scaled, input_mean) = results, summary
     plans, count = _plans(target, spec_of(a), len(weight)), float(a.numel() // a.shape[1])
     pull = scratch(a, sums.shape, sums.dtype)
-    launch(plans.gradients, pull, dweight, dgamma, products, sums, stats, spread, input_mean, weight, gamma, eps, count)
+    launch(plans.gradients, pull, *gradients, products, sums, stats, spread, input_mean, weight, gamma, eps, count)
     if matrix is not None:
         launch(plans.correction, matrix, constant, pull, sums, input_mean, weight, scaled, count)

@@ -27,6 +27,7 @@ from tritonops.kernels.common.indexing import (
     widen,
 )
 from tritonops.kernels.common.matrix_view import Block
+from tritonops.kernels.common.partial_sums import store_sums
 from tritonops.kernels.norm.batch.columns import Parameters, column_terms, encode_steps, load_stats, strides_of
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, spec_of
 
@@ -116,8 +117,8 @@ def norm_pool_backward_kernel(
     dy: tl.tensor,
     winners: tl.tensor,
     z: tl.tensor,
-    dbeta: tl.tensor,
-    dgamma: tl.tensor,
+    sums: tl.tensor,
+    dparameters: tl.tuple,
     parameters: tl.tuple,
     eps: tl.float64,
     slope: tl.float64,
@@ -158,9 +159,12 @@ def norm_pool_backward_kernel(
     if ACTIVATION is not None:
         g = ACTIVATION.jit(g, centered * scale + beta, (slope,), mask)[0]
     share = 1 / limits[0].to(g.dtype)
-    constant = (tl.load(dbeta + channel.ids, channel.mask, 0) * share)[None, :]
-    factor = (tl.load(dgamma + channel.ids, channel.mask, 0) * share)[None, :] * rstd
-    tl.store(dz + offsets, (g - constant - centered * factor) * scale, mask)
+    dbeta, dgamma = (
+        tl.load(sums + channel.ids, channel.mask, 0),
+        tl.load(sums + CHANNELS + channel.ids, channel.mask, 0),
+    )
+    tl.store(dz + offsets, (g - dbeta[None, :] * share - centered * (dgamma[None, :] * share * rstd)) * scale, mask)
+    store_sums(None, dparameters, (dbeta, dgamma), channel.ids, channel.mask & (tl.program_id(0) == 0), 0)
 
 
 @cached_plan
@@ -224,13 +228,13 @@ def normalize_and_pool(
 
 def pool_and_norm_backward(
     target: Target,
-    tensors: tuple[Tensor, ...],
+    tensors: tuple[Any, ...],
     window: Window,
     norm: Parameters,
     eps: float,
     activation: KernelActivation,
 ) -> None:
-    """Fill dz, the first of `tensors`. The others are dy, the taps, z, and the finished dbeta and dgamma."""
+    """Fill dz, the first of `tensors`. The others are dy, the taps, z, the two sums, and where to copy those."""
     dz, dy, *_ = tensors
     plan = _plan(target, spec_of(dz), tuple(dy.shape[2:]), window, activation.spec, strides_of(norm), True)
     launch(plan, *tensors, norm, eps, activation.slope)
