@@ -25,7 +25,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("at_edges", [False, True])
+@pytest.mark.parametrize("at_edges", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients(name, at_edges):
     x, y = (randn(3, 4, dtype=torch.float64) for _ in range(2))

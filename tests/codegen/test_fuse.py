@@ -400,6 +400,7 @@ def sines(x, count):
     return x - x.mean(-1, keepdim=True) if count[1] else x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduces", [False, True])
 def test_many_long_calls_get_a_small_tile(reduces):
     def function(x):

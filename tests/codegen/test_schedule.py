@@ -26,9 +26,10 @@ def passes(launches, x):
 @pytest.mark.parametrize("function, expected", [(response_norm, [1, 0, 2, 2, 0, 3]), (rms_norm, [2, 3, 0])])
 def test_passes(function, expected):
     x = randn(3, 10, 12, 24)
-    assert passes(check(tritonops.fuse(function), function, x, randn(24), randn(24)), x) == expected
+    assert passes(check(tritonops.fuse(function), function, x, randn(24), randn(24), target=None), x) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(700, 520), (3, 5000), (0, 8), (5, 1)])
 def test_totals_of_columns_whatever_the_shape(shape):
     inputs = (randn(*size, dtype=torch.float64) for size in (shape, shape[1:], shape[1:]))

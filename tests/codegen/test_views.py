@@ -46,6 +46,7 @@ def test_values_and_gradients(name):
     torch.testing.assert_close(tritonops.fuse(function)(*on_cpu), function(*on_cpu))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_the_gradient_of_glu_is_one_launch_into_the_layout_of_its_input(channels_last):
     x = randn(2, 32, 5, 8, channels_last=channels_last).requires_grad_()
@@ -68,6 +69,7 @@ def test_a_number_may_place_a_slice_beside_a_seed():
         torch.testing.assert_close(function(x, n, 0.5), (x[n:] - x[:-n]) * 0.5)
 
 
+@pytest.mark.slow
 def test_views_compile_with_dynamic_shapes():
     torch.compiler.reset()
     first, second = tritonops.fuse(halves), tritonops.fuse(gates)

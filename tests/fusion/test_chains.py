@@ -62,7 +62,7 @@ CHAINS = {
     "axes that cross": (lambda m, x: (x * m.w).sum(2) * x.sum(3) + x.exp().mean(2), "sum"),
 }
 QUICK = ("response norm", "chunks", "two results", "layer norm")
-NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CHAINS]
+NAMES = [name if name in QUICK[:3:2] else pytest.param(name, marks=pytest.mark.slow) for name in CHAINS]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,11 +85,13 @@ def test_other_sizes_and_the_cpu(name, way):
         pair.check(image(batch, 4, 6, 6), kernels=True)
 
 
-@pytest.mark.parametrize("name", [QUICK[0], *(pytest.param(name, marks=pytest.mark.slow) for name in list(CHAINS)[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHAINS)
 def test_under_autocast(name):
     as_near_as_eager(net(CHAINS[name][0]).to(DEVICE), image().float())
 
 
+@pytest.mark.slow
 def test_one_head_leaves_the_backward_of_the_other():
     pair, x = Pair(net(two_heads)), image()
     for model in (pair.ours, pair.oracle):
@@ -101,6 +103,7 @@ def test_one_head_leaves_the_backward_of_the_other():
     torch.testing.assert_close(pair.model.a.weight.grad, pair.oracle.a.weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", [lambda m, x: m.a(x.relu()), lambda m, x: m.a(x.half().float().sin())])
 def test_the_caller_may_write_to_an_input_that_is_cast(forward):
     model, x = net(forward).to(DEVICE), image().float().requires_grad_()
@@ -120,6 +123,7 @@ def test_a_value_that_a_product_and_a_result_read_is_stored_in_both_dtypes():
     assert chain.bytes == 4 * x.nbytes + 24 and "aten::_to_copy" not in [each.name for each in others]
 
 
+@pytest.mark.slow
 def test_the_backward_of_a_response_norm_does_that_of_the_layer_before_it():
     names = [each.name for each in kernels_of(net(response_norm), image().to(HALF))]
     assert "epilogue_backward_kernel" not in names and names.count("aten::sum") == 1  # for the last layer's bias

@@ -92,7 +92,8 @@ def test_values_and_kernels(name):
     assert found == {kernel} - {None} or (DEVICE == "cuda" and not found)  # there the time model decides
 
 
-@pytest.mark.parametrize("name", ["glu", pytest.param("simple gate", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glu", "simple gate"])
 def test_in_training_a_convolution_stores_both_its_product_and_the_unit(name):
     model, x = net(CASES[name][0]).to(DEVICE), image(2, 16, 8, 8).float()
     as_near_as_eager(model, x)
@@ -140,7 +141,9 @@ def test_the_kernel_on_an_h100s_plan(m, n, k, kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("sm_80", "sm_120", "gfx942"))]
+)
 @pytest.mark.parametrize("m, n, k", [(12800, 512, 512), (16384, 1280, 320), (200704, 32, 32)])
 @pytest.mark.parametrize("training", [False, True])
 def test_gates(training, m, n, k, target):

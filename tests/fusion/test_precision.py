@@ -57,7 +57,7 @@ NARROW = {
 }
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", [n if n == "ConvNeXt" else pytest.param(n, marks=pytest.mark.slow) for n in NARROW])
 def test_no_float32_copy_lies_around_a_norm(name):
     model, x = net(NARROW[name]), image(2, 8, 6, 6).float()
     as_near_as_eager(model, x)
@@ -65,6 +65,7 @@ def test_no_float32_copy_lies_around_a_norm(name):
     assert len(casts) == (name == "a float32 input")
 
 
+@pytest.mark.slow
 def test_a_norm_widens_a_result_as_it_stores_it():
     model, x = net(lambda m, x: (m.gn(x), norm_2d(m, x))), image(2, 8, 6, 6)
     with gpu_autocast(), on_kernels():
@@ -72,6 +73,7 @@ def test_a_norm_widens_a_result_as_it_stores_it():
     assert not [each for each in kernels_of(model, x.half(), False) if each.name == "aten::_to_copy"]
 
 
+@pytest.mark.slow
 def test_a_stream_that_only_norms_read_keeps_its_range():
     def forward(m, x):
         x = m.a(x) * (m.s * 1e6)
