@@ -16,6 +16,7 @@ from tests.fusion.support import Net, Pair, compiled, conv, image, sharing, step
 from tests.fusion.test_precision import as_near_as_eager
 from tests.harness import DEVICE, on_kernels
 from tritonops.autograd import blocks
+from tritonops.fusion.passes import upsampling
 
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
@@ -223,7 +224,11 @@ def test_narrow_values_and_gates_under_autocast(seed):
 PARTS = ["m.convs[0]({a})", "m.norms[{i}](m.convs[0]({a})).relu()", "F.silu(m.norms[{i}]({a}))", "{a} * {b}.sigmoid()"]
 PARTS += ["F.leaky_relu(m.convs[0]({a}) + {b}, 0.1)", "F.max_pool2d({a}, 3, 1, 1)", "{a}.flip(2)", "{a}.cumsum(3)"]
 PARTS += ["F.interpolate({a}[..., :2], (4, 4), mode='bilinear')"]
-JOINS = ["join(m, {some})", "join(m, {latest})", "join(m, {latest})", "join(m, {latest}, normed=True)"]
+PARTS += ["m.convs[1](F.interpolate(m.halves({a})[..., ::2, :2], scale_factor=2))"]
+PARTS += ["join(m, F.interpolate({a}[..., :2, :2], scale_factor=2), {b}).relu()"]
+PARTS += ["m.convs[3](F.leaky_relu(F.pixel_shuffle(m.shuffled({a}[..., :2, 1:3]), 2), 0.2))"]
+JOINS = ["join(m, {some})", "join(m, {latest})", "join(m, {latest}, normed=True)"]
+JOINS += ["join(m, {a}, {b}, join(m, {a}, {b}, normed=True), normed=True)"]
 JOINS += ["join(m, *(h := m.halves({a}).relu().chunk(2, 1)), h[{i} % 2] + m.convs[0](h[1]))"]
 JOINS += ["join(m, {a}, torch.cat([m.convs[0]({b}), {b}.tanh()], 1))", "torch.cat([{latest}], 1)[:, -8:]"]
 
@@ -252,12 +257,23 @@ def test_cats_of_shared_values(seed):
     print(source)
     members = {
         "convs": nn.ModuleList(conv(width, 8, 1 if width % 16 else 3) for width in (8, 16, 24, 32)),
+        "halves": conv(8, 16, 1),
+        "shuffled": conv(8, 128),
         "norms": nn.ModuleList(nn.BatchNorm2d(8) for _ in "abc"),
         "wide_norms": nn.ModuleList(nn.BatchNorm2d(width) for width in (8, 16, 24, 32)),
     }
-    pair, x = Pair(Net(scope["forward"], **members, halves=conv(8, 16, 1)).train(seed % 3 < 2)), image(2, 8, 4, 4)
+    pair, x = (
+        Pair(
+            Net(
+                scope["forward"],
+                **members,
+            ).train(seed % 3 < 2)
+        ),
+        image(2, 8, 4, 4),
+    )
     x = x.contiguous(memory_format=torch.channels_last) if seed % 2 else x
-    with torch.set_grad_enabled(seed % 5 < 4 and is_differentiable(pair, [x])):
+    at_any_size = mock.patch.object(upsampling, "_pays", return_value=True)
+    with torch.set_grad_enabled(seed % 5 < 4 and is_differentiable(pair, [x])), at_any_size:
         pair.check(x, kernels=True, tolerance=1e-8)
 
 

@@ -204,6 +204,7 @@ _POOLS: dict[str, Callable[[Tensor], Any]] = {
 
 EXAMPLES: dict[str, Example] = {
     "conv 3×3": _conv((2, 128, 8, 8), (256, 128, 3, 3), padding=1),
+    "conv 3×3, half a wave": _conv((1, 128, 7, 7), (128, 128, 3, 3), padding=1),
     "conv 3×3, 64 channels": _conv((2, 64, 9, 9), (64, 64, 3, 3), padding=1),
     "conv 3×3, 32 channels": _conv((2, 32, 9, 9), (32, 32, 3, 3), padding=2, dilation=2),
     "conv 5×5": _conv((1, 32, 8, 8), (16, 32, 5, 5), padding=2),
