@@ -55,9 +55,10 @@ class Chain(NamedTuple):
         return _applied(self.text, self.dtype, z, *self.operands)
 
     def evaluated(self, z: Tensor) -> Tensor:
-        """Apply it in plain PyTorch."""
+        """Apply it in plain PyTorch, or for the backward of an exported program as an op, which has a derivative."""
         (text, *_), tensors, _ = _applied._prepare((self.text, self.dtype, z, *self.operands), {})
-        return FusedOp(text, None, tuple(tensors)).reference()[0]
+        op = FusedOp(text, None, tuple(tensors))
+        return (op.run() if needs_gradient(*tensors) else op.reference())[0]
 
     @property
     def wanted(self) -> Ints:
@@ -139,7 +140,7 @@ class KeptChain(NamedTuple):
         if dy is None and direct is None:
             return {}
         wanted = (Z,) if dy is None else positions_in(needs)
-        inputs = {DIRECT: direct} if dy is None else {GRAD: dy, **self.inputs(wanted, direct)}
+        inputs: dict[int, Any] = {DIRECT: direct} if dy is None else {GRAD: dy, **self.inputs(wanted, direct)}
         if Z in inputs and self.bias is not None and torch.is_grad_enabled():
             # This adds zero, so that a second derivative reaches the bias.
             inputs[Z] = add(inputs[Z], sub(self.bias, self.bias.detach()).view(self._bias_form[0]))
@@ -152,7 +153,7 @@ class KeptChain(NamedTuple):
     @property
     def _bias_form(self) -> Form:
         shape, dtype = self.form(Z)
-        return (shape[1], *[1] * (len(shape) - 2)), dtype
+        return (shape[1], *[1] * (len(shape) - 2)), dtype if self.bias is None else self.bias.dtype
 
 
 def positions_in(needs: Names) -> Ints:

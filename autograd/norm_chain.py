@@ -125,7 +125,7 @@ def _backward(ctx: Any, needs: Names, dy: Tensor) -> Gradients:
     summed = tuple([place for place in places if _is_summed(shapes[name_at(place)], x.ndim)])
     by_image = [kind_of(shapes[name_at(place)], x.ndim) != "vector" for place in summed]
     dvectors = tuple(
-        _empty_sums(x, *kept.forms[name_at(place)], each) for place, each in zip(summed, by_image, strict=True)
+        _empty_sums(x, each, *kept.forms[name_at(place)]) for place, each in zip(summed, by_image, strict=True)
     )
     reads = reads_of(kept.text, (Z, *summed), from_y=False)
     inputs = {place: each for place, each in enumerate(kept.operands, FIRST_OPERAND) if place in reads}
@@ -155,7 +155,7 @@ def _backward(ctx: Any, needs: Names, dy: Tensor) -> Gradients:
     return grads | dict(zip(_OF_NORM, (dx, dweight, dbias), strict=True))
 
 
-def _empty_sums(x: Tensor, shape: Ints, dtype: torch.dtype, by_image: bool) -> Tensor:
+def _empty_sums(x: Tensor, by_image: bool, shape: Ints, dtype: torch.dtype) -> Tensor:
     """Allocate an operand's gradient. One for each image is first summed for each channel of it."""
     sizes = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_image else shape
     return poisoned(x.new_empty(sizes, dtype=dtype if sizes == shape else accumulator_dtype(dtype)))

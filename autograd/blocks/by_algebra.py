@@ -9,6 +9,7 @@ the statistics, which that dgrad takes as its skip. `kernels/norm/batch/by_algeb
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -19,10 +20,12 @@ from tritonops import _torch
 from tritonops.autograd import chain
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
 from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp
-from tritonops.autograd.blocks.plan import Tail, fits, fuses_backward
+from tritonops.autograd.blocks.chains import ConvolutionChainOp
+from tritonops.autograd.blocks.plan import Tail, fits, fuses_backward, takes_gate
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.convolution.arguments import ConvCall
+from tritonops.autograd.convolution.chain_producer import ChainProducer
 from tritonops.autograd.convolution.chained import ChainedConvolution
 from tritonops.autograd.convolution.ops import (
     ConvolutionNormOp,
@@ -72,8 +75,12 @@ def _is_pointwise(call: ConvCall) -> bool:
 def _suits(tail: Tail, call: ConvCall) -> bool:
     """Whether the epilogue can do all that follows the norm."""
     residual, activation = tail.residual, tail.activation
-    if tail.chain or tail.norm.gate is not None:
+    if tail.chain:
         return False
+    if (gate := tail.norm.gate) is not None:
+        is_usual = isinstance(residual, Tensor) and activation.name == "relu" and tail.defer_backward
+        if not (is_usual and takes_gate(call.input, gate)):
+            return False
     if isinstance(residual, NormArguments):  # the gradient of its bias serves as Σ g
         is_summed = needs_gradient(residual.bias) and residual.bias.dtype == accumulator_dtype(call.input.dtype)  # type: ignore[union-attr]
         if not (is_summed and tail.defer_backward and activation.name == "relu"):
@@ -89,6 +96,8 @@ def _passes_saved(tail: Tail) -> int:
     """Count the passes over a tensor like z that the usual way makes, and this one does not."""
     if tail.defer_norm:  # a shortcut's norm shares its passes with the block that adds it
         return 2
+    if tail.norm.gate is not None:  # dgrad stores the gradient on both sides of it, and reads y in place of a mask
+        return 4
     if tail.activation.name and not (tail.defer_backward and derivative_follows_from_y(tail.activation)):
         return 3 + tail.defer_backward
     return 6 if isinstance(tail.residual, Tensor) or not tail.activation.name else 5
@@ -102,7 +111,7 @@ def pays(target: Target, a: Spec, filters: int, passes: int) -> bool:
     rank, channels = len(a.shape) - 2, a.shape[1]
     square = Spec((channels, channels, *[1] * rank), (channels, *[1] * (rank + 1)), a.dtype)
     window = (1,) * rank, (1,) * rank, (0,) * rank
-    correction = conv.plan_conv.__wrapped__(
+    correction = inspect.unwrap(conv.plan_conv)(
         Arithmetic.of(target, a.dtype, conv.SWITCHES), a, square, Output(a), window, False
     )
     traffic = passes * a.bytes * filters / channels - a.bytes  # dgrad reads the correction
@@ -125,6 +134,9 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     a, norm, target = call.input, tail.norm, target_for(call.input)
     assert target is not None
     shortcut, residual = (tail.residual, None) if isinstance(tail.residual, NormArguments) else (None, tail.residual)
+    dropped = None
+    if norm.gate is not None:
+        dropped, residual = chain.Chain(_with_drop_path(), (norm.gate, residual), a.dtype), None  # type: ignore[arg-type]
     op = call.op("conv", Epilogue(None, residual, activation=tail.activation))
     z_like, activation = a.new_empty_strided(call.shape, (0,) * a.ndim), op.epilogue.activation
     arguments, update = batch_norm_arguments("batch_norm", z_like, norm, NormExtras())
@@ -134,9 +146,13 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     with torch.no_grad():
         running = update and update.running(batches)
         summary = kernels.summarize(target, a, call.weight, norm.weight, arguments.eps, running)
-        layer = ConvolutionNormOp(op, FrozenNorm(norm.weight, norm.bias, *summary.stats, arguments.eps))
+        mean, var = summary.stats
+        layer = ConvolutionNormOp(op, FrozenNorm(norm.weight, norm.bias, mean, var, arguments.eps))
         masks = tail.defer_backward and activation.name == "relu" and tail.residual is not None
-        results, relu_mask = _run_masking(target, layer, shortcut) if masks else (layer.run(), None)
+        if dropped:
+            results, relu_mask = ConvolutionChainOp.of(layer, dropped, keeps_z=False).run(), None
+        else:
+            results, relu_mask = _run_masking(target, layer, shortcut) if masks else (layer.run(), None)
 
     folded = ConvolutionOp(a, summary.scaled, Epilogue(), call.geometry)
     made, _, x = ChainedConvolution(folded, summary.scaled, producer, True, _Computed(results)).run()
@@ -144,6 +160,8 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     z, shift, x = _apply(
         kept, made.inputs.input, x, weight, norm.weight, norm.bias, residual, shortcut and shortcut.bias
     )
+    if dropped:
+        return ChainProducer.of(dropped, made.y, z, shift), x
     if shortcut:  # then the roles change: the consumer runs the backward of that norm, and z is its addend
         tensors = shortcut.input, made.y, shortcut.weight, shortcut.bias, shortcut.stats
         inputs = ProducerInputs(shortcut.input, shortcut.weight, shift, z)
@@ -161,13 +179,22 @@ def _run_masking(target: Target, layer: ConvolutionNormOp, shortcut: NormArgumen
     activation = for_kernels(op.epilogue.activation)
     if shortcut:
         vectors = [
-            each.view(-1, *[1] * (y.ndim - 2)) for each in (*shortcut.mean_var, shortcut.bias, *given(shortcut.weight))
+            each.view(-1, *[1] * (y.ndim - 2))
+            for each in (*shortcut.mean_var, *given(shortcut.bias), *given(shortcut.weight))
         ]
         generate = functools.partial(forward_of, _with_shortcut(shortcut.eps, len(vectors)))
         activation = chain.for_kernels(generate, dict(enumerate((shortcut.input, *vectors), FIRST_OPERAND)), y.ndim)
     norm: Any = gamma, beta, mean, var
     conv.convolve(target, results, op.operands, op.epilogue, conv.NormAct(activation.masking(relu_mask), norm, eps))
     return results, relu_mask
+
+
+@functools.cache
+def _with_drop_path() -> str:
+    """Trace the chain relu(z × gate + residual)."""
+    builder = Builder("drop_path")
+    z, gate, residual = (input_at(builder, position) for position in range(Z, Z + 3))
+    return builder.finish([(z * gate + residual).relu()]).text
 
 
 @functools.cache

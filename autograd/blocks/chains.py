@@ -66,7 +66,7 @@ class ConvolutionChainOp(Operator, name="convolution_chain"):
         kernels.convolve(target, (y, None, None), conv.operands, conv.epilogue, layer)
 
     def reference(self) -> Results:
-        _, z, _ = ConvolutionNormOp(self.conv, self.norm).reference()
+        z, _, _ = ConvolutionNormOp(self.conv, self.norm).reference()
         return Chain(self.text, self.operands, self.dtype).evaluated(z), z, None
 
     def flops(self) -> int:

@@ -145,8 +145,11 @@ def _plan(
         return None
     if second and second.weight.shape[0] > kernels.MOST_OUTPUTS:
         return None
-    layers = [each and kernels.Layer(each.rows, each.matrix_output) for each in (first, shortcut)]
-    return kernels.plan(target, *layers, second and second.matrix_output, stores)  # type: ignore[arg-type]
+    layer, other = (
+        kernels.Layer(first.rows, first.matrix_output),
+        shortcut and kernels.Layer(shortcut.rows, shortcut.matrix_output),
+    )
+    return kernels.plan(target, layer, other, second and second.matrix_output, stores)
 
 
 @functools.lru_cache(maxsize=1024)

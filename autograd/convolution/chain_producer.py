@@ -101,7 +101,7 @@ def dgrad_with_chain(
     count = 1 if "beta" in needs or dvectors else 0
     sums = conv.dgrad_with_dact(target, dz, operands, skip, layer, Dact(at), count, dvectors)
     if "beta" in needs and sums is not None:
-        grads["beta"] = poisoned(dz.new_empty(shape[1]))
+        grads["beta"] = poisoned(dz.new_empty(shape[1], dtype=getattr(kept.bias, "dtype", None)))
         add_parts(target, sums, (grads["beta"],))
     for place in wanted:
         if (grad := grads[name_at(place)]).ndim != len(own_shape := kept.form(place)[0]):  # in a batch of one

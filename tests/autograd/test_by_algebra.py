@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.ops import stochastic_depth
 
 import tritonops
 from tests.fusion.support import Net, Pair, conv, image
@@ -51,6 +52,7 @@ def bottleneck(m, x):
 FORMS = {
     "bottleneck": bottleneck,
     "other shortcut": lambda m, x: m.last((m.wide(m.first(x)) + m.other(x)).relu()),
+    "drop path": lambda m, x: m.last((stochastic_depth(m.wide(m.first(x)), 0.4, "row") + x.repeat(1, 3, 1, 1)).relu()),
     "expansion": lambda m, x: m.last(F.silu(m.wide(x))),
     "result": lambda m, x: m.wide(m.first(x)),
     "written to": lambda m, x: m.wide(x).transpose(2, 3).mul_(2),

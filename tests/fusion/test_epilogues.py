@@ -78,7 +78,7 @@ CHAINS = {
     "transformer": (lambda m, x: rows(x) + dropped(m.fc(F.gelu(m.fc(rows(x))))), "linear+mul+add"),
     "matrix": (lambda m, x: m.fc(x[..., 0, 0].contiguous()) * x[:, :1, 1, 0] + 1, "linear+mul+add"),
 }
-QUICK = "scaled residual", "drop path", "shared snake", "group norm"
+QUICK = "drop path", "group norm"
 
 
 def cases(quick=()):

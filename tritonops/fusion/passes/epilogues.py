@@ -210,7 +210,8 @@ def share_epilogues(graph: fx.Graph) -> None:
         return
     effects, region, results = Effects(graph), mode_regions(graph), results_reached(graph)
     for node in reversed(chains):
-        (z, *_), chain = node.args, Block(*node.args).activation
+        alone: Any = Block(*node.args)
+        z, chain = alone.input, alone.activation
         conv, consumer = maker_of(z), only_user(node)
         if consumer is None or not _may_share(z, node, [node]) or conv.kwargs.get("defer_backward"):
             continue
