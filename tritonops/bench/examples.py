@@ -289,6 +289,7 @@ EXAMPLES: dict[str, Example] = {
     "global max pool of large planes": Example(tritonops.global_max_pool, [(1, 2, 256, 256)]),
     "max pool for inference": Example(_POOLS["max pool 3/2"], [_IMAGE], backward=False),
     "max pool's second derivative": Example(_at_argmax, [_IMAGE, _IMAGE], backward=False),
+    "adaptive avg pool of many planes": Example(_POOLS["adaptive avg pool"], [(2, 64, 9, 11)]),
     "max pool 3-D": Example(lambda x: tritonops.max_pool(x, 2), [(1, 16, 6, 8, 16)]),
     "batch norm of rows": _normalizing((32, 48), training=True),
     "batch norm": _normalizing(_PLANES, training=True),
@@ -317,6 +318,7 @@ EXAMPLES: dict[str, Example] = {
         for softmax in (tritonops.softmax, tritonops.log_softmax)
         for rows, length in ((20, 100), (2, 40_000))
     },
+    "softmax over few classes": Example(functools.partial(tritonops.softmax, dim=1), [(2, 21, 32, 32)]),
     **{
         f"local response over {size}, beta {beta}": Example(
             functools.partial(tritonops.local_response_norm, size=size, alpha=0.5, beta=beta), [_IMAGE]
