@@ -231,7 +231,7 @@ def test_it_follows_a_forward_that_is_replaced_on_a_class(monkeypatch):
     pair.check()
     monkeypatch.setattr(nn.ReLU, "forward", lambda m, x: x.tanh())
     pair.check()
-    assert fused(pair.ours) == ["conv2d+batch_norm+tanh", "neg"]
+    assert fused(pair.ours) == ["conv2d+batch_norm+tanh+neg"]
 
 
 class Settings:
@@ -377,7 +377,7 @@ def test_arguments_and_results_of_any_structure():
     pair.check(x, scale=2.5, options={"a": [1, None]})
     pair.check(x, extra=[image()])
     assert pair.ours(x, [x])["same"] is True and pair.ours(x, [x + 1])["same"] is False and pair.ours(x)["x"] is x
-    assert fused(pair.ours, x, extra=[x], scale=2) == ["add", BLOCK, "mul", "mean"]
+    assert fused(pair.ours, x, extra=[x], scale=2) == ["add", f"{BLOCK}+mul", "mean"]
 
 
 def test_a_list_that_is_passed_in_may_be_changed():
