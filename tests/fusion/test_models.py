@@ -1,5 +1,7 @@
 """The models of the `models` suite: reduced forms against eager PyTorch, and the counts of the full ones."""
 
+import functools
+import operator
 import statistics
 
 import pytest
@@ -7,11 +9,17 @@ import torch
 from torch import nn
 
 import tritonops
-from benchmarks.models import MODELS
+from benchmarks.inductor import recorded
+from benchmarks.models import MODELS, STEPS
 from tests.fusion.support import Pair, image
 
 # Each of these has a near relative that CI runs.
 RELATIVES = ("Faster R-CNN", "DynUNet", "YOLO11n", "ResNet-50", "MobileNetV4-M", "RegNetY-1.6GF")
+GUIDES = (
+    *("ResNet-50", "ResNet-50, drop path", "ConvNeXt-T", "ConvNeXt V2-T", "EfficientNet-B0", "MobileNetV4-M"),
+    *("RegNetY-1.6GF", "DenseNet-121", "YOLOv8n", "smp U-Net", "DynUNet", "AutoencoderKL", "ESRGAN", "DAC decoder"),
+    "Conformer",
+)
 
 
 def built(name, toy):
@@ -35,21 +43,43 @@ def test_a_reduced_form_trains_as_in_eager_mode(name):
     assert any("wgrad" in launch.name for launch in launches)
 
 
-def shares(name, training):
-    """Of eager's bytes and launches."""
-    model = tritonops.optimize(built(name, toy=False).train(training), freeze=not training)
+@functools.cache
+def cost(name, step):
+    """Our bytes and launches, and eager's."""
+    model = tritonops.optimize(built(name, toy=False).train(step == "training"), freeze=step == "inference")
     with torch.autocast("cpu", torch.bfloat16):
         report = tritonops.explain(model, torch.empty(MODELS[name].shape))
-    return [sum(cost[i] for cost in report.after) / sum(cost[i] for cost in report.before) for i in (2, 0)]
+    return [[sum(each[i] for each in side) for i in (2, 0)] for side in (report.after, report.before)]
+
+
+def over_eager(name, step):
+    return list(map(operator.truediv, *cost(name, step)))
+
+
+def over_compile(name, step):
+    rival = recorded()[name, step]
+    return list(map(operator.truediv, cost(name, step)[0], (int(rival["moved"]), int(rival["launches"]))))
 
 
 @pytest.mark.exhaustive
-def test_no_model_moves_more_bytes_than_eager():
-    found = {name: shares(name, training=True) for name in MODELS}
+@pytest.mark.parametrize(("step", "mean"), [("training", 0.72), ("inference", 0.55)])
+def test_no_model_moves_more_bytes_than_eager(step, mean):
+    found = {name: over_eager(name, step) for name in MODELS}
     assert not {name: pair for name, pair in found.items() if pair[0] > 1 or pair[1] > 1.1}
-    assert statistics.geometric_mean(pair[0] for pair in found.values()) <= 0.72
+    assert statistics.geometric_mean(pair[0] for pair in found.values()) <= mean
 
 
 @pytest.mark.exhaustive
-def test_frozen_inference_moves_about_half_of_eagers_bytes():
-    assert statistics.geometric_mean(shares(name, training=False)[0] for name in MODELS) <= 0.55
+@pytest.mark.parametrize(("step", "mean"), [("training", 0.75), ("inference", 0.70)])
+def test_no_model_that_guided_the_pass_moves_more_bytes_than_torch_compile(step, mean):
+    found = {name: over_compile(name, step) for name in GUIDES}
+    assert not {name: pair for name, pair in found.items() if pair[0] > 1 or pair[1] > 1.25}
+    assert statistics.geometric_mean(pair[0] for pair in found.values()) <= mean
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("name", ["Conformer", "DAC decoder", "ESRGAN"])
+def test_a_quickly_counted_model_moves_fewer_bytes_than_torch_compile(name, step):
+    moved, launches = over_compile(name, step)
+    assert moved < 1 and launches <= 1.25
