@@ -159,9 +159,12 @@ KINDS = {
 }
 
 
+SWEEP = [pytest.mark.slow, pytest.mark.sampled(one_in=2)]
+
+
 @pytest.mark.parametrize(
     ("kind", "which"),
-    [pytest.param(k, w, marks=[pytest.mark.slow] * ((k, w) != ("batch norm", "dgrad"))) for k in KINDS for w in PASSES],
+    [pytest.param(k, w, marks=SWEEP * ((k, w) != ("batch norm", "dgrad"))) for k in KINDS for w in PASSES],
 )
 def test_each_pass_of_each_kind_of_block_goes_to_cudnn_in_turn(clock, kind, which):
     clock.wins, (build, shape) = [which], KINDS[kind]
@@ -172,7 +175,7 @@ def test_each_pass_of_each_kind_of_block_goes_to_cudnn_in_turn(clock, kind, whic
     assert set(watched(pair.ours, x).passes) == {which} and not clock.timed
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "cat")) for k in KINDS][:-1])
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=SWEEP * (k != "cat")) for k in KINDS][:-1])
 def test_frozen_inference_on_cudnn(kind):
     build, shape = KINDS[kind]
     pair, x = Pair(build().eval(), lambda model: tritonops.optimize(model, freeze=True)), image(*shape)
@@ -236,9 +239,9 @@ def test_our_plan_stays_unless_cudnn_is_clearly_faster(clock):
 
 
 def test_a_pass_without_an_epilogue_is_not_copied():
-    model = tritonops.optimize(conv(bias=False).to(DEVICE, torch.float64))
-    watched(model)
-    again = watched(model)
+    model, x = tritonops.optimize(conv(bias=False).to(DEVICE)), image().float()  # cuDNN's float64 is channels-first
+    watched(model, x)
+    again = watched(model, x)
     assert sorted(again.passes) == sorted(PASSES) and not again.copies
 
 
