@@ -26,9 +26,12 @@ def recomputed_gradients(reference: Callable[..., Any], ctx: Any, grads: Sequenc
         args = [other if tensor is None else tensor.view_as(tensor) for tensor, other in pairs]
         values = reference(*args)
         results = zip(values if isinstance(values, (tuple, list)) else [values], grads, strict=True)
-        roots = [(y, dy.to(y.dtype)) for y, dy in results if dy is not None and y.requires_grad]
+        roots = [(y, dy.to(y.dtype)) for y, dy in results if dy is not None]
         if not roots:
             return (None,) * len(is_wanted)
+        if not any(y.requires_grad for y, _ in roots):
+            raise NotImplementedError("tritonops: this op was exported for inference, and has no derivative")
+        roots = [(y, dy) for y, dy in roots if y.requires_grad]
         wanted = [arg for arg, flag in zip(args, is_wanted, strict=False) if flag]
         ys, dys = zip(*roots, strict=True)
         found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=is_higher_order, allow_unused=True))

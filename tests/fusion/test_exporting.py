@@ -104,6 +104,23 @@ def test_under_autocast_with_a_layer_scale_and_composite_functions():
     assert not [name for name in ops(program) if "norm" in name.partition("aten")[2] or "glu" in name]
 
 
+def gated(m, x):
+    y = F.silu(m.norm(m.conv(x)))
+    return m.last(y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_statistics", [True, False])
+@pytest.mark.parametrize(
+    "forward", [gated, lambda m, x: torch.tanh(m.norm(m.conv(x)) * x.mean((2, 3), keepdim=True) + 0.2 * x)]
+)
+def test_the_gradients_of_ops_that_only_inference_has(forward, has_statistics):
+    norm = nn.BatchNorm2d(8, track_running_stats=has_statistics)
+    model = prepared(Net(forward, conv=conv(8), norm=norm, gate=conv(8, size=1), last=conv(8, size=1))).eval()
+    program = torch.export.export(tritonops.optimize(copy.deepcopy(model)), (x := image(2, 8, 6, 6),))
+    check(program, model, x)
+
+
 def with_gradients_off(m, x):
     with torch.no_grad():
         y = m.first(x)

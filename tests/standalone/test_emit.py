@@ -121,6 +121,23 @@ def awkward():
     )
 
 
+def joined():
+    """A `cat` whose parts are written in place, but for a constant one, and a squeeze-excite after it."""
+    return parse(
+        """(float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) {
+            c = Conv <pads = [1, 1, 1, 1]> (x, w)
+            r = Relu (c)
+            e = Exp (k)
+            j = Concat <axis = 1> (r, e, x)
+            m = GlobalAveragePool (j)
+            g = Sigmoid (m)
+            s = Mul (j, g)
+            y = Conv (s, v)
+        }""",
+        **{"w": floats(8, 8, 3, 3), "k": floats(1, 8, 4, 4), "v": floats(8, 24, 1, 1)},
+    )
+
+
 def large_product():
     """Its operands come through tensor descriptors, one of which is of the caller's memory."""
     text = "(float16[2048, 1024] x) => (float16[2048, 1024] y) { y = MatMul (x, w) }"
@@ -130,8 +147,13 @@ def large_product():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "dtype", "tolerance"),
-    [(lambda: small_network(2), "bf16", 2e-2), (awkward, None, 1e-6), (large_product, None, 2e-3)],
-    ids=["network", "awkward", "descriptors"],
+    [
+        (lambda: small_network(2), "bf16", 2e-2),
+        (awkward, None, 1e-6),
+        (joined, None, 1e-5),
+        (large_product, None, 2e-3),
+    ],
+    ids=["network", "awkward", "joined", "descriptors"],
 )
 def test_the_library_computes_what_onnxruntime_does(make, dtype, tolerance, driver, tmp_path):
     def arrays(seed):
@@ -198,7 +220,7 @@ def classifier(name, path, x):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 0.15)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 0.08)])
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
 def test_the_program_of_a_classifier(name, dtype, tolerance, driver, tmp_path):
     """On an H100 it must match onnxruntime. The mock prints each launch that reaches it."""

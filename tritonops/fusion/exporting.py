@@ -101,7 +101,7 @@ def _untraced(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _marking_excluded(root: nn.Module, graph: fx.Graph) -> Iterator[None]:
     """Give a module stack to the nodes that an excluded module adds to the graph, and to no others."""
-    excluded, starts = all_excluded(root), []
+    excluded, starts = all_excluded(root), list[int]()
 
     def leave(module: nn.Module, *_: Any) -> None:
         for node in list(graph.nodes)[starts.pop() :]:

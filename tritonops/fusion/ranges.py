@@ -51,7 +51,8 @@ class Ranges:
         for axis, dim in spec.items():
             if dim is None or dim == tensor.shape[axis] or dim == torch.export.Dim.STATIC:
                 continue
-            root, size_of = getattr(dim, "root", dim), getattr(dim, "fn", int)
+            root: Any = getattr(dim, "root", dim)
+            size_of = getattr(dim, "fn", int)
             if not isinstance(getattr(root, "max", None), int):
                 raise _refusal(f"axis {axis} of {name} needs a torch.export.Dim with a max, got {dim!r}")
             values = range(root.min or 0, root.max + 1)
@@ -144,6 +145,6 @@ def _resized(tensor: Tensor, sizes: Mapping[int, int], with_values: bool) -> Ten
         shape[axis] = size
         if with_values:
             values = values.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-    order = sorted(range(tensor.ndim), key=lambda axis: 0 if tensor.is_contiguous() else -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=lambda axis: 0 if tensor.is_contiguous() else -tensor.stride()[axis])
     result = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device if with_values else "meta")
     return (result.copy_(values) if with_values else result).requires_grad_(tensor.requires_grad)

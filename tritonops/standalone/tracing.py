@@ -75,7 +75,7 @@ class _Tracer(Recorder):
         if not self.varies(tensor) and (_storage(tensor), tensor.dtype) not in self._buffers:
             self._inputs.append(buffer := super()._add(tensor))
             with _torch.no_dispatch_modes():
-                memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())  # type: ignore[call-overload]
+                memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
                 self.constants[buffer] = Constant(memory.numpy().tobytes(), memory.data_ptr() % 16)
         return super().view(tensor)
 
@@ -87,9 +87,10 @@ class _Tracer(Recorder):
         self.origins[self._steps[-1].args[0]] = self.node, modes.modes[-1].execute(plan, operands)
 
     def note(self, function: Any, *args: Any) -> None:
-        if function is modes.modes[-1].fill_in:
-            return function(*args)
-        return super().note(function, *args)
+        if function == self.fold:
+            self.fold(*args)
+        else:
+            super().note(function, *args)
 
     def fold(self, definition: type[Operator], results: Any, args: tuple[Any, ...]) -> None:
         """If one of our ops has read only constants, drop its launches, and make constants of its results."""
@@ -163,13 +164,13 @@ def _filled(tracer: _Tracer, x: Tensor, value: float = 0) -> Tensor:
 
 
 def _padded(tracer: _Tracer, x: Tensor, sides: Sequence[int], value: float = 0) -> Tensor:
-    shape, inner = list(x.shape), []
+    shape, inner = list(x.shape), list[slice]()
     for axis, before, after in zip(range(x.ndim - 1, -1, -1), sides[::2], sides[1::2], strict=False):
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         inner.insert(0, slice(max(before, 0), max(before, 0) + x.shape[axis]))
     y = _filled(tracer, x.new_empty(shape), value)
-    tracer.copy(y[(..., *inner)], x)  # type: ignore[index]
+    tracer.copy(y[(..., *inner)], x)
     return y
 
 
