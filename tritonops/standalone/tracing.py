@@ -164,13 +164,13 @@ def _filled(tracer: _Tracer, x: Tensor, value: float = 0) -> Tensor:
 
 
 def _padded(tracer: _Tracer, x: Tensor, sides: Sequence[int], value: float = 0) -> Tensor:
-    shape, inner = list(x.shape), list[slice]()
+    shape, inner = list(x.shape), [slice(None)] * x.ndim
     for axis, before, after in zip(range(x.ndim - 1, -1, -1), sides[::2], sides[1::2], strict=False):
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        inner.insert(0, slice(max(before, 0), max(before, 0) + x.shape[axis]))
+        inner[axis] = slice(max(before, 0), max(before, 0) + x.shape[axis])
     y = _filled(tracer, x.new_empty(shape), value)
-    tracer.copy(y[(..., *inner)], x)
+    tracer.copy(y[tuple(inner)], x)
     return y
 
 
