@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from tritonops.autograd.blocks.plan import Tail, can_infer, fits
 from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
 from tritonops.autograd.common.operator import Operator, compute
 from tritonops.autograd.convolution.ops import ConvolutionNormOp
+from tritonops.autograd.convolution.raced import library_wins
 from tritonops.geometry import dense_strides
 from tritonops.kernels import conv
 from tritonops.kernels.arguments import Activation, Maybe
@@ -76,8 +77,10 @@ def _as_one(
         return None
     problems = tuple([each and _Problem.of(each) for each in (first, other, second)])
     plan = _plan(target, *problems, returns_hidden or second is None)
-    is_taken = plan and (always or pays(target, plan, problems))
-    return _StackedOp(plan, first, other, second, returns_hidden) if is_taken else None
+    if not (plan and (always or pays(target, plan, problems))):
+        return None
+    op = _StackedOp(plan, first, other, second, returns_hidden)
+    return None if not always and library_wins(functools.partial(op.apart, compute)) else op
 
 
 def is_suited(target: Target) -> bool:
@@ -189,11 +192,15 @@ class _StackedOp(Operator):
         launch(self.plan, a.input, a.weight, hidden, *rest(self.first), *of_shortcut, *of_second)
 
     def reference(self) -> tuple[Tensor, Tensor]:
+        return self.apart(ConvolutionNormOp.reference)
+
+    def apart(self, run: Callable[[ConvolutionNormOp], Any]) -> tuple[Tensor, Tensor]:
+        """Compute the layers one after the other, each by `run`."""
         first, second = copy.copy(self.first.conv), self.second and copy.copy(self.second.conv)
         if self.shortcut:
-            first.epilogue = first.epilogue._replace(residual=self.shortcut.reference()[0].to(first.input.dtype))
-        y = hidden = ConvolutionNormOp(first, self.first.norm).reference()[0]
+            first.epilogue = first.epilogue._replace(residual=run(self.shortcut)[0].to(first.input.dtype))
+        y = hidden = run(ConvolutionNormOp(first, self.first.norm))[0]
         if second:
             second.input = hidden.to(second.input.dtype)
-            y = ConvolutionNormOp(second, self.second.norm).reference()[0]
+            y = run(ConvolutionNormOp(second, self.second.norm))[0]
         return y, hidden

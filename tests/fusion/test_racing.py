@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops
 from tests.fusion.support import Net, Pair, conv, conv_norm_relu, image, step
+from tests.fusion.test_stacking import bottlenecks
 from tests.harness import DEVICE, on_kernels
 from tritonops import onnx_import
+from tritonops.autograd.blocks import stacked
 from tritonops.kernels import libraries, racing
 from tritonops.kernels.gemm import launches as gemm_launches
 from tritonops.kernels.gemm import tuner
@@ -201,6 +203,17 @@ def test_a_kernel_for_two_passes_stays_only_where_cudnn_wins_neither(clock, wins
     x = image().contiguous(memory_format=torch.channels_last)
     pair.check(x, kernels=True)
     assert ("conv_depthwise_backward" in gemms(pair.check(x, kernels=True))) == (not wins)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wins", [[], ["fprop"]])
+def test_stacked_layers_stay_one_kernel_only_where_cudnn_wins_none(clock, monkeypatch, wins):
+    monkeypatch.setattr(stacked, "pays", lambda *_: True)
+    monkeypatch.setattr(stacked, "is_suited", lambda _: True)
+    clock.wins, pair, x = wins, Pair(bottlenecks()[:2].eval().append(conv(32, 8))), image(2, 8, 6, 6)
+    with torch.no_grad():
+        pair.check(x, kernels=True)
+        assert ("stacked_matmul_kernel" in gemms(pair.check(x, kernels=True))) == (not wins)
 
 
 def gemms(launches):
