@@ -22,7 +22,7 @@ def convnext(m, x):
     x = norm_2d(m, m.a(x))
     for _ in range(2):
         x = x + m.s * m.fc(m.ln(m.b(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
-    return m.a(norm_2d(m, x))
+    return m.a(x)
 
 
 def net(forward):
@@ -78,6 +78,14 @@ def test_a_stream_that_only_norms_read_keeps_its_range():
     def forward(m, x):
         x = m.a(x) * (m.s * 1e6)
         return m.a(F.group_norm(x + m.b(m.gn(x)), 1))
+
+    as_near_as_eager(net(forward), image(2, 8, 6, 6).float())
+
+
+def test_a_stream_with_a_large_mean_reaches_its_last_norm_unrounded():
+    def forward(m, x):
+        x = m.a(x) * m.s + 288
+        return m.a(F.group_norm(x + m.b(x) * (m.s * 1e-4), 1))
 
     as_near_as_eager(net(forward), image(2, 8, 6, 6).float())
 

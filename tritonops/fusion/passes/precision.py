@@ -41,18 +41,12 @@ Roundings = dict[fx.Node, torch.dtype | None]
 
 
 def roundings_of(graph: fx.Graph, effects: Effects) -> Roundings:
-    """Find the values that may be stored narrow.
-
-    A residual stream may also end in a norm if products read the stream itself, as in ConvNeXt. One that only norms
-    read, as in a transformer, has a range and a precision that nothing else shows to be enough.
-    """
+    """Find the values that may be stored narrow. None leads to a norm, which would magnify its rounding."""
     roundings: Roundings = {}
 
     def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
         if block_of(user):
             return user.meta.get("product_dtype") if _is_product_of(user, value) else None
-        if user.target in NORMS:
-            return roundings[user] if first_argument(user) is value and _ends_a_rounded_stream(value) else None
         return roundings[user] if passes_on(user) else None
 
     for node in reversed(graph.nodes):
@@ -64,20 +58,6 @@ def roundings_of(graph: fx.Graph, effects: Effects) -> Roundings:
 def _is_product_of(user: fx.Node, value: fx.Node) -> bool:
     found = block_of(user)
     return bool(found and found.product and found.input is value) and nodes_in(user.args).count(value) == 1
-
-
-def is_read_by_a_product(value: Any) -> bool:
-    """Whether a product takes these very numbers, perhaps through moves. Then PyTorch rounds them too."""
-    users = value.users if isinstance(value, fx.Node) else ()
-    return any(_is_product_of(user, value) or (_moves(user) and is_read_by_a_product(user)) for user in users)
-
-
-def _ends_a_rounded_stream(value: Any) -> bool:
-    while isinstance(value, fx.Node) and passes_on(value):
-        if addends := addends_of(value):
-            return any(map(is_read_by_a_product, addends))
-        value = first_argument(value)
-    return False
 
 
 def _moves(node: fx.Node) -> bool:
