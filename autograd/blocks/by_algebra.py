@@ -106,7 +106,7 @@ def _passes_saved(tail: Tail) -> int:
 @functools.lru_cache(maxsize=1024)
 def pays(target: Target, a: Spec, filters: int, passes: int) -> bool:
     """Whether the estimated time falls. Only bfloat16 has both the speed, and the range that M needs."""
-    if a.dtype != torch.bfloat16 or target.is_interpreter or not target.is_supported:
+    if a.dtype != torch.bfloat16 or target.capability < 80:  # the small kernels need NVIDIA's shared memory
         return False
     rank, channels = len(a.shape) - 2, a.shape[1]
     square = Spec((channels, channels, *[1] * rank), (channels, *[1] * (rank + 1)), a.dtype)

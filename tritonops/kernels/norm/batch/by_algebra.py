@@ -274,7 +274,12 @@ def _plans(target: Target, a: Spec, filters: int) -> _Plans:
     )
     # Three products in TF32 are as accurate as one in float32.
     precision = "tf32x3" if target.capability >= 80 and wide == 4 else "ieee"
-    of_stats = sizes | {"BLOCK_K": block, "STEP": min(width, 64 // narrow), "PRECISION": precision, "num_stages": 2}
+    of_stats = sizes | {
+        "BLOCK_K": block,
+        "STEP": min(width, max(64 // narrow, 16)),
+        "PRECISION": precision,
+        "num_stages": 2,
+    }
     traffic = (channels + 2) * channels * wide + area * (2 * narrow + wide)
     stats = Plan(algebra_stats_kernel, (grid,), of_stats, traffic, 2 * area * channels)
     gradients = Plan(algebra_gradients_kernel, (grid,), sizes | {"BLOCK_K": block}, area * (3 * wide + narrow))

@@ -180,7 +180,11 @@ def _plan(
     (images, channels, *sizes), kernel, stride = z.shape, window.kernel, window.stride
     own, other = (sizes, pooled) if backward else (pooled, sizes)
     pixels, width = images * math.prod(own), min(next_power_of_2(channels), 4096 if target.is_interpreter else 64)
-    height = max(2**16 // width, 1) if target.is_interpreter else (4096 if backward else 2048) // width
+    height = (
+        max(2**16 // width, 1)
+        if target.is_interpreter
+        else (4096 if backward and z.dtype.itemsize < 8 else 2048) // width
+    )
     height = min(height, next_power_of_2(pixels)) if target.is_interpreter else height
     arguments: dict[str, Any] = {
         "steps": encode_steps(strides),
