@@ -214,6 +214,7 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
         # The gradient behind the activation is the addend's. Without one, the norm's backward overwrites it with dz.
         grad = daddend if daddend is not None else dz if dz is not None else poisoned(empty_like(kept.like))
         is_masked = kept.relu_mask is not None and self.window.groups == 1 and can_mask(grad)
+        z: Any  # a norm always keeps it
         z, y, shortcut = (
             t if t is None or t.stride() == grad.stride() else empty_like(grad).copy_(t)
             for t in (kept.z, kept.y if kept.activation.name and not is_masked else None, kept.shortcut_input)
