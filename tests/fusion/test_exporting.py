@@ -60,6 +60,22 @@ def test_an_optimized_model_stays_fused_and_can_be_differentiated():
     assert launches(program.module().cpu(), x.cpu()) == launches(ours.cpu(), x.cpu())
 
 
+@pytest.mark.parametrize("turns_on", [True, False])
+def test_an_autocast_block_in_the_forward_is_obeyed(turns_on):
+    def forward(m, x):
+        y = m.first(x)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=turns_on):
+            z = m.second(y.float())
+        return y, z, m.last(z.float()).relu()
+
+    model = Net(forward, first=conv_norm_relu(), second=conv_norm_relu(), last=conv()).to(DEVICE).eval()
+    x = image().float()
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=not turns_on), torch.no_grad():
+        with on_kernels(target=None, sanitize=False):
+            actual = torch.export.export(tritonops.optimize(model), (x,)).module()(x)
+        torch.testing.assert_close(actual, model(x), rtol=0.03, atol=0.03)
+
+
 def test_an_imported_model_stays_fused():
     ours, x = load(small_network()).double(), image(2, 3, 6, 6)
     program = torch.export.export(ours, (x,), dynamic_shapes=(({0: Dim("batch", max=4096)},),))

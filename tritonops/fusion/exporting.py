@@ -119,7 +119,12 @@ def _marking_excluded(root: nn.Module, graph: fx.Graph) -> Iterator[None]:
 
 def run_for_export(program: fx.GraphModule, *args: Any) -> Any:
     """Run a fused graph under the export's tracer, with each of our calls on the route that inference takes."""
-    return _Exporter(program).run(*args)
+    exporter = _Exporter(program)
+    try:
+        return exporter.run(*args)
+    finally:
+        while exporter.casts:  # after an error
+            exporter.casts.pop().close()
 
 
 class _WouldGuard(BaseException):
@@ -134,8 +139,15 @@ class _Exporter(fx.Interpreter):
     def __init__(self, program: fx.GraphModule) -> None:
         super().__init__(program)
         self.extra_traceback, self.shapes = False, _torch.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+        self.casts: list[contextlib.ExitStack] = []  # the autocast blocks that are open
 
     def run_node(self, node: fx.Node) -> Any:
+        # The export would record these two calls without making them, so our ops would miss the switch.
+        if (name := getattr(node.target, "__name__", "")) == "_enter_autocast":
+            self.casts.append(contextlib.ExitStack())
+            return self.casts[-1].enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
+        if name == "_exit_autocast":
+            return self.casts.pop().close()
         call = functools.partial(getattr(self, node.op), node.target, *self.fetch_args_kwargs_from_env(node))
         if not is_ours(node) or is_in_place(node):
             rebind_unbacked(self.shapes, node, result := call())
