@@ -159,6 +159,45 @@ def test_an_awkward_model():
     assert {"first.0: conv2d + relu", "second.0: conv2d + batch_norm + relu"} <= names(result).keys()
 
 
+def test_a_generator_and_a_dataclass_among_the_arguments_stay_as_they_are():
+    model = Net(lambda m, batch, noise: m.first(batch.scores.mul_(2)) + torch.rand(1, generator=noise), first=conv())
+    batch, noise = Heads(torch.ones(2, 4, 6, 6), torch.ones(2)), torch.Generator()
+    before = noise.get_state()
+    assert not tritonops.benchmark(model, batch, noise).failed
+    assert batch.scores.eq(1).all() and torch.equal(noise.get_state(), before)
+
+
+@pytest.mark.slow
+def test_a_small_wrong_result_is_not_lost_among_the_gradients(monkeypatch):
+    launch = pooling.launch
+    monkeypatch.setattr(pooling, "launch", lambda plan, y, x, *rest: launch(plan, y, -x, *rest))
+    model = Net(lambda m, x, y: (m.first(x), F.max_pool2d(y, 2), torch.ones(1)), first=conv())  # the last on the CPU
+    result = measured(model, x := torch.randn(2, 4, 6, 6), x / 1000)
+    assert "wrong values" in result.step["failure"]
+
+
+@pytest.mark.slow
+def test_every_copy_is_checked_in_the_same_state():
+    model = Net(lambda m, x: m.first(x) * m.calls.add_(1), first=conv())
+    model.register_buffer("calls", torch.zeros(()))
+    assert measured(model.eval()).step["errors"]["eager"] < 0.01
+
+
+@pytest.mark.slow
+def test_a_model_of_integer_results_says_why_it_is_not_checked():
+    result = measured(Net(lambda m, x: m.first(x).argmax(1), first=conv()).eval())
+    assert not result.failed and "no floating-point tensor" in result.step["note"]
+
+
+def test_an_exported_program_is_an_inference_and_needs_a_rival():
+    model, x = conv_norm_relu().eval(), torch.randn(2, 4, 6, 6)
+    assert tritonops.benchmark(torch.export.export(model, (x,)).module(), x).step["step"] == "forward"
+    with tritonops.interpret():
+        fused = torch.export.export(tritonops.optimize(model), (x,)).module()
+    with pytest.raises(TypeError, match="has no eager rival"):
+        tritonops.benchmark(fused, x)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["imported", "our layers"])
 def test_the_rivals_of_a_model_of_our_ops_run_on_pytorch_in_one_graph(kind):

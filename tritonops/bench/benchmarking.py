@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from tritonops.bench import measuring, tables
 from tritonops.bench.blocks import blocks_of
@@ -27,7 +27,7 @@ from tritonops.bench.results import Results, Row, lost
 from tritonops.bench.runner import progress
 from tritonops.errors import ArgumentError
 from tritonops.fusion.counting import counted
-from tritonops.fusion.fallback import options_in
+from tritonops.fusion.fallback import is_training, options_in
 from tritonops.fusion.passes.delegation import never_to_cudnn
 from tritonops.onnx_import.errors import printable
 from tritonops.runtime import modes, record
@@ -91,7 +91,8 @@ class _Check:
             self._quieted = eager.random_modules()
             with eager.without(self._quieted):
                 self._is_random = bool(self._quieted and eager.random_modules())
-        actual = _values(eager, eager.step(), self._quieted)
+        eager = subject.eager()  # Those forwards may have changed its state, as a spectral norm's do.
+        actual, self._results = _values(eager, eager.step(), self._quieted), eager.results
         del eager
         self._expected: list[Any] = []
         for self._has_gradients in dict.fromkeys((subject.backward, False)):
@@ -100,14 +101,18 @@ class _Check:
                 self._expected = _values(exact, exact.step(), self._quieted)
                 break
         self._limits = measuring.deep_limits(self._errors(EAGER, actual), subject.arithmetic, self._has_gradients)
-        if not self._expected or self._has_gradients != subject.backward:
+        if not actual:
+            row["note"] = "values were not checked, as it returns no floating-point tensor"
+        elif not self._expected or self._has_gradients != subject.backward:
             row["note"] = f"{'gradients' if self._expected else 'values'} were not checked, as it fails in float32"
         elif math.inf in self._limits:
             row["note"] = "some values were not checked, as eager's differ from float32's in shape or by overflow"
 
     def _errors(self, name: str, actual: list[Any]) -> list[float]:
         compared = actual if self._has_gradients else actual[: len(self._expected)]
-        errors = measuring.errors_of(compared, self._expected, self._has_gradients, pointwise=False)
+        errors = measuring.errors_of(
+            compared, self._expected, self._has_gradients, pointwise=False, results=self._results
+        )
         self._row["errors"] |= {name: measuring.worst(errors)} if errors else {}
         return errors
 
@@ -286,6 +291,11 @@ def measure_model(
     return results
 
 
+def _holds_our_ops(module: nn.Module) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return any(getattr(node.target, "namespace", "") == "tritonops" for graph in graphs for node in graph.nodes)
+
+
 def benchmark(module: nn.Module, /, *inputs: Any, **keywords: Any) -> Benchmark:
     """Measure a model on our kernels beside eager PyTorch on cuDNN, and beside `torch.compile`.
 
@@ -319,4 +329,8 @@ def benchmark(module: nn.Module, /, *inputs: Any, **keywords: Any) -> Benchmark:
         raise TypeError(
             "benchmark: module is TorchScript, which cannot be fused; pass the module that it was made from"
         )
-    return measure_model(module, inputs, keywords, module.training and torch.is_grad_enabled())
+    if _holds_our_ops(module):
+        raise TypeError(
+            "benchmark: module is a program of our ops, so it has no eager rival; pass the model that was exported"
+        )
+    return measure_model(module, inputs, keywords, is_training(module) and torch.is_grad_enabled())

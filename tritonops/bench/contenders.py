@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import random
 import types
@@ -113,6 +114,17 @@ class Subject:
         value = tensor.detach().to(self.device if self.is_parked and tensor.ndim else tensor.device, copy=True)
         return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
 
+    def private(self, argument: Any) -> Any:
+        """Copy an argument that a call may change: a generator, or an object with tensors, such as a dataclass."""
+        if isinstance(argument, (torch.Generator, np.random.Generator, np.random.RandomState)):
+            return copy.deepcopy(argument)
+        if isinstance(argument, Tensor) or not tensors_in(getattr(argument, "__dict__", None)):
+            return argument
+        if isinstance(argument, nn.Module):
+            return scratch_copy(argument, self.place)
+        vars(copied := copy.copy(argument)).update(pytree.tree_map_only(Tensor, self.place, vars(argument)))
+        return copied
+
     def eager(self, layout: str = "", is_exact: bool = False) -> Contender:
         """Make a copy that runs on PyTorch's kernels alone. An exact one has float32 at least, and no TF32."""
         model = _unfused(scratch_copy(self.model, self.place))
@@ -147,7 +159,9 @@ class Contender(nn.Module):
         super().__init__()
         self.subject, self.model, self.layout = subject, model, layout
         self._is_plain, self._widens, self._searches = is_plain, widens, searches
-        self._leaves, self._structure = pytree.tree_flatten((subject.args, subject.kwargs))
+        leaves, self._structure = pytree.tree_flatten((subject.args, subject.kwargs))
+        self._leaves = list(map(subject.private, leaves))
+        self.results = 0  # how many its last forward has returned
         self._call: list[Callable[..., Any]] = [model]  # in a list, or it would be a second submodule
 
     def compiled(self, backend: str) -> Contender:
@@ -172,7 +186,9 @@ class Contender(nn.Module):
             stack.callback(torch.clear_autocast_cache)  # or, inside the caller's autocast, it would outlive the step
             results = pytree.tree_leaves(self._call[0](*args, **kwargs))
         fields = [each if isinstance(each, Tensor) else getattr(each, "__dict__", None) for each in results]
-        return [tensor for tensor in tensors_in(fields) if tensor.is_floating_point()]
+        floats = [tensor for tensor in tensors_in(fields) if tensor.is_floating_point()]
+        self.results = len(floats)
+        return floats
 
     def workload(self) -> Workload:
         """Make its work, on inputs of its own."""

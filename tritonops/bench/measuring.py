@@ -72,14 +72,18 @@ def _counts(case: Case, work: Workload, launches: Sequence[Launch], machine: Mac
     return work_of(launches, case.dtype, machine, not work.is_deep, stated)
 
 
-def errors_of(actual: list[Any], expected: list[Any], is_deep: bool, pointwise: bool) -> list[float]:
-    """Measure the error of each result and gradient. A deep network's gradients count as one, as some are noise."""
+def errors_of(actual: list[Any], expected: list[Any], is_deep: bool, pointwise: bool, results: int = 1) -> list[float]:
+    """Measure the error of each result and gradient.
+
+    A deep network's gradients, which follow its `results`, count as one, as some are noise.
+    """
     if [value is None for value in actual] != [value is None for value in expected]:
         return [math.inf]
     pairs = [(torch.as_tensor(a), torch.as_tensor(e)) for a, e in zip(actual, expected, strict=True) if e is not None]
-    if is_deep and len(pairs) > 1:
-        rest = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs[1:], strict=True))
-        pairs = [pairs[0], (next(rest), next(rest))]
+    if is_deep and len(pairs) > results:
+        sides, device = zip(*pairs[results:], strict=True), pairs[-1][0].device
+        rest = (torch.cat([tensor.flatten().to(device) for tensor in side]) for side in sides)
+        pairs[results:] = [(next(rest), next(rest))]
     return [relative_error(*pair, pointwise=pointwise) for pair in pairs]
 
 
