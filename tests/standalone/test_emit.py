@@ -83,6 +83,18 @@ def test_without_a_program_there_are_still_the_kernels(tmp_path, capsys):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"launches.json", *kernels}
 
 
+def test_it_says_at_which_sizes_it_has_fixed_the_free_ones(tmp_path, capsys):
+    emit(parse("(float[N, 4, W] x) => (float[N, 4, W] y) { y = Relu (x) }"), tmp_path / "out")
+    assert "fixed at 'x' [1, 4, 32]" in capsys.readouterr().out
+
+
+def test_a_shape_among_the_inputs_is_named_as_the_obstacle(tmp_path):
+    model = parse("(float[4] x, int64[2] sizes) => (float[M, N] y) { y = Reshape (x, sizes) }")
+    with pytest.raises(ValueError, match=r"no program: .*Reshape.*reads the values.*on made-up inputs"):
+        emit(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_work_on_weights_alone_is_left_out_of_the_run():
     nodes = "t = Transpose (w) e = Exp (t) c = CumSum (e, axis) y = MatMul (x, c)"
     inference = traced(parse(f"(float[8, 8] x) => (float[8, 8] y) {{ {nodes} }}", w=floats(8, 8), axis=ints(0)), (8, 8))

@@ -21,6 +21,7 @@ from tritonops.errors import ArgumentError
 from tritonops.offline import listing
 from tritonops.offline.ahead import compile_planned, cores
 from tritonops.offline.modes import compiled
+from tritonops.onnx_import.errors import OnnxError
 from tritonops.replay.trace import Untraceable
 from tritonops.runtime import Launch, Target
 from tritonops.runtime.accuracy import DTYPES
@@ -56,7 +57,11 @@ def emit(
             tapes = {"preparation": inference.preparation, "launches": inference.tape}
             planned = {key: [inference.origins[step.args[0]] for step in tape.steps] for key, tape in tapes.items()}
         except Untraceable as error:
-            calls, obstacle = calls_of(module, source.inputs_as(cast_to), chip), str(error)
+            obstacle = str(error)
+            try:
+                calls = calls_of(module, source.inputs_as(cast_to), chip)
+            except OnnxError as failure:
+                raise ArgumentError(f"there is no program: {obstacle}; and on made-up inputs, {failure}") from failure
             planned = {"launches": [(call.layer, each) for call in calls for each in call.launches]}
     pending = [launch for launches in planned.values() for _, launch in launches]
     progress(f"Compiling {len(pending)} launches for {target} in {cores()} processes.")
@@ -78,6 +83,8 @@ def emit(
             obstacle = str(error)
     _write_folder(out, files)
     say(f"Wrote {len(kernels.stems)} kernels for {len(pending)} launches to {out}; launches.json lists them in order.")
+    ports = (f"{port.name!r} {shape}" for port, shape in zip(module._onnx_inputs, inputs, strict=True))
+    say(f"The inputs are fixed at {', '.join(ports) or 'none'}. --shape sets the sizes that the file leaves free.")
     say(f"There is no program: {obstacle}." if obstacle else "Run `make` there to build the program and its library.")
 
 
