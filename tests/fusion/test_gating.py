@@ -82,7 +82,7 @@ def test_values_and_kernels(name):
     model, x = net(forward).to(DEVICE), image(2, 16, 8, 8).float()
     with torch.no_grad():
         exact = copy.deepcopy(model).double()(x.double())
-        with gpu_autocast():
+        with gpu_autocast(), torch.autocast(DEVICE, HALF if kernel == "glu_matmul_kernel" else torch.bfloat16):
             eager = model(x)
             with on_kernels(None) as launches:
                 ours = tritonops.optimize(model)(x)
@@ -90,6 +90,23 @@ def test_values_and_kernels(name):
     assert (ours - exact).norm() <= 2 * (eager - exact).norm()
     found = {launch.name for launch in launches} & {"glu_matmul_kernel", "gated_matmul_kernel"}
     assert found == {kernel} - {None} or (DEVICE == "cuda" and not found)  # there the time model decides
+
+
+def test_in_float16_a_channel_of_zeros_may_be_divided_by_an_epsilon():
+    model = net(scaled(lambda h, peak, b: h / (peak + 1e-6))).to(DEVICE)
+    model.a.weight.data[0], model.a.bias.data[0], x = 0, 0, image(2, 16, 8, 8).float()
+    with torch.no_grad(), gpu_autocast(), on_kernels(None, sanitize=False):
+        torch.testing.assert_close(tritonops.optimize(model)(x), model(x), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda h, peak, b: h - h * (peak > 1.5), lambda h, peak, b: h * (peak > 1.5) + h * (peak > 1)],
+    ids=["difference", "sum"],
+)
+def test_masks_count_as_numbers(function):
+    with torch.no_grad():
+        Pair(net(scaled(function))).check(image(2, 16, 4, 4), kernels=True)
 
 
 @pytest.mark.slow

@@ -167,6 +167,8 @@ def _scale_input(conv: fx.Node, effects: Effects) -> bool:
     # A small map does not repay the matmul that makes the bias.
     if y.requires_grad or _numel(x.shape) < 2 * _numel(weight.shape) or nodes_in(conv.args).count(found.input) > 1:
         return False
+    if conv.meta.get("product_dtype") == torch.float16:  # It lacks the range: 0 / 1e-6 would become 0 × infinity.
+        return False
     order = permutation_of(found.input, x.ndim) if only_user(found.input) else None
     last, axes = first_argument(found.input) if order else found.input, order or list(range(x.ndim))
 
@@ -175,9 +177,13 @@ def _scale_input(conv: fx.Node, effects: Effects) -> bool:
         shapes = [size_hints(getattr(example(node), "shape", (2,) * x.ndim)) for node in nodes_in(term)]
         return {axes.index(dim) for shape in shapes for dim, size in enumerate(shape, x.ndim - len(shape)) if size != 1}
 
+    def is_flat(node: fx.Node) -> bool:
+        """Terms are added and divided among themselves, which masks and integers would do by other rules."""
+        return spread(node) <= {0, 1} and node.meta["example_value"].is_floating_point()
+
     steps: list[fx.Node] = []
     maps: set[fx.Node] = set()
-    scale, shift = _as_affine(last, steps, maps, lambda node: spread(node) <= {0, 1})
+    scale, shift = _as_affine(last, steps, maps, is_flat)
     if len(maps) != 1 or spread(scale) != spread(last) & {0, 1} or (shift is not None and spread(shift) != {1}):
         return False
     (source,), dtype = maps, conv.meta.get("product_dtype")
