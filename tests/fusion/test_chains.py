@@ -55,7 +55,7 @@ CHAINS = {
     "two heads": (two_heads, "sin+mul"),
     "permuted": (lambda m, x: (x * m.w).transpose(2, 3).exp() + x.flip(0), "mul+transpose+exp+add"),
     "permuted onto itself": (lambda m, x: (y := x * m.w).transpose(2, 3) + y, "add"),
-    "a new axis": (lambda m, x: x.mean((2, 3)).sigmoid()[..., None, None] * x, "mean+sigmoid+getitem+mul"),
+    "a new axis": (lambda m, x: x.amax((2, 3)).sigmoid()[..., None, None] * x, "amax+sigmoid+getitem+mul"),
     "layer norm": (lambda m, x: m.ln((x * m.w).transpose(2, 3)).tanh(), "mul+transpose+layer_norm+tanh"),
     "one operand": (lambda m, x: F.layer_norm(x.transpose(1, 3), (4,)).tanh(), "layer_norm+tanh"),
     "a norm that it lacks": (lambda m, x: x * x.sin().norm(-1, 1, True) + m.w, "mul+add"),
