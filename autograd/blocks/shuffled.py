@@ -17,7 +17,6 @@ from tritonops.autograd.blocks.plan import is_on_kernels
 from tritonops.autograd.common.arguments import dtype_under_autocast, is_channels_last
 from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.convolution.arguments import ConvLayer
-from tritonops.autograd.convolution.producer import Producer
 from tritonops.autograd.shapes import reshape
 
 
@@ -41,7 +40,7 @@ def shuffled_block(input: Any, conv: ConvLayer, activation: Any, slope: Any, fac
     The convolution is a plain one of a batch of images, with a stride of 1 and a pair of paddings for each axis. The
     activation is the same for all channels.
     """
-    x, r = input.y if isinstance(input, Producer) else input, factor
+    x, r = input if isinstance(input, Tensor) else input[0], factor  # whatever a block takes begins with its map
     filters, channels, height, width = conv.weight.shape
     sides: Any = conv.padding
     (top, bottom), (left, right) = sides

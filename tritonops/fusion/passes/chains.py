@@ -171,11 +171,10 @@ class _Chain:
         for (whole, dim, count), parts in wholes.items():
             views = {source for _, source in parts}
             cuts = {first_argument(source) for source in views} - {whole}
-            if (
-                len(dict(parts)) == count
-                and whole not in self.members
-                and all(views >= cut.users.keys() for cut in cuts)
-            ):
+            is_whole = len(dict(parts)) == count and all(views >= cut.users.keys() for cut in cuts)
+            # Parts that were cut under `no_grad` pass no gradient on.
+            may_move = not any(self.effects.obstacle(view, self.last, self.members) for view in views | cuts)
+            if is_whole and may_move and whole not in self.members:
                 self.views |= views | cuts
                 chunks = self.steps.add("chunk", torch.chunk, (self._value(whole), count, dim))
                 self.values |= {source: self.steps.add("", operator.getitem, (chunks, i)) for i, source in parts}

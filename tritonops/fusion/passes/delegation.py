@@ -15,6 +15,7 @@ from tritonops.autograd import matmuls
 from tritonops.autograd.blocks import ConvLayer, LinearLayer, block
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.weights import prepared
+from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.nodes import become, nodes_in
 from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
@@ -68,6 +69,8 @@ def channels_first_block(
         if repacks > 2 * y * any(part is not None for part in (norm, residual, activation)):
             convolve = getattr(F, f"conv{input.ndim - 2}d")
             y = convolve(input, prepared(conv.weight), prepared(conv.bias), stride, conv.padding, conv.dilation)
+            if isinstance(norm, Scaling):  # which a block takes only after a product
+                y, norm = norm.applied(y, y.ndim - 2), None
             return block(y, None, norm, residual, activation, slope)
     return block(input, conv, norm, residual, activation, slope)
 

@@ -15,6 +15,8 @@ from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions, writ
 from tritonops.fusion.graph.nodes import become, call_after, example, nodes_in, only_user
 from tritonops.fusion.passes.backward import results_reached, return_input
 from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.examples import Memories, memories
+from tritonops.fusion.passes.exposure import private
 from tritonops.fusion.passes.joins import is_input_of, parts_along_channels
 
 
@@ -39,7 +41,7 @@ def _leaves(value: fx.Node) -> Iterator[fx.Node]:
     yield from (leaf for part in _parts(value) for leaf in _leaves(part)) if _parts(value) else [value]
 
 
-def share_statistics(graph: fx.Graph) -> None:
+def share_statistics(graph: fx.Graph, writable: Memories) -> None:
     """Measure once each value that several batch norms read as part of a `cat`. This precedes `chain_gradients`."""
     norms = {node: set(_leaves(node.args[0])) for node in graph.nodes if _is_plain_norm(node)}
     readers = collections.Counter(leaf for leaves in norms.values() for leaf in leaves)
@@ -63,8 +65,8 @@ def share_statistics(graph: fx.Graph) -> None:
             value.args, value.kwargs = (list(parts), 1), {}
             known[value] = value, _without_example(call_after(value, joined_statistics, *statistics))
         elif value not in known:
-            known[value] = _items(call_after(before.prev, measured, value), value)
-        return known[value] if known[value][1] < before else _items(call_after(before.prev, measured, value), value)
+            known[value] = _measured(value, before, writable)
+        return known[value] if known[value][1] < before else _measured(value, before, writable)
 
     for node in [node for node in norms if is_steady(node.args[0], node)]:
         found: Any = block_of(node)
@@ -81,6 +83,14 @@ def share_statistics(graph: fx.Graph) -> None:
             user.replace_input_with(node, y)
         if is_ahead:
             known[found.input] = x, handed_on
+
+
+def _measured(value: fx.Node, before: fx.Node, writable: Memories) -> tuple[fx.Node, fx.Node]:
+    """Measure a value. Backward then reads it, where PyTorch's reads only the copy in a `cat`."""
+    if writable & memories(value):
+        value, original = call_after(before.prev, private, value), value
+        value.meta["example_value"] = original.meta["example_value"]
+    return _items(call_after(before.prev, measured, value), value)
 
 
 def _without_example(node: fx.Node) -> fx.Node:

@@ -85,7 +85,7 @@ def fuse_graph(graph: fx.Graph, inference: bool) -> None:
         stack_pointwise_blocks(graph)
     else:
         normalize_in_pools(graph)
-    share_statistics(graph)
+    share_statistics(graph, writable)
     skip_autocast_of_norms(graph)
     chain_gradients(graph, Effects(graph))
     hand_on_normalized_values(graph)
