@@ -351,6 +351,16 @@ def test_torch_compile_and_export_take_an_optimized_module():
     torch.testing.assert_close(program.module()(x), pair.oracle.eval()(x))
 
 
+@pytest.mark.parametrize("layer", [lambda: nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d])
+def test_a_lazy_layer_may_be_the_whole_model(layer):
+    model, x = layer().to(DEVICE, torch.float64), image()
+    ours = tritonops.optimize(model)
+    with on_kernels(target=None) as launches:
+        results = [ours(x) for _ in range(2)]
+    torch.testing.assert_close(results, [model(x)] * 2)
+    assert launches
+
+
 def test_lazy_and_recurrent_modules():
     model = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).to(DEVICE, torch.float64)
     ours = tritonops.optimize(model)

@@ -144,8 +144,13 @@ def _optimized_class(base: Any) -> Any:
         """Where a model shares a submodule, `torch.export` derives proxies from `__class__`, which a slot forbids."""
         return for_proxies() if is_non_strict_export() else type(self)
 
+    def become(self: Any, kind: type) -> None:
+        """Change the class, unless a lazy layer asks. It works as well in its lazy class, and so stays optimized."""
+        if kind is not getattr(base, "cls_to_become", None):
+            vars(object)["__class__"].__set__(self, kind)
+
     # All but the runner is in the `__dict__` that it shares with the original.
-    return subclass(__slots__=("_tritonops_runner",), __class__=property(class_of, vars(object)["__class__"].__set__))
+    return subclass(__slots__=("_tritonops_runner",), __class__=property(class_of, become))
 
 
 # A model may refer to itself, so its copy must exist before its state is copied. Pickles name these three functions.
