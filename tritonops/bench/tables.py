@@ -173,13 +173,14 @@ def _counted_line(row: Row) -> dict[str, str]:
         return f"{value:,.0f}" if value >= 100 else "<0.01" if 0 < value < 0.01 else f"{value:.3g}"
 
     plan, rivals = " + ".join(row.get("plan", ())), row.get("counted", {})
+    plan = "" if row["suite"] == BLOCKS else plan  # A block's many launches would push the figures off the screen.
     return {
         "row": row["name"],
         "pass": row["step"],
         "plan": plan if "launches" in row else "FAILED",
         "places": str(len(row["places"])) if "places" in row else "",
         "GFLOP": figure(row.get("flops") or None, 1e-9),
-        "least MB": figure(row.get("bytes") if plan and row["suite"] not in ("layers", BLOCKS) else None, 1e-6),
+        "least MB": figure(row.get("bytes") if plan and row["suite"] != "layers" else None, 1e-6),
         "moved MB": figure(row.get("moved"), 1e-6),
         **{f"{rival} MB": figure(rivals.get(rival, {}).get("moved"), 1e-6) for rival in RIVALS},
         "launches": " / ".join(str(side["launches"]) for side in (row, *rivals.values()) if "launches" in side),
