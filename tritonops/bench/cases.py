@@ -61,6 +61,7 @@ class Workload:
     tuned: Callable[..., Any] | None = None  # `ours` with `tune=True`
     prepares: bool = False  # its first call does work that later ones do not, so the second one is counted
     counted: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # rivals' launches and bytes moved
+    results: int = 0  # that came before the gradients in the latest step
     _cotangents: list[Tensor] = dataclasses.field(default_factory=list)
 
     def step(self, function: Callable[..., Any], widen: bool = False, values: bool = True) -> Callable[[], list[Any]]:
@@ -87,6 +88,7 @@ class Workload:
 
         def both() -> list[Any]:
             results, roots = forward()
+            self.results = sum(result is not None for result in results)
             return [*results, *torch.autograd.grad(roots, leaves, cotangents, allow_unused=True)]
 
         if self.times_forward:

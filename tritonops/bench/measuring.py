@@ -72,7 +72,7 @@ def _counts(case: Case, work: Workload, launches: Sequence[Launch], machine: Mac
     return work_of(launches, case.dtype, machine, not work.is_deep, stated)
 
 
-def errors_of(actual: list[Any], expected: list[Any], is_deep: bool, pointwise: bool, results: int = 1) -> list[float]:
+def errors_of(actual: list[Any], expected: list[Any], is_deep: bool, pointwise: bool, results: int) -> list[float]:
     """Measure the error of each result and gradient.
 
     A deep network's gradients, which follow its `results`, count as one, as some are noise.
@@ -117,7 +117,7 @@ def measure(case: Case, machine: Machine, tune: bool = False) -> Iterator[Row]:
         def warmed(contender: str, function: Callable[..., Any]) -> tuple[Run, list[float], list[Launch]]:
             run = work.step(function)
             with tritonops.record() as launches:
-                errors = errors_of(run(), expected, work.is_deep and has_gradients, work.is_smooth)
+                errors = errors_of(run(), expected, work.is_deep and has_gradients, work.is_smooth, work.results)
             row["errors"][contender] = worst(errors)
             return run, errors, launches
 
