@@ -38,6 +38,7 @@ class Chain(NamedTuple):
     operands: tuple[Tensor, ...]
     dtype: torch.dtype  # of its result
     shares_z: bool = False  # whether z has other users too
+    narrows: bool = False  # whether a convolution would cast its result, which has other users too
 
     def fits(self, shape: Sequence[int], like: Tensor) -> bool:
         """Whether a kernel that computes a z of this shape, with the dtype and device of `like`, can apply it."""
@@ -72,7 +73,7 @@ class Chain(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """The results of a block whose chain `shares_z`: y for the product after it, and z for its other users."""
+    """The results of a block for the product after it, and for the other users: of z, or of a result that `narrows`."""
 
     y: Tensor
     z: Tensor
@@ -114,7 +115,7 @@ class KeptChain(NamedTuple):
     text: str
     forms: Any  # the `Form` of z and of each operand
     channels_last: bool
-    shares_z: bool
+    direct_to: int  # the position of the value that has other users, Y or Z; or 0
     bias: Maybe
     tensors: tuple[Tensor, ...]  # y, z and the operands, with None for each that is not read
 
@@ -124,7 +125,8 @@ class KeptChain(NamedTuple):
         values, reads = (y, z, *chain.operands), chain.reads
         forms = tuple([(tuple(each.shape), each.dtype) for each in values[1:]])
         tensors: Any = tuple([each if place in reads else None for place, each in enumerate(values, Y)])
-        return KeptChain(chain.text, forms, is_channels_last(y), chain.shares_z, bias, tensors)
+        direct_to = Z if chain.shares_z else Y if chain.narrows else 0
+        return KeptChain(chain.text, forms, is_channels_last(y), direct_to, bias, tensors)
 
     def form(self, position: int) -> Form:
         return self.forms[position - Z]
@@ -136,9 +138,11 @@ class KeptChain(NamedTuple):
         return found if direct is None else found | {DIRECT: direct}
 
     def backward(self, needs: Names, dy: Maybe, direct: Maybe = None) -> Gradients:
-        """Compute the gradients in one generated pass, which has derivatives. `direct` is from z's other users."""
+        """Compute the gradients in one generated pass, which has derivatives. `direct` is from the other users."""
         if dy is None and direct is None:
             return {}
+        if dy is None and self.direct_to == Y:
+            dy, direct = direct, None
         wanted = (Z,) if dy is None else positions_in(needs)
         inputs: dict[int, Any] = {DIRECT: direct} if dy is None else {GRAD: dy, **self.inputs(wanted, direct)}
         if Z in inputs and self.bias is not None and torch.is_grad_enabled():
@@ -146,7 +150,9 @@ class KeptChain(NamedTuple):
             inputs[Z] = add(inputs[Z], sub(self.bias, self.bias.detach()).view(self._bias_form[0]))
         goals = [(name_at(place), index, self.form(place)) for index, place in enumerate(wanted)]
         goals = [goal for goal in (*goals, ("beta", 0, self._bias_form)) if goal[0] in needs]
-        grads = _gradients(self.text, wanted, inputs, [goal[1:] for goal in goals])
+        grads = _gradients(
+            self.text, wanted, 0 if direct is None else self.direct_to, inputs, [goal[1:] for goal in goals]
+        )
         named: Gradients = {name: grad for (name, *_), grad in zip(goals, grads, strict=True)}
         return named | {"beta": named["beta"].view(-1)} if "beta" in named else named  # type: ignore[union-attr]
 
@@ -169,25 +175,32 @@ def _spread(shape: Sequence[int]) -> tuple[bool, ...]:
     return tuple([size != 1 for size in shape])
 
 
-def _gradients(text: str, wanted: Ints, inputs: Mapping[int, Any], goals: list[tuple[int, Form]]) -> list[Tensor]:
+def _gradients(
+    text: str, wanted: Ints, direct_to: int, inputs: Mapping[int, Any], goals: list[tuple[int, Form]]
+) -> list[Tensor]:
     """For each goal, sum one of the `wanted` gradients to a form. The first input has the shape of z."""
     signature = tuple([(place, each.dtype, each.ndim) for place, each in inputs.items()])
     targets = tuple([(index, _spread(shape), dtype) for index, (shape, dtype) in goals])
     tensors = tuple(inputs.values())
-    program, sources = _gradient_program(text, wanted, signature, _spread(tensors[0].shape), targets)
+    program, sources = _gradient_program(text, wanted, direct_to, signature, _spread(tensors[0].shape), targets)
     values = tensors + (FusedOp(program, None, tensors).run() if program else ())
     return [values[source] for source in sources]
 
 
 @functools.lru_cache(maxsize=1024)
 def _gradient_program(
-    text: str, wanted: Ints, signature: tuple[Any, ...], spread: tuple[bool, ...], targets: tuple[Any, ...]
+    text: str,
+    wanted: Ints,
+    direct_to: int,
+    signature: tuple[Any, ...],
+    spread: tuple[bool, ...],
+    targets: tuple[Any, ...],
 ) -> tuple[str, Ints]:
     """Return an expression's text, and the index of each target among its operands and then its results."""
     builder = Builder(f"{parse(text).name}_backward")
     inputs = {place: builder.tensor(index, dtype, rank) for index, (place, dtype, rank) in enumerate(signature)}
     wide = accumulator_dtype(signature[0][1])
-    each = replayed(gradients_of(text, wanted, DIRECT in inputs), inputs, wide) if GRAD in inputs else [inputs[DIRECT]]
+    each = replayed(gradients_of(text, wanted, direct_to), inputs, wide) if GRAD in inputs else [inputs[DIRECT]]
     computed: dict[int, Any] = {}
     sources = []
     for index, target, dtype in targets:

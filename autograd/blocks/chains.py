@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,10 @@ from tritonops.runtime import Target
 
 
 class ConvolutionChainOp(Operator, name="convolution_chain"):
-    """A chain of z = norm(convolution + bias) + residual, and z itself if it `keeps_z`. It has no gradient."""
+    """A chain of z = norm(convolution + bias) + residual, and z itself if it `keeps_z`. It has no gradient.
+
+    If it `narrows`, its first result has the input's dtype, and its last is the same in `dtype`.
+    """
 
     input: Tensor
     weight: Tensor
@@ -35,13 +39,15 @@ class ConvolutionChainOp(Operator, name="convolution_chain"):
     text: str
     dtype: torch.dtype
     keeps_z: bool
+    narrows: bool
     operands: tuple[Tensor, ...]
 
     @staticmethod
     def of(layer: ConvolutionNormOp, chain: Chain, keeps_z: bool) -> ConvolutionChainOp:
         conv = layer.conv
         tensors = conv.input, conv.weight, conv.epilogue.bias, conv.epilogue.residual
-        return ConvolutionChainOp(*tensors, conv.geometry, layer.norm, chain.text, chain.dtype, keeps_z, chain.operands)
+        options = chain.text, chain.dtype, keeps_z, chain.narrows
+        return ConvolutionChainOp(*tensors, conv.geometry, layer.norm, *options, chain.operands)
 
     @property
     def conv(self) -> ConvolutionOp:
@@ -49,25 +55,32 @@ class ConvolutionChainOp(Operator, name="convolution_chain"):
 
     @property
     def takes_slice(self) -> bool:
-        return not self.keeps_z
+        return not (self.keeps_z or self.narrows)
 
     def outputs(self) -> Results:
         x, geometry = self.input, self.geometry
         channels = geometry.window.groups * self.weight.shape[1] if geometry.transposed else self.weight.shape[0]
         new = functools.partial(empty, x, (x.shape[0], channels, *geometry.sizes), geometry.channels_last)
-        return new(self.dtype), new() if self.keeps_z else None, None
+        z = new() if self.keeps_z else None
+        return (new(), z, new(self.dtype)) if self.narrows else (new(self.dtype), z, None)
+
+    def tail(self, further: Sequence[Maybe] = (None, None)) -> kernels.NormAct:
+        """Return the norm and the chain as a kernel takes them. It fills `further`: z and the wide result, if given."""
+        (gamma, shift, mean, var, eps), (z_dtype, wide) = self.norm, [getattr(each, "dtype", None) for each in further]
+        generate = functools.partial(forward_of, self.text, z_dtype=z_dtype, wide=wide)
+        activation = for_kernels(generate, dict(enumerate(self.operands, FIRST_OPERAND)), self.input.ndim)
+        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
+        results = tuple([each for each in further if each is not None])
+        return kernels.NormAct(activation._replace(results=results), norm, eps)
 
     def kernels(self, target: Target, results: Results) -> None:
-        (y, z, _), conv, (gamma, shift, mean, var, eps) = results, self.conv, self.norm
-        generate = functools.partial(forward_of, self.text, z_dtype=None if z is None else z.dtype)
-        activation = for_kernels(generate, dict(enumerate(self.operands, FIRST_OPERAND)), y.ndim)
-        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-        layer = kernels.NormAct(activation if z is None else activation._replace(results=(z,)), norm, eps)
-        kernels.convolve(target, (y, None, None), conv.operands, conv.epilogue, layer)
+        (y, *further), conv = results, self.conv
+        kernels.convolve(target, (y, None, None), conv.operands, conv.epilogue, self.tail(further))
 
     def reference(self) -> Results:
         z, _, _ = ConvolutionNormOp(self.conv, self.norm).reference()
-        return Chain(self.text, self.operands, self.dtype).evaluated(z), z, None
+        y = Chain(self.text, self.operands, self.dtype).evaluated(z)
+        return (y.to(self.input.dtype), z, y) if self.narrows else (y, z, None)
 
     def flops(self) -> int:
         return self.conv.flops()
@@ -83,16 +96,17 @@ def run_with_chain(
     has_backward = tracked is not None or needs_gradient(*chain.operands)
     op = ConvolutionChainOp.of(layer, chain, chain.shares_z or (has_backward and Z in chain.reads))
     if not has_backward:
-        y, z, _ = op.run()
-        return y if z is None else Shared(y, z), None
+        y, z, wide = op.run()
+        other = z if wide is None else wide
+        return y if other is None else Shared(y, other), None
     if tracked is None:
         with torch.no_grad():
-            y, z, _ = op.run()
+            y, z, wide = op.run()
         z, bias, x = layer.conv.input.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z, None, None
     else:
-        made, _, x = tracked._replace(defers=True, unfolded=op).run()
+        made, wide, x = tracked._replace(defers=True, unfolded=op).run()
         y, z, bias, chain = made.y, made.inputs.input, made.inputs.beta, chain.with_operand(own, x)
-    producer = ChainProducer.of(chain, y, z, bias)
+    producer = ChainProducer.of(chain, y, z, bias, wide)
     return producer if defers and dgrad_can_finish(chain, tuple(y.shape)) else producer.result(), x
 
 

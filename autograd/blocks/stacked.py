@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.blocks import block
+from tritonops.autograd.blocks.chains import ConvolutionChainOp
 from tritonops.autograd.blocks.plan import Tail, can_infer, fits
 from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
+from tritonops.autograd.chain import Chain, kind_of
+from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.operator import Operator, compute
 from tritonops.autograd.convolution.ops import ConvolutionNormOp
 from tritonops.autograd.convolution.raced import library_wins
@@ -38,29 +41,43 @@ def stacked_blocks(
 
     With a `shortcut_input`, the first block is of that, and its result is the residual of the second. Each other block
     takes the result of the one before. With `returns_hidden`, the result is `(the last block's, the one before's)`.
+    If the last has a chain that `narrows`, it is `(a narrow copy or the same tensor, the last block's)`.
     `always` leaves out the estimate of time.
     """
     parts = [layers[start : start + 5] for start in range(0, len(layers), 5)]
     shortcut = parts.pop(0) if shortcut_input is not None else None
     if len(layers) > 5 and (op := _as_one(input, shortcut_input, shortcut, parts, returns_hidden, always)):
         y, hidden = compute(op)
+        if op.narrows:
+            return y, hidden
     elif shortcut:  # the others may still be quicker together
         product, norm, _, *rest = layers[5:]
         residual = block(shortcut_input, *shortcut, channels_last=True)
         return stacked_blocks(input, product, norm, residual, *rest, returns_hidden=returns_hidden)
     else:
         y = hidden = block(input, *parts[0], channels_last=True)
-        y = block(hidden, *parts[1], channels_last=True) if parts[1:] else y
-    return (y, hidden) if returns_hidden else y
+        for product, norm, residual, activation, slope in parts[1:]:
+            activation = activation._replace(narrows=False) if isinstance(activation, Chain) else activation
+            y = block(hidden, product, norm, residual, activation, slope, channels_last=True)
+    return (y, y) if getattr(layers[-2], "narrows", False) else (y, hidden) if returns_hidden else y
 
 
-def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, slope: Any) -> ConvolutionNormOp | None:
+def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, slope: Any) -> Any:
     """Return a block as one op without a backward, if it is one."""
-    tail = scaling_as_norm(input, product, Tail(norm, residual, Activation(activation, slope)))
+    chain, name = (activation, None) if isinstance(activation, Chain) else (None, activation)
+    tail = scaling_as_norm(input, product, Tail(norm, residual, Activation(name, slope)))
     call = checked_call(input, product, True)
     is_plain = is_plain_call((call.input, call.weight, call.bias, residual, *(tail.norm or ())))
     is_one = is_plain and can_infer(call, tail) and fits(residual, call.shape, call.input)
-    return inference_op(call, tail) if is_one and call.weight.is_contiguous() else None
+    if not (is_one and call.weight.is_contiguous()):
+        return None
+    if chain is None:
+        return inference_op(call, tail)
+    is_usual = (
+        is_plain_call(chain.operands) and chain.fits(call.shape, call.input) and not needs_gradient(*chain.operands)
+    )
+    is_usual = is_usual and all(kind_of(each.shape, len(call.shape)) != "image" for each in chain.operands)
+    return ConvolutionChainOp.of(inference_op(call, tail), chain, keeps_z=False) if is_usual else None
 
 
 def _as_one(
@@ -92,7 +109,11 @@ def _shape_of(layer: ConvolutionNormOp) -> tuple[int, ...]:
     return len(layer.conv.input), len(layer.conv.weight), *layer.conv.geometry.sizes
 
 
-def _norm_act(layer: ConvolutionNormOp) -> conv.NormAct:
+def _norm_act(layer: Any, wide: Maybe = None) -> conv.NormAct:
+    """Return a layer's tail. If that is a chain that narrows, `wide` takes its result, or stands for that tensor."""
+    if isinstance(layer, ConvolutionChainOp):
+        stand_in = layer.input.new_empty(0, dtype=layer.dtype) if wide is None and layer.narrows else wide
+        return layer.tail((None, stand_in))
     gamma, shift, mean, var, eps = layer.norm
     norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
     return layer.conv.layer._replace(norm=norm, eps=eps)
@@ -107,9 +128,10 @@ class _Problem(NamedTuple):
     window: Any
 
     @staticmethod
-    def of(layer: ConvolutionNormOp) -> _Problem:
+    def of(layer: Any) -> _Problem:
         op, tail = layer.conv, _norm_act(layer)
         x, y = spec_of(op.input), _dense(_shape_of(layer), op.input.dtype)
+        y = y._replace(dtype=layer.dtype) if isinstance(layer, ConvolutionChainOp) and not layer.narrows else y
         forms = spec_of(op.epilogue.residual), spec_of(op.epilogue.bias), tail.activation.spec
         output = Output(y, *forms, norm=tail.planned_norm)
         return _Problem(
@@ -177,29 +199,40 @@ class _StackedOp(Operator):
     returns_hidden: bool
     schema, takes_slice = "stacked_blocks", False
 
+    @property
+    def narrows(self) -> bool:
+        return getattr(self.second, "narrows", False)
+
     def outputs(self) -> tuple[Tensor, Maybe]:
-        return (self.second or self.first).outputs()[0], self.first.outputs()[0] if self.returns_hidden else None
+        y, _, wide = (self.second or self.first).outputs()
+        return y, self.first.outputs()[0] if self.returns_hidden else wide
 
     def kernels(self, target: Target, results: Any) -> None:
-        def rest(layer: ConvolutionNormOp) -> tuple[Any, ...]:
-            tail = _norm_act(layer)
+        def rest(layer: Any) -> tuple[Any, ...]:
+            tail = _norm_act(layer, wide)
             return conv.extras_of(layer.conv.epilogue, tail), tail.activation.slope
 
         y, hidden = results if self.second else results[::-1]
+        hidden, wide = (None, hidden) if self.narrows else (hidden, None)
         a, b, second = self.first.conv, self.shortcut and self.shortcut.conv, self.second
         of_shortcut = (b.input, b.weight, rest(self.shortcut)[0]) if b else (None, None, NO_EXTRAS)
         of_second = (y, second.conv.weight, *rest(second)) if second else (None, None, NO_EXTRAS, 0.0)
         launch(self.plan, a.input, a.weight, hidden, *rest(self.first), *of_shortcut, *of_second)
 
     def reference(self) -> tuple[Tensor, Tensor]:
-        return self.apart(ConvolutionNormOp.reference)
+        return self.apart(lambda layer: layer.reference())
 
-    def apart(self, run: Callable[[ConvolutionNormOp], Any]) -> tuple[Tensor, Tensor]:
+    def apart(self, run: Callable[[Any], Any]) -> tuple[Tensor, Tensor]:
         """Compute the layers one after the other, each by `run`."""
         first, second = copy.copy(self.first.conv), self.second and copy.copy(self.second.conv)
         if self.shortcut:
             first.epilogue = first.epilogue._replace(residual=run(self.shortcut)[0].to(first.input.dtype))
         y = hidden = run(ConvolutionNormOp(first, self.first.norm))[0]
+        if isinstance(self.second, ConvolutionChainOp):
+            chained = copy.copy(self.second)
+            chained.input = hidden.to(chained.input.dtype)
+            y, _, wide = run(chained)
+            return y, wide if self.narrows else hidden
         if second:
             second.input = hidden.to(second.input.dtype)
             y = run(ConvolutionNormOp(second, self.second.norm))[0]

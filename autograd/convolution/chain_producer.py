@@ -16,6 +16,7 @@ from tritonops.autograd.chain import Chain, KeptChain, Shared, for_kernels, kind
 from tritonops.autograd.common.arguments import empty, needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, as_rows
+from tritonops.autograd.epilogue import given
 from tritonops.codegen.chain_epilogues import DIRECT, Y, Z, backward_of, gradients_of
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
@@ -29,16 +30,17 @@ class ChainProducer(Producer):
     """A `Producer` whose `saved` is a `KeptChain`, and whose `inputs` go on with the chain's operands."""
 
     @staticmethod
-    def of(chain: Chain, y: Tensor, z: Tensor, bias: Maybe) -> ChainProducer:
-        inputs: Any = *ProducerInputs(z, beta=bias), *chain.operands
+    def of(chain: Chain, y: Tensor, z: Tensor, bias: Maybe, wide: Maybe = None) -> ChainProducer:
+        """If the chain `narrows`, y is a copy of its `wide` result."""
+        inputs: Any = *ProducerInputs(z, beta=bias), *chain.operands, *given(wide)
         kept: Any = KeptChain.of(chain, y, z, bias)
         return ChainProducer(y, inputs, kept)
 
     @property
     def shared(self) -> Maybe:
-        """z, if its other users must take it from the consumer, whose backward then gets their gradient."""
+        """z or the wide result, which other users take from the consumer, whose backward then gets their gradient."""
         kept: Any = self.saved
-        return self.inputs[0] if kept.shares_z else None
+        return self.inputs[0 if kept.direct_to == Z else -1] if kept.direct_to else None
 
     def result(self) -> Any:
         y, z = _as_result(self, *self.inputs)
@@ -75,12 +77,12 @@ def dgrad_with_chain(
     def new(dtype: torch.dtype) -> Tensor:
         return poisoned(empty(like, shape, kept.channels_last, dtype))
 
-    dz = new(dtype)
+    dz, direct_to = new(dtype), 0 if direct is None else kept.direct_to
     grads: dict[Any, Any] = {"input": dz}
     summed, stored = list[int](), list[int]()
     for place in wanted:
         own_shape, own_dtype = kept.form(place)
-        first, own = gradients_of(kept.text, (Z, place), direct is not None).outputs
+        first, own = gradients_of(kept.text, (Z, place), direct_to).outputs
         if kind_of(own_shape, len(shape)) == "vector":
             summed.append(place)
             grads[name_at(place)] = poisoned(like.new_empty(own_shape, dtype=own_dtype))
@@ -96,7 +98,7 @@ def dgrad_with_chain(
     alike = [place for place in (Z, Y, DIRECT) if place in inputs and _is_like(inputs[place], dz)]
     place, at = (alike[0], inputs.pop(alike[0])) if alike else (-1, None)
     dtypes = tuple([result.dtype for result in results])
-    generate = functools.partial(backward_of, kept.text, order, direct is not None, saved=place, stored=dtypes)
+    generate = functools.partial(backward_of, kept.text, order, direct_to, saved=place, stored=dtypes)
     layer = conv.NormAct(for_kernels(generate, inputs, len(shape))._replace(results=results))
     count = 1 if "beta" in needs or dvectors else 0
     sums = conv.dgrad_with_dact(target, dz, operands, skip, layer, Dact(at), count, dvectors)

@@ -217,6 +217,18 @@ def test_convnexts_layer_scale_and_drop_path():
     assert fused(pair.model, x).count("linear+mul+mul+add") == 2
 
 
+@pytest.mark.slow
+def test_a_float32_stream_is_cast_by_the_kernel_that_makes_it():
+    model = nn.Sequential(conv(8, size=1), *[CNBlock(8, 0.5, 0.0) for _ in range(3)]).to(DEVICE)
+    x = image(4, 8, 4, 4).float().contiguous(memory_format=torch.channels_last)
+    under_autocast(model, x, torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        left = tritonops.explain(model, x.bfloat16()).left_to_pytorch
+        with torch.no_grad(), on_kernels(None):
+            torch.testing.assert_close(tritonops.optimize(model)(x), model(x), rtol=0.03, atol=0.03)
+    assert not left.get("aten::_to_copy") and left.get("aten::add", 0) <= 1  # for the first block's narrow input
+
+
 LARGE = ["nested", "drop path", "shared snake", "conditioned", "batch norm", "group norm"]
 
 

@@ -53,6 +53,11 @@ def written_between(m, x):
     return m.last(m.down(y) + x)
 
 
+def gated(m, x):
+    z = m.a(x).relu()
+    return m.last(m.d(m.c(z * z.amax((2, 3), keepdim=True) + z).relu()))
+
+
 BOTTLENECKS = ["first+shortcut+second, stored", "first+second, stored", "first+shortcut, stored"]
 MODELS = {
     "bottlenecks": (bottlenecks, 8, BOTTLENECKS),
@@ -66,6 +71,7 @@ MODELS = {
     "cropped": (lambda: layers(lambda m, x: m.last(m.down(m.up(x[..., 1:]).relu()))), 8, []),
     "broadcast shortcut": (lambda: layers(lambda m, x: m.wide((m.up(x) + m.side(x[..., :1, :1])).relu())), 8, []),
     "read before": (lambda: layers(lambda m, x: (m.wide(y := m.up(x).relu()), m.last(m.down(y)))), 8, []),
+    "gated input": (lambda: Net(gated, a=conv(8, 8, 1), c=conv(8, 16, 1), d=conv(16, 16, 1), last=conv(16, 8)), 8, []),
     "written between": (lambda: layers(written_between), 8, []),
 }
 
@@ -101,6 +107,22 @@ def test_float16_on_the_plans_of_an_h100(build, width, count, forced):
             actual = tritonops.optimize(model, freeze=True)(x)
         assert_close(actual, copy.deepcopy(model).double()(x.double()))
     assert len(variants(launches)) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_forced", [True, False])
+def test_a_float32_stream_under_autocast(is_forced):
+    model = nn.Sequential(*[CNBlock(24, 0.5, 0.0) for _ in range(2)]).to(DEVICE).eval()
+    x = image(2, 24, 5, 7).float().contiguous(memory_format=torch.channels_last)
+    with (
+        mock.patch.object(stacked, "pays", lambda *_: is_forced),
+        torch.no_grad(),
+        torch.autocast(DEVICE, torch.float16),
+    ):
+        with on_kernels() as launches:
+            actual = tritonops.optimize(model)(x)
+        torch.testing.assert_close(actual, model(x), rtol=3e-3, atol=3e-3)
+    assert len(variants(launches)) == 2 * is_forced
 
 
 def planned(model, shape, dtype=torch.bfloat16, target="sm_90", compile=False):

@@ -19,7 +19,7 @@ from tritonops.codegen.expression import Expression, Node, parse
 from tritonops.geometry import Ints
 from tritonops.kernels.common.activations import ActivationFunction
 
-# The positions of the operands, in a chain and in its gradients. DIRECT is the gradient that z gets from other users.
+# The positions of the operands, in a chain and in its gradients. DIRECT is what z or y gets from its other users.
 GRAD, DIRECT, Y, Z, FIRST_OPERAND = range(5)
 
 # Their code has no branch, for which an epilogue has no registers. They are continuous, so z need not be rounded first.
@@ -53,15 +53,18 @@ def replayed(expression: Expression, inputs: Mapping[int, Value], dtype: torch.d
 
 
 @functools.lru_cache(maxsize=1024)
-def gradients_of(text: str, wanted: Ints, has_direct: bool = False, from_y: bool = True) -> Expression:
-    """Return the gradients of the inputs at the positions `wanted`, for each element. The first must be Z."""
+def gradients_of(text: str, wanted: Ints, direct_to: int = 0, from_y: bool = True) -> Expression:
+    """Return the gradients of the inputs at the positions `wanted`, for each element. The first must be Z.
+
+    `direct_to` is Y or Z, if that value has a DIRECT gradient too.
+    """
     chain = parse(text)
     builder = Builder(chain.name)
-    grad = input_at(builder, GRAD)
+    grad = input_at(builder, GRAD) + input_at(builder, DIRECT) if direct_to == Y else input_at(builder, GRAD)
     inputs = {position: input_at(builder, position) for position in chain.operands_read(chain.outputs)}
     (y,) = replayed(chain, inputs, torch.float64)
     dz, *others = elementwise_gradients(grad, y, *[inputs[position] for position in wanted])
-    outputs = [dz + input_at(builder, DIRECT) if has_direct else dz, *others]
+    outputs = [dz + input_at(builder, DIRECT) if direct_to == Z else dz, *others]
     if from_y and y.node.op == "relu":  # its result tells its derivative, and the next layer keeps that anyway
         builder.nodes[y.index] = Node("tensor", (), torch.float64, 0, Y)
     return builder.finish(outputs)
@@ -86,25 +89,30 @@ def _inputs(order: Ints, **named: int) -> dict[int, str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_of(text: str, order: Ints, z_dtype: torch.dtype | None = None) -> ActivationFunction:
-    """Generate a chain whose parameters are the operands at the positions `order`. With a `z_dtype` it stores z too."""
+def forward_of(
+    text: str, order: Ints, z_dtype: torch.dtype | None = None, wide: torch.dtype | None = None
+) -> ActivationFunction:
+    """Generate a chain whose parameters are the operands at the positions `order`.
+
+    With a `z_dtype` it stores z too, and with `wide` its result once more in that dtype.
+    """
     chain = parse(text)
-    function = epilogues.forward_function(chain, _inputs(order, z=Z), z_dtype)
+    function = epilogues.forward_function(chain, _inputs(order, z=Z), z_dtype, wide is not None)
     is_long = epilogues.is_long(chain)
-    return ActivationFunction(function, function, None, is_long, is_long, (z_dtype,) if z_dtype else ())
+    return ActivationFunction(function, function, None, is_long, is_long, tuple(filter(None, (z_dtype, wide))))
 
 
 @functools.lru_cache(maxsize=1024)
 def backward_of(
     text: str,
     wanted: Ints,
-    has_direct: bool,
+    direct_to: int,
     order: Ints,
     saved: int,
     stored: tuple[torch.dtype, ...] = (),
     from_y: bool = True,
 ) -> ActivationFunction:
     """Generate `gradients_of`. The kernel gives it the input at `saved` as z, and stores the last results whole."""
-    gradients = gradients_of(text, wanted, has_direct, from_y)
+    gradients = gradients_of(text, wanted, direct_to, from_y)
     function = epilogues.backward_function(gradients, _inputs(order, grad=GRAD, z=saved), len(wanted) - len(stored))
     return ActivationFunction(function, function, function, True, epilogues.is_long(gradients), stored)

@@ -65,16 +65,17 @@ def is_long(expression: Expression) -> bool:
 
 
 def forward_function(
-    expression: Expression, inputs: Mapping[int, str], stored: torch.dtype | None = None
+    expression: Expression, inputs: Mapping[int, str], stored: torch.dtype | None = None, twice: bool = False
 ) -> NamedFunction:
     """Write an expression as a function of (z, parameters). `inputs` has the code of each of its operands.
 
     If z is `stored` in some dtype, the function returns it too, and computes from the z that backward will read.
+    With `twice` it returns its result again last, to be stored in a second dtype.
     """
     lines, (result,) = _lines(expression, inputs)
-    if stored is not None:
-        lines, result = [f"z = z.to(tl.{dtype_name(stored)}).to(z.dtype)", *lines], f"{result}, z"
-    return _jit(expression.name, "z, parameters", [*lines, f"return {result}"])
+    rounding = [f"z = z.to(tl.{dtype_name(stored)}).to(z.dtype)"] if stored else []
+    results = ", ".join([result, *["z"] * bool(stored), *[result] * twice])
+    return _jit(expression.name, "z, parameters", [*rounding, *lines, f"return {results}"])
 
 
 def backward_function(expression: Expression, inputs: Mapping[int, str], summed: int) -> NamedFunction:

@@ -205,6 +205,8 @@ def share_epilogues(graph: fx.Graph) -> None:
 
     The chain's convolution hands z on, so that its dgrad can add their gradient. This comes after `chain_gradients`.
     """
+    for node in graph.nodes:
+        _narrow_for_consumer(node)
     chains = [node for node in graph.nodes if (found := block_of(node)) and _is_only_a_chain(found)]
     if not chains:
         return
@@ -229,6 +231,20 @@ def share_epilogues(graph: fx.Graph) -> None:
         handed_on = return_input(consumer, z)
         for user in others:
             user.replace_input_with(z, handed_on)
+
+
+def _narrow_for_consumer(node: fx.Node) -> None:
+    """Have a wide result stored narrow too, for a convolution that would cast it and that hands it on to the others."""
+    found: Any = conv_block_of(maker_of(node))
+    if not (
+        found and isinstance(found.activation, Chain) and (consumer := only_user(node)) and conv_block_of(consumer)
+    ):
+        return
+    conv, dtype = maker_of(node), consumer.meta.get("product_dtype")
+    is_handed_on = conv.kwargs.get("defer_backward") and consumer.kwargs.get("return_input")
+    is_cast = found.activation.dtype != dtype and conv.meta.get("product_dtype") == dtype
+    if is_handed_on and is_cast and not _is_by_batch(found) and nodes_in(consumer.args).count(node) == 1:
+        conv.update_arg(Block._fields.index("activation"), found.activation._replace(narrows=True))
 
 
 def _is_only_a_chain(found: Block) -> bool:

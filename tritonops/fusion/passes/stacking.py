@@ -9,6 +9,7 @@ from torch import fx
 
 from tritonops.autograd.blocks import Norm
 from tritonops.autograd.blocks.stacked import stacked_blocks
+from tritonops.autograd.chain import Chain
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import become, call_after, example, name_of, nodes_in, only_user
 from tritonops.fusion.passes.blocks import conv_block_of
@@ -32,28 +33,47 @@ def stack_pointwise_blocks(graph: fx.Graph) -> None:
         if len(members) == 1:
             continue
         last, others = members[-1], [user for user in node.users if user not in members] * (members[-1] is not node)
-        layers = [None if shortcut and part is shortcut else part for each in members for part in each.args[1:]]
-        shortcut_input = shortcut.args[0] if shortcut else None
+        layers: list[Any] = [
+            None if shortcut and part is shortcut else part for each in members for part in each.args[1:]
+        ]
+        shortcut_input, caster = shortcut.args[0] if shortcut else None, None if others else _casting_user(last)
+        layers[-2] = layers[-2]._replace(narrows=True) if caster else layers[-2]
         become(last, stacked_blocks, found.input, *layers, shortcut_input=shortcut_input, returns_hidden=bool(others))
         if others:
             hidden, y = (call_after(last, operator.getitem, last, index) for index in (1, 0))
             hidden.meta["example_value"], y.meta["example_value"] = example(node), example(last)
             last.replace_all_uses_with(y, lambda user, own=(hidden, y): user not in own)
             node.replace_all_uses_with(hidden)
+        elif caster:
+            y, narrow = (call_after(last, operator.getitem, last, index) for index in (1, 0))
+            y.meta["example_value"] = like = last.meta["example_value"]
+            narrow.meta["example_value"] = like.to(caster.meta["product_dtype"])
+            last.replace_all_uses_with(y, lambda user, own=(narrow, y): user not in own)
+            caster.update_arg(0, narrow)
         effects.absorb(last, members[:-1])
-        effects = Effects(graph) if others else effects
+        effects = Effects(graph) if others or caster else effects
 
 
-def _pointwise_filters(node: Any, may_stride: bool = False) -> tuple[int, int] | None:
+def _casting_user(node: fx.Node) -> fx.Node | None:
+    """Return a convolution that would cast the wide result of this block's chain, if nothing else could change it."""
+    chain, dtype = node.args[4], node.meta.get("product_dtype")
+    users = [user for user in node.users if conv_block_of(user) and user.args[0] is node]
+    is_wide = isinstance(chain, Chain) and chain.dtype != dtype and all(map(is_fresh, node.users))
+    return next((user for user in users if user.meta.get("product_dtype") == dtype), None) if is_wide else None
+
+
+def _pointwise_filters(node: Any, may_stride: bool = False, may_chain: bool = False) -> tuple[int, int] | None:
     """Return the filters and channels of a block that is a 1×1 convolution with a short, frozen tail."""
     found: Any = None if getattr(node, "_erased", True) else conv_block_of(node)
     weight = found and example(found.product.weight)
     if weight is None or node.kwargs != {"channels_last": True} or "slot" in node.meta or example(node) is None:
         return None
+    if getattr(found.input, "kwargs", {}).get("defer_gate"):  # then its input is no tensor
+        return None
     _, _, stride, padding, _, groups, padding_mode, transposed, _ = found.product
     is_plain = groups == 1 and padding_mode == "zeros" and not transposed and _all_are(padding, 0)
     is_frozen = not isinstance(found.norm, fx.Node) and not (isinstance(found.norm, Norm) and found.norm.training)
-    is_short = not isinstance(found.activation, tuple) and not nodes_in((found.slope, stride))
+    is_short = (may_chain or not isinstance(found.activation, Chain)) and not nodes_in((found.slope, stride))
     if not (is_plain and is_frozen and is_short and (may_stride or _all_are(stride, 1))):
         return None
     # A norm after it takes its statistics from a block's epilogue.
@@ -77,6 +97,6 @@ def _is_shortcut(value: Any, node: fx.Node, most_channels: int, effects: Effects
 
 def _follows(second: fx.Node, node: fx.Node) -> bool:
     """Whether `second` is a narrow 1×1 convolution of `node`, whose other users can all wait for it."""
-    filters = _pointwise_filters(second)
+    filters = _pointwise_filters(second, may_chain=True)
     takes_it = filters is not None and second.args[0] is node and nodes_in(second.args).count(node) == 1
     return takes_it and filters[0] <= MOST_OUTPUTS and all(map(is_fresh, node.users))  # type: ignore[index]

@@ -130,6 +130,10 @@ class Output(NamedTuple):
     @property
     def is_heavy(self) -> bool:
         """Whether its activation leaves a thread registers for only half as many values."""
+        if self.activation and self.activation.tiles and not self.has_dact:
+            results = self.y.dtype, *self.activation.function.results
+            if any(dtype.itemsize > 2 for dtype in results):  # as in a float32 residual stream
+                return True
         is_training = self.has_dact or self.further_writes
         return bool(is_training and self.activation and self.activation.function.is_heavy)
 
