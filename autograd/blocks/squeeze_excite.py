@@ -37,7 +37,7 @@ from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm import squeeze_excite as kernels
 from tritonops.reference.batch_normalization import batch_norm, widened
 from tritonops.runtime import Target, poisoned, target_for
-from tritonops.runtime.routes import is_plain_call, is_recorded
+from tritonops.runtime.routes import current_trace, is_plain_call, is_recorded
 
 _OF_MAP = "input", "weight", "bias"  # the leaves that get gradients
 
@@ -225,6 +225,7 @@ def excite_map(
 def _excite_forward(ctx: Any, arguments: tuple[_ExciteOp, bool], *_: Any) -> tuple[Tensor, Maybe]:
     op, defers = arguments
     y, z = op.run()
+    ctx.is_of_a_stage = current_trace() is not None
     kept = KeptEpilogue.of(ctx, Epilogue(None, op.addend, activation=Activation(op.last, op.last_slope)), (y, z, None))
     if defers:
         ctx.mark_non_differentiable(y)
@@ -242,7 +243,9 @@ def _excite_backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe) -> Gradients:
     a, gate, kept = saved(ctx)
     grad, grads = kept.backward(needs, dy, dz, 1, sums=False)
     wants_map, target = not set(_OF_MAP).isdisjoint(needs), is_plain_call((grad,)) and target_for(grad)
-    if not target or torch.is_grad_enabled() or (wants_map and "gated" not in needs):
+    # A second derivative runs a stage's nodes beside its replay, and autograd would add the gates that both hand over.
+    is_rerun = ctx.is_of_a_stage and current_trace() is None
+    if not target or torch.is_grad_enabled() or is_rerun or (wants_map and "gated" not in needs):
         grads["gate"] = sum_to_shape(mul(grad, _stored(a)), shape_of_means(grad)) if "gate" in needs else None
         return grads | _map_backward(mul(grad, gate), a, needs) if wants_map else grads
     sums = None

@@ -8,6 +8,7 @@ from torch import nn
 from tests.fusion.support import Net, Pair, conv, image
 from tests.harness import on_kernels
 from tritonops.autograd.blocks import by_algebra
+from tritonops.fusion import partition
 from tritonops.fusion.passes import delegation, shuffles, upsampling
 
 
@@ -52,7 +53,7 @@ def u_net(m, x):
 
 # The channels of the convolution's input, and a function that gives that input and a value that is read after it.
 BEFORE = {
-    "excite": (8, lambda m, x: (excited(F.silu(m.n8(m.a(x))), m.v8), None)),
+    "excite": (8, lambda m, x: ((z := F.silu(m.n8(m.a(x)))) * m.b(z.mean((2, 3), keepdim=True)).sigmoid(), None)),
     "excite and skip": (8, lambda m, x: ((excited(m.n8(m.a(x)), m.v8) + x).relu(), None)),
     "response norm": (8, response_norm),
     "chain": (8, lambda m, x: (m.a(x).tanh() * m.v8 + x, None)),
@@ -102,6 +103,29 @@ def test_in_training_and_in_inference(before, after):
     pair.both(nn.Module.eval)
     with torch.no_grad():
         pair.check(image(2, 8, 4, 4), kernels=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "excite" else pytest.param(name, marks=pytest.mark.exhaustive) for name in BEFORE],
+)
+def test_a_second_derivative_across_stages(name, monkeypatch):
+    """Each layer ends a stage here, so what one node hands to another in backward crosses between them."""
+    monkeypatch.setattr(partition, "_MOST_STAGE_BYTES", 0)
+    channels, make = BEFORE[name]
+
+    def forward(m, x):
+        y, other = make(m, x)
+        return m.middle(y * y.mean(1, keepdim=True)).mean() + (0 if other is None else other.sin().mean())
+
+    pair, found = Pair(layers(forward, middle=conv(channels, 8, 1))), []
+    x = image(2, 8, 4, 4).requires_grad_()
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(None, sanitize=False, must_launch=model is pair.ours):
+            (slope,) = torch.autograd.grad(loss := model(x), x, create_graph=True)
+            wanted = [x, *model.parameters()]
+            found.append(torch.autograd.grad(loss + 1e3 * slope.square().sum(), wanted, materialize_grads=True))
+    torch.testing.assert_close(*found)
 
 
 def dense_block(m, x):
