@@ -166,6 +166,10 @@ def convolution_backward(
         else:
             grads["weight"] = wgrad.run()
 
+    if isinstance(producer, KeptNorm) and dz is None and skip is not None and is_first_order:
+        # Autograd may add this gradient to one that comes with sums, so it needs its sums too.
+        filters = layer.weight_shape[1] * window.groups if transposed else layer.weight_shape[0]
+        dz = empty(skip, (len(skip), filters, *layer.geometry.sizes), layer.geometry.channels_last).zero_()
     if isinstance(producer, (KeptChain, KeptNorm)):
         if dz is not None and is_first_order and is_plain_call((dz, skip, dshared)) and (target := target_for(dz)):
             dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed)

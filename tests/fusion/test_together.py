@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.fusion.support import Net, Pair, conv, image
 from tests.harness import on_kernels
-from tritonops.autograd.blocks import by_algebra
+from tritonops.autograd.blocks import by_algebra, norms
 from tritonops.fusion import partition
 from tritonops.fusion.passes import delegation, shuffles, upsampling
 
@@ -22,9 +22,9 @@ def _at_any_size(monkeypatch):
 def layers(function, **more):
     widths = {"a": (8, 8), "b": (8, 8), "wide": (8, 16), "after": (16, 16), "joined": (32, 8), "shuffled": (4, 8)}
     convs = {name: conv(*pair, 1) for name, pair in widths.items()}
-    norms = {name: nn.BatchNorm2d(width) for name, width in {"n8": 8, "n16": 16, "norm": 16, "n32": 32}.items()}
+    batch_norms = {name: nn.BatchNorm2d(width) for name, width in {"n8": 8, "n16": 16, "norm": 16, "n32": 32}.items()}
     vectors = {f"v{width}": nn.Parameter(torch.randn(width, 1, 1)) for width in (8, 16)}
-    return Net(function, **convs, **norms, **vectors, g8=nn.GroupNorm(2, 8), g16=nn.GroupNorm(2, 16), **more)
+    return Net(function, **convs, **batch_norms, **vectors, g8=nn.GroupNorm(2, 8), g16=nn.GroupNorm(2, 16), **more)
 
 
 def excited(x, vector):
@@ -125,6 +125,21 @@ def test_a_second_derivative_across_stages(name, monkeypatch):
             (slope,) = torch.autograd.grad(loss := model(x), x, create_graph=True)
             wanted = [x, *model.parameters()]
             found.append(torch.autograd.grad(loss + 1e3 * slope.square().sum(), wanted, materialize_grads=True))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["n8", pytest.param("g8", marks=pytest.mark.slow)])
+def test_a_gradient_of_weights_has_derivatives_where_a_stage_ends_after_a_norm(name, monkeypatch):
+    monkeypatch.setattr(partition, "_MOST_STAGE_BYTES", 0)
+    monkeypatch.setattr(norms, "FEWEST_PIXELS", 0)
+    pair, found = Pair(layers(lambda m, x: m.b(F.silu(getattr(m, name)(z := m.a(x)))) + z)), []
+    x = image(2, 8, 4, 4)
+    for model in (pair.ours, pair.oracle):
+        with on_kernels(None, sanitize=False, must_launch=model is pair.ours):
+            (slope,) = torch.autograd.grad(loss := model(x).sum(), model.b.weight, create_graph=True)
+            found.append(
+                torch.autograd.grad(loss + slope.square().sum(), [*model.parameters()], materialize_grads=True)
+            )
     torch.testing.assert_close(*found)
 
 
