@@ -68,10 +68,10 @@ def channels_first_block(
         repacks = 4 * x + 2 * y if needs_gradient(conv.weight) else 2 * x
         if repacks > 2 * y * any(part is not None for part in (norm, residual, activation)):
             convolve = getattr(F, f"conv{input.ndim - 2}d")
-            y = convolve(input, prepared(conv.weight), prepared(conv.bias), stride, conv.padding, conv.dilation)
+            z = convolve(input, prepared(conv.weight), prepared(conv.bias), stride, conv.padding, conv.dilation)
             if isinstance(norm, Scaling):  # which a block takes only after a product
-                y, norm = norm.applied(y, y.ndim - 2), None
-            return block(y, None, norm, residual, activation, slope)
+                z, norm = norm.applied(z, z.ndim - 2), None
+            return block(z, None, norm, residual, activation, slope)
     return block(input, conv, norm, residual, activation, slope)
 
 
