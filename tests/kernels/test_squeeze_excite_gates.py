@@ -78,7 +78,7 @@ def test_an_inverted_residual_block(target, narrow, wide, stride, side, training
 
 
 @pytest.mark.sampled(one_in=3)
-@pytest.mark.parametrize("channels, side, size", [(128, 128, 3), (64, 256, 3), (256, 28, 1)])
+@pytest.mark.parametrize("channels, side, size", [(128, 128, 3), (64, 256, 3), (32, 256, 3), (256, 28, 1)])
 def test_a_group_norm_between_convolutions(channels, side, size):
     layers = {"first": conv(channels), "norm": nn.GroupNorm(8, channels), "last": conv(channels, size=size)}
     model = Net(lambda m, x: m.last(nn.functional.silu(m.norm(x := m.first(x)))) + x, **layers)

@@ -82,7 +82,8 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     # Where those would be split in two, half a tile fills the chip as well, with no partial sums and no second launch.
     halved = gemm.out_channels > 64 and 0.5 < output.y.numel / (64 * 128 * arithmetic.target.multiprocessors) <= 1
     shapes += [(64, 128, 4)] * halved
-    if output.is_heavy:
+    # A norm's sums over pixels that lie side by side would spill from the larger tiles too.
+    if output.is_heavy or (output.pixels > 1 and output.has_dact and output.reduces and output.norm):
         shapes = [(64, 128, 4) if gemm.out_channels <= 64 else (128, 128, 8)]
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
