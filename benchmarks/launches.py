@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import tritonops
+from benchmarks import fused_steps
 from benchmarks.networks import network_cases
 from tritonops.autograd.common.generated import Generated
 from tritonops.autograd.common.operator import Operator
@@ -89,7 +90,23 @@ class _Inspector:
         with Patches() as patches:
             for definition, kernels in [(each, each.kernels) for each in _operators() if hasattr(each, "schema")]:
                 patches.set(definition, "kernels", lambda *args, kernels=kernels: self._check(kernels, *args))
+            fused_steps.watch(patches, self._checked_step)
             yield
+
+    def _checked_step(self, step: Callable[..., Any], oracle: fused_steps.Oracle) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with torch.no_grad(), switches(tf32=False):
+                paired, self._is_inside = oracle(*args), True
+            with tritonops.record() as launches:
+                results = step(*args)
+            self._is_inside = False
+            faults = [_fault(ours.detach(), theirs) for ours, theirs in paired(results) if ours is not None]
+            name = f"a fused step ({', '.join(plan_text(each._plan) for each in launches)})"
+            self.faults += [f"{name}: {fault}" for fault in faults if fault][:1]
+            self.checked += launches
+            return results
+
+        return run
 
     def _check(self, kernels: Callable[..., None], op: Operator, target: Target, results: Any) -> None:
         if self._is_inside:

@@ -1,0 +1,94 @@
+"""What PyTorch gives for the fused steps of ResNet-50's training that are no op, and so have no reference.
+
+Each oracle takes a step's arguments before it runs, and returns a function that pairs its results with PyTorch's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonops.autograd.blocks import by_algebra, pooled
+from tritonops.autograd.common.records import eager_function, saved
+from tritonops.offline.patches import Patches
+
+Pairs = Sequence[tuple[Tensor | None, Tensor]]
+Oracle = Callable[..., Callable[[Any], Pairs]]
+
+
+def _leaves(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.detach().float().requires_grad_() for tensor in tensors]
+
+
+def _summary(_: Any, a: Tensor, weight: Tensor, gamma: Tensor, eps: float, running: Any) -> Callable[[Any], Pairs]:
+    var, mean = torch.var_mean(F.conv2d(a.float(), weight.float()), (0, 2, 3), correction=0)
+    scaled = weight.float() * (gamma * (var + eps).rsqrt()).view(-1, 1, 1, 1)
+    batch = mean, var * running.correction
+    moved = [(old, old.float().lerp(new, running.momentum)) for old, new in zip(running[:2], batch, strict=True)]
+    return lambda found: [*zip(found.stats, (mean, var), strict=True), (found.scaled, scaled), *moved]
+
+
+def _masking_layer(_: Any, layer: Any, shortcut: Any) -> Callable[[Any], Pairs]:
+    def normalized(z: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float) -> Tensor:
+        return F.batch_norm(z.float(), mean.float(), var.float(), gamma.float(), beta.float(), eps=eps)
+
+    y, residual = normalized(F.conv2d(layer.conv.input.float(), layer.conv.weight.float()), *layer.norm), shortcut
+    if shortcut:
+        residual = normalized(shortcut.input, shortcut.weight, shortcut.bias, *shortcut.mean_var, shortcut.eps)
+    y = (y + (residual if shortcut else layer.conv.epilogue.residual)).relu()
+
+    def pairs(found: Any) -> Pairs:
+        (ours, *_), mask = found
+        bits = mask.view(-1, 1) >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
+        return [(ours, y), (bits.float(), (ours.movedim(1, -1).reshape(-1, 8) > 0).float())]
+
+    return pairs
+
+
+def _algebra_backward(_: Any, kept: Any, __: Any, g: Tensor, ___: Any, skip: Tensor | None) -> Callable[[Any], Pairs]:
+    """The step gives the input only what comes through the statistics, so the rest of its gradient is added here."""
+    with torch.enable_grad():
+        a, weight, gamma, beta = leaves = _leaves(kept.a, kept.rounded, kept.gamma, kept.beta)
+        y = F.batch_norm(F.conv2d(a, weight), None, None, gamma, beta, True, eps=kept.eps)
+        da, *others = torch.autograd.grad(y, leaves, g.float())
+    rest = F.conv_transpose2d(g.float(), kept.summary.scaled.float())
+    return lambda found: [
+        (None if found["a"] is None else found["a"] + rest, da if skip is None else da + skip),
+        *zip((found["weight"], found["gamma"], found["beta"]), others, strict=True),
+    ]
+
+
+def _pool_of_norm(norm: Any, pool: Any, z: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+    """Pool a norm's result. It is rounded first, as in eager PyTorch, since that decides ties."""
+    y = F.batch_norm(z, None, None, gamma, beta, True, eps=norm.eps).relu()
+    y = y + (y.to(norm.input.dtype) - y).detach()
+    return F.max_pool2d(y, pool.window.kernel, pool.window.stride, pool.window.before)
+
+
+def _pool_forward(_: Any, state: Any, *tensors: Tensor) -> Callable[[Any], Pairs]:
+    expected = _pool_of_norm(*state, *(tensor.float() for tensor in tensors))  # type: ignore[call-arg]
+    return lambda found: [(found, expected)]
+
+
+def _pool_backward(ctx: Any, _: Any, dy: Tensor) -> Callable[[Any], Pairs]:
+    norm = saved(ctx)[0]
+    with torch.enable_grad():
+        leaves = _leaves(norm.input, norm.weight, norm.bias)
+        expected = torch.autograd.grad(_pool_of_norm(norm, ctx.pool, *leaves), leaves, dy.float())
+    return lambda found: list(zip((found["input"], found["weight"], found["bias"]), expected, strict=True))
+
+
+def watch(patches: Patches, checked: Callable[[Callable[..., Any], Oracle], Callable[..., Any]]) -> None:
+    """Replace each of these steps by `checked(step, its oracle)`."""
+    for owner, name, oracle in (
+        (by_algebra.kernels, "summarize", _summary),
+        (by_algebra, "_run_masking", _masking_layer),
+        (by_algebra, "_by_algebra", _algebra_backward),
+    ):
+        patches.set(owner, name, checked(getattr(owner, name), oracle))  # type: ignore[arg-type]
+    passes = checked(pooled._forward, _pool_forward), checked(pooled._backward, _pool_backward)
+    patches.set(pooled, "_apply", eager_function("_PoolOfNorm", ("input", "weight", "bias"), *passes))
