@@ -13,7 +13,7 @@ import tritonops
 from benchmarks.shapes import PASSES, load_rows
 from tests.harness import DEVICE, assert_close, on_kernels, randn
 from tests.kernels.conv_cases import Case, forget_plans, planned_as_large, random_case
-from tritonops.kernels.conv import space_to_depth
+from tritonops.kernels.conv import implicit_gemm_tma_plan, space_to_depth
 from tritonops.kernels.conv.depth_to_space import PixelPairs
 from tritonops.kernels.conv.space_to_depth import Bordered
 from tritonops.kernels.gemm import launches as gemm_launches
@@ -87,6 +87,7 @@ def check_with_the_plans_of(row, case):
         mock.patch.object(PixelPairs, "of", PixelPairs.of if is_huge else lambda *_: None),
         mock.patch.object(Bordered, "of", Bordered.of if is_huge else lambda _: None),
         mock.patch.object(space_to_depth, "_cycles", cycles),
+        mock.patch.object(implicit_gemm_tma_plan, "_half_tiles_fill_a_wave", lambda *_: True),
         mock.patch.dict(TARGETS, {case.target: few}),
         mock.patch.object(matmul_plan, "_WORTH_TMA", 1 if descriptors else 2**62),
     ):

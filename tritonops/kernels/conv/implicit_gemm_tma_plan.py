@@ -66,6 +66,11 @@ def _persistent_stages(gemm: ImplicitGemm, tile: GemmTile, output: Output) -> in
     return min((target.shared_memory - 4096 - 2 * tile.area) // (2 * tile.loaded), 4)
 
 
+def _half_tiles_fill_a_wave(results: int, multiprocessors: int) -> bool:
+    """Whether 64 × 128 tiles fill the chip as whole ones would if split in two, but with no partial sums."""
+    return 0.5 < results / (64 * 128 * multiprocessors) <= 1
+
+
 def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     conv, arithmetic = gemm.conv, gemm.conv.arithmetic
     block_k = tiling.block_k_for(arithmetic, gemm.pitch)
@@ -79,8 +84,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
         return []
     shapes = [(64, 256, 4)] if gemm.out_channels <= 64 else [(128, 128, 4)] + [(128, 256, 8)] * conv.is_huge
     shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
-    # Where those would be split in two, half a tile fills the chip as well, with no partial sums and no second launch.
-    halved = gemm.out_channels > 64 and 0.5 < output.y.numel / (64 * 128 * arithmetic.target.multiprocessors) <= 1
+    halved = gemm.out_channels > 64 and _half_tiles_fill_a_wave(output.y.numel, arithmetic.target.multiprocessors)
     shapes += [(64, 128, 4)] * halved
     # A norm's sums over pixels that lie side by side would spill from the larger tiles too.
     if output.is_heavy or (output.pixels > 1 and output.has_dact and output.reduces and output.norm):
