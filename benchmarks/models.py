@@ -187,7 +187,9 @@ class Model(NamedTuple):
 
 _DETECTION, _VOLUME = ((2, 3, 800, 1088), (1, 3, 32, 32)), ((2, 1, 96, 96, 96), (1, 1, 8, 8, 8))
 _IMAGENET, _YOLO = ((64, 3, 224, 224), (4, 3, 32, 32)), ((16, 3, 640, 640), (2, 3, 64, 64))
-_DROP_PATH = functools.partial(_timm, "resnet50", {"layers": (2, 1), "channels": (4, 8)}, drop_path_rate=0.1)
+_DROP_PATH = functools.partial(
+    _timm, "resnet50", {"layers": (2, 1, 1, 1), "channels": (4, 4, 4, 4)}, drop_path_rate=0.1
+)
 _CONVNEXT_V2 = functools.partial(_timm, "convnextv2_tiny", {"depths": (1, 1, 1, 1), "dims": (8, 8, 8, 8)})
 _REGNET = functools.partial(_timm, "regnety_016", {"depth": 2, "w0": 8, "wa": 8.0, "group_size": 4})
 _DENSENET = functools.partial(_timm, "densenet121", {"growth_rate": 4, "block_config": (3, 2)})
