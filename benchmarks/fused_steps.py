@@ -36,10 +36,11 @@ def _masking_layer(_: Any, layer: Any, shortcut: Any) -> Callable[[Any], Pairs]:
     def normalized(z: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float) -> Tensor:
         return F.batch_norm(z.float(), mean.float(), var.float(), gamma.float(), beta.float(), eps=eps)
 
-    y, residual = normalized(F.conv2d(layer.conv.input.float(), layer.conv.weight.float()), *layer.norm), shortcut
+    residual = layer.conv.epilogue.residual
     if shortcut:
-        residual = normalized(shortcut.input, shortcut.weight, shortcut.bias, *shortcut.mean_var, shortcut.eps)
-    y = (y + (residual if shortcut else layer.conv.epilogue.residual)).relu()
+        mean, var = shortcut.mean_var
+        residual = normalized(shortcut.input, shortcut.weight, shortcut.bias, mean, var, shortcut.eps)
+    y = (normalized(F.conv2d(layer.conv.input.float(), layer.conv.weight.float()), *layer.norm) + residual).relu()
 
     def pairs(found: Any) -> Pairs:
         (ours, *_), mask = found
@@ -70,7 +71,7 @@ def _pool_of_norm(norm: Any, pool: Any, z: Tensor, gamma: Tensor, beta: Tensor) 
 
 
 def _pool_forward(_: Any, state: Any, *tensors: Tensor) -> Callable[[Any], Pairs]:
-    expected = _pool_of_norm(*state, *(tensor.float() for tensor in tensors))  # type: ignore[call-arg]
+    expected = _pool_of_norm(*state, *(tensor.float() for tensor in tensors))
     return lambda found: [(found, expected)]
 
 
@@ -89,6 +90,6 @@ def watch(patches: Patches, checked: Callable[[Callable[..., Any], Oracle], Call
         (by_algebra, "_run_masking", _masking_layer),
         (by_algebra, "_by_algebra", _algebra_backward),
     ):
-        patches.set(owner, name, checked(getattr(owner, name), oracle))  # type: ignore[arg-type]
+        patches.set(owner, name, checked(getattr(owner, name), oracle))
     passes = checked(pooled._forward, _pool_forward), checked(pooled._backward, _pool_backward)
     patches.set(pooled, "_apply", eager_function("_PoolOfNorm", ("input", "weight", "bias"), *passes))
