@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
@@ -10,14 +11,36 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import autocast
 from tritonops.autograd.common.exporting import exported_as
 from tritonops.kernels.arguments import Activation, Maybe
+from tritonops.replay.stage import Stage, stage_for_repeated
+from tritonops.runtime import modes
+from tritonops.runtime.routes import PLAIN_TYPES, is_recorded
 
 
 @exported_as(exporting.batch_norm)
 def _normalize(op: str, input: Tensor, norm: Norm, extras: NormExtras, fix_gamma: bool) -> Tensor:
     if isinstance(input, Tensor) and input.ndim == 1 and not len(input):  # to PyTorch, no samples of no channels
         return _normalize(op, input.view(0, 0), norm, extras._replace(residual=None, stats=None), fix_gamma).view(0)
+    if stage := _stage_of(op, input, norm, extras, fix_gamma):
+        return stage((input,), *norm.vectors)
     y, _ = run_batch_norm(*batch_norm_arguments(op, input, norm, extras, fix_gamma))
     return autocast(y)[0] if extras.activation.is_prelu else y
+
+
+def _stage_of(op: str, input: Tensor, norm: Norm, extras: NormExtras, fix_gamma: bool) -> Stage | None:
+    """Return a stage that replays the launches of a plain call in training that keeps coming, which saves host time."""
+    if is_recorded() or type(input) not in PLAIN_TYPES or not (input.is_cuda or modes.modes):
+        return None
+    options, (residual, activation, stats) = (norm.training, norm.momentum, norm.eps, norm.unbiased), extras
+    is_plain = norm.training is True and residual is None and stats is None and activation.name in (None, "relu")
+    has_numbers = type(norm.momentum) is type(norm.eps) is type(activation.slope) is float
+    if not (is_plain and has_numbers and input.requires_grad and torch.is_grad_enabled()):
+        return None
+
+    def function(input: Tensor, mean: Maybe, var: Maybe, weight: Maybe, bias: Maybe) -> Tensor:
+        given = Norm(mean, var, weight, bias, *options)
+        return run_batch_norm(*batch_norm_arguments(op, input, given, extras, fix_gamma))[0]
+
+    return stage_for_repeated((op, input.shape, options, activation, fix_gamma), function)
 
 
 def batch_norm(

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritonops
 from tests.harness import DEVICE, assert_close, check, on_kernels, randn
 from tritonops.offline import gates
+from tritonops.replay.recording import Recording
 
 ACTIVATIONS = ["relu", "leaky_relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "elu", "mish"]
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
@@ -300,3 +301,29 @@ def test_opcheck_with_every_operand():
     with on_kernels(None, sanitize=False):
         torch.library.opcheck(torch.ops.tritonops.batch_norm, (*leaves, *[None] * 3, 1e-5, "relu", 0.0, False, False))
         torch.library.opcheck(torch.ops.tritonops.update_running_stats, (w, w.abs(), 0.1, 5, True, randn(2, 4)))
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_call_that_keeps_coming_is_replayed_with_pytorchs_results(activation, monkeypatch):
+    replays, call = [], Recording.__call__
+    monkeypatch.setattr(Recording, "__call__", lambda *args: replays.append(1) or call(*args))
+
+    def train(normalize):
+        torch.manual_seed(0)
+        mean, var, weight, bias = torch.rand(4, 3, dtype=torch.float64).to(DEVICE).unbind()
+        mean, var, weight, bias = mean.clone(), var.clone(), weight.clone(), bias.clone()
+        found = [weight.requires_grad_(), bias.requires_grad_()]
+        for step in range(21):
+            x, dy = (torch.randn(2, 3, 5, dtype=torch.float64).to(DEVICE).requires_grad_() for _ in range(2))
+            y = normalize(x, mean, var, weight, bias, True, 0.25)
+            y = y + normalize(x * 2, mean, var, weight, bias, True, 0.25) if step > 18 else y  # moves them again
+            y = y.mul_(2) if step == 18 and not activation else y
+            grads = torch.autograd.grad(y, (x, weight, bias), dy, create_graph=step == 19)
+            found += [y, *grads, *(torch.autograd.grad(grads[0].square().sum(), (x, weight)) if step == 19 else ())]
+        return found, mean, var
+
+    with on_kernels(target=None, sanitize=False) as launches:
+        actual = train(lambda *args: tritonops.batch_norm(*args, activation=activation))
+    expected = train(lambda *args: (F.relu if activation else torch.positive)(F.batch_norm(*args)))
+    torch.testing.assert_close(actual, expected)
+    assert launches and len(replays) >= 4
