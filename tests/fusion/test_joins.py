@@ -137,7 +137,8 @@ def written_after(m, x):
 
 def viewed(m, x):
     y = m.a(x)
-    return m.from16(torch.cat([y, m.b(x)], 1)) + y.permute(0, 2, 3, 1).view(2, -1).mean()
+    dense = y if y.is_contiguous() else y.permute(0, 2, 3, 1)  # cuDNN makes a float64 result channels-first
+    return m.from16(torch.cat([y, m.b(x)], 1)) + dense.view(2, -1).mean()
 
 
 def twice(m, x):
