@@ -41,13 +41,7 @@ def _masking_layer(_: Any, layer: Any, shortcut: Any) -> Callable[[Any], Pairs]:
         mean, var = shortcut.mean_var
         residual = normalized(shortcut.input, shortcut.weight, shortcut.bias, mean, var, shortcut.eps)
     y = (normalized(F.conv2d(layer.conv.input.float(), layer.conv.weight.float()), *layer.norm) + residual).relu()
-
-    def pairs(found: Any) -> Pairs:
-        (ours, *_), mask = found
-        bits = mask.view(-1, 1) >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
-        return [(ours, y), (bits.float(), (ours.movedim(1, -1).reshape(-1, 8) > 0).float())]
-
-    return pairs
+    return lambda found: [(found[0][0], y), (found[1], found[0][0])]  # A mask is held to the result beside it.
 
 
 def _algebra_backward(_: Any, kept: Any, __: Any, g: Tensor, ___: Any, skip: Tensor | None) -> Callable[[Any], Pairs]:

@@ -100,7 +100,8 @@ class _Inspector:
             with tritonops.record() as launches:
                 results = step(*args)
             self._is_inside = False
-            faults = [_fault(ours.detach(), theirs) for ours, theirs in paired(results) if ours is not None]
+            pairs = [(ours.detach(), theirs) for ours, theirs in paired(results) if ours is not None]
+            faults = [(_mask_fault if ours.dtype == torch.uint8 else _fault)(ours, theirs) for ours, theirs in pairs]
             name = f"a fused step ({', '.join(plan_text(each._plan) for each in launches)})"
             self.faults += [f"{name}: {fault}" for fault in faults if fault][:1]
             self.checked += launches

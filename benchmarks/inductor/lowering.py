@@ -6,7 +6,6 @@ The rival gets its best: channels-last throughout and, in inference, frozen weig
 from __future__ import annotations
 
 import contextlib
-import copy
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +20,7 @@ from benchmarks.inductor.absent_card import an_h100
 from benchmarks.inductor.schedule import kernel_bytes
 from benchmarks.models import MODELS
 from tritonops._torch import FakeTensorMode, no_dispatch_modes
-from tritonops.fusion.counting import count_step
+from tritonops.fusion.counting import count_step, scratch_copy
 from tritonops.geometry import dense_strides
 
 _SETTINGS = {
@@ -105,9 +104,7 @@ def count(model: nn.Module, x: Tensor) -> dict[str, int]:
             mock.patch.object(output_code, "maybe_realign_inputs"),
         ):
             stack.enter_context(context)
-        attributes = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
-        tensors = [*model.parameters(), *model.buffers(), *attributes]
-        model = copy.deepcopy(model, {id(tensor): counter.fake(tensor) for tensor in tensors})
+        model = scratch_copy(model, counter.fake)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         with torch.set_grad_enabled(model.training), torch.autocast("cuda", torch.bfloat16):
             torch.compile(model, backend=counter.backend, dynamic=False)(counter.fake(x))
