@@ -85,8 +85,8 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
 
 
 def split_k_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work) -> float:
-    """The launch that adds the partial sums, of which about half are still in L2, and writes the result."""
-    traffic = (4 * config.splits / 2 + arithmetic.itemsize) * work.results * (1 - config.whole / (config.tiles or 1))
+    """The launch that adds the partial sums and writes the result. L2 serves their reads, but must write them back."""
+    traffic = (4 * config.splits + arithmetic.itemsize) * work.results * (1 - config.whole / (config.tiles or 1))
     streaming = traffic / (RATES.dram_bytes * arithmetic.target.multiprocessors)
     return (config.splits > 1) * (RATES.launch_latency + streaming) / RATES.sustained
 
