@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,13 +18,16 @@ from tritonops.autograd.blocks.chains import ConvolutionChainOp
 from tritonops.autograd.blocks.plan import Tail, can_infer, fits
 from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
 from tritonops.autograd.chain import Chain, kind_of
-from tritonops.autograd.common.arguments import needs_gradient
+from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.operator import Operator, compute
 from tritonops.autograd.convolution.ops import ConvolutionNormOp
 from tritonops.autograd.convolution.raced import library_wins
+from tritonops.autograd.normalization import layer_norm
+from tritonops.autograd.normalization.ops import LayerNormOp
 from tritonops.geometry import dense_strides
 from tritonops.kernels import conv
 from tritonops.kernels.arguments import Activation, Maybe
+from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.views import moved, with_merged_rows
 from tritonops.kernels.gemm import stacked as kernels
 from tritonops.kernels.gemm.matmul_plan import is_wide
@@ -34,11 +38,35 @@ from tritonops.runtime import Plan, Spec, Target, launch, spec_of, target_for
 from tritonops.runtime.routes import is_plain_call
 
 
+class ChannelNorm(NamedTuple):
+    """A layer norm over axis 1 that keeps its input's dtype."""
+
+    weight: Maybe
+    bias: Maybe
+    eps: float
+
+    def applied(self, x: Tensor) -> Tensor:
+        return layer_norm(x.movedim(1, -1), x.shape[1:2], *self, out_dtype=x.dtype).movedim(-1, 1)
+
+    def suits_a_prologue(self, x: Tensor) -> bool:
+        vectors = [vector for vector in (self.weight, self.bias) if vector is not None]
+        if not is_plain_call(tuple(vectors)) or needs_gradient(*vectors) or x.dtype != dtype_under_autocast(x):
+            return False
+        forms = [(x.shape[1:2], (1,), x.device, dtype) for dtype in (x.dtype, accumulator_dtype(x.dtype))]
+        return all((each.shape, each.stride(), each.device, each.dtype) in forms for each in vectors)
+
+
 def stacked_blocks(
-    input: Tensor, *layers: Any, shortcut_input: Maybe = None, returns_hidden: bool = False, always: bool = False
+    input: Tensor,
+    *layers: Any,
+    input_norm: ChannelNorm | None = None,
+    shortcut_input: Maybe = None,
+    returns_hidden: bool = False,
+    always: bool = False,
 ) -> Any:
     """Run blocks with channels-last results. `layers` has five arguments of `block` after its input for each block.
 
+    `input_norm` is applied to the input first.
     With a `shortcut_input`, the first block is of that, and its result is the residual of the second. Each other block
     takes the result of the one before. With `returns_hidden`, the result is `(the last block's, the one before's)`.
     If the last has a chain that `narrows`, it is `(a narrow copy or the same tensor, the last block's)`.
@@ -46,11 +74,14 @@ def stacked_blocks(
     """
     parts = [layers[start : start + 5] for start in range(0, len(layers), 5)]
     shortcut = parts.pop(0) if shortcut_input is not None else None
-    if len(layers) > 5 and (op := _as_one(input, shortcut_input, shortcut, parts, returns_hidden, always)):
+    if len(layers) > 5 and (op := _as_one(input, input_norm, shortcut_input, shortcut, parts, returns_hidden, always)):
         y, hidden = compute(op)
         if op.narrows:
             return y, hidden
-    elif shortcut:  # the others may still be quicker together
+    elif input_norm:  # the others may still be quicker together
+        options = {"shortcut_input": shortcut_input, "returns_hidden": returns_hidden}
+        return stacked_blocks(input_norm.applied(input), *layers, **options)  # type: ignore[arg-type]
+    elif shortcut:
         product, norm, _, *rest = layers[5:]
         residual = block(shortcut_input, *shortcut, channels_last=True)
         return stacked_blocks(input, product, norm, residual, *rest, returns_hidden=returns_hidden)
@@ -81,11 +112,19 @@ def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, 
 
 
 def _as_one(
-    input: Tensor, shortcut_input: Maybe, shortcut: Any, parts: Sequence[Any], returns_hidden: bool, always: bool
+    input: Tensor,
+    input_norm: ChannelNorm | None,
+    shortcut_input: Maybe,
+    shortcut: Any,
+    parts: Sequence[Any],
+    returns_hidden: bool,
+    always: bool,
 ) -> _StackedOp | None:
     if not is_plain_call((input, shortcut_input)) or (target := target_for(input)) is None:
         return None
-    if not (always or is_suited(target)) or (first := _layer(input, *parts[0])) is None:
+    if not (always or is_suited(target)) or (input_norm and not input_norm.suits_a_prologue(input)):
+        return None
+    if (first := _layer(input, *parts[0])) is None:
         return None
     shape = _shape_of(first)
     other = shortcut and _layer(shortcut_input, *shortcut)
@@ -93,10 +132,10 @@ def _as_one(
     if (shortcut and not (other and _shape_of(other) == shape)) or (parts[1:] and not second):
         return None
     problems = tuple([each and _Problem.of(each) for each in (first, other, second)])
-    plan = _plan(target, *problems, returns_hidden or second is None)
+    plan = _plan(target, *problems, returns_hidden or second is None, bool(input_norm))
     if not (plan and (always or pays(target, plan, problems))):
         return None
-    op = _StackedOp(plan, first, other, second, returns_hidden)
+    op = _StackedOp(plan, input_norm, first, other, second, returns_hidden)
     return None if not always and library_wins(functools.partial(op.apart, compute)) else op
 
 
@@ -157,7 +196,7 @@ def _dense(shape: Sequence[int], dtype: Any) -> Spec:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    target: Target, first: _Problem, shortcut: _Problem | None, second: _Problem | None, stores: bool
+    target: Target, first: _Problem, shortcut: _Problem | None, second: _Problem | None, stores: bool, normalizes: bool
 ) -> Plan | None:
     problems = [each for each in (first, shortcut, second) if each]
     matrices = [spec for each in problems for spec in (each.matrix_output.y, *each.matrix_output.tiles)]
@@ -171,7 +210,7 @@ def _plan(
     if second and second.weight.shape[0] > kernels.MOST_OUTPUTS:
         return None
     layer, other = (
-        kernels.Layer(first.rows, first.matrix_output),
+        kernels.Layer(first.rows, first.matrix_output, normalizes),
         shortcut and kernels.Layer(shortcut.rows, shortcut.matrix_output),
     )
     return kernels.plan(target, layer, other, second and second.matrix_output, stores)
@@ -186,13 +225,16 @@ def pays(target: Target, plan: Plan, problems: tuple[Any, ...]) -> bool:
     first = first._replace(output=first.output._replace(residual=first.output.y)) if shortcut else first
     arithmetic = Arithmetic.of(target, first.input.dtype, conv.SWITCHES)
     apart = [conv.plan_conv.__wrapped__(arithmetic, *each, False) for each in (first, shortcut, second) if each]  # type: ignore[attr-defined]
-    return estimated_seconds(plan, target) < sum(estimated_seconds(each.main.plan, target) for each in apart)
+    plans = [each.main.plan for each in apart]
+    plans += [dataclasses.replace(plan, bytes=2 * first.input.bytes, flops=0, cycles=0)] * plan.arguments["NORMALIZES"]
+    return estimated_seconds(plan, target) < sum(estimated_seconds(each, target) for each in plans)
 
 
 class _StackedOp(Operator):
     """The last layer's result, and the first one's if it is wanted too. Only plain calls on our kernels reach it."""
 
     plan: Any
+    input_norm: Any
     first: Any
     shortcut: Any
     second: Any
@@ -217,7 +259,8 @@ class _StackedOp(Operator):
         a, b, second = self.first.conv, self.shortcut and self.shortcut.conv, self.second
         of_shortcut = (b.input, b.weight, rest(self.shortcut)[0]) if b else (None, None, NO_EXTRAS)
         of_second = (y, second.conv.weight, *rest(second)) if second else (None, None, NO_EXTRAS, 0.0)
-        launch(self.plan, a.input, a.weight, hidden, *rest(self.first), *of_shortcut, *of_second)
+        of_norm = self.input_norm or (None, None, 0.0)
+        launch(self.plan, a.input, a.weight, hidden, *rest(self.first), *of_shortcut, *of_second, *of_norm)
 
     def reference(self) -> tuple[Tensor, Tensor]:
         return self.apart(lambda layer: layer.reference())
@@ -225,6 +268,9 @@ class _StackedOp(Operator):
     def apart(self, run: Callable[[Any], Any]) -> tuple[Tensor, Tensor]:
         """Compute the layers one after the other, each by `run`."""
         first, second = copy.copy(self.first.conv), self.second and copy.copy(self.second.conv)
+        if norm := self.input_norm:
+            rows = run(LayerNormOp(first.input.movedim(1, -1), norm.weight, norm.bias, 1, norm.eps))[0]
+            first.input = rows.to(first.input.dtype).movedim(-1, 1)
         if self.shortcut:
             first.epilogue = first.epilogue._replace(residual=run(self.shortcut)[0].to(first.input.dtype))
         y = hidden = run(ConvolutionNormOp(first, self.first.norm))[0]

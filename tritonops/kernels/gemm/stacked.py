@@ -2,7 +2,7 @@
 
 The hidden tensor between them is the wide one, in a bottleneck as in an MLP. It is stored only if others read it, and
 never loaded. A shortcut's convolution may take the place of the first layer's residual, and is never stored at all.
-Either that or the second layer may be missing.
+Either that or the second layer may be missing. A program holds whole rows of a, so it can apply a layer norm to them.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ class Layer(NamedTuple):
 
     input: Spec  # (rows..., channels), whose rows are those of the result
     output: Output  # (1, rows, filters)
+    normalizes: bool = False  # its input, by a layer norm
 
 
 @triton.jit
@@ -51,6 +52,31 @@ def _in_parts(matrix: tl.tensor, offsets: tl.tensor, mask: tl.tensor, PARTS: tl.
         column = PARTS[n][0] + tl.arange(0, PARTS[n][1])
         blocks += (tl.load(matrix + offsets[:, None] + column[None, :], mask[:, None] & (column < WIDTH)[None, :], 0),)
     return blocks
+
+
+@triton.jit
+def _normalized(
+    blocks: tl.tuple, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, PARTS: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """Apply a layer norm to the rows in `blocks`. The columns past WIDTH stay zero."""
+    total = zero_accumulator(blocks[0].shape[0], 1, blocks[0].dtype)
+    squares, centred, results = total, (), ()
+    for n in tl.static_range(len(PARTS)):
+        total += tl.sum(blocks[n].to(total.dtype), 1, keep_dims=True)
+    for n in tl.static_range(len(PARTS)):
+        column = PARTS[n][0] + tl.arange(0, PARTS[n][1])[None, :]
+        centred += (tl.where(column < WIDTH, blocks[n].to(total.dtype) - total / WIDTH, 0),)
+        squares += tl.sum(centred[n] * centred[n], 1, keep_dims=True)
+    rstd = 1 / tl.sqrt(squares / WIDTH + eps.to(total.dtype))
+    for n in tl.static_range(len(PARTS)):
+        column = PARTS[n][0] + tl.arange(0, PARTS[n][1])[None, :]
+        values = centred[n] * rstd
+        if weight is not None:
+            values *= tl.load(weight + column, column < WIDTH, 0).to(total.dtype)
+        if bias is not None:
+            values += tl.load(bias + column, column < WIDTH, 0).to(total.dtype)
+        results += (values.to(blocks[n].dtype),)
+    return results
 
 
 @triton.jit
@@ -79,6 +105,9 @@ def stacked_matmul_kernel(
     y_weight: tl.tensor,
     second_extras: Extras,
     second_slope: tl.float64,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    eps: tl.float64,
     first: Epilogue,
     shortcut: Epilogue,
     second: Epilogue,
@@ -92,6 +121,7 @@ def stacked_matmul_kernel(
     B_WIDTH: tl.constexpr,
     Y_WIDTH: tl.constexpr,
     HIDDEN: tl.constexpr,
+    NORMALIZES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
@@ -102,6 +132,8 @@ def stacked_matmul_kernel(
     rows, a_pitch = decode_strides(sizes, INDEX)
     row = tl.program_id(0).to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)
     a_blocks = _in_parts(a, row * a_pitch, row < rows, A_PARTS, A_WIDTH)
+    if NORMALIZES:
+        a_blocks = _normalized(a_blocks, norm_weight, norm_bias, tl.full((), eps, tl.float64), A_PARTS, A_WIDTH)
     if b is not None:
         offsets = offset_of(unravel(row, b_sizes), decode_strides(b_strides, INDEX))
         b_blocks = _in_parts(b, offsets, row < rows, B_PARTS, B_WIDTH)
@@ -164,10 +196,11 @@ def plan(target: Target, first: Layer, shortcut: Layer | None, second: Output | 
     for block_n, stages in itertools.product((64, 32), (3, 2)):
         streamed = stages * (depth + outputs) + (stages - 1) * _ROWS * len(first.output.tiles) + _ROWS
         shared = (_ROWS * depth + block_n * streamed) * a.dtype.itemsize + 4096
-        # Beside so many results, the registers hold only the narrower tile.
-        if shared <= target.shared_memory and outputs + block_n * (2 + bool(shortcut)) < 320:
+        # Beside so many results, the registers hold only the narrower tile. Normalized rows pass through them too.
+        fits = outputs + block_n * (2 + bool(shortcut)) < 320 and (depth <= MOST_OUTPUTS or not first.normalizes)
+        if shared <= target.shared_memory and fits:
             together = min(target.shared_memory // shared, 2)
-            cycles = _cycles(target, first.output, depth, outputs, block_n, together, stores, traffic)
+            cycles = _cycles(target, first, depth, outputs, block_n, together, stores, traffic)
             choices.append((cycles * (1 + RATES.exposed / stages), cycles, block_n, stages))
     if not choices:
         return None
@@ -181,20 +214,22 @@ def plan(target: Target, first: Layer, shortcut: Layer | None, second: Output | 
         "b_sizes": b and encode_divisors(b.shape[1:-1]),
         **{f"{name}_PARTS": constants(each) for name, each in zip("ABY", parts, strict=True)},
         **{f"{name}_WIDTH": width for name, width in zip("ABY", widths, strict=True)},
-        **{"HIDDEN": hidden, "BLOCK_M": _ROWS, "BLOCK_N": block_n, "STAGES": stages},
+        **{"HIDDEN": hidden, "NORMALIZES": first.normalizes, "BLOCK_M": _ROWS, "BLOCK_N": block_n, "STAGES": stages},
         "INDEX": index_type(tile_reach(a), tile_reach(b or a), *[out.reach for out in outs]),
         **register_limit(target, 255),
     }
-    variant = "+".join(["first", *["shortcut"] * bool(shortcut), *["second"] * bool(second)]) + ", stored" * stores
+    present = {"norm": first.normalizes, "first": True, "shortcut": shortcut, "second": second}
+    variant = "+".join(filter(present.get, present)) + ", stored" * stores
     grid, flops = ceil_div(rows, _ROWS), 2 * rows * hidden * sum(widths)
     issued = 2 * grid * _ROWS * round_up(hidden, block_n) * (depth + outputs)
     return Plan(stacked_matmul_kernel, (grid,), arguments, traffic, flops, issued, variant, cycles)
 
 
 def _cycles(
-    target: Target, first: Output, depth: int, outputs: int, block_n: int, together: int, stores: bool, traffic: int
+    target: Target, layer: Layer, depth: int, outputs: int, block_n: int, together: int, stores: bool, traffic: int
 ) -> float:
     """Estimate an H100's time. Within a program, the dots and the epilogue between them wait for each other."""
+    first = layer.output
     (_, rows, hidden), activation = first.y.shape, first.activation
     weights = 2 * block_n * (depth + outputs)
     dots = max(
@@ -208,6 +243,7 @@ def _cycles(
     program = (
         ceil_div(hidden, block_n) * step
         + (RATES.program_latency + 2 * _ROWS * (depth + outputs) / RATES.l2_bytes) / together
+        + layer.normalizes * (_ROWS * depth * 12 / 128 + 3 * RATES.step_latency / together)
     )
     busy = ceil_div(ceil_div(rows, _ROWS), target.multiprocessors) * program
     return time_model.overlapped(busy, traffic / RATES.dram_bytes / target.multiprocessors) / RATES.sustained
