@@ -27,7 +27,7 @@ from tests.fusion.support import (
     image,
     prepared,
 )
-from tests.harness import DEVICE
+from tests.harness import DEVICE, on_kernels
 from tritonops.fusion.partition import FusedGraph
 
 SCALE = 2.0
@@ -90,7 +90,19 @@ def branch_on_identity(m, x):
     return z if y is x and type(z) is torch.Tensor else -z
 
 
+def new_leaf(m, x):
+    leaf = x.detach()[:, :, 1:]
+    leaf.requires_grad = True
+    return m.body(leaf) * (2 if leaf.requires_grad else 3), leaf.sin()
+
+
+def branch_as_in_torchscript(m, x):
+    return m.body(x) if torch.jit.isinstance(x, torch.Tensor) and not torch.jit.isinstance(m, int) else -x
+
+
 CAPTURED = {
+    "new leaf": new_leaf,
+    "jit.isinstance": branch_as_in_torchscript,
     "types": branch_on_type,
     "identity": branch_on_identity,
     "mode": lambda m, x: m.body(x) * (2 if m.training else 3),
@@ -146,6 +158,25 @@ def test_side_effects_happen_once_for_each_call_and_tracing_comes_to_an_end(name
         launches = pair.check(kernels=True)
     assert (pair.ours.calls, pair.ours.history) == (pair.oracle.calls, pair.oracle.history)
     assert not made.captured and not [launch for launch in launches if launch.name.startswith("relu")]
+
+
+@pytest.mark.slow
+def test_a_leaf_that_the_forward_makes_gets_its_gradient():
+    def forward(m, x):
+        leaf = x * 2
+        leaf.requires_grad = True
+        return m.body(leaf).square().sum(), leaf
+
+    pair, x, gradients = Pair(Net(forward, body=conv_norm_relu())), image(), []
+    with graphs() as made, on_kernels(target=None, sanitize=False):
+        for model in (pair.oracle, pair.ours, pair.ours):
+            loss, leaf = model(x)
+            loss.backward()
+            gradients.append(leaf.grad)
+    assert (made.captured, made.refused) == (1, []) and not x.requires_grad
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
+    with pytest.raises(RuntimeError, match="leaf variables"):
+        pair.ours(x.requires_grad_())
 
 
 def import_and_draw(m):

@@ -32,6 +32,7 @@ from tritonops._torch.compiler import (
     variables,
 )
 from tritonops.autograd.common.guarding import guard_on
+from tritonops.fusion.extra_python import check_class_in_python, make_leaf
 
 _HOOKING = ("register_hook", "register_prehook", "register_post_accumulate_grad_hook")
 _DIFFERENTIATING = ("_jvp_with_argnums", "make_dual", "grad_and_value_impl", "_vjp_with_argnums")
@@ -64,7 +65,7 @@ class Watch:
             instruction, last = tx.instructions[tx.instruction_pointer], _last_node(tx)
             self._before(tx, instruction)
             changes = lasting_changes(tx) if _line(tx, instruction) in self._cleanups else None
-            goes_on = usual(tx)
+            goes_on = make_leaf(tx, instruction) or usual(tx)
             if goes_on and tx.stack and isinstance(tx.stack[-1], variables.VariableTracker):
                 self._look_at(tx, instruction, tx.stack[-1], _value_of(tx, tx.stack[-1]))
             if changes is not None and (_has_new_op(tx, last) or not lasting_changes(tx) <= changes):
@@ -137,6 +138,8 @@ class Watch:
                 is_constant = isinstance(owner, (type, types.ModuleType, types.FunctionType, enum.Enum, dict))
                 if is_constant and hasattr(owner, "__dict__") and not torch.is_tensor(vars(owner).get(name)):
                     self._watch(vars(owner), name)
+        elif len(args) == 2:
+            check_class_in_python(tx, callees, _value_of(tx, args[1]))
 
     def _enter_frame(self, tx: Any) -> None:
         code, function = tx.f_code, getattr(tx.funcvar, "fn", None)
