@@ -178,3 +178,19 @@ def test_a_weight_that_a_hook_leaves_in_its_layer_is_frozen_and_handed_out_afres
             for each in (model, oracle):
                 each[1].weight_g.mul_(2)
     assert left["aten::_foreach_copy_"] == 1 and not any("weight_norm" in name for name in left)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_in_training_such_weights_do_not_make_a_stage_of_each_layer():
+    def build():
+        torch.manual_seed(1)
+        return prepared(nn.Sequential(*(nn.utils.weight_norm(conv(8)) for _ in range(12))))
+
+    model, oracle, x = tritonops.optimize(build()), build(), image(1, 8, 3, 3)
+    for _ in range(2):
+        with on_kernels(target=None, sanitize=False) as launches:
+            for each in (model, oracle):
+                (each(x).square().sum() + each[5].weight.sum()).backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, oracle)))
+    assert 0 < names(launches).count("cast_kernel") <= 5  # each stage turns all its filters channels-last at once

@@ -199,6 +199,7 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
     Where a stage `copies` its inputs and results, as a CUDA graph does, the buffer of a `cat` stays within one.
     """
     members, reached = _members(graph, inputs), results_reached(graph) if training else {}
+    returned_weights = _returned_weights(graph, weights) & members if training else set()
     limit = min(_bytes(weights) // _FEWEST_STAGES, _MOST_STAGE_BYTES)
     groups: list[Any] = []
     apart: set[fx.Node] = set()
@@ -208,9 +209,10 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
         writers.discard(node)
         is_writing = bool(writers) or isinstance(node.kwargs.get("into"), fx.Node)
         writers.update(user for user in node.users if user.kwargs.get("into") is node)
-        if node not in members:
-            if _is_drawn_apart(node, apart):
+        if node in returned_weights or node not in members:
+            if node in returned_weights or _is_drawn_apart(node, apart):
                 apart.add(node)
+                size += _bytes(weights.intersection(node.all_input_nodes))
             # No stage draws random numbers, so such a node may come before the open one, and need not end it.
             groups.insert(len(groups) - (node in apart and isinstance((groups or [node])[-1], list)), node)
             continue
@@ -227,6 +229,16 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
         size += _bytes(weights.intersection(node.all_input_nodes))
     is_kept = [isinstance(group, fx.Node) or any(map(_launches, group)) for group in groups]
     return [each for group, kept in zip(groups, is_kept, strict=True) for each in ([group] if kept else group)]
+
+
+def _returned_weights(graph: fx.Graph, weights: set[fx.Node]) -> set[fx.Node]:
+    """Find the results that are made of unchanged weights alone, as the hook of `weight_norm` leaves in each layer.
+
+    Each leads to a result of its own, so in its place it would make a stage of every layer.
+    """
+    results = [node for node in graph.output_node().all_input_nodes if weights.issuperset(node.all_input_nodes)]
+    effects = Effects(graph) if results else None
+    return {node for node in results if effects and not any(map(effects.is_written, node.all_input_nodes))}
 
 
 def _is_drawn_apart(node: fx.Node, earlier: set[fx.Node]) -> bool:
