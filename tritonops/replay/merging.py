@@ -10,7 +10,8 @@ import torch
 from tritonops._torch import OpOverload
 from tritonops.geometry import same_layout, span
 from tritonops.kernels.gemm import paired
-from tritonops.replay.tape import Buffer, Step, Tape
+from tritonops.kernels.gemm.repack import repack_kernel
+from tritonops.replay.tape import Buffer, Descriptor, Step, Tape, View
 from tritonops.runtime import Plan, launch
 
 _MOST_MERGED, _MOST_MERGED_BYTES = 32, 2**26  # copies in one launch, all of whose results must be in memory at once
@@ -22,7 +23,7 @@ def may_merge(plan: Plan, operands: tuple[Any, ...]) -> bool:
 
 
 def merge_launches(tape: Tape) -> Tape:
-    return _pair_follow_ups(_merge_copies(_adopt_results(tape)))
+    return _pair_follow_ups(_merge_copies(_adopt_results(_share_repacks(tape))))
 
 
 def _last_users(tape: Tape) -> dict[Buffer, Step]:
@@ -33,6 +34,42 @@ def _last_users(tape: Tape) -> dict[Buffer, Step]:
 
 def _bound(plan: Plan, *operands: Any) -> Step:
     return Step(launch, (dataclasses.replace(plan, is_bound=True), *operands), {})
+
+
+def _share_repacks(tape: Tape) -> Tape:
+    """Drop each repack that repeats an earlier one, as of dy for wgrad and dgrad, or of a filter that is shared.
+
+    A launch does not say which operands it writes, so only repacks may have touched the source in between.
+    """
+    returned = {view.buffer for view in tape.results}
+    repacks: dict[Buffer, list[Step]] = {}  # by their source
+    earlier: dict[Buffer, Buffer] = {}
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, View):
+            return dataclasses.replace(value, buffer=earlier[value.buffer]) if value.buffer in earlier else value
+        if isinstance(value, Descriptor):
+            return Descriptor(renamed(value.base), value.fields)
+        return tuple.__new__(type(value), map(renamed, value)) if isinstance(value, tuple) else value
+
+    def work_of(step: Step) -> tuple[Any, ...]:
+        plan, packed, source = step.args
+        return plan.grid, plan.arguments, packed.shape, packed.buffer.dtype, source
+
+    steps = []
+    for step in tape.steps:
+        buffers = [view.buffer for view in step.views]
+        if step.function is launch and step.args[0].kernel is repack_kernel and buffers[0] not in returned:
+            others = repacks.setdefault(buffers[1], [])
+            if same := next((each for each in others if work_of(each) == work_of(step)), None):
+                earlier[buffers[0]] = same.args[1].buffer
+                continue
+            others.append(step)
+        elif step.function is launch or isinstance(step.function, OpOverload):
+            for buffer in buffers:
+                repacks.pop(buffer, None)
+        steps.append(step if earlier.keys().isdisjoint(buffers) else step._replace(args=renamed(step.args)))
+    return tape._replace(steps=steps)
 
 
 def _adopt_results(tape: Tape) -> Tape:
