@@ -217,7 +217,7 @@ def _plan(
 
 def plan(target: Target, dw: Tensor, operands: Operands, x: Input) -> GemmPlan | None:
     """Plan it for the `operands` of a dgrad, if that is of a depthwise filter which the kernel suits."""
-    (dy, weight, window, _), activation = operands, x.layer.activation
+    (dy, weight, window, *_), activation = operands, x.layer.activation
     arithmetic, specs = Arithmetic.of(target, dy.dtype, SWITCHES), tuple(map(spec_of, (x.z, dy, weight, dw)))
     return _plan(arithmetic, specs, window, x.layer.planned_norm, activation.spec, activation.slope, x.is_activated)
 
