@@ -44,17 +44,20 @@ def _masking_layer(_: Any, layer: Any, shortcut: Any) -> Callable[[Any], Pairs]:
     return lambda found: [(found[0][0], y), (found[1], found[0][0])]  # A mask is held to the result beside it.
 
 
-def _algebra_backward(_: Any, kept: Any, __: Any, g: Tensor, ___: Any, skip: Tensor | None) -> Callable[[Any], Pairs]:
-    """The step gives the input only what comes through the statistics, so the rest of its gradient is added here."""
+def _algebra_backward(_: Any, kept: Any, __: Any, g: Tensor, ___: Any) -> Callable[[Any], Pairs]:
+    """The step leaves the input's gradient to a dgrad, which PyTorch runs here."""
     with torch.enable_grad():
         a, weight, gamma, beta = leaves = _leaves(kept.a, kept.rounded, kept.gamma, kept.beta)
         y = F.batch_norm(F.conv2d(a, weight), None, None, gamma, beta, True, eps=kept.eps)
-        da, *others = torch.autograd.grad(y, leaves, g.float())
-    rest = F.conv_transpose2d(g.float(), kept.summary.scaled.float())
-    return lambda found: [
-        (None if found["a"] is None else found["a"] + rest, da if skip is None else da + skip),
-        *zip((found["weight"], found["gamma"], found["beta"]), others, strict=True),
-    ]
+        expected = torch.autograd.grad(y, leaves, g.float())
+
+    def paired(found: Any) -> Pairs:
+        grads, (source, matrix, constant) = found
+        da = F.conv_transpose2d(g.float(), kept.summary.scaled.float())
+        da = None if source is None else da + F.conv2d(source.float(), matrix.float(), constant)
+        return list(zip((da, grads["weight"], grads["norm_weight"], grads["norm_bias"]), expected, strict=True))
+
+    return paired
 
 
 def _pool_of_norm(norm: Any, pool: Any, z: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:

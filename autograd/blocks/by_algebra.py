@@ -1,9 +1,8 @@
 """A widening 1×1 convolution and its batch norm in training, without ever storing the convolution's result.
 
 The statistics follow from the moments of the input, so the convolution's epilogue can apply the norm as if it were
-frozen. Autograd sees two steps. The first is a convolution by the constant filter alpha W, whose dgrad runs the
-backward of the layer before as usual. The second gives the parameters their gradients, and the input what comes through
-the statistics, which that dgrad takes as its skip. `kernels/norm/batch/by_algebra.py` has the formulas.
+frozen. In backward, one dgrad takes both the filter alpha W and what comes through the statistics, and runs the
+backward of the layer before as usual. `kernels/norm/batch/by_algebra.py` has the formulas.
 """
 
 from __future__ import annotations
@@ -24,26 +23,30 @@ from tritonops.autograd.blocks.chains import ConvolutionChainOp
 from tritonops.autograd.blocks.plan import Tail, fits, fuses_backward, takes_gate
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
+from tritonops.autograd.common.slots import slot
 from tritonops.autograd.convolution.arguments import ConvCall
 from tritonops.autograd.convolution.chain_producer import ChainProducer
-from tritonops.autograd.convolution.chained import ChainedConvolution
 from tritonops.autograd.convolution.ops import (
     ConvolutionNormOp,
     ConvolutionOp,
     ConvolutionWgradAsOp,
     ConvolutionWgradOp,
     FrozenNorm,
+    Layer,
+    input_gradients,
+    wanted_of_input,
 )
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.epilogue import Results, derivative_follows_from_y, given
 from tritonops.codegen.builder import Builder
 from tritonops.codegen.chain_epilogues import FIRST_OPERAND, Z, forward_of, input_at
 from tritonops.codegen.epilogues import for_kernels
+from tritonops.geometry import dense_strides
 from tritonops.kernels import conv
-from tritonops.kernels.arguments import Epilogue, Geometry, Maybe, NormArguments
+from tritonops.kernels.arguments import IDENTITY, Epilogue, Geometry, Maybe, NormArguments
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.gemm.epilogue_backward import epilogue_backward
-from tritonops.kernels.gemm.output import Output
+from tritonops.kernels.gemm.output import NO_MORE_K, MoreK, Output
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.kernels.gemm.time_model import RATES
 from tritonops.kernels.norm.batch import by_algebra as kernels
@@ -108,25 +111,19 @@ def pays(target: Target, a: Spec, filters: int, passes: int) -> bool:
     """Whether the estimated time falls. Only bfloat16 has both the speed, and the range that M needs."""
     if a.dtype != torch.bfloat16 or target.capability < 80:  # the small kernels need NVIDIA's shared memory
         return False
-    rank, channels = len(a.shape) - 2, a.shape[1]
-    square = Spec((channels, channels, *[1] * rank), (channels, *[1] * (rank + 1)), a.dtype)
-    window = (1,) * rank, (1,) * rank, (0,) * rank
-    correction = inspect.unwrap(conv.plan_conv)(
-        Arithmetic.of(target, a.dtype, conv.SWITCHES), a, square, Output(a), window, False
-    )
-    traffic = passes * a.bytes * filters / channels - a.bytes  # dgrad reads the correction
-    # The usual way has three launches of its own, and this one, beside those of its kernels, two.
-    cycles = traffic / RATES.dram_bytes / target.multiprocessors + RATES.launch_latency - correction.main.plan.cycles
+    (images, channels, *sizes), ones = a.shape, (1,) * (len(a.shape) - 2)
+    shapes = (images, filters, *sizes), (filters, channels, *ones)
+    g, weight = (Spec(shape, dense_strides(shape, True), a.dtype) for shape in shapes)
+
+    def dgrad_cycles(more_k: Spec | None) -> float:
+        output, window = Output(a, reduces=True, dact_tensors=1, more_k=more_k), (ones, ones, (0,) * len(ones))
+        arithmetic = Arithmetic.of(target, a.dtype, conv.SWITCHES)
+        return inspect.unwrap(conv.plan_conv)(arithmetic, g, weight, output, window, True).main.plan.cycles
+
+    # The usual way has three launches of its own. Beside those of its kernels this has one, a split wgrad's reduction.
+    saved_cycles = passes * g.bytes / RATES.dram_bytes / target.multiprocessors + 2 * RATES.launch_latency
+    cycles = saved_cycles - dgrad_cycles(a) + dgrad_cycles(None)
     return cycles / RATES.clock > kernels.added_seconds(target, a, filters)
-
-
-class _Computed(NamedTuple):
-    """Stands for an op whose results are known."""
-
-    results: Results
-
-    def run(self) -> Results:
-        return self.results
 
 
 def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Producer | None) -> tuple[Any, Tensor]:
@@ -138,7 +135,7 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     if norm.gate is not None:
         dropped, residual = chain.Chain(_with_drop_path(), (norm.gate, residual), a.dtype), None  # type: ignore[arg-type]
     op = call.op("conv", Epilogue(None, residual, activation=tail.activation))
-    z_like, activation = a.new_empty_strided(call.shape, (0,) * a.ndim), op.epilogue.activation
+    z_like, activation = slot(a, call.shape), op.epilogue.activation
     arguments, update = batch_norm_arguments("batch_norm", z_like, norm, NormExtras())
     batches = norm.batches if update is not None and getattr(norm.batches, "device", None) == a.device else None
     if batches is not norm.batches:
@@ -154,21 +151,20 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
         else:
             results, relu_mask = _run_masking(target, layer, shortcut) if masks else (layer.run(), None)
 
-    folded = ConvolutionOp(a, summary.scaled, Epilogue(), call.geometry)
-    made, _, x = ChainedConvolution(folded, summary.scaled, producer, True, _Computed(results)).run()
-    kept = _Kept(x, weight, call.weight.detach(), norm.weight, norm.bias, arguments.eps, call.geometry, summary)
-    z, shift, x = _apply(
-        kept, made.inputs.input, x, weight, norm.weight, norm.bias, residual, shortcut and shortcut.bias
-    )
+    y, z, _ = results
+    kept = _Kept(a, weight, call.weight.detach(), norm.weight, norm.bias, arguments.eps, call.geometry, summary)
+    own = weight, norm.weight, norm.bias, residual, shortcut and shortcut.bias
+    state = kept, producer, slot(a, call.shape) if z is None else z
+    z, shift, x = _apply(state, *own, *(producer.inputs if producer else ProducerInputs(a)))
     if dropped:
-        return ChainProducer.of(dropped, made.y, z, shift), x
+        return ChainProducer.of(dropped, y, z, shift), x
     if shortcut:  # then the roles change: the consumer runs the backward of that norm, and z is its addend
-        tensors = shortcut.input, made.y, shortcut.weight, shortcut.bias, shortcut.stats
+        tensors = shortcut.input, y, shortcut.weight, shortcut.bias, shortcut.stats
         inputs = ProducerInputs(shortcut.input, shortcut.weight, shift, z)
-        return Producer(made.y, inputs, Saved(activation, shortcut.eps, *tensors, relu_mask=relu_mask)), x
+        return Producer(y, inputs, Saved(activation, shortcut.eps, *tensors, relu_mask=relu_mask)), x
     reads_y = not op.epilogue.keep_preactivation and (activation.name or tail.defer_backward)
-    at = Saved(activation, y=made.y, beta=shift, relu_mask=relu_mask) if reads_y else Saved(activation, z=z, beta=shift)
-    result = Producer(made.y, ProducerInputs(z, beta=shift, activation_parameter=activation.parameter), at)
+    at = Saved(activation, y=y, beta=shift, relu_mask=relu_mask) if reads_y else Saved(activation, z=z, beta=shift)
+    result = Producer(y, ProducerInputs(z, beta=shift, activation_parameter=activation.parameter), at)
     return result if tail.defer_backward else result.result(), x
 
 
@@ -217,59 +213,64 @@ class _Kept(NamedTuple):
     geometry: Geometry
     summary: kernels.Summary
 
-    def convolve(self, source: Tensor, weight: Tensor, epilogue: Epilogue, transposed: bool = False) -> Tensor:
-        return ConvolutionOp(source, weight, epilogue, self.geometry._replace(transposed=transposed)).run()[0]
-
     def wgrad(self, dz: Tensor) -> ConvolutionWgradOp:
         return ConvolutionWgradOp(self.a, dz, 1.0, tuple(self.weight.shape[2:]), self.geometry.window, False)
 
 
-def _forward(ctx: Any, kept: _Kept, z: Tensor, a: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(ctx: Any, state: tuple[_Kept, Producer | None, Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Return z, a vector whose gradient is the sum of z's, and the input. Only that gradient counts, not its values."""
+    kept, producer, z = state
+    x, weight = kept.a.view_as(kept.a), kept.weight
     ctx.set_materialize_grads(False)
-    save(ctx, kept)
-    return z.detach(), kept.summary.stats[0].detach(), a.view_as(a)
+    ctx.layer = Layer(kept.geometry, x.shape, weight.shape, weight.stride(), weight.dtype, producer is not None)
+    # A producer's y has no history. As a result it gets one, for second derivatives.
+    save(ctx, kept._replace(a=x) if producer else kept, producer and producer.saved)
+    return z.detach(), kept.summary.stats[0].detach(), x
 
 
 def _backward(ctx: Any, needs: Names, g: Maybe, sums: Maybe, skip: Maybe) -> Gradients:
-    if g is None:
-        return {"a": skip}
-    kept: _Kept = saved(ctx)[0]
-    if torch.is_grad_enabled() or not is_plain_call((g, sums, skip)) or (target := target_for(g)) is None:
-        grads = _step_by_step(kept, g, skip)
-    else:
-        grads = _by_algebra(target, kept, needs, g, sums, skip)
-    return {name: grad for name, grad in (grads | {"residual": g, "shortcut_beta": sums}).items() if name in needs}
+    if g is None and not ctx.layer.has_producer:  # the saved tensors may be freed or updated by now
+        return {"input": skip}
+    (kept, producer), wanted = saved(ctx), wanted_of_input(needs)
+    dz, weight, more_k, grads = g, kept.summary.scaled, NO_MORE_K, {}
+    if g is not None and not torch.is_grad_enabled() and is_plain_call((g, sums, skip)) and (target := target_for(g)):
+        grads, more_k = _by_algebra(target, kept, needs, g, sums)
+        producer = producer or Saved(IDENTITY, y=kept.a)
+    elif g is not None:
+        grads, dz, weight = _step_by_step(kept, g)
+    if wanted:
+        grads |= input_gradients(ctx.layer, dz, weight, 1.0, skip, None, producer, wanted, more_k)
+    return {name: grad for name, grad in (grads | {"residual": g, "shortcut_sums": sums}).items() if name in needs}
 
 
-@choosing_by(None)  # The means are yet to cancel in its two products, which cuDNN would round first.
-def _by_algebra(target: Target, kept: _Kept, needs: Names, g: Tensor, sums: Maybe, skip: Maybe) -> Gradients:
+def _by_algebra(target: Target, kept: _Kept, needs: Names, g: Tensor, sums: Maybe) -> tuple[Gradients, MoreK]:
+    """Return the parameters' gradients, and a M + c: the part of the input's that comes through the statistics."""
     a, weight, wide = kept.a, kept.weight, accumulator_dtype(g.dtype)
     if sums is None:
         epilogue_backward(target, g, 1, dbias=(sums := scratch(g, (len(weight),), wide)))
-    products, _ = ConvolutionWgradAsOp(kept.wgrad(g), wide, False).run()
-    square = (a.shape[1], *weight.shape[1:])
+    with choosing_by(None):  # The means are yet to cancel in this product, which cuDNN would round first.
+        products, _ = ConvolutionWgradAsOp(kept.wgrad(g), wide, False).run()
+    square, more_k = (a.shape[1], *weight.shape[1:]), NO_MORE_K
+    if wanted_of_input(needs):
+        more_k = MoreK(a, scratch(a, square, a.dtype), scratch(a, square[:1], wide))
     dweight = scratch(a, weight.shape, weight.dtype) if "weight" in needs else None
-    vectors: Any = ("gamma", kept.gamma), ("beta", kept.beta)
+    vectors: Any = ("norm_weight", kept.gamma), ("norm_bias", kept.beta)
     dgamma, dbeta = (poisoned(torch.empty_like(vector)) if name in needs else None for name, vector in vectors)
-    matrix, constant = (scratch(a, square, a.dtype), scratch(a, square[:1], wide)) if "a" in needs else (None, None)
     operands = a, kept.rounded, kept.gamma, kept.eps, kept.summary, products, sums.contiguous()
-    kernels.finish_gradients(target, (dweight, dgamma, dbeta, matrix, constant), *operands)
-    da = None if matrix is None else kept.convolve(a, matrix, Epilogue(constant, skip))
-    return {"z": g, "a": da, "weight": dweight, "gamma": dgamma, "beta": dbeta}
+    kernels.finish_gradients(target, (dweight, dgamma, dbeta, more_k.matrix, more_k.constant), *operands)
+    return {"weight": dweight, "norm_weight": dgamma, "norm_bias": dbeta}, more_k
 
 
-def _step_by_step(kept: _Kept, g: Tensor, skip: Maybe) -> Gradients:
-    """Take the gradients the usual way, in ops that have derivatives. All of the input's is then the correction."""
+def _step_by_step(kept: _Kept, g: Tensor) -> tuple[Gradients, Tensor, Tensor]:
+    """Return the parameters' gradients, that of z and the filter, the usual way: from ops that have derivatives."""
     with _torch.no_autocast():
         weight = kept.weight.to(kept.a.dtype)
-        z = kept.convolve(kept.a, weight, Epilogue())
+        z, _, _ = ConvolutionOp(kept.a, weight, Epilogue(), kept.geometry).run()
         norm = NormArguments(z, kept.gamma, kept.beta, None, kept.summary.stats, None, None, kept.eps)
         found: Any = BatchNormBackwardOp(g, norm, None, ("input", "weight", "bias")).gradients()
-        grads = {"gamma": found["weight"], "beta": found["bias"], "weight": kept.wgrad(found["input"]).run()}
-        grads["a"] = kept.convolve(found["input"], weight, Epilogue(residual=skip), transposed=True)
-    return grads
+        grads = {"weight": kept.wgrad(found["input"]).run(), "norm_weight": found["weight"], "norm_bias": found["bias"]}
+    return grads, found["input"], weight
 
 
-_INPUTS = "z", "a", "weight", "gamma", "beta", "residual", "shortcut_beta"
+_INPUTS = "weight", "norm_weight", "norm_bias", "residual", "shortcut_sums", *ProducerInputs._fields
 _apply = eager_function("_NormByAlgebra", _INPUTS, _forward, _backward)

@@ -25,6 +25,7 @@ from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry, Maybe, SymInt, SymInts
 from tritonops.kernels.conv import pad as pad_kernels
+from tritonops.kernels.gemm.output import NO_MORE_K, MoreK
 from tritonops.reference import convolution as reference
 from tritonops.reference.batch_normalization import widened
 from tritonops.reference.epilogue import finish
@@ -130,7 +131,7 @@ def convolution_backward(
     if given is None and not layer.has_producer:  # the saved tensors are not needed, and may be freed or updated by now
         return {"input": skip}
     x, weight, epilogue, producer = saved(ctx)
-    wanted = tuple([name for name in needs if name in ProducerInputs._fields or isinstance(name, int)])
+    wanted = wanted_of_input(needs)
     window, transposed, alpha = layer.geometry.window, layer.geometry.transposed, epilogue.alpha
 
     # dgrad and wgrad would each repack a channels-first gradient, so do that once for both.
@@ -166,28 +167,50 @@ def convolution_backward(
         else:
             grads["weight"] = wgrad.run()
 
+    return grads | input_gradients(layer, dz, weight, alpha, skip, dshared, producer, wanted)
+
+
+def wanted_of_input(needs: Names) -> Names:
+    """Return the names that stand for a convolution's input: its own, or those of its producer's inputs."""
+    return tuple([name for name in needs if name in ProducerInputs._fields or isinstance(name, int)])
+
+
+def input_gradients(
+    layer: Layer,
+    dz: Maybe,
+    weight: Tensor,
+    alpha: float,
+    skip: Maybe,
+    dshared: Maybe,
+    producer: Saved | KeptChain | KeptNorm | None,
+    wanted: Names,
+    more_k: MoreK = NO_MORE_K,
+) -> Gradients:
+    """Run dgrad, and the backward of the producer. `more_k` needs one, and a first derivative on our kernels."""
+    window, transposed, is_first_order = layer.geometry.window, layer.geometry.transposed, not torch.is_grad_enabled()
     if isinstance(producer, KeptNorm) and dz is None and skip is not None and is_first_order:
         # Autograd may add this gradient to one that comes with sums, so it needs its sums too.
         filters = layer.weight_shape[1] * window.groups if transposed else layer.weight_shape[0]
         dz = empty(skip, (len(skip), filters, *layer.geometry.sizes), layer.geometry.channels_last).zero_()
     if isinstance(producer, (KeptChain, KeptNorm)):
         if dz is not None and is_first_order and is_plain_call((dz, skip, dshared)) and (target := target_for(dz)):
-            dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed)
+            more = () if more_k.source is None else more_k
+            dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed, more)
             if isinstance(producer, KeptNorm):
-                return grads | dgrad_with_norm(target, dgrad_of, skip, producer, wanted)
-            return grads | dgrad_with_chain(target, dgrad_of, skip, dshared, producer, wanted)
+                return dgrad_with_norm(target, dgrad_of, skip, producer, wanted)
+            return dgrad_with_chain(target, dgrad_of, skip, dshared, producer, wanted)
     elif producer and dz is not None and is_first_order:
-        results = DgradWithDactOp(dz, weight, skip, window, not transposed, wanted, producer).run()
-        return grads | dict(zip(ProducerInputs._fields, results, strict=True))
+        results = DgradWithDactOp(dz, weight, skip, window, not transposed, wanted, producer, more_k).run()
+        return dict(zip(ProducerInputs._fields, results, strict=True))
     # With gradients on, the same steps run as separate ops, which have derivatives.
-    grads["input"] = dx = skip
+    dx = skip
     if wanted and dz is not None:
         dgrad = Geometry(tuple(layer.input_shape[2:]), window, not transposed, layer.geometry.channels_last)
-        grads["input"] = dx = _bare_conv(dz, weight, alpha, dgrad, skip)
+        dx = _bare_conv(dz, weight, alpha, dgrad, skip)
     if isinstance(producer, KeptChain):
-        return grads | {"input": None} | producer.backward(wanted, dx, dshared)
+        return {"input": None} | producer.backward(wanted, dx, dshared)
     is_left = wanted and isinstance(producer, Saved) and dx is not None  # a `KeptNorm` has a node of its own
-    return grads | producer_backward(dx, producer, wanted) if is_left else grads  # type: ignore[arg-type]
+    return {"input": dx} | (producer_backward(dx, producer, wanted) if is_left else {})  # type: ignore[arg-type]
 
 
 class FrozenNorm(NamedTuple):

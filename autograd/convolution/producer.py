@@ -39,7 +39,7 @@ from tritonops.kernels.arguments import (
 )
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.common.relu_mask import can_mask
-from tritonops.kernels.gemm.output import Dact
+from tritonops.kernels.gemm.output import NO_MORE_K, Dact, MoreK
 from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.kernels.norm.batch.with_shortcut import backward_with_shortcut
 from tritonops.reference import convolution as reference
@@ -193,6 +193,7 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
     transposed: bool
     wanted: Names
     producer: Saved
+    more_k: MoreK = NO_MORE_K  # is added to `skip`
 
     def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
         kept, wanted = self.producer, self.wanted
@@ -220,7 +221,8 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
             for t in (kept.z, kept.y if kept.activation.name and not is_masked else None, kept.shortcut_input)
         )
         y = kept.relu_mask if is_masked else y
-        operands = conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed)
+        more_k = () if self.more_k.source is None else self.more_k
+        operands = conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed, more_k)
         dgrad: Any = functools.partial(
             conv.dgrad_with_dact, target, grad, operands, self.skip, dvectors=given(dparameter)
         )
@@ -251,7 +253,12 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
     def reference(self) -> tuple[Maybe, ...]:
         kept = self.producer
         geometry = Geometry(tuple(kept.like.shape[2:]), self.window, self.transposed, False)
-        grad, _, _ = reference.convolve(self.dy, self.weight, Epilogue(residual=self.skip), geometry)
+        skip, (source, matrix, constant) = self.skip, self.more_k
+        if source is not None:
+            skip, _, _ = reference.convolve(
+                source, matrix, Epilogue(constant, skip), geometry._replace(transposed=False)
+            )
+        grad, _, _ = reference.convolve(self.dy, self.weight, Epilogue(residual=skip), geometry)
         if kept.has_norm:
             return (*ProducerInputs(**_norms_backward(lambda op: op.named(op.reference()), grad, kept, self.wanted)),)
         dz, dbias, dparameter = epilogue_backward(grad, kept.like, kept.activation, 1, wants_sum=True)

@@ -203,7 +203,7 @@ def test_a_hundred_steps_follow_eagers_loss_curve(name, forced):
     ("shape", "outputs", "dtype", "pays"),
     [
         ((64, 64, 56, 56), 256, torch.bfloat16, True),
-        ((64, 64, 56, 56), 64, torch.bfloat16, False),
+        ((64, 128, 56, 56), 64, torch.bfloat16, False),
         ((4, 64, 14, 14), 256, torch.bfloat16, False),
         ((64, 64, 56, 56), 256, torch.float16, False),
     ],

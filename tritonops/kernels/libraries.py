@@ -34,6 +34,8 @@ def libraries_for(problem: GemmProblem) -> list[Library]:
     which = pass_of(problem)
     if not (which and problem.arithmetic.dtype.is_floating_point and problem.left.numel * problem.right.numel):
         return []
+    if problem.output.more_k:  # Large means may yet cancel between its two products, which a library would round first.
+        return []
     return [_for_matmul(problem)] if which == "matmul" else list(_for_convolution(problem, which))
 
 

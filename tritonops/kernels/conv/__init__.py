@@ -76,9 +76,11 @@ class Operands(NamedTuple):
     weight: Tensor
     window: tuple[Ints, ...]  # stride, dilation, and the padding before
     transposed: bool
+    more_k: Any = ()  # a `MoreK`, for a 1×1 convolution without stride whose channels are whole 16 bytes
 
     def plan(self, target: Target, output: Output) -> GemmPlan:
-        source, weight, window, transposed = self
+        source, weight, window, transposed, more_k = self
+        output = output._replace(more_k=spec_of(more_k.source)) if more_k else output
         arithmetic = Arithmetic.of(target, weight.dtype, SWITCHES)
         return plan_conv(arithmetic, spec_of(source), spec_of(weight), output, window, transposed)
 
@@ -101,8 +103,9 @@ def output_of(y: Tensor, epilogue: Epilogue, layer: NormAct, reduces: bool) -> O
     return _by_image(output) if layer.activation.of_images else output
 
 
-def extras_of(epilogue: Epilogue, layer: NormAct, preactivation: Maybe = None) -> Extras:
-    return Extras(epilogue.bias, epilogue.residual, preactivation, None, layer.norm, None, None, *layer.activation[2:])
+def extras_of(epilogue: Epilogue, layer: NormAct, preactivation: Maybe = None, more_k: Any = ()) -> Extras:
+    tensors = epilogue.bias, epilogue.residual, preactivation, None, layer.norm, None, None, *layer.activation[2:]
+    return Extras(*tensors, more_k=more_k)
 
 
 def _by_image(output: Output) -> Output:
@@ -128,9 +131,8 @@ def convolve(
         column_statistics(target, _statistics_plan(target, output.y, tuple(range(2, y.ndim))), y, stats, group)
         return
     numbers = epilogue.alpha, epilogue.beta, layer.activation.slope
-    gemm.run(
-        target, y, operands.source, operands.weight, extras_of(epilogue, layer, preactivation), *numbers, stats, group
-    )
+    extras = extras_of(epilogue, layer, preactivation, operands.more_k)
+    gemm.run(target, y, operands.source, operands.weight, extras, *numbers, stats, group)
 
 
 _statistics_plan = cached_plan(statistics_plan)
@@ -176,7 +178,7 @@ def dgrad_with_dact(
     if dvectors:
         dact = dact._replace(vector_sums=tuple(scratch(dz, shape, dtype) for _ in dvectors))
     _, slope, *of_activation = activation
-    extras = Extras(None, skip, None, None, layer.norm, dact, None, *of_activation)
+    extras = Extras(None, skip, None, None, layer.norm, dact, None, *of_activation, more_k=operands.more_k)
     gemm.run(target, dz, operands.source, operands.weight, extras, slope=slope)
     if dvectors:
         add_vector_parts(target, dact.vector_sums, dvectors)

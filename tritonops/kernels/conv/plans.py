@@ -84,13 +84,15 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
         *images, pixels, _ = matmul.a.shape
         # Channels-first, each image is a matmul of its own, which pays unless its last tile is mostly empty.
         snug = images == [1] or (len(images) == 1 and round_up(pixels, 128) <= 1.15 * pixels)
-        if snug and is_wide(matmul.a) and is_wide(matmul.b) and (conv.is_large or matmul.a.strides[-1] == 1):
+        suits = is_wide(matmul.a) and is_wide(matmul.b) and (conv.is_large or matmul.a.strides[-1] == 1)
+        if (snug and suits) or output.more_k:
             if output.sums_by_image and images == [1] and (apart := _image_by_image(matmul, conv.batch)):
                 plan = plan_merged(conv.arithmetic, apart)
                 return plan if plan.reduction else plan._replace(main=plan.main._replace(by_image=True))
             plan = plan_merged(conv.arithmetic, matmul)
             rows = (plan.reduction or plan.main.plan).arguments["BLOCK_M"]
             return plan._replace(main=plan.main._replace(by_image=math.prod(conv.y_sizes) % rows == 0))
+    assert not output.more_k, "only a matmul takes more K"
     packing = packing_for(conv)
     if packing is None:
         return depthwise.plan(conv, source, weight, output, dgrad)

@@ -58,7 +58,7 @@ def convolve(
 
     Both of those are contiguous. Where no kernel can take one in, it gets a pass of its own.
     """
-    x, weight, (stride, _, before), transposed = operands
+    x, weight, (stride, _, before), transposed, _ = operands
     same_pixels = x.shape[2:] == y.shape[2:] and max(stride) == 1 and not any(before)
     is_pointwise = same_pixels and not transposed and weight.shape[1:].numel() == weight.shape[1] == x.shape[1]
     apart = operands if gate is None else operands._replace(source=poisoned(torch.empty_like(x)))

@@ -51,6 +51,7 @@ def matmul_kernel(
     epilogue: Epilogue,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
+    more_strides: tl.tuple,
     sizes: tl.tuple,
     counts: tl.tuple,
     band_sizes: tl.tuple,
@@ -98,6 +99,15 @@ def matmul_kernel(
                 acc = rounding_dot(first_block, second_block, acc, ROUND, PRECISION)
 
         column, scalars = left + tl.arange(0, BLOCK_N), (alpha, beta, slope)
+        if more_strides is not None:
+            more, more_steps = extras.more_k, decode_strides(more_strides, INDEX)
+            tl.assume(n > 0)
+            for start in range(0, n, BLOCK_K):
+                rows = _load_block(more.source, more_steps, batch, (top, start), (m, n), BLOCK_M, BLOCK_K, "pointer")
+                filters = _load_block(more.matrix, (n, 1), (), (left, start), (n, n), BLOCK_N, BLOCK_K, "pointer")
+                pair = (filters, rows.T) if SWAP_AB else (rows, filters.T)
+                acc = tl.dot(*pair, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+            acc += tl.load(more.constant + column, column < n, 0).expand_dims(1 if SWAP_AB else 0)
         slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)
         for s in tl.static_range(SLICES):
             row, part = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES), row_tile * SLICES + s

@@ -45,7 +45,7 @@ class MatmulProblem(NamedTuple):
         """Batch axes that `b` is broadcast along join the rows where they can, which makes a linear layer 2-D."""
         *leading, n = output.y.shape
         k, rank = a.shape[-1], len(output.y.shape)
-        specs = (a, b, output.y, *output.tiles)
+        specs = (a, b, *output.specs)
         strides = [list(broadcast_strides(spec.shape, spec.strides, rank)[:-1]) for spec in specs]
         strides[1][-1] = 0
         sizes, steps = merge_axes(leading, *strides)
@@ -101,7 +101,7 @@ def _descriptor(matrix: Spec, block: Ints) -> tuple[str, TmaDescriptor]:
 
 def _can_stream(arithmetic: Arithmetic, a: Spec, b: Spec, output: Output) -> bool:
     """Only on Hopper do the tensor cores read b from shared memory and leave the result in registers."""
-    by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, output.y, *output.tiles))
+    by_rows = all(spec.strides[-1] == 1 and _loads_wide(spec) for spec in (a, *output.specs))
     suits = arithmetic.target.capability == 90 and arithmetic.itemsize == 2 and output.y.shape[0] == 1
     return suits and by_rows and _loads_wide(b) and not (output.only_stores or output.sums_by_image)
 
@@ -146,8 +146,12 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             # Beside a norm's terms, any derivative longer than ReLU's takes the last registers.
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
-    configs = [GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), box) for t in tiles]
-    configs = [config._replace(left_along_k=a.strides[-1] == 1) for config in configs]
+    more = n if output.more_k else 0
+    configs = [
+        GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k) + ceil_div(more, t.k), box)
+        for t in tiles
+    ]
+    configs = [config._replace(left_along_k=a.strides[-1] == 1, may_split=not more) for config in configs]
     if tma and _can_stream(arithmetic, a, b, output):
         configs += streaming.configs(arithmetic, k, output)
     traffic = a.bytes + b.bytes + output.bytes
@@ -155,14 +159,15 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     plan_main = functools.partial(_plan_main, arithmetic, a, b, config, in_loop)
     if config.schedule == "streaming":
         plan_main = functools.partial(streaming.plan, arithmetic, a, b, config)
-    return plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1])).doing(2 * work, config)
+    gemm = plan_gemm(target, plan_main, output, config.splits, (repacks[0], repacks[1]))
+    return gemm.doing(2 * output.y.numel * (k + more), config)
 
 
 def _plan_main(
     arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, rounds: tuple[bool, ...], output: Output
 ) -> MainLaunch:
     (*batch, m, n), k, tile = output.y.shape, a.shape[-1], config.tile
-    steps = max(ceil_div(int(config.steps), config.splits), 1)
+    steps, more_steps = max(ceil_div(k, tile.k * config.splits), 1), ceil_div(n, tile.k) if output.more_k else 0
     row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
     band = math.gcd(row_tiles, 8) if column_tiles > 8 else 1
     forms, programs, stages = ("pointer", "pointer"), config.tiles, None
@@ -187,6 +192,7 @@ def _plan_main(
         "epilogue": output.epilogue(arithmetic.target, len(batch) + 1, tile.m // slices),
         "a_strides": encode_strides(a.strides, width),
         "b_strides": encode_strides(b.strides, width),
+        "more_strides": output.more_k and encode_strides(output.more_k.strides, width),
         "sizes": encode_strides((m, n, k), width),
         "counts": encode_sizes((config.tiles, steps)),
         "band_sizes": encode_divisors((column_tiles, band)),
@@ -202,9 +208,10 @@ def _plan_main(
         **config.arguments(arithmetic, stages),
     }
     traits = {"persistent": persistent, "swap AB": swap_ab, "rounding": any(rounds)}
-    traits["integer"] = not a.dtype.is_floating_point
+    traits |= {"integer": not a.dtype.is_floating_point, "more K": more_steps > 0}
     variant = ", ".join([" @ ".join(forms), *filter(traits.get, traits)])
-    issued, traffic = config._replace(steps=steps * config.splits).issued_flops, a.bytes + b.bytes + output.bytes
+    issued = config._replace(steps=steps * config.splits + more_steps).issued_flops
+    traffic = a.bytes + b.bytes + output.bytes
     plan = Plan(matmul_kernel, (programs, config.splits), arguments, traffic, 2 * output.y.numel * k, issued, variant)
     return MainLaunch(plan, math.prod(batch) * row_tiles * slices, descriptors)
 

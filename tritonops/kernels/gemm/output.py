@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tritonops.kernels.arguments import Added
 from tritonops.kernels.common.activations import ActivationSpec
 from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes
 from tritonops.kernels.common.tile_io import Layout, layout_of
@@ -29,6 +30,17 @@ class Dact(NamedTuple):
     groups: Any = ()  # for a group norm, encoded: the parts of the sums that each image has, and a group's channels
 
 
+class MoreK(NamedTuple):
+    """A second 1×1 convolution, which a matmul takes as further steps of K. So the two add up before any rounding."""
+
+    source: Added = None  # has the shape of y
+    matrix: Added = None  # its contiguous filter
+    constant: Added = None  # its contiguous bias, in the accumulator's dtype
+
+
+NO_MORE_K = MoreK()
+
+
 class Extras(NamedTuple):
     """The tensors of an epilogue, each None where it is not wanted."""
 
@@ -44,6 +56,7 @@ class Extras(NamedTuple):
     results: Any = ()  # written, with the strides of y: its further results
     relu_mask: Any = None  # written: a bit for each value of y
     means: Any = ()  # written: each tile's part of the mean of its image's channels; and an image's encoded pixels
+    more_k: Any = ()  # a `MoreK`, which only the kernels of `matmul_plan.py` take
 
 
 NO_EXTRAS = Extras()
@@ -88,12 +101,18 @@ class Output(NamedTuple):
     pixels: int = 1  # whose channels lie side by side along the last axis
     sums_by_image: bool = False  # each image gets statistics of its own, so the sums of several tiles must stay apart
     image_stride: int = 0  # of y, if it reads a value for each image. So the rows of several images may still merge.
+    more_k: Spec | None = None  # the source of a `MoreK`
 
     @property
     def tiles(self) -> tuple[Spec, ...]:
         """The residual and the activation's tiles: what the epilogue reads with strides other than y's."""
         tiles = self.activation.tiles if self.activation else ()
         return (self.residual, *tiles) if self.residual else tiles
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        """y, and all that has its shape but strides of its own."""
+        return self.y, *self.tiles, *filter(None, [self.more_k])
 
     @property
     def dact_reads(self) -> float:
@@ -109,12 +128,13 @@ class Output(NamedTuple):
 
     @property
     def reach(self) -> int:
-        return max([tile_reach(self.y) + self.split_stride * (self.splits - 1), *map(tile_reach, self.tiles)])
+        return max([tile_reach(self.y) + self.split_stride * (self.splits - 1), *map(tile_reach, self.specs)])
 
     @property
     def bytes(self) -> int:
         written = int(self.y.bytes * self.splits * (1 + self.further_writes))
-        read = sum(spec.bytes for spec in (*self.tiles, self.bias) if spec)
+        read = sum(spec.bytes for spec in (*self.specs[1:], self.bias) if spec)
+        read += self.y.shape[-1] ** 2 * self.more_k.dtype.itemsize if self.more_k else 0
         return written + int(self.y.bytes * self.dact_reads) + read
 
     @property
@@ -125,7 +145,7 @@ class Output(NamedTuple):
     def only_stores(self) -> bool:
         """Whether the epilogue is short: one store, no load of a tile, no sum, and few instructions for each value."""
         is_long = self.further_writes or self.image_stride or (self.activation and self.activation.function.is_long)
-        return not (is_long or self.tiles or self.reduces or self.has_dact)
+        return not (is_long or self.tiles or self.reduces or self.has_dact or self.more_k)
 
     @property
     def is_heavy(self) -> bool:
@@ -148,15 +168,16 @@ class Output(NamedTuple):
         return 2 if is_crowded and per_thread > (32 if self.is_heavy else 64) else 1
 
     def broadcast(self) -> Output:
-        return self.with_specs([self.y, *(broadcast(spec, self.y.shape) for spec in self.tiles)])
+        return self.with_specs([self.y, *(broadcast(spec, self.y.shape) for spec in self.specs[1:])])
 
     def viewed(self, view: Callable[[Spec], Spec]) -> Output:
-        return self.with_specs([view(spec) for spec in (self.y, *self.tiles)])
+        return self.with_specs([view(spec) for spec in self.specs])
 
     def with_specs(self, specs: list[Spec]) -> Output:
-        """Return it with these in place of y and its `tiles`."""
-        activation = self.activation and self.activation._replace(tiles=tuple(specs[1 + bool(self.residual) :]))
-        return self._replace(y=specs[0], residual=self.residual and specs[1], activation=activation)
+        """Return it with these in place of its `specs`."""
+        tiles = tuple(specs[1 + bool(self.residual) : 1 + len(self.tiles)])
+        activation, more_k = self.activation and self.activation._replace(tiles=tiles), self.more_k and specs[-1]
+        return self._replace(y=specs[0], residual=self.residual and specs[1], activation=activation, more_k=more_k)
 
     def epilogue(self, target: Target, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
         """Encode it for a kernel whose rows are the split and y's first `row_axes` axes. `run` is `layout_of`'s."""

@@ -24,6 +24,17 @@ _STAGES = tl.constexpr(3)  # so loads run two tiles ahead
 
 
 @triton.jit
+def _blocks(
+    matrix: tl.tensor, offsets: tl.tensor, mask: tl.tensor, step: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """Load the runs of K elements that start at `offsets`, as blocks of BLOCK_K."""
+    inner, blocks = tl.arange(0, BLOCK_K)[None, :], ()
+    for k in tl.static_range(0, K, BLOCK_K):
+        blocks += (tl.load(matrix + offsets[:, None] + (k + inner) * step, mask[:, None] & (k + inner < K), other=0),)
+    return blocks
+
+
+@triton.jit
 def streaming_matmul_kernel(
     y: tl.tensor,
     extras: Extras,
@@ -36,6 +47,7 @@ def streaming_matmul_kernel(
     strides: tl.tuple,
     sizes: tl.tuple,
     K: tl.constexpr,
+    MORE_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -46,22 +58,24 @@ def streaming_matmul_kernel(
     It computes the transpose. A column then lies in four threads, not in every warp, so the epilogue sums it cheaply.
     """
     m, n = decode_strides(sizes, INDEX)
-    a_row, b_row, b_column = decode_strides(strides, INDEX)
+    a_row, b_row, b_column, more_row = decode_strides(strides, INDEX)
     column = tl.program_id(0).to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
-    inner, filters = tl.arange(0, BLOCK_K)[None, :], ()
-    for k in tl.static_range(0, K, BLOCK_K):
-        offsets = column[:, None] * b_column + (k + inner) * b_row
-        filters += (tl.load(b + offsets, (column < n)[:, None] & (k + inner < K), other=0),)
+    filters, start = _blocks(b, column * b_column, column < n, b_row, K, BLOCK_K), tl.zeros((BLOCK_N,), tl.float32)
+    if MORE_K > 0:
+        filters += _blocks(extras.more_k.matrix, column * MORE_K, column < n, 1, MORE_K, BLOCK_K)
+        start = tl.load(extras.more_k.constant + column, column < n, 0)
 
     channel = channel_of(column, column < n, epilogue)
     terms = channel_terms(channel, 0, extras, epilogue, tl.float32, INDEX)
     sums, share = no_sums(terms, extras, epilogue), tl.program_id(2)
     for top in tl.range(share.to(INDEX) * BLOCK_M, m, tl.num_programs(2) * BLOCK_M, num_stages=_STAGES):
         row = top + tl.arange(0, BLOCK_M)
-        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        for k in tl.static_range(0, K, BLOCK_K):
-            block = tl.load(a + row[:, None] * a_row + (k + inner), (row < m)[:, None] & (k + inner < K), other=0)
-            acc = tl.dot(filters[k // BLOCK_K], block.T, acc)
+        blocks = _blocks(a, row * a_row, row < m, 1, K, BLOCK_K)
+        if MORE_K > 0:
+            blocks += _blocks(extras.more_k.source, row * more_row, row < m, 1, MORE_K, BLOCK_K)
+        acc = start[:, None].broadcast_to(BLOCK_N, BLOCK_M)
+        for k in tl.static_range(len(blocks)):
+            acc = tl.dot(filters[k], blocks[k].T, acc)
         at = TileIndex((0, row), row < m, (column,), column < n)
         of_tile = finish_tile(acc.T, at, terms, y, extras, (alpha, beta, slope), epilogue, INDEX)
         sums = merge_sums(sums, of_tile, extras, epilogue)
@@ -84,7 +98,7 @@ def _registers(output: Output) -> int:
 def configs(arithmetic: Arithmetic, k: int, output: Output) -> list[GemmConfig]:
     """For one matrix, whose rows of a, y and the residual are contiguous and whole 16 bytes."""
     target, (_, m, n), found = arithmetic.target, output.y.shape, []
-    depth = round_up(k, tiling.block_k_for(arithmetic, k))
+    depth = sum(round_up(run, tiling.block_k_for(arithmetic, k)) for run in (k, n * bool(output.more_k)))
     for tile in (GemmTile(64, 64, depth, 4), GemmTile(64, 128, depth, 8)):
         # Where programs share a multiprocessor, one's dots overlap another's epilogue.
         by_registers = 65536 // (32 * tile.warps * _registers(output))
@@ -101,12 +115,13 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     column_tiles = ceil_div(n, tile.n)
     shares = config.programs // column_tiles
     # The pipeline forms the addresses of tiles beyond the last.
-    beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, output.y, *output.tiles))
+    beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, *output.specs))
     arguments = {
         "epilogue": output.epilogue(arithmetic.target, 2),
-        "strides": encode_strides((a.strides[1], *b.strides[1:]), 8),
+        "strides": encode_strides((a.strides[1], *b.strides[1:], (output.more_k or a).strides[1]), 8),
         "sizes": (*encode_strides([m]), *encode_strides([n], 8)),
         "K": k,
+        "MORE_K": n * bool(output.more_k),
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tiling.block_k_for(arithmetic, k),

@@ -6,7 +6,8 @@ a has n rows, with mean m and covariance S. g is the gradient behind the activat
     G = gᵀ a − (Σ g) mᵀ      dgamma = rstd × rowsum(G ∘ W)      b = −alpha × rstd × dgamma / n
     dW = alpha G + n b (W S)      da = g (alpha W) + a M + c,  with M = Wᵀ b W and c = −mean(g) (alpha W) − m M
 
-The large products are plain convolutions. Here are the pass over a for its moments, and the three small kernels.
+The large products are a wgrad, and one dgrad over K = [g, a]. Here are the pass over a for its moments, and three
+small kernels.
 """
 
 from __future__ import annotations
