@@ -72,10 +72,20 @@ def test_a_pointwise_convolution_prefetches_the_tiles_of_its_epilogue(seed, form
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(2, 8))
-def test_a_layer_with_64_filters_is_persistent_and_stores_by_tma(seed):
+@pytest.mark.parametrize("seed", seeds(1, 8))
+def test_a_layer_with_64_filters_loads_less_by_sharing_rows(seed):
     rng = random.Random(seed)
     row = large(lambda: layer(rng.choice([32, 48, 64]), rng.choice([64, 128]), 64, images(rng, 70, 130), 3))
+    main = sound_gemm(compile_form(row, "statistics") if seed % 2 else compile_pass(row, "fprop", HEADLINE))
+    assert in_the_loop(main)["UTMALDG"] == 4 + 3  # rows and taps, for six dots
+    assert 2 * (main.kernel.metadata.shared + 1024) <= 228 * 1024  # a second program hides the waits between those
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(1, 8))
+def test_a_strided_layer_with_64_filters_is_persistent_and_stores_by_tma(seed):
+    rng = random.Random(seed)
+    row = large(lambda: layer(rng.choice([32, 48, 64]), rng.choice([64, 128]), 64, images(rng, 140, 260), 3, 2))
     main = sound_gemm(compile_form(row, "statistics") if seed % 2 else compile_pass(row, "fprop", HEADLINE))
     assert main.grid == (132, 1) and main.kernel.metadata.num_stages >= 3
     assert in_the_loop(main)["UTMASTG"]
@@ -83,7 +93,7 @@ def test_a_layer_with_64_filters_is_persistent_and_stores_by_tma(seed):
 
 @pytest.mark.slow
 def test_the_gate_for_races_counts_the_buffers_of_a_pipeline_but_not_that_of_a_store():
-    main = sound_gemm(compile_pass(layer(1, 64, 64, (1024, 1024), 3), "fprop", HEADLINE))
+    main = sound_gemm(compile_pass(layer(1, 64, 64, (2048, 2048), 3, 2), "fprop", HEADLINE))
     assert "memdesc<1x16x16x64xbf16" in main.kernel.asm["ttgir"]
     metadata = main.kernel.metadata._replace(num_stages=main.kernel.metadata.num_stages + 1)
     starved = type("Kernel", (), {"asm": main.kernel.asm, "metadata": metadata})

@@ -48,6 +48,20 @@ def test_persistent_programs_store_by_tma(seed):
     assert_close(stats, torch.stack(torch.var_mean(y.double().transpose(0, 1).flatten(1), 1, correction=0)[::-1]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(2, 40))
+def test_two_rows_of_a_box_share_the_rows_that_their_taps_read(seed):
+    rng = random.Random(seed)
+    changes = {"channels": rng.choice([40, 64]), "filters": rng.choice([40, 64]), "epilogue": seed % 3 == 1}
+
+    def suits(case):
+        is_adjacent = case.kernel[0] > 2 and case.stride[0] == case.dilation[0] == 1
+        return is_adjacent and len(case.kernel) > 1 and math.prod(case.kernel) < 13
+
+    with planned_on_a_small_chip(2, lambda config: config.tile.taps > 1, rng.choice):
+        assert_ran(first_case(rng, suits, **changes).check(), "sharing rows")
+
+
 def test_a_persistent_program_leaves_the_other_channels_of_a_wider_tensor_alone():
     x, weight = (randn(*shape, dtype=torch.float16, channels_last=True) for shape in [(3, 32, 9, 21), (40, 32, 3, 3)])
     wide = torch.ones_like(randn(3, 56, 7, 19, dtype=torch.float16, channels_last=True))

@@ -120,7 +120,7 @@ class ImplicitGemm(NamedTuple):
             arguments.get("PHASE_COUNT", 1) > 1
         )
         variant += ", unpadded" * (not arguments.get("PADDED", True))
-        variant += ", persistent" * (config.programs > 0)
+        variant += ", sharing rows" * (config.tile.taps > 1) + ", persistent" * (config.programs > 0)
         grid = (config.programs or config.tiles, config.splits)
         return Plan(kernel, grid, shared | arguments, traffic, conv.flops, config.issued_flops, variant)
 

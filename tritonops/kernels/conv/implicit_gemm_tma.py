@@ -45,6 +45,17 @@ def _phases_after_the_tap(count: tl.tensor, before: tl.tuple, PHASES: tl.constex
 
 
 @triton.jit
+def _as_one_box(rows: tl.tuple, IMAGES: tl.constexpr) -> tl.tensor:
+    """Join the accumulators of a box's rows. No value changes threads."""
+    acc = rows[0]
+    if len(rows) > 1:
+        M: tl.constexpr = acc.shape[0]
+        N: tl.constexpr = acc.shape[1]
+        acc = tl.join(acc, rows[1]).reshape(M, IMAGES, N // IMAGES, 2).permute(0, 1, 3, 2).reshape(M, 2 * N)
+    return acc
+
+
+@triton.jit
 def conv_implicit_gemm_tma(
     y: tl.tensor,
     extras: Extras,
@@ -69,6 +80,7 @@ def conv_implicit_gemm_tma(
     axes: tl.tuple,
     SOURCES: tl.constexpr,
     BOX: tl.constexpr,
+    TAPS: tl.constexpr,
     SLICES: tl.constexpr,
     PHASES: tl.constexpr,
     PHASE_COUNT: tl.constexpr,
@@ -90,11 +102,15 @@ def conv_implicit_gemm_tma(
     The box is the dot's right operand, which the tensor cores read straight from shared memory. As the left one it
     would pass through registers. So the accumulator is the result's transpose.
 
+    A step may take all TAPS taps of the first axis. The box then has two rows, each with an accumulator, and they read
+    TAPS + 1 rows of the source between them. Rows are loaded one by one, since Triton cannot slice shared memory.
+
     In a strided 1×1 dgrad only one phase has a tap. Its program then also writes the other PHASES, whose sums are zero.
 
     A persistent program goes on to further tiles. It stores each by TMA, and meanwhile loads for the next.
     """
     RANK: tl.constexpr = len(axes)
+    ROWS: tl.constexpr = 2 if TAPS > 1 else 1
     sources = (source_0, source_1, source_2, source_3, source_4, source_5, source_6, source_7)
     padding, first = decode_sizes(before, tl.int32), tl.program_id(0)
     end, stride = (decode_sizes(tiles, tl.int32)[0], tl.num_programs(0)) if PERSISTENT else (first + 1, 1)
@@ -107,31 +123,41 @@ def conv_implicit_gemm_tma(
         if PHASE_COUNT > 1:
             phases = _phases_after_the_tap(0, padding, PHASES)
         taps = phase_taps(phases, padding, axes)
-        taps = _taps_of_box(taps, corner, decode_sizes(source_sizes, tl.int32), axes, BOX, not PERSISTENT)
+        taps = _taps_of_box(taps, corner, decode_sizes(source_sizes, tl.int32), axes, BOX, TAPS == 1 and not PERSISTENT)
 
-        limits = taps.count + (tl.cdiv(PITCH, BLOCK_K),)
+        limits = (taps.count[0] // TAPS,) + taps.count[1:] + (tl.cdiv(PITCH, BLOCK_K),)
         steps, counters = share_of_steps(limits, SPLIT)
-        acc = zero_accumulator(BLOCK_M, BLOCK_N, weight.dtype)
+        accs = (zero_accumulator(BLOCK_M, BLOCK_N // ROWS, weight.dtype),) * ROWS
         # A phase may have no tap. It takes one step on the zeros outside both tensors, because a loop that might not
         # run makes ptxas serialise the matmuls, and a branch around it makes Triton move the result before rounding.
         image, top = tl.where(steps > 0, corner[0], -BOX[0]), tl.where(steps > 0, group * WEIGHT_SHAPE[0], -(2**30))
         for _ in range(tl.maximum(steps, 1)):
             inner = counters[RANK] * BLOCK_K
-            tap, start = (), (image,)
+            tap, start = (), ()
             for a in tl.static_range(RANK):
                 tap += (taps.first[a] + counters[a],)
                 start += (floor_divide(taps.origin[a] + counters[a] * axes[a].step, axes[a].jump),)
-            pixels = select_descriptor(sources, tap, axes, SOURCES).load(start + (group * PITCH + inner,))
+            source, rows = select_descriptor(sources, tap, axes, SOURCES), ()
+            lowest = start[0] - (TAPS - 1 if axes[0].step < 0 else 0)
+            for t in tl.static_range(TAPS):
+                for r in tl.static_range(len(rows), t + ROWS):  # those that the taps before did not read
+                    pixels = source.load((image, lowest + r) + start[1:] + (group * PITCH + inner,))
+                    rows += (pixels.reshape(BLOCK_N // ROWS, BLOCK_K).T,)
 
-            left = tap_number(taps.first, counters, axes) * WEIGHT_SHAPE[2]
-            if K_OUTER:
-                filters = weight.load([top + inner, left + first_channel]).T
-            else:
-                filters = weight.load([top + first_channel, left + inner])
+                of_row = counters[0] + (TAPS - 1 - t if axes[0].step < 0 else t)
+                left = tap_number(taps.first, (of_row,) + counters[1:], axes) * WEIGHT_SHAPE[2]
+                if K_OUTER:
+                    filters = weight.load([top + inner, left + first_channel]).T
+                else:
+                    filters = weight.load([top + first_channel, left + inner])
 
-            acc = tl.dot(filters, pixels.reshape(BLOCK_N, BLOCK_K).T, acc, input_precision=PRECISION)
+                summed = ()
+                for r in tl.static_range(ROWS):
+                    summed += (tl.dot(filters, rows[t + r], accs[r], input_precision=PRECISION),)
+                accs = summed
             counters = advance(counters, limits)
 
+        acc = _as_one_box(accs, BOX[0])
         first_part = tile // (PROGRAMS[RANK] * PROGRAMS[RANK + 1]) * PHASE_COUNT
         column, scalars = first_channel + tl.arange(0, BLOCK_M), (alpha, beta, slope)
         result = (y, corner + (first_channel,)) if PERSISTENT else y

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 
 from tritonops.geometry import Ints, ceil_div
 from tritonops.kernels.common.by_image import MOST_PADDING
@@ -36,13 +38,20 @@ def _taps_met(axis: Axis, before: int, source_size: int, positions: int, edge: i
     return met
 
 
-def _mean_steps(gemm: ImplicitGemm, box: Ints, block_k: int, splits: int = 1) -> float:
+def _every_step(gemm: ImplicitGemm, tile: GemmTile) -> int:
+    """Of a tile that skips no tap."""
+    return gemm.conv.taps // tile.taps * ceil_div(gemm.pitch, tile.k)
+
+
+def _mean_steps(gemm: ImplicitGemm, box: Ints, tile: GemmTile, splits: int = 1) -> float:
     """Of a tile's programs together. One that has nothing to do still takes a step."""
+    if tile.taps > 1:
+        return _every_step(gemm, tile)
     axes = zip(gemm.axes, gemm.conv.before, gemm.source_sizes, gemm.positions, box[1:], strict=True)
     total = tiles = 0
     for met in itertools.product(*(_taps_met(*axis, _phases_of_a_program(gemm) == 1).items() for axis in axes)):
         taps, count = map(math.prod, zip(*met, strict=True))
-        steps = taps * ceil_div(gemm.pitch, block_k)
+        steps = taps * ceil_div(gemm.pitch, tile.k)
         idle = splits - ceil_div(steps, max(ceil_div(steps, splits), 1))
         total, tiles = total + count * (steps + idle), tiles + count
     return total / tiles
@@ -56,12 +65,13 @@ def _phases_of_a_program(gemm: ImplicitGemm) -> int:
 def _persistent_stages(gemm: ImplicitGemm, tile: GemmTile, output: Output) -> int:
     """How many fit beside the tile that is being stored. 0 for a problem that cannot be persistent.
 
-    With one program on a multiprocessor, nothing would hide an epilogue's own loads or a long activation.
+    With one program on a multiprocessor, nothing would hide an epilogue's own loads or a long activation, nor
+    the waits between the dots of several taps.
     """
     conv, y, target = gemm.conv, output.y, gemm.conv.arithmetic.target
     describable = y.aligned and y.strides[-1] == 1 and not any(each % 8 for each in (*y.strides[:-1], y.shape[-1]))
     suits = conv.groups == max(gemm.phases) == 1 and conv.is_huge and target.capability == 90 and y.dtype.itemsize == 2
-    if not (describable and suits and output._replace(reduces=False).only_stores):
+    if tile.taps > 1 or not (describable and suits and output._replace(reduces=False).only_stores):
         return 0
     return min((target.shared_memory - 4096 - 2 * tile.area) // (2 * tile.loaded), 4)
 
@@ -69,6 +79,23 @@ def _persistent_stages(gemm: ImplicitGemm, tile: GemmTile, output: Output) -> in
 def _half_tiles_fill_a_wave(results: int, multiprocessors: int) -> bool:
     """Whether 64 × 128 tiles fill the chip as whole ones would if split in two, but with no partial sums."""
     return 0.5 < results / (64 * 128 * multiprocessors) <= 1
+
+
+def _sharing_rows(gemm: ImplicitGemm, tiles: list[GemmTile]) -> list[GemmTile]:
+    """A tile of 64 channels waits for L2, so it may take all taps of the first axis in one step, of half the depth."""
+    conv, first = gemm.conv, gemm.axes[0]
+    is_adjacent = max(gemm.phases) == first.jump == abs(first.step) == 1 and first.kernel > 2
+    if not (is_adjacent and conv.rank > 1 and conv.is_huge and conv.arithmetic.target.capability == 90):
+        return []
+    depth = 64 // conv.arithmetic.itemsize
+    return [tile._replace(k=min(tile.k, depth), taps=first.kernel) for tile in tiles if tile[:2] == (64, 256)]
+
+
+def _boxes(shapes_of: Callable[[Ints, int], list[Ints]], sizes: Ints, tile: GemmTile) -> list[Ints]:
+    """The boxes that `shapes_of` lists for a tile. One that shares rows has two along the first axis."""
+    if tile.taps == 1:
+        return shapes_of(sizes, tile.n)
+    return [(images, 2, *edges) for images, *edges in shapes_of((sizes[0], *sizes[2:]), tile.n // 2)]
 
 
 def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
@@ -92,26 +119,28 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
     channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
-    tiles = tiling.fitting(arithmetic, (GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes))
+    tiles = [GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes]
+    tiles = tiling.fitting(arithmetic, tiles + _sharing_rows(gemm, tiles))
     for tile in tiles:
         # Each box is a kernel, and channels-first it may be two, for the width of its stores.
         snug = tile.n == max(other.n for other in tiles) and not channels_first
-        boxes = tma.snug_shapes(conv, sizes, tile.n) if snug else tma.box_shapes(sizes, tile.n)
+        shapes_of = functools.partial(tma.snug_shapes, conv) if snug else tma.box_shapes
+        boxes = _boxes(shapes_of, sizes, tile)
         if output.sums_by_image:
             most = MOST_PADDING * min(math.prod(tma.box_counts(sizes, box)) for box in boxes)
-            within = [box for box in boxes if box[0] == 1] or tma.box_shapes((1, *gemm.positions), tile.n)[:1]
+            within = [box for box in boxes if box[0] == 1] or _boxes(tma.box_shapes, (1, *gemm.positions), tile)[:1]
             boxes = [box for box in within if math.prod(tma.box_counts(sizes, box)) <= most] or boxes
         for box in boxes:
             counts = tma.box_counts(sizes, box)
-            steps = _mean_steps(gemm, box, block_k)
+            steps = _mean_steps(gemm, box, tile)
             count = math.prod(counts) * phases * conv.groups * ceil_div(gemm.out_channels, tile.m)
             scatter = max(32 / (box[-1] * arithmetic.itemsize), 1) if channels_first else 1
             scatter *= _phases_of_a_program(gemm)
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
-            may_split = tile.warps == 4 and not (halved and tile.area == 64 * 128)
+            may_split = tile.warps == 4 and tile.taps == 1 and not (halved and tile.area == 64 * 128)
             found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=may_split))
             if _persistent_stages(gemm, tile, output) >= 3 and count > arithmetic.target.multiprocessors:
-                every_step, programs = conv.taps * ceil_div(gemm.pitch, block_k), arithmetic.target.multiprocessors
+                every_step, programs = _every_step(gemm, tile), arithmetic.target.multiprocessors
                 found.append(GemmConfig(tile, count, every_step, box, may_split=False, programs=programs))
     return found
 
@@ -122,7 +151,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     major, taps, minor = gemm.weight_shape
     block: Ints = (tile.k, tile.m) if gemm.k_outer else (tile.m, tile.k)
     weight = TmaDescriptor([conv.groups * major, taps * minor], [taps * minor, 1], list(block))
-    sources = tma.source_descriptors(gemm, (*box, tile.k))
+    sources = tma.source_descriptors(gemm, (box[0], 1 if tile.taps > 1 else box[1], *box[2:], tile.k))
     persistent = config.programs > 0
     arguments = {
         "epilogue": output.epilogue(
@@ -133,6 +162,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
         "box_counts": encode_divisors(tma.box_counts(gemm.positions, box[1:])),
         "SOURCES": tma.descriptor_count(gemm.axes),
         "BOX": box,
+        "TAPS": tile.taps,
         "SLICES": output.slices(tile.per_thread),
         "PHASES": gemm.phases,
         "PHASE_COUNT": phase_count,
@@ -144,7 +174,7 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
         arguments["num_stages"] = _persistent_stages(gemm, tile, output)
         result = TmaDescriptor(list(output.y.shape), list(output.y.strides), [*box, tile.m])
     else:
-        config = config._replace(steps=_mean_steps(gemm, box, tile.k, config.splits))
+        config = config._replace(steps=_mean_steps(gemm, box, tile, config.splits))
     main = gemm.launch_plan(conv_implicit_gemm_tma, config, output, arguments)
     row_tiles = config.tiles // (conv.groups * channel_tiles) * phase_count * arguments["SLICES"]
     return MainLaunch(main, row_tiles, (sources, (weight,)), by_image=box[0] == 1, result=result)

@@ -87,7 +87,7 @@ def _kind(problem: GemmProblem) -> str:
 
 
 def _style(config: GemmConfig) -> str:
-    return repr((tuple(config.tile), config.box, config.schedule))
+    return repr((config.tile[:5], config.box, config.schedule))
 
 
 def _plan_by(problem: GemmProblem, config: GemmConfig) -> GemmPlan:

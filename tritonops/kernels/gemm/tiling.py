@@ -81,21 +81,29 @@ class Work(NamedTuple):
 
 
 class GemmTile(NamedTuple):
-    """One step of a program multiplies [m, k] by [k, n], for each of `dots` right operands."""
+    """One step of a program multiplies [m, k] by [k, n], for each of `dots` right operands.
+
+    With several `taps`, it does so for each, and the two halves of n share all but one of their right operands.
+    """
 
     m: int
     n: int
     k: int
     warps: int = 4
     dots: int = 1
+    taps: int = 1
 
     @property
     def loaded(self) -> int:
-        return (self.m + self.n * self.dots) * self.k
+        return (self.m * self.taps + self.n * self.dots * (self.taps + 1) // 2) * self.k
 
     @property
     def area(self) -> int:
         return self.m * self.n * self.dots
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.area * self.k * self.taps
 
     @property
     def per_thread(self) -> int:
@@ -126,7 +134,7 @@ class GemmConfig(NamedTuple):
 
     @property
     def issued_flops(self) -> int:
-        return round(2 * self.tile.area * self.tile.k * self.tiles * self.steps)
+        return round(2 * self.tile.multiply_adds * self.tiles * self.steps)
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""

@@ -58,8 +58,9 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
         return _cuda_core_step_cycles(config)
     loaded = (tile.m * tile.k if config.schedule == "streaming" else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
-    read = ceil_div(tile.m, 64) * tile.dots * (64 + tile.n) * tile.k * arithmetic.itemsize
-    multiply = max(tile.area * tile.k / rate, (loaded + read) / RATES.shared_bytes)
+    dots, n = (2 * tile.taps, tile.n // 2) if tile.taps > 1 else (tile.dots, tile.n)
+    read = ceil_div(tile.m, 64) * dots * (64 + n) * tile.k * arithmetic.itemsize
+    multiply = max(tile.multiply_adds / rate, (loaded + read) / RATES.shared_bytes)
     issue = 0 if config.box is not None else (50 * tile.warps + config.load_instructions * loaded / 512) / _SCHEDULERS
     return max(overlapped(multiply, loaded / RATES.l2_bytes), issue) + RATES.exposed * issue
 

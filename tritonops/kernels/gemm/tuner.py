@@ -21,7 +21,7 @@ from tritonops.kernels.gemm import tiling, trials
 from tritonops.kernels.gemm.launches import GemmPlan
 from tritonops.kernels.gemm.menu import from_menu
 from tritonops.kernels.gemm.output import Output
-from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig
+from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile
 from tritonops.kernels.gemm.trials import Trial
 from tritonops.runtime import Spec, cached_plan, modes, tuning_cache
 from tritonops.runtime.accuracy import TOLERANCE, arithmetic_name
@@ -103,7 +103,8 @@ def _class_of(spec: Spec) -> str:
 
 def _nearest(winner: Winner, ranked: list[GemmConfig]) -> GemmConfig:
     """Another problem of the size class may offer other boxes and splits, or lack the tile altogether."""
-    alike = [each for each in ranked if each.tile == winner.tile and (each.box is None) == (winner.box is None)]
+    tile = (*winner.tile, 1)[: len(GemmTile._fields)]  # an older entry does not count its taps
+    alike = [each for each in ranked if each.tile == tile and (each.box is None) == (winner.box is None)]
 
     def distance(each: GemmConfig) -> tuple[bool, bool, int]:
         return each.schedule != winner.schedule, each.box != winner.box, abs(each.splits - winner.splits)
