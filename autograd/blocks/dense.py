@@ -92,18 +92,26 @@ def joined_statistics(*parts: Statistics | None) -> Statistics | None:
 
 
 def norm_from_statistics(
-    x: Tensor, statistics: Statistics | None, norm: Norm, activation: Any, slope: Any, *, defers: bool, shares: bool
+    x: Tensor,
+    statistics: Statistics | None,
+    norm: Norm,
+    activation: Any,
+    slope: Any,
+    *,
+    defer_backward: bool,
+    shares: bool,
 ) -> tuple[Any, Statistics | None]:
     """Compute `block(x, None, norm, None, activation, slope)` in training. Returns that, and the statistics again.
 
-    If it `defers`, only a convolution can take the result. If it also `shares`, that must have `return_input`, and
-    gives x for its other users.
+    With `defer_backward`, only a convolution can take the result. If it also `shares`, that must have `return_input`,
+    and gives x for its other users.
     """
     tail, vectors = Tail(norm, None, Activation(activation, slope)), (norm.weight, norm.bias)
     is_wide = all(each is not None and each.dtype == accumulator_dtype(x.dtype) for each in vectors)
     is_tracked = needs_gradient(x) and fuses_backward(x) and is_plain_call(vectors)
-    if statistics is None or not (defers and is_wide and is_tracked):
-        y = run_tail(x, statistics and statistics.values, tail._replace(defer_backward=defers and not shares))
+    if statistics is None or not (defer_backward and is_wide and is_tracked):
+        tail = tail._replace(defer_backward=defer_backward and not shares)
+        y = run_tail(x, statistics and statistics.values, tail)
         return Shared(y, x) if shares else y, statistics
     with torch.no_grad():
         y = run_tail(x, statistics.values, tail)

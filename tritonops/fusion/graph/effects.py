@@ -19,6 +19,7 @@ from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
     SIZE_READS,
+    argument,
     arguments,
     example,
     first_argument,
@@ -72,13 +73,15 @@ def mode_regions(graph: fx.Graph) -> dict[fx.Node, int]:
 def is_in_place(node: fx.Node) -> bool:
     """Whether it writes to its first argument, and returns that."""
     name = spelling(node)
-    flagged = (name.endswith("_") and not name.endswith("__")) or is_augmented(node) or arguments(node).get("inplace")
+    flagged = (name.endswith("_") and not name.endswith("__")) or is_augmented(node) or argument(node, "inplace")
     return bool(name and flagged and is_tensor(first_argument(node)))
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     if "writes" in node.meta:
         return node.meta["writes"]
+    if node.op not in _CALLS:
+        return []
     if is_unknown(node) or ((schema := _schema(node)) is not None and schema.is_mutable):
         return node.all_input_nodes
     name, named = name_of(node), arguments(node)
@@ -108,7 +111,10 @@ def is_fresh(node: fx.Node) -> bool:
 
 
 class Effects:
-    """Tracks which nodes of a graph share memory and write to it. It stays true while `absorb` merges nodes."""
+    """Tracks which nodes of a graph share memory and write to it. It stays true while `absorb` merges nodes.
+
+    It knows no node that is added later, so each step of the pass makes its own.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._parents: dict[fx.Node, fx.Node] = {}

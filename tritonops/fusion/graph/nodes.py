@@ -8,6 +8,7 @@ The pass reads and writes these entries of `node.meta`:
     checkpointed    a call that runs a graph of its own under activation checkpointing
     channels_last   a convolution whose result may have that layout, whatever PyTorch's would
     own_layout      a chain whose result may have another layout than PyTorch's, whatever its operands have
+    is_pair         a call that gives its result together with a second value, as `as_pair` has noted
     product_dtype   that of a block's convolution or linear layer, whatever the rest of the block makes of it
     results         the places of the graph's results whose backward reaches a node
     steps           the names of the operations that a fused node stands for
@@ -143,6 +144,12 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return (bound(node.target, node) if inspect.isfunction(node.target) else None) or dict(node.kwargs)
 
 
+def argument(node: fx.Node, name: str) -> Any:
+    """Return one of its `arguments`, or None. This is quick where the function has no such parameter."""
+    signature = _signature(node.target) if inspect.isfunction(node.target) else None
+    return (arguments(node) if signature and name in signature.parameters else node.kwargs).get(name)
+
+
 def first_argument(node: fx.Node) -> Any:
     return node.args[0] if node.args else node.kwargs.get("input")
 
@@ -189,6 +196,10 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def reads_once(user: fx.Node, value: fx.Node) -> bool:
+    return nodes_in((user.args, user.kwargs)).count(value) == 1
+
+
 def steps(node: fx.Node) -> list[str]:
     target = node.target
     return node.meta.get("steps") or [name_of(node) or getattr(target, "__name__", None) or str(target)]
@@ -203,3 +214,47 @@ def become(node: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: An
 def call_after(node: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     with node.graph.inserting_after(node):
         return node.graph.call_function(function, args)
+
+
+def call_before(node: fx.Node, function: Callable[..., Any] | str, *args: Any) -> Any:
+    """Add a call of a function, or of the method with this name."""
+    with node.graph.inserting_before(node):
+        return node.graph.create_node("call_method" if isinstance(function, str) else "call_function", function, args)
+
+
+def with_example(node: fx.Node, like: Any) -> Any:
+    """Note the node's example. If `like` is a node, it is described as that one is. None says that it is no tensor."""
+    if isinstance(like, fx.Node):
+        node.meta |= {key: like.meta[key] for key in ("example_value", "onnx_value") if key in like.meta}
+    else:
+        node.meta["example_value"] = like
+    return node
+
+
+def evaluated(node: fx.Node) -> Any:
+    """Give the node the example that its call makes of its operands' examples."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["example_value"])
+    function: Any = getattr(torch.Tensor, str(node.target)) if node.op == "call_method" else node.target
+    return with_example(node, function(*args, **kwargs))
+
+
+def as_pair(node: fx.Node, second: Any = None) -> tuple[fx.Node, fx.Node]:
+    """Return the two items of a call that now gives a pair. Its users get the first, and `second` is like the other."""
+    users, node.meta["is_pair"] = list(node.users), True
+    other = with_example(call_after(node, operator.getitem, node, 1), second)
+    result = with_example(call_after(node, operator.getitem, node, 0), node)
+    for user in users:
+        user.replace_input_with(node, result)
+    return result, other
+
+
+def maker_of(value: Any) -> Any:
+    """Return the node itself or, for the first item of a pair, the call that gives it."""
+    while _is_first_of_pair(value):
+        value = value.args[0]
+    return value
+
+
+def _is_first_of_pair(value: Any) -> bool:
+    is_item = getattr(value, "target", None) is operator.getitem and isinstance(value.args[0], fx.Node)
+    return is_item and "is_pair" in value.args[0].meta and value.args[1] == 0

@@ -13,17 +13,16 @@ from torch import fx
 
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.fusion.graph.layouts import with_own_gradient
-from tritonops.fusion.graph.nodes import example, only_user
+from tritonops.fusion.graph.nodes import call_before, example, only_user, with_example
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.fusion.passes.examples import Memories, memories, size_hints
 from tritonops.fusion.passes.normal_form import addends_of
 
 
-def separate_gradients(graph: fx.Graph) -> bool:
-    """Give such addends a copy of their gradient, and return whether there were any. This comes before the chains."""
+def separate_gradients(graph: fx.Graph) -> None:
+    """Give such addends a copy of their gradient."""
     inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
     leaves = memories([node for node in inputs if getattr(example(node), "is_leaf", False)])
-    found = False
     for node in list(graph.nodes):
         for addend in _addends(node, leaves):
             like, total = example(addend), example(node)
@@ -31,11 +30,7 @@ def separate_gradients(graph: fx.Graph) -> bool:
                 continue
             is_whole = math.prod(size_hints(like.shape)) == math.prod(size_hints(total.shape))
             if is_whole and (like.ndim < total.ndim or leaves & memories(addend)):
-                with graph.inserting_before(node):
-                    own = graph.call_function(with_own_gradient, (addend,))
-                own.meta["example_value"], found = like, True
-                node.replace_input_with(addend, own)
-    return found
+                node.replace_input_with(addend, with_example(call_before(node, with_own_gradient, addend), like))
 
 
 def _addends(node: fx.Node, leaves: Memories) -> tuple[Any, ...]:

@@ -19,26 +19,19 @@ from tritonops.fusion.graph.nodes import (
     SIZE_READS,
     arguments,
     become,
-    call_after,
     example,
     first_argument,
     name_of,
     nodes_in,
     only_user,
+    reads_once,
 )
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.deferring import hand_on, takes_as_input
 
 _WITHOUT_GRADIENT = frozenset({
     "detach", "data", "eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin", "zeros_like", "ones_like", *SIZE_READS,
 })  # fmt: skip
-
-
-def takes_as_input(user: fx.Node, value: fx.Node) -> bool:
-    found = block_of(user)
-    takes_it = found is not None and found.product is not None and found.input is value
-    # A convolution hands its input on to its own chain, as in x + 0.2 × conv(x).
-    others = found._replace(activation=None) if found and conv_block_of(user) else user.args
-    return takes_it and nodes_in(others).count(value) == 1
 
 
 def _group_norm_of(node: fx.Node) -> dict[str, Any]:
@@ -57,7 +50,7 @@ def _normalizes(user: fx.Node, value: fx.Node) -> bool:
         found and found.norm and not (found.product or found.residual or isinstance(found.activation, Chain))
     )
     is_norm = is_batch_norm or _group_norm_of(user)
-    return bool(is_norm) and first_argument(user) is value and nodes_in((user.args, user.kwargs)).count(value) == 1
+    return bool(is_norm) and first_argument(user) is value and reads_once(user, value)
 
 
 def _as_block(node: fx.Node) -> fx.Node:
@@ -68,8 +61,9 @@ def _as_block(node: fx.Node) -> fx.Node:
     return node
 
 
-def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
+def chain_gradients(graph: fx.Graph) -> None:
     """Flag the blocks whose backward can be fused. A value that leaves the graph needs its own gradient whole."""
+    effects = Effects(graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
     readers, region = set(filter(is_fresh, graph.nodes)), mode_regions(graph)
     results = results_reached(graph)
@@ -101,7 +95,7 @@ def chain_gradients(graph: fx.Graph, effects: Effects) -> None:
         handed_on = value
         for place, user in enumerate(users if count else ()):
             user.replace_input_with(value, handed_on)
-            handed_on = return_input(_as_block(user), handed_on) if place < count else handed_on
+            handed_on = hand_on(_as_block(user), handed_on) if place < count else handed_on
 
 
 def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
@@ -109,15 +103,9 @@ def _defer_shortcut_norm(node: fx.Node, effects: Effects) -> None:
     found: Any = block_of(node)
     shortcut = found and found.norm and found.activation and conv_block_of(found.residual)
     if shortcut and shortcut.norm and not (shortcut.residual or shortcut.activation):
-        is_only_residual = only_user(found.residual) and nodes_in(node.args).count(found.residual) == 1
+        is_only_residual = only_user(found.residual) and reads_once(node, found.residual)
         if is_only_residual and not effects.obstacle(found.residual, node):
             found.residual.update_kwarg("defer_norm", True)
-
-
-def maker_of(value: Any) -> Any:
-    """Return the node itself or, for the first result of a block that also returns its input, that block."""
-    is_first = getattr(value, "target", None) is operator.getitem and value.args[1] == 0
-    return value.args[0] if is_first and getattr(value.args[0], "kwargs", {}).get("return_input") else value
 
 
 def note_results_reached(graph: fx.Graph) -> None:
@@ -157,12 +145,3 @@ def _has_work_to_defer(node: fx.Node, consumer: fx.Node) -> bool:
     # An imported graph's examples may yet change their dtype.
     can_chain = "onnx_node" in node.meta or getattr(example(node), "dtype", None) in (None, *LINEAR_AS_CONV_DTYPES)
     return isinstance(found.product, LinearLayer) and bool(found.activation) and not found.norm and can_chain
-
-
-def return_input(conv: fx.Node, value: fx.Node) -> fx.Node:
-    conv.update_kwarg("return_input", True)
-    again, result = (call_after(conv, operator.getitem, conv, index) for index in (1, 0))
-    for new, old in (again, value), (result, conv):
-        new.meta |= {key: old.meta[key] for key in ("example_value",) if key in old.meta}
-    conv.replace_all_uses_with(result, lambda user: user not in (again, result))
-    return again

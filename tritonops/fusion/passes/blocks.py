@@ -19,13 +19,17 @@ from tritonops.fusion.graph.nodes import (
     TRANSPOSED_CONVOLUTIONS,
     arguments,
     become,
+    call_before,
+    evaluated,
     example,
     is_tensor,
     name_of,
     nodes_in,
     only_user,
+    reads_once,
     steps,
 )
+from tritonops.fusion.passes.examples import all_are
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.kernels.common.indexing import accumulator_dtype
@@ -57,6 +61,16 @@ def block_of(node: Any) -> Block | None:
 def conv_block_of(node: Any) -> Block | None:
     found = block_of(node)
     return found if found and isinstance(found.product, ConvLayer) else None
+
+
+def is_product_of(user: Any, value: fx.Node) -> bool:
+    """Whether `user` is a block whose convolution or linear layer reads `value`, and which reads it in no other way."""
+    found = block_of(user)
+    return bool(found and found.product and found.input is value) and reads_once(user, value)
+
+
+def is_convolution_of(user: Any, value: fx.Node) -> bool:
+    return conv_block_of(user) is not None and is_product_of(user, value)
 
 
 def start_blocks(graph: fx.Graph) -> None:
@@ -107,10 +121,7 @@ def _seed(node: fx.Node) -> Block | None:
     matrix = example(named["other"])
     if matrix is None or matrix.ndim != 2 or not matrix.is_floating_point():
         return None
-    with node.graph.inserting_before(node):
-        weight: Any = node.graph.call_method("t", (named["other"],))
-    weight.meta["example_value"] = matrix.t()
-    return Block(named["input"], LinearLayer(weight), None, *rest)
+    return Block(named["input"], LinearLayer(evaluated(call_before(node, "t", named["other"]))), None, *rest)
 
 
 def _take_counter(norm: fx.Node) -> fx.Node | None:
@@ -131,8 +142,9 @@ def _take_counter(norm: fx.Node) -> fx.Node | None:
     return counter
 
 
-def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
+def grow_blocks(graph: fx.Graph) -> None:
     """Merge each block with its user. It moves into that user's place, and so is met again and may grow further."""
+    effects = Effects(graph)
     for node in graph.nodes:
         start = block_of(node)
         if start is None or start.activation:
@@ -157,8 +169,9 @@ def grow_blocks(graph: fx.Graph, effects: Effects) -> None:
             effects.absorb(user, [node])
 
 
-def share_casts(graph: fx.Graph, effects: Effects) -> None:
+def share_casts(graph: fx.Graph) -> None:
     """Cast a float32 input once for all its products, such as the query, key and value layers under autocast."""
+    effects = Effects(graph)
     region = mode_regions(graph)
     for node in list(graph.nodes):
         products = [user for user in sorted(node.users) if (found := block_of(user)) and found.product]
@@ -167,15 +180,14 @@ def share_casts(graph: fx.Graph, effects: Effects) -> None:
         if len(products) < 2 or len(dtypes) > 1 or like is None or like.dtype in dtypes or effects.is_written(node):
             continue
         if len({region[user] for user in products}) == 1:
-            with graph.inserting_before(products[0]):
-                cast = graph.call_method("to", (node, *dtypes))
-            cast.meta["example_value"] = like.to(*dtypes)
+            cast = evaluated(call_before(products[0], "to", node, *dtypes))
             for user in products:
                 user.update_arg(0, cast)
 
 
-def activate_norms(graph: fx.Graph, effects: Effects) -> None:
+def activate_norms(graph: fx.Graph) -> None:
     """Fuse each group or instance norm with its activation. That keeps nothing new for backward."""
+    effects = Effects(graph)
     for node in graph.nodes:
         if node.target not in (group_norm, instance_norm):
             continue
@@ -196,7 +208,7 @@ def _activation_after(input: fx.Node, user: fx.Node) -> tuple[str, Any] | None:
     if like is None or parameter is None or found[1] is input or parameter.device != like.device:
         return None
     sizes = [1] * (like.ndim - parameter.ndim) + list(parameter.shape)
-    is_vector = like.ndim > 1 and all(map(_is_one, sizes[:1] + sizes[2:]))
+    is_vector = like.ndim > 1 and all_are(sizes[:1] + sizes[2:], 1)
     return found if is_vector and parameter.dtype in (like.dtype, accumulator_dtype(like.dtype)) else None
 
 
@@ -213,7 +225,7 @@ def _prelu_of(node: fx.Node, input: fx.Node) -> tuple[str, Any] | None:
         return None
     like, shape = example(input), getattr(example(slopes), "shape", None)
     if not is_vector and name_of(slopes) == "view" and like is not None and shape is not None:
-        slopes, is_along = slopes.args[0], len(shape) == like.ndim - 1 and all(map(_is_one, shape[1:]))
+        slopes, is_along = slopes.args[0], len(shape) == like.ndim - 1 and all_are(shape[1:], 1)
         is_vector = (is_along or not shape) and getattr(example(slopes), "ndim", 2) <= 1
     return ("leaky_relu", slopes) if is_vector else None
 
@@ -258,8 +270,8 @@ def _gate_of(node: fx.Node, start: Block, user: fx.Node) -> Any:
     like, factors = example(node), example(gate)
     if like is None or factors is None or factors.requires_grad or factors.dtype != like.dtype:
         return None
-    is_for_images = factors.ndim == like.ndim and _is_one(factors.shape[0]) == _is_one(like.shape[0])
-    return gate if is_for_images and all(map(_is_one, factors.shape[1:])) else None
+    is_for_images = factors.ndim == like.ndim and all_are(factors.shape[0], 1) == all_are(like.shape[0], 1)
+    return gate if is_for_images and all_are(factors.shape[1:], 1) else None
 
 
 def _takes_a_vector(node: fx.Node, start: Block, activation: fx.Node) -> bool:
@@ -278,18 +290,13 @@ def _adds_in_epilogue(node: fx.Node, other: fx.Node, total: fx.Node) -> bool:
     if own is None or addend is None or result is None:
         return True
     grows = own.ndim != result.ndim or any(
-        _is_one(a) != _is_one(b) for a, b in zip(own.shape, result.shape, strict=True)
+        all_are(a, 1) != all_are(b, 1) for a, b in zip(own.shape, result.shape, strict=True)
     )
     return not grows and (own.dtype, own.device) == (addend.dtype, addend.device)
-
-
-def _is_one(size: Any) -> bool:
-    """Whether a size is 1. A symbolic one never is, and comparing it would make Dynamo guard on it."""
-    return isinstance(size, int) and size == 1
 
 
 def _is_bias(value: fx.Node, product: LinearLayer) -> bool:
     vector, weight = example(value), example(product.weight)
     if product.bias is not None or vector is None or weight is None or (vector.ndim, weight.ndim) != (1, 2):
         return False
-    return _is_one(vector.shape[0]) == _is_one(weight.shape[0]) and vector.dtype == weight.dtype
+    return all_are(vector.shape[0], 1) == all_are(weight.shape[0], 1) and vector.dtype == weight.dtype

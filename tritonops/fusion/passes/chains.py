@@ -31,20 +31,22 @@ from tritonops.fusion.graph.nodes import (
     nodes_in,
     spelling,
     steps,
+    with_example,
 )
 from tritonops.fusion.passes.blocks import block_of
 from tritonops.fusion.passes.chain_calls import Slot, Steps, kept
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.gating import glu_of
 from tritonops.fusion.passes.links import is_cast, is_link, is_plain, is_reduction, is_reordering, only_moves, part_of
-from tritonops.fusion.passes.precision import narrow_readers, note_narrow_readers
+from tritonops.fusion.passes.precision import narrow_readers, note_narrow
 
 # Bounds on one kernel, which keep it in registers.
 _MOST_STEPS, _MOST_OPERANDS, _MOST_RESULTS = 32, 12, 3
 
 
-def fuse_chains(graph: fx.Graph, effects: Effects) -> None:
+def fuse_chains(graph: fx.Graph) -> None:
     """Replace each chain with one call. A value that anything else reads is one more result, or ends another chain."""
+    effects = Effects(graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
     links = set()
     for node in filter(is_link, graph.nodes):
@@ -251,12 +253,11 @@ class _Chain:
         for place, (node, users, dtype) in enumerate(self.readers):
             result = last
             if len(self.readers) > 1:
-                result = call_after(last, operator.getitem, last, place)
-                result.meta["example_value"] = examples[place]
+                result = with_example(call_after(last, operator.getitem, last, place), examples[place])
             for user in users:
                 user.replace_input_with(node, result)
             if dtype:
-                note_narrow_readers(result, dtype)
+                note_narrow(result, dtype)
         self.effects.absorb(last, self.members[:-1])
         last.meta["steps"] = [*taken, *last.meta["steps"]]
         for view in sorted(self.views, reverse=True):

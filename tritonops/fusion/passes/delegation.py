@@ -17,8 +17,8 @@ from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.nodes import become, nodes_in
-from tritonops.fusion.passes.backward import maker_of
 from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.deferring import is_deferred
 from tritonops.runtime import target_for
 from tritonops.runtime.choosing import thread
 from tritonops.runtime.routes import is_exporting_inference, is_plain_call
@@ -76,23 +76,17 @@ def channels_first_block(
 
 
 def delegate_plain_layers(graph: fx.Graph) -> None:
-    """Let products that have nothing to fuse choose PyTorch's kernels. This comes after the backward is fused."""
+    """Let products that have nothing to fuse choose PyTorch's kernels."""
     for node in graph.nodes:
         found = block_of(node)
         if node.target is matmuls.matmul and len(node.args) == 2 and not node.kwargs:
             become(node, plain_matmul, *node.args)
-        elif found is None or any(node.kwargs.values()) or "norm_groups" in node.kwargs or _is_deferred(found.input):
+        elif found is None or any(node.kwargs.values()) or "norm_groups" in node.kwargs or is_deferred(found.input):
             continue
         elif isinstance(found.product, LinearLayer) and not found.has_tail:
             become(node, plain_linear, found.input, found.product)
         elif isinstance(found.product, ConvLayer) and _is_pytorchs_too(found.product):
             become(node, channels_first_block, *found)
-
-
-def _is_deferred(value: Any) -> bool:
-    """Whether it may be a `Producer`, or `Gated`."""
-    flags = getattr(maker_of(value), "kwargs", {})
-    return bool(flags.get("defer_backward") or flags.get("defer_gate"))
 
 
 def _is_pytorchs_too(conv: Any) -> bool:

@@ -28,16 +28,19 @@ from tritonops.fusion.graph.nodes import (
     become,
     example,
     first_argument,
+    maker_of,
     name_of,
     nodes_in,
     only_user,
     steps,
 )
-from tritonops.fusion.passes.backward import maker_of, results_reached, return_input
-from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of
+from tritonops.fusion.passes.backward import results_reached
+from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of, is_convolution_of
+from tritonops.fusion.passes.deferring import can_hand_on, hand_on
+from tritonops.fusion.passes.examples import all_are
 from tritonops.fusion.passes.links import is_cast, is_link, only_moves
 from tritonops.fusion.passes.normal_form import addends_of
-from tritonops.fusion.passes.precision import is_wide, noted_as, passes_on, roundings_of
+from tritonops.fusion.passes.precision import is_wide, note_narrow, roundings_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.kernels.common.indexing import accumulator_dtype
 
@@ -46,12 +49,13 @@ _MOST_STEPS, _MOST_OPERANDS, _MOST_TILES = 16, 6, 2
 _OF_GROUP_NORM, _ACTIVATION = ("input", "num_groups", "weight", "bias", "eps"), ("activation", "negative_slope")
 
 
-def fuse_epilogues(graph: fx.Graph, effects: Effects) -> None:
+def fuse_epilogues(graph: fx.Graph) -> None:
     """Merge each block or norm with the chain that alone reads it.
 
     A chain between a result with other users and a convolution becomes a block of its own, for `share_epilogues`.
     """
-    roundings, narrowed = roundings_of(graph, effects), set[fx.Node]()
+    effects = Effects(graph)
+    roundings = roundings_of(graph, effects)
     for last in graph.nodes:
         was_wide = is_wide(last, roundings[last])
         dtype = roundings[last] if was_wide else getattr(example(last), "dtype", None)
@@ -60,11 +64,8 @@ def fuse_epilogues(graph: fx.Graph, effects: Effects) -> None:
                 last.meta["example_value"] = cast.meta["example_value"]
                 cast.replace_all_uses_with(last)
                 graph.erase_node(cast)
-        elif _ends_a_chain(last) and _take_in(_gathered(last, effects), dtype, effects):
-            narrowed |= {noted_as(last, dtype)} if was_wide else set()  # type: ignore[arg-type]
-        elif was_wide and not narrowed.isdisjoint(last.all_input_nodes) and passes_on(last):
-            dtypes = {like.dtype for like in map(example, last.all_input_nodes) if like is not None}
-            narrowed |= {noted_as(last, *dtypes)} if dtypes == {dtype} else set()
+        elif _ends_a_chain(last) and _take_in(_gathered(last, effects), dtype, effects) and was_wide:
+            note_narrow(last, dtype)
 
 
 def _cast_of_a_sum(node: fx.Node) -> fx.Node | None:
@@ -177,7 +178,8 @@ def _can_take_a_chain(node: fx.Node, found: Block, last: fx.Node, operands: list
         is_even = weight.ndim == 2 and all(type(size) is int and size % 8 == 0 for size in weight.shape)
         if isinstance(found.norm, Norm) or like.dtype not in LINEAR_AS_CONV_DTYPES or not is_even:
             return False
-    tiles = [each for each in map(example, operands) if each is not None and sum(map(_is_spread, each.shape)) > 1]
+    shapes = [each.shape for each in map(example, operands) if each is not None]
+    tiles = [shape for shape in shapes if sum(not all_are(size, 1) for size in shape) > 1]
     return len(tiles) + (found.residual is not None) <= _MOST_TILES
 
 
@@ -185,25 +187,18 @@ def _is_by_batch(found: Block) -> bool:
     return isinstance(found.norm, Norm) and found.norm.training is not False
 
 
-def _is_spread(size: Any) -> bool:
-    """Whether a size is other than 1. Comparing a symbolic one would make Dynamo guard on it."""
-    return not isinstance(size, int) or size != 1
-
-
 def _may_share(z: fx.Node, y: fx.Node, members: Sequence[fx.Node]) -> bool:
     """Whether y goes only into a convolution, which comes before all the other users of z and can hand z on to them."""
     found, consumer = conv_block_of(maker_of(z)), only_user(y)
-    if found is None or found.activation or _is_by_batch(found) or consumer is None or not conv_block_of(consumer):
+    if found is None or found.activation or _is_by_batch(found) or not is_convolution_of(consumer, y):
         return False
-    others = [user for user in z.users if user not in members]
-    is_first = all(user > consumer and (is_fresh(user) or block_of(user)) for user in others)
-    return is_first and consumer.args[0] is y and nodes_in(consumer.args).count(y) == 1
+    return all(user > consumer and (is_fresh(user) or block_of(user)) for user in z.users if user not in members)
 
 
 def share_epilogues(graph: fx.Graph) -> None:
     """Let a convolution store both its result z and a chain of z, as in x + conv(activation(x)).
 
-    The chain's convolution hands z on, so that its dgrad can add their gradient. This comes after `chain_gradients`.
+    The chain's convolution hands z on, so that its dgrad can add their gradient.
     """
     for node in graph.nodes:
         _narrow_for_consumer(node)
@@ -218,32 +213,28 @@ def share_epilogues(graph: fx.Graph) -> None:
         if consumer is None or not _may_share(z, node, [node]) or conv.kwargs.get("defer_backward"):
             continue
         others, operands = [user for user in z.users if user is not node], nodes_in(chain)
-        # Or the backward of another head would run through the consumer, which may be spent or updated by then.
-        if any(results.get(user, -1) & ~results[consumer] or region[user] != region[conv] for user in others):
+        if not can_hand_on(consumer, others, results, region) or region[consumer] != region[conv]:
             continue
-        if region[consumer] != region[conv] or any(each > conv or effects.is_written(each) for each in operands):
+        if any(each > conv or effects.is_written(each) for each in operands):
             continue
         conv.update_arg(Block._fields.index("activation"), chain._replace(shares_z=True))
         conv.update_kwarg("defer_backward", True)
         conv.meta["steps"] = [*steps(conv), *steps(node)]
         consumer.replace_input_with(node, z)
         graph.erase_node(node)
-        handed_on = return_input(consumer, z)
-        for user in others:
-            user.replace_input_with(z, handed_on)
+        hand_on(consumer, z, others)
 
 
 def _narrow_for_consumer(node: fx.Node) -> None:
     """Have a wide result stored narrow too, for a convolution that would cast it and that hands it on to the others."""
-    found: Any = conv_block_of(maker_of(node))
-    if not (
-        found and isinstance(found.activation, Chain) and (consumer := only_user(node)) and conv_block_of(consumer)
-    ):
+    conv, consumer = maker_of(node), only_user(node)
+    found: Any = conv_block_of(conv)
+    if not (found and isinstance(found.activation, Chain) and consumer and is_convolution_of(consumer, node)):
         return
-    conv, dtype = maker_of(node), consumer.meta.get("product_dtype")
+    dtype = consumer.meta.get("product_dtype")
     is_handed_on = conv.kwargs.get("defer_backward") and consumer.kwargs.get("return_input")
     is_cast = found.activation.dtype != dtype and conv.meta.get("product_dtype") == dtype
-    if is_handed_on and is_cast and not _is_by_batch(found) and nodes_in(consumer.args).count(node) == 1:
+    if is_handed_on and is_cast and not _is_by_batch(found):
         conv.update_arg(Block._fields.index("activation"), found.activation._replace(narrows=True))
 
 

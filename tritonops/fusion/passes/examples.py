@@ -6,6 +6,7 @@ the earlier nodes with a later rank, shape and strides.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,20 @@ def memories_of(values: Any) -> Memories:
 def size_hints(sizes: tuple[int, ...]) -> Ints:
     """Return the sizes of this call, adding no guards. One that depends on values counts as 2."""
     return tuple(size if isinstance(size, int) else size.node.hint or 2 for size in sizes)
+
+
+def surely_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Compare sizes by their formulas, since `==` would make Dynamo guard on a symbolic one."""
+    return str(list(left)) == str(list(right))
+
+
+def all_are(sizes: Any, number: int) -> bool:
+    """Whether a size, or each of several, is surely this number. A symbolic one never is."""
+    return all(type(each) is int and each == number for each in per_axis(sizes, 1))
+
+
+def per_axis(value: Any, rank: int) -> list[Any]:
+    return list(value) if isinstance(value, (tuple, list)) else [value] * rank
 
 
 def undo_later_reshapes(graph: fx.Graph) -> None:

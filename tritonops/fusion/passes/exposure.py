@@ -31,6 +31,7 @@ from tritonops.fusion.graph.nodes import (
     name_of,
     nodes_in,
     only_user,
+    with_example,
 )
 from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.fusion.passes.examples import Memories, memories, memories_of
@@ -45,6 +46,10 @@ _KEEP_THEIR_INPUT = LP_POOLS | {local_response_norm, layer_norm, group_norm, ins
 def private(tensor: Tensor) -> Tensor:
     """Return a copy that backward can count on, or the tensor itself if gradients are off."""
     return tensor.clone() if torch.is_grad_enabled() else tensor
+
+
+def private_copy(value: fx.Node, after: fx.Node) -> fx.Node:
+    return with_example(call_after(after, private, value), example(value))
 
 
 def _is_tracked(*values: Any) -> bool:
@@ -83,7 +88,9 @@ def _names_of_saved(kind: type) -> list[str]:
 
 
 def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
-    """Copy each writable tensor that a fused op would keep. This comes after the blocks, and before the chains."""
+    """Copy each writable tensor that a fused op would keep."""
+    if not writable:
+        return
     kept: dict[fx.Node, list[fx.Node]] = {}
     for node in reversed(graph.nodes):
         # A chain computes a value again, from all that it is made of.
@@ -96,18 +103,12 @@ def copy_writable_tensors(graph: fx.Graph, writable: Memories) -> None:
         for node, source in uses:
             key = source, node if effects.is_written(source) else region[node]  # one copy serves all that it can
             if key not in copies:
-                copies[key] = _copied(source, node.prev)
+                copies[key] = private_copy(source, node.prev)
             node.replace_input_with(source, copies[key])
     for node in kept:
         if (found := block_of(node)) and _keeps_its_result(found) and _is_tracked(node) and writable & memories(node):
-            copy = _copied(node, node)
+            copy = private_copy(node, node)
             node.replace_all_uses_with(copy, functools.partial(operator.is_not, copy))
-
-
-def _copied(value: fx.Node, after: fx.Node) -> fx.Node:
-    copy = call_after(after, private, value)
-    copy.meta["example_value"] = value.meta["example_value"]
-    return copy
 
 
 def _is_link(node: fx.Node) -> bool:

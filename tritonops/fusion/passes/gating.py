@@ -24,12 +24,15 @@ from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.graph.nodes import (
     become,
     bound,
+    call_before,
+    evaluated,
     example,
     first_argument,
     name_of,
     nodes_in,
     only_user,
     permutation_of,
+    reads_once,
 )
 from tritonops.fusion.passes.blocks import Block, block_of, conv_block_of
 from tritonops.fusion.passes.examples import size_hints
@@ -86,8 +89,9 @@ def _numel(shape: Any) -> int:
     return math.prod(size_hints(shape))
 
 
-def fuse_glus(graph: fx.Graph, effects: Effects) -> None:
-    """Merge each chain that is a gated linear unit with the product before it. This comes after the layouts."""
+def fuse_glus(graph: fx.Graph) -> None:
+    """Merge each chain that is a gated linear unit with the product before it."""
+    effects = Effects(graph)
     for node in graph.nodes:
         source: Any = node.args[0] if node.meta.get("glu") else None
         found, like = block_of(source), example(source)
@@ -143,32 +147,28 @@ def _as_affine(value: Any, steps: list[fx.Node], maps: set[fx.Node], is_flat: An
     return _Affine(*(map(functools.partial(_combined, operator.add), *addends, product) if addends else product))
 
 
-def _call(graph: fx.Graph, function: Any, *args: Any) -> Any:
-    """Add a call of a function or a method, with its example."""
-    node = graph.call_method(function, args) if isinstance(function, str) else graph.call_function(function, args)
-    examples = fx.node.map_arg(args, example)
-    node.meta["example_value"] = (getattr(torch.Tensor, function) if isinstance(function, str) else function)(*examples)
-    return node
+def _written(before: fx.Node, term: Any) -> Any:
+    """Add the calls of a term, with their examples."""
+    if not isinstance(term, tuple):
+        return term
+    return evaluated(call_before(before, term[0], *(_written(before, each) for each in term[1:])))
 
 
-def _written(graph: fx.Graph, term: Any) -> Any:
-    return _call(graph, term[0], *(_written(graph, each) for each in term[1:])) if isinstance(term, tuple) else term
+def scale_inputs(graph: fx.Graph) -> None:
+    """Give each 1×1 convolution the scale of its input as a gate, and its shift as bias."""
+    effects = Effects(graph)
+    for conv in [node for node in graph.nodes if (found := conv_block_of(node)) and _is_pointwise(node, found)]:
+        _scale_input(conv, effects)
 
 
-def scale_inputs(graph: fx.Graph, effects: Effects) -> bool:
-    """Give each 1×1 convolution the scale of its input as a gate, and its shift as bias. Returns whether any did."""
-    convs = [node for node in graph.nodes if (found := conv_block_of(node)) and _is_pointwise(node, found)]
-    return sum(_scale_input(conv, effects) for conv in convs) > 0
-
-
-def _scale_input(conv: fx.Node, effects: Effects) -> bool:
+def _scale_input(conv: fx.Node, effects: Effects) -> None:
     found: Any = block_of(conv)
     x, weight, y = (node.meta["example_value"] for node in (found.input, found.product.weight, conv))
     # A small map does not repay the matmul that makes the bias.
-    if y.requires_grad or _numel(x.shape) < 2 * _numel(weight.shape) or nodes_in(conv.args).count(found.input) > 1:
-        return False
+    if y.requires_grad or _numel(x.shape) < 2 * _numel(weight.shape) or not reads_once(conv, found.input):
+        return
     if conv.meta.get("product_dtype") == torch.float16:  # It lacks the range: 0 / 1e-6 would become 0 × infinity.
-        return False
+        return
     order = permutation_of(found.input, x.ndim) if only_user(found.input) else None
     last, axes = first_argument(found.input) if order else found.input, order or list(range(x.ndim))
 
@@ -185,36 +185,28 @@ def _scale_input(conv: fx.Node, effects: Effects) -> bool:
     maps: set[fx.Node] = set()
     scale, shift = _as_affine(last, steps, maps, is_flat)
     if len(maps) != 1 or spread(scale) != spread(last) & {0, 1} or (shift is not None and spread(shift) != {1}):
-        return False
+        return
     (source,), dtype = maps, conv.meta.get("product_dtype")
     is_stored = not (is_link(source) and set(steps).issuperset(source.users))  # or else its chain scales it for free
-    if not (
-        nodes_in(scale)
-        and is_stored
-        and spread(source) == spread(last)
-        and getattr(example(source), "dtype", 0) == dtype
-    ):
-        return False
+    is_whole = spread(source) == spread(last) and getattr(example(source), "dtype", 0) == dtype
+    if not (nodes_in(scale) and is_stored and is_whole):
+        return
     if any(effects.obstacle(step, conv, steps) or effects.is_written(step) for step in steps):
-        return False
+        return
 
-    graph, bias = conv.graph, found.product.bias
-    with graph.inserting_before(conv):
-        operands = [source, _call(graph, "to", _written(graph, scale), dtype)]
-        for place, operand in enumerate(operands):
-            if missing := x.ndim - operand.meta["example_value"].ndim:
-                operand = _call(graph, operator.getitem, operand, (None,) * missing)
-            operands[place] = _call(graph, "permute", operand, order) if order else operand
-        if shift is not None:
-            vector, matrix = (
-                _call(graph, "flatten", _written(graph, shift)),
-                _call(graph, "flatten", found.product.weight, 1),
-            )
-            bias = graph.call_function(block, Block(vector, LinearLayer(matrix, bias)))
-            bias.meta |= {"example_value": x.new_empty(weight.shape[:1], dtype=dtype), "steps": ["linear"]}
-        gated = graph.call_function(excite_map, (*operands, None, None, 0.0), {"defer_gate": True})
-        gated.meta |= {"example_value": torch.empty_like(x, dtype=dtype), "steps": ["mul"]}
+    def as_map(operand: fx.Node) -> fx.Node:
+        if missing := x.ndim - operand.meta["example_value"].ndim:
+            operand = evaluated(call_before(conv, operator.getitem, operand, (None,) * missing))
+        return evaluated(call_before(conv, "permute", operand, order)) if order else operand
+
+    operands, bias = [as_map(each) for each in (source, _written(conv, ("to", scale, dtype)))], found.product.bias
+    if shift is not None:
+        vector, matrix = _written(conv, ("flatten", shift)), _written(conv, ("flatten", found.product.weight, 1))
+        bias = call_before(conv, block, *Block(vector, LinearLayer(matrix, bias)))
+        bias.meta |= {"example_value": x.new_empty(weight.shape[:1], dtype=dtype), "steps": ["linear"]}
+    gated = call_before(conv, excite_map, *operands, None, None, 0.0)
+    gated.update_kwarg("defer_gate", True)
+    gated.meta |= {"example_value": torch.empty_like(x, dtype=dtype), "steps": ["mul"]}
     conv.args = tuple(found._replace(input=gated, product=found.product._replace(bias=bias)))
     for node in sorted({found.input, *steps}, reverse=True):
-        graph.erase_node(node)
-    return True
+        conv.graph.erase_node(node)

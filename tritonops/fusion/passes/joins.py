@@ -25,15 +25,18 @@ from tritonops.fusion.graph.layouts import as_original, restore_layout, with_gra
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
     arguments,
+    as_pair,
     become,
     call_after,
+    call_before,
     example,
     is_ours,
     name_of,
     nodes_in,
     only_user,
+    with_example,
 )
-from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.blocks import block_of, conv_block_of, is_convolution_of
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.exposure import private
@@ -84,11 +87,12 @@ def _takes_gaps(value: fx.Node) -> bool:
     )
 
 
-def nest_cats(graph: fx.Graph, effects: Effects) -> None:
+def nest_cats(graph: fx.Graph) -> None:
     """Let a `cat` take an earlier one, or what was split, in place of its parts.
 
     A dense block then grows by one part at a time, and so its gradient is summed once for each layer.
     """
+    effects = Effects(graph)
     is_sealed, region = _sealing(graph, effects), mode_regions(graph)
     earlier: dict[fx.Node, list[tuple[list[fx.Node], fx.Node]]] = collections.defaultdict(list)  # by the first part
     for node in graph.nodes:
@@ -153,10 +157,9 @@ def _take_whole(node: fx.Node, split: Any) -> None:
     starts = [place for place in range(len(parts)) if parts[place : place + len(pieces)] == pieces]
     if not (is_whole and starts and [piece.args[1] for piece in pieces] == list(range(len(widths)))):
         return
-    owns_gradient = is_input_of(only_user(node), node)  # whose dgrad makes a gradient that nothing else holds
+    owns_gradient = is_convolution_of(only_user(node), node)  # whose dgrad makes a gradient that nothing else holds
     become(split, split_and_whole, whole, widths, owns_gradient)
-    again = call_after(split, operator.getitem, split, len(widths))
-    again.meta |= {key: whole.meta[key] for key in ("example_value", "onnx_value") if key in whole.meta}
+    again = with_example(call_after(split, operator.getitem, split, len(widths)), whole)
     parts[starts[0] : starts[0] + len(pieces)] = [again]
     become(node, cat, parts, 1)
     for piece in [piece for piece in pieces if not piece.users]:
@@ -176,29 +179,25 @@ def _is_only_joined(value: fx.Node) -> bool:
 
 def read_before_restoring(graph: fx.Graph) -> None:
     """Let convolutions read the channels-last original of a value that gets PyTorch's layout back for other users."""
-    restored = graph.find_nodes(op="call_function", target=restore_layout)
-    effects = Effects(graph) if restored else None
-    for copy in restored:
+    effects = Effects(graph)
+    for copy in graph.find_nodes(op="call_function", target=restore_layout):
         original: Any = copy.args[0]
         for value in (copy, *(user for user in copy.users if user.target is with_gradient_layout)):
-            convs = [user for user in value.users if user.kwargs.get("channels_last") and is_input_of(user, value)]
-            if convs and effects and not effects.is_written(value):
-                again = call_after(min(convs).prev, as_original, value, original)
-                again.meta["example_value"] = copy.meta["example_value"]
+            convs = [
+                user for user in value.users if user.kwargs.get("channels_last") and is_convolution_of(user, value)
+            ]
+            if convs and not effects.is_written(value):
+                again = with_example(call_before(min(convs), as_original, value, original), example(copy))
                 for conv in convs:
                     conv.replace_input_with(value, again)
 
 
-def is_input_of(conv: Any, value: fx.Node) -> bool:
-    found = conv_block_of(conv)
-    return found is not None and found.input is value and nodes_in(found).count(value) == 1
-
-
-def assign_slices(graph: fx.Graph, effects: Effects) -> None:
+def assign_slices(graph: fx.Graph) -> None:
     """Note a `slot` on each `cat` that can do without a copy, and on the calls that will write its parts.
 
     A block, norm or chain whose result would only be copied to channels-first gets such a buffer for itself.
     """
+    effects = Effects(graph)
     is_sealed, region = _sealing(graph, effects), mode_regions(graph)
 
     def slots_in(node: fx.Node, root: fx.Node, start: int, taken: set[fx.Node]) -> Iterator[tuple[fx.Node, Ints]]:
@@ -274,11 +273,6 @@ def write_into_slices(graph: fx.Graph) -> None:
             node.meta["steps"] = ["cat in place"]
         else:
             become(node, placed(node.target), *node.args, **node.kwargs, into=into, span=bounds, untracked=untracked)
-        users = list(node.users)
-        if node is not root:
-            buffers[root] = call_after(node, operator.getitem, node, 1)
-            buffers[root].meta["example_value"] = None  # it is no tensor
-        result = call_after(node, operator.getitem, node, 0)
-        result.meta |= {key: node.meta[key] for key in ("example_value", "onnx_value") if key in node.meta}
-        for user in users:
-            user.replace_input_with(node, result)
+        _, buffers[root] = as_pair(node)
+        if node is root:  # nothing is written after it
+            graph.erase_node(buffers[root])

@@ -15,7 +15,18 @@ from tritonops.autograd.normalization import group_norm, instance_norm, instance
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
-from tritonops.fusion.graph.nodes import SIZE_READS, arguments, become, call_after, example, name_of, nodes_in, steps
+from tritonops.fusion.graph.nodes import (
+    SIZE_READS,
+    arguments,
+    become,
+    call_after,
+    call_before,
+    example,
+    name_of,
+    nodes_in,
+    steps,
+    with_example,
+)
 from tritonops.fusion.passes.blocks import block_of, conv_block_of
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.examples import size_hints
@@ -44,8 +55,9 @@ def _order(like: Tensor) -> Ints:
     return tuple(sorted(range(like.ndim), key=lambda axis: -strides[axis]))
 
 
-def drop_contiguous_calls(graph: fx.Graph, effects: Effects) -> None:
+def drop_contiguous_calls(graph: fx.Graph) -> None:
     """Erase each `contiguous()` that only convolutions read or add. They take any strides, and pick their layout."""
+    effects = Effects(graph)
     for node in graph.find_nodes(op="call_method", target="contiguous"):
         blocks = [conv_block_of(user) for user in node.users]
         is_read = blocks and all(found and node not in nodes_in((found.product, found.norm)) for found in blocks)
@@ -59,8 +71,9 @@ def drop_contiguous_calls(graph: fx.Graph, effects: Effects) -> None:
             graph.erase_node(node)
 
 
-def keep_channels_last(graph: fx.Graph, effects: Effects) -> None:
+def keep_channels_last(graph: fx.Graph) -> None:
     """Make convolutions channels-last. A value gets PyTorch's layout back at once if any of its users could tell."""
+    effects = Effects(graph)
     tolerant: dict[fx.Node, bool] = {}
     for node in reversed(graph.nodes):
         tolerant[node] = _is_tolerant(node, all(tolerant[user] for user in node.users), effects)
@@ -100,9 +113,7 @@ def _keep_gradient_layouts(graph: fx.Graph, effects: Effects) -> None:
         if users and is_tensor and not effects.is_written(node) and not any(map(_is_channels_last, results)):
             # cuDNN makes a float64 convolution channels-first, whatever its input is.
             always = like is not None and _is_channels_last(like) and all(map(conv_block_of, users))
-            with graph.inserting_before(min(users)):
-                kept = graph.call_function(with_gradient_layout, (node, always))
-            kept.meta |= {key: node.meta[key] for key in ("example_value", "onnx_value") if key in node.meta}
+            kept = with_example(call_before(min(users), with_gradient_layout, node, always), node)
             for user in users:
                 user.replace_input_with(node, kept)
 

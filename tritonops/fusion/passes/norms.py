@@ -1,26 +1,23 @@
-"""Spares group, instance and layer norms a pass over their input or their result. These steps come last."""
+"""Spares group, instance and layer norms a pass over their input or their result."""
 
 from __future__ import annotations
 
-import operator
-
-import torch
 from torch import fx
 
 from tritonops.autograd.blocks.norms import group_norm_block
 from tritonops.autograd.norm_chain import group_norm_with_chain
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, call_after, nodes_in
-from tritonops.fusion.passes.backward import maker_of
-from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.graph.nodes import arguments, as_pair, maker_of, nodes_in
+from tritonops.fusion.passes.blocks import conv_block_of, is_product_of
 from tritonops.fusion.passes.precision import NORMS, is_wide, narrow_norm
 
 _BY_IMAGE = (group_norm, instance_norm, instance_norm_in_layout, group_norm_with_chain, group_norm_block)
 
 
-def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
+def measure_in_convolutions(graph: fx.Graph) -> None:
     """Give each group or instance norm its statistics from the epilogue of the convolution that makes its input."""
+    effects = Effects(graph)
     for node in graph.nodes:
         named = arguments(node) if node.target in _BY_IMAGE else {}
         if not named or named["stats"] is not None or named.get("use_input_stats", True) is not True:
@@ -30,9 +27,7 @@ def measure_in_convolutions(graph: fx.Graph, effects: Effects) -> None:
         if not found or found.norm or "norm_groups" in conv.kwargs or effects.is_written(value) or nodes_in(groups):
             continue
         conv.update_kwarg("norm_groups", groups)
-        stats, y = (call_after(value, operator.getitem, value, index) for index in (1, 0))
-        value.replace_all_uses_with(y, lambda user, own=(stats, y): user not in own)
-        node.update_kwarg("stats", stats)
+        node.update_kwarg("stats", as_pair(value)[1])
 
 
 def skip_autocast_of_norms(graph: fx.Graph) -> None:
@@ -40,12 +35,6 @@ def skip_autocast_of_norms(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in NORMS and node.users:
             dtype = next(iter(node.users)).meta.get("product_dtype")
-            if is_wide(node, dtype) and all(_casts_to(dtype, user, node) for user in node.users):
+            casts = (is_product_of(user, node) and user.meta.get("product_dtype") == dtype for user in node.users)
+            if is_wide(node, dtype) and all(casts):
                 narrow_norm(node, dtype)
-
-
-def _casts_to(dtype: torch.dtype | None, user: fx.Node, value: fx.Node) -> bool:
-    found = block_of(user)
-    if not (found and found.product and found.input is value):
-        return False
-    return nodes_in(user.args).count(value) == 1 and user.meta.get("product_dtype") == dtype

@@ -10,7 +10,7 @@ from torch import fx
 from tritonops.autograd import pooling
 from tritonops.autograd.blocks import ConvLayer, block
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, become, bound, example, name_of, nodes_in, only_user
+from tritonops.fusion.graph.nodes import arguments, become, bound, example, name_of, nodes_in, only_user, reads_once
 from tritonops.fusion.passes.blocks import conv_block_of
 
 Pairs = tuple[tuple[int, int], ...]
@@ -27,13 +27,14 @@ _POOLS: dict[Any, tuple[Any, int | None]] = {
 def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> None: ...
 
 
-def fold_pads(graph: fx.Graph, effects: Effects) -> None:
+def fold_pads(graph: fx.Graph) -> None:
+    effects = Effects(graph)
     for node in graph.nodes:
         named = bound(_pad, node) if name_of(node) == "pad" else None
         user = only_user(node)
         if named is None or user is None or nodes_in((named["pad"], named["value"])):
             continue
-        if nodes_in((user.args, user.kwargs)).count(node) != 1 or effects.is_written(named["input"], after=node):
+        if not reads_once(user, node) or effects.is_written(named["input"], after=node):
             continue
         source, sides, mode, value = named["input"], named["pad"], named["mode"], named["value"] or 0
         if min(sides, default=-1) < 0 or effects.obstacle(node, user):

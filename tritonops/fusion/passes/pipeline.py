@@ -1,20 +1,20 @@
-"""The fusion pass. Graphs from `optimize`, from torch.compile and from ONNX all come through here."""
+"""The fusion pass. Graphs from `optimize`, from torch.compile and from ONNX all come through here.
+
+Each step is a function of the graph that leaves it right and able to run, and that reads its `Effects` anew.
+"""
 
 from __future__ import annotations
 
 from torch import fx
 
-from tritonops.fusion.graph.effects import Effects
 from tritonops.fusion.passes.addends import separate_gradients
-from tritonops.fusion.passes.backward import (
-    chain_gradients,
-    note_results_reached,
-)
+from tritonops.fusion.passes.backward import chain_gradients, note_results_reached
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.dense import hand_on_normalized_values, share_statistics
 from tritonops.fusion.passes.epilogues import fuse_epilogues, share_epilogues
+from tritonops.fusion.passes.examples import Memories
 from tritonops.fusion.passes.exposure import copy_writable_tensors, writable_memories
 from tritonops.fusion.passes.gating import fuse_glus, scale_inputs
 from tritonops.fusion.passes.joins import assign_slices, nest_cats, read_before_restoring, write_into_slices
@@ -42,58 +42,88 @@ from tritonops.fusion.passes.upsampling import convolve_without_upsampling
 
 def fuse_graph(graph: fx.Graph, inference: bool) -> None:
     """Rewrite `graph` in place. It stays right with and without gradients; `inference` says which to favour."""
-    writable = writable_memories(graph)
+    writable = writable_memories(graph)  # of PyTorch's own graph, so before anything changes
+    _normalize(graph)
+    _form_blocks(graph)
+    _protect_the_caller(graph, writable)
+    _fuse_elementwise_work(graph, writable)
+    _choose_layouts(graph)
+    _link_neighbours(graph, writable, inference)
+    _choose_calls(graph)
+
+
+def _normalize(graph: fx.Graph) -> None:
+    """Bring every source's graph to one form, so that each pattern has one spelling."""
     drop_idle_calls(graph)
     part_allocations(graph)
     swap_functions(graph)
     remove_writes(graph)
-    drop_idle_reshapes(graph)
+    drop_idle_reshapes(graph)  # whose users no longer write
+
+
+def _form_blocks(graph: fx.Graph) -> None:
+    """Make a block of each product and batch norm, and grow it by the named steps around it."""
     start_blocks(graph)
-    name_activations(graph, Effects(graph))
+    # A block takes in one call at a time, and only a bare product takes a scale.
+    name_activations(graph)
     activate_before_shuffles(graph)
     fuse_scales(graph)
-    share_casts(graph, Effects(graph))
+    share_casts(graph)  # of the values that `fuse_scales` has left wide
+    fold_pads(graph)
+    fuse_interpolations(graph)
+    grow_blocks(graph)
+    convolve_before_permutations(graph)
+    grow_blocks(graph)  # by the additions that those permutations hid
+    activate_norms(graph)
+    # These ask what a whole block reads.
+    convolve_without_upsampling(graph)
+    nest_cats(graph)  # those that the upsampling has not taken apart
+    drop_contiguous_calls(graph)
 
-    effects = Effects(graph)
-    fold_pads(graph, effects)
-    fuse_interpolations(graph, effects)
-    grow_blocks(graph, effects)
-    convolve_before_permutations(graph, effects)
-    effects = Effects(graph)
-    grow_blocks(graph, effects)
-    activate_norms(graph, effects)
-    if convolve_without_upsampling(graph, effects):
-        effects = Effects(graph)
-    nest_cats(graph, effects)
-    drop_contiguous_calls(graph, effects)
-    if writable:
-        copy_writable_tensors(graph, writable)
+
+def _protect_the_caller(graph: fx.Graph, writable: Memories) -> None:
+    """Add the copies that keep fusion from showing. They go by whole blocks, and by elementwise steps one by one."""
+    copy_writable_tensors(graph, writable)
     separate_gradients(graph)
+
+
+def _fuse_elementwise_work(graph: fx.Graph, writable: Memories) -> None:
+    """Give each elementwise step to a kernel. The narrowest pattern comes first, since a chain would take them all."""
     fuse_squeeze_excites(graph, writable)
     note_results_reached(graph)
-    effects = Effects(graph)
-    fuse_epilogues(graph, effects)
-    if scale_inputs(graph, effects):
-        effects = Effects(graph)
-    fuse_chains(graph, effects)
+    fuse_epilogues(graph)
+    scale_inputs(graph)
+    fuse_chains(graph)
     note_what_is_left(graph)
 
-    keep_channels_last(graph, effects)
+
+def _choose_layouts(graph: fx.Graph) -> None:
+    """Decide how and where each value lies, now that it is known which values are stored, and who reads them."""
+    keep_channels_last(graph)
     read_before_restoring(graph)
-    assign_slices(graph, Effects(graph))
+    assign_slices(graph)
+
+
+def _link_neighbours(graph: fx.Graph, writable: Memories, inference: bool) -> None:
+    """Let calls do part of each other's work, as `deferring.py` allows. From here on, a value need not be a tensor."""
+    # These want blocks without flags, and with all their users.
     if inference:
         stack_pointwise_blocks(graph)
     else:
         normalize_in_pools(graph)
     share_statistics(graph, writable)
     skip_autocast_of_norms(graph)
-    chain_gradients(graph, Effects(graph))
+    chain_gradients(graph)
+    # These add to the links that it has made.
     hand_on_normalized_values(graph)
     share_epilogues(graph)
-    effects = Effects(graph)
-    share_squeeze_excites(graph, effects)
-    measure_in_convolutions(graph, effects)
-    fuse_glus(graph, effects)
+    share_squeeze_excites(graph)
+    measure_in_convolutions(graph)
+
+
+def _choose_calls(graph: fx.Graph) -> None:
+    """Replace some blocks with other calls. No step knows those as blocks, so this comes last."""
+    fuse_glus(graph)
     fuse_shuffles(graph)
-    delegate_plain_layers(graph)
-    write_into_slices(graph)
+    delegate_plain_layers(graph)  # those that still have nothing to fuse
+    write_into_slices(graph)  # which wraps any of these calls

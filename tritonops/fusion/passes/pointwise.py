@@ -14,11 +14,21 @@ from torch import fx
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
 from tritonops.autograd.scaling import Scaling
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import ELEMENTWISE, become, example, name_of, only_user, permutation_of
+from tritonops.fusion.graph.nodes import (
+    ELEMENTWISE,
+    become,
+    call_before,
+    evaluated,
+    example,
+    name_of,
+    only_user,
+    permutation_of,
+)
 from tritonops.fusion.passes.blocks import block_of
 
 
-def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
+def convolve_before_permutations(graph: fx.Graph) -> None:
+    effects = Effects(graph)
     for node in list(graph.nodes):
         like, total = example(node), only_user(node)
         if like is None or like.dtype not in LINEAR_AS_CONV_DTYPES or not 3 <= like.ndim <= 5 or total is None:
@@ -35,11 +45,12 @@ def convolve_before_permutations(graph: fx.Graph, effects: Effects) -> None:
             layers.append(source)
             source = source.args[0]
         if layers and example(source) is not None and not effects.is_written(node):
-            layers[-1].update_arg(0, _view(layers[-1], source, "permute", order))
+            layers[-1].update_arg(0, evaluated(call_before(layers[-1], "permute", source, order)))
             for layer in layers:
                 found: Any = block_of(layer)
                 input, (weight, bias), *rest = found
-                filters = _view(layer, weight, "view", (*example(weight).shape, *[1] * (like.ndim - 2)))  # type: ignore[union-attr]
+                shape = *weight.meta["example_value"].shape, *[1] * (like.ndim - 2)
+                filters = evaluated(call_before(layer, "view", weight, shape))
                 become(layer, block, input, ConvLayer(filters, bias), *rest, channels_last=True)
                 layer.meta["example_value"] = layer.meta["example_value"].permute(order)
             node.replace_all_uses_with(layers[0])
@@ -57,10 +68,3 @@ def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
     fits = weight is not None and weight.ndim == 2 and all(type(n) is int and n and n % 8 == 0 for n in weight.shape)
     fits = fits and (found.product.bias is None or (bias is not None and bias.shape == weight.shape[:1]))  # type: ignore[union-attr]
     return fits and getattr(example(node), "dtype", None) == dtype
-
-
-def _view(before: fx.Node, value: Any, method: str, argument: Any) -> Any:
-    with before.graph.inserting_before(before):
-        view = before.graph.call_method(method, (value, argument))
-    view.meta["example_value"] = getattr(value.meta["example_value"], method)(argument)
-    return view

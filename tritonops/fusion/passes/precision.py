@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from tritonops.autograd.interpolation import interpolate
 from tritonops.autograd.normalization import group_norm, layer_norm
@@ -20,12 +20,14 @@ from tritonops.fusion.graph.nodes import (
     MAX_AND_AVG_POOLS,
     SIZE_READS,
     arguments,
+    evaluated,
     example,
     first_argument,
     name_of,
     nodes_in,
+    with_example,
 )
-from tritonops.fusion.passes.blocks import block_of
+from tritonops.fusion.passes.blocks import block_of, is_product_of
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.spelled_out import activation_of
@@ -46,18 +48,13 @@ def roundings_of(graph: fx.Graph, effects: Effects) -> Roundings:
 
     def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
         if block_of(user):
-            return user.meta.get("product_dtype") if _is_product_of(user, value) else None
+            return user.meta.get("product_dtype") if is_product_of(user, value) else None
         return roundings[user] if passes_on(user) else None
 
     for node in reversed(graph.nodes):
         dtypes = {rounding_by(user, node) for user in node.users if name_of(user) not in SIZE_READS - {"dtype"}}
         roundings[node] = dtypes.pop() if len(dtypes) == 1 and not effects.is_written(node) else None
     return roundings
-
-
-def _is_product_of(user: fx.Node, value: fx.Node) -> bool:
-    found = block_of(user)
-    return bool(found and found.product and found.input is value) and nodes_in(user.args).count(value) == 1
 
 
 def _moves(node: fx.Node) -> bool:
@@ -94,34 +91,22 @@ def _is_drop_path(node: fx.Node) -> bool:
     return False
 
 
-def noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
-    """Give the node's example another dtype. That of a view is taken again, so that it still shares its memory."""
-    like = node.meta["example_value"]
-    source = example(first_argument(node)) if _moves(node) else None
-    if source is not None and source.dtype == dtype and name_of(node) in (*_VIEWS, "view", "getitem"):
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["example_value"])
-        function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
-        like = function(*args, **kwargs)
-    node.meta["example_value"] = like.to(dtype)
-    return node
-
-
 def is_wide(node: fx.Node, rounding: torch.dtype | None) -> bool:
     """Whether it is float32, and may be stored in half precision."""
     return rounding in HALVES and getattr(example(node), "dtype", None) == torch.float32
 
 
-def narrow_norm(node: fx.Node, dtype: Any) -> fx.Node:
+def narrow_norm(node: fx.Node, dtype: Any) -> None:
     """Have a layer or group norm store its result in `dtype`."""
     node.update_kwarg("out_dtype", dtype)
-    return noted_as(node, dtype)
+    note_narrow(node, dtype)
 
 
 def narrow_readers(value: fx.Node, users: list[fx.Node], effects: Effects) -> tuple[torch.dtype | None, list[fx.Node]]:
     """Find the users of a float32 value that would round it anyway, with no sum on the way, and their dtype."""
 
     def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
-        if _is_product_of(user, value):
+        if is_product_of(user, value):
             return user.meta.get("product_dtype")
         if not passes_on(user) or addends_of(user) or effects.is_written(user):
             return None
@@ -133,9 +118,19 @@ def narrow_readers(value: fx.Node, users: list[fx.Node], effects: Effects) -> tu
     return dtype, [user for user in found if found[user] == dtype]
 
 
-def note_narrow_readers(value: fx.Node, dtype: torch.dtype) -> None:
-    """Correct the examples between a value that is now narrow and the products that read it."""
-    for user in value.users:
-        sources = [like for like in map(example, user.all_input_nodes) if like is not None]
-        if is_wide(user, dtype) and passes_on(user) and all(like.dtype == dtype for like in sources):
-            note_narrow_readers(noted_as(user, dtype), dtype)
+def note_narrow(value: fx.Node, dtype: Any) -> None:
+    """Correct the examples from a value that is now stored in `dtype` to the products that read it."""
+    waiting = [_noted_as(value, dtype)]
+    while waiting:
+        for user in waiting.pop().users:
+            sources = [like for like in map(example, user.all_input_nodes) if like is not None]
+            if is_wide(user, dtype) and passes_on(user) and all(like.dtype == dtype for like in sources):
+                waiting.append(_noted_as(user, dtype))
+
+
+def _noted_as(node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """Give the node's example another dtype. That of a view is taken again, so that it still shares its memory."""
+    source = example(first_argument(node)) if _moves(node) else None
+    if source is not None and source.dtype == dtype and name_of(node) in (*_VIEWS, "view", "getitem"):
+        return evaluated(node)
+    return with_example(node, node.meta["example_value"].to(dtype))

@@ -6,14 +6,15 @@ from torch import fx
 
 from tritonops.autograd.interpolation import interpolate_add
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import become, example, nodes_in, only_user
+from tritonops.fusion.graph.nodes import become, example, only_user, reads_once
 from tritonops.fusion.passes.normal_form import addends_of
 
 
-def fuse_interpolations(graph: fx.Graph, effects: Effects) -> None:
+def fuse_interpolations(graph: fx.Graph) -> None:
+    effects = Effects(graph)
     for node in graph.find_nodes(op="call_function", target=interpolate_add):
         user, (input, residual) = only_user(node), node.args
-        if user is None or residual is not None or nodes_in((user.args, user.kwargs)).count(node) != 1:
+        if user is None or residual is not None or not reads_once(user, node):
             continue
         like, result = example(node), example(user)
         if like is None or result is None or like.dtype != result.dtype or effects.obstacle(node, user):

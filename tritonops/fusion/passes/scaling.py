@@ -25,7 +25,14 @@ from tritonops.fusion.graph.nodes import (
 )
 from tritonops.fusion.passes.blocks import Block, block_of
 from tritonops.fusion.passes.normal_form import addends_of
-from tritonops.fusion.passes.precision import NORMS, Roundings, is_wide, narrow_norm, noted_as, passes_on, roundings_of
+from tritonops.fusion.passes.precision import (
+    NORMS,
+    Roundings,
+    is_wide,
+    narrow_norm,
+    note_narrow,
+    roundings_of,
+)
 from tritonops.fusion.passes.spelled_out import name_activation
 
 
@@ -38,21 +45,17 @@ class _Step(NamedTuple):
 def fuse_scales(graph: fx.Graph) -> None:
     _drop_unit_scales(graph)
     effects = Effects(graph)
-    roundings, narrowed = roundings_of(graph, effects), set()
+    roundings = roundings_of(graph, effects)
     for node in list(graph.nodes):
         found = block_of(node)
         if found and found.product and not found.has_tail and (run := _run_after(node, found, effects)):
-            narrowed |= _take_in(node, run, roundings)
+            _take_in(node, run, roundings)
         elif node.target is interpolate and example(node) is not None:
-            narrowed |= _interpolate_narrow(node, roundings)
+            _interpolate_narrow(node, roundings)
         elif node.target in NORMS and is_wide(node, roundings[node]):
-            narrowed.add(narrow_norm(node, roundings[node]))
+            narrow_norm(node, roundings[node])
         elif roundings[node] and name_activation(node, effects, roundings[node]):
-            narrowed.add(noted_as(node, roundings[node]))  # type: ignore[arg-type]
-        elif not narrowed.isdisjoint(node.all_input_nodes) and passes_on(node):
-            dtypes = {like.dtype for like in map(example, node.all_input_nodes) if like is not None}
-            if dtypes == {roundings[node]}:
-                narrowed.add(noted_as(node, *dtypes))
+            note_narrow(node, roundings[node])
 
 
 def _drop_unit_scales(graph: fx.Graph) -> None:
@@ -109,12 +112,12 @@ def _vector_of(node: fx.Node, value: fx.Node, axis: int) -> fx.Node | None:
     return other if fits and vector.is_floating_point() else None
 
 
-def _take_in(node: fx.Node, run: list[_Step], roundings: Roundings) -> set[fx.Node]:
-    """Give the steps to the product, in the last one's place. Returns the value that is now narrow, if any."""
+def _take_in(node: fx.Node, run: list[_Step], roundings: Roundings) -> None:
+    """Give the steps to the product, in the last one's place."""
     last, dtype = run[-1].node, node.meta["example_value"].dtype
     is_widened = last.meta["example_value"].dtype != dtype
     if is_widened and roundings[last] != dtype:  # a chain writes it wide, together with what follows
-        return set()
+        return
     ops, vectors = zip(*[(step.op, step.vector) for step in run if step.vector], strict=True)
     node.update_arg(2, Scaling(ops, vectors, is_widened))
     node.meta["steps"] = [*steps(node), *ops]
@@ -135,16 +138,18 @@ def _take_in(node: fx.Node, run: list[_Step], roundings: Roundings) -> set[fx.No
     for step in reversed(run):
         if step.vector:
             node.graph.erase_node(step.node)
-    return {value} if is_widened else set()
+    if is_widened:
+        note_narrow(value, dtype)
 
 
-def _interpolate_narrow(node: fx.Node, roundings: Roundings) -> set[fx.Node]:
-    """Do without autocast's wide copy of the input, if the result may be narrow. Returns the node if it then is."""
+def _interpolate_narrow(node: fx.Node, roundings: Roundings) -> None:
+    """Do without autocast's wide copy of the input, if the result may be narrow."""
     options = arguments(node)
     input = options.pop("input")
     dtype = getattr(example(input), "dtype", None)
     is_widened = dtype != node.meta["example_value"].dtype
     if is_widened and (dtype is None or roundings[node] != dtype):
-        return set()
+        return
     become(node, interpolate_add, input, None, **options)
-    return {noted_as(node, dtype)} if is_widened else set()  # type: ignore[arg-type]
+    if is_widened:
+        note_narrow(node, dtype)

@@ -10,11 +10,9 @@ from tritonops.autograd.blocks.shuffled import pixel_shuffle, shuffled_block
 from tritonops.autograd.chain import Chain
 from tritonops.fusion.graph.effects import Effects, mode_regions
 from tritonops.fusion.graph.layouts import restore_layout
-from tritonops.fusion.graph.nodes import become, example, first_argument, name_of, nodes_in, only_user, steps
-from tritonops.fusion.passes.backward import maker_of
-from tritonops.fusion.passes.blocks import conv_block_of
+from tritonops.fusion.graph.nodes import become, example, first_argument, maker_of, name_of, nodes_in, only_user, steps
+from tritonops.fusion.passes.blocks import conv_block_of, is_convolution_of
 from tritonops.fusion.passes.examples import size_hints
-from tritonops.fusion.passes.joins import is_input_of
 from tritonops.fusion.passes.spelled_out import activation_of
 from tritonops.geometry import make_window
 
@@ -52,7 +50,7 @@ def activate_before_shuffles(graph: fx.Graph) -> None:
 
 
 def fuse_shuffles(graph: fx.Graph) -> None:
-    """This comes after the layouts are chosen, and after each block has its flags."""
+    """Give each shuffle whose result may be channels-last to the convolution before it, or else to our own copy."""
     region = mode_regions(graph)
     for node in [node for node in graph.nodes if _factor(node)]:
         if not node.meta.get("any_layout") or any(user.target is restore_layout for user in node.users):
@@ -64,7 +62,7 @@ def fuse_shuffles(graph: fx.Graph) -> None:
             become(node, pixel_shuffle, value, factor, is_inverse)
             continue
         found: Any = conv_block_of(conv)
-        defers = is_input_of(only_user(node), node) and region[node] == region[next(iter(node.users))]
+        defers = is_convolution_of(only_user(node), node) and region[node] == region[next(iter(node.users))]
         flags = conv.kwargs | {"defer_backward": defers}
         become(conv, shuffled_block, found.input, layer, found.activation, found.slope, factor, **flags)
         conv.meta["steps"] = [*steps(conv), "pixel_shuffle"]

@@ -36,8 +36,9 @@ def activation_of(node: fx.Node) -> tuple[str, Any] | None:
     return _recognised([node], operands)
 
 
-def name_activations(graph: fx.Graph, effects: Effects) -> None:
+def name_activations(graph: fx.Graph) -> None:
     """Make one call of each activation that is spelled out, such as x × sigmoid(x)."""
+    effects = Effects(graph)
     for node in graph.nodes:
         name_activation(node, effects)
 

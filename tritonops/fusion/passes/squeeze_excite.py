@@ -17,19 +17,21 @@ from tritonops.fusion.graph.nodes import (
     arguments,
     become,
     bound,
+    call_before,
+    evaluated,
     example,
     first_argument,
     is_number,
     is_ours,
     is_tensor,
+    maker_of,
     name_of,
     nodes_in,
     only_user,
     steps,
 )
-from tritonops.fusion.passes.backward import maker_of
-from tritonops.fusion.passes.blocks import block_of, conv_block_of
-from tritonops.fusion.passes.examples import Memories, memories, size_hints
+from tritonops.fusion.passes.blocks import block_of, conv_block_of, is_convolution_of
+from tritonops.fusion.passes.examples import Memories, all_are, memories, per_axis, size_hints, surely_equal
 from tritonops.fusion.passes.normal_form import addends_of
 from tritonops.fusion.passes.replacements import suits_kernels
 from tritonops.fusion.passes.spelled_out import activation_of
@@ -48,19 +50,14 @@ def fuse_squeeze_excites(graph: fx.Graph, writable: Memories) -> None:
     means = [mean for mean in map(_mean_of, graph.nodes) if mean]
     inner = {node for mean in means for node in mean.nodes[:-1]}
     means = [mean for mean in means if mean.nodes[-1] not in inner]
-    effects = Effects(graph) if means else None
+    effects = Effects(graph)
     for mean in means:
-        if effects and not effects.is_written(mean.map) and (product := _product_with(mean, effects)):
+        if not effects.is_written(mean.map) and (product := _product_with(mean, effects)):
             if _is_affine(mean, product):
                 _pool_first(mean)
             else:
                 _fuse(mean, product, effects, writable)
             effects = Effects(graph)
-
-
-def _surely_equal(left: Any, right: Any) -> bool:
-    """Compare sizes by their formulas, since `==` would make Dynamo guard on a symbolic one."""
-    return str(list(left)) == str(list(right))
 
 
 def _rank(node: Any) -> int | None:
@@ -94,7 +91,7 @@ def _keeps_means(node: fx.Node) -> bool:
     if like is None or whole is None or whole.ndim < 3 or whole.dtype != like.dtype:
         return False
     if name_of(node) in ("view", "reshape", "flatten"):
-        return _surely_equal(whole.shape[:2], like.shape[:2])
+        return surely_equal(whole.shape[:2], like.shape[:2])
     return min(_averaged_axes(node, whole.ndim), default=0) >= 2
 
 
@@ -103,7 +100,7 @@ def _averaged_axes(node: fx.Node, rank: int) -> list[int]:
     axes = named and (named["axis"] if named["dim"] is None else named["dim"])
     if axes is None or len(node.all_input_nodes) > 1:
         return []
-    return sorted(axis % rank for axis in _per_axis(axes, 1))
+    return sorted(axis % rank for axis in per_axis(axes, 1))
 
 
 def _is_mean_of_planes(node: fx.Node, source: fx.Node) -> bool:
@@ -115,18 +112,14 @@ def _is_mean_of_planes(node: fx.Node, source: fx.Node) -> bool:
     if "avg_pool" not in name or not is_ours(node) or like is None or result is None:
         return False
     is_batched = rank > 2 and (name.endswith("pool") or rank == 2 + int(name[-2]))
-    if not is_batched or not _surely_equal(result.shape[2:], [1] * (rank - 2)):
+    if not is_batched or not all_are(result.shape[2:], 1):
         return False
     if name.startswith("adaptive"):
         return True
     named: Any = fx.node.map_arg(arguments(node), lambda size: size.meta.get("example_value"))
-    window, padding = (_per_axis(named[key], rank - 2) for key in ("kernel_size", "padding"))
-    is_plain = _surely_equal(padding, [0] * len(padding)) and named.get("divisor_override") is None
-    return is_plain and _surely_equal(window, like.shape[2:])
-
-
-def _per_axis(value: Any, rank: int) -> list[Any]:
-    return list(value) if isinstance(value, (tuple, list)) else [value] * rank
+    window, padding = (per_axis(named[key], rank - 2) for key in ("kernel_size", "padding"))
+    is_plain = all_are(padding, 0) and named.get("divisor_override") is None
+    return is_plain and surely_equal(window, like.shape[2:])
 
 
 def _other_factor(node: fx.Node, value: fx.Node) -> Any:
@@ -144,7 +137,7 @@ def _keeps_form(node: fx.Node, a: fx.Node) -> bool:
     """Whether its result has the shape and the dtype of `a`, for all that the examples tell."""
     like, result = example(a), example(node)
     return like is None or (
-        result is not None and result.dtype == like.dtype and _surely_equal(result.shape, like.shape)
+        result is not None and result.dtype == like.dtype and surely_equal(result.shape, like.shape)
     )
 
 
@@ -154,7 +147,7 @@ def _is_flat(factor: Any, a: fx.Node) -> bool:
     if like is None or own is None:
         return False
     sizes = own.shape[max(own.ndim + 2 - like.ndim, 0) :]
-    return (own.dtype, own.device) == (like.dtype, like.device) and _surely_equal(sizes, [1] * len(sizes))
+    return (own.dtype, own.device) == (like.dtype, like.device) and all_are(sizes, 1)
 
 
 def _follows(node: Any, source: fx.Node) -> bool:
@@ -189,17 +182,11 @@ def _is_affine(mean: _Mean, product: fx.Node) -> bool:
     conv: Any = found.product
     x, weight = example(found.input), example(conv.weight)
     is_frozen = found.norm is None or getattr(found.norm, "training", None) is False
-    is_frozen = is_frozen and not like.requires_grad
-    if (
-        not is_frozen
-        or x is None
-        or weight is None
-        or len(mean.map.users) > 2
-        or (len(mean.nodes), mean.ones) != (1, x.ndim - 2)
-    ):
+    if not is_frozen or like.requires_grad or x is None or weight is None:
         return False
-    window = [*weight.shape[2:], *_per_axis(conv.stride, 1)], _per_axis(conv.padding, 1)
-    is_pointwise = all(_surely_equal(sizes, [size] * len(sizes)) for sizes, size in zip(window, (1, 0), strict=True))
+    if len(mean.map.users) > 2 or (len(mean.nodes), mean.ones) != (1, x.ndim - 2):
+        return False
+    is_pointwise = all_are(weight.shape[2:], 1) and all_are(conv.stride, 1) and all_are(conv.padding, 0)
     channels = size_hints((x.shape[1], like.shape[1]))
     return is_pointwise and not conv.transposed and x.ndim == weight.ndim and channels[0] <= channels[1]
 
@@ -212,11 +199,10 @@ def _reader_of(product: fx.Node) -> fx.Node | None:
 def _pool_first(mean: _Mean) -> None:
     """Apply the map's block to the means of its input. The product is then all that reads the map, and its epilogue."""
     (pool,), (x, *rest) = mean.nodes, mean.map.args
-    with pool.graph.inserting_before(mean.map):
-        pooled = pool.graph.call_function(pooling.global_avg_pool, (x,))
-        means = pool.graph.call_function(block, (pooled, *rest))
     like: Any = example(x)
+    pooled = call_before(mean.map, pooling.global_avg_pool, x)
     pooled.meta["example_value"] = like.mean(tuple(range(2, like.ndim)), keepdim=True)
+    means = call_before(mean.map, block, pooled, *rest)
     means.meta |= mean.map.meta | {"example_value": example(pool)}
     pool.replace_all_uses_with(means)
     pool.graph.erase_node(pool)
@@ -237,8 +223,10 @@ def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -
 
     # Further factors, such as a drop path's, go into the gate.
     while (user := following()) and (is_number(more := _other_factor(user, members[-1])) or _is_flat(more, a)):
-        with user.graph.inserting_before(user):
-            gate = _product(gate, more)
+        gate = call_before(user, operator.mul, gate, more)
+        if example(gate.args[0]) is not None:
+            with torch.enable_grad():
+                evaluated(gate)
         members.append(user)
     residual: Any = None
     activation: tuple[Any, Any] = None, 0.01
@@ -250,8 +238,7 @@ def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -
     if is_private and (found := activation_of(user)) and not nodes_in(found):
         activation, members = found, [*members, user]
 
-    with pool.graph.inserting_before(pool):
-        squeezed = pool.graph.call_function(squeeze_map, (a, mean.ones))
+    squeezed = call_before(pool, squeeze_map, a, mean.ones)
     squeezed.meta |= {key: pool.meta[key] for key in ("module", "onnx_node") if key in pool.meta}
     squeezed.meta["steps"] = steps(pool)
     become(pool, operator.getitem, squeezed, 0)
@@ -261,21 +248,13 @@ def _fuse(mean: _Mean, product: fx.Node, effects: Effects, writable: Memories) -
         pool.graph.erase_node(earlier)
 
 
-def _product(gate: fx.Node, factor: Any) -> fx.Node:
-    node = gate.graph.call_function(operator.mul, (gate, factor))
-    if (like := example(gate)) is not None:
-        with torch.enable_grad():
-            node.meta["example_value"] = like * (factor if is_number(factor) else factor.meta["example_value"])
-    return node
-
-
-def share_squeeze_excites(graph: fx.Graph, effects: Effects) -> None:
+def share_squeeze_excites(graph: fx.Graph) -> None:
     """Let the blocks on either side take part: the one whose result only the squeeze reads, and the one after."""
+    effects = Effects(graph)
     for squeeze in graph.find_nodes(op="call_function", target=squeeze_map):
         source: Any = squeeze.args[0]
         maker, excite = maker_of(source), max(squeeze.users)
         if block_of(maker) and only_user(source) and not effects.obstacle(maker, excite):
             maker.update_kwarg("squeezed", True)
-        user = only_user(excite)
-        if user and (after := conv_block_of(user)) and after.input is excite and nodes_in(user.args).count(excite) == 1:
+        if (user := only_user(excite)) and is_convolution_of(user, excite):
             excite.update_kwarg("defer_gate", not effects.obstacle(excite, user))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch import fx
@@ -11,15 +10,26 @@ from tritonops.autograd.blocks import Norm
 from tritonops.autograd.blocks.stacked import stacked_blocks
 from tritonops.autograd.chain import Chain
 from tritonops.fusion.graph.effects import Effects, is_fresh
-from tritonops.fusion.graph.nodes import become, call_after, example, name_of, nodes_in, only_user
-from tritonops.fusion.passes.blocks import conv_block_of
+from tritonops.fusion.graph.nodes import (
+    as_pair,
+    become,
+    example,
+    name_of,
+    nodes_in,
+    only_user,
+    reads_once,
+    with_example,
+)
+from tritonops.fusion.passes.blocks import conv_block_of, is_convolution_of
+from tritonops.fusion.passes.deferring import is_deferred
+from tritonops.fusion.passes.examples import all_are
 from tritonops.kernels.gemm.stacked import MOST_OUTPUTS
 
 _MOST_INPUTS = 384  # channels of a block and its shortcut together, which wait in shared memory
 
 
 def stack_pointwise_blocks(graph: fx.Graph) -> None:
-    """Make one call of such blocks around a wide result. This comes after the layouts, and before the flags."""
+    """Make one call of such blocks around a wide result."""
     effects = Effects(graph)
     for node in list(graph.nodes):
         found: Any = conv_block_of(node)
@@ -40,16 +50,12 @@ def stack_pointwise_blocks(graph: fx.Graph) -> None:
         layers[-2] = layers[-2]._replace(narrows=True) if caster else layers[-2]
         become(last, stacked_blocks, found.input, *layers, shortcut_input=shortcut_input, returns_hidden=bool(others))
         if others:
-            hidden, y = (call_after(last, operator.getitem, last, index) for index in (1, 0))
-            hidden.meta["example_value"], y.meta["example_value"] = example(node), example(last)
-            last.replace_all_uses_with(y, lambda user, own=(hidden, y): user not in own)
+            _, hidden = as_pair(last, example(node))
             node.replace_all_uses_with(hidden)
         elif caster:
-            y, narrow = (call_after(last, operator.getitem, last, index) for index in (1, 0))
-            y.meta["example_value"] = like = last.meta["example_value"]
-            narrow.meta["example_value"] = like.to(caster.meta["product_dtype"])
-            last.replace_all_uses_with(y, lambda user, own=(narrow, y): user not in own)
-            caster.update_arg(0, narrow)
+            narrow, y = as_pair(last, last)
+            narrow.replace_all_uses_with(y)
+            caster.update_arg(0, with_example(narrow, y.meta["example_value"].to(caster.meta["product_dtype"])))
         effects.absorb(last, members[:-1])
         effects = Effects(graph) if others or caster else effects
 
@@ -68,35 +74,29 @@ def _pointwise_filters(node: Any, may_stride: bool = False, may_chain: bool = Fa
     weight = found and example(found.product.weight)
     if weight is None or node.kwargs != {"channels_last": True} or "slot" in node.meta or example(node) is None:
         return None
-    if getattr(found.input, "kwargs", {}).get("defer_gate"):  # then its input is no tensor
+    if is_deferred(found.input):
         return None
     _, _, stride, padding, _, groups, padding_mode, transposed, _ = found.product
-    is_plain = groups == 1 and padding_mode == "zeros" and not transposed and _all_are(padding, 0)
+    is_plain = groups == 1 and padding_mode == "zeros" and not transposed and all_are(padding, 0)
     is_frozen = not isinstance(found.norm, fx.Node) and not (isinstance(found.norm, Norm) and found.norm.training)
     is_short = (may_chain or not isinstance(found.activation, Chain)) and not nodes_in((found.slope, stride))
-    if not (is_plain and is_frozen and is_short and (may_stride or _all_are(stride, 1))):
+    if not (is_plain and is_frozen and is_short and (may_stride or all_are(stride, 1))):
         return None
     # A norm after it takes its statistics from a block's epilogue.
     is_measured = any("norm" in name_of(user) and "layer" not in name_of(user) for user in node.users)
-    is_known = all(type(size) is int for size in weight.shape) and _all_are(weight.shape[2:], 1)
+    is_known = all(type(size) is int for size in weight.shape) and all_are(weight.shape[2:], 1)
     return (weight.shape[0], weight.shape[1]) if is_known and not is_measured else None
-
-
-def _all_are(values: Any, number: int) -> bool:
-    return all(
-        type(each) is int and each == number for each in (values if isinstance(values, (tuple, list)) else [values])
-    )
 
 
 def _is_shortcut(value: Any, node: fx.Node, most_channels: int, effects: Effects) -> bool:
     filters, found = _pointwise_filters(value, may_stride=True), conv_block_of(value)
     if not (filters and found and filters[1] <= most_channels) or found.residual is not None or found.activation:
         return False
-    return bool(only_user(value)) and nodes_in(node.args).count(value) == 1 and not effects.obstacle(value, node)
+    return bool(only_user(value)) and reads_once(node, value) and not effects.obstacle(value, node)
 
 
 def _follows(second: fx.Node, node: fx.Node) -> bool:
     """Whether `second` is a narrow 1×1 convolution of `node`, whose other users can all wait for it."""
     filters = _pointwise_filters(second, may_chain=True)
-    takes_it = filters is not None and second.args[0] is node and nodes_in(second.args).count(node) == 1
+    takes_it = filters is not None and is_convolution_of(second, node)
     return takes_it and filters[0] <= MOST_OUTPUTS and all(map(is_fresh, node.users))  # type: ignore[index]

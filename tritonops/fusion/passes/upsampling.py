@@ -18,8 +18,17 @@ from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.autograd.interpolation import interpolate, interpolate_add
 from tritonops.autograd.shapes import cat
 from tritonops.fusion.graph.effects import Effects
-from tritonops.fusion.graph.nodes import arguments, become, example, nodes_in, only_user, steps
-from tritonops.fusion.passes.blocks import conv_block_of
+from tritonops.fusion.graph.nodes import (
+    arguments,
+    become,
+    call_before,
+    example,
+    nodes_in,
+    only_user,
+    steps,
+    with_example,
+)
+from tritonops.fusion.passes.blocks import conv_block_of, is_convolution_of
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.joins import LAUNCH_BYTES, parts_along_channels
 from tritonops.geometry import Ints, make_window
@@ -28,13 +37,12 @@ from tritonops.offline.gates import floor_seconds
 _LARGEST_FACTOR = 8  # up to here, PyTorch's float32 index of the nearest pixel is the exact one
 
 
-def convolve_without_upsampling(graph: fx.Graph, effects: Effects) -> bool:
-    """Returns whether the graph has changed."""
+def convolve_without_upsampling(graph: fx.Graph) -> None:
+    effects = Effects(graph)
     found = [(node, *use) for node in graph.nodes if (use := _use_of(node, effects))]
     found = list({conv: (node, factors, conv) for node, factors, conv in found}.values())  # one of each `cat`
     for node, factors, conv in found:
         _rewrite(node, factors, conv)
-    return bool(found)
 
 
 def _factors(node: fx.Node) -> Ints | None:
@@ -71,7 +79,7 @@ def _use_of(node: fx.Node, effects: Effects) -> tuple[Ints, fx.Node] | None:
     parts = parts_along_channels(user)
     value, conv = (user, only_user(user)) if parts else (node, user)
     found: Any = conv_block_of(conv)
-    if conv is None or not found or found.input is not value or nodes_in((conv.args, conv.kwargs)).count(value) != 1:
+    if conv is None or not is_convolution_of(conv, value):
         return None
     weight, like, result = example(found.product.weight), example(value), example(conv)
     if weight is None or like is None or result is None or weight.ndim != like.ndim:
@@ -112,9 +120,8 @@ def _pays(node: fx.Node, factors: Ints, conv: fx.Node, is_part: bool) -> bool:
     flops = 2 * results * _channels(node) * (taps - spread / math.prod(factors)) * (3 if trains else 1)
     saved = math.prod(size_hints(node.meta["example_value"].shape)) * itemsize * (5 if trains else 2)
     added = pairs * (spread - taps) * itemsize * (12 if trains else 1)
-    if (
-        is_part
-    ):  # In training, its weight's gradient has partial sums of its own, which weigh as much as three launches.
+    if is_part:
+        # In training, its weight's gradient has partial sums of its own, which weigh as much as three launches.
         added += results * itemsize * (4 if trains else 2) + 10 * LAUNCH_BYTES * trains
     return floor_seconds(int(flops), 0) + floor_seconds(0, saved) > floor_seconds(0, int(added))
 
@@ -126,9 +133,8 @@ def _rewrite(node: fx.Node, factors: Ints, conv: fx.Node) -> None:
     padding = _padding(layer, tuple(weight.shape[2:]))
 
     def call(like: Any, function: Any, *args: Any) -> Any:
-        with graph.inserting_before(conv):
-            new = graph.call_function(function, args)
-        new.meta |= {"example_value": like} | {key: conv.meta[key] for key in ("module",) if key in conv.meta}
+        new = with_example(call_before(conv, function, *args), like)
+        new.meta |= {key: conv.meta[key] for key in ("module",) if key in conv.meta}
         return new
 
     def transposed(weight: fx.Node, factors: Ints, bias: Any) -> ConvLayer:
