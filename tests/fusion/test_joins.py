@@ -264,7 +264,8 @@ def two_heads(m, x):
 
 @pytest.mark.slow
 def test_the_norms_of_a_dense_block_measure_each_part_once_and_make_no_pass_in_backward():
-    pair, x = Pair(layers(dense_with_norms)), channels_last_image()
+    # On a GPU a returned float64 map is channels-first, and a convolution that gives one does no norm's backward.
+    pair, x = Pair(layers(lambda m, x: dense_with_norms(m, x).mean((2, 3)))), channels_last_image()
     launches = pair.check(x, kernels=True)
     assert [each.bytes for each in launches if each.name == "welford_kernel"] == [x.nbytes] * 3
     assert not [each for each in launches if each.name in ("batch_norm_backward_kernel", "add_kernel")]
