@@ -1,4 +1,4 @@
-"""Lets `load_state_dict` take tensors as the file has them, and so the checkpoints of version 0.1."""
+"""Lets `load_state_dict` take tensors as the file has them, and so the checkpoints of earlier versions."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from tritonops.onnx_import.layers.tree import Holder
 if TYPE_CHECKING:
     from tritonops.onnx_import.module import OnnxModule
 
-VERSION = 2  # PyTorch notes it in each checkpoint, though safetensors drops it
+VERSION = 3  # PyTorch notes it in each checkpoint, though safetensors drops it
 
 
 def adapt_checkpoint(module: OnnxModule, state: dict[str, Any], prefix: str, version: int | None) -> None:
     """Change `state` in place to the keys, shapes and dtypes that the module has."""
-    if version == VERSION or module._onnx_origin.version < VERSION:
+    if module._onnx_origin.version in (1, version):
         return
     origin, tree = module._onnx_origin, module._onnx_tree
     model, specs = origin.parse()

@@ -61,11 +61,11 @@ class Origin(NamedTuple):
     dynamic_batch: bool
     fuse: bool
     is_cut: bool = False  # by `outputs`, whose types the skeleton does not declare
-    version: int = 1  # `load` gives `VERSION`; what version 0.1 has pickled is built as it was then
+    version: int = 1  # `load` gives `VERSION`; what an earlier one has pickled is built as it was then
 
     def parse(self) -> tuple[ParsedModel, list[LayerSpec]]:
         model = ParsedModel(self.skeleton, self.spare)
-        return model, find_layers(model, self.held, is_reserved)
+        return model, find_layers(model, self.held, is_reserved, self.version)
 
     def build(
         self, model: ParsedModel, specs: Sequence[LayerSpec], opened: Sequence[int] = (), given: Sequence[str] = ()
@@ -105,7 +105,7 @@ class OnnxModule(Holder):
         super().__init__()
         vars(self).update(_onnx_origin=origin, _onnx_mode=None, training=False)
         self._onnx_options = Options()
-        specs = find_layers(model, origin.held, is_reserved)
+        specs = find_layers(model, origin.held, is_reserved, origin.version)
         flat = {spec.flat_bias for spec in specs}
         for index, (held, tensor) in enumerate(zip(origin.held, tensors, strict=True)):
             tensor.data = tensor.data.flatten() if index in flat else tensor.data

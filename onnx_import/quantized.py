@@ -21,6 +21,7 @@ class Quantization(NamedTuple):
     zero: int | None
     axis: int
     block_size: int
+    exact: tuple[int, ...] = ()  # the file's integers, if float32 cannot tell them all from their neighbours
 
     def _arguments(self, stored: Callable[[int], Tensor], like: Tensor) -> tuple[Any, ...]:
         zero = None if self.zero is None else stored(self.zero).to(like.device)
@@ -34,7 +35,18 @@ class Quantization(NamedTuple):
     def to_levels(self, weight: Tensor, stored: Callable[[int], Tensor], element_type: int) -> Tensor:
         """Return the integers that the module computes with for `weight`, still as floats."""
         scale, zero, axis, block_size = self._arguments(stored, weight)
-        return weight_levels(weight.detach(), scale, zero, axis, block_size, int(element_type))
+        levels = weight_levels(weight.detach(), scale, zero, axis, block_size, int(element_type))
+        if len(self.exact) != levels.numel():
+            return levels
+        exact = levels.new_tensor(self.exact).view(levels.shape)
+        return torch.where(self.to_floats(exact, stored).to(weight.dtype) == weight, exact, levels)
+
+    def keeping(self, levels: Tensor, stored: Callable[[int], Tensor], element_type: int) -> Quantization:
+        """Return a quantization whose `to_levels` gives these `levels` back, for each float that is unchanged."""
+        again = self.to_levels(self.to_floats(levels, stored), stored, element_type)
+        return (
+            self if torch.equal(again, levels.to(again.dtype)) else self._replace(exact=(*levels.flatten().tolist(),))
+        )
 
 
 def quantization_of(readers: Sequence[Use], ordinals: Mapping[ir.Value, int]) -> Quantization | None:

@@ -133,16 +133,20 @@ def _float_values(model: ParsedModel, stored: _Stored, trainable: Mapping[str, b
     for value, ordinal in list(steady.items()):
         steady |= {use.value: ordinal for use in uses(value)}
     floats: _Floats = {}
+
+    def values_at(ordinal: int) -> torch.Tensor:
+        return model.values(stored[ordinal][0])
+
     for ordinal, (tensor, values) in stored.items():
         kind, readers = tensor.raw.data_type, [use for value in values for use in uses(value)]
         if kind in FLOATS and readers:
             floats[ordinal] = model.values(tensor), None
         elif (kind in INTEGERS or kind in NARROW_RANGES) and (quantization := quantization_of(readers, steady)):
             with contextlib.suppress(RuntimeError, IndexError, TypeError):  # the node says what is wrong with it
-                scale = model.values(stored[quantization.scale][0]).float()
-                data = quantization.to_floats(model.values(tensor), lambda n: model.values(stored[n][0]))
+                scale = values_at(quantization.scale).float()
+                data = quantization.to_floats(levels := model.values(tensor), values_at)
                 if scale.all() and data.isfinite().all() and data.shape == tuple(tensor.raw.dims):
-                    floats[ordinal] = data, quantization
+                    floats[ordinal] = data, quantization.keeping(levels, values_at, kind)
     return floats
 
 

@@ -189,7 +189,10 @@ class Builder:
             if call.last is not node or "bias" not in spec.tensors:
                 del inputs[2:]  # the zeros that exporters write for a bias
             if call.last is not node and spec.flat_bias is not None:
-                inputs.append(self._weight(spec.flat_bias, is_flat=True))
+                bias, kind = self._weight(spec.flat_bias, is_flat=True), (inputs[1] or Value()).element_type
+                if kind and bias.element_type != kind:  # the file casts it on its way to the Add
+                    bias = Value(tensor_type(kind, bias.sizes), self.emit.method("to", bias, self.emit.dtype(kind)))
+                inputs.append(bias)
         while inputs and inputs[-1] is None:
             inputs.pop()
         return inputs

@@ -12,7 +12,7 @@ from typing import Literal
 import onnx_ir as ir
 import torch
 
-from tritonops.onnx_import.files.roles import GEMMS, Role, Use, is_layer, uses
+from tritonops.onnx_import.files.roles import GEMMS, Role, Use, is_layer, product_before, uses
 
 # Words in the last part of a name. The first set overrules the others.
 _LEARNED = frozenset({
@@ -38,6 +38,7 @@ _FRONT_END = _LAYOUTS | _ARITHMETIC | {
     "ReduceSum", "ReduceSumSquare", "ReduceL2", "ReduceMean", "ReduceMin", "ReduceMax",
 }  # fmt: skip
 _DECODING = ("Sigmoid", "Exp", "Slice", "Split", "Gather")
+_MOST_VALUES, _LONGEST_PERIOD = 4096, 36  # to look at. Nine anchors at each place have 36 coordinates.
 
 # "raw" data has met no weight yet, and "decoded" data is a layer's result that is being taken apart.
 _Stage = Literal["raw", "decoded", "inner"]
@@ -79,6 +80,15 @@ def _is_mel(filters: torch.Tensor) -> bool:
     is_one_run = (inside[:, 1:] & ~inside[:, :-1]).sum(1) + inside[:, 0] == 1
     rises = bands.argmax(1).diff()
     return bool(len(bands) > 2 and is_one_run.all() and inside.sum(1).max() > 1 and rises.min() >= 0 and rises.any())
+
+
+def _is_laid_out(tensor: torch.Tensor) -> bool:
+    """Whether the values are round numbers, or repeat at a short period as the coordinates of a grid do."""
+    values = tensor.flatten()[:_MOST_VALUES].double()
+    if not len(values) or tensor.min() == tensor.max():  # as a weight may start out
+        return False
+    repeats = (((values[lag:] == values[:-lag]) & (values[lag:] != 0)).sum() for lag in range(1, _LONGEST_PERIOD + 1))
+    return not (32 * values).frac().any() or any(3 * count > len(values) for count in repeats)
 
 
 def is_basis(name: str, values: Sequence[ir.Value], tensor: torch.Tensor) -> bool:
@@ -149,7 +159,8 @@ class Flow:
             return "statistic"
         if words & _OPERANDS or any(self._prepares_input(use, is_vector) for use in found):
             return "fixed"
-        return "fixed" if "scale" not in words and all(map(self._decodes_output, found)) else "weight"
+        is_decoding = all(self._decodes_output(use, tensor) for use in found)
+        return "fixed" if is_decoding and "scale" not in words else "weight"
 
     def _is_part_of_basis(self, use: Use, is_named_learned: bool) -> bool:
         """Whether it is the bias of a product with a basis, or a window by which a basis is multiplied."""
@@ -181,8 +192,12 @@ class Flow:
         is_mean = is_vector or use.at(("Sub",), (1,))
         return is_mean and self._meets(use, "raw") and use.node.outputs[0] in self.before_a_layer  # type: ignore[union-attr]
 
-    def _decodes_output(self, use: Use) -> bool:
-        """Whether it shifts or scales a part of the last layer's result, as a detector's anchors do."""
-        if use.node is None or use.node.graph is not self.graph or not self._meets(use, "decoded"):
+    def _decodes_output(self, use: Use, tensor: torch.Tensor) -> bool:
+        """Whether it shifts or scales the last layer's result, as a detector's anchors do.
+
+        Unless that result has been taken apart, only its values tell it from a last gain or bias.
+        """
+        if use.node is None or use.node.graph is not self.graph or not self.before_a_layer.isdisjoint(use.node.outputs):
             return False
-        return self.before_a_layer.isdisjoint(use.node.outputs)
+        is_bias = tensor.squeeze().ndim < 2 and product_before(use) is not None
+        return self._meets(use, "decoded") or (self._meets(use, "inner") and not is_bias and _is_laid_out(tensor))

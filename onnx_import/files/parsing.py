@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 
@@ -27,7 +28,7 @@ class ParsedModel:
         proto = onnx.ModelProto.FromString(skeleton)
         self.protos = stored_tensors(proto)
         self._ordinals = {id(tensor): ordinal for ordinal, tensor in enumerate(self.protos)}
-        self._large = large
+        self._skeleton, self._large = skeleton, large
         _check_names(proto)
         _spell_default_domain(proto)
         _check_size(proto)
@@ -49,6 +50,17 @@ class ParsedModel:
     def is_in_the_file(self, node: ir.Node) -> bool:
         """Whether the node's first output tells it from all others, and it does not come from a local function."""
         return bool(node.outputs) and self._own_nodes[node.op_type, node.outputs[0].name] == 1
+
+    @functools.cached_property
+    def shapes(self) -> dict[str | None, list[int | str]]:
+        """The shapes that ONNX can infer in the main graph, by name, where each size has a number or a name."""
+        try:
+            graph = onnx.shape_inference.infer_shapes(self._skeleton, data_prop=True).graph
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            return {}
+        axes = {info.name: info.type.tensor_type.shape.dim for info in (*graph.value_info, *graph.output)}
+        found = {name: [axis.dim_value or axis.dim_param for axis in each] for name, each in axes.items()}
+        return {name: sizes for name, sizes in found.items() if sizes and all(sizes)}
 
     def ordinal(self, tensor: ir.TensorProtocol) -> int | None:
         """Return a tensor's ordinal, or None if it comes from an operator's definition and not from the file."""

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     slot: int
     last: ir.Node
     last_slot: int = 0  # at which the Add gets the product
-    shaping: tuple[ir.Node, ...] = ()  # the nodes that reshape the bias for the Add
+    shaping: tuple[ir.Node, ...] = ()  # the nodes that reshape, expand or cast the bias for the Add
 
 
 class LayerSpec(NamedTuple):
@@ -63,7 +63,8 @@ class _Source(NamedTuple):
 class _Weights:
     """Which values of a graph are held tensors, looking through Identity and a matrix's Transpose."""
 
-    def __init__(self, model: ParsedModel, held: Sequence[Held]) -> None:
+    def __init__(self, model: ParsedModel, held: Sequence[Held], version: int) -> None:
+        self.shaping = ("Identity", "Reshape", "Unsqueeze", *("Expand", "Cast", "CastLike") * (version > 2))
         self.model, self.held, self.protos = model, held, [model.protos[entry.ordinal] for entry in held]
         sources = [(_Source(index, entry.key), entry) for index, entry in enumerate(held)]
         self.copies = {reader: source for source, entry in sources for reader in entry.copied_for}
@@ -136,12 +137,18 @@ def _inputs_as_slots(node: ir.Node, weights: _Weights) -> _Found | None:
     return _Found(Call(node, 0, node), sources, _attributes(node))
 
 
+def _is_like(node: ir.Node, slot: int, weights: _Weights) -> bool:
+    """Whether this use only gives a value's type or shape to another, as `bias.expand_as(y)` does."""
+    is_shape = node.op_type == "Shape" and all((use.op_type, at) == ("Expand", 1) for use, at in node.outputs[0].uses())
+    return "Expand" in weights.shaping and (is_shape or (node.op_type, slot) == ("CastLike", 1))
+
+
 def _added_to(node: ir.Node, weights: _Weights, place: Place, width: int) -> tuple[ir.Node, int, Place] | None:
     """Find the Add that alone gets the node's result, in any layout, with its slot and the channels' place."""
     value = node.outputs[0]
-    while len(found := list(value.uses())) == 1 and not value.is_graph_output():
+    while len(found := [use for use in value.uses() if not _is_like(*use, weights)]) == 1:
         user, slot = found[0]
-        if user.domain or user.graph is not node.graph:
+        if user.domain or user.graph is not node.graph or value.is_graph_output():
             break
         if user.op_type in ("Add", "Sum") and len(user.inputs) == 2:
             return user, slot, place
@@ -160,15 +167,21 @@ def _reshaped(node: ir.Node, slot: int, weights: _Weights) -> tuple[_Source, lis
     while (source := weights.at(node, slot)) is None:
         value = node.inputs[slot]
         maker = None if value is None else value.producer()
-        if value is None or maker is None or maker.op_type not in ("Identity", "Reshape", "Unsqueeze"):
+        if value is None or maker is None or maker.op_type not in weights.shaping:
             return None
         if len(value.uses()) > 1 or value.is_graph_output():
             return None
         steps.append(node := maker)
         slot = 0
-    sizes = weights.sizes(source)
+    sizes, is_expanded = weights.sizes(source), False
     for step in reversed(steps):
-        if step.op_type == "Reshape":
+        if step.op_type == "Cast" and step.attributes.get_int("to") not in FLOATS:
+            return None
+        if is_expanded and step.op_type in ("Reshape", "Unsqueeze"):
+            return None
+        if step.op_type == "Expand":
+            is_expanded = True
+        elif step.op_type == "Reshape":
             target = weights.model.integers(step.inputs[1]) or [0]
             sizes = [math.prod(sizes) if size == -1 else size for size in target]
         elif step.op_type == "Unsqueeze":
@@ -188,6 +201,10 @@ def _with_separate_bias(found: _Found, weights: _Weights, place: Place, width: i
     fits = math.prod(sizes) == width and len(sizes) <= (rank or len(sizes)) and not source.transposed
     if not fits or not sizes or (width > 1 and (len(sizes) < -axis or sizes[axis] != width)):
         return found
+    if any(step.op_type == "Expand" for step in shaping):  # which must not make the sum larger than the product
+        before, after = (weights.model.shapes.get(value.name) for value in (add.inputs[slot], add.outputs[0]))  # type: ignore[union-attr]
+        if before is None or before != after:
+            return found
     if "Conv" not in node.op_type and weights.sizes(source)[-1:] != [width]:
         return found
     is_matmuls = node.op_type == "MatMul" and add.inputs[slot] is node.outputs[0] and not shaping
@@ -316,9 +333,14 @@ def _may_keep(slot: str, name: str) -> bool:
     return name == slot or name not in (*SLOTS, *SETTINGS)
 
 
-def find_layers(model: ParsedModel, held: Sequence[Held], is_reserved: Callable[[str, int], bool]) -> list[LayerSpec]:
-    """Find the layers, in the order of the graph. Nodes that differ only in their data are calls of one layer."""
-    weights, places = _Weights(model, held), _Places(held, is_reserved)
+def find_layers(
+    model: ParsedModel, held: Sequence[Held], is_reserved: Callable[[str, int], bool], version: int
+) -> list[LayerSpec]:
+    """Find the layers, in the order of the graph. Nodes that differ only in their data are calls of one layer.
+
+    A pickled module must get those that its `version` found.
+    """
+    weights, places = _Weights(model, held, version), _Places(held, is_reserved)
     layers: dict[str, LayerSpec] = {}
     for node in model.graph.all_nodes():
         if found := _find(node, weights):

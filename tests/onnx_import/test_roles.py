@@ -35,6 +35,8 @@ def trained(module):
 def over_images(nodes, **names):
     vectors = {name: floats(4, 1, 1, seed=seed) ** 2 + 1 for seed, name in enumerate(("p", "q", "r", "s"))}
     others = {"table": floats(4, 4, 4), "tiny": np.float32(1e-3), "zero": ints(0), "two": ints(2)}
+    places = (np.indices((4, 4), np.float32) + 0.5) / 7
+    others |= {"boxes": np.float32([10, 13, 1.625, 30])[:, None, None], "centres": np.concatenate([places, places])}
     text = f"(float[2, 4, 4, 4] x) => (float[] y) {{ {nodes} }}"
     return renamed(parse(text, w=floats(4, 4, 1, 1), **vectors, **others), **names)
 
@@ -56,6 +58,10 @@ ROOT = "c = Conv (x, w)  e = Add (p, tiny)  d = Sqrt (e)"
         ("c = Conv (x, w)  s0 = Sigmoid (c)  a = Add (s0, table)  y = Mul (a, p)", ""),
         ("c = Conv (x, w)  h = Slice (c, zero, two)  e = Exp (h)  y = Mul (e, p)", ""),
         ("c = Conv (x, w)  a = Mul (c, p)  y = Add (a, table)", "p table"),
+        ("c = Conv (x, w)  a = Mul (c, boxes)  y = Add (a, centres)", ""),
+        ("c = Conv (x, w)  a = Mul (c, p)  y = Add (a, centres)", "p"),
+        ("c = Conv (x, w)  y = Add (c, boxes)", "boxes"),
+        ("c = Conv (x, w)  a = Mul (c, boxes)  y = Conv (a, w)", "boxes"),
         ("c = Conv (x, w)  g = Sigmoid (c)  a = Mul (g, p)  y = Conv (a, w)", "p"),
         (f"{ROOT}  i = Reciprocal (d)  k = Mul (i, r)  a = Mul (c, k)"
          "  m = Mul (q, k)  o = Sub (s, m)  y = Add (a, o)", "r s"),

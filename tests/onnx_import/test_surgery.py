@@ -504,6 +504,10 @@ def test_training_in_float16_warns():
         ("[head] c = Conv (x, w)  r = Reshape (b, to)  y = Add (c, r)", (4,)),
         ("[head] c = Conv (x, w)  i = Identity (c)  y = Add (b, i)", (1, 4, 1, 1)),
         ("[head] c = Conv (x, w)  y = Sum (c, b)", (4, 1, 1)),
+        ("[head] c = Conv (x, w)  s = Shape (c)  e = Expand (b, s)  y = Add (c, e)", (4, 1, 1)),
+        ("[head] c = Conv (x, w)  e = Expand (b, to)  y = Add (e, c)", (4, 1, 1)),
+        ("[head] c = Conv (x, w)  f = Cast <to = 1> (half)  y = Add (c, f)", (4, 1, 1)),
+        ("[head] c = Conv (x, w)  f = CastLike (half, c)  r = Reshape (f, to)  y = Add (c, r)", (4,)),
         ("[head] c = ConvTranspose (x, w)  u = Unsqueeze (b, ends)  y = Add (c, u)", (4,)),
         ("[head] c = Conv (x, w)  t = Transpose <perm = [0, 2, 3, 1]> (c)  a = Add (t, b)"
          "  y = Transpose <perm = [0, 3, 1, 2]> (a)", (4,)),
@@ -511,11 +515,12 @@ def test_training_in_float16_warns():
 )  # fmt: skip
 def test_a_layer_includes_the_add_of_its_bias(nodes, shape, tmp_path):
     arrays = {"w": floats(4, 4, 1, 1), "b": floats(*shape), "to": ints(1, 4, 1, 1), "ends": ints(1, 2)}
+    arrays |= {"half": arrays.pop("b").astype("float16")} if "half" in nodes else {}
     model, x = parse(f"(float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] y) {{ {nodes} }}", **arrays), floats(2, 4, 4, 4)
     module = load(model)
     with on_kernels(target=None):
         assert_same(run(module, x), run_onnxruntime(model, x))
-    for bias in (module.head.bias, nn.Parameter(tensor(floats(4, seed=1)))):
+    for bias in (module.head.bias, nn.Parameter(tensor(floats(4, seed=1)).half().float())):
         module.head.bias = bias
         for results in (run(module, x), saved_results(module, tmp_path, x)):
             assert_same(results, run(module.head, x))
@@ -526,9 +531,17 @@ def test_a_layer_includes_the_add_of_its_bias(nodes, shape, tmp_path):
 
 
 @pytest.mark.parametrize("product", ["MatMul (x, w)", "Gemm (x, w)"])
-def test_a_linear_layer_includes_a_bias_that_is_added_later(product, tmp_path):
-    text = f"(float[N, 3] x) => (float[N, 1] y) {{ [head] p = {product}  i = Identity (p)  y = Add (i, b) }}"
-    module, x = load(parse(text, w=floats(3, 1), b=floats(1))), floats(2, 3)
+@pytest.mark.parametrize(
+    ("addition", "width"),
+    [
+        ("i = Identity (p)  y = Add (i, b)", 1),
+        ("f = Cast <to = 1> (b)  y = Add (p, f)", 2),
+        ("n = Shape <end = 1> (x)  s = Concat <axis = 0> (n, five)  e = Expand (b, s)  y = Add (p, e)", 5),
+    ],
+)
+def test_a_linear_layer_includes_a_bias_that_is_added_later(product, addition, width, tmp_path):
+    text = f"(float[N, 3] x) => (float[N, {width}] y) {{ [head] p = {product}  {addition} }}"
+    module, x = load(parse(text, w=floats(3, width), b=floats(width), five=ints(5))), floats(2, 3)
     module.head = nn.Linear(3, 2).to(DEVICE)
     for results in (run(module, x), saved_results(module, tmp_path, x)):
         assert_same(results, run(module.head, x))
@@ -537,6 +550,26 @@ def test_a_linear_layer_includes_a_bias_that_is_added_later(product, tmp_path):
 def test_what_is_added_along_another_axis_is_no_bias():
     text = "(float[N, 4, 4] x) => (float[N, 4, 4] y) { [head] c = Conv (x, w)  y = Add (c, b) }"
     assert load(parse(text, w=floats(4, 4, 1), b=floats(4))).head.bias is None
+
+
+def test_what_is_expanded_beyond_the_product_is_no_bias():
+    text = "(float[1, 3] x) => (float[5, 2] y) { [head] p = MatMul (x, w)  e = Expand (b, to)  y = Add (p, e) }"
+    assert load(parse(text, w=floats(3, 2), b=floats(2), to=ints(5, 2))).head.bias is None
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_what_was_stored_when_an_expanded_bias_was_no_part_of_its_layer_gives_the_same(is_replaced, monkeypatch):
+    text = "(float[N, 4, 4] x) => (float[N, 4, 4] y) { [head] c = Conv (x, w)  e = Expand (b, to)  y = Add (c, e) }"
+    model, x = parse(text, w=floats(4, 4, 1), b=floats(4, 1), to=ints(4, 4)), floats(2, 4, 4)
+    new = load(model)
+    monkeypatch.setattr("tritonops.onnx_import.module.VERSION", 2)
+    old = load(model)
+    assert old.head.bias is None and new.head.bias is not None
+    for module in (old, new) if is_replaced else ():
+        module.head = nn.Conv1d(4, 4, 1).to(DEVICE)
+    new.load_state_dict(old.state_dict())
+    for module in (new, pickle.loads(pickle.dumps(old))):
+        assert_same(run(module, x), run(old, x))
 
 
 def test_a_stem_behind_other_layouts_changes_the_input_and_repr(tmp_path):

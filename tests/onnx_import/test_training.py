@@ -187,7 +187,18 @@ def test_untrained_integers_are_saved_as_they_were_and_nan_is_refused(tmp_path):
     module = load(model := quantized("INT8"))
     onnx_import.save(module, tmp_path / "same.onnx")
     for old, new in zip(model.graph.initializer, onnx.load(tmp_path / "same.onnx").graph.initializer, strict=True):
-        np.testing.assert_allclose(numpy_helper.to_array(new), numpy_helper.to_array(old), rtol=2**-23)
+        np.testing.assert_array_equal(numpy_helper.to_array(new), numpy_helper.to_array(old))
     module.levels.data[0] = torch.nan
     with pytest.raises(onnx_import.OnnxError, match=r"'levels'.*NaN"):
         onnx_import.save(module, tmp_path / "same.onnx")
+
+
+def test_a_bias_with_more_digits_than_float32_is_saved_as_it_was_until_it_changes(tmp_path):
+    text = "(float[1, 2] x) => (float[1, 64] y) { b = DequantizeLinear (levels, scale)  y = Gemm (x, w, b) }"
+    levels = np.random.default_rng(0).integers(-(2**31), 2**31, 64, np.int32)
+    module = load(parse(text, w=floats(2, 64), levels=levels, scale=np.float32(3e-10)))
+    with torch.no_grad():
+        module.levels[0] = 3e-8
+    onnx_import.save(module, path := tmp_path / "model.onnx")
+    saved = {each.name: numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+    assert saved["levels"].tolist() == [100, *levels[1:]]
