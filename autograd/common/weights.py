@@ -10,6 +10,7 @@ from tritonops.autograd.common.arguments import FLOAT_DTYPES, dtype_under_autoca
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names
 from tritonops.kernels.gemm import cast as kernels
+from tritonops.replay.freezing import converted_once
 from tritonops.runtime import Target, target_for
 from tritonops.runtime.routes import is_plain_call
 
@@ -58,4 +59,4 @@ def prepared(weight: Any, is_dense_filter: bool = False) -> Any:
     dtype = dtype_under_autocast(weight)
     # The convolution repacks other filters itself: to pad their channels, or to round float32 to TF32.
     transposes = is_dense_filter and dtype != torch.float32 and weight.shape[2:].numel() > 1 and not weight.shape[1] % 8
-    return _converted(weight, dtype, transposes) if transposes or dtype != weight.dtype else weight
+    return converted_once(_converted, weight, dtype, transposes) if transposes or dtype != weight.dtype else weight

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import tritonops
 from tests.fusion.support import Net, conv, conv_norm_relu, image, prepared, step
 from tests.harness import DEVICE, on_kernels
 from tests.onnx_import.support import load, small_network
+from tritonops.fusion import exporting
 from tritonops.fusion.counting import counted
 
 
@@ -104,6 +106,29 @@ def test_what_a_hook_keeps_is_exported_and_what_is_excluded_stays():
     program = torch.export.export(build(lambda body: tritonops.optimize(body, exclude="2")), (x := image(),))
     assert ops(program).count("tritonops.convolution_norm.default") == 2 and "aten.conv2d.default" in ops(program)
     check(program, build(lambda body: body), x)
+
+
+def test_exclusion_goes_by_the_modules_and_not_by_the_exports_proxies(monkeypatch):
+    """A proxy's id is used again once it is freed. Here none is, so no id of one can match by chance."""
+    seen, modules = [], nn.Module.modules
+    monkeypatch.setattr(nn.Module, "modules", lambda self: (seen.append(each) or each for each in modules(self)))
+    test_what_a_hook_keeps_is_exported_and_what_is_excluded_stays()
+
+
+def test_a_size_among_the_results_stays_fused():
+    model = prepared(Net(lambda m, x: (y := m.body(x), 2 * y.shape[0]), body=conv_norm_relu())).eval()
+    sizes = (({0: Dim("batch", max=64)},),)
+    program = torch.export.export(tritonops.optimize(model), (image(),), dynamic_shapes=sizes)
+    assert "tritonops.convolution_norm.default" in ops(program)
+    torch.testing.assert_close(program.module()(x := image(5, 4, 6, 6)), model(x))
+
+
+def test_a_forward_that_cannot_be_traced_apart_says_that_it_is_unfused(monkeypatch):
+    monkeypatch.setattr(exporting, "make_fx", mock.Mock(side_effect=RuntimeError("the cause")))
+    model = prepared(conv_norm_relu()).eval()
+    with pytest.warns(UserWarning, match="Sequential is exported unfused: the cause"):
+        program = torch.export.export(tritonops.optimize(model), (x := image(),))
+    torch.testing.assert_close(program.module()(x), model(x))
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ from tests.fusion.support import (
 )
 from tests.harness import DEVICE, on_kernels
 from tritonops.fusion import capturing, optimized
+from tritonops.fusion.fallback import runner_of
 from tritonops.nn._hooks import HOOKS as HOOK_TABLES
 from tritonops.runtime import Target, modes
 
@@ -410,3 +411,26 @@ def test_bad_input_raises_and_changes_nothing():
     assert made.captured == 1 and not made.refused
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         tritonops.optimize(F.relu)
+
+
+@pytest.mark.parametrize("name, off", [("tune", False), ("freeze", False), ("cuda_graphs", False), ("exclude", ())])
+def test_optimizing_again_changes_the_options_that_are_given(name, off):
+    options = {"exclude": ("0",), "freeze": True, "cuda_graphs": True, "tune": True}
+    first = tritonops.optimize(network(), **options)
+    assert tritonops.optimize(first) is first
+    assert runner_of(tritonops.optimize(first, **{name: off})).options == options | {name: off}
+    assert runner_of(first).options == options
+
+
+@torch.no_grad()
+def test_frozen_weights_are_not_cast_again_in_a_stream_of_new_shapes():
+    model, casts = nn.Sequential(conv(8), nn.Tanh()).to(DEVICE).eval(), []
+    ours = tritonops.optimize(model, freeze=True)
+    for width in range(2, 12):
+        model[0].weight.mul_(-1) if width == 10 else None
+        x = torch.randn(2, 8, 2, width, device=DEVICE)
+        with on_kernels(None, sanitize=False) as launches, torch.autocast(DEVICE, torch.float16):
+            y = ours(x)
+        torch.testing.assert_close(y.float(), model(x), rtol=0, atol=0.02)
+        casts.append([launch.name for launch in launches].count("cast_kernel"))
+    assert casts[-4:] == [0, 0, 1, 0]

@@ -138,7 +138,7 @@ class Subject:
         """Make a fused copy. Only a tuned one keeps the user's switches for timed choices."""
         model: Any = scratch_copy(self.model, self.place)
         if not is_imported(model):
-            model = optimize(model, freeze=self.freeze)
+            model = optimize(model, freeze=self.freeze or None)
         for options in options_in(model):
             options.tune &= is_tuned
         return Contender(self, model, searches=is_tuned and torch.backends.cudnn.benchmark)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -37,24 +38,29 @@ def is_non_strict_export() -> bool:
 
 
 def export_fused(function: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a method of an optimized model so that the export records it fused."""
+    """Call a bound method of the optimized `module` so that the export records it fused."""
     if _tracer().graph in _own_graphs:  # It is part of another optimized model, and is fused with that.
-        return function(module, *args, **kwargs)
+        return function(*args, **kwargs)
     weights = [*module.parameters(), *module.buffers()]
     given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, (Tensor, *_SYMBOLS))]
     sources = list({id(each): each for each in (*weights, *given)}.values())
     try:
-        program, result, made = _trace(functools.partial(function, module, *args, **kwargs), sources, module)
-    except Exception:  # If the model or its input is to blame, this raises it again.
+        program, result, made = _trace(functools.partial(function, *args, **kwargs), sources, module)
+    except Exception as error:
         with Swapping():
-            return function(module, *args, **kwargs)
+            result = function(*args, **kwargs)  # If the model or its input is to blame, this raises it again.
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(f"tritonops: {type(module).__name__} is exported unfused: {reason}", stacklevel=2)
+        return result
     for node in program.graph.find_nodes(op="placeholder")[: len(weights)]:
         node.meta["own_memory"] = True
     with disable_proxy_modes_tracing(), without_recorded_switches(), torch.no_grad():  # It computes on examples.
         fuse_captured(program, {}, is_excluded=bool)
-    for old, new in zip(made, run_for_export(program, *sources), strict=True):
+    values = run_for_export(program, *sources)
+    for old, new in zip(made, values, strict=False):
         track_as(old, new)
-    return result
+    sizes = iter(values[len(made) :])
+    return pytree.tree_map_only(_SYMBOLS, lambda _: next(sizes), result) if values[len(made) :] else result
 
 
 def _tracer() -> Any:
@@ -64,23 +70,22 @@ def _tracer() -> Any:
 def _trace(call: Callable[[], Any], sources: list[Any], module: nn.Module) -> tuple[fx.GraphModule, Any, list[Tensor]]:
     """Return the graph of a call, its result, and the tensors that the graph returns.
 
-    Those are all that the call has made and something still holds: its results, and what a hook has kept.
+    Those are all that the call has made and something still holds: its results, and what a hook has kept. After
+    them the graph returns the symbolic sizes among the results.
     """
     results, made = [], list[Tensor]()
 
-    def traced(*_: Any) -> list[Tensor]:
+    def traced(*_: Any) -> list[Any]:
         _own_graphs.add(graph := _tracer().graph)
         try:
             with _marking_excluded(module, graph), torch.autograd.graph.saved_tensors_hooks(_untraced, lambda t: t):
                 results.append(call())
         finally:
             _own_graphs.remove(graph)
-        if pytree.tree_any(lambda leaf: isinstance(leaf, _SYMBOLS), results):
-            raise NotImplementedError("the export's tracer could not tell where a size among the results came from")
         gc.collect()
         known = set(map(id, sources))
         made.extend(tensor for tensor in traced_tensors() if id(tensor) not in known)
-        return made
+        return made + [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, _SYMBOLS)]
 
     with without_recorded_switches():
         program = make_fx(traced, pre_dispatch=True)(*sources)

@@ -91,7 +91,8 @@ def _optimized_method(base: type[nn.Module], name: str) -> Callable[..., Any]:
             whole = name == "forward" or (not has_loop and any(map(_is_batch, (*args, *kwargs.values()))))
             return runner_of(self).run(function, self, args, kwargs, whole)
         elif not is_transformed() and is_non_strict_export() and not any(each.training for each in self.modules()):
-            return export_fused(function, self, args, kwargs)
+            module = getattr(self, "_tritonops_original", self)  # A proxy's submodules are new objects at each access.
+            return export_fused(functools.partial(function, self), module, args, kwargs)
         with Swapping():  # another tracer is at work, and gets our ops
             return function(self, *args, **kwargs)
 
@@ -138,7 +139,8 @@ def _optimized_class(base: Any) -> Any:
 
     @functools.cache
     def for_proxies() -> Any:
-        return subclass(_tritonops_runner=property(lambda proxy: runner_of(proxy.get_base())))
+        original = property(lambda proxy: proxy.get_base())
+        return subclass(_tritonops_original=original, _tritonops_runner=property(lambda p: runner_of(p.get_base())))
 
     def class_of(self: Any) -> Any:
         """Where a model shares a submodule, `torch.export` derives proxies from `__class__`, which a slot forbids."""
@@ -205,10 +207,10 @@ def unoptimized(module: M) -> M:
 def optimize(
     module: M,
     *,
-    exclude: Pattern | Iterable[Pattern] = (),
-    freeze: bool = False,
-    cuda_graphs: bool = False,
-    tune: bool = False,
+    exclude: Pattern | Iterable[Pattern] | None = None,
+    freeze: bool | None = None,
+    cuda_graphs: bool | None = None,
+    tune: bool | None = None,
 ) -> M:
     """Return a version of `module` that runs on fused kernels.
 
@@ -220,6 +222,8 @@ def optimize(
     `torch.compile`, a forward is captured whole or not at all. One that cannot be captured runs in Python, and its
     children are fused one by one. On CPU tensors the model's own code runs, except inside :func:`interpret` or
     :func:`dry_run`. :doc:`fusion` lists what is fused.
+
+    An option that is left out is off, or stays as it is if `module` is optimized already.
 
     Args:
         module: Any `torch.nn.Module` that is not TorchScript. The module of an exported program works too.
@@ -248,10 +252,12 @@ def optimize(
         raise TypeError(
             "optimize: module is TorchScript, which cannot be traced; pass the module that it was made from"
         )
-    given = {"exclude": checked_patterns("optimize", exclude, module), "freeze": freeze, "cuda_graphs": cuda_graphs}
-    options = {name: value for name, value in (given | {"tune": tune}).items() if value}
+    patterns = None if exclude is None else checked_patterns("optimize", exclude, module)
+    given = {"exclude": patterns, "freeze": freeze, "cuda_graphs": cuda_graphs, "tune": tune}
+    options = {name: value for name, value in given.items() if value is not None}
     if hasattr(type(module), "_tritonops_base"):
-        return _wrapped(unoptimized(module), runner_of(module).options | options) if options else module
+        before = runner_of(module).options
+        return module if before | options == before else _wrapped(unoptimized(module), before | options)
     if "forward" in vars(module):
         raise TypeError(
             f"optimize: this {type(module).__name__}'s forward has been replaced on the instance, as torch.compile "

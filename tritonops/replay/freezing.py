@@ -71,6 +71,42 @@ class Prepared:
         self._memory = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
 
 
+class Conversions:
+    """Keeps what is made of each weight of a stage, for the shapes of input that it has no recording for."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._kept = options, dict[Any, Prepared]()
+
+    def run(self, function: Callable[..., Any], weights: Sequence[Tensor], others: Sequence[Any]) -> Any:
+        """Call the stage's function, in which `converted_once` then finds these."""
+        places = {id(weight): place for place, weight in enumerate(weights) if not weight.is_inference()}
+        outer, _thread.stage = _thread.stage, (self, places)
+        try:
+            return function(*weights, *others)
+        finally:
+            _thread.stage = outer
+
+    def of(self, place: int, convert: Callable[..., Tensor], weight: Tensor, form: tuple[Any, ...]) -> Tensor:
+        key = place, convert, form, weight.shape, weight.stride(), weight.device, torch.is_inference_mode_enabled()
+        if key not in self._kept:
+            self._kept[key] = Prepared(lambda given: [convert(*given, *form)], self._options)
+        return self._kept[key]([weight])[0]
+
+
+class _Thread(threading.local):
+    stage: tuple[Conversions, dict[int, int]] | None = None  # with the place of each weight, by its id
+
+
+_thread = _Thread()
+
+
+def converted_once(convert: Callable[..., Tensor], weight: Tensor, *form: Any) -> Tensor:
+    """Return `convert(weight, *form)`. That is kept, if it is of a weight of a frozen stage which runs op by op."""
+    if torch.compiler.is_compiling() or (stage := _thread.stage) is None or id(weight) not in stage[1]:
+        return convert(weight, *form)
+    return stage[0].of(stage[1][id(weight)], convert, weight, form)
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     """Hook every optimizer's step, since one that is fused or writes through `.data` moves no version counter."""

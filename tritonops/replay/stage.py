@@ -13,11 +13,11 @@ import torch
 
 from tritonops import _torch
 from tritonops._torch import TensorGuards
-from tritonops.replay.freezing import Options
+from tritonops.replay.freezing import Conversions, Options
 from tritonops.replay.recording import Recording
 from tritonops.replay.signatures import Signature, flatten, planning_state, tensor_signatures
 from tritonops.replay.trace import Untraceable
-from tritonops.runtime import target_for
+from tritonops.runtime import modes, target_for
 from tritonops.runtime.choosing import thread
 from tritonops.runtime.routes import current_trace, is_plain_call
 
@@ -52,6 +52,7 @@ class Stage:
         self.refusal = ""  # why it was last not recorded
         self._entries: dict[Hashable, _Entry] = {}
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._conversions = Conversions(options)
         self._seen: set[int] = set()
         self._last: _Entry | None = None
         self._calls = self._unused = 0
@@ -73,7 +74,12 @@ class Stage:
             self._unused, entry.last_call = 0, self._calls
         else:
             entry = self._find(state, form, tensors, len(weights))
-        return entry.recording(tensors) if entry and entry.recording else self.function(*weights, *others)
+        if entry and entry.recording:
+            return entry.recording(tensors)
+        has_values = not (modes.modes and modes.modes[-1].is_dry)
+        if self.options.freeze and not torch.is_grad_enabled() and has_values and is_plain_call(weights):
+            return self._conversions.run(self.function, weights, others)
+        return self.function(*weights, *others)
 
     def _find(self, state: Any, form: Signature, tensors: tuple[Tensor, ...], held: int) -> _Entry | None:
         is_dense = all(getattr(tensor, "layout", None) == torch.strided for tensor in tensors)
