@@ -181,3 +181,24 @@ def test_gradients_at_nan_at_infinity_and_outside_the_domain_are_pytorchs(name):
         actual = with_gradients(tritonops.fuse(AT_THE_EDGES[name]))
     assert launches
     torch.testing.assert_close(actual, with_gradients(AT_THE_EDGES[name]), equal_nan=True)
+
+
+AT_THE_EDGES = {name: (getattr(F, name), 1) for name in (*_ACTIVATIONS.split(), "hardsigmoid", "softshrink")}
+AT_THE_EDGES |= {"lerp": (torch.lerp, 3), "lerp by a number": (lambda a, b: a.lerp(b, 0.75), 2)}
+
+
+@pytest.mark.parametrize("name", AT_THE_EDGES)
+def test_values_and_gradients_at_nan_and_infinity(name):
+    """The oracle takes one element at a time, since PyTorch's vector code on a CPU differs from that on a GPU."""
+    function, count = AT_THE_EDGES[name]
+    edges = torch.tensor([math.nan, math.inf, -math.inf, 0.25, 1, -3], dtype=torch.float64)
+    points = torch.cartesian_prod(*[edges] * count).view(-1, count)
+
+    def with_gradients(function, points):
+        y = function(*(operands := [each.clone().requires_grad_() for each in points.unbind(1)]))
+        return torch.stack([y, *torch.autograd.grad(y.sum(), operands)], 1).cpu()
+
+    with on_kernels(None):
+        actual = with_gradients(tritonops.fuse(lambda *operands: function(*operands)), points.to(DEVICE))
+    expected = torch.cat([with_gradients(function, point[None]) for point in points])
+    torch.testing.assert_close(actual, expected, equal_nan=True)

@@ -157,12 +157,16 @@ _primitive(
     "{0} * activations.clamp_0_6({0} + 3) * (1 / 6)",
     "tl.where({1} <= -3, 0, tl.where({1} < 3, {0} * ({1} * (1 / 3) + 0.5), {0}))",
     curvature=lambda z: (z.abs() < 3).to(z.dtype) * (1 / 3),
-    spellings=(lambda z: z * F.hardsigmoid(z), lambda z: z * (z / 6 + 0.5).clamp(0, 1)),
+    spellings=(
+        lambda z: z * F.hardsigmoid(z),
+        lambda z: z * (z + 3).relu6() / 6,
+        lambda z: z * (z / 6 + 0.5).clamp(0, 1),
+    ),
 )
 _primitive(
     "elu",
     "tl.where({0} > 0, {0}, activations.expm1(arithmetic.minimum({0}, 0.0)))",
-    "{0} * activations.exp(arithmetic.minimum({1}, 0.0), 1.0)",
+    "{0} * activations.exp(tl.where({1} < 0, {1}, 0), 1.0)",
     lambda grad, z: aten.elu_backward(grad, 1, 1, 1, False, z),
     curvature=lambda z: where(z > 0, 0, z.builder.apply("elu_backward", z.ones_like(), z)),
     is_long=True,

@@ -25,7 +25,7 @@ GRAD, DIRECT, Y, Z, FIRST_OPERAND = range(5)
 # Their code has no branch, for which an epilogue has no registers. They are continuous, so z need not be rounded first.
 _OPS = frozenset({
     "tensor", "constant", "add", "sub", "mul", "div", "neg", "abs", "exp", "rsqrt", "sin", "cos", "minimum", "maximum",
-    "clamp", "clamp_min", "clamp_max", "where", "lt", "le", "gt", "ge", *ACTIVATIONS,
+    "clamp", "clamp_min", "clamp_max", "where", "lt", "le", "gt", "ge", "lerp", "hardsigmoid", *ACTIVATIONS,
 })  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritonops.codegen.builder import FUNCTIONS, Value, builder_of, call
+from tritonops.codegen.builder import FUNCTIONS, FusionError, Value, builder_of, call
 from tritonops.codegen.functions import fusable, pow_, refuse_inplace, where
 
 
@@ -20,13 +20,13 @@ def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool 
 @fusable
 def hardsigmoid(input: Any, inplace: bool = False) -> Value:
     refuse_inplace("hardsigmoid", inplace)
-    return (input + 3).relu6() / 6
+    return builder_of(input).apply("hardsigmoid", input)
 
 
 @fusable
 def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Value:
     refuse_inplace("elu", inplace)
-    return where(input > 0, input, alpha * where(input > 0, 0, input).expm1())
+    return where(input <= 0, alpha * where(input <= 0, input, 0).expm1(), input)
 
 
 @fusable
@@ -44,13 +44,20 @@ def mish(input: Any, inplace: bool = False) -> Value:
 @fusable
 def celu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Value:
     refuse_inplace("celu", inplace)
-    return where(input > 0, input, alpha * (where(input > 0, 0, input) / alpha).expm1())
+    return where(input <= 0, alpha * (where(input <= 0, input, 0) / alpha).expm1(), input)
 
 
 @fusable
 def selu(input: Any, inplace: bool = False) -> Value:
     refuse_inplace("selu", inplace)
     return elu(input, 1.6732632423543772) * 1.0507009873554805
+
+
+@fusable
+def softshrink(input: Any, lambd: Any = 0.5) -> Value:
+    if not isinstance(lambd, Value) and lambd < 0:
+        raise FusionError(f"fuse: softshrink takes a lambd of at least 0, got {lambd}")
+    return where(input.abs() <= lambd, 0, input - lambd * input.sign())
 
 
 @fusable
@@ -82,7 +89,7 @@ FUNCTIONS |= {
     "rsub": lambda input, other, alpha=None: call("sub", other, input, alpha),
     "addcmul": lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
     "addcdiv": lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "lerp": lambda input, end, weight: builder_of(input, end, weight).apply("lerp", input, end, weight),
     "frac": lambda input: input - input.trunc(),
     "isnan": lambda input: input != input,
     "isinf": lambda input: input.abs() == math.inf if input.dtype.is_floating_point else input != input,

@@ -23,7 +23,7 @@ from tritonops.codegen.views import VIEWS
 # Ops that have a derivative of their own, which that of their decomposition equals also at the edges. For `sinc`, say,
 # it does not. An op without one is taken apart before it gets here.
 _DECOMPOSED = frozenset({
-    "hardshrink", "softshrink", "deg2rad", "rad2deg", "nansum", "std_mean", "mse_loss", "smooth_l1_loss", "huber_loss",
+    "hardshrink", "deg2rad", "rad2deg", "nansum", "std_mean", "mse_loss", "smooth_l1_loss", "huber_loss",
     "soft_margin_loss", "binary_cross_entropy_with_logits", "_fused_rms_norm",
 })  # fmt: skip
 _RENAMED = {"_softmax": "softmax", "_log_softmax": "log_softmax", "log_sigmoid_forward": "log_sigmoid"}

@@ -78,6 +78,8 @@ RULES: dict[str, Rule] = {
     "erf": lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * (-x * x).exp()],
     "erfc": lambda g, y, x: [g * (-2 / math.sqrt(math.pi)) * (-x * x).exp()],
     "erfinv": lambda g, y, x: [g * (math.sqrt(math.pi) / 2) * (y * y).exp()],
+    "lerp": lambda g, y, a, b, weight: [g * (1 - weight), g * weight, g * (b - a)],
+    "hardsigmoid": lambda g, y, x: [where(x.abs() < 3, g * (1 / 6), 0)],
     "hypot": lambda g, y, a, b: [g * (a / y), g * (b / y)],
     "copysign": lambda g, y, a, b: [where(a == 0, 0, g * (y / a)), g.zeros_like()],
     "sin": lambda g, y, x: [g * x.cos()],

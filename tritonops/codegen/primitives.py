@@ -77,6 +77,10 @@ PRIMITIVES = {
         Promotion.FLOATING,
         _GREATEST + " + libdevice.log1p(libdevice.exp(tl.where({0} == {1}, 0, -tl.abs({0} - {1}))))",
     ),
+    "lerp": Primitive(  # from the nearer end, so that both ends are exact
+        Promotion.FLOATING, "tl.where(tl.abs({2}) < 0.5, {0} + {2} * ({1} - {0}), {1} - (1 - {2}) * ({1} - {0}))"
+    ),
+    "hardsigmoid": Primitive(Promotion.FLOATING, "activations.clamp_0_6({0} + 3) * (1 / 6)"),
     "hypot": Primitive(Promotion.FLOATING, "libdevice.hypot({0}, {1})"),
     "copysign": Primitive(Promotion.FLOATING, "libdevice.copysign({0}, {1})"),
     **{name: Primitive(Promotion.FLOATING, f"libdevice.{name}({{0}})") for name in LIBDEVICE},

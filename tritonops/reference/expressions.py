@@ -79,6 +79,7 @@ _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "prelu": _prelu,
+    "hardsigmoid": torch.nn.functional.hardsigmoid,
     **{name: each.function for name, each in ACTIVATIONS.items()},
     **{f"{name}_backward": each.aten_backward for name, each in ACTIVATIONS.items() if each.aten_backward},
     "leaky_relu": _leaky_relu,
