@@ -9,7 +9,7 @@ from tritonops.kernels.common.indexing import advance, decode_sizes, unravel, un
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv.implicit_gemm import Taps, phase_taps, place_in_result, share_of_steps, tap_number
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
-from tritonops.kernels.gemm.epilogue import apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.epilogue import apply_to_slices, transposed_slices
 from tritonops.kernels.gemm.output import Epilogue, Extras
 from tritonops.kernels.gemm.tiling import zero_accumulator
 
@@ -163,14 +163,14 @@ def conv_implicit_gemm_tma(
         result = (y, corner + (first_channel,)) if PERSISTENT else y
         for count in tl.range(PHASE_COUNT, disable_licm=True):
             written = _phases_after_the_tap(count, padding, PHASES) if PHASE_COUNT > 1 else phases
-            slices = transposed_slices(acc, y, SLICES)
+            places = ()
             for s in tl.static_range(SLICES):
                 within = unravel_static(s * (BLOCK_N // SLICES) + tl.arange(0, BLOCK_N // SLICES), BOX)[1:]
                 position = ()
                 for a in tl.static_range(RANK + 1):
                     position += (corner[a] + within[a],)
                 pixel, mask = place_in_result(position, written, decode_sizes(result_sizes, tl.int32), axes)
-                at = TileIndex(pixel, mask, (group * OUT_CHANNELS + column,), column < OUT_CHANNELS)
-                part = (first_part + count) * SLICES + s
-                apply_epilogue(slices[s], part, at, result, extras, scalars, epilogue, INDEX)
+                places += (TileIndex(pixel, mask, (group * OUT_CHANNELS + column,), column < OUT_CHANNELS),)
+            slices = transposed_slices(acc, y, SLICES)
+            apply_to_slices(slices, first_part + count, places, result, extras, scalars, epilogue, INDEX)
             acc = tl.zeros_like(acc)

@@ -176,5 +176,5 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output) -> MainLaunch:
     else:
         config = config._replace(steps=_mean_steps(gemm, box, tile, config.splits))
     main = gemm.launch_plan(conv_implicit_gemm_tma, config, output, arguments)
-    row_tiles = config.tiles // (conv.groups * channel_tiles) * phase_count * arguments["SLICES"]
+    row_tiles = config.tiles // (conv.groups * channel_tiles) * phase_count
     return MainLaunch(main, row_tiles, (sources, (weight,)), by_image=box[0] == 1, result=result)

@@ -29,7 +29,8 @@ class _ChannelTerms(NamedTuple):
     """What the epilogue needs for each channel, with zeros where it has no use for a term."""
 
     bias: tl.tensor
-    mean: tl.tensor  # this and the next two are the norm's
+    mean: tl.tensor  # this and the next three are the norm's
+    rstd: tl.tensor
     factor: tl.tensor
     shift: tl.tensor
     shortcut_mean: tl.tensor
@@ -71,7 +72,7 @@ def channel_terms(
     channel: Block, part: tl.tensor, extras: Extras, epilogue: Epilogue, DTYPE: tl.constexpr, INDEX: tl.constexpr
 ) -> _ChannelTerms:
     """Load what is the same for all rows, so that a program with many tiles does that once."""
-    bias, mean, factor, shift, shortcut_mean = (tl.zeros(channel.ids.shape, DTYPE),) * 5
+    bias, mean, rstd, factor, shift, shortcut_mean = (tl.zeros(channel.ids.shape, DTYPE),) * 6
     if extras.bias is not None:
         bias = tl.load(extras.bias + channel.ids.to(INDEX) * epilogue.bias_stride, channel.mask, 0).to(DTYPE)
     if epilogue.EPS is not None:
@@ -88,7 +89,7 @@ def channel_terms(
         if epilogue.DACT and extras.dact.shortcut is not None:
             shortcut_mean = tl.load(extras.dact.shortcut_stats + channel.ids, channel.mask, 0)
     vectors = load_vectors(extras.operands, epilogue.STEPS, channel.ids, channel.mask)
-    return _ChannelTerms(bias, mean, factor, shift, shortcut_mean, vectors)
+    return _ChannelTerms(bias, mean, rstd, factor, shift, shortcut_mean, vectors)
 
 
 @triton.jit
@@ -208,7 +209,7 @@ def _dact_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """Store the gradient times the activation's derivative. Returns the sums of `Dact`, not yet times rstd.
+    """Store the gradient times the activation's derivative. Returns `Dact`'s sums, the shortcut's without rstd.
 
     It rounds after each step, as separate ops would. That halves the registers, and leaves room for the next tile.
     """
@@ -242,7 +243,7 @@ def _dact_epilogue(
                 if dact.gate is not None:
                     z *= gate
                 grads = epilogue.ACTIVATION.jit(grads[0], z, parameters, exists)
-            grad = _rounded(grads[0], STORED, epilogue)
+            grad = _rounded(tl.where(exists, grads[0], 0), STORED, epilogue)  # masking it later would spill
     vector_sums = ()
     if dact.shortcut is None:
         for n in tl.static_range(len(dact.vector_sums)):
@@ -252,11 +253,13 @@ def _dact_epilogue(
     store_tile(y, epilogue.y, grad, at, INDEX)
     bias_sum, scale_sum, shortcut_sum = (tl.zeros_like(terms.mean),) * 3
     if dact.bias_sums is not None:
-        g = tl.where(exists, grad, 0).to(WIDE)
+        if dact.saved is not None or dact.unnormalized is None:
+            grad = tl.where(exists, grad, 0)
+        g = grad.to(WIDE)
         gated = g if dact.gate is None else g * gate
         bias_sum = tl.sum(gated, 0)
         if dact.scale_sums is not None:
-            scale_sum = tl.sum(gated * centered, 0)
+            scale_sum = tl.sum(gated * centered, 0) * terms.rstd
         if dact.shortcut is not None:
             centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]
             shortcut_sum = tl.sum(g * centered, 0)
@@ -322,12 +325,11 @@ def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, 
         if dact.bias_sums is not None:
             tl.store(dact.bias_sums + offsets, sums[0], channel.mask)
         if dact.scale_sums is not None:
-            var = _norm_stats(channel, part, extras, epilogue, sums[1].dtype)[1]
-            eps = tl.full((), epilogue.EPS, var.dtype)
-            tl.store(dact.scale_sums + offsets, sums[1] / tl.sqrt(var + eps), channel.mask)
+            tl.store(dact.scale_sums + offsets, sums[1], channel.mask)
         if dact.shortcut_sums is not None:
             var = tl.load(dact.shortcut_stats + channels + channel.ids, channel.mask, 1)
-            tl.store(dact.shortcut_sums + offsets, sums[2] / tl.sqrt(var + eps), channel.mask)
+            deviation = tl.sqrt(var + tl.full((), epilogue.EPS, var.dtype))
+            tl.store(dact.shortcut_sums + offsets, sums[2] / deviation, channel.mask)
         for n in tl.static_range(len(dact.vector_sums)):
             tl.store(dact.vector_sums[n] + offsets, sums[3 + n], channel.mask)
     elif extras.welford is not None:
@@ -335,6 +337,35 @@ def store_part(sums: tl.tuple, part: tl.tensor, channel: Block, extras: Extras, 
     elif len(extras.means) > 0:
         share = sums[1] / decode_sizes(extras.means[1], tl.int64)[0].to(sums[1].dtype)
         tl.store(extras.means[0] + tl.cast(part, tl.int64) * channels + channel.ids, share, channel.mask)
+
+
+@triton.jit
+def apply_to_slices(
+    slices: tl.tuple,
+    tile: tl.tensor,
+    places: tl.tuple,
+    y: tl.tensor,
+    extras: Extras,
+    scalars: tl.tuple,
+    epilogue: Epilogue,
+    INDEX: tl.constexpr,
+) -> None:
+    """Finish a tile that comes in slices of its rows, and store their sums together as part number `tile`.
+
+    `places` has each slice's `TileIndex`. The last coordinate of a column is its channel.
+    """
+    at = TileIndex(*places[0])  # Triton 3.6 drops the names of a tuple inside another
+    column = at.columns[len(at.columns) - 1]
+    channel = channel_of(column, at.column_mask, epilogue)
+    if epilogue.PIXELS > 1:  # each of them counts as a tile of its own
+        tile = tile * epilogue.PIXELS + column // decode_sizes(epilogue.channels, tl.int32)[0]
+    DTYPE: tl.constexpr = tl.float32 if slices[0].dtype.primitive_bitwidth < 32 else slices[0].dtype  # if rounded
+    terms = channel_terms(channel, tile, extras, epilogue, DTYPE, INDEX)
+    sums = finish_tile(slices[0], at, terms, y, extras, scalars, epilogue, INDEX)
+    for s in tl.static_range(1, len(slices)):
+        of_slice = finish_tile(slices[s], TileIndex(*places[s]), terms, y, extras, scalars, epilogue, INDEX)
+        sums = merge_sums(sums, of_slice, extras, epilogue)
+    store_part(sums, tile, channel, extras, epilogue)
 
 
 @triton.jit
@@ -348,11 +379,5 @@ def apply_epilogue(
     epilogue: Epilogue,
     INDEX: tl.constexpr,
 ) -> None:
-    """Finish one tile and store its sums as part number `tile`. The last coordinate of a column is its channel."""
-    column = at.columns[len(at.columns) - 1]
-    channel = channel_of(column, at.column_mask, epilogue)
-    if epilogue.PIXELS > 1:  # each of them counts as a tile of its own
-        tile = tile * epilogue.PIXELS + column // decode_sizes(epilogue.channels, tl.int32)[0]
-    DTYPE: tl.constexpr = tl.float32 if acc.dtype.primitive_bitwidth < 32 else acc.dtype  # a slice comes rounded
-    terms = channel_terms(channel, tile, extras, epilogue, DTYPE, INDEX)
-    store_part(finish_tile(acc, at, terms, y, extras, scalars, epilogue, INDEX), tile, channel, extras, epilogue)
+    """Finish a whole tile, and store its sums as part number `tile`."""
+    apply_to_slices((acc,), tile, (at,), y, extras, scalars, epilogue, INDEX)

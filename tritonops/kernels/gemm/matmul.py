@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tritonops.kernels.common.indexing import decode_sizes, decode_strides, offset_of, size_of, unravel
 from tritonops.kernels.common.tile_io import TileIndex
-from tritonops.kernels.gemm.epilogue import apply_epilogue, transposed_slices
+from tritonops.kernels.gemm.epilogue import apply_to_slices, transposed_slices
 from tritonops.kernels.gemm.output import Epilogue, Extras
 from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import zero_accumulator
@@ -108,8 +108,9 @@ def matmul_kernel(
                 pair = (filters, rows.T) if SWAP_AB else (rows, filters.T)
                 acc = tl.dot(*pair, acc, input_precision=PRECISION, out_dtype=acc.dtype)
             acc += tl.load(more.constant + column, column < n, 0).expand_dims(1 if SWAP_AB else 0)
-        slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)
+        places = ()
         for s in tl.static_range(SLICES):
-            row, part = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES), row_tile * SLICES + s
-            at = TileIndex(batch + (row,), row < m, (column,), column < n)
-            apply_epilogue(slices[s], part, at, y, extras, scalars, epilogue, INDEX)
+            row = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES)
+            places += (TileIndex(batch + (row,), row < m, (column,), column < n),)
+        slices = transposed_slices(acc, y, SLICES) if SWAP_AB else (acc,)
+        apply_to_slices(slices, row_tile, places, y, extras, scalars, epilogue, INDEX)

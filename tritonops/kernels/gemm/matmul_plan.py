@@ -213,7 +213,7 @@ def _plan_main(
     issued = config._replace(steps=steps * config.splits + more_steps).issued_flops
     traffic = a.bytes + b.bytes + output.bytes
     plan = Plan(matmul_kernel, (programs, config.splits), arguments, traffic, 2 * output.y.numel * k, issued, variant)
-    return MainLaunch(plan, math.prod(batch) * row_tiles * slices, descriptors)
+    return MainLaunch(plan, math.prod(batch) * row_tiles, descriptors)
 
 
 @tunable_plan
