@@ -67,14 +67,29 @@ def test_random_geometry_with_32_channels_in_pairs_of_pixels(seed):
     assert any(launch._plan.arguments.get("FILTERS") == 2 * case.filters for launch in launches)
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_pairs_of_pixels_make_a_norms_statistics_and_sums(splits):
-    blocks = torch.nn.Sequential(*(tritonops.nn.ConvNormAct(32, 32, 3, padding=1) for _ in range(2))).to(DEVICE)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_16_channels_go_four_pixels_at_a_time(dtype):
+    case = Case(1, 1, 16, 16, (5, 12), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), None, dtype, epilogue=True)
+    with torch.backends.cudnn.flags(allow_tf32=DEVICE == "cpu"), planned_as_large(lambda configs: configs[0]):
+        launches = case.check()
+    if dtype is torch.float16 or DEVICE == "cpu":
+        arguments = [launch._plan.arguments for launch in launches if launch._plan.issued_flops]
+        assert [each.get("OUT_CHANNELS") or each["FILTERS"] for each in arguments] == [64] * 3
+
+
+@pytest.mark.parametrize(
+    ("channels", "splits"), [(32, 1), (32, 2), *(pytest.param(16, each, marks=pytest.mark.slow) for each in (1, 2))]
+)
+def test_pairs_of_pixels_make_a_norms_statistics_and_sums(channels, splits):
+    blocks = torch.nn.Sequential(*(tritonops.nn.ConvNormAct(channels, channels, 3, padding=1) for _ in range(2))).to(
+        DEVICE
+    )
     steps = [
         torch.nn.Sequential(copy.deepcopy(each.conv), copy.deepcopy(each.norm), torch.nn.ReLU()) for each in blocks
     ]
     exact = torch.nn.Sequential(*steps).cpu().double()
-    x, dy = (randn(2, 32, 3, 6, channels_last=True) for _ in range(2))
+    x, dy = (randn(2, channels, 3, 192 // channels, channels_last=True) for _ in range(2))
     exact(x.cpu().double()).backward(dy.cpu().double())
     with (
         torch.backends.cudnn.flags(allow_tf32=True),
@@ -83,7 +98,7 @@ def test_pairs_of_pixels_make_a_norms_statistics_and_sums(splits):
     ):
         tritonops.optimize(blocks)(x).backward(dy)
     epilogues = [launch._plan.arguments.get("epilogue") for launch in launches]
-    assert {bool(each.DACT) for each in epilogues if each and each.PIXELS == 2} == {False, True}
+    assert {bool(each.DACT) for each in epilogues if each and each.PIXELS * channels == 64} == {False, True}
     for ours, theirs in zip(blocks.parameters(), exact.parameters(), strict=True):
         # A GPU really computes in TF32.
         assert (ours.grad.cpu() - theirs.grad).norm() < (5e-2 if DEVICE == "cuda" else 1e-5) * theirs.grad.norm()

@@ -1,12 +1,14 @@
 """float32 operands reach shared memory in the order that their dot reads, so that a warp meets every bank."""
 
+import math
+
 import pytest
 import torch
 
 import tritonops
 from benchmarks.gates import Setting, compile_pass, hazard_verdicts
 from benchmarks.shapes import PASSES, Row
-from tests.harness import DEVICE, IS_HOPPER, check, randn
+from tests.harness import DEVICE, IS_HOPPER, check, on_kernels, randn
 from tests.kernels.conv_cases import Case, planned_as_large, planned_on_a_small_chip
 from tests.kernels.test_tf32 import operands, rounded
 from tritonops.offline import gates, sass
@@ -59,18 +61,56 @@ def test_a_large_tf32_wgrad_transposes_dy_and_rounds_both_operands(layer):
     torch.testing.assert_close(dw.double().cpu(), expected, rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper needs dy along K")
+@pytest.mark.parametrize(
+    ("case", "copies"),
+    [
+        (Case(2, 1, 8, 20, (6, 6), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), channels_last=False), 1),
+        (Case(3, 2, 20, 18, (11, 12), (3, 2), (2, 1), ((1, 0),) * 2, (1, 2), channels_last=False), 2),
+        (Case(2, 1, 3, 24, (37,), (5,), (1,), ((2, 2),), (1,), channels_last=False), 2),
+        (Case(2, 1, 76, 20, (3, 3, 5), (3, 3, 3), (1, 1, 1), ((1, 1),) * 3, (1, 1, 1)), 1),
+    ],
+    ids=["in place", "grouped, odd", "few channels", "a long filter, channels-last"],
+)
+def test_a_large_tf32_wgrad_reads_dy_in_planes(case, copies):
+    """Small integers are exact in TF32."""
+    x, weight = (tensor.float().round() for tensor in case.tensors())
+    exact = weight.double().requires_grad_()
+    y = case.oracle(x.double(), exact)
+    dy = randn(*y.shape, channels_last=case.channels_last).round()
+    with planned_as_large(_largest_tile), torch.backends.cudnn.flags(allow_tf32=True), on_kernels() as launches:
+        (dw,) = torch.autograd.grad(case.ours(x, weight.requires_grad_()), weight, dy)
+    forms = [(launch.name, launch._plan.variant) for launch in launches]
+    last = forms.index(("conv_wgrad_pointers", "planes"))
+    assert [name for name, _ in forms[last - copies : last]] == ["repack_kernel"] * copies
+    assert forms[last - copies - 1][0] != "repack_kernel"
+    assert torch.equal(dw.double(), torch.autograd.grad(y, exact, dy.double())[0])
+
+
 def _row(channels, filters, kernel):
     return Row("unseen", "", 40, channels, filters, (36, 44), (kernel,) * 2, (1, 1), (kernel // 2,) * 2, (1, 1))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", [(256, 256, 3), (64, 64, 3), (512, 128, 1)], ids=str)
-def test_gates_of_a_tf32_wgrad(layer):
-    launches = compile_pass(_row(*layer), "wgrad", Setting(dtype=torch.float32, tf32=True))
+@pytest.mark.parametrize(
+    ("layer", "channels_last", "variant"),
+    [
+        ((256, 256, 3), True, "planes"),
+        ((64, 64, 3), False, "planes"),
+        ((64, 64, 3), True, "interleaving"),
+        ((512, 128, 1), True, "interleaving"),
+    ],
+    ids=str,
+)
+def test_gates_of_a_tf32_wgrad(layer, channels_last, variant):
+    launches = compile_pass(_row(*layer), "wgrad", Setting("sm_90", torch.float32, channels_last, tf32=True))
     main = max(launches, key=lambda launch: launch.flops)
     assert gates.fed_asynchronously(main) and gates.no_spills(main) and all(hazard_verdicts([main]).values())
     stores = [line for line in sass.main_loop(sass.instructions(main.kernel)) if line.name == "STS"]
-    assert stores and all(".128" in line.opcode for line in stores)
+    assert main._plan.variant == variant and bool(stores) == (variant == "interleaving")
+    assert all(".128" in line.opcode for line in stores)
+    assert math.prod(main.grid) > 1.5 * 132  # one program multiplies while another fetches its operands
 
 
 @pytest.mark.slow

@@ -186,7 +186,7 @@ class DepthToSpace(Packing):
 
 
 class PixelPairs(DepthToSpace):
-    """32 channels fill half of a TMA tile, so two neighbours along the last axis make one pixel of 64.
+    """32 channels fill half of a TMA tile, so two neighbours along the last axis make one pixel of 64. Of 16, four do.
 
     Channels-last, those are the same memory, so no pass has to put them in their places. This serves wgrad too.
     """
@@ -195,29 +195,32 @@ class PixelPairs(DepthToSpace):
     def of(cls, conv: ConvProblem, dgrad: bool, *results: Spec) -> PixelPairs | None:
         real = ImplicitGemm.of(conv, dgrad)
         plain = conv.groups == max(*conv.dilation, *real.phases) == 1 and conv.arithmetic.tma and conv.is_huge
-        shares_loads = conv.kernel[-1] > conv.stride[-1] and 2 * math.prod(conv.stride) <= MOST_DESCRIPTORS
-        fits = real.out_channels in (24, 32) and real.in_channels % 8 == 0 and real.sizes[-1] % 2 == 0
+        count = 4 if real.out_channels == 16 else 2
+        shares_loads = conv.kernel[-1] > conv.stride[-1] and count * math.prod(conv.stride) <= MOST_DESCRIPTORS
+        fits = real.out_channels in (16, 24, 32) and real.in_channels % 8 == 0 and real.sizes[-1] % count == 0
         adjacent = all(spec.strides[-2:] == (real.out_channels, 1) for spec in results)
         if not (plain and shares_loads and fits and adjacent):
             return None
-        return cls._in_blocks(real, (*[1] * (conv.rank - 1), 2))
+        return cls._in_blocks(real, (*[1] * (conv.rank - 1), count))
 
     def output(self, output: Output) -> Output:
+        count = self.block[-1]
+
         def paired(spec: Spec) -> Spec:
             *outer, width, channels = spec.shape
             return spec._replace(
-                shape=(*outer, width // 2, 2 * channels), strides=(*spec.strides[:-2], 2 * channels, 1)
+                shape=(*outer, width // count, count * channels), strides=(*spec.strides[:-2], count * channels, 1)
             )
 
-        return output.viewed(paired)._replace(pixels=2)
+        return output.viewed(paired)._replace(pixels=count)
 
     def result(self, output: Output, gemm: ImplicitGemm) -> Rewritten:
         return None
 
     def weight_gradient(self, output: Output) -> tuple[Output, Rewritten]:
-        def both_copies(partials: Spec) -> Terms:
-            terms = narrowed(split_axis(partials, 1, (2, self.asked.filters)), -2, self.asked.kernel[-1])
+        def all_copies(partials: Spec) -> Terms:
+            terms = narrowed(split_axis(partials, 1, (self.block[-1], self.asked.filters)), -2, self.asked.kernel[-1])
             split, pixel, *rest = terms.strides
             return Terms(terms._replace(strides=(split, pixel + self.asked.stride[-1] * rest[-2], *rest)))
 
-        return output, (self.dense_weight_shape, both_copies)
+        return output, (self.dense_weight_shape, all_copies)

@@ -124,7 +124,7 @@ def plan_implicit_gemm(conv: ConvProblem, source: Spec, weight: Spec, output: Ou
 
 def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan:
     """The plan is run on x, then dy."""
-    if _is_pointwise(conv) and not wgrad_pointers.interleaves(conv):
+    if _is_pointwise(conv) and not wgrad_pointers.needs_dy_along_k(conv):
         a, b = with_merged_rows(x, dy, least=0)
         if len(a.shape) == 2 and is_wide(a) and is_wide(b):
             transposed = output.viewed(lambda spec: moved(_matrix(spec), 0, 1))
@@ -132,23 +132,29 @@ def plan_wgrad(conv: ConvProblem, x: Spec, dy: Spec, output: Output) -> GemmPlan
     packing = packing_for(conv)
     if packing is None:
         return depthwise_wgrad.plan(conv, x, dy, output)
+    planes = wgrad_pointers.Planes.of(packing.dense, dy)
     if packing.dense is conv and conv.arithmetic.itemsize == 2:
         packing = SpaceToDepth.of(conv) or PixelPairs.of(conv, False) or packing
+    elif packing.dense is conv and wgrad_pointers.needs_dy_along_k(conv) and not planes:
+        packing = PixelPairs.of(conv, False) or packing
     if swaps := isinstance(packing, SpaceToDepth):
         packing = packing.reading(x=dy)
         repacks = packing.activation(dy, conv.filters), packing.windows(x)
     else:
         packing = packing.reading(x, dy)
-        repacks = packing.activation(x, packing.dense.channels), packing.activation(dy, packing.dense.filters)
+        of_dy = planes.repack if planes else packing.activation(dy, packing.dense.filters)
+        repacks = packing.activation(x, packing.dense.channels), of_dy
 
     dense, size = packing.dense, math.prod(packing.dense_weight_shape)
     output, rewritten = packing.weight_gradient(output)
     narrow_stores = not rewritten and output.y.strides[-1] != 1
     by_tma = wgrad_tma_plan.configs(dense, narrow_stores)
     by_tma += [] if rewritten or narrow_stores else list(wgrad_tma_plan.with_tails(dense, by_tma))
-    by_pointers = [] if swaps else wgrad_pointers.configs(dense, narrow_stores)
+    by_pointers = [] if swaps else wgrad_pointers.configs(dense, narrow_stores, planes)
     config = _choose(dense, by_pointers, by_tma, Work(dense.bytes, size))
-    plan_main = functools.partial(wgrad_pointers.plan if config.box is None else wgrad_tma_plan.plan, dense, config)
+    plan_main = functools.partial(wgrad_pointers.plan, dense, config, planes=planes)
+    if config.box is not None:
+        plan_main = functools.partial(wgrad_tma_plan.plan, dense, config)
     if config.whole:
         plan = wgrad_tma_plan.plan_with_tail(dense, config, output)
     else:

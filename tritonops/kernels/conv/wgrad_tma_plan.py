@@ -24,14 +24,14 @@ from tritonops.runtime import Plan
 
 
 def _tiles(conv: ConvProblem) -> list[GemmTile]:
-    columns = min(max(next_power_of_2(conv.channels), 32), 256)
+    columns = min(max(next_power_of_2(conv.channels), 16), 256)
     tiles = []
     for rows, warps in [(64, 4)] + [(128, 8), (128, 4), (256, 8)] * (conv.filters > 64):
         if (rows, warps) == (128, 4) and conv.arithmetic.target.capability >= 120:
             continue  # Its tensor cores take both operands from registers, and four warps have no room for those.
         for width in (columns, columns // 2, columns // 4):
             # As many taps as divide the filter, and as a thread's accumulators hold beside its addresses of dy.
-            held = {(128, 128, 8): 192, (64, 32, 4): 144}.get((rows, width, warps), 128)
+            held = {(128, 128, 8): 192, (64, 32, 4): 144, (64, 16, 4): 144}.get((rows, width, warps), 128)
             most = held * 32 * warps // (rows * width)
             most = min(most, 1 if rows > 16 * warps else 9 if held == 144 else 5)
             most = most if width >= min(columns, 64) else 0

@@ -124,6 +124,7 @@ class GemmConfig(NamedTuple):
     may_split: bool = True
     must_split: bool = False
     left_along_k: bool = True  # whether the left operand's memory runs along K
+    waits: bool = False  # whether each step waits for its dot, as on Hopper if the left operand is in registers
     programs: int = 0  # if given, so many persistent programs share out the tiles
     cycles: float = 0  # estimated
 

@@ -38,6 +38,12 @@ def overlapped(first: float, second: float) -> float:
     return max(first, second) + RATES.exposed * min(first, second)
 
 
+def _multiply_adds_in_a_cycle(arithmetic: Arithmetic) -> float:
+    if not arithmetic.on_tensor_cores:
+        return RATES.plain_multiply_adds
+    return _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
+
+
 def _cuda_core_step_cycles(config: GemmConfig) -> float:
     """A thread holds four columns. For each k it reads those from shared memory, and one value for each of its rows.
 
@@ -51,10 +57,8 @@ def _cuda_core_step_cycles(config: GemmConfig) -> float:
 
 def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     """One round of a main loop: its multiply-adds, beside its loads from L2 and the instructions that issue them."""
-    tile, rate = config.tile, RATES.plain_multiply_adds
-    if arithmetic.on_tensor_cores:
-        rate = _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
-    elif arithmetic.on_cuda_cores:
+    tile, rate = config.tile, _multiply_adds_in_a_cycle(arithmetic)
+    if arithmetic.on_cuda_cores:
         return _cuda_core_step_cycles(config)
     loaded = (tile.m * tile.k if config.schedule == "streaming" else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
@@ -69,6 +73,8 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
     """Waves of programs, of which `together` share a multiprocessor, beside the traffic to memory."""
     multiprocessors = arithmetic.target.multiprocessors
     step = max(step_cycles(arithmetic, config), RATES.step_latency / together)
+    if config.waits and together == 1:  # nothing multiplies while the next operands are fetched
+        step += config.tile.multiply_adds / _multiply_adds_in_a_cycle(arithmetic)
 
     def tile(splits: int) -> float:
         stored = config.tile.area * (4 if splits > 1 else arithmetic.itemsize * config.scatter)
