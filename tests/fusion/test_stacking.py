@@ -1,5 +1,6 @@
 """In inference, a 1×1 convolution runs in one kernel with its shortcut's and the next block's."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision.models.convnext import CNBlock
+from torchvision.models.convnext import CNBlock, LayerNorm2d
 from torchvision.models.resnet import Bottleneck
 
 import tritonops
@@ -15,6 +16,7 @@ from tests.fusion.support import WAYS, Net, Pair, conv, image, prepared
 from tests.harness import DEVICE, assert_close, on_kernels
 from tritonops.autograd.blocks import stacked
 from tritonops.offline import gates
+from tritonops.offline.cuda_autocast import cuda_autocast
 
 KERNEL = "stacked_matmul_kernel"
 
@@ -53,6 +55,20 @@ def written_between(m, x):
     return m.last(m.down(y) + x)
 
 
+def normalized(x, shape=(8,)):
+    return F.layer_norm(x.permute(0, 2, 3, 1), shape).permute(0, 3, 1, 2)
+
+
+def mlp(m, x):
+    return m.last(m.down(m.up(x).relu()))
+
+
+def written_after_the_norm(m, x):
+    y = normalized(x)
+    x.relu_()
+    return mlp(m, y)
+
+
 def gated(m, x):
     z = m.a(x).relu()
     return m.last(m.d(m.c(z * z.amax((2, 3), keepdim=True) + z).relu()))
@@ -61,7 +77,11 @@ def gated(m, x):
 BOTTLENECKS = ["first+shortcut+second, stored", "first+second, stored", "first+shortcut, stored"]
 MODELS = {
     "bottlenecks": (bottlenecks, 8, BOTTLENECKS),
-    "convnext": (convnext, 24, ["first+second"]),
+    "convnext": (convnext, 24, ["norm+first+second"]),
+    "bare norm": (lambda: layers(lambda m, x: mlp(m, normalized(x))), 8, ["norm+first+second"]),
+    "norm as residual": (lambda: layers(lambda m, x: mlp(m, y := normalized(x)) + y), 8, ["first+second"]),
+    "norm of two axes": (lambda: layers(lambda m, x: mlp(m, normalized(x, (5, 8)))), 8, ["first+second"]),
+    "written after the norm": (lambda: layers(written_after_the_norm), 8, ["first+second"]),
     "biases": (
         lambda: layers(lambda m, x: m.last(F.leaky_relu(m.down((m.up(x) + m.side(x)).sigmoid()), 0.3))),
         8,
@@ -109,10 +129,48 @@ def test_float16_on_the_plans_of_an_h100(build, width, count, forced):
     assert len(variants(launches)) == count
 
 
+def scaled_before_the_permutation(m, x):
+    """ConvNeXt's block as transformers spells it."""
+    y = m.norm(m.depthwise(x).permute(0, 2, 3, 1))
+    return x + (m.scale * m.down(F.gelu(m.up(y)))).permute(0, 3, 1, 2)
+
+
+def block_of_transformers():
+    members = {"depthwise": conv(24, groups=24), "norm": nn.LayerNorm(24), "scale": nn.Parameter(torch.rand(24))}
+    return Net(scaled_before_the_permutation, up=nn.Linear(24, 96), down=nn.Linear(96, 24), **members)
+
+
+@pytest.mark.slow
+def test_a_norm_of_rows_with_a_large_mean(forced):
+    model = layers(lambda m, x: mlp(m, normalized(x))).to(DEVICE).half()
+    x = (image(2, 8, 7, 5) + 500).half().contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        with on_kernels() as launches:
+            actual = tritonops.optimize(model)(x)
+        assert_close(actual, copy.deepcopy(model).double()(x.double()))
+    assert variants(launches) == ["norm+first+second"]
+
+
+@pytest.mark.slow
+def test_gradients_of_a_scale_before_the_permutation():
+    model, x = nn.Sequential(LayerNorm2d(24), block_of_transformers()).to(DEVICE), image(2, 24, 5, 7).float()
+    oracle = copy.deepcopy(model).double()
+    with on_kernels(target=None) as launches:
+        with cuda_autocast() if DEVICE == "cpu" else contextlib.nullcontext(), torch.autocast(DEVICE, torch.float16):
+            y = tritonops.optimize(model)(x)
+        forward = [launch.name for launch in launches]
+        y.square().sum().backward()
+    (expected := oracle(x.double())).square().sum().backward()
+    assert (y.dtype, y.stride()) == (torch.float32, expected.stride())
+    for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 4e-3 * theirs.grad.norm()
+    assert forward.count("layer_norm_kernel") == 2 and not any("add" in name for name in forward)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_forced", [True, False])
 def test_a_float32_stream_under_autocast(is_forced):
-    model = nn.Sequential(*[CNBlock(24, 0.5, 0.0) for _ in range(2)]).to(DEVICE).eval()
+    model = nn.Sequential(CNBlock(24, 0.5, 0.0), block_of_transformers()).to(DEVICE).eval()
     x = image(2, 24, 5, 7).float().contiguous(memory_format=torch.channels_last)
     with (
         mock.patch.object(stacked, "pays", lambda *_: is_forced),
@@ -122,7 +180,7 @@ def test_a_float32_stream_under_autocast(is_forced):
         with on_kernels() as launches:
             actual = tritonops.optimize(model)(x)
         torch.testing.assert_close(actual, model(x), rtol=3e-3, atol=3e-3)
-    assert len(variants(launches)) == 2 * is_forced
+    assert variants(launches) == ["norm+first+second"] * 2 * is_forced
 
 
 def planned(model, shape, dtype=torch.bfloat16, target="sm_90", compile=False):

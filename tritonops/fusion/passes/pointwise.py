@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
-from tritonops.autograd.scaling import Scaling
-from tritonops.fusion.graph.effects import Effects
+from tritonops.autograd.scaling import SCALES, SHIFTS, Scaling
+from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     become,
@@ -31,7 +31,7 @@ def convolve_before_permutations(graph: fx.Graph) -> None:
     effects = Effects(graph)
     for node in list(graph.nodes):
         like, total = example(node), only_user(node)
-        if like is None or like.dtype not in LINEAR_AS_CONV_DTYPES or not 3 <= like.ndim <= 5 or total is None:
+        if like is None or not 3 <= like.ndim <= 5 or total is None:
             continue
         order = [0, like.ndim - 1, *range(1, like.ndim - 1)]
         # An imported graph's examples have no strides, and their dtype may yet change.
@@ -39,9 +39,14 @@ def convolve_before_permutations(graph: fx.Graph) -> None:
             continue
         if any(type(size) is int and size == 0 for size in like.shape):  # which a convolution would refuse
             continue
+        scales: list[tuple[fx.Node, fx.Node]] = []
         layers: list[fx.Node] = []
         source: Any = node.args[0]
-        while _is_pointwise(source, like.dtype):
+        while operands := _scaled(source):
+            scales.append((source, operands[0]))
+            source = operands[1]
+        dtype = getattr(example(source), "dtype", None)
+        while dtype in LINEAR_AS_CONV_DTYPES and _is_pointwise(source, dtype):
             layers.append(source)
             source = source.args[0]
         if layers and example(source) is not None and not effects.is_written(node):
@@ -52,12 +57,26 @@ def convolve_before_permutations(graph: fx.Graph) -> None:
                 shape = *weight.meta["example_value"].shape, *[1] * (like.ndim - 2)
                 filters = evaluated(call_before(layer, "view", weight, shape))
                 become(layer, block, input, ConvLayer(filters, bias), *rest, channels_last=True)
-                layer.meta["example_value"] = layer.meta["example_value"].permute(order)
-            node.replace_all_uses_with(layers[0])
+            for step, vector in scales:
+                column = call_before(step, "view", vector, (-1, *[1] * (like.ndim - 2)))
+                step.replace_input_with(vector, evaluated(column))
+            for step in (*layers, *dict(scales)):
+                step.meta["example_value"] = step.meta["example_value"].permute(order)
+            node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
 
 
-def _is_pointwise(node: fx.Node, dtype: torch.dtype) -> bool:
+def _scaled(node: fx.Node) -> list[fx.Node] | None:
+    """For a scale or shift along the last axis that no block has taken in, return the vector and the map."""
+    if name_of(node) not in (*SCALES, *SHIFTS) or not (is_fresh(node) and only_user(node)) or node.kwargs:
+        return None
+    operands = sorted(node.all_input_nodes, key=lambda each: getattr(example(each), "ndim", 0))
+    shapes = [str(getattr(example(each), "shape", None)) for each in operands]
+    shape = node.meta["example_value"].shape
+    return operands if shapes == [str(shape[-1:]), str(shape)] else None
+
+
+def _is_pointwise(node: fx.Node, dtype: torch.dtype | None) -> bool:
     """Whether it is a linear block with one user, whose widths suit the convolution's matmul."""
     found = block_of(node)
     if not (found and isinstance(found.product, LinearLayer) and found.residual is None and only_user(node)):

@@ -1,4 +1,4 @@
-"""In inference, gives a block with a 1×1 convolution its shortcut's and the next block's, to run as one kernel."""
+"""In inference, makes one kernel of a 1×1 convolution, its shortcut's or the layer norm before it, and the next one."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ from typing import Any
 from torch import fx
 
 from tritonops.autograd.blocks import Norm
-from tritonops.autograd.blocks.stacked import stacked_blocks
+from tritonops.autograd.blocks.stacked import ChannelNorm, stacked_blocks
 from tritonops.autograd.chain import Chain
+from tritonops.autograd.normalization import layer_norm
 from tritonops.fusion.graph.effects import Effects, is_fresh
 from tritonops.fusion.graph.nodes import (
+    arguments,
     as_pair,
     become,
     example,
+    first_argument,
     name_of,
     nodes_in,
     only_user,
+    permutation_of,
     reads_once,
     with_example,
 )
@@ -48,7 +52,12 @@ def stack_pointwise_blocks(graph: fx.Graph) -> None:
         ]
         shortcut_input, caster = shortcut.args[0] if shortcut else None, None if others else _casting_user(last)
         layers[-2] = layers[-2]._replace(narrows=True) if caster else layers[-2]
+        norm = None if shortcut else _norm_before(node, last, effects)
         become(last, stacked_blocks, found.input, *layers, shortcut_input=shortcut_input, returns_hidden=bool(others))
+        if norm:
+            last.update_kwarg("input_norm", ChannelNorm(*map(arguments(norm).get, ChannelNorm._fields)))  # type: ignore[arg-type]
+            found.input.update_arg(0, first_argument(norm))
+            members.insert(0, norm)
         if others:
             _, hidden = as_pair(last, example(node))
             node.replace_all_uses_with(hidden)
@@ -58,6 +67,18 @@ def stack_pointwise_blocks(graph: fx.Graph) -> None:
             caster.update_arg(0, with_example(narrow, y.meta["example_value"].to(caster.meta["product_dtype"])))
         effects.absorb(last, members[:-1])
         effects = Effects(graph) if others or caster else effects
+
+
+def _norm_before(node: fx.Node, last: fx.Node, effects: Effects) -> fx.Node | None:
+    """Return the layer norm of the channels that this block alone reads, if it keeps its dtype and may wait."""
+    view: Any = node.args[0]
+    norm, rank = first_argument(view), node.meta["example_value"].ndim
+    if permutation_of(view, rank) != [0, rank - 1, *range(1, rank - 1)] or norm.target is not layer_norm:
+        return None
+    dtypes = {getattr(example(each), "dtype", None) for each in (norm, first_argument(norm))}
+    is_plain = dtypes == {node.meta.get("product_dtype")} and len(arguments(norm)["normalized_shape"]) == 1
+    is_private = only_user(norm) and only_user(view) and reads_once(node, view)
+    return norm if is_plain and is_private and not effects.obstacle(norm, last) else None
 
 
 def _casting_user(node: fx.Node) -> fx.Node | None:
