@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from tritonops.autograd.blocks.squeeze_excite import excite_map
@@ -13,7 +14,7 @@ from tritonops.autograd.interpolation import interpolate_add
 from tritonops.autograd.norm_chain import group_norm_with_chain
 from tritonops.autograd.normalization import group_norm, instance_norm, instance_norm_in_layout
 from tritonops.autograd.randomness import dropout
-from tritonops.fusion.graph.effects import Effects, is_fresh
+from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.layouts import restore_layout, with_gradient_layout
 from tritonops.fusion.graph.nodes import (
     SIZE_READS,
@@ -22,16 +23,18 @@ from tritonops.fusion.graph.nodes import (
     call_after,
     call_before,
     example,
+    first_argument,
     name_of,
     nodes_in,
+    only_user,
     steps,
     with_example,
 )
-from tritonops.fusion.passes.blocks import block_of, conv_block_of
+from tritonops.fusion.passes.blocks import block_of, conv_block_of, is_product_of
 from tritonops.fusion.passes.chains import is_chain
 from tritonops.fusion.passes.examples import size_hints
 from tritonops.fusion.passes.exposure import private
-from tritonops.geometry import Ints, prefers_channels_last
+from tritonops.geometry import Ints, dense_strides, prefers_channels_last
 
 # These take any strides, and return views or copies that are as good as each other to a reader.
 VIEWS = frozenset({
@@ -56,19 +59,44 @@ def _order(like: Tensor) -> Ints:
 
 
 def drop_contiguous_calls(graph: fx.Graph) -> None:
-    """Erase each `contiguous()` that only convolutions read or add. They take any strides, and pick their layout."""
-    effects = Effects(graph)
+    """Erase each `contiguous()` that only attention reads, or only convolutions, which pick their own layout."""
+    effects, region = Effects(graph), mode_regions(graph)
     for node in graph.find_nodes(op="call_method", target="contiguous"):
         blocks = [conv_block_of(user) for user in node.users]
         is_read = blocks and all(found and node not in nodes_in((found.product, found.norm)) for found in blocks)
-        if (
-            is_read
-            and example(node) is not None
-            and not (node.kwargs or node.args[1:])
-            and not effects.is_written(node)
-        ):
+        if node.kwargs or node.args[1:] or example(node) is None or effects.is_written(node):
+            continue
+        if (is_read or _only_reorders_heads(node)) and all(region[user] == region[node] for user in node.users):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+
+
+def _only_reorders_heads(node: fx.Node) -> bool:
+    """Whether it copies a product's result for attention, whose kernels take heads and positions in either order."""
+    user, source = only_user(node), first_argument(node)
+    if not user or user.target is not F.scaled_dot_product_attention or node not in user.args[:3]:
+        return False
+    like = example(source)
+    if like is None or like.ndim != 4 or not _is_dense(like.transpose(1, 2)) or not _reaches_only_products(user):
+        return False
+    while name_of(source) in ("transpose", "permute", "view", "reshape", "unflatten", "mul") and only_user(source):
+        source = first_argument(source)
+    return bool(block_of(source) and only_user(source))  # which nobody can overwrite before backward
+
+
+def _is_dense(like: Tensor) -> bool:
+    return size_hints(like.stride()) == dense_strides(size_hints(like.shape))
+
+
+def _reaches_only_products(value: fx.Node, is_fixed: bool = False) -> bool:
+    """Whether only products read it, through calls that cannot tell its layout before it `is_fixed`."""
+    passing = VIEWS | {"contiguous"} | ({"view"} if is_fixed else set())
+    return all(
+        is_product_of(user, value)
+        or name_of(user) in SIZE_READS
+        or (name_of(user) in passing and _reaches_only_products(user, is_fixed or name_of(user) == "contiguous"))
+        for user in value.users
+    )
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
