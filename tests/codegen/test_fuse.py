@@ -34,6 +34,7 @@ FUNCTIONS = {
     "indices, split": (lambda x: x.max(0).values + x.argmin(0), lambda: [randn(1100, 64)], 2),
     "without keepdim": (lambda x, w: x.sum(1) * w + x.mean(1), lambda: [randn(4, 9, 6), randn(6)], 1),
     "over one element": (lambda x: x.amax(1) + x.argmax(1) + x.var(1, correction=0), lambda: [randn(4, 1)], 1),
+    "vector products": (lambda w, u, v: w.mv(v) / u.dot(u), lambda: [randn(4, 9), randn(4), randn(9)], 2),
     "a reduction of other data": (lambda x, w: x * w.sum(), lambda: [randn(4, 9), randn(7)], 2),
 }
 

@@ -164,6 +164,18 @@ def norm(
     return linalg_vector_norm(input, 2 if is_default else p, dim, keepdim, dtype=dtype)
 
 
+def _vector_product(op: str, rank: int, input: Value, vector: Value) -> Value:
+    if (input.ndim, vector.ndim) != (rank, 1) or input.dtype != vector.dtype:
+        given = " and ".join(f"{each.ndim} axes in {each.dtype}" for each in (input, vector))
+        raise ArgumentError(f"{op}: the operands must have {rank} and 1 axes, and one dtype; got {given}")
+    return call("sum", input * vector, -1, dtype=input.dtype)
+
+
+FUNCTIONS["mv"] = lambda input, vec: _vector_product("mv", 2, input, vec)
+FUNCTIONS["dot"] = lambda input, tensor: _vector_product("dot", 1, input, tensor)
+FUNCTIONS["vdot"] = lambda input, other: _vector_product("vdot", 1, input, other)
+
+
 @fusable
 def layer_norm(
     input: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *, out_dtype: Any = None

@@ -18,7 +18,7 @@ from tritonops.autograd.blocks.norms import group_norm_block
 from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
 from tritonops.autograd.randomness import dropout
 from tritonops.fusion.graph.effects import Effects, is_fresh, is_in_place, is_unknown
-from tritonops.fusion.graph.layouts import GRADIENT_HOOKS
+from tritonops.fusion.graph.layouts import GRADIENT_HOOKS, restore_layout
 from tritonops.fusion.graph.nodes import (
     COMPOSITES,
     ELEMENTWISE,
@@ -178,12 +178,19 @@ def _members(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
     effects, members = Effects(graph), set()
     leaves_graph: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_view = node.op != "get_attr" and is_tensor(node) and not is_fresh(node) and not _is_block_or_its_result(node)
+        is_view = node.op != "get_attr" and is_tensor(node) and not _is_new(node)
         if node.op == "output" or (is_view and not leaves_graph.isdisjoint(node.users)):
             leaves_graph.add(node)
         elif node not in inputs and _is_replayable(node) and not (is_view and effects.is_written(node)):
             members.add(node)
     return members
+
+
+def _is_new(node: Any) -> bool:
+    """Whether its result is no view of a tensor that others know."""
+    if node.target is restore_layout:  # which alone reads its input
+        return _is_new(node.args[0])
+    return is_fresh(node) or _is_block_or_its_result(node)
 
 
 def _is_block_or_its_result(node: Any) -> bool:

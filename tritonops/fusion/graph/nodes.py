@@ -44,10 +44,11 @@ _TORCH_MODULES = (
 
 SIZE_READS = frozenset({"size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size"})
 REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "var", "std", "logsumexp"})
+VECTOR_PRODUCTS = ("mv", "dot", "vdot")
 # The generator makes these of others. Each gives a new tensor.
 COMPOSITES = frozenset({
     "norm", "linalg_norm", "linalg_vector_norm", "normalize", "rms_norm", "cosine_similarity", "pairwise_distance",
-    "glu", "hardshrink", "softshrink", "deg2rad", "rad2deg",
+    "glu", "hardshrink", "softshrink", "deg2rad", "rad2deg", *VECTOR_PRODUCTS,
 })  # fmt: skip
 CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
 # Each gives a new tensor, and the generator knows it.

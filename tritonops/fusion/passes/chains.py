@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tritonops import _torch
 from tritonops.autograd.blocks import ConvLayer
 from tritonops.autograd.normalization import layer_norm
 from tritonops.autograd.randomness import dropout, seeded_dropout
@@ -18,9 +19,10 @@ from tritonops.autograd.shapes import cat
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.derivatives import FROM_THEIR_RESULT
 from tritonops.codegen.expression import HALVES
-from tritonops.fusion.graph.effects import Effects
+from tritonops.fusion.graph.effects import Effects, is_unknown
 from tritonops.fusion.graph.nodes import (
     COMPOSITES,
+    VECTOR_PRODUCTS,
     arguments,
     become,
     call_after,
@@ -29,6 +31,7 @@ from tritonops.fusion.graph.nodes import (
     is_ours,
     name_of,
     nodes_in,
+    only_user,
     spelling,
     steps,
     with_example,
@@ -48,23 +51,47 @@ def fuse_chains(graph: fx.Graph) -> None:
     """Replace each chain with one call. A value that anything else reads is one more result, or ends another chain."""
     effects = Effects(graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
-    links = set()
+    links, untracked = set(), _without_gradients(graph)
     for node in filter(is_link, graph.nodes):
-        if effects.may_keep(node):
+        if effects.may_keep(node) or (node in untracked and not effects.is_written(node)):
             links.add(node)
         elif not (only_moves(node) or node.target is layer_norm):
             node.meta["reason"] = "a tensor that the kernel would keep for backward may be written to later"
     # The caller may write to these before backward.
     exposed = set(map(effects.memory, (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)))
     for last in reversed(list(graph.nodes)):
-        if last not in links or is_reordering(last):
+        if last not in links or (is_reordering(last) and not _is_read_in_two_dtypes(last, links, effects)):
             continue
         for is_careful in (False, True):
-            chain = _Chain(_gather(last, links, places, effects, exposed, is_careful), effects, exposed)
-            if chain.is_worth_a_kernel and (chain.is_simple or chain.steps.suits_the_generator(chain.results)):
+            members = _gather(last, links, places, effects, exposed, is_careful)
+            chain = members and _Chain(members, effects, exposed)
+            if (
+                chain
+                and chain.is_worth_a_kernel
+                and (chain.is_simple or chain.steps.suits_the_generator(chain.results))
+            ):
                 links.difference_update(chain.members)
                 chain.replace()
                 break
+
+
+def _without_gradients(graph: fx.Graph) -> set[fx.Node]:
+    """Find the nodes inside a `no_grad` block. A chain of those keeps nothing for backward."""
+    found, is_inside = set(), False
+    for node in graph.nodes:
+        if is_unknown(node):
+            is_inside = node.target is _torch.set_grad_enabled and node.args == (False,)
+        elif is_inside:
+            found.add(node)
+    return found
+
+
+def _is_read_in_two_dtypes(view: fx.Node, links: set[fx.Node], effects: Effects) -> bool:
+    """Whether only some users of a link's view would round it, as a convolution does beside a skip connection."""
+    source, users = first_argument(view), list(view.users)
+    if source not in links or is_reordering(source) or not only_user(source) or effects.obstacle(source, view):
+        return False
+    return 0 < len(narrow_readers(view, users, effects)[1]) < len(users)
 
 
 def _size(node: fx.Node) -> int:
@@ -225,7 +252,9 @@ class _Chain:
             return self.steps.add("", seeded_dropout, (args[0], self.steps.operand(self.seeds[node]), p, 1 / (1 - p)))
         if node.target is layer_norm:
             kwargs["out_dtype"] = dtype
-        elif name in COMPOSITES and dtype == torch.float32:  # as autocast would, if it is on
+        elif name in VECTOR_PRODUCTS:  # as autocast would, if it is on
+            args = tuple(self.steps.cast(arg, dtype) for arg in args)
+        elif name in COMPOSITES and dtype == torch.float32:  # likewise
             is_half = [getattr(example(arg), "dtype", None) in HALVES for arg in node.args]
             args = tuple(self.steps.cast(arg, dtype) if half else arg for arg, half in zip(args, is_half, strict=True))
         function = getattr(Tensor, spelling(node)) if node.op == "call_method" else node.target

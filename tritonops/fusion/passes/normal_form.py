@@ -19,6 +19,8 @@ from tritonops.fusion.graph.nodes import (
     arguments,
     become,
     bound,
+    call_before,
+    evaluated,
     example,
     first_argument,
     is_augmented,
@@ -26,6 +28,7 @@ from tritonops.fusion.graph.nodes import (
     name_of,
     nodes_in,
     spelling,
+    with_example,
 )
 from tritonops.fusion.passes.replacements import attention, replacement_of
 
@@ -88,6 +91,24 @@ def drop_idle_reshapes(graph: fx.Graph) -> None:
         if str(before.shape) == str(after.shape) and all(map(is_fresh, node.users)):
             node.replace_all_uses_with(first_argument(node))
             graph.erase_node(node)
+
+
+def respell_power_iterations(graph: fx.Graph) -> None:
+    """Make `w.H` `w.t()` and `normalize(x, out=u)` `u.copy_(normalize(x))`, so that chains can hold a spectral norm."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.matrix_H):
+        if (like := example(node)) is not None and not like.is_complex():
+            node.op, node.target = "call_method", "t"
+    for node in graph.find_nodes(op="call_function", target=F.normalize):
+        out, x = node.kwargs.get("out"), first_argument(node)
+        like, given = example(out), example(x)
+        if like is None or given is None or str(like.shape) != str(given.shape) or like.device != given.device:
+            continue
+        if like.requires_grad or given.requires_grad or like.dtype not in (given.dtype, torch.float32):
+            continue
+        wide = x if like.dtype == given.dtype else evaluated(call_before(node, "to", x, like.dtype))
+        value = with_example(call_before(node, F.normalize, wide, *node.args[1:]), torch.empty_like(like))
+        value.kwargs = {key: each for key, each in node.kwargs.items() if key not in ("input", "out")}
+        node.op, node.target, node.args, node.kwargs = "call_method", "copy_", (out, value), {}
 
 
 def remove_writes(graph: fx.Graph) -> None:

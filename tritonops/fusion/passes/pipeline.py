@@ -25,6 +25,7 @@ from tritonops.fusion.passes.normal_form import (
     note_what_is_left,
     part_allocations,
     remove_writes,
+    respell_power_iterations,
     swap_functions,
 )
 from tritonops.fusion.passes.norms import measure_in_convolutions, skip_autocast_of_norms
@@ -57,6 +58,7 @@ def _normalize(graph: fx.Graph) -> None:
     drop_idle_calls(graph)
     part_allocations(graph)
     swap_functions(graph)
+    respell_power_iterations(graph)
     remove_writes(graph)
     drop_idle_reshapes(graph)  # whose users no longer write
 
