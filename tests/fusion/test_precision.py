@@ -82,6 +82,14 @@ def test_a_stream_that_only_norms_read_keeps_its_range():
     as_near_as_eager(net(forward), image(2, 8, 6, 6).float())
 
 
+@pytest.mark.parametrize("make", [lambda m, x: m.a(x) * (m.s * 4e4), lambda m, x: x * x.abs() * 2e4])
+def test_a_value_beyond_float16_reaches_its_average(make):
+    model, x = net(lambda m, x: m.b(F.avg_pool2d(make(m, x), 6))), image(2, 8, 6, 6).float()
+    with torch.no_grad():
+        assert make(model, x).abs().max() > torch.finfo(HALF).max
+        as_near_as_eager(model, x)
+
+
 def test_a_stream_with_a_large_mean_reaches_its_last_norm_unrounded():
     def forward(m, x):
         x = m.a(x) * m.s + 288

@@ -213,7 +213,7 @@ def share_epilogues(graph: fx.Graph) -> None:
         if consumer is None or not _may_share(z, node, [node]) or conv.kwargs.get("defer_backward"):
             continue
         others, operands = [user for user in z.users if user is not node], nodes_in(chain)
-        if not can_hand_on(consumer, others, results, region) or region[consumer] != region[conv]:
+        if not (can_hand_on(consumer, others, results, region) and region[conv] == region[node] == region[consumer]):
             continue
         if any(each > conv or effects.is_written(each) for each in operands):
             continue

@@ -97,7 +97,8 @@ def nest_cats(graph: fx.Graph) -> None:
     earlier: dict[fx.Node, list[tuple[list[fx.Node], fx.Node]]] = collections.defaultdict(list)  # by the first part
     for node in graph.nodes:
         for part in dict.fromkeys(parts_along_channels(node)):
-            if only_user(part) and _is_idle_pad(part) and not effects.is_written(source := part.args[0], after=part):
+            is_idle = only_user(part) and _is_idle_pad(part) and region[part] == region[node]
+            if is_idle and not effects.is_written(source := part.args[0], after=part):
                 node.replace_input_with(part, source)
                 graph.erase_node(part)
     cats = {node: parts for node in graph.nodes if (parts := parts_along_channels(node))}

@@ -49,12 +49,21 @@ def roundings_of(graph: fx.Graph, effects: Effects) -> Roundings:
     def rounding_by(user: fx.Node, value: fx.Node) -> torch.dtype | None:
         if block_of(user):
             return user.meta.get("product_dtype") if is_product_of(user, value) else None
-        return roundings[user] if passes_on(user) else None
+        return _before(user, value, roundings[user]) if passes_on(user) else None
 
     for node in reversed(graph.nodes):
         dtypes = {rounding_by(user, node) for user in node.users if name_of(user) not in SIZE_READS - {"dtype"}}
         roundings[node] = dtypes.pop() if len(dtypes) == 1 and not effects.is_written(node) else None
     return roundings
+
+
+def _before(user: fx.Node, value: fx.Node, dtype: torch.dtype | None) -> torch.dtype | None:
+    """Return the dtype that will do for a value, if `dtype` will for the result of its `user`.
+
+    A mean may fit in float16 where its terms do not. If a product reads those too, they overflow in PyTorch as well.
+    """
+    is_averaged = dtype == torch.float16 and "avg_pool" in name_of(user)
+    return None if is_averaged and not any(is_product_of(each, value) for each in value.users) else dtype
 
 
 def _moves(node: fx.Node) -> bool:
@@ -111,7 +120,7 @@ def narrow_readers(value: fx.Node, users: list[fx.Node], effects: Effects) -> tu
         if not passes_on(user) or addends_of(user) or effects.is_written(user):
             return None
         dtypes = {rounding_by(later, user) for later in user.users}
-        return dtypes.pop() if len(dtypes) == 1 else None
+        return _before(user, value, dtypes.pop()) if len(dtypes) == 1 else None
 
     found = {user: dtype for user in users if is_wide(value, dtype := rounding_by(user, value))}
     dtype = next(iter(found.values()), None)

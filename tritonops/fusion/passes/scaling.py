@@ -13,7 +13,7 @@ from torch import fx
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer
 from tritonops.autograd.interpolation import interpolate, interpolate_add
 from tritonops.autograd.scaling import SCALES, SHIFTS, Scaling
-from tritonops.fusion.graph.effects import Effects, is_in_place
+from tritonops.fusion.graph.effects import Effects, is_in_place, mode_regions
 from tritonops.fusion.graph.nodes import (
     arguments,
     become,
@@ -60,6 +60,7 @@ def fuse_scales(graph: fx.Graph) -> None:
 
 def _drop_unit_scales(graph: fx.Graph) -> None:
     """Erase each scale of a sum by exactly 1, such as `output_scale_factor` in diffusers' blocks."""
+    region = mode_regions(graph)
     for node in graph.nodes:
         if name_of(node) not in SCALES or node.kwargs or len(node.args) != 2 or is_in_place(node):
             continue
@@ -67,7 +68,8 @@ def _drop_unit_scales(graph: fx.Graph) -> None:
         factor = node.args[1]
         like = example(source)
         is_unit = type(factor) in (int, float) and factor == 1 and like is not None and like.is_floating_point()
-        if is_unit and only_user(source) and addends_of(source):  # a sum is fresh, and keeps nothing for backward
+        # A sum is fresh, and keeps nothing for backward.
+        if is_unit and only_user(source) and addends_of(source) and region[source] == region[node]:
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
