@@ -31,13 +31,16 @@ def paired_sums_kernel(
     zeros: tl.tensor,
     of_reduction: tl.tuple,
     of_sum: tl.tuple,
+    sum_blocks: tl.tuple,
     first_program: tl.tuple,
+    REDUCTION_INDEX: tl.constexpr,
+    SUM_INDEX: tl.constexpr,
 ) -> None:
     """The sum gets the first programs, since the next launch waits for it and it has only a few."""
     if tl.program_id(0) < decode_sizes(first_program, tl.int32)[0]:
-        partial_sums_kernel(parts, apart, zeros, *of_sum)
+        partial_sums_kernel(parts, apart, zeros, *of_sum, SUM_INDEX, *sum_blocks)
     else:
-        split_k_reduce_kernel(y, extras, alpha, beta, slope, split_sums, *of_reduction, first_program)
+        split_k_reduce_kernel(y, extras, alpha, beta, slope, split_sums, *of_reduction, REDUCTION_INDEX, first_program)
 
 
 def is_reduction(plan: Plan, operands: tuple[Any, ...]) -> bool:
@@ -49,15 +52,19 @@ def is_sum(plan: Plan) -> bool:
     return plan.kernel is partial_sums_kernel and plan.grid[1:] <= (1,)
 
 
-def _arguments(plan: Plan) -> tuple[Any, ...]:
-    given = (each for each in plan.kernel.params if each.name in plan.arguments and each.name != "first_program")
-    return tuple((tl.constexpr if each.is_constexpr else lambda x: x)(plan.arguments[each.name]) for each in given)
+def _arguments(plan: Plan) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:
+    """Return those before INDEX, itself, and those after. Triton cannot show its hooks a dtype within a tuple."""
+    given = [each for each in plan.kernel.params if each.name in plan.arguments and each.name != "first_program"]
+    values = [(tl.constexpr if each.is_constexpr else lambda x: x)(plan.arguments[each.name]) for each in given]
+    place = [each.name for each in given].index("INDEX")
+    return tuple(values[:place]), plan.arguments["INDEX"], tuple(values[place + 1 :])
 
 
 def plan_pair(reduction: Plan, summing: Plan) -> Plan:
     """Its operands are the reduction's, and then the sum's."""
     options = {name: value for name, value in summing.arguments.items() if name not in summing.kernel.arg_names}
-    arguments = {"of_reduction": _arguments(reduction), "of_sum": _arguments(summing)}
+    arguments = dict(zip(("of_reduction", "REDUCTION_INDEX"), _arguments(reduction), strict=False))
+    arguments |= zip(("of_sum", "SUM_INDEX", "sum_blocks"), _arguments(summing), strict=True)
     arguments |= {"first_program": encode_sizes(summing.grid[:1]), **options}
     grid, traffic = (reduction.grid[0] + summing.grid[0],), reduction.bytes + summing.bytes
     return Plan(

@@ -22,10 +22,10 @@ _TILE = 1024
 
 
 @triton.jit
-def _tile(message: tl.tensor, channels: tl.tensor, PROCESSES: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _tile(message: tl.tensor, channels: tl.tensor, PROCESSES: tl.constexpr, block: tl.tuple) -> tl.tuple:
     """For this program's channels: their numbers, each process's number, pointers to the counts, and which exist."""
-    channel = tl.program_id(0) * BLOCK[1] + tl.arange(0, BLOCK[1])
-    process = tl.arange(0, BLOCK[0])[:, None]
+    channel = tl.program_id(0) * block[1] + tl.arange(0, block[1])
+    process = tl.arange(0, block[0])[:, None]
     counts = message + process.to(tl.int64) * 3 * channels + channel[None, :]
     return channel, process, counts, (process < PROCESSES) & (channel < channels)[None, :]
 
@@ -39,11 +39,11 @@ def message_kernel(
     stats_strides: tl.tuple,
     channels: tl.tensor,
     PROCESSES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    block: tl.tuple,
 ) -> None:
     """One program writes a block of channels of the message of process `rank`."""
     DTYPE: tl.constexpr = message.dtype.element_ty
-    channel, process, counts, mask = _tile(message, channels, PROCESSES, BLOCK)
+    channel, process, counts, mask = _tile(message, channels, PROCESSES, block)
     means = stats + channel.to(tl.int64) * stats_strides[1]
     mean = tl.load(means, channel < channels, 0).to(DTYPE)
     m2 = tl.load(means + stats_strides[0], channel < channels, 0).to(DTYPE) * count.to(DTYPE)
@@ -62,10 +62,10 @@ def join_kernel(
     momentum: tl.float64,
     channels: tl.tensor,
     PROCESSES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    block: tl.tuple,
 ) -> None:
     """One program merges a block of channels of the summed messages, and moves their running statistics."""
-    channel, _, counts, mask = _tile(messages, channels, PROCESSES, BLOCK)
+    channel, _, counts, mask = _tile(messages, channels, PROCESSES, block)
     count, mean, m2 = merge_rows(
         tl.load(counts, mask, 0), tl.load(counts + channels, mask, 0), tl.load(counts + 2 * channels, mask, 0)
     )
@@ -82,7 +82,7 @@ def _plan(kernel: triton.JITFunction, message: Spec, stats_strides: tuple[int, .
     processes, _, channels = message.shape
     rows = next_power_of_2(processes)
     block = (rows, max(min(_TILE // rows, 128), 1))
-    arguments = {"channels": channels, "PROCESSES": processes, "BLOCK": constants(block)}
+    arguments = {"channels": channels, "PROCESSES": processes, "block": constants(block)}
     if stats_strides is not None:
         arguments["stats_strides"] = stats_strides
     moved = message.bytes + 2 * channels * message.dtype.itemsize
