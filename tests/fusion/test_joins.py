@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import tritonops
 from tests.fusion.support import Net, Pair, compiled, conv, image
 from tests.harness import DEVICE, on_kernels
+from tritonops.autograd.joins import Buffer
 from tritonops.fusion.counting import count_step, scratch_copy
 
 
@@ -198,6 +200,14 @@ def test_what_could_tell_a_slice_sees_none(function):
     pair.check(channels_last_image(), kernels=True, tolerance=1e-6)
     with torch.no_grad():
         pair.check(channels_last_image(), kernels=True, tolerance=1e-6)
+
+
+@torch.no_grad()
+def test_a_cat_that_promotes_opens_no_buffer():
+    pair = Pair(layers(promoted))
+    with mock.patch.object(Buffer, "opened", autospec=True, side_effect=Buffer.opened) as opened:
+        pair.check(channels_last_image(), kernels=True, tolerance=1e-6)
+    assert not opened.called
 
 
 def test_a_returned_cat_may_be_written_to():

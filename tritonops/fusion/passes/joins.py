@@ -253,8 +253,10 @@ def _repays(node: fx.Node, copied: int, launches: int) -> bool:
 
 
 def _has_known_parts(node: fx.Node) -> bool:
-    widths = list(map(_width, parts_along_channels(node)))
-    return bool(widths) and all(widths) and sum(widths) == _width(node)
+    """Whether they fill one buffer. With several dtypes, it would only lie beside the copy that promotes them."""
+    parts = parts_along_channels(node)
+    widths, dtypes = list(map(_width, parts)), {like.dtype for like in map(example, parts) if like is not None}
+    return bool(widths) and all(widths) and sum(widths) == _width(node) and len(dtypes) <= 1
 
 
 def _keeps_no_result(node: fx.Node) -> bool:
