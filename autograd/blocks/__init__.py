@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
 from tritonops.autograd.blocks.beside_excite import block_beside_excite
+from tritonops.autograd.blocks.deferred import DeferredNorm, finished
 from tritonops.autograd.blocks.plan import LINEAR_AS_CONV_DTYPES, LinearLayer, Tail, can_run_as_conv
 from tritonops.autograd.blocks.products import (
     conv_block,
@@ -26,7 +27,7 @@ from tritonops.autograd.common import exporting
 from tritonops.autograd.common.arguments import check_activation
 from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.convolution.arguments import ConvLayer
-from tritonops.autograd.convolution.producer import Producer
+from tritonops.autograd.convolution.producer import Producer, Shared
 from tritonops.autograd.scaling import Scaling
 from tritonops.kernels.arguments import Activation
 
@@ -56,14 +57,14 @@ def block(
     it returns z in place of its input.
 
     Four flags fuse a block with the next. None suits a value that is written to, or whose own gradient is wanted.
+    Three let the result be one of the unfinished kinds of `deferred.py`, which `input` and `residual` may be too.
 
-    - `defer_backward`: the result may be a `Producer`, which only the `input` of a block can take. That
-      block's dgrad then applies this one's activation's derivative, and makes the sums for its norm or bias.
+    - `defer_backward`: the next block's dgrad applies this one's activation's derivative, and makes the sums for its
+      norm or bias.
+    - `defer_norm`: the block that adds the result applies this one's norm together with its own, or a max pool does.
+    - `squeezed`: `squeeze_map` applies the norm, or gets the means from this block's convolution.
     - `return_input`: the result is `(result, input)`. Every other user of the input must take the second in its place.
       Their gradient is then added in dgrad's epilogue, or without a product in the norm's backward.
-    - `defer_norm`: the result may be the `NormArguments` of a norm that is yet to be applied, which only the `residual`
-      of a block can take. That block's norm then applies both in one pass.
-    - `squeezed`: only `squeeze_map` can take the result. It may be such `NormArguments`, or come with its means.
 
     With `norm_groups`, a convolution's result is `(y, stats)`, for a group norm of y; 0 stands for an instance norm.
     `stats` is None where that norm had better measure them itself.
@@ -71,11 +72,13 @@ def block(
     chain, name = (activation, None) if isinstance(activation, Chain) else (None, activation)
     check_activation("block", name)
     flags = defer_backward, return_input, defer_norm or squeezed
-    tail = Tail(norm, residual, Activation(name, slope), *flags, norm_groups, chain)
-    if (squeezed or isinstance(input, Gated)) and isinstance(product, ConvLayer):
-        if (found := block_beside_excite(input, product, tail, channels_last, squeezed)) is not None:
-            return (found, input) if return_input else found
-        input = input.result() if isinstance(input, Gated) else input
+    tail = Tail(norm, finished(residual, DeferredNorm), Activation(name, slope), *flags, norm_groups, chain)
+    is_conv = isinstance(product, ConvLayer)
+    if is_conv and (squeezed or isinstance(input, Gated)):
+        found = block_beside_excite(input, product, tail, channels_last, squeezed)  # type: ignore[arg-type]
+        if found is not None:
+            return (found, finished(input)) if return_input else found
+    input = finished(input, (Producer, Shared) if is_conv else Producer)
     is_longer = chain or isinstance(norm, Scaling)
     is_chained = (defer_backward or isinstance(input, Producer) or is_longer) and not return_input
     if is_onnx_export():
@@ -88,7 +91,7 @@ def block(
     elif norm and not product and (return_input or isinstance(input, Producer)):
         result, input = batch_norm_block(input, tail)
     else:
-        input = input.result() if isinstance(input, Producer) else input
+        input = finished(input)
         result = linear_block(input, product, tail) if product else run_tail(input, None, tail)
     return (result, input) if return_input else result
 

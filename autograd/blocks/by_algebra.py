@@ -20,12 +20,13 @@ from tritonops.autograd import chain
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
 from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp
 from tritonops.autograd.blocks.chains import ConvolutionChainOp
+from tritonops.autograd.blocks.deferred import DeferredNorm
 from tritonops.autograd.blocks.plan import Tail, fits, fuses_backward, takes_gate
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.common.slots import slot
 from tritonops.autograd.convolution.arguments import ConvCall
-from tritonops.autograd.convolution.chain_producer import ChainProducer
+from tritonops.autograd.convolution.chain_producer import chain_producer
 from tritonops.autograd.convolution.ops import (
     ConvolutionNormOp,
     ConvolutionOp,
@@ -63,7 +64,7 @@ def takes_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Producer
     vectors = [vector for vector in (norm.weight, norm.bias) if vector is not None]
     if not (fuses_backward(a) and is_plain_call((a, weight, tail.residual, *norm)) and _suits(tail, call)):
         return False
-    is_tracked = needs_gradient(a, weight, *vectors) if producer is None else getattr(producer, "shared", None) is None
+    is_tracked = needs_gradient(a, weight, *vectors) if producer is None else producer.shared is None
     is_dense = all(each.is_contiguous() for each in (call.weight, *vectors)) and kernels.as_matrix(spec_of(a))
     return bool(is_tracked and is_dense) and pays(target_for(a), spec_of(a), len(weight), _passes_saved(tail))
 
@@ -84,7 +85,7 @@ def _suits(tail: Tail, call: ConvCall) -> bool:
         is_usual = isinstance(residual, Tensor) and activation.name == "relu" and tail.defer_backward
         if not (is_usual and takes_gate(call.input, gate)):
             return False
-    if isinstance(residual, NormArguments):  # the gradient of its bias serves as Σ g
+    if isinstance(residual, DeferredNorm):  # the gradient of its bias serves as Σ g
         is_summed = needs_gradient(residual.bias) and residual.bias.dtype == accumulator_dtype(call.input.dtype)  # type: ignore[union-attr]
         if not (is_summed and tail.defer_backward and activation.name == "relu"):
             return False
@@ -130,7 +131,7 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     """Return the block's result, and a view of the input whose gradient its backward adds."""
     a, norm, target = call.input, tail.norm, target_for(call.input)
     assert target is not None
-    shortcut, residual = (tail.residual, None) if isinstance(tail.residual, NormArguments) else (None, tail.residual)
+    shortcut, residual = (tail.residual, None) if isinstance(tail.residual, DeferredNorm) else (None, tail.residual)
     dropped = None
     if norm.gate is not None:
         dropped, residual = chain.Chain(_with_drop_path(), (norm.gate, residual), a.dtype), None  # type: ignore[arg-type]
@@ -157,7 +158,7 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     state = kept, producer, slot(a, call.shape) if z is None else z
     z, shift, x = _apply(state, *own, *(producer.inputs if producer else ProducerInputs(a)))
     if dropped:
-        return ChainProducer.of(dropped, y, z, shift), x
+        return chain_producer(dropped, y, z, shift), x
     if shortcut:  # then the roles change: the consumer runs the backward of that norm, and z is its addend
         tensors = shortcut.input, y, shortcut.weight, shortcut.bias, shortcut.stats
         inputs = ProducerInputs(shortcut.input, shortcut.weight, shift, z)
@@ -168,9 +169,9 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     return result if tail.defer_backward else result.result(), x
 
 
-def _run_masking(target: Target, layer: ConvolutionNormOp, shortcut: NormArguments | None) -> tuple[Results, Tensor]:
+def _run_masking(target: Target, layer: ConvolutionNormOp, shortcut: DeferredNorm | None) -> tuple[Results, Tensor]:
     """Run a layer that ends in ReLU, perhaps after a normalized shortcut. Also return a bit for each result not ≤ 0."""
-    (y, _, _), op, (gamma, beta, mean, var, eps) = layer.outputs(), layer.conv, layer.norm
+    (y, _, _), op = layer.outputs(), layer.conv
     relu_mask, results = scratch(y, (y.numel() // 8,), torch.uint8), (poisoned(y), None, None)
     activation = for_kernels(op.epilogue.activation)
     if shortcut:
@@ -180,8 +181,7 @@ def _run_masking(target: Target, layer: ConvolutionNormOp, shortcut: NormArgumen
         ]
         generate = functools.partial(forward_of, _with_shortcut(shortcut.eps, len(vectors)))
         activation = chain.for_kernels(generate, dict(enumerate((shortcut.input, *vectors), FIRST_OPERAND)), y.ndim)
-    norm: Any = gamma, beta, mean, var
-    conv.convolve(target, results, op.operands, op.epilogue, conv.NormAct(activation.masking(relu_mask), norm, eps))
+    conv.convolve(target, results, op.operands, op.epilogue, layer.norm.before(activation.masking(relu_mask)))
     return results, relu_mask
 
 
@@ -238,8 +238,7 @@ def _backward(ctx: Any, needs: Names, g: Maybe, sums: Maybe, skip: Maybe) -> Gra
         producer = producer or Saved(IDENTITY, y=kept.a)
     elif g is not None:
         grads, dz, weight = _step_by_step(kept, g)
-    if wanted:
-        grads |= input_gradients(ctx.layer, dz, weight, 1.0, skip, None, producer, wanted, more_k)
+    grads |= input_gradients(ctx.layer, dz, weight, 1.0, skip, None, producer, wanted, more_k)
     return {name: grad for name, grad in (grads | {"residual": g, "shortcut_sums": sums}).items() if name in needs}
 
 

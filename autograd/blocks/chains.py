@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.autograd.chain import Chain, Shared, for_kernels
+from tritonops.autograd.chain import Chain, for_kernels
 from tritonops.autograd.common.arguments import empty, needs_gradient
 from tritonops.autograd.common.operator import Operator
-from tritonops.autograd.convolution.chain_producer import ChainProducer, dgrad_can_finish
+from tritonops.autograd.common.slots import slot
+from tritonops.autograd.convolution.chain_producer import chain_producer, dgrad_can_finish
 from tritonops.autograd.convolution.chained import ChainedConvolution
 from tritonops.autograd.convolution.ops import ConvolutionNormOp, ConvolutionOp, FrozenNorm
-from tritonops.autograd.convolution.producer import as_pixels
+from tritonops.autograd.convolution.producer import Shared, as_pixels
 from tritonops.autograd.epilogue import Results
 from tritonops.codegen.chain_epilogues import FIRST_OPERAND, Z, forward_of
 from tritonops.geometry import Ints
@@ -66,12 +67,10 @@ class ConvolutionChainOp(Operator, name="convolution_chain"):
 
     def tail(self, further: Sequence[Maybe] = (None, None)) -> kernels.NormAct:
         """Return the norm and the chain as a kernel takes them. It fills `further`: z and the wide result, if given."""
-        (gamma, shift, mean, var, eps), (z_dtype, wide) = self.norm, [getattr(each, "dtype", None) for each in further]
+        z_dtype, wide = [getattr(each, "dtype", None) for each in further]
         generate = functools.partial(forward_of, self.text, z_dtype=z_dtype, wide=wide)
         activation = for_kernels(generate, dict(enumerate(self.operands, FIRST_OPERAND)), self.input.ndim)
-        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-        results = tuple([each for each in further if each is not None])
-        return kernels.NormAct(activation._replace(results=results), norm, eps)
+        return self.norm.before(activation._replace(results=tuple([each for each in further if each is not None])))
 
     def kernels(self, target: Target, results: Results) -> None:
         (y, *further), conv = results, self.conv
@@ -102,11 +101,11 @@ def run_with_chain(
     if tracked is None:
         with torch.no_grad():
             y, z, wide = op.run()
-        z, bias, x = layer.conv.input.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z, None, None
+        z, bias, x = slot(layer.conv.input, y.shape) if z is None else z, None, None
     else:
         made, wide, x = tracked._replace(defers=True, unfolded=op).run()
         y, z, bias, chain = made.y, made.inputs.input, made.inputs.beta, chain.with_operand(own, x)
-    producer = ChainProducer.of(chain, y, z, bias, wide)
+    producer = chain_producer(chain, y, z, bias, wide)
     return producer if defers and dgrad_can_finish(chain, tuple(y.shape)) else producer.result(), x
 
 

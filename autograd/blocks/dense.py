@@ -20,10 +20,11 @@ from torch import Tensor
 from tritonops.autograd.batch_normalization.arguments import Norm
 from tritonops.autograd.blocks.plan import Tail, fuses_backward
 from tritonops.autograd.blocks.tail import run_tail
-from tritonops.autograd.chain import Chain, KeptChain, Shared
+from tritonops.autograd.chain import Chain
 from tritonops.autograd.common.arguments import empty_stats, needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function
-from tritonops.autograd.convolution.chain_producer import ChainProducer
+from tritonops.autograd.convolution.chain_producer import KeptChain, chain_producer
+from tritonops.autograd.convolution.producer import Shared
 from tritonops.autograd.fused import fuse
 from tritonops.autograd.joins import as_cat
 from tritonops.autograd.shapes import cat
@@ -119,9 +120,9 @@ def norm_from_statistics(
     gamma, beta, mean, var = _with_sums(norm.eps, *own, statistics.mean, statistics.var)
     constants = _rows(statistics.values, x.ndim)
     chain = Chain(_text(norm.eps, activation, slope), (*constants, gamma, beta), x.dtype, shares)
-    producer = ChainProducer.of(chain, y, x, None)
+    producer = chain_producer(chain, y, x, None)
     tensors: Any = None, x, *constants, *own
-    kept: Any = _KeptNorm._make(producer.saved)._replace(tensors=tensors)
+    kept = _KeptNorm._make(producer.saved)._replace(tensors=tensors)  # type: ignore[arg-type]
     return producer._replace(saved=kept), Statistics(statistics.values, mean, var)
 
 

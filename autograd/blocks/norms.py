@@ -16,12 +16,13 @@ from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import check_channel_vectors
 from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp
+from tritonops.autograd.blocks.deferred import finished
 from tritonops.autograd.blocks.plan import fuses_backward
 from tritonops.autograd.common.arguments import empty_like, is_channels_last, needs_gradient
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.common.slots import slot
-from tritonops.autograd.convolution.norm_producer import KeptNorm, NormProducer
-from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved, producer_backward
+from tritonops.autograd.convolution.norm_producer import KeptNorm
+from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.elementwise import add
 from tritonops.autograd.epilogue import given
 from tritonops.autograd.normalization import (
@@ -56,10 +57,9 @@ class Source(NamedTuple):
     def of(input: Any) -> Source | None:
         """Return None unless the backward of a norm of this tensor or `Producer` can be fused."""
         if isinstance(input, Producer):
-            is_bias = type(input) is Producer and not (
-                input.saved.has_norm or input.saved.activation.name or input.rows
-            )
-            source = Source(input.y, input.inputs.input, input.inputs.beta) if is_bias else None
+            kept, (z, _, bias, *_) = input.saved, input.inputs
+            is_bias = isinstance(kept, Saved) and not (kept.has_norm or kept.activation.name or input.rows)
+            source = Source(input.y, z, bias) if is_bias else None
         else:
             source = Source(input, input) if isinstance(input, Tensor) else None
         return source if source and is_plain_call(source) and fuses_backward(source.x) else None
@@ -73,41 +73,47 @@ def link_norm(
     tensors = source.input, source.bias, norm.weight, norm.bias, norm.activation.parameter
     if not needs_gradient(*tensors):
         return run()[0], source.x
-    y, x, stats, stand_in, sums = _linked((kept, run, defers and norm.mean is None), *tensors)
+    y, x, stats, *slots = _linked((kept, run, defers and norm.mean is None), *tensors)
     x = x if needs_gradient(source.input, source.bias) else source.x
-    if stand_in is None:
+    if not slots:
         return y, x
-    inputs = ProducerInputs(stand_in, norm.weight, norm.bias, sums, norm.activation.parameter)
-    return NormProducer(y, inputs, kept._replace(norm=norm._replace(stats=stats))), x  # type: ignore[arg-type]
+    inputs = ProducerInputs(y, norm.weight, norm.bias, activation_parameter=norm.activation.parameter)
+    return Producer(y.detach(), (*inputs, *slots), kept._replace(norm=norm._replace(stats=stats))), x
 
 
 def _forward(ctx: Any, arguments: tuple[KeptNorm, Any, bool], *_: Any) -> tuple[Maybe, ...]:
     (norm, group), run, defers = arguments
     y, stats = run()
-    defers = defers and y.dtype == norm.input.dtype
     # A producer's y has no history. As a result it gets one, for second derivatives.
     x, stats = norm.input.view_as(norm.input), None if stats is None else stats.detach()
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*given(stats), *[y] * defers)
+    ctx.mark_non_differentiable(*given(stats))
     save(ctx, KeptNorm(norm._replace(input=x, stats=stats), group))
-    if not defers:
-        return y, x, stats, None, None
+    if not defers or y.dtype != x.dtype:
+        return y, x, stats
     sums = slot(x, (2, 1, x.shape[1] * (len(x) if group else 1)), accumulator_dtype(x.dtype))
     return y, x, stats, slot(y, y.shape), sums
 
 
-def _backward(ctx: Any, needs: Names, dy: Maybe, skip: Maybe, _: None, deferred: Maybe, sums: Maybe) -> Gradients:
-    grad, grads = dy if deferred is None else deferred, {"input": skip}
+def _backward(
+    ctx: Any, needs: Names, dy: Maybe, skip: Maybe, _: None, behind: Maybe = None, sums: Maybe = None
+) -> Gradients:
+    """`behind` is a gradient that a dgrad has taken behind the activation, and summed. It adds to what dy gives."""
     wants_dx = "input" in needs or "source_bias" in needs
-    if grad is not None:  # otherwise the saved tensors may be freed or updated by now
-        kept: KeptNorm = saved(ctx)[0]
-        if not torch.is_grad_enabled() and is_plain_call((grad, skip)) and (target := target_for(grad)):
-            return _backward_on_kernels(target, kept, needs, grad, sums, skip if wants_dx else None)
-        grads = _backward_by_ops(kept, ("input",) * wants_dx + tuple(filter(_OF_NORM.__contains__, needs)), grad)
-        if wants_dx and skip is not None:
+    grads: Gradients = {"input": skip if wants_dx else None}
+    # Without either gradient, the saved tensors may be freed or updated by now.
+    kept: Any = None if dy is None and behind is None else saved(ctx)[0]
+    if behind is not None:
+        grads = _backward_on_kernels(target_for(behind), kept, needs, behind, sums, grads["input"])  # type: ignore[arg-type]
+    if dy is not None:
+        skip = grads["input"]
+        if not torch.is_grad_enabled() and is_plain_call((dy, skip)) and (target := target_for(dy)):
+            return _backward_on_kernels(target, kept, needs, dy, None, skip)
+        grads = _backward_by_ops(kept, ("input",) * wants_dx + tuple(filter(_OF_NORM.__contains__, needs)), dy)
+        if skip is not None:
             grads["input"] = add(grads["input"], skip)  # type: ignore[arg-type]
-    if "source_bias" in needs and (dx := grads["input"]) is not None:
-        grads["source_bias"] = producer_backward(dx, Saved(IDENTITY, y=dx), ("beta",))["beta"]
+    if "source_bias" in needs and "source_bias" not in grads and (dx := grads["input"]) is not None:
+        grads["source_bias"] = Saved(IDENTITY, y=dx).backward(("beta",), dx)["beta"]
     return grads
 
 
@@ -159,8 +165,8 @@ def group_norm_block(
     return_input: bool = False,
 ) -> Any:
     """Run a group norm, or with no groups an instance norm that keeps its layout. `input` may be a `Producer`."""
-    if isinstance(input, Producer) and not Source.of(input):
-        input = input.result()
+    if not (isinstance(input, Producer) and Source.of(input)):
+        input = finished(input)
     if (source := Source.of(input)) is None:
         if num_groups:
             options: Any = {"activation": activation, "negative_slope": slope, "stats": stats, "out_dtype": out_dtype}

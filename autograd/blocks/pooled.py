@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp, BatchNormOp
+from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp
+from tritonops.autograd.blocks.deferred import DeferredNorm, finished
 from tritonops.autograd.common.arguments import empty, empty_stats
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
 from tritonops.autograd.pooling import max_pool
 from tritonops.codegen.activations import ACTIVATIONS
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints, PerAxis, Window, dense_strides, make_window
-from tritonops.kernels.arguments import NormArguments
 from tritonops.kernels.norm.batch import pooled as kernels
 from tritonops.kernels.norm.batch.backward import normalize_backward
 from tritonops.kernels.norm.batch.columns import NormKind
@@ -37,8 +37,8 @@ def max_pool_of_norm(input: Any, kernel_size: PerAxis, stride: PerAxis, padding:
     def apart(y: Tensor) -> Tensor:
         return max_pool(y, kernel_size, stride, padding, ceil_mode=ceil_mode)
 
-    if not isinstance(input, NormArguments):
-        return apart(input)
+    if not isinstance(input, DeferredNorm):
+        return apart(finished(input))
     z, name = input.input, input.activation.name
     window = make_window("max_pool", z.shape[2:], kernel_size, stride, padding, 1)
     # Each window applies the activation again, so it must be short.
@@ -46,12 +46,12 @@ def max_pool_of_norm(input: Any, kernel_size: PerAxis, stride: PerAxis, padding:
     is_dense = z.stride() == dense_strides(z.shape, True) and z.shape[1] % 8 == 0
     is_plain = input.residual is None and is_plain_call(input) and math.prod(window.kernel) <= kernels.MOST_TAPS
     if not (is_short and is_dense and is_plain and (target := target_for(z))):
-        return apart(BatchNormOp(input).run()[0])
+        return apart(input.result())
     pool = _Pool(target, window, window.output_sizes(z.shape[2:], ceil_mode), apart)
     return _apply((input, pool), z, input.weight, input.bias)
 
 
-def _forward(ctx: Any, state: tuple[NormArguments, _Pool], z: Tensor, *_: Any) -> Tensor:
+def _forward(ctx: Any, state: tuple[DeferredNorm, _Pool], z: Tensor, *_: Any) -> Tensor:
     norm, ctx.pool = state
     (target, window, sizes, _), activation = ctx.pool, for_kernels(norm.activation)
     results = tuple([poisoned(empty(z, (*z.shape[:2], *sizes), True, dtype)) for dtype in (None, None, torch.uint8)])
@@ -77,10 +77,10 @@ def _backward(ctx: Any, needs: Names, dy: Tensor) -> Gradients:
     return dict(zip(("input", "bias", "weight"), (dz, *dvectors), strict=True))
 
 
-def _step_by_step(norm: NormArguments, pool: _Pool, needs: Names, dy: Tensor) -> Gradients:
+def _step_by_step(norm: DeferredNorm, pool: _Pool, needs: Names, dy: Tensor) -> Gradients:
     """Take the gradients of the pool and the norm as separate ops, which have derivatives."""
     with torch.no_grad():
-        y = BatchNormOp(norm).run()[0].requires_grad_()
+        y = norm.result().requires_grad_()
     with torch.enable_grad():
         pooled = pool.apart(y)
     (grad,) = torch.autograd.grad(pooled, y, dy, create_graph=torch.is_grad_enabled())

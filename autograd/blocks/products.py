@@ -21,13 +21,12 @@ from tritonops.autograd.blocks.plan import (
     skips_cast,
 )
 from tritonops.autograd.blocks.tail import run_tail
-from tritonops.autograd.chain import Shared
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import ChainedConvolution
 from tritonops.autograd.convolution.ops import ConvolutionGroupStatsOp, ConvolutionNormOp, ConvolutionOp, FrozenNorm
-from tritonops.autograd.convolution.producer import Producer, as_pixels, as_rows
+from tritonops.autograd.convolution.producer import Producer, Shared, as_pixels, as_rows
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import Scaling, folded
 from tritonops.kernels.arguments import Epilogue

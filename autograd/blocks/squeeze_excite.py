@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp, BatchNormOp
+from tritonops.autograd.blocks.deferred import DeferredNorm, finished
 from tritonops.autograd.blocks.plan import fits, is_on_kernels
 from tritonops.autograd.common.arguments import FLOAT_DTYPES, empty, empty_like, is_channels_last, needs_gradient
 from tritonops.autograd.common.exporting import is_onnx_export
@@ -36,8 +37,9 @@ from tritonops.kernels.arguments import Activation, Epilogue, Maybe, NormArgumen
 from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.norm import squeeze_excite as kernels
 from tritonops.reference.batch_normalization import batch_norm, widened
+from tritonops.replay.template import is_rerun
 from tritonops.runtime import Target, poisoned, target_for
-from tritonops.runtime.routes import current_trace, is_plain_call, is_recorded
+from tritonops.runtime.routes import is_plain_call, is_recorded
 
 _OF_MAP = "input", "weight", "bias"  # the leaves that get gradients
 
@@ -56,6 +58,9 @@ class Squeezed(NamedTuple):
     means: Tensor
     map: NormArguments
     slots: Slots = Slots()
+
+    def result(self) -> Tensor:
+        return _stored(self.map)
 
 
 class Gated(NamedTuple):
@@ -145,14 +150,14 @@ def _map_backward(grad: Tensor, a: NormArguments | None, needs: Names) -> Gradie
     return {name: grads.get(name) for name in _OF_MAP}
 
 
-def squeeze_map(input: Tensor | NormArguments | Squeezed, ones: int | None = None) -> Squeezed:
+def squeeze_map(input: Any, ones: int | None = None) -> Squeezed:
     """Take the mean of each plane, in the shape (N, C) and then so many `ones`, by default one for each axis.
 
     `input` is a tensor, or whatever a block gives that is `squeezed`.
     """
     if isinstance(input, Squeezed):
         return input._replace(means=input.means.view(shape_of_means(input.map.input, ones)))
-    a = input if isinstance(input, NormArguments) else as_map(input)
+    a = input if isinstance(input, DeferredNorm) else as_map(finished(input))
     if not _suits_kernels(a.input):
         x = _stored(a)
         return Squeezed(x.mean(tuple(range(2, x.ndim))).reshape(shape_of_means(x, ones)), as_map(x))
@@ -225,7 +230,6 @@ def excite_map(
 def _excite_forward(ctx: Any, arguments: tuple[_ExciteOp, bool], *_: Any) -> tuple[Tensor, Maybe]:
     op, defers = arguments
     y, z = op.run()
-    ctx.is_of_a_stage = current_trace() is not None
     kept = KeptEpilogue.of(ctx, Epilogue(None, op.addend, activation=Activation(op.last, op.last_slope)), (y, z, None))
     if defers:
         ctx.mark_non_differentiable(y)
@@ -244,8 +248,7 @@ def _excite_backward(ctx: Any, needs: Names, dy: Maybe, dz: Maybe) -> Gradients:
     grad, grads = kept.backward(needs, dy, dz, 1, sums=False)
     wants_map, target = not set(_OF_MAP).isdisjoint(needs), is_plain_call((grad,)) and target_for(grad)
     # A second derivative runs a stage's nodes beside its replay, and autograd would add the gates that both hand over.
-    is_rerun = ctx.is_of_a_stage and current_trace() is None
-    if not target or torch.is_grad_enabled() or is_rerun or (wants_map and "gated" not in needs):
+    if not target or torch.is_grad_enabled() or is_rerun() or (wants_map and "gated" not in needs):
         grads["gate"] = sum_to_shape(mul(grad, _stored(a)), shape_of_means(grad)) if "gate" in needs else None
         return grads | _map_backward(mul(grad, gate), a, needs) if wants_map else grads
     sums = None

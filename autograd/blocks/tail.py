@@ -17,12 +17,12 @@ from tritonops.autograd.batch_normalization.ops import (
     empty_relu_mask,
     run_batch_norm,
 )
+from tritonops.autograd.blocks.deferred import DeferredNorm, finished
 from tritonops.autograd.blocks.norms import Source, link_norm
 from tritonops.autograd.blocks.plan import Tail, fits, plan_norm, takes_gate, takes_shortcut
-from tritonops.autograd.chain import Shared
 from tritonops.autograd.common.arguments import needs_gradient
 from tritonops.autograd.convolution.norm_producer import KeptNorm
-from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
+from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved, Shared
 from tritonops.autograd.elementwise import add, mul
 from tritonops.autograd.norm_chain import normalize_with_chain, takes_chain
 from tritonops.autograd.scaling import Affine
@@ -42,11 +42,11 @@ def run_tail(y: Tensor, stats: Maybe, tail: Tail) -> Any:
     if norm and norm.gate is not None and not takes_gate(y, norm.gate):
         y = mul(_run_norm(y, stats, Tail(norm._replace(gate=None))), norm.gate)
         return run_tail(y, None, tail._replace(norm=None))
-    if isinstance(residual, NormArguments):
+    if isinstance(residual, DeferredNorm):
         if tail.defer_backward and norm and takes_shortcut(y, tail):
             shortcut = Shortcut(residual.weight, residual.bias, residual.stats)
             return _run_norm(y, stats, tail._replace(residual=residual.input), shortcut)
-        residual, _ = run_batch_norm(residual, None)
+        residual = residual.result()
         tail = tail._replace(residual=residual)
     if norm and fits(residual, y.shape, y):
         return _run_norm(y, stats, tail)
@@ -62,7 +62,7 @@ def batch_norm_block(input: Any, tail: Tail) -> tuple[Any, Tensor]:
     norm, source = tail.norm, Source.of(input)
     is_bare = tail.residual is None and tail.chain is None and norm.gate is None
     if not (source and is_bare and is_plain_call(norm)) or needs_gradient(norm.running_mean, norm.running_var):
-        x = input.result() if isinstance(input, Producer) else input
+        x = finished(input)
         return run_tail(x, None, tail), x
     call, update, batches = _norm_call(source.x, None, tail)
     return link_norm(source, KeptNorm(call, 0), lambda: run_batch_norm(call, update, batches), tail.defer_backward)
@@ -94,7 +94,7 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     route = plan_norm(call, update is not None, tail)
     if route == "deferred" and update:
         UpdateRunningStatsOp(update, stats, batches).run()
-        return call
+        return DeferredNorm(*call)
     if route == "plain":
         assert shortcut.stats is None  # `takes_shortcut` implies a producer
         return run_batch_norm(call, update, batches)[0]

@@ -1,4 +1,8 @@
-"""Results without values, by which one node of autograd's graph hands a tensor to another in backward."""
+"""Results without values, by which one node of autograd's graph hands a tensor to another in backward.
+
+Autograd adds up whatever reaches a slot, and a second derivative may reach it twice. So each slot has one meaning, and
+what it carries is linear in the gradient. Anything else may be sent only while `replay.template.is_rerun` is false.
+"""
 
 from __future__ import annotations
 

@@ -7,59 +7,45 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritonops.autograd.chain import Chain, KeptChain, Shared, for_kernels, kind_of, name_at, positions_in
-from tritonops.autograd.common.arguments import empty, needs_gradient
-from tritonops.autograd.common.records import Gradients, Names, eager_function, save, saved
-from tritonops.autograd.convolution.producer import Producer, ProducerInputs, as_rows
+from tritonops.autograd.chain import Chain, for_kernels, kind_of, name_at, positions_in
+from tritonops.autograd.common.arguments import empty, is_channels_last, needs_gradient
+from tritonops.autograd.common.generated import FusedOp
+from tritonops.autograd.common.records import Gradients, Names
+from tritonops.autograd.convolution.producer import Dgrad, Producer, ProducerInputs
+from tritonops.autograd.elementwise import add, sub
 from tritonops.autograd.epilogue import given
-from tritonops.codegen.chain_epilogues import DIRECT, Y, Z, backward_of, gradients_of
+from tritonops.codegen.builder import Builder
+from tritonops.codegen.chain_epilogues import DIRECT, GRAD, Y, Z, backward_of, gradients_of, reads_of, replayed
+from tritonops.codegen.derivatives import sum_to
+from tritonops.codegen.expression import parse
 from tritonops.geometry import Ints
 from tritonops.kernels import conv
 from tritonops.kernels.arguments import Maybe
+from tritonops.kernels.common.indexing import accumulator_dtype
 from tritonops.kernels.common.partial_sums import add_parts
 from tritonops.kernels.gemm.output import Dact
-from tritonops.runtime import Target, poisoned
+from tritonops.runtime import poisoned
+
+Form = tuple[Ints, torch.dtype]  # a tensor's shape and dtype
 
 
-class ChainProducer(Producer):
-    """A `Producer` whose `saved` is a `KeptChain`, and whose `inputs` go on with the chain's operands."""
+def chain_producer(chain: Chain, y: Tensor, z: Tensor, bias: Maybe, wide: Maybe = None) -> Producer:
+    """Leave the backward of y = chain(z) to its consumer. If the gradients do not read z, then z need have no values.
 
-    @staticmethod
-    def of(chain: Chain, y: Tensor, z: Tensor, bias: Maybe, wide: Maybe = None) -> ChainProducer:
-        """If the chain `narrows`, y is a copy of its `wide` result."""
-        inputs: Any = *ProducerInputs(z, beta=bias), *chain.operands, *given(wide)
-        kept: Any = KeptChain.of(chain, y, z, bias)
-        return ChainProducer(y, inputs, kept)
-
-    @property
-    def shared(self) -> Maybe:
-        """z or the wide result, which other users take from the consumer, whose backward then gets their gradient."""
-        kept: Any = self.saved
-        return self.inputs[0 if kept.direct_to == Z else -1] if kept.direct_to else None
-
-    def result(self) -> Any:
-        y, z = _as_result(self, *self.inputs)
-        return Shared(y, z) if z is not None else y if self.rows is None else as_rows(y, self.rows)
-
-
-def _keep_result(ctx: Any, producer: ChainProducer, *_: Any) -> tuple[Tensor, Maybe]:
-    ctx.set_materialize_grads(False)
-    save(ctx, producer.saved)
-    y, z = producer.y, producer.shared
-    # Unlike a view, these may be written to later.
-    return y.detach(), None if z is None else z.detach()
-
-
-def _own_backward(ctx: Any, needs: Names, dy: Maybe, direct: Maybe) -> Gradients:
-    return saved(ctx)[0].backward(needs, dy, direct)
-
-
-_as_result = eager_function("_ChainResult", ProducerInputs._fields, _keep_result, _own_backward)
+    If the chain `narrows`, y is a copy of its `wide` result.
+    """
+    values, reads = (y, z, *chain.operands), chain.reads
+    forms = tuple([(tuple(each.shape), each.dtype) for each in values[1:]])
+    tensors: Any = tuple([each if place in reads else None for place, each in enumerate(values, Y)])
+    direct_to, shared = (Z, z) if chain.shares_z else (Y, wide) if chain.narrows else (0, None)
+    kept = KeptChain(chain.text, forms, is_channels_last(y), direct_to, bias, tensors)
+    return Producer(y, (*ProducerInputs(z, beta=bias), *chain.operands, *given(wide)), kept, shared=shared)
 
 
 def dgrad_can_finish(chain: Chain, shape: Ints) -> bool:
@@ -68,48 +54,137 @@ def dgrad_can_finish(chain: Chain, shape: Ints) -> bool:
     return len(others) < 2 and all(each.numel() == math.prod(shape) for each in others)
 
 
-def dgrad_with_chain(
-    target: Target, operands: conv.Operands, skip: Maybe, direct: Maybe, kept: KeptChain, needs: Names
-) -> Gradients:
-    """Return `kept.backward` of (dgrad + skip)."""
-    like, (shape, dtype), (_, *wanted) = operands.source, kept.form(Z), positions_in(needs)
+class KeptChain(NamedTuple):
+    """What is `Kept` of a chain. Its gradients are named "input" for z, "beta" and the operands' indices.
 
-    def new(dtype: torch.dtype) -> Tensor:
-        return poisoned(empty(like, shape, kept.channels_last, dtype))
+    "beta" is the bias of the layer that made z: z includes its value, but passes it no gradient.
+    """
 
-    dz, direct_to = new(dtype), 0 if direct is None else kept.direct_to
-    grads: dict[Any, Any] = {"input": dz}
-    summed, stored = list[int](), list[int]()
-    for place in wanted:
-        own_shape, own_dtype = kept.form(place)
-        first, own = gradients_of(kept.text, (Z, place), direct_to).outputs
-        if kind_of(own_shape, len(shape)) == "vector":
-            summed.append(place)
-            grads[name_at(place)] = poisoned(like.new_empty(own_shape, dtype=own_dtype))
-        elif first == own and own_dtype == dtype:
-            grads[name_at(place)] = dz
-        else:
-            stored.append(place)
-            grads[name_at(place)] = new(own_dtype)
-    dvectors, results = (tuple([grads[name_at(place)] for place in places]) for places in (summed, stored))
+    text: str
+    forms: Any  # the `Form` of z and of each operand
+    channels_last: bool
+    direct_to: int  # the position of the value that has other users, Y or Z; or 0
+    bias: Maybe
+    tensors: tuple[Tensor, ...]  # y, z and the operands, with None for each that is not read
 
-    inputs = kept.inputs(order := (Z, *summed, *stored), direct)
-    # The plan leaves room for one tensor that lies as dz does, which the kernel reads as it would a preactivation.
-    alike = [place for place in (Z, Y, DIRECT) if place in inputs and _is_like(inputs[place], dz)]
-    place, at = (alike[0], inputs.pop(alike[0])) if alike else (-1, None)
-    dtypes = tuple([result.dtype for result in results])
-    generate = functools.partial(backward_of, kept.text, order, direct_to, saved=place, stored=dtypes)
-    layer = conv.NormAct(for_kernels(generate, inputs, len(shape))._replace(results=results))
-    count = 1 if "beta" in needs or dvectors else 0
-    sums = conv.dgrad_with_dact(target, dz, operands, skip, layer, Dact(at), count, dvectors)
-    if "beta" in needs and sums is not None:
-        grads["beta"] = poisoned(dz.new_empty(shape[1], dtype=getattr(kept.bias, "dtype", None)))
-        add_parts(target, sums, (grads["beta"],))
-    for place in wanted:
-        if (grad := grads[name_at(place)]).ndim != len(own_shape := kept.form(place)[0]):  # in a batch of one
-            grads[name_at(place)] = grad.view(own_shape)
-    return {name: grad for name, grad in grads.items() if name in needs}
+    def form(self, position: int) -> Form:
+        return self.forms[position - Z]
+
+    def inputs(self, wanted: Ints, direct: Maybe) -> dict[int, Tensor]:
+        """Return by position all that the `wanted` gradients read, but for the incoming one."""
+        reads = reads_of(self.text, wanted)
+        found = {place: tensor for place, tensor in enumerate(self.tensors, Y) if place in reads}
+        return found if direct is None else found | {DIRECT: direct}
+
+    def backward(self, needs: Names, dy: Maybe, direct: Maybe = None) -> Gradients:
+        """Compute the gradients in one generated pass, which has derivatives."""
+        if dy is None and direct is None:
+            return {}
+        if dy is None and self.direct_to == Y:
+            dy, direct = direct, None
+        wanted = (Z,) if dy is None else positions_in(needs)
+        inputs: dict[int, Any] = {DIRECT: direct} if dy is None else {GRAD: dy, **self.inputs(wanted, direct)}
+        if Z in inputs and self.bias is not None and torch.is_grad_enabled():
+            # This adds zero, so that a second derivative reaches the bias.
+            inputs[Z] = add(inputs[Z], sub(self.bias, self.bias.detach()).view(self._bias_form[0]))
+        goals = [(name_at(place), index, self.form(place)) for index, place in enumerate(wanted)]
+        goals = [goal for goal in (*goals, ("beta", 0, self._bias_form)) if goal[0] in needs]
+        grads = _gradients(
+            self.text, wanted, 0 if direct is None else self.direct_to, inputs, [goal[1:] for goal in goals]
+        )
+        named: Gradients = {name: grad for (name, *_), grad in zip(goals, grads, strict=True)}
+        return named | {"beta": named["beta"].view(-1)} if "beta" in named else named  # type: ignore[union-attr]
+
+    def with_dgrad(self, needs: Names, dgrad: Dgrad, direct: Maybe = None) -> Gradients | None:
+        if (target := dgrad.target(direct)) is None:
+            return None
+        like, (shape, dtype), (_, *wanted) = dgrad.dy, self.form(Z), positions_in(needs)
+
+        def new(dtype: torch.dtype) -> Tensor:
+            return poisoned(empty(like, shape, self.channels_last, dtype))
+
+        dz, direct_to = new(dtype), 0 if direct is None else self.direct_to
+        grads: dict[Any, Any] = {"input": dz}
+        summed, stored = list[int](), list[int]()
+        for place in wanted:
+            own_shape, own_dtype = self.form(place)
+            first, own = gradients_of(self.text, (Z, place), direct_to).outputs
+            if kind_of(own_shape, len(shape)) == "vector":
+                summed.append(place)
+                grads[name_at(place)] = poisoned(like.new_empty(own_shape, dtype=own_dtype))
+            elif first == own and own_dtype == dtype:
+                grads[name_at(place)] = dz
+            else:
+                stored.append(place)
+                grads[name_at(place)] = new(own_dtype)
+        dvectors, results = (tuple([grads[name_at(place)] for place in places]) for places in (summed, stored))
+
+        inputs = self.inputs(order := (Z, *summed, *stored), direct)
+        # The plan leaves room for one tensor that lies as dz does, which the kernel reads as it would a preactivation.
+        alike = [place for place in (Z, Y, DIRECT) if place in inputs and _is_like(inputs[place], dz)]
+        place, at = (alike[0], inputs.pop(alike[0])) if alike else (-1, None)
+        dtypes = tuple([result.dtype for result in results])
+        generate = functools.partial(backward_of, self.text, order, direct_to, saved=place, stored=dtypes)
+        layer = conv.NormAct(for_kernels(generate, inputs, len(shape))._replace(results=results))
+        count = 1 if "beta" in needs or dvectors else 0
+        sums = conv.dgrad_with_dact(target, dz, dgrad.operands, dgrad.skip, layer, Dact(at), count, dvectors)
+        if "beta" in needs and sums is not None:
+            grads["beta"] = poisoned(dz.new_empty(shape[1], dtype=getattr(self.bias, "dtype", None)))
+            add_parts(target, sums, (grads["beta"],))
+        for place in wanted:
+            if (grad := grads[name_at(place)]).ndim != len(own_shape := self.form(place)[0]):  # in a batch of one
+                grads[name_at(place)] = grad.view(own_shape)
+        return {name: grad for name, grad in grads.items() if name in needs}
+
+    @property
+    def _bias_form(self) -> Form:
+        shape, dtype = self.form(Z)
+        return (shape[1], *[1] * (len(shape) - 2)), dtype if self.bias is None else self.bias.dtype
 
 
 def _is_like(tensor: Tensor, dz: Tensor) -> bool:
     return (tensor.dtype, tensor.stride()) == (dz.dtype, dz.stride()) and not tensor.data_ptr() % 16
+
+
+def _spread(shape: Sequence[int]) -> tuple[bool, ...]:
+    return tuple([size != 1 for size in shape])
+
+
+def _gradients(
+    text: str, wanted: Ints, direct_to: int, inputs: Mapping[int, Any], goals: list[tuple[int, Form]]
+) -> list[Tensor]:
+    """For each goal, sum one of the `wanted` gradients to a form. The first input has the shape of z."""
+    signature = tuple([(place, each.dtype, each.ndim) for place, each in inputs.items()])
+    targets = tuple([(index, _spread(shape), dtype) for index, (shape, dtype) in goals])
+    tensors = tuple(inputs.values())
+    program, sources = _gradient_program(text, wanted, direct_to, signature, _spread(tensors[0].shape), targets)
+    values = tensors + (FusedOp(program, None, tensors).run() if program else ())
+    return [values[source] for source in sources]
+
+
+@functools.lru_cache(maxsize=1024)
+def _gradient_program(
+    text: str,
+    wanted: Ints,
+    direct_to: int,
+    signature: tuple[Any, ...],
+    spread: tuple[bool, ...],
+    targets: tuple[Any, ...],
+) -> tuple[str, Ints]:
+    """Return an expression's text, and the index of each target among its operands and then its results."""
+    builder = Builder(f"{parse(text).name}_backward")
+    inputs = {place: builder.tensor(index, dtype, rank) for index, (place, dtype, rank) in enumerate(signature)}
+    wide = accumulator_dtype(signature[0][1])
+    each = replayed(gradients_of(text, wanted, direct_to), inputs, wide) if GRAD in inputs else [inputs[DIRECT]]
+    computed: dict[int, Any] = {}
+    sources = []
+    for index, target, dtype in targets:
+        value = sum_to(builder.convert(each[index], wide), spread, target)
+        origin = builder.nodes[value.node.args[0]] if value.node.op == "convert" else value.node
+        if origin.op == "tensor" and origin.dtype == dtype:  # a gradient that is handed on as it came
+            sources.append(origin.attribute)
+        else:
+            value = builder.convert(value, dtype)
+            computed.setdefault(value.index, value)
+            sources.append(len(signature) + list(computed).index(value.index))
+    return builder.finish(list(computed.values())).text if computed else "", tuple(sources)

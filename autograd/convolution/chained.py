@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.common.records import Gradients, Names, eager_function, save
-from tritonops.autograd.convolution.chain_producer import ChainProducer
+from tritonops.autograd.common.slots import slot
 from tritonops.autograd.convolution.ops import ConvolutionOp, Layer, convolution_backward
 from tritonops.autograd.convolution.producer import Producer, ProducerInputs, Saved
 from tritonops.autograd.epilogue import KeptEpilogue, given
@@ -43,13 +43,13 @@ def _forward(ctx: Any, chain: ChainedConvolution, *_: Any) -> Any:
     if chain.defers:
         ctx.mark_non_differentiable(y, *given(stats))
         # Where the derivative follows from y, z was never stored. A tensor without values takes its gradient.
-        epilogue, z = epilogue._replace(at=None), x.new_empty_strided(y.shape, (0,) * y.ndim) if z is None else z
+        epilogue, z = epilogue._replace(at=None), slot(x, y.shape) if z is None else z
     # A producer's y and a copied filter have no history. As results they get one, for second derivatives.
     input = (x if producer else conv.input) if trained.requires_grad else None
     weight = trained if conv.weight is trained else conv.weight.view_as(conv.weight)
     ctx.layer = Layer(conv.geometry, x.shape, trained.shape, trained.stride(), trained.dtype, producer is not None)
     save(ctx, input, weight if producer or conv.input.requires_grad else None, epilogue, producer and producer.saved)
-    shared = producer.shared if isinstance(producer, ChainProducer) else None
+    shared = producer.shared if producer else None
     return y, z, stats, x, None if weight is trained else weight, None if shared is None else shared.view_as(shared)
 
 

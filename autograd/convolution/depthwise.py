@@ -23,18 +23,23 @@ def depthwise_backward(target: Target, op: DgradWithDactOp, dweight: Tensor) -> 
     """
     from tritonops.kernels.conv import depthwise_backward as kernels
 
-    kept, at = op.producer, op.producer.like
+    dgrad, kept, at = op.dgrad, op.producer, op.producer.like
     is_bare = kept.stats is not None and kept.y is None and kept.gate is None and "addend" not in op.wanted
-    if op.skip is not None or "input" not in op.wanted or kept.activation.has_tensor or (kept.has_norm and not is_bare):
+    if (
+        dgrad.skip is not None
+        or "input" not in op.wanted
+        or kept.activation.has_tensor
+        or (kept.has_norm and not is_bare)
+    ):
         return None
     results: Any = ProducerInputs(*(each if each is None else poisoned(each) for each in op.outputs()))
-    operands, norm = conv.Operands(op.dy, op.weight, op.window.per_axis, True), is_bare and kept.norm.parameters()
+    operands, norm = dgrad.operands, is_bare and kept.norm.parameters()
     made = kernels.Input(at, conv.NormAct(for_kernels(kept.activation), norm or None, kept.eps), kept.z is None)
     if results.input.stride() != at.stride() or (plan := kernels.plan(target, dweight, operands, made)) is None:
         return None
 
     def apart() -> None:
-        conv.wgrad(target, dweight, at, op.dy, 1.0, op.window)
+        conv.wgrad(target, dweight, at, dgrad.dy, 1.0, dgrad.window)
         op.kernels(target, results)
 
     if library_wins(apart):

@@ -2,8 +2,8 @@
 
 As in `producer.py`, dgrad's epilogue multiplies by the activation's derivative and makes the norm's sums, here for a
 group norm too. But the pass that makes dx is left to the norm's node, which also gets the gradient from x's other
-users. The sums reach that node as the gradient of a slot, the producer's `addend`. Where none come, what it gets as the
-gradient of the producer's `input` is that of y itself.
+users. That node has two slots, which are the producer's last inputs. They bring it the gradient behind the activation
+and its sums. The gradient of y itself goes to the producer's `input`, so autograd never adds the one kind to the other.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.common.arguments import empty_like
-from tritonops.autograd.common.records import Gradients, Names, eager_function
-from tritonops.autograd.convolution.producer import Producer
+from tritonops.autograd.common.records import Gradients, Names
+from tritonops.autograd.convolution.producer import Dgrad
 from tritonops.autograd.epilogue import given
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import dense_strides
@@ -22,7 +22,7 @@ from tritonops.kernels import conv
 from tritonops.kernels.arguments import Maybe, NormArguments
 from tritonops.kernels.gemm.output import Dact
 from tritonops.kernels.norm.batch.from_sums import merge_sums
-from tritonops.runtime import Target, poisoned
+from tritonops.runtime import poisoned
 
 
 def _empty_beside(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,7 +35,7 @@ def _empty_beside(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class KeptNorm(NamedTuple):
-    """A norm with its statistics and its activation, and no residual."""
+    """What is `Kept` of a norm: its statistics and its activation. It has no residual."""
 
     norm: NormArguments
     group: int  # the channels of one image that share statistics; 0 for a batch norm
@@ -46,25 +46,17 @@ class KeptNorm(NamedTuple):
         pairs = zip(vectors, wanted, strict=True)
         return [poisoned(vector.new_empty(vector.shape)) if is_wanted else None for vector, is_wanted in pairs]
 
+    def backward(self, needs: Names, dy: Maybe, direct: Maybe = None) -> Gradients:
+        return {"input": dy}
 
-def dgrad_with_norm(target: Target, operands: conv.Operands, skip: Maybe, kept: KeptNorm, needs: Names) -> Gradients:
-    """Return the gradients of the producer's inputs, where that of y is dgrad + skip."""
-    (norm, group), names = kept, ("gamma", "beta", "activation_parameter")
-    dgamma, dbeta, dparameter = vectors = kept.empty_gradients(*(name in needs for name in names))
-    g, x = _empty_beside(norm.input)
-    layer = conv.NormAct(for_kernels(norm.activation), norm.parameters(), norm.eps)
-    parts: Any = conv.dgrad_with_dact(target, g, operands, skip, layer, Dact(None, x), 2, given(dparameter), group)
-    sums = merge_sums(target, parts, (dbeta, dgamma), norm.weight, len(x), group)
-    return {"input": g, "addend": sums, **dict(zip(names, vectors, strict=True))}
-
-
-class NormProducer(Producer):
-    """A `Producer` whose `saved` is a `KeptNorm`."""
-
-    def result(self) -> Tensor:
-        return _as_result(self.y, self.inputs.input)
-
-
-_as_result = eager_function(
-    "_NormResult", ("input",), lambda ctx, y, _: y.detach(), lambda ctx, needs, dy: {"input": dy}
-)
+    def with_dgrad(self, needs: Names, dgrad: Dgrad, direct: Maybe = None) -> Gradients | None:
+        if (target := dgrad.target()) is None:
+            return None
+        (norm, group), names = self, ("gamma", "beta", "activation_parameter")
+        dgamma, dbeta, dparameter = vectors = self.empty_gradients(*(name in needs for name in names))
+        g, x = _empty_beside(norm.input)
+        layer = conv.NormAct(for_kernels(norm.activation), norm.parameters(), norm.eps)
+        operands = g, dgrad.operands, dgrad.skip
+        parts: Any = conv.dgrad_with_dact(target, *operands, layer, Dact(None, x), 2, given(dparameter), group)
+        sums = merge_sums(target, parts, (dbeta, dgamma), norm.weight, len(x), group)
+        return {0: g, 1: sums, **dict(zip(names, vectors, strict=True))}

@@ -11,26 +11,29 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from tritonops.autograd.chain import KeptChain
 from tritonops.autograd.common.arguments import empty, empty_stats, is_channels_last
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.records import Gradients, Names, save, saved
-from tritonops.autograd.convolution.chain_producer import dgrad_with_chain
 from tritonops.autograd.convolution.depthwise import depthwise_backward
-from tritonops.autograd.convolution.norm_producer import KeptNorm, dgrad_with_norm
-from tritonops.autograd.convolution.producer import DgradWithDactOp, ProducerInputs, Saved, producer_backward
+from tritonops.autograd.convolution.producer import (
+    Dgrad,
+    DgradWithDactOp,
+    Kept,
+    ProducerInputs,
+    Saved,
+)
 from tritonops.autograd.epilogue import KeptEpilogue, Results, epilogue_outputs
 from tritonops.codegen.epilogues import for_kernels
 from tritonops.geometry import Ints, prefers_channels_last
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.arguments import ConvWindow, Epilogue, Geometry, Maybe, SymInt, SymInts
+from tritonops.kernels.common.activations import KernelActivation
 from tritonops.kernels.conv import pad as pad_kernels
 from tritonops.kernels.gemm.output import NO_MORE_K, MoreK
 from tritonops.reference import convolution as reference
 from tritonops.reference.batch_normalization import widened
 from tritonops.reference.epilogue import finish
 from tritonops.runtime import Target, target_for
-from tritonops.runtime.routes import is_plain_call
 
 
 class ConvolutionOp(Operator, name="convolution"):
@@ -126,7 +129,7 @@ def convolution_backward(
     """
     layer: Layer = ctx.layer
     epilogue: KeptEpilogue
-    producer: Saved | KeptChain | KeptNorm | None
+    producer: Kept | None
     given = dy if dz is None else dz
     if given is None and not layer.has_producer:  # the saved tensors are not needed, and may be freed or updated by now
         return {"input": skip}
@@ -147,18 +150,12 @@ def convolution_backward(
         operands, kernel = (dz, x) if transposed else (x, dz), tuple(layer.weight_shape[2:])
         channels_last = prefers_channels_last(layer.weight_shape, layer.weight_strides)
         is_depthwise = window.groups == layer.weight_shape[0] > 1 and alpha == 1 and not (transposed or sums_dy)
-        if (
-            is_depthwise
-            and isinstance(producer, Saved)
-            and is_first_order
-            and is_plain_call((dz,))
-            and (target := target_for(dz))
-        ):
-            dweight = empty(dz, layer.weight_shape, channels_last, layer.weight_dtype)
-            if found := depthwise_backward(
-                target, DgradWithDactOp(dz, weight, skip, window, True, wanted, producer), dweight
-            ):
-                return grads | found | {"weight": dweight}
+        if is_depthwise and isinstance(producer, Saved) and is_first_order:
+            both = DgradWithDactOp(Dgrad(dz, weight, skip, window, True), wanted, producer)
+            if target := both.dgrad.target():
+                dweight = empty(dz, layer.weight_shape, channels_last, layer.weight_dtype)
+                if found := depthwise_backward(target, both, dweight):
+                    return grads | found | {"weight": dweight}
         wgrad = ConvolutionWgradOp(*operands, alpha, kernel, window, channels_last)
         if sums_dy:
             grads["weight"], grads["bias"] = ConvolutionWgradAsOp(wgrad, layer.weight_dtype, True).run()
@@ -182,35 +179,22 @@ def input_gradients(
     alpha: float,
     skip: Maybe,
     dshared: Maybe,
-    producer: Saved | KeptChain | KeptNorm | None,
+    producer: Kept | None,
     wanted: Names,
     more_k: MoreK = NO_MORE_K,
 ) -> Gradients:
     """Run dgrad, and the backward of the producer. `more_k` needs one, and a first derivative on our kernels."""
-    window, transposed, is_first_order = layer.geometry.window, layer.geometry.transposed, not torch.is_grad_enabled()
-    if isinstance(producer, KeptNorm) and dz is None and skip is not None and is_first_order:
-        # Autograd may add this gradient to one that comes with sums, so it needs its sums too.
-        filters = layer.weight_shape[1] * window.groups if transposed else layer.weight_shape[0]
-        dz = empty(skip, (len(skip), filters, *layer.geometry.sizes), layer.geometry.channels_last).zero_()
-    if isinstance(producer, (KeptChain, KeptNorm)):
-        if dz is not None and is_first_order and is_plain_call((dz, skip, dshared)) and (target := target_for(dz)):
-            more = () if more_k.source is None else more_k
-            dgrad_of = kernels.Operands(dz, weight, window.per_axis, not transposed, more)
-            if isinstance(producer, KeptNorm):
-                return dgrad_with_norm(target, dgrad_of, skip, producer, wanted)
-            return dgrad_with_chain(target, dgrad_of, skip, dshared, producer, wanted)
-    elif producer and dz is not None and is_first_order:
-        results = DgradWithDactOp(dz, weight, skip, window, not transposed, wanted, producer, more_k).run()
-        return dict(zip(ProducerInputs._fields, results, strict=True))
-    # With gradients on, the same steps run as separate ops, which have derivatives.
-    dx = skip
-    if wanted and dz is not None:
-        dgrad = Geometry(tuple(layer.input_shape[2:]), window, not transposed, layer.geometry.channels_last)
-        dx = _bare_conv(dz, weight, alpha, dgrad, skip)
-    if isinstance(producer, KeptChain):
-        return {"input": None} | producer.backward(wanted, dx, dshared)
-    is_left = wanted and isinstance(producer, Saved) and dx is not None  # a `KeptNorm` has a node of its own
-    return {"input": dx} | (producer_backward(dx, producer, wanted) if is_left else {})  # type: ignore[arg-type]
+    if not wanted:
+        return {}
+    _, window, transposed, channels_last = layer.geometry
+    if producer and dz is not None and not torch.is_grad_enabled():
+        found = producer.with_dgrad(wanted, Dgrad(dz, weight, skip, window, not transposed, more_k), dshared)
+        if found is not None:
+            return found
+    # Otherwise the same steps run as separate ops, which have derivatives.
+    geometry = Geometry(tuple(layer.input_shape[2:]), window, not transposed, channels_last)
+    dx = skip if dz is None else _bare_conv(dz, weight, alpha, geometry, skip)
+    return producer.backward(wanted, dx, dshared) if producer else {"input": dx}
 
 
 class FrozenNorm(NamedTuple):
@@ -221,6 +205,12 @@ class FrozenNorm(NamedTuple):
     mean: Maybe = None
     var: Maybe = None
     eps: float = 0.0
+
+    def before(self, activation: KernelActivation) -> kernels.NormAct:
+        """Return the norm and this activation as a kernel takes them."""
+        gamma, shift, mean, var, eps = self
+        vectors: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
+        return kernels.NormAct(activation, vectors, eps)
 
 
 class ConvolutionNormOp(Operator, name="convolution_norm"):
@@ -238,9 +228,7 @@ class ConvolutionNormOp(Operator, name="convolution_norm"):
 
     @property
     def layer(self) -> kernels.NormAct:
-        gamma, shift, mean, var, eps = self.norm
-        norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-        return self.conv.layer._replace(norm=norm, eps=eps)
+        return self.norm.before(for_kernels(self.conv.epilogue.activation))
 
     def kernels(self, target: Target, results: Results) -> None:
         """Fill the results, of which y may be a slice of a larger tensor."""

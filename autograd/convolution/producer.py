@@ -5,14 +5,15 @@ dgrad's epilogue can multiply by the activation's derivative (dact) and make the
 backward, or of a bias's gradient. Neither then costs a pass of its own.
 
 So the convolution is made a function of z, the norm's parameters and the residual, and returns their gradients. It
-still reads y, which the layer before has computed, but y has no part in autograd's graph.
+still reads y, which the layer before has computed, but y has no part in autograd's graph. What it keeps of
+that layer is a `Kept`: a `Saved` from this file, or one of the kinds in `chain_producer.py` and `norm_producer.py`.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,9 +45,43 @@ from tritonops.kernels.norm.batch.from_sums import backward_from_sums
 from tritonops.kernels.norm.batch.with_shortcut import backward_with_shortcut
 from tritonops.reference import convolution as reference
 from tritonops.reference.epilogue import epilogue_backward
-from tritonops.runtime import Target, poisoned
+from tritonops.runtime import Target, poisoned, target_for
+from tritonops.runtime.routes import is_plain_call
 
 _Read = Annotated[Any, "Tensor? {}"]  # a tensor that is there wherever it is read
+
+
+class Dgrad(NamedTuple):
+    """The gradient of a convolution's input, yet to be computed: the convolution of dy, plus `skip` and `more_k`."""
+
+    dy: Tensor
+    weight: Tensor
+    skip: Maybe
+    window: ConvWindow
+    transposed: bool
+    more_k: MoreK = NO_MORE_K
+
+    @property
+    def operands(self) -> conv.Operands:
+        more_k = () if self.more_k.source is None else self.more_k
+        return conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed, more_k)
+
+    def target(self, *others: Maybe) -> Target | None:
+        """Return the target, if kernels may be launched on these gradients without going through an op."""
+        return target_for(self.dy) if is_plain_call((self.dy, self.skip, *others)) else None
+
+
+class Kept(Protocol):
+    """What the backward of a `Producer` reads, and the two ways to run it. Both give the gradients of its `inputs`.
+
+    `direct` is the gradient of the value that it has `shared`.
+    """
+
+    def backward(self, needs: Names, dy: Maybe, direct: Maybe = None) -> Gradients:
+        """Run it in ops of its own, which have derivatives."""
+
+    def with_dgrad(self, needs: Names, dgrad: Dgrad, direct: Maybe = None) -> Gradients | None:
+        """Begin it in the epilogue of the dgrad that makes dy, or return None. This has no derivative."""
 
 
 class ProducerInputs(NamedTuple):
@@ -77,7 +112,7 @@ _OF_SHORTCUT = {"addend": "input", "shortcut_gamma": "weight", "shortcut_beta": 
 
 
 class Saved(NamedTuple):
-    """What the backward of a `Producer` reads. There is a norm if there are `stats`, or a frozen `mean` and `var`."""
+    """What is `Kept` of activation(norm(z) + addend). It has a norm if it has `stats`, or a frozen `mean` and `var`."""
 
     activation: Activation
     eps: float = 0.0
@@ -115,19 +150,52 @@ class Saved(NamedTuple):
     def norm_backward(self, dy: Tensor, wanted: Names) -> BatchNormBackwardOp:
         return BatchNormBackwardOp(dy, self.norm, self.y, _translated(wanted, _OF_NORM))
 
+    def backward(self, needs: Names, dy: Maybe, direct: Maybe = None) -> Gradients:
+        if dy is None:
+            return {}
+        if self.has_norm:
+            return _norms_backward(BatchNormBackwardOp.gradients, dy, self, needs)
+        if self.activation.name is None:
+            _, dbias, _ = EpilogueBackwardOp(dy, None, IDENTITY, 1, False, True, False, False, self.bias_dtype).run()
+            return {"input": dy, "beta": dbias}
+        at = self.like
+        if self.beta is not None and torch.is_grad_enabled():  # adds zero, so that a second derivative reaches the bias
+            at = add(at, sub(self.beta, self.beta.detach()).to(at.dtype).view(-1, *[1] * (at.ndim - 2)))
+        wants = True, "beta" in needs, "activation_parameter" in needs
+        dz, dbias, dparameter = EpilogueBackwardOp(
+            dy, at, self.activation, 1, *wants, is_channels_last(at), self.bias_dtype
+        ).run()
+        return {"input": dz, "beta": dbias, "activation_parameter": dparameter}
+
+    def with_dgrad(self, needs: Names, dgrad: Dgrad, direct: Maybe = None) -> Gradients:
+        return dict(zip(ProducerInputs._fields, DgradWithDactOp(dgrad, needs, self).run(), strict=True))
+
 
 class Producer(NamedTuple):
     """A layer's result, for a convolution that will run that layer's backward."""
 
     y: Tensor
-    inputs: ProducerInputs
-    saved: Saved
+    inputs: tuple[Maybe, ...]  # `ProducerInputs`, and then any others, whose gradients are named by their indices
+    saved: Kept
     rows: Ints | None = None  # the leading sizes of a linear layer's result, which y holds as lines of pixels
+    shared: Maybe = None  # one of the inputs, which the consumer hands on to other users in place of y
+
+    def result(self) -> Any:
+        """Return y with a backward of its own, for a consumer that has no dgrad to fuse it into."""
+        y, shared = _as_result(self, *self.inputs)
+        if shared is not None:
+            return Shared(y, shared)
+        return y if self.rows is None else as_rows(y, self.rows)
+
+
+class Shared(NamedTuple):
+    """A finished y for the convolution after a block, and the value that it hands on to other users in place of y."""
+
+    y: Tensor
+    z: Tensor
 
     def result(self) -> Tensor:
-        """Return y with a backward of its own, for a consumer that has no dgrad to fuse it into."""
-        y = _as_result(self, *self.inputs)
-        return y if self.rows is None else as_rows(y, self.rows)
+        return self.y
 
 
 def as_pixels(rows: Tensor) -> Tensor:
@@ -156,76 +224,55 @@ def _norms_backward(
     return grads | {name: found.get(own) for name, own in _OF_SHORTCUT.items()}
 
 
-def producer_backward(dy: Tensor, kept: Saved, wanted: Names) -> Gradients:
-    """Compute the gradients of a producer's inputs in ops of their own, which have derivatives."""
-    if kept.has_norm:
-        return _norms_backward(BatchNormBackwardOp.gradients, dy, kept, wanted)
-    if kept.activation.name is None:
-        _, dbias, _ = EpilogueBackwardOp(dy, None, IDENTITY, 1, False, True, False, False, kept.bias_dtype).run()
-        return {"input": dy, "beta": dbias}
-    at = kept.like
-    if kept.beta is not None and torch.is_grad_enabled():  # adds zero, so that a second derivative reaches the bias
-        at = add(at, sub(kept.beta, kept.beta.detach()).to(at.dtype).view(-1, *[1] * (at.ndim - 2)))
-    wants = True, "beta" in wanted, "activation_parameter" in wanted
-    dz, dbias, dparameter = EpilogueBackwardOp(
-        dy, at, kept.activation, 1, *wants, is_channels_last(at), kept.bias_dtype
-    ).run()
-    return {"input": dz, "beta": dbias, "activation_parameter": dparameter}
-
-
-def _keep_result(ctx: Any, producer: Producer, *_: Any) -> Tensor:
+def _keep_result(ctx: Any, producer: Producer, *_: Any) -> tuple[Tensor, Maybe]:
+    ctx.set_materialize_grads(False)
     save(ctx, producer.saved)
-    return producer.y.detach()  # which, unlike a view, may be written to later
+    # Unlike a view, these may be written to later.
+    return producer.y.detach(), None if producer.shared is None else producer.shared.detach()
 
 
-_as_result = eager_function(
-    "_Result", ProducerInputs._fields, _keep_result, lambda ctx, needs, dy: producer_backward(dy, saved(ctx)[0], needs)
-)
+def _own_backward(ctx: Any, needs: Names, dy: Maybe, direct: Maybe) -> Gradients:
+    return saved(ctx)[0].backward(needs, dy, direct)
+
+
+_as_result = eager_function("_Result", ProducerInputs._fields, _keep_result, _own_backward)
 
 
 class DgradWithDactOp(Operator, name="dgrad_with_dact"):
-    """`producer_backward` of (dgrad + skip), begun in dgrad's epilogue. The results are `ProducerInputs`' gradients."""
+    """The backward of `producer`, begun in the epilogue of `dgrad`. The results are `ProducerInputs`' gradients."""
 
-    dy: Tensor
-    weight: Tensor
-    skip: Maybe
-    window: ConvWindow
-    transposed: bool
+    dgrad: Dgrad
     wanted: Names
     producer: Saved
-    more_k: MoreK = NO_MORE_K  # is added to `skip`
 
     def outputs(self) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
         kept, wanted = self.producer, self.wanted
         if kept.has_norm:
             vectors = kept.shortcut.gamma, kept.shortcut.beta
             dgamma, dbeta = (None if vector is None else torch.empty_like(vector) for vector in vectors)
-            return *kept.norm_backward(self.dy, wanted).outputs(), dgamma, dbeta
-        dbias = self.dy.new_empty((kept.like.shape[1],), dtype=kept.bias_dtype) if "beta" in wanted else None
+            return *kept.norm_backward(self.dgrad.dy, wanted).outputs(), dgamma, dbeta
+        dbias = self.dgrad.dy.new_empty((kept.like.shape[1],), dtype=kept.bias_dtype) if "beta" in wanted else None
         dz = empty_like(kept.like) if "input" in wanted else None
         dparameter = empty_parameter_gradient(kept.activation, "activation_parameter" in wanted)
         return (*ProducerInputs(dz, beta=dbias, activation_parameter=dparameter),)
 
     def flops(self) -> int:
-        dy, weight, dx = (list(tensor.shape) for tensor in (self.dy, self.weight, self.producer.like))
-        return conv_flop_count(dy, weight, dx, self.transposed)
+        dy, weight, dx = (list(tensor.shape) for tensor in (self.dgrad.dy, self.dgrad.weight, self.producer.like))
+        return conv_flop_count(dy, weight, dx, self.dgrad.transposed)
 
     def kernels(self, target: Target, results: Any) -> None:
         (dz, dgamma, dbeta, daddend, dparameter, *dshortcut), kept = results, self.producer
         # The gradient behind the activation is the addend's. Without one, the norm's backward overwrites it with dz.
         grad = daddend if daddend is not None else dz if dz is not None else poisoned(empty_like(kept.like))
-        is_masked = kept.relu_mask is not None and self.window.groups == 1 and can_mask(grad)
+        is_masked = kept.relu_mask is not None and self.dgrad.window.groups == 1 and can_mask(grad)
         z: Any  # a norm always keeps it
         z, y, shortcut = (
             t if t is None or t.stride() == grad.stride() else empty_like(grad).copy_(t)
             for t in (kept.z, kept.y if kept.activation.name and not is_masked else None, kept.shortcut_input)
         )
         y = kept.relu_mask if is_masked else y
-        more_k = () if self.more_k.source is None else self.more_k
-        operands = conv.Operands(self.dy, self.weight, self.window.per_axis, self.transposed, more_k)
-        dgrad: Any = functools.partial(
-            conv.dgrad_with_dact, target, grad, operands, self.skip, dvectors=given(dparameter)
-        )
+        operands = target, grad, self.dgrad.operands, self.dgrad.skip
+        dgrad: Any = functools.partial(conv.dgrad_with_dact, *operands, dvectors=given(dparameter))
         layer = conv.NormAct(for_kernels(kept.activation))
         wants_norm = dz is not None or dgamma is not None or dbeta is not None or dparameter is not None
         if not kept.has_norm:
@@ -251,14 +298,11 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
                 norm_alone.kernels(target, (dz, dgamma, dbeta, None, None))
 
     def reference(self) -> tuple[Maybe, ...]:
-        kept = self.producer
-        geometry = Geometry(tuple(kept.like.shape[2:]), self.window, self.transposed, False)
-        skip, (source, matrix, constant) = self.skip, self.more_k
+        kept, (dy, weight, skip, window, transposed, (source, matrix, constant)) = self.producer, self.dgrad
+        forward = Geometry(tuple(kept.like.shape[2:]), window, False, False)
         if source is not None:
-            skip, _, _ = reference.convolve(
-                source, matrix, Epilogue(constant, skip), geometry._replace(transposed=False)
-            )
-        grad, _, _ = reference.convolve(self.dy, self.weight, Epilogue(residual=skip), geometry)
+            skip, _, _ = reference.convolve(source, matrix, Epilogue(constant, skip), forward)
+        grad, _, _ = reference.convolve(dy, weight, Epilogue(residual=skip), forward._replace(transposed=transposed))
         if kept.has_norm:
             return (*ProducerInputs(**_norms_backward(lambda op: op.named(op.reference()), grad, kept, self.wanted)),)
         dz, dbias, dparameter = epilogue_backward(grad, kept.like, kept.activation, 1, wants_sum=True)

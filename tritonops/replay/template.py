@@ -35,6 +35,11 @@ def unpack(entry: tuple[int, View]) -> Tensor:
     return view.of(recorder.blank_for(place) if _thread.saved is None else _thread.saved[place])
 
 
+def is_rerun() -> bool:
+    """Whether a template's backward is running. One backward of the caller's may run that, and the tape too."""
+    return _thread.saved is not None
+
+
 def on_this_thread() -> contextlib.AbstractContextManager[Any]:
     """Keep a traced backward off autograd's threads. They have no CUDA context until a kernel is launched there."""
     return torch.autograd.set_multithreading_enabled(False)
