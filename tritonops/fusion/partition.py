@@ -225,8 +225,8 @@ def _groups(graph: fx.Graph, inputs: set[fx.Node], weights: set[fx.Node], traini
             continue
         is_part = _is_item(node) and not isinstance(node.args[1], (tuple, slice)) and example(node.args[0]) is None
         own = reached[node] if training and is_tensor(node) and node.op != "get_attr" and not is_part else None
-        is_full = training and size > limit and _is_block_or_its_result(previous) and not _is_item(node)
-        is_full = is_full and not (copies and is_writing)
+        is_full = training and size > limit and previous is not None and _is_block_or_its_result(previous)
+        is_full = is_full and not _is_item(node) and not (copies and is_writing)
         is_another_head = None not in (own, leads_to) and own != leads_to
         if not groups or isinstance(groups[-1], fx.Node) or is_full or is_another_head:
             groups.append([])
