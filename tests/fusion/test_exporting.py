@@ -115,6 +115,7 @@ def test_exclusion_goes_by_the_modules_and_not_by_the_exports_proxies(monkeypatc
     test_what_a_hook_keeps_is_exported_and_what_is_excluded_stays()
 
 
+@pytest.mark.slow
 def test_a_size_among_the_results_stays_fused():
     model = prepared(Net(lambda m, x: (y := m.body(x), 2 * y.shape[0]), body=conv_norm_relu())).eval()
     sizes = (({0: Dim("batch", max=64)},),)
@@ -123,6 +124,7 @@ def test_a_size_among_the_results_stays_fused():
     torch.testing.assert_close(program.module()(x := image(5, 4, 6, 6)), model(x))
 
 
+@pytest.mark.slow
 def test_a_forward_that_cannot_be_traced_apart_says_that_it_is_unfused(monkeypatch):
     monkeypatch.setattr(exporting, "make_fx", mock.Mock(side_effect=RuntimeError("the cause")))
     model = prepared(conv_norm_relu()).eval()

@@ -101,10 +101,13 @@ def _reaches_only_products(value: fx.Node, is_fixed: bool = False) -> bool:
 
 def keep_channels_last(graph: fx.Graph) -> None:
     """Make convolutions channels-last. A value gets PyTorch's layout back at once if any of its users could tell."""
-    effects = Effects(graph)
+    effects, region = Effects(graph), mode_regions(graph)
     tolerant: dict[fx.Node, bool] = {}
     for node in reversed(graph.nodes):
-        tolerant[node] = _is_tolerant(node, all(tolerant[user] for user in node.users), effects)
+        # Under `no_grad`, a change of layout passes the gradient on only if it has nothing to copy.
+        may_copy = name_of(node) == "contiguous" or (name_of(node) == "to" and "memory_format" in node.kwargs)
+        may_cut = may_copy and any(region[source] != region[node] for source in node.all_input_nodes)
+        tolerant[node] = not may_cut and _is_tolerant(node, all(tolerant[user] for user in node.users), effects)
 
     changed: set[fx.Node] = set()
     for node in list(graph.nodes):

@@ -84,11 +84,13 @@ def swap_functions(graph: fx.Graph) -> None:
 
 def drop_idle_reshapes(graph: fx.Graph) -> None:
     """Erase each reshape to the same shape, if only calls that make new tensors read it. Snake has one at each end."""
+    region = mode_regions(graph)
     for node in reversed(graph.nodes):
         before, after = example(first_argument(node)), example(node)
         if name_of(node) != "reshape" or before is None or after is None or "onnx_node" in node.meta:
             continue
-        if str(before.shape) == str(after.shape) and all(map(is_fresh, node.users)):
+        is_only_read = all(is_fresh(user) and region[user] == region[node] for user in node.users)
+        if is_only_read and str(before.shape) == str(after.shape):
             node.replace_all_uses_with(first_argument(node))
             graph.erase_node(node)
 

@@ -13,7 +13,7 @@ from torch import fx
 
 from tritonops.autograd.blocks import LINEAR_AS_CONV_DTYPES, ConvLayer, LinearLayer, block
 from tritonops.autograd.scaling import SCALES, SHIFTS, Scaling
-from tritonops.fusion.graph.effects import Effects, is_fresh
+from tritonops.fusion.graph.effects import Effects, is_fresh, mode_regions
 from tritonops.fusion.graph.nodes import (
     ELEMENTWISE,
     become,
@@ -28,7 +28,7 @@ from tritonops.fusion.passes.blocks import block_of
 
 
 def convolve_before_permutations(graph: fx.Graph) -> None:
-    effects = Effects(graph)
+    effects, region = Effects(graph), mode_regions(graph)
     for node in list(graph.nodes):
         like, total = example(node), only_user(node)
         if like is None or not 3 <= like.ndim <= 5 or total is None:
@@ -49,7 +49,7 @@ def convolve_before_permutations(graph: fx.Graph) -> None:
         while dtype in LINEAR_AS_CONV_DTYPES and _is_pointwise(source, dtype):
             layers.append(source)
             source = source.args[0]
-        if layers and example(source) is not None and not effects.is_written(node):
+        if layers and example(source) is not None and not effects.is_written(node) and region[node] == region[total]:
             layers[-1].update_arg(0, evaluated(call_before(layers[-1], "permute", source, order)))
             for layer in layers:
                 found: Any = block_of(layer)
