@@ -7,16 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
+from tritonops.autograd.blocks.chains import ConvolutionChainOp, suits_any_kernel
 from tritonops.autograd.blocks.plan import Tail, can_infer, fits
 from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
 from tritonops.autograd.blocks.squeeze_excite import Gated, Squeezed, as_map, shape_of_means
 from tritonops.autograd.common.exporting import is_onnx_export
-from tritonops.autograd.common.operator import Operator
+from tritonops.autograd.common.operator import Operator, compute
 from tritonops.autograd.convolution.arguments import ConvLayer
 from tritonops.autograd.convolution.ops import ConvolutionNormOp
+from tritonops.autograd.convolution.producer import Shared
+from tritonops.autograd.epilogue import Results
 from tritonops.kernels.arguments import Maybe
 from tritonops.reference.batch_normalization import widened
 from tritonops.runtime import Target
+from tritonops.runtime.routes import is_plain_call
 
 
 class _GatedConvolutionOp(Operator, name="gated_convolution"):
@@ -47,15 +51,44 @@ class _GatedConvolutionOp(Operator, name="gated_convolution"):
         return self.block.flops()
 
 
+class _GatedChainOp(Operator):
+    """A block with a chain, whose input is first multiplied by `factors`. Only plain calls on our kernels reach it."""
+
+    block: ConvolutionChainOp
+    factors: Tensor
+    schema = "gated_convolution_chain"
+
+    @property
+    def takes_slice(self) -> bool:
+        return self.block.takes_slice
+
+    def outputs(self) -> Results:
+        return self.block.outputs()
+
+    def kernels(self, target: Target, results: Results) -> None:
+        from tritonops.kernels.conv.squeeze_excite import convolve
+
+        (y, *further), conv = results, self.block.conv
+        convolve(target, y, None, conv.operands, self.factors.contiguous(), conv.epilogue, self.block.tail(further))
+
+    def reference(self) -> Results:
+        return dataclasses.replace(self.block, input=self.block.input * self.factors).reference()
+
+
 def block_beside_excite(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool, pools: bool) -> Any:
     """Return the result of a block that `pools` it or whose input is `Gated`. None if it is no case for inference."""
     x, gate = input if isinstance(input, Gated) else (input, None)
-    if not isinstance(x, Tensor) or tail.chain or tail.norm_groups is not None or is_onnx_export():
+    if not isinstance(x, Tensor) or (tail.chain and pools) or tail.norm_groups is not None or is_onnx_export():
         return None
     tail, call = scaling_as_norm(x, conv, tail), checked_call(x, conv, channels_last)
     if not (can_infer(call, tail) and fits(tail.residual, call.shape, call.input)):
         return None
     if gate is not None and call.input is not x:  # it was cast or padded
         return None
+    if chain := tail.chain:
+        if not (is_plain_call((x, gate, call.weight)) and suits_any_kernel(chain, call.shape, x)):
+            return None
+        y, _, wide = compute(_GatedChainOp(ConvolutionChainOp.of(inference_op(call, tail), chain, False), gate))
+        return y if wide is None else Shared(y, wide)
     y, means = _GatedConvolutionOp(inference_op(call, tail), gate, pools).run()
     return y if means is None else Squeezed(means, as_map(y))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.autograd.chain import Chain, for_kernels
+from tritonops.autograd.chain import Chain, for_kernels, kind_of
 from tritonops.autograd.common.arguments import empty, needs_gradient
 from tritonops.autograd.common.operator import Operator
 from tritonops.autograd.common.slots import slot
@@ -23,6 +23,7 @@ from tritonops.geometry import Ints
 from tritonops.kernels import conv as kernels
 from tritonops.kernels.arguments import Epilogue, Geometry, Maybe
 from tritonops.runtime import Target
+from tritonops.runtime.routes import is_plain_call
 
 
 class ConvolutionChainOp(Operator, name="convolution_chain"):
@@ -83,6 +84,14 @@ class ConvolutionChainOp(Operator, name="convolution_chain"):
 
     def flops(self) -> int:
         return self.conv.flops()
+
+
+def suits_any_kernel(chain: Chain, shape: Ints, like: Tensor) -> bool:
+    """Whether the chain can follow a z of this shape with no backward, and with no need to know a pixel's image."""
+    is_plain = is_plain_call(chain.operands) and chain.fits(shape, like) and not needs_gradient(*chain.operands)
+    return (
+        is_plain and not chain.shares_z and all(kind_of(each.shape, len(shape)) != "image" for each in chain.operands)
+    )
 
 
 def run_with_chain(

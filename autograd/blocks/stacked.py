@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.blocks import block
-from tritonops.autograd.blocks.chains import ConvolutionChainOp
+from tritonops.autograd.blocks.chains import ConvolutionChainOp, suits_any_kernel
 from tritonops.autograd.blocks.plan import Tail, can_infer, fits
 from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
-from tritonops.autograd.chain import Chain, kind_of
+from tritonops.autograd.chain import Chain
 from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.operator import Operator, compute
 from tritonops.autograd.convolution.ops import ConvolutionNormOp
@@ -104,10 +104,7 @@ def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, 
         return None
     if chain is None:
         return inference_op(call, tail)
-    is_usual = (
-        is_plain_call(chain.operands) and chain.fits(call.shape, call.input) and not needs_gradient(*chain.operands)
-    )
-    is_usual = is_usual and all(kind_of(each.shape, len(call.shape)) != "image" for each in chain.operands)
+    is_usual = suits_any_kernel(chain, call.shape, call.input)
     return ConvolutionChainOp.of(inference_op(call, tail), chain, keeps_z=False) if is_usual else None
 
 

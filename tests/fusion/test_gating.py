@@ -50,6 +50,14 @@ def response_norm(m, x):
     return m.fc(h).permute(0, 3, 1, 2) + x
 
 
+def wide_stream(m, x):
+    """Two blocks of ConvNeXt V2's first stage, whose sums are float32 under autocast."""
+    for _ in range(2):
+        h = m.a(x)
+        x = m.out(h / h.abs().amax((2, 3), keepdim=True)) + x
+    return x
+
+
 def scaled(function):
     def forward(m, x):
         h = m.a(x)
@@ -67,6 +75,7 @@ CASES = {
     "3×3": (lambda m, x: F.glu(m.a(m.a(x)), 1), None),
     "response norm": (response_norm, "gated_matmul_kernel"),
     "divided": (scaled(lambda h, peak, b: b - h / peak), "gated_matmul_kernel"),
+    "wide stream": (wide_stream, "gated_matmul_kernel"),
     "a shift for each image": (scaled(lambda h, peak, b: h * peak - peak), None),
     "a square": (scaled(lambda h, peak, b: h * (h / peak) + b), None),
     "a reciprocal": (scaled(lambda h, peak, b: peak / (h + 9) + b), None),
@@ -90,6 +99,18 @@ def test_values_and_kernels(name):
     assert (ours - exact).norm() <= 2 * (eager - exact).norm()
     found = {launch.name for launch in launches} & {"glu_matmul_kernel", "gated_matmul_kernel"}
     assert found == {kernel} - {None} or (DEVICE == "cuda" and not found)  # there the time model decides
+
+
+@pytest.mark.slow
+def test_a_gate_and_a_chain_into_a_slice():
+    def forward(m, x):
+        h = m.a(x)
+        return torch.cat([m.out(h * h.amax((2, 3), keepdim=True)).tanh() * 0.2 + x, m.a(h)], 1)
+
+    with torch.no_grad():
+        launches = Pair(net(forward)).check(image(2, 16, 8, 8).to(memory_format=torch.channels_last), kernels=True)
+    names = {launch.name for launch in launches}
+    assert "cat_kernel" not in names and ("gated_matmul_kernel" in names or DEVICE == "cuda")
 
 
 def test_in_float16_a_channel_of_zeros_may_be_divided_by_an_epsilon():
