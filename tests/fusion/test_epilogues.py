@@ -74,6 +74,8 @@ CHAINS = {
     "scaled norm": (lambda m, x: m.n(x) * m.gain * m.alpha + x, "batch_norm+mul+mul+add"),
     "frozen norm alone": (lambda m, x: film(m.frozen(x), x), "batch_norm+add+mul+add+silu"),
     "instance norm": (lambda m, x: film(F.instance_norm(m.a(x)), x[:, :1]), "instance_norm+add+mul+add+silu"),
+    "PReLU": (lambda m, x: m.b(F.prelu(m.a(x), m.alpha.flatten() - 1) + x), "conv2d+prelu+add"),
+    "PReLU of a norm": (lambda m, x: F.prelu(F.instance_norm(m.a(x)), m.gain) + x, "instance_norm+prelu+add"),
     "linear": (lambda m, x: m.fc(snake(m.fc(rows(x)), m.alpha.flatten())), None),
     "transformer": (lambda m, x: rows(x) + dropped(m.fc(F.gelu(m.fc(rows(x))))), "linear+mul+add"),
     "matrix": (lambda m, x: m.fc(x[..., 0, 0].contiguous()) * x[:, :1, 1, 0] + 1, "linear+mul+add"),

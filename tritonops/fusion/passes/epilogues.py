@@ -26,6 +26,8 @@ from tritonops.fusion.graph.nodes import (
     REDUCTIONS,
     arguments,
     become,
+    call_before,
+    evaluated,
     example,
     first_argument,
     maker_of,
@@ -105,7 +107,7 @@ def _traced(members: Sequence[fx.Node], inputs: Sequence[fx.Node], first: Block 
         return ACTIVATIONS[name].value(z, *[slope] * ACTIVATIONS[name].parameters)
 
     if first and first.activation:
-        values[inputs[0]] = activated(first.activation, values[inputs[0]], first.slope)
+        values[inputs[0]] = activated(first.activation, values[inputs[0]], values.get(first.slope, first.slope))
     try:
         for node in members:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -142,9 +144,11 @@ def _take_in(members: list[fx.Node], dtype: Any, effects: Effects) -> bool:
         found = block_of(source) or (norm and Block(norm["input"], None, norm, None, *map(norm.get, _ACTIVATION)))
         if not (found and _can_take_a_chain(source, found, last, operands)):
             continue
-        text = _traced(members, [source, *operands], found)
+        text = _traced(members, [source, *operands, *nodes_in(found.slope)], found)
         chain: Any = text and Chain(text, tuple(operands), dtype)  # type: ignore[arg-type]
         if chain and set(members).issuperset(source.users) and not effects.obstacle(source, last, members):
+            columns = [_along_channels(slopes, last) for slopes in nodes_in(found.slope)]
+            chain = chain._replace(operands=(*operands, *columns))
             if norm:
                 become(last, group_norm_with_chain, *map(norm.get, _OF_GROUP_NORM), chain)
             else:
@@ -159,6 +163,11 @@ def _take_in(members: list[fx.Node], dtype: Any, effects: Effects) -> bool:
     return False
 
 
+def _along_channels(slopes: fx.Node, user: fx.Node) -> fx.Node:
+    """Return a view of PReLU's slopes that broadcasts along axis 1 of its user."""
+    return evaluated(call_before(user, "view", slopes, (-1, *[1] * (user.meta["example_value"].ndim - 2))))
+
+
 def _group_norm_of(node: fx.Node) -> dict[str, Any]:
     """Return the arguments of a group norm, or of an instance norm without running statistics as one of 0 groups."""
     named = arguments(node) if node.target in (group_norm, instance_norm) else {}
@@ -170,7 +179,10 @@ def _can_take_a_chain(node: fx.Node, found: Block, last: fx.Node, operands: list
     like, weight = example(node), example(getattr(found.product, "weight", None))
     if like is None or str(like.shape) != str(last.meta["example_value"].shape) or like.ndim < 2:
         return False
-    if isinstance(found.activation, Chain) or nodes_in(found.slope) or isinstance(found.norm, fx.Node):
+    if isinstance(found.activation, Chain) or isinstance(found.norm, fx.Node):
+        return False
+    is_prelu = found.activation == "leaky_relu" and example(found.slope) is not None and found.slope not in operands
+    if nodes_in(found.slope) and not (is_prelu and len(operands) < _MOST_OPERANDS):
         return False
     if weight is None or _is_by_batch(found):  # then the norm's kernels apply it
         return bool(found.norm) and found.residual is None and not getattr(found.norm, "gate", None)
