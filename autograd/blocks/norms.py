@@ -163,23 +163,31 @@ def group_norm_block(
     out_dtype: torch.dtype | None = None,
     defer_backward: bool = False,
     return_input: bool = False,
+    any_layout: bool = False,
 ) -> Any:
-    """Run a group norm, or with no groups an instance norm that keeps its layout. `input` may be a `Producer`."""
+    """Run a group norm, or with no groups an instance norm that keeps its layout. `input` may be a `Producer`.
+
+    With `any_layout`, a group norm of one spatial axis keeps its layout too.
+    """
     if not (isinstance(input, Producer) and Source.of(input)):
         input = finished(input)
-    if (source := Source.of(input)) is None:
+    if (source := Source.of(input)) is None and not any_layout:
         if num_groups:
             options: Any = {"activation": activation, "negative_slope": slope, "stats": stats, "out_dtype": out_dtype}
             y = group_norm(input, num_groups, weight, bias, eps, **options)
         else:
             y = instance_norm_in_layout(input, weight, bias, eps, activation, slope, stats)
         return (y, input) if return_input else y
-    x, fused = source.x, Activation(activation, slope)
+    x, fused = source.x if source else input, Activation(activation, slope)
     if num_groups:
         op = checked_group_norm(x, num_groups, weight, bias, eps, fused, out_dtype)
+        op.channels_last |= any_layout and is_channels_last(x)
     else:
         check_channel_vectors("instance_norm", x, weight=weight, bias=bias)
         op = checked_instance_norm(x, weight, bias, eps, fused, is_channels_last(x))
+    if source is None:
+        y = normalize_groups(op, stats)[0]
+        return (y, x) if return_input else y
     norm = NormArguments(x, op.weight, op.bias, None, None, None, None, op.eps, op.activation)
     defers = defer_backward and math.prod(x.shape[2:]) >= FEWEST_PIXELS
     y, again = link_norm(source, KeptNorm(norm, x.shape[1] // op.groups), lambda: normalize_groups(op, stats), defers)

@@ -137,3 +137,17 @@ def test_autocast_on_a_gpu(function, copies, monkeypatch):
         with Copies() as casts:
             actual = fx.Interpreter(module).run(*inputs)
     assert (actual.dtype, actual.shape, casts.count) == (expected.dtype, expected.shape, copies)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_returned", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_group_norm_between_1d_convolutions_keeps_their_layout(training, is_returned):
+    def forward(m, x):
+        y = F.gelu(m.norm(m.first(x)))
+        return (m.second(y), y) if is_returned else m.second(y).sum(2)
+
+    pair = Pair(Net(forward, first=nn.Conv1d(8, 8, 3), norm=nn.GroupNorm(2, 8), second=nn.Conv1d(8, 8, 3)))
+    with torch.set_grad_enabled(training):
+        launches = pair.check(image(2, 300, 8).transpose(1, 2), kernels=True)
+    assert is_returned or not [each for each in launches if each.name == "repack_kernel" and each.bytes > 20_000]

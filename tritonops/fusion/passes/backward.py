@@ -61,6 +61,13 @@ def _as_block(node: fx.Node) -> fx.Node:
     return node
 
 
+def keep_lines_channels_last(graph: fx.Graph) -> None:
+    """Let a group norm between 1-D convolutions keep their layout, where PyTorch's turns channels-first."""
+    for node in graph.find_nodes(op="call_function", target=group_norm):
+        if node.meta.get("any_layout") and getattr(example(node), "ndim", 0) == 3 and _group_norm_of(node):
+            _as_block(node).update_kwarg("any_layout", True)
+
+
 def chain_gradients(graph: fx.Graph) -> None:
     """Flag the blocks whose backward can be fused. A value that leaves the graph needs its own gradient whole."""
     effects = Effects(graph)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import fx
 
 from tritonops.fusion.passes.addends import separate_gradients
-from tritonops.fusion.passes.backward import chain_gradients, note_results_reached
+from tritonops.fusion.passes.backward import chain_gradients, keep_lines_channels_last, note_results_reached
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
 from tritonops.fusion.passes.delegation import delegate_plain_layers
@@ -115,6 +115,7 @@ def _link_neighbours(graph: fx.Graph, writable: Memories, inference: bool) -> No
         normalize_in_pools(graph)
     share_statistics(graph, writable)
     skip_autocast_of_norms(graph)
+    keep_lines_channels_last(graph)
     chain_gradients(graph)
     # These add to the links that it has made.
     hand_on_normalized_values(graph)
