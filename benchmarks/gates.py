@@ -62,7 +62,7 @@ ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     ("r3d_18.stem.0", "fprop", Setting("sm_120"), "no spills"): [8],
     ("r3d_18.stem.0", "wgrad", Setting("sm_120"), "no spills"): [80],
     # By the model this loop waits for L2, and the plan that passes moves over twice the bytes.
-    ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [190 / 512, 197 / 512],
+    ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [189 / 512, 196 / 512],
 }
 
 

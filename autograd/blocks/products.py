@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
@@ -13,7 +12,6 @@ from tritonops.autograd.blocks.chains import for_pixels, run_with_chain
 from tritonops.autograd.blocks.plan import (
     LinearLayer,
     Tail,
-    can_infer,
     fits,
     is_on_kernels,
     plan_conv_block,
@@ -21,16 +19,16 @@ from tritonops.autograd.blocks.plan import (
     skips_cast,
 )
 from tritonops.autograd.blocks.tail import run_tail
-from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast, needs_gradient
+from tritonops.autograd.common.arguments import FLOAT_DTYPES, checked_activation, dtype_under_autocast
 from tritonops.autograd.common.weights import prepared
 from tritonops.autograd.convolution.arguments import ConvCall, ConvLayer, checked
 from tritonops.autograd.convolution.chained import ChainedConvolution
 from tritonops.autograd.convolution.ops import ConvolutionGroupStatsOp, ConvolutionNormOp, ConvolutionOp, FrozenNorm
 from tritonops.autograd.convolution.producer import Producer, Shared, as_pixels, as_rows
+from tritonops.autograd.convolution.stem import checked_stem
 from tritonops.autograd.matmuls import linear
 from tritonops.autograd.scaling import Scaling, folded
 from tritonops.kernels.arguments import Epilogue
-from tritonops.kernels.conv import casts_input
 from tritonops.runtime.routes import is_recorded
 
 
@@ -46,9 +44,7 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
     if isinstance(input, Shared):
         return conv_block(input.y, conv, tail._replace(return_input=False), channels_last)[0], input.z
     tail = scaling_as_norm(input, conv, tail)
-    if stem := _uncast_stem(input, conv, tail, channels_last):
-        return stem.run()[0], input
-    call = checked_call(input, conv, channels_last)
+    call = checked_call(input, conv, channels_last, may_copy=producer is None)
     if takes_algebra(call, conv.weight, tail, producer):
         y, x = run_by_algebra(call, conv.weight, tail, producer)
         return y, x if call.input is input else input
@@ -93,27 +89,6 @@ def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> 
     return y if tail.norm_groups is None else (y, stats), input
 
 
-def _uncast_stem(x: Tensor, conv: ConvLayer, tail: Tail, channels_last: bool) -> ConvolutionNormOp | None:
-    """Return a stem that leaves autocast's cast of its input to the copy that pads it, if no gradient is needed.
-
-    In training, wgrad would have to keep the caller's own tensor, which eager lets the caller overwrite.
-    """
-    if x.dtype != torch.float32 or is_recorded() or (dtype := dtype_under_autocast(x)) == x.dtype:
-        return None
-    is_plain = x.ndim == conv.weight.ndim > 2 and not conv.transposed and conv.padding_mode == "zeros"
-    has_tail = (
-        tail.chain or tail.residual is not None or tail.norm_groups is not None or (tail.norm and tail.norm.training)
-    )
-    if not is_plain or has_tail or needs_gradient(x, conv.weight) or not casts_input(conv.weight.shape, conv.groups):
-        return None
-    call = checked_call(torch.empty_like(x, dtype=dtype), conv, channels_last)
-    if not can_infer(call, tail):
-        return None
-    stem = inference_op(call, tail)
-    stem.conv.input = x
-    return stem
-
-
 def scaling_as_norm(x: Tensor, conv: ConvLayer, tail: Tail) -> Tail:
     """Make a frozen norm of a `Scaling`, where our kernels can store its result in the convolution's dtype."""
     if not isinstance(tail.norm, Scaling) or is_recorded() or x.ndim != conv.weight.ndim or not is_on_kernels(x):
@@ -127,9 +102,11 @@ def _prepared_filter(conv: ConvLayer, channels_last: bool) -> Tensor:
     return prepared(conv.weight, channels_last and conv.groups == 1)
 
 
-def checked_call(input: Tensor, conv: ConvLayer, channels_last: bool) -> ConvCall:
+def checked_call(input: Tensor, conv: ConvLayer, channels_last: bool, may_copy: bool = False) -> ConvCall:
+    """With `may_copy`, a stem gets a padded copy of its input."""
     cast = conv._replace(weight=_prepared_filter(conv, channels_last), bias=prepared(conv.bias))
-    return checked("conv_transpose" if conv.transposed else "conv", None, input, cast, channels_last)
+    stem = checked_stem(input, cast, channels_last) if may_copy else None
+    return stem or checked("conv_transpose" if conv.transposed else "conv", None, input, cast, channels_last)
 
 
 def _frozen(norm: Norm) -> FrozenNorm:

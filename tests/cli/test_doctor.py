@@ -35,7 +35,7 @@ def test_the_checks_reach_every_kernel_and_every_variant_and_tile_of_the_benchma
     plans = [each._plan for check in checkup.checks_for(target) for each in checkup.planned(check, target)[0]]
     sources = "".join(path.read_text() for path in Path(tritonops.kernels.__file__).parent.rglob("*.py"))
     kernels = set(re.findall(r"@triton.jit.*\ndef (\w+_kernel|conv_\w+)\(", sources))
-    wanted = {kernel for kernel in kernels if target.has_tma or not re.search("tma|streaming|^space_to_depth", kernel)}
+    wanted = {kernel for kernel in kernels if target.has_tma or not re.search("tma|streaming|^border_", kernel)}
     assert wanted <= {plan.kernel.__name__ for plan in plans}
     reached, needed = set().union(*map(checkup.forms, plans)), set()
     for case in (case for suite in SUITES if suite not in ("networks", "models") for case in SUITES[suite](False)):

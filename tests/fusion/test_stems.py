@@ -1,4 +1,6 @@
-"""In inference, the copy that pads a stem's input also does autocast's cast."""
+"""One copy pads a stem's input, does autocast's cast, and serves both fprop and wgrad."""
+
+import copy
 
 import pytest
 import torch
@@ -6,7 +8,11 @@ from torch import nn
 
 import tritonops
 from tests.fusion.support import WAYS, prepared
-from tests.harness import DEVICE, on_kernels, randn
+from tests.harness import DEVICE, assert_close, on_kernels, randn
+from tests.kernels.conv_cases import planned_on_a_small_chip
+from tritonops.fusion.counting import count_step
+from tritonops.kernels.conv.problem import ConvProblem
+from tritonops.kernels.conv.space_to_depth import Bordered
 
 STEMS = {
     "resnet": lambda: nn.Sequential(nn.Conv2d(3, 24, 3, 2, 1, bias=False), nn.BatchNorm2d(24), nn.ReLU()),
@@ -50,3 +56,41 @@ def test_in_training_the_input_may_be_overwritten_before_backward():
         x.fill_(torch.nan)
         y.float().square().sum().backward()
     assert model[0].weight.grad.isfinite().all()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it counts for an H100")
+@pytest.mark.parametrize("layer", [(64, 7, 2, 3), (32, 3, 2, 1), (96, 4, 4)], ids=["7×7", "3×3", "patchify"])
+def test_a_training_step_copies_the_input_once(layer):
+    model, x = nn.Sequential(nn.Conv2d(3, *layer), nn.ReLU()), torch.empty(48, 3, 256, 192)
+    with torch.autocast("cpu", torch.bfloat16):
+        forward, backward = count_step(tritonops.optimize(model), (x,), {}, backward=True)
+    copies = [each for each in forward + backward if each.name in ("aten::_to_copy", "border_kernel", "repack_kernel")]
+    assert x.nbytes < sum(each.bytes for each in copies) < 1.75 * x.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "sizes", "copies"),
+    [
+        (lambda: nn.Conv2d(3, 40, 7, 2, 3), (61, 70), 1),
+        (lambda: nn.Conv2d(1, 24, (3, 5), (3, 2), (1, 0)), (44, 43), 1),
+        (lambda: nn.Conv2d(3, 24, 3, 1, 1), (30, 33), 2),  # with an odd stride, wgrad's windows need wider pixels
+        (lambda: nn.Conv1d(2, 32, 9, 4, 4), (301,), 1),
+        (lambda: nn.Conv3d(3, 24, 3, 2, 1), (19, 24, 26), 1),
+    ],
+    ids=["7×7", "uneven", "stride 1", "1-D", "3-D"],
+)
+def test_a_large_stem_trains_on_the_copy_with_a_border(layer, sizes, copies, monkeypatch):
+    monkeypatch.setattr(ConvProblem, "is_huge", True)
+    monkeypatch.setattr(Bordered, "pays", True)
+    model = nn.Sequential(layer(), nn.Tanh()).to(DEVICE)
+    oracle, x = copy.deepcopy(model).bfloat16().double(), randn(2, model[0].in_channels, *sizes)
+    expected = oracle(x.bfloat16().double())
+    with planned_on_a_small_chip(3, lambda config: config.box), on_kernels() as launches:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = tritonops.optimize(model)(x)
+        y.backward(grad := torch.randn_like(y))
+    expected.backward(grad.double())
+    assert_close(y, expected)
+    assert_close(model[0].weight.grad.bfloat16(), oracle[0].weight.grad)
+    assert sum(launch.name == "border_kernel" for launch in launches) == copies or DEVICE == "cuda"

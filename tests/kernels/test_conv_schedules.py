@@ -91,7 +91,7 @@ def test_the_wgrad_of_a_stem_by_space_to_depth(seed):
     changes = {"channels": rng.choice([1, 3, 3, 4, 6]), "filters": rng.choice([24, 64, 70])}
     case = first_case(rng, lambda case: max(case.dilation) == 1 and case.kernel[-1] > case.stride[-1], **changes)
     with planned_on_a_small_chip(3, lambda config: config.box, rng.choice):
-        assert_ran(case.check(), "space_to_depth")
+        assert_ran(case.check(), "space to depth")
 
 
 def test_the_stem_of_resnet_takes_four_taps_of_one_tile():

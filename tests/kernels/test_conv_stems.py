@@ -27,7 +27,7 @@ def test_the_copy_holds_the_padding(case):
     with planned_as_large(lambda configs: configs[0]):
         launches = case.check()
     fprop = next(launch for launch in launches if launch.flops)
-    assert launches[0].name == "space_to_depth_kernel" and "unpadded" in fprop._plan.variant
+    assert launches[0].name == "border_kernel" and "unpadded" in fprop._plan.variant
 
 
 @pytest.mark.slow

@@ -64,11 +64,6 @@ def plan_conv_wgrad(arithmetic: Arithmetic, x: Spec, dy: Spec, dw: Output, windo
     return plan_wgrad(conv, _channels_last(x), _channels_last(dy), dw.viewed(_channels_last))
 
 
-def casts_input(weight_shape: Ints, groups: int) -> bool:
-    """Whether fprop takes x in another dtype than the weight's. A stem does, since it reads only a copy of x."""
-    return groups == 1 and weight_shape[1] <= 3 and weight_shape[0] > 16
-
-
 class Operands(NamedTuple):
     """The operands of fprop or, if `transposed`, of dgrad."""
 

@@ -53,7 +53,7 @@ class Packing:
     def reading(self, x: Spec | None = None, dy: Spec | None = None) -> Self:
         """With the gaps of these operands of the dense convolution."""
         x_gap, y_gap = self._gap(x, self.dense.channels), self._gap(dy, self.dense.filters)
-        return replace(self, dense=self.dense._replace(x_gap=x_gap, y_gap=y_gap or self.dense.y_gap))
+        return replace(self, dense=self.dense._replace(x_gap=x_gap, y_gap=y_gap))
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         """For x or dy, of which the dense convolution has this many channels in a group."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tritonops.geometry import Ints, round_up
 from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.offline import gates
+from tritonops.runtime import Spec
 
 
 class ConvProblem(NamedTuple):
@@ -29,7 +30,8 @@ class ConvProblem(NamedTuple):
     dilation: Ints
     before: Ints
     x_gap: int = 0  # elements between one pixel and the next, where x is a slice of a wider tensor's channels
-    y_gap: int = 0  # negative where pixels overlap
+    y_gap: int = 0
+    windows: Spec | None = None  # y, if its pixels are overlapping windows: (batch, sizes..., the axes of a window...)
 
     @property
     def rank(self) -> int:
@@ -57,8 +59,9 @@ class ConvProblem(NamedTuple):
 
     @property
     def y_bytes(self) -> int:
-        pixel = self.groups * self.filters + min(self.y_gap, 0)
-        return self.batch * math.prod(self.y_sizes) * pixel * self.arithmetic.itemsize
+        if self.windows:
+            return self.windows.bytes
+        return self.batch * math.prod(self.y_sizes) * self.groups * self.filters * self.arithmetic.itemsize
 
     @property
     def weight_bytes(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.indexing import advance, decode_sizes, unravel, unravel_static
+from tritonops.kernels.common.indexing import advance, decode_sizes, decode_strides, offset_of, unravel, unravel_static
 from tritonops.kernels.common.tile_io import TileIndex
 from tritonops.kernels.conv.tma import floor_divide, select_descriptor
 from tritonops.kernels.gemm.epilogue import apply_epilogue
@@ -14,11 +14,8 @@ from tritonops.kernels.gemm.tiling import zero_accumulator
 
 
 @triton.jit
-def _pixel_number(pixel: tl.tuple, sizes: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
-    number = pixel[0].to(INDEX)
-    for a in tl.static_range(1, len(pixel)):
-        number = number * sizes[a] + pixel[a]
-    return number
+def _offset(pixel: tl.tuple, strides: tl.tuple, PIXEL: tl.constexpr) -> tl.tensor:
+    return offset_of(pixel[:-1], strides) + pixel[len(pixel) - 1].to(strides[0].dtype) * PIXEL
 
 
 @triton.jit
@@ -40,6 +37,7 @@ def conv_wgrad_tma(
     partials: tl.tensor,
     epilogue: Epilogue,
     y_sizes: tl.tuple,
+    y_strides: tl.tuple,
     box_counts: tl.tuple,
     before: tl.tuple,
     counts: tl.tuple,
@@ -51,6 +49,7 @@ def conv_wgrad_tma(
     KERNEL: tl.constexpr,
     PITCHES: tl.constexpr,
     DY_PIXEL: tl.constexpr,
+    WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -66,6 +65,7 @@ def conv_wgrad_tma(
     The taps share each box of dy, which keeps a layer with few channels from waiting on loads. x comes by TMA and dy
     by pointers, as a plain matrix. A box of dy would need a reshape, Triton takes a reshaped left operand through
     registers, and ptxas then overwrites those while a matmul still reads them (triton-lang/triton#9433).
+    With a WINDOW, the filters of a pixel of dy have that shape, and the last of `y_strides`.
 
     With a TAIL of (whole, split) tiles of taps, only the latter are split, and only they go to `partials`. Those are
     the filter's first taps. The grid's second axis then counts the whole tiles of taps, and after them the shares.
@@ -92,7 +92,10 @@ def conv_wgrad_tma(
     # Where each pixel of a box lies in dy, counted from the box's corner.
     sizes, within = decode_sizes(y_sizes, tl.int32), unravel_static(tl.arange(0, BLOCK_K), BOX)[1:]
     row, column = first_filter + tl.arange(0, BLOCK_M), first_channel + tl.arange(0, BLOCK_N)
-    offsets = _pixel_number(within, sizes, INDEX)[:, None] * DY_PIXEL + (group * PITCHES[1] + row)[None, :]
+    strides, along = decode_strides(y_strides, INDEX), group * PITCHES[1] + row
+    if WINDOW is not None:
+        along = offset_of(unravel_static(row, WINDOW)[1:], strides[RANK + 1 :])
+    offsets = _offset(within, strides, DY_PIXEL)[:, None] + along[None, :]
     in_group = ((row < PITCHES[1]) | (PITCHES[1] % BLOCK_M == 0))[None, :]
 
     # The last split may run past the last image, where boxes are all zeros.
@@ -104,7 +107,7 @@ def conv_wgrad_tma(
             corner += (box[a] * BOX[a],)
             if a == 0 or BOX[a] > 1:  # an edge of one pixel never hangs over
                 inside &= (within[a] < sizes[a] - corner[a])[:, None]
-        grads = tl.load(dy + _pixel_number(corner, sizes, INDEX) * DY_PIXEL + offsets, inside, other=0).T
+        grads = tl.load(dy + _offset(corner, strides, DY_PIXEL) + offsets, inside, other=0).T
         summed = ()
         for t in tl.static_range(TAPS):
             start = ()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 
 import torch
 
 from tritonops.geometry import ceil_div, merge_axes, next_power_of_2
-from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes, index_type
+from tritonops.kernels.common.indexing import constants, encode_divisors, encode_sizes, encode_strides, index_type
 from tritonops.kernels.common.views import contiguous, moved
 from tritonops.kernels.conv import tma
 from tritonops.kernels.conv.implicit_gemm import ImplicitGemm
@@ -86,10 +87,9 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     tile, box, axes = config.tile, config.box or (), conv.axes()
     pitches = conv.pitch(conv.channels), conv.pitch(conv.filters)
     steps, counts = ceil_div(int(config.steps), config.splits), tma.box_counts(conv.y_sizes, box[1:])
-    y_shape = (conv.batch, *conv.y_sizes, conv.y_pixel)
+    dy = conv.windows or contiguous((conv.batch, *conv.y_sizes, conv.y_pixel), conv.arithmetic.dtype)
     # The last box, of the last split, may lie beyond dy on every axis.
-    reach = math.prod(size + edge for size, edge in zip(y_shape, (*box, tile.m), strict=True))
-    reach += config.splits * box[0] * math.prod(y_shape[1:])
+    reach = dy.span + tile.m + sum(map(operator.mul, box, dy.strides)) + config.splits * box[0] * dy.strides[0]
     x = tma.source_descriptors(ImplicitGemm.of(conv, dgrad=False), (*box, tile.n))
     programs, grid, tail = _programs(conv, tile), (config.tiles, config.splits), None
     if config.whole:
@@ -99,7 +99,8 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     arguments = {
         **({} if tail else {"partials": None}),
         "epilogue": output.epilogue(conv.arithmetic.target, 1),
-        "y_sizes": encode_sizes(y_shape[:-1]),
+        "y_sizes": encode_sizes(dy.shape[: len(box)]),
+        "y_strides": encode_strides(dy.strides, 8),
         "box_counts": encode_divisors(counts),
         "before": encode_sizes(conv.before),
         "counts": encode_sizes((int(config.steps) if tail else steps, *counts)),
@@ -110,7 +111,8 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
         "PROGRAMS": programs,
         "KERNEL": conv.kernel,
         "PITCHES": pitches,
-        "DY_PIXEL": conv.y_pixel,
+        "DY_PIXEL": dy.strides[conv.rank],
+        "WINDOW": conv.windows and dy.shape[len(box) :],
         "CHANNELS": conv.channels,
         "FILTERS": conv.filters,
         "TAPS": tile.dots,
@@ -121,6 +123,7 @@ def plan(conv: ConvProblem, config: GemmConfig, output: Output) -> MainLaunch:
     split = config._replace(tiles=config.tiles - config.whole, steps=steps * config.splits)
     issued = config._replace(tiles=config.whole).issued_flops + split.issued_flops
     variant = "several taps" * (tile.dots > 1) + ", strided" * (max(conv.stride) > 1) + ", with a tail" * bool(tail)
+    variant += ", space to depth" * bool(conv.windows)
     traffic = conv.x_bytes + conv.y_bytes + output.bytes
     main = Plan(conv_wgrad_tma, grid, arguments, traffic, conv.flops, issued, variant)
     return MainLaunch(main, descriptors=(x, ()))

@@ -23,6 +23,7 @@ from tritonops.runtime import Plan, Spec, Target, launch, relaunching, scratch
 
 Tensor = torch.Tensor
 
+PADDED = "_tritonops_padded"  # the attribute that `narrowed_from` sets
 _UNUSED = 1  # Triton makes a constant of it, and, unlike None, lets a kernel put it in a tuple
 
 
@@ -55,15 +56,32 @@ class TmaDescriptor:
         return relaunching.descriptor_like(self._checked, tensor)
 
 
+def narrowed_from(padded: Tensor, channels: int) -> Tensor:
+    """View (N, ..., pitch) as (N, channels, ...). Its other channels must hold zeros, so that it needs no repack."""
+    view = padded[..., :channels].movedim(-1, 1)
+    setattr(view, PADDED, padded)
+    return view
+
+
 class Repack(NamedTuple):
-    plan: Plan
+    plan: Plan | None  # None if the operand's own memory will do, gaps and all
     size: int
     dtype: torch.dtype
+    only_pads: bool = False  # whether the source lies as the copy would, but for the zeros of its further channels
 
     @classmethod
     def of(cls, arithmetic: Arithmetic, packed: Spec, source: Spec, shifts: Ints | None = None) -> Repack:
         plan = plan_repack(arithmetic.target, packed, source, shifts, arithmetic.rounds)
-        return cls(plan, packed.numel, packed.dtype)
+        is_alike = (source.strides, source.dtype, source.aligned) == (packed.strides, packed.dtype, True)
+        return cls(plan, packed.numel, packed.dtype, is_alike and not (shifts or arithmetic.rounds))
+
+    def run(self, tensor: Tensor) -> Tensor:
+        if self.plan is None:
+            return tensor.as_strided((self.size,), (1,))
+        if self.only_pads and (padded := getattr(tensor, PADDED, None)) is not None:
+            return padded
+        launch(self.plan, packed := scratch(tensor, (self.size,), self.dtype), tensor)
+        return packed
 
 
 class MainLaunch(NamedTuple):
@@ -126,10 +144,7 @@ class GemmPlan(NamedTuple):
         operands: list[Any] = []
         given = (right, left) if self.swaps else (left, right)
         for tensor, repack, descriptors in zip(given, self.repacks, self.main.descriptors, strict=True):
-            if repack:
-                packed = scratch(tensor, (repack.size,), repack.dtype)
-                launch(repack.plan, packed, tensor)
-                tensor = packed
+            tensor = repack.run(tensor) if repack else tensor
             operands += [each.over(tensor) if each else _UNUSED for each in descriptors] or [tensor]
         operands += [dy_sums] * self.main.sums_dy
         if stats is not None:

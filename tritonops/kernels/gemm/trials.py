@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import torch
 
 from tritonops import _torch
+from tritonops.kernels.gemm.launches import PADDED, narrowed_from
 from tritonops.runtime import Target, spec_of
 from tritonops.runtime.accuracy import relative_error
 from tritonops.runtime.choosing import Chooser, choosing_by, overrides, thread
@@ -92,7 +93,8 @@ class Trial:
         if not isinstance(value, Tensor) or value.device.type != self._generator.device.type:
             return value
         if id(value) not in self._tensors:
-            self._tensors[id(value)] = self._random(value)
+            padded = self._like(getattr(value, PADDED, None))
+            self._tensors[id(value)] = self._random(value) if padded is None else narrowed_from(padded, value.shape[1])
         return self._tensors[id(value)]
 
     def _random(self, like: Tensor) -> Tensor:
