@@ -201,8 +201,10 @@ def test_it_is_taken_only_where_it_pays():
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(DEVICE == "cuda", reason="a dry run plans CPU tensors")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("build", "width"), [(bottlenecks, 64), (convnext, 96), (convnext, 128), (convnext, 192)])
-def test_the_gates(build, width, forced):
-    launches = planned(build(width), (64, width, 56, 56), compile=True)
+def test_the_gates(build, width, dtype, forced):
+    with cuda_autocast(), torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.float32):
+        launches = planned(build(width), (64, width, 56, 56), dtype, compile=True)
     checks = gates.builds, gates.no_spills, gates.no_race, gates.tensor_cores, gates.overlapped, gates.no_lost_registers
     assert launches and not [(launch._plan.variant, gate) for launch in launches for gate in checks if not gate(launch)]

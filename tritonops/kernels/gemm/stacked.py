@@ -166,7 +166,7 @@ def stacked_matmul_kernel(
             added += (tl.dot(values, weights.T, sums[n], input_precision="ieee", out_dtype=z.dtype),)
         sums = added
 
-    for n in tl.static_range(len(Y_PARTS)):
+    for n in tl.static_range(len(Y_PARTS) - 1, -1, -1):  # The narrow part frees its registers for the wide one.
         column = Y_PARTS[n][0] + tl.arange(0, Y_PARTS[n][1])
         at_y = TileIndex((0, row), row < rows, (column,), column < Y_WIDTH)
         apply_epilogue(sums[n], 0, at_y, y, second_extras, (one, one, second_slope), second, INDEX)
