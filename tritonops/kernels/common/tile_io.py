@@ -78,6 +78,28 @@ def load_tile(tensor: tl.tensor, layout: Layout, at: TileIndex, INDEX: tl.conste
 
 
 @triton.jit
+def _strips(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Cut a tile into strips of WIDTH columns, and put each below the one before."""
+    strips = tile.reshape(tile.shape[0], tile.shape[1] // WIDTH, WIDTH).permute(1, 0, 2)
+    return strips.reshape(tile.shape[0] * tile.shape[1] // WIDTH, WIDTH)
+
+
+@triton.jit
+def load_in_strips(tensor: tl.tensor, layout: Layout, at: TileIndex, INDEX: tl.constexpr) -> tl.tensor:
+    """`load_tile` for a loop that Triton pipelines, of rows that are contiguous and whole 16 bytes.
+
+    Triton does not swizzle such a tile in shared memory, where rows of 128 bytes would all start in one bank. Strips of
+    64 bytes halve those conflicts. Narrower ones would ask L2 for one sector at a time.
+    """
+    VECTOR: tl.constexpr = 16 // ((tensor.dtype.element_ty.primitive_bitwidth + 7) // 8)
+    WIDTH: tl.constexpr = 4 * VECTOR
+    offsets, mask = _offsets_and_mask(layout, at, INDEX)
+    strips = tl.max_contiguous(tl.multiple_of(_strips(offsets, WIDTH), (1, VECTOR)), (1, VECTOR))
+    values = tl.load(tensor + strips, tl.max_constancy(_strips(mask, WIDTH), (1, VECTOR)), other=0)
+    return values.reshape(offsets.shape[1] // WIDTH, offsets.shape[0], WIDTH).permute(1, 0, 2).reshape(offsets.shape)
+
+
+@triton.jit
 def store_tile(tensor: tl.tensor, layout: Layout, values: tl.tensor, at: TileIndex, INDEX: tl.constexpr) -> None:
     offsets, mask = _offsets_and_mask(layout, at, INDEX)
     values = values.to(tensor.dtype.element_ty)

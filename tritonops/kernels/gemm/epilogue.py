@@ -19,7 +19,7 @@ from tritonops.kernels.common.indexing import decode_sizes, decode_strides, divi
 from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.partial_sums import add_each
 from tritonops.kernels.common.relu_mask import load_relu_mask, store_relu_mask
-from tritonops.kernels.common.tile_io import TileIndex, load_tile, store_tile
+from tritonops.kernels.common.tile_io import Layout, TileIndex, load_in_strips, load_tile, store_tile
 from tritonops.kernels.common.welford import merge_two, store_welford, tile_welford
 from tritonops.kernels.gemm.output import Epilogue, Extras
 from tritonops.kernels.norm.batch.columns import column_terms, load_stats
@@ -93,6 +93,11 @@ def channel_terms(
 
 
 @triton.jit
+def _load(tensor: tl.tensor, layout: Layout, at: TileIndex, epilogue: Epilogue, INDEX: tl.constexpr) -> tl.tensor:
+    return load_in_strips(tensor, layout, at, INDEX) if epilogue.PIPELINED else load_tile(tensor, layout, at, INDEX)
+
+
+@triton.jit
 def _of_image(values: tl.tensor, at: TileIndex, epilogue: Epilogue, INDEX: tl.constexpr) -> tl.tensor:
     """Load the value of each row's image, as one column. A row's offset in y tells its image."""
     offsets = tl.where(at.row_mask, offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX)), 0)
@@ -106,7 +111,7 @@ def _parameters(
     """Load the `parameters` of the activation's function for one tile."""
     parameters = terms.vectors
     for n in tl.static_range(len(epilogue.tiles)):
-        parameters += (load_tile(extras.operands[len(epilogue.STEPS) + n], epilogue.tiles[n], at, INDEX),)
+        parameters += (_load(extras.operands[len(epilogue.STEPS) + n], epilogue.tiles[n], at, epilogue, INDEX),)
     for n in tl.static_range(len(extras.of_images)):
         parameters += (_of_image(extras.of_images[n], at, epilogue, INDEX),)
     return parameters + (slope,)
@@ -148,7 +153,7 @@ def preactivation(
     if epilogue.EPS is not None:
         z = z * terms.factor[None, :] + terms.shift[None, :]
     if extras.residual is not None:
-        residual = load_tile(extras.residual, epilogue.residual, at, INDEX)
+        residual = _load(extras.residual, epilogue.residual, at, epilogue, INDEX)
         z += beta.to(z.dtype) * residual.to(z.dtype)
     return z
 
@@ -219,14 +224,14 @@ def _dact_epilogue(
     parameters = _parameters(at, terms, extras, slope, epilogue, INDEX)
     grad = grad.to(STORED)
     if extras.residual is not None:
-        grad += load_tile(extras.residual, epilogue.residual, at, INDEX)
+        grad += _load(extras.residual, epilogue.residual, at, epilogue, INDEX)
     if dact.saved is not None:
         if dact.saved.dtype.element_ty == tl.uint8:
             rows = offset_of(at.rows, decode_strides(epilogue.y.strides, INDEX))
             passes = load_relu_mask(dact.saved, rows, at.row_mask, at.columns[0], at.column_mask, epilogue.MASK_RUN)
             grad = tl.where(passes, grad, 0)
         elif epilogue.ACTIVATION is not None:
-            saved = load_tile(dact.saved, epilogue.y, at, INDEX)
+            saved = _load(dact.saved, epilogue.y, at, epilogue, INDEX)
             grads = epilogue.ACTIVATION.jit(grad.to(WIDE), saved.to(WIDE), parameters, exists)
             grad = grads[0].to(STORED)
     elif dact.unnormalized is None and epilogue.ACTIVATION is not None:  # it reads only its parameters
@@ -235,7 +240,7 @@ def _dact_epilogue(
     if dact.gate is not None:
         gate = _of_image(dact.gate, at, epilogue, INDEX).to(WIDE)
     if dact.unnormalized is not None:
-        centered = load_tile(dact.unnormalized, epilogue.y, at, INDEX) - terms.mean[None, :]
+        centered = _load(dact.unnormalized, epilogue.y, at, epilogue, INDEX) - terms.mean[None, :]
         if dact.saved is None:
             grads = (grad.to(WIDE),)
             if epilogue.ACTIVATION is not None:
@@ -261,7 +266,7 @@ def _dact_epilogue(
         if dact.scale_sums is not None:
             scale_sum = tl.sum(gated * centered, 0) * terms.rstd
         if dact.shortcut is not None:
-            centered = load_tile(dact.shortcut, epilogue.y, at, INDEX) - terms.shortcut_mean[None, :]
+            centered = _load(dact.shortcut, epilogue.y, at, epilogue, INDEX) - terms.shortcut_mean[None, :]
             shortcut_sum = tl.sum(g * centered, 0)
             if dact.gate is not None:  # the shortcut's bias then has a sum of its own
                 vector_sums = (tl.sum(g, 0),)

@@ -81,6 +81,7 @@ class Epilogue(NamedTuple):
     PIXELS: Any
     ACTIVATION: Any  # its generated forward, or with dact its backward; or None
     BY_TMA: Any  # whether y is a pair, of a descriptor and the corner of the tile's box
+    PIPELINED: Any  # whether its tiles come through shared memory
     HAS_PTX: Any  # whether the target takes inline PTX
 
 
@@ -179,7 +180,9 @@ class Output(NamedTuple):
         activation, more_k = self.activation and self.activation._replace(tiles=tiles), self.more_k and specs[-1]
         return self._replace(y=specs[0], residual=self.residual and specs[1], activation=activation, more_k=more_k)
 
-    def epilogue(self, target: Target, row_axes: int, run: int = 1, by_tma: bool = False) -> Epilogue:
+    def epilogue(
+        self, target: Target, row_axes: int, run: int = 1, by_tma: bool = False, pipelined: bool = False
+    ) -> Epilogue:
         """Encode it for a kernel whose rows are the split and y's first `row_axes` axes. `run` is `layout_of`'s."""
 
         def layout(spec: Spec) -> Layout:
@@ -200,6 +203,7 @@ class Output(NamedTuple):
                 self.pixels,
                 function and (function.backward if self.has_dact else function.forward),
                 by_tma,
+                pipelined,
                 target.backend == "cuda",
             )
         )

@@ -117,7 +117,7 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     # The pipeline forms the addresses of tiles beyond the last.
     beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, *output.specs))
     arguments = {
-        "epilogue": output.epilogue(arithmetic.target, 2),
+        "epilogue": output.epilogue(arithmetic.target, 2, pipelined=True),
         "strides": encode_strides((a.strides[1], *b.strides[1:], (output.more_k or a).strides[1]), 8),
         "sizes": (*encode_strides([m]), *encode_strides([n], 8)),
         "K": k,
