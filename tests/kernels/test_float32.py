@@ -120,3 +120,20 @@ def test_without_tf32_three_quarters_of_the_loop_are_multiply_adds(kernel, which
     launches = compile_pass(_row(256, 384, kernel), which, Setting(dtype=torch.float32))
     main = max(launches, key=lambda launch: launch.flops)
     assert gates.no_spills(main) and gates.multiply_add_share(main).figure >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", PASSES)
+def test_without_tf32_a_layer_that_hangs_over_large_tiles_takes_those_of_one_warp(which):
+    launches = compile_pass(_row(160, 192, 3), which, Setting(dtype=torch.float32))
+    main = max(launches, key=lambda launch: launch.flops)
+    assert main.kernel.metadata.num_warps == 1 and gates.little_waste(main)
+    assert gates.no_spills(main) and gates.multiply_add_share(main).figure >= 0.7
+
+
+@pytest.mark.slow
+def test_the_values_of_one_warp():
+    case = Case(1, 1, 36, 40, (5, 7), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), dtype=torch.float32, epilogue=True)
+    with planned_on_a_small_chip(1, lambda config: config.tile.warps == 1):
+        launches = case.check()
+    assert [launch._plan.arguments["num_warps"] for launch in launches if launch._plan.issued_flops] == [1] * 3

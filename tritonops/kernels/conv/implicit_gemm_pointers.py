@@ -151,8 +151,9 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     pixels, phases = conv.batch * math.prod(gemm.positions), math.prod(gemm.phases)
     found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
     rows = math.prod(gemm.positions) if output.sums_by_image else pixels
+    lean = gemm.in_channels % 4 == gemm.weight_shape[2] % 4 == 0 and not output.has_dact
     candidates = tiling.pointer_tiles(
-        conv.arithmetic, rows, gemm.out_channels, max(runs), roomy, output.most_per_thread
+        conv.arithmetic, rows, gemm.out_channels, max(runs), roomy, output.most_per_thread, lean
     )
     for tile in [
         each for each in candidates if output.sums_by_image and _is_by_image(gemm, output, each.m)

@@ -183,7 +183,8 @@ def _plane(conv: ConvProblem, planes: Planes | None) -> int:
 def configs(conv: ConvProblem, narrow_stores: bool = False, planes: Planes | None = None) -> list[GemmConfig]:
     """`narrow_stores` says that dw's channels are not contiguous. Those of the partial sums always are."""
     elements, pixels = conv.taps * conv.pitch(conv.channels), conv.batch * _plane(conv, planes)
-    found, candidates = [], tiling.pointer_tiles(conv.arithmetic, elements, conv.filters, 2**20)
+    lean = conv.pitch(conv.channels) % 4 == conv.pitch(conv.filters) % 4 == 0
+    found, candidates = [], tiling.pointer_tiles(conv.arithmetic, elements, conv.filters, 2**20, lean=lean)
     if needs_dy_along_k(conv) and conv.channels % 4 == 0:  # 3 × 3 taps fill these, and dy is loaded less often
         candidates.append(GemmTile(192, candidates[0].n, candidates[0].k))
     for tile in candidates:

@@ -126,10 +126,12 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     tma = tma and _is_describable(arithmetic, b, -2)
     in_loop = tuple(rounds and not tma and repack is None for repack in repacks)
 
-    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread)
+    wide = _loads_wide(a) and _loads_wide(b)
+    lean = wide and not output.has_dact
+    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread, lean)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [GemmTile(32, 32, 8)]
-    elif not (arithmetic.on_cuda_cores or (_loads_wide(a) and _loads_wide(b))):
+    elif not (arithmetic.on_cuda_cores or wide):
         tiles = [tiles[0]._replace(k=min(tiles[0].k, 32))]  # narrow loads take many registers
     if tma:
         block_k = tiling.block_k_for(arithmetic, k)

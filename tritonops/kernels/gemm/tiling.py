@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonops.geometry import Ints, ceil_div, next_power_of_2
+from tritonops.geometry import Ints, ceil_div, next_power_of_2, round_up
 from tritonops.kernels.gemm import time_model
 from tritonops.runtime import Target, register_limit
 
@@ -139,7 +139,8 @@ class GemmConfig(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""
-        may_spill = self.box is None and (self.tile.warps == 4 or (arithmetic.on_cuda_cores and self.tile.n < 128))
+        is_tall = arithmetic.on_cuda_cores and self.tile.n < 128 and self.tile.warps == 8
+        may_spill = self.box is None and (self.tile.warps == 4 or is_tall)
         return {
             **(register_limit(arithmetic.target, 255) if may_spill else {}),
             "BLOCK_M": self.tile.m,
@@ -198,11 +199,18 @@ def block_k_for(arithmetic: Arithmetic, length: int) -> int:
 
 
 def pointer_tiles(
-    arithmetic: Arithmetic, rows: int, columns: int, length: int, roomy: bool = False, most: int = 128
+    arithmetic: Arithmetic,
+    rows: int,
+    columns: int,
+    length: int,
+    roomy: bool = False,
+    most: int = 128,
+    lean: bool = False,
 ) -> list[GemmTile]:
     """Candidates for a [rows, columns] result whose reduction comes in runs of `length`.
 
     `roomy` leaves registers for an epilogue that does more than store. A thread holds at `most` so many values.
+    `lean` says that the kernel needs few other registers: it has no dact, and float32 loads 16 bytes at a time.
     """
     if arithmetic.target.is_interpreter:
         width, block_k = (min(next_power_of_2(size), 256) for size in (columns, length))
@@ -214,6 +222,9 @@ def pointer_tiles(
         tiles = [GemmTile(64, width, block_k, 4 if width == 16 else 8)]
         if arithmetic.on_cuda_cores:
             larger = [(256, width, 8)] + [(32, 128, 4), (128, 128, 8)] * (columns > 64)
+            # A lone warp loads three times as much from L2, so it is only for where the largest tile hangs far over.
+            if lean and round_up(rows, 128) * round_up(columns, 128) > 1.15 * rows * columns:
+                larger += [(64, 32, 1)] * (columns > 16) + [(32, 64, 1)] * (columns > 32)
             tiles += [GemmTile(m, n, block_k, warps) for m, n, warps in larger]
         return [tile for tile in tiles if tile.per_thread <= most]
     if columns <= 32:
@@ -241,7 +252,7 @@ def with_splits(arithmetic: Arithmetic, config: GemmConfig, result_size: int) ->
     """The config itself and, if its tiles are too few for the chip, splits of it that fill whole waves."""
     if not config.must_split:
         yield config
-    slots = arithmetic.target.multiprocessors
+    slots = arithmetic.target.multiprocessors * ceil_div(4, config.tile.warps)
     if config.tiles >= 2 * slots or not config.may_split:
         return
     if arithmetic.target.is_interpreter or not arithmetic.dtype.is_floating_point:

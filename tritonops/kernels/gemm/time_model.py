@@ -48,11 +48,13 @@ def _cuda_core_step_cycles(config: GemmConfig) -> float:
     """A thread holds four columns. For each k it reads those from shared memory, and one value for each of its rows.
 
     In a tile under 128 columns a warp reads several rows at once, which lie in one bank if they run along K.
+    A lone warp is compiled to read 16 bytes at a time, and then each half of it may have a row of its own.
     """
     tile = config.tile
-    conflicts = max(4 * 32 / tile.n, 1) if config.left_along_k else 1
+    conflicts = max(4 * 32 / tile.n, 1) if config.left_along_k and (tile.warps > 1 or tile.n < 64) else 1
     read = 32 * tile.warps * (4 + conflicts * tile.per_thread / 4) * tile.k
-    return overlapped(tile.area * tile.k / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
+    multiply = overlapped(tile.multiply_adds / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
+    return overlapped(multiply, 4 * tile.loaded / RATES.l2_bytes)
 
 
 def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
@@ -73,6 +75,8 @@ def gemm_cycles(arithmetic: Arithmetic, config: GemmConfig, work: Work, together
     """Waves of programs, of which `together` share a multiprocessor, beside the traffic to memory."""
     multiprocessors = arithmetic.target.multiprocessors
     step = max(step_cycles(arithmetic, config), RATES.step_latency / together)
+    if arithmetic.on_cuda_cores:  # each scheduler needs a second warp while the first waits for shared memory
+        step *= max(1.5 * _SCHEDULERS / (together * config.tile.warps), 1)
     if config.waits and together == 1:  # nothing multiplies while the next operands are fetched
         step += config.tile.multiply_adds / _multiply_adds_in_a_cycle(arithmetic)
 
