@@ -34,6 +34,7 @@ from tritonops.reference import convolution as reference
 from tritonops.reference.batch_normalization import widened
 from tritonops.reference.epilogue import finish
 from tritonops.runtime import Target, target_for
+from tritonops.runtime.routes import is_plain_call
 
 
 class ConvolutionOp(Operator, name="convolution"):
@@ -118,6 +119,15 @@ def _bare_conv(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry,
     return ConvolutionOp(source, weight, Epilogue(None, skip, alpha), geometry).run()[0]
 
 
+def _wgrad_reads_planes(dy: Any) -> bool:
+    """Whether wgrad is faster on this channels-first gradient than on its copy, as a large one is in TF32 on sm_90."""
+    if not (dy.dtype is torch.float32 and is_plain_call((dy,)) and dy.nbytes >= 6e6 and dy.is_contiguous()):
+        return False
+    target, plane = target_for(dy), dy.stride(1)
+    is_hopper = target is not None and target.capability == 90
+    return is_hopper and plane % 4 == 0 and plane >= 32 and kernels.SWITCHES.fp32_precision == "tf32"
+
+
 def convolution_backward(
     ctx: Any, needs: Names, dy: Maybe, dz: Maybe, skip: Maybe = None, dshared: Maybe = None
 ) -> Gradients:
@@ -144,10 +154,12 @@ def convolution_backward(
     is_first_order = not torch.is_grad_enabled()
     sums_dy = is_first_order and "weight" in needs and "bias" in needs
     sums_dy = sums_dy and not (epilogue.activation.name or repack or transposed)
+    is_copied = repack and is_first_order and dz is None and not (epilogue.activation.name or transposed)
     dz, grads = epilogue.backward(needs, dy, dz, 1, repack, sums=not sums_dy)
 
     if "weight" in needs and dz is not None:
-        operands, kernel = (dz, x) if transposed else (x, dz), tuple(layer.weight_shape[2:])
+        grad = dy if is_copied and _wgrad_reads_planes(dy) else dz
+        operands, kernel = (grad, x) if transposed else (x, grad), tuple(layer.weight_shape[2:])
         channels_last = prefers_channels_last(layer.weight_shape, layer.weight_strides)
         is_depthwise = window.groups == layer.weight_shape[0] > 1 and alpha == 1 and not (transposed or sums_dy)
         if is_depthwise and isinstance(producer, Saved) and is_first_order:

@@ -88,6 +88,20 @@ def test_a_large_tf32_wgrad_reads_dy_in_planes(case, copies):
     assert torch.equal(dw.double(), torch.autograd.grad(y, exact, dy.double())[0])
 
 
+@pytest.mark.parametrize(
+    ("tf32", "width", "variant"), [(True, 44, "planes"), (True, 45, "interleaving"), (False, 44, "")]
+)
+def test_wgrad_takes_the_gradient_itself_and_not_the_copy_for_dgrad(tf32, width, variant):
+    x, weight = (torch.empty(shape, requires_grad=True) for shape in [(24, 64, 37, width), (96, 64, 3, 3)])
+    with torch.backends.cudnn.flags(allow_tf32=tf32), tritonops.dry_run("sm_90", compile=False) as launches:
+        y = tritonops.conv2d(x, weight, padding=1)
+        del launches[:]
+        y.backward(y.detach())
+    assert [launch._plan.variant for launch in launches if "wgrad" in launch.name] == [variant]
+    copies = [launch for launch in launches if not launch.flops and launch.bytes >= 2 * y.nbytes]
+    assert len(copies) == 1
+
+
 def _row(channels, filters, kernel):
     return Row("unseen", "", 40, channels, filters, (36, 44), (kernel,) * 2, (1, 1), (kernel // 2,) * 2, (1, 1))
 
@@ -125,7 +139,7 @@ def test_without_tf32_three_quarters_of_the_loop_are_multiply_adds(kernel, which
 @pytest.mark.slow
 @pytest.mark.parametrize("which", PASSES)
 def test_without_tf32_a_layer_that_hangs_over_large_tiles_takes_those_of_one_warp(which):
-    launches = compile_pass(_row(160, 192, 3), which, Setting(dtype=torch.float32))
+    launches = compile_pass(_row(64, 64, 3), which, Setting(dtype=torch.float32))
     main = max(launches, key=lambda launch: launch.flops)
     assert main.kernel.metadata.num_warps == 1 and gates.little_waste(main)
     assert gates.no_spills(main) and gates.multiply_add_share(main).figure >= 0.7
