@@ -167,3 +167,14 @@ def test_under_autocast_on_the_plans_of_a_gpu(build, function, channels, at_any_
         found = step(tritonops.optimize(model), model, [x.float()], {})[0]
     for ours, theirs in zip(*([*each["results"], *each["gradients"].values()] for each in (found, exact)), strict=True):
         assert theirs is None or (ours - theirs).abs().median() <= 0.01 * (1 + theirs.abs().mean())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_infinity_spoils_the_results_that_it_spoils_in_pytorch(at_any_size):
+    pair, x = Pair(layers(lambda m, x: m.a(up(x)))), image(2, 8, 4, 4)
+    x[0, 0, 1, 2], x[1, 3, 3, 3] = torch.inf, -torch.inf
+    with on_kernels(None, sanitize=False) as launches:
+        actual, expected = pair.ours(x), pair.oracle(x)
+    assert "spread_filter" in names(launches) and torch.equal(actual.isfinite(), expected.isfinite())
+    torch.testing.assert_close(actual[expected.isfinite()], expected[expected.isfinite()])
