@@ -59,6 +59,18 @@ def test_fprop_and_dgrad(name, splits):
     assert_close(dx, *torch.autograd.grad(expected, exact[0], dy.cpu().double()))
 
 
+@pytest.mark.slow
+def test_pixels_that_no_window_reads_do_not_reach_the_weights_gradient():
+    case = Case(2, 1, 64, 64, (8, 8), (3, 3), (2, 2), ((0, 0),) * 2, (1, 1), dtype=torch.float16)
+    x, weight = case.tensors()
+    x[..., -1] = x[..., -1, :] = math.nan
+    exact = weight.detach().cpu().double().requires_grad_()
+    with planned_as_large(lambda configs: next(each for each in configs if each.box)), on_kernels() as launches:
+        (actual,) = torch.autograd.grad(case.ours(x, weight.requires_grad_()).sum(), weight)
+    assert "conv_wgrad_tma" in {launch.name for launch in launches} and actual.isfinite().all()
+    assert_close(actual, *torch.autograd.grad(case.oracle(x.cpu().double(), exact).sum(), exact))
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the sanitizer counts accesses")
 def test_without_a_nan_it_reads_only_the_flag():
     with planned_as_large(lambda configs: configs[0]), on_kernels() as launches:
