@@ -250,6 +250,14 @@ def empty_relu_mask(norm: NormArguments, update: Update | None) -> Maybe:
     return None
 
 
+def left_to_count(batches: Maybe, update: Update | None, x: Tensor) -> Maybe:
+    """Return the counter if the kernel that makes this `update` can add one to it. Otherwise add that now."""
+    if batches is None or (update is not None and batches.device == x.device):
+        return batches
+    batches.add_(1)
+    return None
+
+
 def run_batch_norm(
     norm: NormArguments,
     update: Update | None,
@@ -262,9 +270,7 @@ def run_batch_norm(
     A `shortcut` needs an `update`, and gradients off.
     """
     in_one = update is not None and not is_recorded()
-    if batches is not None and not (in_one and batches.device == norm.input.device):
-        batches.add_(1)
-        batches = None
+    batches = left_to_count(batches, update if in_one else None, norm.input)
     if _is_cpu_inference(norm):
         return reference.batch_norm(norm)[0], None
     if in_one:

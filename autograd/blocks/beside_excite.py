@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops.autograd.blocks.chains import ConvolutionChainOp, suits_any_kernel
-from tritonops.autograd.blocks.plan import Tail, can_infer, fits
-from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
+from tritonops.autograd.blocks.chains import ConvolutionChainOp
+from tritonops.autograd.blocks.plan import Tail
+from tritonops.autograd.blocks.products import as_one_op
 from tritonops.autograd.blocks.squeeze_excite import Gated, Squeezed, as_map, shape_of_means
 from tritonops.autograd.common.exporting import is_onnx_export
 from tritonops.autograd.common.operator import Operator, compute
@@ -80,15 +80,13 @@ def block_beside_excite(input: Any, conv: ConvLayer, tail: Tail, channels_last: 
     x, gate = input if isinstance(input, Gated) else (input, None)
     if not isinstance(x, Tensor) or (tail.chain and pools) or tail.norm_groups is not None or is_onnx_export():
         return None
-    tail, call = scaling_as_norm(x, conv, tail), checked_call(x, conv, channels_last)
-    if not (can_infer(call, tail) and fits(tail.residual, call.shape, call.input)):
+    op = as_one_op(x, conv, tail, channels_last)
+    if op is None or (gate is not None and op.conv.input is not x):  # a gate cannot follow a cast or a padded copy
         return None
-    if gate is not None and call.input is not x:  # it was cast or padded
-        return None
-    if chain := tail.chain:
-        if not (is_plain_call((x, gate, call.weight)) and suits_any_kernel(chain, call.shape, x)):
+    if tail.chain:
+        if not is_plain_call((x, gate, op.weight)):
             return None
-        y, _, wide = compute(_GatedChainOp(ConvolutionChainOp.of(inference_op(call, tail), chain, False), gate))
+        y, _, wide = compute(_GatedChainOp(op, gate))
         return y if wide is None else Shared(y, wide)
-    y, means = _GatedConvolutionOp(inference_op(call, tail), gate, pools).run()
+    y, means = _GatedConvolutionOp(op, gate, pools).run()
     return y if means is None else Squeezed(means, as_map(y))

@@ -18,7 +18,7 @@ from torch import Tensor
 from tritonops import _torch
 from tritonops.autograd import chain
 from tritonops.autograd.batch_normalization.arguments import Norm, NormExtras, batch_norm_arguments
-from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp
+from tritonops.autograd.batch_normalization.ops import BatchNormBackwardOp, left_to_count
 from tritonops.autograd.blocks.chains import ConvolutionChainOp
 from tritonops.autograd.blocks.deferred import DeferredNorm
 from tritonops.autograd.blocks.plan import Tail, fits, fuses_backward, takes_gate
@@ -138,9 +138,7 @@ def run_by_algebra(call: ConvCall, weight: Tensor, tail: Tail, producer: Produce
     op = call.op("conv", Epilogue(None, residual, activation=tail.activation))
     z_like, activation = slot(a, call.shape), op.epilogue.activation
     arguments, update = batch_norm_arguments("batch_norm", z_like, norm, NormExtras())
-    batches = norm.batches if update is not None and getattr(norm.batches, "device", None) == a.device else None
-    if batches is not norm.batches:
-        norm.batches.add_(1)
+    batches = left_to_count(norm.batches, update, a)
     with torch.no_grad():
         running = update and update.running(batches)
         summary = kernels.summarize(target, a, call.weight, norm.weight, arguments.eps, running)

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from tritonops.autograd.batch_normalization.arguments import Norm
 from tritonops.autograd.blocks.by_algebra import run_by_algebra, takes_algebra
-from tritonops.autograd.blocks.chains import for_pixels, run_with_chain
+from tritonops.autograd.blocks.chains import ConvolutionChainOp, for_pixels, run_with_chain, suits_any_kernel
+from tritonops.autograd.blocks.deferred import finished
 from tritonops.autograd.blocks.plan import (
+    ConvBlockPlan,
     LinearLayer,
     Tail,
+    can_infer,
     fits,
     is_on_kernels,
     plan_conv_block,
@@ -35,61 +38,80 @@ from tritonops.runtime.routes import is_recorded
 def conv_block(input: Any, conv: ConvLayer, tail: Tail, channels_last: bool) -> tuple[Any, Tensor]:
     """Return the block's result, and the input for its other users."""
     producer = input if isinstance(input, Producer) and reads_as_it_is(conv, input) else None
-    given = own = input
-    if isinstance(input, Producer):
-        input = input.y if producer else input.result()
-    if tail.chain and any(operand is given for operand in tail.chain.operands):
-        own = input.detach().requires_grad_() if producer else input  # until the convolution has handed it on
-        tail = tail._replace(chain=tail.chain.with_operand(given, own), return_input=True)
-    if isinstance(input, Shared):
-        return conv_block(input.y, conv, tail._replace(return_input=False), channels_last)[0], input.z
-    tail = scaling_as_norm(input, conv, tail)
-    call = checked_call(input, conv, channels_last, may_copy=producer is None)
+    x = producer.y if producer else finished(input, Shared)
+    if isinstance(x, Shared):
+        return conv_block(x.y, conv, tail._replace(return_input=False), channels_last)[0], x.z
+    own = None  # stands for the input in the block's own chain, until the convolution has handed that on
+    if tail.chain and any(operand is input for operand in tail.chain.operands):
+        own = x.detach().requires_grad_() if producer else x
+        tail = tail._replace(chain=tail.chain.with_operand(input, own), return_input=True)
+    tail, call = _scaling_as_norm(x, conv, tail), checked_call(x, conv, channels_last, may_copy=producer is None)
     if takes_algebra(call, conv.weight, tail, producer):
-        y, x = run_by_algebra(call, conv.weight, tail, producer)
-        return y, x if call.input is input else input
-    plan, unfolded = plan_conv_block(input, conv, call, tail, producer is not None), None
+        y, again = run_by_algebra(call, conv.weight, tail, producer)
+        return y, again if call.input is x else x
+
+    plan, stats = plan_conv_block(x, conv, call, tail, producer is not None), None
     if plan.route == "inference":
-        layer = inference_op(call, tail)
+        layer = _inference_op(call, tail)
         y = run_with_chain(layer, tail.chain, None, tail.defer_backward)[0] if tail.chain else layer.run()[0]
-        return y if tail.norm_groups is None else (y, None), input
-
-    epilogue = (
-        Epilogue(None, tail.residual, activation=tail.activation)
-        if plan.finishes
-        else Epilogue(return_stats=plan.measures)
-    )
-    op = call.op("conv", epilogue)
-    if plan.route == "folded":
-        unfolded = ConvolutionNormOp(op, _frozen(tail.norm))
-        weight, bias = folded(conv.weight, conv.bias, int(conv.transposed), call.input.dtype, tail.norm)
-        conv, tail = conv._replace(weight=weight, bias=bias), tail._replace(norm=None)
-        call = call._replace(weight=_prepared_filter(conv, channels_last), bias=bias)
-        op = call.op("conv", epilogue)
-    elif plan.norm_groups:
-        op = ConvolutionGroupStatsOp(op.input, op.weight, op.epilogue, op.geometry, plan.norm_groups)
-
-    if plan.route == "plain":
-        y, _, stats = op.run()
+    elif plan.route == "plain":
+        y, _, stats = _convolution_op(call, tail, plan).run()
     else:
-        weight = call.weight
-        if skips_cast(conv, call):
-            weight, op.weight = conv.weight, weight.detach()
-        chained = ChainedConvolution(op, weight, producer, plan.defers, unfolded)
+        chained = _chained_convolution(conv, call, tail, plan, producer, channels_last)
         if tail.chain and plan.finishes:
-            layer, stats = unfolded or ConvolutionNormOp(op, FrozenNorm()), None
-            y, x = run_with_chain(layer, tail.chain, chained, tail.defer_backward, own if plan.hands_on_input else None)
+            layer = chained.unfolded or ConvolutionNormOp(chained.conv, FrozenNorm())
+            handed_on = own if plan.hands_on_input else None
+            y, again = run_with_chain(layer, tail.chain, chained, tail.defer_backward, handed_on)
         else:
-            y, stats, x = chained.run()
+            y, stats, again = chained.run()
         if plan.hands_on_input:
-            input, tail = x, tail._replace(chain=tail.chain and tail.chain.with_operand(own, x))
+            x, tail = again, tail._replace(chain=tail.chain and tail.chain.with_operand(own, again))
+
+    y = call.as_asked(y)
     if isinstance(tail.norm, Scaling):
-        y, tail = tail.norm.applied(y, y.ndim - 2), tail._replace(norm=None)
-    y = call.as_asked(y) if plan.finishes else run_tail(call.as_asked(y), stats, tail)
-    return y if tail.norm_groups is None else (y, stats), input
+        y = run_tail(tail.norm.applied(y, conv.weight.ndim - 2), None, tail._replace(norm=None))
+    elif not plan.finishes:
+        y = run_tail(y, stats, tail._replace(norm=None) if plan.route == "folded" else tail)
+    return y if tail.norm_groups is None else (y, stats), x
 
 
-def scaling_as_norm(x: Tensor, conv: ConvLayer, tail: Tail) -> Tail:
+def _convolution_op(call: ConvCall, tail: Tail, plan: ConvBlockPlan) -> ConvolutionOp:
+    """Return the convolution with as much of the tail as its epilogue does, but for a norm or a chain."""
+    if not plan.finishes:
+        return call.op("conv", Epilogue(return_stats=plan.measures))
+    op = call.op("conv", Epilogue(None, tail.residual, activation=tail.activation))
+    if plan.norm_groups:
+        return ConvolutionGroupStatsOp(op.input, op.weight, op.epilogue, op.geometry, plan.norm_groups)
+    return op
+
+
+def _chained_convolution(
+    conv: ConvLayer, call: ConvCall, tail: Tail, plan: ConvBlockPlan, producer: Producer | None, channels_last: bool
+) -> ChainedConvolution:
+    unfolded = None
+    if plan.route == "folded":
+        unfolded = ConvolutionNormOp(_convolution_op(call, tail, plan), _frozen(tail.norm))
+        weight, bias = folded(conv.weight, conv.bias, int(conv.transposed), call.input.dtype, tail.norm)
+        conv = conv._replace(weight=weight, bias=bias)
+        call = call._replace(weight=_prepared_filter(conv, channels_last), bias=bias)
+    op, trained = _convolution_op(call, tail, plan), call.weight
+    if skips_cast(conv, call):
+        trained, op.weight = conv.weight, call.weight.detach()
+    return ChainedConvolution(op, trained, producer, plan.defers, unfolded)
+
+
+def as_one_op(x: Tensor, conv: ConvLayer, tail: Tail, channels_last: bool) -> Any:
+    """Return a block as one op without a backward, for a kernel that does more besides. None if it is no such op."""
+    tail, call = _scaling_as_norm(x, conv, tail), checked_call(x, conv, channels_last)
+    if not (can_infer(call, tail) and fits(tail.residual, call.shape, call.input)):
+        return None
+    if tail.chain is None:
+        return _inference_op(call, tail)
+    is_usual = suits_any_kernel(tail.chain, call.shape, call.input)
+    return ConvolutionChainOp.of(_inference_op(call, tail), tail.chain, keeps_z=False) if is_usual else None
+
+
+def _scaling_as_norm(x: Tensor, conv: ConvLayer, tail: Tail) -> Tail:
     """Make a frozen norm of a `Scaling`, where our kernels can store its result in the convolution's dtype."""
     if not isinstance(tail.norm, Scaling) or is_recorded() or x.ndim != conv.weight.ndim or not is_on_kernels(x):
         return tail
@@ -113,7 +135,7 @@ def _frozen(norm: Norm) -> FrozenNorm:
     return FrozenNorm(norm.weight, norm.bias, norm.running_mean, norm.running_var, float(norm.eps))
 
 
-def inference_op(call: ConvCall, tail: Tail) -> ConvolutionNormOp:
+def _inference_op(call: ConvCall, tail: Tail) -> ConvolutionNormOp:
     activation = checked_activation("conv", tail.activation, call.input, call.shape[1])
     conv = ConvolutionOp(
         call.input, call.weight, Epilogue(call.bias, tail.residual, 1.0, 1.0, activation), call.geometry

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tritonops.autograd.blocks import block
-from tritonops.autograd.blocks.chains import ConvolutionChainOp, suits_any_kernel
-from tritonops.autograd.blocks.plan import Tail, can_infer, fits
-from tritonops.autograd.blocks.products import checked_call, inference_op, scaling_as_norm
+from tritonops.autograd.blocks.chains import ConvolutionChainOp
+from tritonops.autograd.blocks.plan import Tail
+from tritonops.autograd.blocks.products import as_one_op
 from tritonops.autograd.chain import Chain
 from tritonops.autograd.common.arguments import dtype_under_autocast, needs_gradient
 from tritonops.autograd.common.operator import Operator, compute
@@ -94,18 +94,10 @@ def stacked_blocks(
 
 
 def _layer(input: Any, product: Any, norm: Any, residual: Any, activation: Any, slope: Any) -> Any:
-    """Return a block as one op without a backward, if it is one."""
+    """Return a block as one op, if the stacked kernel can read its operands."""
     chain, name = (activation, None) if isinstance(activation, Chain) else (None, activation)
-    tail = scaling_as_norm(input, product, Tail(norm, residual, Activation(name, slope)))
-    call = checked_call(input, product, True)
-    is_plain = is_plain_call((call.input, call.weight, call.bias, residual, *(tail.norm or ())))
-    is_one = is_plain and can_infer(call, tail) and fits(residual, call.shape, call.input)
-    if not (is_one and call.weight.is_contiguous()):
-        return None
-    if chain is None:
-        return inference_op(call, tail)
-    is_usual = suits_any_kernel(chain, call.shape, call.input)
-    return ConvolutionChainOp.of(inference_op(call, tail), chain, keeps_z=False) if is_usual else None
+    op = as_one_op(input, product, Tail(norm, residual, Activation(name, slope), chain=chain), True)
+    return op if op and is_plain_call(op.layout.tensors(op)) and op.conv.weight.is_contiguous() else None
 
 
 def _as_one(
@@ -150,9 +142,7 @@ def _norm_act(layer: Any, wide: Maybe = None) -> conv.NormAct:
     if isinstance(layer, ConvolutionChainOp):
         stand_in = layer.input.new_empty(0, dtype=layer.dtype) if wide is None and layer.narrows else wide
         return layer.tail((None, stand_in))
-    gamma, shift, mean, var, eps = layer.norm
-    norm: Any = None if gamma is None and mean is None else (gamma, shift, mean, var)
-    return layer.conv.layer._replace(norm=norm, eps=eps)
+    return layer.layer
 
 
 class _Problem(NamedTuple):

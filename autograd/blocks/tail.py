@@ -15,6 +15,7 @@ from tritonops.autograd.batch_normalization.ops import (
     Update,
     UpdateRunningStatsOp,
     empty_relu_mask,
+    left_to_count,
     run_batch_norm,
 )
 from tritonops.autograd.blocks.deferred import DeferredNorm, finished
@@ -85,9 +86,7 @@ def _run_norm(z: Tensor, stats: Maybe, tail: Tail, shortcut: Shortcut = NO_SHORT
     """Run the whole tail as a batch norm. With a `shortcut`, the residual is that second norm's input."""
     norm, (call, update, batches) = tail.norm, _norm_call(z, stats, tail)
     if tail.chain:
-        if batches is not None and (update is None or batches.device != z.device):
-            batches.add_(1)
-            batches = None
+        batches = left_to_count(batches, update, z)
         return normalize_with_chain(call, tail.chain, running=update and update.running(batches))
     if norm.gate is not None:
         call = call._replace(gate=norm.gate.view(-1))

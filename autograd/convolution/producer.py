@@ -300,7 +300,7 @@ class DgradWithDactOp(Operator, name="dgrad_with_dact"):
     def reference(self) -> tuple[Maybe, ...]:
         kept, (dy, weight, skip, window, transposed, (source, matrix, constant)) = self.producer, self.dgrad
         forward = Geometry(tuple(kept.like.shape[2:]), window, False, False)
-        if source is not None:
+        if source is not None and matrix is not None:
             skip, _, _ = reference.convolve(source, matrix, Epilogue(constant, skip), forward)
         grad, _, _ = reference.convolve(dy, weight, Epilogue(residual=skip), forward._replace(transposed=transposed))
         if kept.has_norm:

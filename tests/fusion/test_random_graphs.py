@@ -17,6 +17,7 @@ from tests.fusion.test_precision import as_near_as_eager
 from tests.harness import DEVICE, on_kernels
 from tritonops.autograd import blocks
 from tritonops.fusion.passes import upsampling
+from tritonops.kernels.conv import squeeze_excite
 
 INPUTS = 4
 # Each line makes {y} of {a} and {b}, or writes to {a}.
@@ -132,7 +133,7 @@ def check(seed, way, layers=LAYERS):
     inputs[seed % INPUTS] = inputs[seed % INPUTS].contiguous(memory_format=torch.channels_last)
     spy = mock.patch.object(blocks, "Tail", wraps=blocks.Tail)
     convs = mock.patch.object(blocks, "conv_block", wraps=blocks.conv_block)
-    beside = mock.patch.object(blocks.beside_excite, "inference_op", wraps=blocks.beside_excite.inference_op)
+    beside = mock.patch.object(squeeze_excite, "convolve", wraps=squeeze_excite.convolve)
     with torch.set_grad_enabled(is_differentiable(pair, inputs)), spy as tails, convs as conv_block, beside as gated:
         pair.check(*inputs, kernels=True)
     assert conv_block.call_count + gated.call_count >= source.count("convs") - source.count(".weight[:, :1]")

@@ -202,7 +202,7 @@ def _is_by_batch(found: Block) -> bool:
 def _may_share(z: fx.Node, y: fx.Node, members: Sequence[fx.Node]) -> bool:
     """Whether y goes only into a convolution, which comes before all the other users of z and can hand z on to them."""
     found, consumer = conv_block_of(maker_of(z)), only_user(y)
-    if found is None or found.activation or _is_by_batch(found) or not is_convolution_of(consumer, y):
+    if found is None or found.activation or _is_by_batch(found) or not (consumer and is_convolution_of(consumer, y)):
         return False
     return all(user > consumer and (is_fresh(user) or block_of(user)) for user in z.users if user not in members)
 

@@ -11,6 +11,7 @@ from tritonops.fusion.passes.addends import separate_gradients
 from tritonops.fusion.passes.backward import chain_gradients, keep_lines_channels_last, note_results_reached
 from tritonops.fusion.passes.blocks import activate_norms, grow_blocks, share_casts, start_blocks
 from tritonops.fusion.passes.chains import fuse_chains
+from tritonops.fusion.passes.deferring import finish_for_other_users
 from tritonops.fusion.passes.delegation import delegate_plain_layers
 from tritonops.fusion.passes.dense import hand_on_normalized_values, share_statistics
 from tritonops.fusion.passes.epilogues import fuse_epilogues, share_epilogues
@@ -129,4 +130,5 @@ def _choose_calls(graph: fx.Graph) -> None:
     fuse_glus(graph)
     fuse_shuffles(graph)
     delegate_plain_layers(graph)  # those that still have nothing to fuse
+    finish_for_other_users(graph)
     write_into_slices(graph)  # which wraps any of these calls
