@@ -53,8 +53,8 @@ def _algebra_backward(_: Any, kept: Any, __: Any, g: Tensor, ___: Any) -> Callab
 
     def paired(found: Any) -> Pairs:
         grads, (source, matrix, constant) = found
-        da = F.conv_transpose2d(g.float(), kept.summary.scaled.float())
-        da = None if source is None else da + F.conv2d(source.float(), matrix.float(), constant)
+        rest = F.conv_transpose2d(g.float(), kept.summary.scaled.float())
+        da = None if source is None else rest + F.conv2d(source.float(), matrix.float(), constant)
         return list(zip((da, grads["weight"], grads["norm_weight"], grads["norm_bias"]), expected, strict=True))
 
     return paired

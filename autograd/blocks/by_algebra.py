@@ -230,7 +230,8 @@ def _backward(ctx: Any, needs: Names, g: Maybe, sums: Maybe, skip: Maybe) -> Gra
     if g is None and not ctx.layer.has_producer:  # the saved tensors may be freed or updated by now
         return {"input": skip}
     (kept, producer), wanted = saved(ctx), wanted_of_input(needs)
-    dz, weight, more_k, grads = g, kept.summary.scaled, NO_MORE_K, {}
+    dz, weight, more_k = g, kept.summary.scaled, NO_MORE_K
+    grads: Gradients = {}
     if g is not None and not torch.is_grad_enabled() and is_plain_call((g, sums, skip)) and (target := target_for(g)):
         grads, more_k = _by_algebra(target, kept, needs, g, sums)
         producer = producer or Saved(IDENTITY, y=kept.a)

@@ -76,6 +76,22 @@ def test_values_gradients_and_running_statistics(name, forced):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "sizes"),
+    [
+        (lambda m, y: F.silu(F.group_norm(y, 2, m.first[1].weight, m.first[1].bias)), (16, 17)),
+        (lambda m, y: (y * m.first[1].weight[:, None, None]).sin() + y, (3, 3)),
+    ],
+    ids=["group norm", "chain"],
+)
+def test_its_dgrad_begins_the_backward_of_any_producer(before, sizes, forced):
+    pair = Pair(layers(lambda m, x: m.last(F.silu(m.wide(before(m, m.first[0](x))))).contiguous()))
+    launches = pair.check(pixels(2, 8, *sizes), kernels=True)
+    (dgrad,) = [launch for launch in launches if "more K" in launch._plan.variant]
+    assert count(launches) == 1 and dgrad._plan.arguments["epilogue"].REDUCES
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [{"affine": False}, {"track_running_stats": False}, {"momentum": 0.7, "eps": 0.1}])
 def test_other_norms(norm, forced):
     assert count(Pair(layers(bottleneck, **norm)).check(pixels(2, 8, 3, 3), kernels=True)) == 2

@@ -215,6 +215,7 @@ EXAMPLES: dict[str, Example] = {
     "conv 3-D": _conv((1, 32, 5, 6, 6), (64, 32, 3, 3, 3), padding=1, stride=2),
     "conv 3-D, 64 channels": _conv((1, 64, 3, 4, 4), (64, 64, 2, 2, 2)),
     "conv stem": _conv((2, 3, 20, 20), (64, 3, 7, 7), padding=3, stride=2),
+    "conv stem, 32 filters": _conv((2, 1, 20, 24), (32, 1, 5, 8), stride=2),
     "conv patches": _conv((2, 3, 32, 32), (128, 3, 16, 16), stride=16),
     "conv in groups": _conv((2, 64, 8, 8), (64, 4, 3, 3), padding=1, groups=16),
     "conv in groups, of a NaN": Example(_conv_of_a_nan, [(2, 64, 8, 8), Weight((64, 4, 3, 3))], backward=False),
