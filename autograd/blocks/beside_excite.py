@@ -84,7 +84,7 @@ def block_beside_excite(input: Any, conv: ConvLayer, tail: Tail, channels_last: 
     if op is None or (gate is not None and op.conv.input is not x):  # a gate cannot follow a cast or a padded copy
         return None
     if tail.chain:
-        if not is_plain_call((x, gate, op.weight)):
+        if gate is None or not is_plain_call((x, gate, op.weight)):
             return None
         y, _, wide = compute(_GatedChainOp(op, gate))
         return y if wide is None else Shared(y, wide)
