@@ -116,7 +116,7 @@ def conv_implicit_gemm_pointers(
             present = in_run[:, None] & (major < WEIGHT_SHAPE[0]) & (minor < WEIGHT_SHAPE[2])
             filters = tl.load(weight + (offsets + minor), present, other=0)
 
-            acc = rounding_dot(pixels, filters, acc, ROUND, PRECISION)
+            acc = rounding_dot(pixels, filters, acc, ROUND, PRECISION, epilogue.HAS_PTX and VECTOR >= 4)
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])
@@ -151,7 +151,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     pixels, phases = conv.batch * math.prod(gemm.positions), math.prod(gemm.phases)
     found, roomy = [], not output.only_stores or output.y.strides[-1] != 1  # narrow stores take many addresses
     rows = math.prod(gemm.positions) if output.sums_by_image else pixels
-    lean = gemm.in_channels % 4 == gemm.weight_shape[2] % 4 == 0 and not output.has_dact
+    lean = gemm.pitch % 4 == gemm.weight_shape[2] % 4 == 0 and output.y.strides[-1] == 1 and not output.has_dact
     candidates = tiling.pointer_tiles(
         conv.arithmetic, rows, gemm.out_channels, max(runs), roomy, output.most_per_thread, lean
     )

@@ -85,7 +85,7 @@ def _sharing_rows(gemm: ImplicitGemm, tiles: list[GemmTile]) -> list[GemmTile]:
     """A tile of 64 channels waits for L2, so it may take all taps of the first axis in one step, of half the depth."""
     conv, first = gemm.conv, gemm.axes[0]
     is_adjacent = max(gemm.phases) == first.jump == abs(first.step) == 1 and first.kernel > 2
-    if not (is_adjacent and conv.rank > 1 and conv.is_huge and conv.arithmetic.target.capability == 90):
+    if not (is_adjacent and conv.rank > 1 and conv.arithmetic.target.capability == 90):
         return []
     depth = 64 // conv.arithmetic.itemsize
     return [tile._replace(k=min(tile.k, depth), taps=first.kernel) for tile in tiles if tile[:2] == (64, 256)]

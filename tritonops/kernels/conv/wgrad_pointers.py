@@ -197,7 +197,7 @@ def configs(conv: ConvProblem, narrow_stores: bool = False, planes: Planes | Non
         tiles = conv.groups * ceil_div(elements, tile.m) * ceil_div(conv.filters, tile.n)
         is_tight = needs_dy_along_k(conv) and tile.per_thread > 64  # no registers are left for narrow stores
         if not (is_tight and conv.channels % 4):
-            config = GemmConfig(tile, tiles, ceil_div(pixels, tile.k), left_along_k=False, waits=needs_dy_along_k(conv))
+            config = GemmConfig(tile, tiles, ceil_div(pixels, tile.k), waits=needs_dy_along_k(conv))
             found.append(config._replace(must_split=is_tight and narrow_stores))
     if conv.pitch(conv.channels) * conv.arithmetic.itemsize < 16:
         # Each 8 bytes have an address and a mask of their own. The count is read from the code of two stems.

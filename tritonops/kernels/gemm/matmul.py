@@ -96,7 +96,7 @@ def matmul_kernel(
                 acc += tl.sum(a_block.to(tl.int64)[:, :, None] * b_block.to(tl.int64)[None, :, :], 1)
             else:
                 first_block, second_block = (b_block.T, a_block.T) if SWAP_AB else (a_block, b_block)
-                acc = rounding_dot(first_block, second_block, acc, ROUND, PRECISION)
+                acc = rounding_dot(first_block, second_block, acc, ROUND, PRECISION, epilogue.HAS_PTX)
 
         column, scalars = left + tl.arange(0, BLOCK_N), (alpha, beta, slope)
         if more_strides is not None:

@@ -127,7 +127,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
     in_loop = tuple(rounds and not tma and repack is None for repack in repacks)
 
     wide = _loads_wide(a) and _loads_wide(b)
-    lean = wide and not output.has_dact
+    lean = wide and _loads_wide(output.y) and not output.has_dact
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread, lean)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [GemmTile(32, 32, 8)]
@@ -153,7 +153,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
         GemmConfig(t, matrices * ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k) + ceil_div(more, t.k), box)
         for t in tiles
     ]
-    configs = [config._replace(left_along_k=a.strides[-1] == 1, may_split=not more) for config in configs]
+    configs = [config._replace(may_split=not more) for config in configs]
     if tma and _can_stream(arithmetic, a, b, output):
         configs += streaming.configs(arithmetic, k, output)
     traffic = a.bytes + b.bytes + output.bytes

@@ -21,12 +21,21 @@ def round_to_tf32(values: tl.tensor, ROUND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rounding_dot(
-    left: tl.tensor, right: tl.tensor, acc: tl.tensor, ROUND: tl.constexpr, PRECISION: tl.constexpr
+    left: tl.tensor,
+    right: tl.tensor,
+    acc: tl.tensor,
+    ROUND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PIN: tl.constexpr = False,
 ) -> tl.tensor:
-    """acc + left @ right. ROUND says for each operand whether to round it first."""
+    """acc + left @ right. ROUND says for each operand whether to round it first.
+
+    PIN is for a left operand that may run along K, on a target that takes inline PTX.
+    """
     left, right = round_to_tf32(left, ROUND[0]), round_to_tf32(right, ROUND[1])
     acc = tl.dot(left, right, acc, input_precision=PRECISION, out_dtype=acc.dtype)
-    if ROUND[0]:
-        # The left operand is now in registers. Using the result makes Hopper wait before it overwrites them.
+    # A rounded left operand is in registers, and using the result makes Hopper wait before it overwrites them.
+    # On CUDA cores that keeps LLVM from regrouping the multiply-adds, which breaks up its loads from shared memory.
+    if ROUND[0] or (PIN and PRECISION == "ieee" and left.dtype == tl.float32):
         acc = tl.inline_asm_elementwise("", "=r,0", [acc], tl.float32, True, 1)
     return acc

@@ -123,7 +123,6 @@ class GemmConfig(NamedTuple):
     scatter: float = 1  # the bytes of the sectors that its stores touch, over those of one tile
     may_split: bool = True
     must_split: bool = False
-    left_along_k: bool = True  # whether the left operand's memory runs along K
     waits: bool = False  # whether each step waits for its dot, as on Hopper if the left operand is in registers
     programs: int = 0  # if given, so many persistent programs share out the tiles
     cycles: float = 0  # estimated
@@ -139,8 +138,7 @@ class GemmConfig(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""
-        is_tall = arithmetic.on_cuda_cores and self.tile.n < 128 and self.tile.warps == 8
-        may_spill = self.box is None and (self.tile.warps == 4 or is_tall)
+        may_spill = self.box is None and (self.tile.warps == 4 or (arithmetic.on_cuda_cores and self.tile.n < 128))
         return {
             **(register_limit(arithmetic.target, 255) if may_spill else {}),
             "BLOCK_M": self.tile.m,
@@ -210,7 +208,7 @@ def pointer_tiles(
     """Candidates for a [rows, columns] result whose reduction comes in runs of `length`.
 
     `roomy` leaves registers for an epilogue that does more than store. A thread holds at `most` so many values.
-    `lean` says that the kernel needs few other registers: it has no dact, and float32 loads 16 bytes at a time.
+    `lean` says that the kernel needs few other registers: no dact, and no narrow loads or stores of float32.
     """
     if arithmetic.target.is_interpreter:
         width, block_k = (min(next_power_of_2(size), 256) for size in (columns, length))

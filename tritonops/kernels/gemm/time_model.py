@@ -8,7 +8,7 @@ from tritonops.geometry import ceil_div
 from tritonops.runtime import Plan, Target
 
 if TYPE_CHECKING:
-    from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, Work
+    from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile, Work
 
 
 class Rates(NamedTuple):
@@ -44,14 +44,12 @@ def _multiply_adds_in_a_cycle(arithmetic: Arithmetic) -> float:
     return _TENSOR_CORE_MULTIPLY_ADDS.get(arithmetic.target.capability, 512) * 2 / arithmetic.itemsize
 
 
-def _cuda_core_step_cycles(config: GemmConfig) -> float:
+def _cuda_core_step_cycles(tile: GemmTile) -> float:
     """A thread holds four columns. For each k it reads those from shared memory, and one value for each of its rows.
 
-    In a tile under 128 columns a warp reads several rows at once, which lie in one bank if they run along K.
-    A lone warp is compiled to read 16 bytes at a time, and then each half of it may have a row of its own.
+    Eight threads read 16 bytes each at once. In a tile under 32 columns they read several rows, which share a bank.
     """
-    tile = config.tile
-    conflicts = max(4 * 32 / tile.n, 1) if config.left_along_k and (tile.warps > 1 or tile.n < 64) else 1
+    conflicts = max(32 / tile.n, 1)
     read = 32 * tile.warps * (4 + conflicts * tile.per_thread / 4) * tile.k
     multiply = overlapped(tile.multiply_adds / _LANES, 4 * (tile.loaded + read) / RATES.shared_bytes)
     return overlapped(multiply, 4 * tile.loaded / RATES.l2_bytes)
@@ -61,7 +59,7 @@ def step_cycles(arithmetic: Arithmetic, config: GemmConfig) -> float:
     """One round of a main loop: its multiply-adds, beside its loads from L2 and the instructions that issue them."""
     tile, rate = config.tile, _multiply_adds_in_a_cycle(arithmetic)
     if arithmetic.on_cuda_cores:
-        return _cuda_core_step_cycles(config)
+        return _cuda_core_step_cycles(tile)
     loaded = (tile.m * tile.k if config.schedule == "streaming" else tile.loaded) * arithmetic.itemsize
     # Each 64 rows of each dot read both operands from shared memory, which a narrow dot waits for.
     dots, n = (2 * tile.taps, tile.n // 2) if tile.taps > 1 else (tile.dots, tile.n)
