@@ -21,6 +21,7 @@ from tritonops.kernels.gemm.tiling import Arithmetic, GemmConfig, GemmTile
 from tritonops.runtime import Plan, Spec, register_limit
 
 _STAGES = tl.constexpr(3)  # so loads run two tiles ahead
+_PIPELINES_STRIPS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)  # 3.6 loads them late, and spills
 
 
 @triton.jit
@@ -117,7 +118,7 @@ def plan(arithmetic: Arithmetic, a: Spec, b: Spec, config: GemmConfig, output: O
     # The pipeline forms the addresses of tiles beyond the last.
     beyond = _STAGES.value * shares * tile.m * max(spec.strides[1] for spec in (a, *output.specs))
     arguments = {
-        "epilogue": output.epilogue(arithmetic.target, 2, pipelined=True),
+        "epilogue": output.epilogue(arithmetic.target, 2, pipelined=_PIPELINES_STRIPS),
         "strides": encode_strides((a.strides[1], *b.strides[1:], (output.more_k or a).strides[1]), 8),
         "sizes": (*encode_strides([m]), *encode_strides([n], 8)),
         "K": k,
