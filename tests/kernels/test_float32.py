@@ -98,7 +98,7 @@ def test_wgrad_takes_the_gradient_itself_and_not_the_copy_for_dgrad(tf32, width,
         del launches[:]
         y.backward(y.detach())
     assert [launch._plan.variant for launch in launches if "wgrad" in launch.name] == [variant]
-    copies = [launch for launch in launches if not launch.flops and launch.bytes >= 2 * y.nbytes]
+    copies = [launch for launch in launches if launch.bytes == 2 * y.nbytes]
     assert len(copies) == 1
 
 

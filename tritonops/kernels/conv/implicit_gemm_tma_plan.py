@@ -88,7 +88,8 @@ def _sharing_rows(gemm: ImplicitGemm, tiles: list[GemmTile]) -> list[GemmTile]:
     if not (is_adjacent and conv.rank > 1 and conv.arithmetic.target.capability == 90):
         return []
     depth = 64 // conv.arithmetic.itemsize
-    return [tile._replace(k=min(tile.k, depth), taps=first.kernel) for tile in tiles if tile[:2] == (64, 256)]
+    sharing = [tile._replace(k=min(tile.k, depth), taps=first.kernel) for tile in tiles if tile[:2] == (64, 256)]
+    return [tile for tile in sharing if _every_step(gemm, tile) > 3]  # fewer would barely fill the pipeline
 
 
 def _boxes(shapes_of: Callable[[Ints, int], list[Ints]], sizes: Ints, tile: GemmTile) -> list[Ints]:
