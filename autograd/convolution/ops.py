@@ -119,7 +119,7 @@ def _bare_conv(source: Tensor, weight: Tensor, alpha: float, geometry: Geometry,
     return ConvolutionOp(source, weight, Epilogue(None, skip, alpha), geometry).run()[0]
 
 
-def _wgrad_reads_planes(dy: Any) -> bool:
+def _wgrad_reads_planes(dy: Tensor) -> bool:
     """Whether wgrad is faster on this channels-first gradient than on its copy, as a large one is in TF32 on sm_90."""
     if not (dy.dtype is torch.float32 and is_plain_call((dy,)) and dy.nbytes >= 6e6 and dy.is_contiguous()):
         return False
@@ -158,7 +158,7 @@ def convolution_backward(
     dz, grads = epilogue.backward(needs, dy, dz, 1, repack, sums=not sums_dy)
 
     if "weight" in needs and dz is not None:
-        grad = dy if is_copied and _wgrad_reads_planes(dy) else dz
+        grad: Tensor = dy if dy is not None and is_copied and _wgrad_reads_planes(dy) else dz
         operands, kernel = (grad, x) if transposed else (x, grad), tuple(layer.weight_shape[2:])
         channels_last = prefers_channels_last(layer.weight_shape, layer.weight_strides)
         is_depthwise = window.groups == layer.weight_shape[0] > 1 and alpha == 1 and not (transposed or sums_dy)
