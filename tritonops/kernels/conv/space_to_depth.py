@@ -109,7 +109,8 @@ class Bordered(Packing):
     @property
     def pays(self) -> bool:
         """Whether the padding is a small part of the copy."""
-        return math.prod(self.dense.x_sizes) <= 1.25 * math.prod(self.asked.x_sizes) or self.asked.arithmetic.as_large
+        conv = self.asked
+        return math.prod(conv.x_sizes_read) <= 1.25 * math.prod(conv.x_sizes) or conv.arithmetic.as_large
 
     def activation(self, spec: Spec, channels: int) -> Repack | None:
         return _bordered(self.asked, spec, self.dense.x_pixel)
