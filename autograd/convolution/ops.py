@@ -158,8 +158,8 @@ def convolution_backward(
     dz, grads = epilogue.backward(needs, dy, dz, 1, repack, sums=not sums_dy)
 
     if "weight" in needs and dz is not None:
-        grad: Tensor = dy if dy is not None and is_copied and _wgrad_reads_planes(dy) else dz
-        operands, kernel = (grad, x) if transposed else (x, grad), tuple(layer.weight_shape[2:])
+        grad = dy if dy is not None and is_copied and _wgrad_reads_planes(dy) else dz
+        (left, right), kernel = (grad, x) if transposed else (x, grad), tuple(layer.weight_shape[2:])
         channels_last = prefers_channels_last(layer.weight_shape, layer.weight_strides)
         is_depthwise = window.groups == layer.weight_shape[0] > 1 and alpha == 1 and not (transposed or sums_dy)
         if is_depthwise and isinstance(producer, Saved) and is_first_order:
@@ -168,7 +168,7 @@ def convolution_backward(
                 dweight = empty(dz, layer.weight_shape, channels_last, layer.weight_dtype)
                 if found := depthwise_backward(target, both, dweight):
                     return grads | found | {"weight": dweight}
-        wgrad = ConvolutionWgradOp(*operands, alpha, kernel, window, channels_last)
+        wgrad = ConvolutionWgradOp(left, right, alpha, kernel, window, channels_last)
         if sums_dy:
             grads["weight"], grads["bias"] = ConvolutionWgradAsOp(wgrad, layer.weight_dtype, True).run()
         elif is_first_order and layer.weight_dtype != dz.dtype:

@@ -37,9 +37,11 @@ from tritonops.kernels.gemm.output import Output
 from tritonops.kernels.gemm.split_k import Terms
 from tritonops.kernels.gemm.tf32 import round_to_tf32
 from tritonops.kernels.gemm.time_model import RATES
+from tritonops.offline import gates
 from tritonops.runtime import Plan, Spec
 
 _MOST_CHANNELS = 64  # that a block may make: the rows of the narrowest TMA tile
+_WORTH_PAIRS = 10e-6  # seconds of floor. They save some 0.7 of it, and add three launches.
 _LEAST_GAIN = 1.5  # by the model, to be worth two more launches
 
 
@@ -194,12 +196,13 @@ class PixelPairs(DepthToSpace):
     @classmethod
     def of(cls, conv: ConvProblem, dgrad: bool, *results: Spec) -> PixelPairs | None:
         real = ImplicitGemm.of(conv, dgrad)
-        plain = conv.groups == max(*conv.dilation, *real.phases) == 1 and conv.arithmetic.tma and conv.is_huge
+        plain = conv.groups == max(*conv.dilation, *real.phases) == 1 and conv.arithmetic.tma
+        pays = conv.is_huge or gates.floor_seconds(conv.flops, conv.bytes) > _WORTH_PAIRS
         count = 4 if real.out_channels == 16 else 2
         shares_loads = conv.kernel[-1] > conv.stride[-1] and count * math.prod(conv.stride) <= MOST_DESCRIPTORS
         fits = real.out_channels in (16, 24, 32) and real.in_channels % 8 == 0 and real.sizes[-1] % count == 0
         adjacent = all(spec.strides[-2:] == (real.out_channels, 1) for spec in results)
-        if not (plain and shares_loads and fits and adjacent):
+        if not (plain and pays and shares_loads and fits and adjacent):
             return None
         return cls._in_blocks(real, (*[1] * (conv.rank - 1), count))
 

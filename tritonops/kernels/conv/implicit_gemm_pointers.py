@@ -26,6 +26,7 @@ from tritonops.kernels.gemm.launches import MainLaunch
 from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.tf32 import rounding_dot
 from tritonops.kernels.gemm.tiling import GemmConfig, zero_accumulator
+from tritonops.runtime import register_limit
 
 
 @triton.jit
@@ -186,6 +187,8 @@ def plan(gemm: ImplicitGemm, config: GemmConfig, output: Output, rounds: tuple[b
         "PIXEL": gemm.pixel,
         "INDEX": index_type(gemm.reach, output.reach),
     }
+    if conv.rank > 2 and config.tile.warps == 1:  # ptxas would spill, to fit in more programs
+        arguments |= register_limit(conv.arithmetic.target, 255)
     main = gemm.launch_plan(conv_implicit_gemm_pointers, config, output, arguments)
     by_image = _is_by_image(gemm, output, config.tile.m)
     return MainLaunch(main, config.tiles // (conv.groups * column_tiles), by_image=by_image)

@@ -131,7 +131,10 @@ def conv_wgrad_pointers(
             for a in tl.static_range(RANK):
                 reach = element[a + 1] * axes[a].step - padding[a]
                 coordinate = reach[:, None] + (position[a + 1] * axes[a].jump)[None, :]
-                inside &= is_inside(coordinate, sizes[a])
+                if BLOCKS > 1:  # With `&`, LLVM packs these masks into one vector, and leaves a stack frame for it.
+                    inside = tl.where(inside, is_inside(coordinate, sizes[a]), False)
+                else:
+                    inside &= is_inside(coordinate, sizes[a])
                 source = source * sizes[a] + coordinate
             # Masked lanes stay inside the tensor: a masked load at a negative offset can fault.
             offsets = tl.where(inside, source, 0) * X_PIXEL + (group * PITCH + element[RANK + 1])[:, None]
