@@ -94,6 +94,23 @@ def test_integers(name, dtype):
         assert_close(indices, expected_indices)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [3, 4])
+@pytest.mark.parametrize("convention", ["torch", "onnx"])
+def test_small_whole_powers_are_multiplied_out(power, convention):
+    x = randn(2, 3, 7, 8) if convention == "onnx" or power == 4 else randn(2, 3, 7, 8).abs()
+    ours = functools.partial(tritonops.lp_pool, norm_type=power, kernel_size=3, stride=2, convention=convention)
+    launches = check(ours, lambda x: F.lp_pool2d(x.abs(), power, 3, 2), x)
+    assert {launch.name for launch in launches} == {"pool_kernel", "pool_backward_kernel"}
+
+
+@pytest.mark.slow
+def test_a_channels_last_input_with_a_channels_first_result():
+    x = randn(2, 24, 37, channels_last=True)
+    launches = check(lambda x: tritonops.max_pool1d(x, 3, 2, 1), lambda x: F.max_pool1d(x, 3, 2, 1), x)
+    assert "turned" in launches[0]._plan.variant
+
+
 def test_max_pool_saves_one_byte_for_each_output_and_nothing_without_a_gradient():
     saved, x = [], randn(2, 3, 8, 8)
     with on_kernels() as launches, torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

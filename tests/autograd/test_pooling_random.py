@@ -10,6 +10,8 @@ import torch
 import tritonops
 from tests.autograd import pooling_oracle as oracle
 from tests.harness import assert_close, on_kernels, randn
+from tritonops.kernels import pooling as kernels
+from tritonops.kernels.pooling import looped, unrolled_plan
 
 
 def _random_window(rng, sizes):
@@ -78,6 +80,66 @@ def test_random_pools(first, target):
             raise
 
 
+@pytest.fixture
+def short_strips(monkeypatch):
+    """Give small tensors the plans of large ones, with several strips of which the last overhangs."""
+    for name, value in {"_LEAST_PROGRAMS": 0, "_SHORTEST_STRIP": 1, "_LONGEST_STRIP": 3}.items():
+        monkeypatch.setattr(unrolled_plan, name, value)
+    monkeypatch.setattr(looped, "_LEAST_FOR_STRIPS", 0)
+    monkeypatch.setattr(looped, "_STRIP", 2)
+    for name in ("_forward_plan", "_backward_plan"):
+        monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(one_in=4)
+@pytest.mark.parametrize("first", range(1000, 1300, 25))
+def test_random_pools_in_strips(first, short_strips):
+    variants = ""
+    for seed in range(first, first + 25):
+        x, function, axes, reduce = _random_pool(seed)
+        launches = _check_both_paths(x, function, axes, reduce, "sm_90", reduce is oracle.greatest and seed % 4 == 0)
+        variants += " ".join(launch._plan.variant for launch in launches)
+    assert "walking" in variants
+
+
+_CORNERS = {
+    "5×5": ("max_pool2d", (7, 10), (5, 1, 2)),
+    "3×3 at stride 2": ("max_pool2d", (9, 7), (3, 2, 1)),
+    "dilated": ("max_pool2d", (8, 9), (3, 1, 1, (1, 2))),
+    "volume": ("max_pool3d", (4, 5, 6), (3, 1, 1)),
+    "adaptive": ("adaptive_max_pool2d", (7, 10), ((5, 6),)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "channels_last"),
+    [
+        pytest.param(name, channels_last, marks=() if name == "5×5" and channels_last else pytest.mark.slow)
+        for name in _CORNERS
+        for channels_last in (False, True)
+    ],
+)
+def test_strips_keep_pytorchs_ties_nans_and_infinite_gradients(name, channels_last, short_strips):
+    pool, sizes, arguments = _CORNERS[name]
+    x = randn(1, 4, *sizes, channels_last=channels_last).round().clamp(max=1)  # with zeros of both signs
+    x[0, 0] = -math.inf
+    x[0, 1].masked_fill_(x[0, 1] < 0, math.nan)
+    x[0, 2].clamp_(max=0)
+    theirs = x.cpu().contiguous().clone().requires_grad_()
+    expected, indices = getattr(torch.nn.functional, pool)(theirs, *arguments, return_indices=True)
+    grad = torch.randn_like(expected)
+    grad.view(-1)[::37] = math.inf
+    with on_kernels() as launches:
+        y = getattr(tritonops, pool)(x.requires_grad_(), *arguments)
+        assert_close(torch.autograd.grad(y, x, grad.to(x.device))[0], torch.autograd.grad(expected, theirs, grad)[0])
+    assert_close(y, expected)
+    assert launches[-1]._plan.variant.count("in strips" if name == "adaptive" else "walking")
+    if name != "5×5":
+        with on_kernels():
+            assert_close(getattr(tritonops, pool)(x, *arguments, return_indices=True)[1], indices)
+
+
 def _check_both_paths(x, function, axes, reduce, target, with_indices):
     exact = x.cpu().double().requires_grad_()
     expected = oracle.pool(exact, axes, reduce)
@@ -101,5 +163,6 @@ def _check_both_paths(x, function, axes, reduce, target, with_indices):
             assert_close(torch.autograd.grad(dx, incoming, along.to(x.device))[0], picked, "second derivative")
 
     compare(x.cpu())
-    with on_kernels(target):
+    with on_kernels(target) as launches:
         compare(x)
+    return launches

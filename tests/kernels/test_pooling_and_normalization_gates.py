@@ -31,6 +31,7 @@ OPS = {
     "batch norm + add": lambda x: _batch_norm(x, residual=True),
     "frozen batch norm + add": lambda x: _batch_norm(x, training=False, residual=True),
     "max pool 3/2": lambda x: tritonops.max_pool(x, 3, 2, 1),
+    "max pool 5/1": lambda x: tritonops.max_pool(x, 5, 1, 2),
     "max pool 2/2": lambda x: tritonops.max_pool(x, 2),
     "avg pool 2/2": lambda x: tritonops.avg_pool(x, 2),
     "avg pool 3/1": lambda x: tritonops.avg_pool(x, 3, 1, 1, count_include_pad=False),
@@ -72,6 +73,17 @@ def _launches(target, op, x):
     return launches
 
 
+def _instructions(launch):
+    """Those of all threads, with every branch taken. A pool that walks repeats its loop for each step."""
+    code, arguments = sass.instructions(launch.kernel), launch._plan.arguments
+    count = len(code)
+    if "walking" in launch._plan.variant:
+        depth, step = (field[0].value for field in arguments["window"][:2])
+        loop = max(line.address - line.destination for line in code if line.destination) // 16
+        count += loop * (arguments["strip"][0] // 4 + (depth - 1) // step - 1)
+    return count * math.prod(launch.grid) * 32 * launch.kernel.metadata.num_warps
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(("op", "shape"), CASES, ids=str)
 @pytest.mark.sampled(one_in=3)
@@ -101,8 +113,14 @@ def test_gates_on_an_h100(op, shape, channels_last):
 def test_rows_that_allow_no_vectors_take_few_instructions_for_each_element(op, shape, channels_last, most):
     x = _leaf(shape, channels_last)
     for launch in _launches("sm_90", op, x):
-        threads = math.prod(launch.grid) * 32 * launch.kernel.metadata.num_warps
-        assert gates.no_spills(launch) and threads * len(sass.instructions(launch.kernel)) / x.numel() <= most
+        assert gates.no_spills(launch) and _instructions(launch) / x.numel() <= most
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_wide_max_pool_takes_fewer_than_four_instructions_for_each_tap(channels_last):
+    x = _leaf((48, 320, 22, 26), channels_last)
+    for launch in _launches("sm_90", "max pool 5/1", x):
+        assert gates.no_spills(launch) and _instructions(launch) / x.numel() < 4 * 25
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])

@@ -64,16 +64,20 @@ def tiling(
     widths: dict[str, int],
     reach: int,
     stack: int = 1,
+    most_per_thread: int = 0,
+    strips: int = 0,
     /,
     **tensors: Spec | None,
 ) -> tuple[tuple[int], dict[str, Any]]:
     """The grid over the first of `tensors`, and the arguments that `locate` and `pointers_to` need.
 
     `widths` gives the vectors of the tensors that move in runs; `reach` bounds any index besides their offsets.
+    `most_per_thread` limits a thread's elements of the tile. With `strips`, the first spatial axis has so many lanes.
     """
     specs = {name: spec for name, spec in tensors.items() if spec is not None}
     result = next(iter(specs.values()))
     batch, channels, *sizes = result.shape
+    sizes[0] = strips or sizes[0]
     columns = channels if across_channels else 1
     axes = (channels // columns // stack, *sizes[:-1], ceil_div(sizes[-1], run))
     count = batch * math.prod(axes)
@@ -82,11 +86,11 @@ def tiling(
         block_channels = min(next_power_of_2(columns), 4096)
         block_lanes = min(next_power_of_2(count), INTERPRETER_TILE // block_channels)
     elif stack > 1:
-        block_channels, block_lanes = 1, _WARPS * target.warp_size * max(4 // run, stack)
+        block_channels, block_lanes = 1, _WARPS * target.warp_size * max(min(4 // run, most_per_thread or 4), stack)
     else:
         block_channels = 32 if columns % 64 == 32 else min(next_power_of_2(columns), 64)
         per_thread = 1 if max(widths.values(), default=1) > 1 else max(vector, 4 if run < 4 else 1)
-        block_lanes = _WARPS * target.warp_size * per_thread // block_channels
+        block_lanes = _WARPS * target.warp_size * min(per_thread, most_per_thread or per_thread) // block_channels
     blocks = ceil_div(columns, block_channels)
 
     def layout(name: str) -> tuple[Any, ...]:

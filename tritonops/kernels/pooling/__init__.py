@@ -28,7 +28,7 @@ def _choose(
     reduction: Reduction, window: Window | None, sizes: Ints, outputs: Ints
 ) -> tuple[ModuleType, Reduction, Window | None]:
     """The kernels for a pool, and the simplest way to state it."""
-    from tritonops.kernels.pooling import looped, unrolled, whole_plane
+    from tritonops.kernels.pooling import looped, unrolled_plan, whole_plane
 
     if window is None:
         if all(count == 1 for count in outputs):
@@ -45,7 +45,7 @@ def _choose(
     )
     if counts_all_taps and window.output_sizes(sizes) == outputs:
         reduction = Reduction("avg_fixed", float(math.prod(window.kernel)))
-    return unrolled if is_ordinary(window) and reduction.is_cheap else looped, reduction, window
+    return unrolled_plan if is_ordinary(window) and reduction.is_cheap else looped, reduction, window
 
 
 @cached_plan

@@ -22,7 +22,9 @@ from tritonops.kernels.common.indexing import (
     encode_divisors,
     encode_sizes,
     encode_strides,
+    is_inside,
     load_or,
+    size_of,
     unravel,
     widen,
 )
@@ -38,7 +40,10 @@ from tritonops.kernels.pooling.reductions import (
     term,
     times_term_derivative,
 )
-from tritonops.runtime import Plan, Spec, Target
+from tritonops.runtime import Plan, Spec, Target, register_limit
+
+_STRIP = 8  # slices, or positions along the first axis, that share the search for their windows in backward
+_LEAST_FOR_STRIPS = 2**15  # elements for each multiprocessor; with fewer, strips would leave it too few programs
 
 
 @triton.jit
@@ -116,7 +121,7 @@ def looped_pool_kernel(
 
 @triton.jit
 def _add_shares(
-    total: tl.tensor,
+    gathered: tl.tuple,
     source: tl.tuple,
     covers: tl.tensor,
     grad: tl.tensor,
@@ -127,32 +132,43 @@ def _add_shares(
     windows: tl.tuple,
     KIND: tl.constexpr,
     POWER: tl.constexpr,
-) -> tl.tensor:
-    """Add what the outputs that cover each input send back. Each call loops over the first axis that `source` lacks."""
+) -> tl.tuple:
+    """Add what one slice of outputs sends back. Each call loops over the first axis that `source` lacks.
+
+    `gathered` is the total and, for a maximum, the slice that it goes to. As in `unrolled`, there is only one.
+    """
     covering, fields, scale_divisors, number = windows
     if len(source) < len(covering):
         first, stop, longest = covering[len(source)]
         for choice in range(longest):
             within = first + choice < stop
             inner = source + (tl.where(within, first + choice, 0),)
-            total = _add_shares(
-                total, inner, covers & within, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER
+            gathered = _add_shares(
+                gathered, inner, covers & within, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER
             )
     else:
-        plane, position, index = inputs
+        total, chosen = gathered
+        plane, position, place, slice_divisor = inputs
         sizes, dilation, after = fields[0], fields[5], fields[7]
         starts, kernel = _windows(source, fields, scale_divisors)
         if KIND != "max":  # there, the argmax settles it
-            for axis in tl.static_range(len(sizes)):
+            for axis in tl.static_range(1, len(sizes)):
                 covers &= (position[axis] - starts[axis]) % dilation[axis] == 0
         value = tl.load(pointers_to(grad, grad_layout, plane, source), covers, 0)
         kept = value
         if saved is not None:
-            kept = tl.load(pointers_to(saved, saved_layout, plane, source), covers, 0)
+            kept = tl.load(pointers_to(saved, saved_layout, plane, source), covers, -1 if KIND == "max" else 0)
         divisor = divisor_of(starts, kernel, dilation, sizes, after, number, KIND, total.dtype)
         part = share(value, kept, divisor, number, KIND, POWER)
-        total += tl.where(kept == index, part, 0) if KIND == "max" else part
-    return total
+        if KIND == "max" and slice_divisor is None:
+            gathered = total + tl.where(kept == place, part, 0), chosen
+        elif KIND == "max":  # counted from the slice before the first, so that −1 lies in no slice
+            slice, its_place = divide(kept.to(place.dtype) + size_of(slice_divisor).to(place.dtype), slice_divisor)
+            is_own = (its_place == place) & (slice > 0)
+            gathered = tl.where(is_own, total + part, total), tl.where(is_own, slice - 1, chosen)
+        else:
+            gathered = total + part, chosen
+    return gathered
 
 
 @triton.jit
@@ -170,31 +186,57 @@ def looped_pool_backward_kernel(
     geometry: tl.tuple,
     scale_divisors: tl.tuple,
     step_divisors: tl.tuple,
+    slice_divisor: tl.tuple,
+    STRIP: tl.constexpr,
     KIND: tl.constexpr,
     POWER: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One lane gathers the gradient of one input, from the outputs whose windows reach over it."""
+    """One lane gathers the gradient of one place in STRIP slices, from the outputs whose windows reach over them."""
     fields = _decoded(geometry, INDEX)
-    sizes, pooled, stride, span, scale, _, before, _ = fields
+    sizes, pooled, stride, span, scale, dilation, before, _ = fields
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
-    covering, index = (), tl.zeros_like(position[0])
+    position = (position[0] * STRIP,) + position[1:]
+    covering, place = (), tl.zeros_like(position[0])
     for axis in tl.static_range(len(sizes)):
         scaled = (position[axis] + before[axis]) * scale[axis]
         first = divide(tl.maximum(scaled - span[axis] + stride[axis], 0), step_divisors[axis])[0]
-        stop = tl.minimum(divide(scaled + scale[axis] + stride[axis] - 1, step_divisors[axis])[0], pooled[axis])
+        end = scaled + scale[axis] * (1 if axis else STRIP)
+        stop = tl.minimum(divide(end + stride[axis] - 1, step_divisors[axis])[0], pooled[axis])
         covering += ((first, stop, tl.max(stop - first)),)
-        index = index * sizes[axis] + position[axis]
-    total = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
-    inputs, windows = (plane, position, index), (covering, fields, scale_divisors, number)
-    total = _add_shares(total, (), mask, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER)
+        if axis or STRIP == 1:  # the place within a slice, or without strips the whole index
+            place = place * sizes[axis] + position[axis]
+    zero, totals = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty)), ()
+    for _ in tl.static_range(STRIP):
+        totals += (zero,)
+    inputs, windows = (plane, position, place, slice_divisor), (covering, fields, scale_divisors, number)
 
-    if x is not None:
-        element = tl.load(pointers_to(x, x_layout, plane, position), mask, 0)
-        total = times_term_derivative(total, element, number, KIND, POWER)
-    tl.store(pointers_to(dx, dx_layout, plane, position), total, mask)
+    for choice in range(covering[0][2]):
+        within = covering[0][0] + choice < covering[0][1]
+        source, gathered = (tl.where(within, covering[0][0] + choice, 0),), (zero, tl.zeros(zero.shape, INDEX))
+        part, chosen = _add_shares(
+            gathered, source, mask & within, grad, grad_layout, saved, saved_layout, inputs, windows, KIND, POWER
+        )
+        starts, kernel = _windows(source, fields, scale_divisors)
+        sums = ()
+        for slice in tl.static_range(STRIP):
+            if KIND == "max":
+                covers = chosen == position[0] + slice if STRIP > 1 else within
+            else:
+                offset = position[0] + slice - starts[0]
+                covers = is_inside(offset, kernel[0] * dilation[0]) & (offset % dilation[0] == 0)
+            sums += (tl.where(covers, totals[slice] + part, totals[slice]),)
+        totals = sums
+
+    for slice in tl.static_range(STRIP):
+        exists, total = position[0] + slice < sizes[0], totals[slice]
+        own = (tl.where(exists, position[0] + slice, 0),) + position[1:]
+        if x is not None:
+            element = tl.load(pointers_to(x, x_layout, plane, own), mask & exists, 0)
+            total = times_term_derivative(total, element, number, KIND, POWER)
+        tl.store(pointers_to(dx, dx_layout, plane, own), total, mask & exists)
 
 
 def _plan(
@@ -215,11 +257,15 @@ def _plan(
         step, span, scale, dilation, before, after = window.stride, window.extent, ones, *window[2:]
         taps = [min(k, ceil_div(n, d)) for n, k, d in zip(sizes, window.kernel, dilation, strict=True)]
     padded = [n + 2 * e + s for n, e, s in zip(sizes, span, step, strict=True)] if window else sizes
-    reach = max(math.prod(padded), *(3 * n * m for n, m in zip(sizes, scale, strict=True)))
+    reach = max(2 * math.prod(padded), *(3 * (n + _STRIP) * m for n, m in zip(sizes, scale, strict=True)))
     across_channels = is_across_channels(source)
     forward = kernel is looped_pool_kernel
     stack = 1 if across_channels or not reduction.is_cheap else stack_height(target, source.shape[1])
-    grid, arguments = tiling(target, across_channels, 1, {}, reach, stack, **tensors)
+    is_large = source.numel >= _LEAST_FOR_STRIPS * target.multiprocessors and not target.is_interpreter
+    has_slices = len(sizes) > 1 and sizes[0] >= _STRIP and source.dtype.itemsize <= 4
+    strip = _STRIP if not forward and is_large and has_slices and reduction.is_cheap else 1
+    strips = 0 if forward else ceil_div(sizes[0], strip)
+    grid, arguments = tiling(target, across_channels, 1, {}, reach, stack, 0, strips, **tensors)
     arguments |= reduction.arguments()
     arguments |= {
         "geometry": (
@@ -233,10 +279,12 @@ def _plan(
         arguments["steps"] = encode_sizes([math.prod(taps)]), encode_divisors(taps[1:])
         arguments["NEUTRAL"] = reduction.neutral(source.dtype)
     else:
-        arguments["step_divisors"] = encode_divisors(step)
+        slice_divisor = encode_divisors([math.prod(sizes[1:])])[0] if strip > 1 else None
+        arguments |= {"step_divisors": encode_divisors(step), "slice_divisor": slice_divisor, "STRIP": strip}
+        arguments |= register_limit(target, 255) if strip > 1 else {}
     specs = [spec for spec in tensors.values() if spec]
     variant = f"{reduction.variant} {len(specs)} tensors{' of integers' * (not source.dtype.is_floating_point)}"
-    variant += ", stacked" * (stack > 1)
+    variant += ", stacked" * (stack > 1) + ", in strips" * (strip > 1)
     return Plan(kernel, grid, arguments, sum(s.bytes for s in specs), pooled.numel * math.prod(taps), variant=variant)
 
 

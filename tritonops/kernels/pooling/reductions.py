@@ -27,8 +27,8 @@ class Reduction(NamedTuple):
 
     @property
     def power(self) -> int | None:
-        """The exponent, if it is one that needs no call to `pow`."""
-        return 1 if not self.kind.startswith("lp") else int(self.number) if self.number in (1, 2) else None
+        """The exponent, if it is one that needs no call to `pow` for each element."""
+        return 1 if not self.kind.startswith("lp") else int(self.number) if self.number in (1, 2, 3, 4) else None
 
     @property
     def is_cheap(self) -> bool:
@@ -62,6 +62,13 @@ def _raised(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _times_power(value: tl.tensor, base: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    for _ in tl.static_range(EXPONENT):
+        value *= base
+    return value
+
+
+@triton.jit
 def term(value: tl.tensor, number: tl.tensor, KIND: tl.constexpr, POWER: tl.constexpr) -> tl.tensor:
     """What one element contributes."""
     value = comparable(value)
@@ -69,8 +76,8 @@ def term(value: tl.tensor, number: tl.tensor, KIND: tl.constexpr, POWER: tl.cons
         value = tl.abs(value)
     if POWER is None:
         value = _raised(value, number)
-    elif POWER == 2:
-        value *= value
+    elif POWER > 1:
+        value = _times_power(value, value, POWER - 1)
     return value
 
 
@@ -94,10 +101,10 @@ def finish(
 ) -> tl.tensor:
     if KIND != "max":
         total /= divisor.to(total.dtype)
-        if POWER is None:
-            total = _raised(total, 1 / number)
-        elif POWER == 2:
+        if POWER == 2:
             total = tl.sqrt(total)
+        elif POWER != 1:
+            total = _raised(total, 1 / number)
     return total
 
 
@@ -112,8 +119,8 @@ def share(
         y = widen(y)
         if POWER is None:
             grad *= _raised(y, 1 - number)
-        elif POWER == 2:
-            grad /= y
+        elif POWER > 1:
+            grad /= _times_power(y, y, POWER - 2)
         grad = tl.where(y == 0, 0, grad)
     return grad
 
@@ -129,8 +136,8 @@ def times_term_derivative(
         x = tl.abs(x)
     if POWER is None:
         total *= _raised(x, number - 1)
-    elif POWER == 2:
-        total *= x
+    elif POWER > 1:
+        total *= _times_power(x, x, POWER - 2)
     if KIND == "lp_absolute":
         total = tl.where(x == 0, 0, total)
     return total

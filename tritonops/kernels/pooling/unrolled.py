@@ -2,22 +2,24 @@
 
 A lane takes a run of positions along the last axis. For each row of the window it loads what the whole run needs, in
 aligned vectors, and finds each tap among those registers.
+
+A *slice* is one position along the first axis, such as a row of an image. Pools are separable, so where windows
+overlap, a lane walks a strip of slices and pools each slice once. A 5×5 window then takes 8 steps in place of 24.
+A pool that does not walk gets a first axis of size 1.
 """
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tritonops.geometry import Ints, Window, ceil_div
-from tritonops.kernels.common.indexing import constants, decode_sizes, encode_sizes, unravel_static, widen
-from tritonops.kernels.common.lanes import is_across_channels, line_of, locate, run_width, stack_height, tiling
+from tritonops.geometry import Ints, Window
+from tritonops.kernels.common.indexing import decode_sizes, is_inside, unravel_static, widen
+from tritonops.kernels.common.lanes import line_of, locate
 from tritonops.kernels.common.runs import load_run, store_run
 from tritonops.kernels.pooling.reductions import (
-    Reduction,
     combine,
     divisor_of,
     finish,
@@ -26,39 +28,130 @@ from tritonops.kernels.pooling.reductions import (
     term,
     times_term_derivative,
 )
-from tritonops.runtime import Plan, Spec, Target, register_limit
 
-_LONGEST_RUN = 32  # input elements that a lane holds in registers
-_MOST_UNROLLED_TAPS = 27
+
+class Run(NamedTuple):
+    """What a lane does in one slice."""
+
+    LENGTH: int  # the results that it makes
+    FIRST: int  # it reads FIRST up to STOP of each row, counted from its first result's place
+    STOP: int
+    ROWS: Ints  # how many rows it reads, along each axis but the last
+    ROW_COUNT: int
+    UNROLL: int
+    TAPS: int  # of a window, in one slice
+    TURNED: bool  # a channels-last input has a channels-first result
 
 
 @triton.jit
-def _starts(outputs: tl.tuple, STRIDE: tl.constexpr, BEFORE: tl.constexpr) -> tl.tuple:
+def _repeated(value: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (value,)
+    return values
+
+
+@triton.jit
+def _starts(outputs: tl.tuple, window: Window) -> tl.tuple:
     starts = ()
     for axis in tl.static_range(len(outputs)):
-        starts += (outputs[axis] * STRIDE[axis] - BEFORE[axis],)
+        starts += (outputs[axis] * window.stride[axis] - window.before[axis],)
     return starts
 
 
 @triton.jit
-def _first_tap(starts: tl.tuple, sizes: tl.tuple, KERNEL: tl.constexpr, DILATION: tl.constexpr) -> tl.tensor:
+def _divisor(
+    starts: tl.tuple, sizes: tl.tuple, window: Window, number: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    return divisor_of(starts, window.kernel, window.dilation, sizes, window.after, number, KIND, DTYPE)
+
+
+@triton.jit
+def _first_tap(starts: tl.tuple, sizes: tl.tuple, window: Window) -> tl.tensor:
     """The first tap that lies in the input, which wins if all hold the least value; -1 if there is none."""
     tap, exists = tl.zeros_like(starts[0]), starts[0] < sizes[0]
     for axis in tl.static_range(len(starts)):
-        first, stop = taps_within(starts[axis], KERNEL[axis], DILATION[axis], sizes[axis])
-        tap, exists = tap * KERNEL[axis] + first, exists & (first < stop)
+        first, stop = taps_within(starts[axis], window.kernel[axis], window.dilation[axis], sizes[axis])
+        tap, exists = tap * window.kernel[axis] + first, exists & (first < stop)
     return tl.where(exists, tap, -1).to(tl.int32)
 
 
 @triton.jit
-def _index_of(
-    tap: tl.tensor, starts: tl.tuple, sizes: tl.tuple, KERNEL: tl.constexpr, DILATION: tl.constexpr
-) -> tl.tensor:
-    taps = unravel_static(tap, KERNEL)
+def _index_of(tap: tl.tensor, starts: tl.tuple, sizes: tl.tuple, window: Window) -> tl.tensor:
+    taps = unravel_static(tap, window.kernel)
     index = tl.zeros_like(starts[0])
     for axis in tl.static_range(len(starts)):
-        index = index * sizes[axis] + starts[axis] + taps[axis + 1] * DILATION[axis]
+        index = index * sizes[axis] + starts[axis] + taps[axis + 1] * window.dilation[axis]
     return tl.where(tap < 0, -1, index)
+
+
+@triton.jit
+def _pool_row(
+    values: tl.tuple,
+    row: tl.tensor,
+    window: Window,
+    number: tl.tensor,
+    RUN: tl.constexpr,
+    KIND: tl.constexpr,
+    POWER: tl.constexpr,
+) -> tl.tuple:
+    """For each of RUN outputs, the total of one row of its window, and the tap that a maximum came from.
+
+    A maximum works outwards from every (SIZE − 1)-th place. Neighbouring windows then have steps in common, which the
+    compiler does once (van Herk, 1992). A sum keeps one order, so that equal windows give equal bits.
+    """
+    LAST: tl.constexpr = len(window.kernel) - 1
+    SIZE: tl.constexpr = window.kernel[LAST]
+    STRIDE: tl.constexpr = window.stride[LAST]
+    DILATION: tl.constexpr = window.dilation[LAST]
+    places, pooled = (), ()
+    for place in tl.static_range(len(values)):
+        places += ((term(values[place], number, KIND, POWER), tl.full(values[0].shape, place // DILATION, tl.int32)),)
+    for output in tl.static_range(RUN):
+        taps = places[output * STRIDE : output * STRIDE + SIZE * DILATION : DILATION]
+        total, label = _outwards(taps, _cut(output * STRIDE // DILATION, SIZE, KIND), KIND)
+        pooled += ((total, label + (row * SIZE - output * STRIDE // DILATION)),)
+    return pooled
+
+
+@triton.constexpr_function
+def _cut(first: int, size: int, kind: str) -> int:
+    return size - 1 - first % (size - 1) if kind == "max" and size > 1 else 0
+
+
+@triton.jit
+def _outwards(taps: tl.tuple, CUT: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
+    """Combine pairs of a term and its label: those from CUT forwards, those before it backwards, and then the two."""
+    pooled = taps[CUT]
+    for tap in tl.static_range(CUT + 1, len(taps)):
+        pooled = combine(pooled[0], pooled[1], taps[tap][0], taps[tap][1], KIND, True)
+    if CUT > 0:
+        earlier = taps[CUT - 1]
+        for tap in tl.static_range(CUT - 2, -1, -1):
+            earlier = combine(taps[tap][0], taps[tap][1], earlier[0], earlier[1], KIND, True)
+        pooled = combine(earlier[0], earlier[1], pooled[0], pooled[1], KIND, True)
+    return pooled
+
+
+@triton.jit
+def _merge(pooled: tl.tuple, later: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
+    merged = ()
+    for output in tl.static_range(len(pooled)):
+        merged += (combine(pooled[output][0], pooled[output][1], later[output][0], later[output][1], KIND, True),)
+    return merged
+
+
+@triton.jit
+def _store(line: tl.tuple, origin: tl.tensor, values: tl.tuple, WIDTH: tl.constexpr, TURNED: tl.constexpr) -> None:
+    """`store_run`. If memory runs along the lanes, the tile is TURNED and flattened, so that the threads do too."""
+    if TURNED:
+        pointers, mask, size, stride = line
+        for output in tl.static_range(len(values)):
+            exists = mask & (origin + output < size)
+            places = pointers + tl.where(origin + output < size, origin + output, 0) * stride
+            tl.store(tl.ravel(places.T), tl.ravel(values[output].T), tl.ravel(exists.T))
+    else:
+        store_run(line, origin, values, WIDTH)
 
 
 @triton.jit
@@ -73,17 +166,9 @@ def pool_kernel(
     argmax_layout: tl.tuple,
     input_sizes: tl.tuple,
     output_sizes: tl.tuple,
-    KERNEL: tl.tuple,
-    STRIDE: tl.tuple,
-    DILATION: tl.tuple,
-    BEFORE: tl.tuple,
-    AFTER: tl.tuple,
-    ROWS: tl.tuple,
-    ROW_COUNT: tl.constexpr,
-    UNROLL: tl.constexpr,
-    RUN: tl.constexpr,
-    FIRST: tl.constexpr,
-    STOP: tl.constexpr,
+    strip: tl.tuple,
+    window: Window,
+    run: Run,
     NEUTRAL: tl.constexpr,
     KIND: tl.constexpr,
     POWER: tl.constexpr,
@@ -91,89 +176,120 @@ def pool_kernel(
     BLOCK_LANES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One lane makes RUN outputs, from inputs FIRST up to STOP of each row, counted from its first output's place."""
+    """One lane makes a run of outputs in each of a strip of slices. `held` has the input's latest slices, pooled.
+
+    Until the store, taps count from the strip's first slice.
+    """
     LAST: tl.constexpr = len(input_sizes) - 1
-    sizes, width = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)[LAST]
+    DEPTH: tl.constexpr = window.kernel[0]
+    STEP: tl.constexpr = window.stride[0]
+    sizes, pooled = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)
+    steps = decode_sizes(strip, tl.int32)[0] if DEPTH > 1 else 1
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
-    outer, origin = position[:LAST], position[LAST] * RUN
-    nothing = term(tl.full((BLOCK_LANES, BLOCK_CHANNELS), NEUTRAL, x.dtype.element_ty), number, KIND, POWER)
-    starts, totals, taps = (), (), ()
-    for output in tl.static_range(RUN):
-        starts += (_starts(outer + (origin + output,), STRIDE, BEFORE),)
-        totals += (nothing,)
-        taps += (tl.broadcast_to(_first_tap(starts[output], sizes, KERNEL, DILATION), nothing.shape),)
+    begin, origin = position[0] * steps, position[LAST] * run.LENGTH
+    corner = _starts((begin,) + position[1:LAST], window)
+    nothing = term(tl.full(mask.shape, NEUTRAL, x.dtype.element_ty), number, KIND, POWER)
+    empty = _repeated((nothing, tl.zeros(mask.shape, tl.int32)), run.LENGTH)
+    held = _repeated(empty, DEPTH - STEP)
 
-    for row in tl.range(ROW_COUNT, loop_unroll_factor=UNROLL):
-        source, inside, row_taps = (), mask, unravel_static(row, ROWS)
-        for axis in tl.static_range(LAST):
-            coordinate = starts[0][axis] + row_taps[axis + 1] * DILATION[axis]
-            exists = (coordinate >= 0) & (coordinate < sizes[axis])
-            source, inside = source + (tl.where(exists, coordinate, 0),), inside & exists
-        line = line_of(x, x_layout, plane, source, inside, sizes[LAST])
-        values = load_run(line, origin * STRIDE[LAST], NEUTRAL, FIRST, STOP, x_layout.WIDTH)
-        new_totals, new_taps = (), ()
-        for output in tl.static_range(RUN):
-            total, best_at = totals[output], taps[output]
-            for tap in tl.static_range(KERNEL[LAST]):
-                value = term(values[output * STRIDE[LAST] + tap * DILATION[LAST]], number, KIND, POWER)
-                total, best_at = combine(total, best_at, value, row * KERNEL[LAST] + tap, KIND, argmax is not None)
-            new_totals, new_taps = new_totals + (total,), new_taps + (best_at,)
-        totals, taps = new_totals, new_taps
-
-    results, labels = (), ()
-    for output in tl.static_range(RUN):
-        divisor = divisor_of(starts[output], KERNEL, DILATION, sizes, AFTER, number, KIND, nothing.dtype)
-        results += (finish(totals[output], divisor, number, KIND, POWER),)
-    store_run(line_of(y, y_layout, plane, outer, mask, width), origin, results, y_layout.WIDTH)
-    if argmax is not None:
-        for output in tl.static_range(RUN):
-            if argmax.dtype.element_ty == tl.uint8:
-                labels += (taps[output],)
-            else:
-                labels += (_index_of(taps[output], starts[output], sizes, KERNEL, DILATION),)
-        store_run(line_of(argmax, argmax_layout, plane, outer, mask, width), origin, labels, argmax_layout.WIDTH)
+    for step in range(-((DEPTH - 1) // STEP), steps):
+        slices = held
+        for depth in tl.static_range(DEPTH - STEP, DEPTH):
+            slice, rows = step * STEP + depth, empty
+            for row in tl.range(run.ROW_COUNT, loop_unroll_factor=run.UNROLL):
+                source, inside, taps = (), mask, unravel_static(row, run.ROWS)
+                for axis in tl.static_range(LAST):
+                    coordinate = corner[axis] + (taps[axis + 1] * window.dilation[axis] if axis else slice)
+                    within = is_inside(coordinate, sizes[axis])
+                    source, inside = source + (tl.where(within, coordinate, 0),), inside & within
+                line = line_of(x, x_layout, plane, source, inside, sizes[LAST])
+                values = load_run(line, origin * window.stride[LAST], NEUTRAL, run.FIRST, run.STOP, x_layout.WIDTH)
+                latest = _pool_row(values, slice * run.ROW_COUNT + row, window, number, run.LENGTH, KIND, POWER)
+                rows = latest if run.ROW_COUNT == 1 else _merge(rows, latest, KIND)
+            slices += (rows,)
+        held = slices[STEP:]
+        if step >= 0:
+            totals = slices[0]
+            for depth in tl.static_range(1, DEPTH):
+                totals = _merge(totals, slices[depth], KIND)
+            outer, results, labels = (begin + step,) + position[1:LAST], (), ()
+            for output in tl.static_range(run.LENGTH):
+                starts = _starts(outer + (origin + output,), window)
+                total, tap = totals[output]
+                divisor = _divisor(starts, sizes, window, number, KIND, total.dtype)
+                results += (finish(total if KIND == "max" else nothing + total, divisor, number, KIND, POWER),)
+                if argmax is not None:
+                    tap -= step * (STEP * run.TAPS)
+                    tap = tl.where(total == nothing, _first_tap(starts, sizes, window), tap)
+                    if argmax.dtype.element_ty != tl.uint8:
+                        tap = _index_of(tap, starts, sizes, window)
+                    labels += (tap,)
+            exists = mask & (outer[0] < pooled[0])
+            line = line_of(y, y_layout, plane, outer, exists, pooled[LAST])
+            _store(line, origin, results, y_layout.WIDTH, run.TURNED)
+            if argmax is not None:
+                line = line_of(argmax, argmax_layout, plane, outer, exists, pooled[LAST])
+                _store(line, origin, labels, argmax_layout.WIDTH, run.TURNED)
 
 
 @triton.jit
 def _covering_row(
-    position: tl.tuple,
-    choice: tl.tuple,
-    output_sizes: tl.tuple,
-    mask: tl.tensor,
-    KERNEL: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DILATION: tl.constexpr,
-    BEFORE: tl.constexpr,
+    position: tl.tuple, choice: tl.tuple, output_sizes: tl.tuple, mask: tl.tensor, window: Window
 ) -> tl.tuple:
-    """One of the outputs whose windows may cover `position` on the outer axes, whether it does, and with which row."""
+    """One of a slice's rows of outputs whose windows may cover `position`, whether it does, and with which row."""
     outputs, row = (), choice[0] * 0
-    for axis in tl.static_range(len(position)):
-        padded, tap = position[axis] + BEFORE[axis], choice[axis + 1]
-        if DILATION[axis] == 1:  # only every STRIDE-th tap can land here
-            tap = padded % STRIDE[axis] + tap * STRIDE[axis]
-        start = padded - tap * DILATION[axis]
-        output = start // STRIDE[axis]
-        covers = (tap < KERNEL[axis]) & (start >= 0) & (start % STRIDE[axis] == 0) & (output < output_sizes[axis])
-        outputs, mask, row = outputs + (tl.where(covers, output, 0),), mask & covers, row * KERNEL[axis] + tap
+    for axis in tl.static_range(1, len(position) - 1):
+        padded, tap = position[axis] + window.before[axis], choice[axis + 1]
+        if window.dilation[axis] == 1:  # only every stride-th tap can land here
+            tap = padded % window.stride[axis] + tap * window.stride[axis]
+        start = padded - tap * window.dilation[axis]
+        output = start // window.stride[axis]
+        covers = (tap < window.kernel[axis]) & (start >= 0) & (start % window.stride[axis] == 0)
+        covers &= output < output_sizes[axis]
+        outputs, mask, row = outputs + (tl.where(covers, output, 0),), mask & covers, row * window.kernel[axis] + tap
     return outputs, mask, row
 
 
 @triton.jit
 def _gather(
-    total: tl.tensor,
+    gathered: tl.tuple,
     shares: tl.tuple,
-    argmax: tl.tuple,
     label: tl.tensor,
     START: tl.constexpr,
-    STRIDE: tl.constexpr,
+    window: Window,
     FIRST: tl.constexpr,
     KIND: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Add the share of the window that starts at START, if one does. A maximum sends it to its argmax alone."""
-    if START % STRIDE == 0:
-        OUTPUT: tl.constexpr = START // STRIDE - FIRST
-        total += tl.where(argmax[OUTPUT] == label, shares[OUTPUT], 0) if KIND == "max" else shares[OUTPUT]
-    return total
+    LAST: tl.constexpr = len(window.kernel) - 1
+    total, depth = gathered
+    if (START + window.before[LAST]) % window.stride[LAST] == 0:
+        part, its_depth, its_label = shares[(START + window.before[LAST]) // window.stride[LAST] - FIRST]
+        if KIND == "max":
+            chosen = its_label == label
+            total, depth = tl.where(chosen, total + part, total), tl.where(chosen, its_depth, depth)
+        else:
+            total += part
+    return total, depth
+
+
+@triton.jit
+def _share_out(
+    held: tl.tuple, zeros: tl.tuple, gathered: tl.tuple, window: Window, COUNT: tl.constexpr, CHOOSES: tl.constexpr
+) -> tl.tuple:
+    """The totals of COUNT slices, of which the first are `held`, after those under the window have got `gathered`."""
+    slices = ()
+    for offset in tl.static_range(COUNT):
+        totals = held[offset] if offset < len(held) else zeros
+        if offset % window.dilation[0] == 0 and offset // window.dilation[0] < window.kernel[0]:
+            sums = ()
+            for element in tl.static_range(len(zeros)):
+                part, depth = gathered[element]
+                total = totals[element] + part if offset < len(held) else part
+                sums += (tl.where(depth == offset // window.dilation[0], total, totals[element]) if CHOOSES else total,)
+            totals = sums
+        slices += (totals,)
+    return slices
 
 
 @triton.jit
@@ -190,147 +306,81 @@ def pool_backward_kernel(
     x_layout: tl.tuple,
     input_sizes: tl.tuple,
     output_sizes: tl.tuple,
-    KERNEL: tl.tuple,
-    STRIDE: tl.tuple,
-    DILATION: tl.tuple,
-    BEFORE: tl.tuple,
-    AFTER: tl.tuple,
-    ROWS: tl.tuple,
-    ROW_COUNT: tl.constexpr,
-    UNROLL: tl.constexpr,
-    RUN: tl.constexpr,
-    FIRST: tl.constexpr,
-    STOP: tl.constexpr,
+    strip: tl.tuple,
+    window: Window,
+    run: Run,
     KIND: tl.constexpr,
     POWER: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One lane gathers the gradients of RUN inputs, from outputs FIRST up to STOP of each row that covers them.
+    """One lane gathers the gradients of a run of inputs in a strip of slices. `held` has the slices that are not done.
 
-    The stride divides RUN, so which tap of which output meets which input is the same for all lanes.
+    Each step gathers one slice of outputs, and shares the sums out along the first axis. That serves maxima too. If two
+    of those windows chose the same place within a slice, each saw both choices, so they chose the same *depth* as well.
+    The stride divides the run, so which tap of which output meets which input is the same for all lanes.
     """
     LAST: tl.constexpr = len(input_sizes) - 1
+    DEPTH: tl.constexpr = window.kernel[0]
+    STEP: tl.constexpr = window.stride[0]
+    STRIDE: tl.constexpr = window.stride[LAST]
+    LEAD: tl.constexpr = (DEPTH - 1) * window.dilation[0] // STEP  # the earlier steps that reach into a step's slices
+    BY_TAP: tl.constexpr = KIND == "max" and saved.dtype.element_ty == tl.uint8
     sizes, pooled = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)
+    steps = decode_sizes(strip, tl.int32)[0] if DEPTH > 1 else 1
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
-    outer, origin, first_output = position[:LAST], position[LAST] * RUN, position[LAST] * (RUN // STRIDE[LAST])
-    zero = widen(tl.zeros((BLOCK_LANES, BLOCK_CHANNELS), dx.dtype.element_ty))
+    origin, first_output = position[LAST] * run.LENGTH, position[LAST] * (run.LENGTH // STRIDE)
     index = tl.zeros_like(origin)
-    for axis in tl.static_range(LAST):
-        index = (index + outer[axis]) * sizes[axis + 1]
-    totals = ()
-    for _ in tl.static_range(RUN):
-        totals += (zero,)
+    for axis in tl.static_range(1, LAST):
+        index = (index + position[axis]) * sizes[axis + 1]
+    zero = widen(tl.zeros(mask.shape, dx.dtype.element_ty))
+    zeros, nothing = _repeated(zero, run.LENGTH), _repeated((zero, tl.zeros(mask.shape, tl.int32)), run.LENGTH)
+    held = _repeated(zeros, LEAD * STEP)
 
-    for choice in tl.range(ROW_COUNT, loop_unroll_factor=UNROLL):
-        choices = unravel_static(choice, ROWS)
-        source, covers, row = _covering_row(outer, choices, pooled, mask, KERNEL, STRIDE, DILATION, BEFORE)
-        line = line_of(grad, grad_layout, plane, source, covers, pooled[LAST])
-        grads = load_run(line, first_output, 0, FIRST, STOP, grad_layout.WIDTH)
-        kept = grads
-        if saved is not None:
-            line = line_of(saved, saved_layout, plane, source, covers, pooled[LAST])
-            kept = load_run(line, first_output, 0, FIRST, STOP, saved_layout.WIDTH)
-        shares = ()
-        for output in tl.static_range(STOP - FIRST):
-            starts = _starts(source + (first_output + FIRST + output,), STRIDE, BEFORE)
-            divisor = divisor_of(starts, KERNEL, DILATION, sizes, AFTER, number, KIND, zero.dtype)
-            shares += (share(grads[output], kept[output], divisor, number, KIND, POWER),)
-        new_totals = ()
-        for element in tl.static_range(RUN):
-            total = totals[element]
-            for tap in tl.static_range(KERNEL[LAST]):
-                if KIND == "max" and saved.dtype.element_ty == tl.uint8:
-                    label = (row * KERNEL[LAST] + tap).to(tl.uint8)
-                else:
-                    label = index + origin + element
-                total = _gather(
-                    total, shares, kept, label, element + BEFORE[LAST] - tap * DILATION[LAST], STRIDE[LAST], FIRST, KIND
-                )
-            new_totals += (total,)
-        totals = new_totals
+    for step in range(-LEAD, steps):
+        slice = position[0] * steps + window.before[0] // STEP + step
+        exists, gathered = is_inside(slice, pooled[0]), nothing
+        for choice in tl.range(run.ROW_COUNT, loop_unroll_factor=run.UNROLL):
+            choices = unravel_static(choice, run.ROWS)
+            source, covers, row = _covering_row(position, choices, pooled, mask & exists, window)
+            source = (tl.where(exists, slice, 0),) + source
+            line = line_of(grad, grad_layout, plane, source, covers, pooled[LAST])
+            grads = load_run(line, first_output, 0, run.FIRST, run.STOP, grad_layout.WIDTH)
+            kept = grads
+            if saved is not None:  # a missing output has tap 0, which comes first, so its depth replaces no other
+                line = line_of(saved, saved_layout, plane, source, covers, pooled[LAST])
+                kept = load_run(line, first_output, 0, run.FIRST, run.STOP, saved_layout.WIDTH)
+            shares = ()
+            for output in tl.static_range(run.STOP - run.FIRST):
+                starts = _starts(source + (first_output + run.FIRST + output,), window)
+                divisor = _divisor(starts, sizes, window, number, KIND, zero.dtype)
+                depth, label = nothing[0][1], kept[output]
+                if BY_TAP and DEPTH > 1:
+                    depth = label.to(tl.int32) * (65535 // run.TAPS + 1) >> 16  # the quotient, for any byte
+                    label = label.to(tl.int32) - depth * run.TAPS
+                shares += ((share(grads[output], kept[output], divisor, number, KIND, POWER), depth, label),)
+            sums = ()
+            for element in tl.static_range(run.LENGTH):
+                own, place = gathered[element], index + origin + element
+                for tap in tl.static_range(window.kernel[LAST]):
+                    wanted = (row * window.kernel[LAST] + tap).to(shares[0][2].dtype) if BY_TAP else place
+                    own = _gather(own, shares, wanted, element - tap * window.dilation[LAST], window, run.FIRST, KIND)
+                sums += (own,)
+            gathered = sums
 
-    if x is not None:
-        values = load_run(line_of(x, x_layout, plane, outer, mask, sizes[LAST]), origin, 0, 0, RUN, x_layout.WIDTH)
-        new_totals = ()
-        for element in tl.static_range(RUN):
-            new_totals += (times_term_derivative(totals[element], values[element], number, KIND, POWER),)
-        totals = new_totals
-    store_run(line_of(dx, dx_layout, plane, outer, mask, sizes[LAST]), origin, totals, dx_layout.WIDTH)
-
-
-def _plan(
-    kernel: Any,
-    target: Target,
-    reduction: Reduction,
-    window: Window,
-    inputs: dict[str, Spec | None],
-    outputs: dict[str, Spec | None],
-) -> Plan:
-    """`inputs` have the input's shape and `outputs` the output's; the first of each is never None."""
-    forward = kernel is pool_kernel
-    tensors = outputs | inputs if forward else inputs | outputs
-    specs = {name: spec for name, spec in tensors.items() if spec}
-    source, pooled = specs[next(iter(inputs))], specs[next(iter(outputs))]
-    across_channels = is_across_channels(source)
-    stride, before, extent = window.stride[-1], window.before[-1], window.extent[-1]
-
-    is_narrow = not across_channels and run_width(source) <= 2
-    taps = math.prod(window.kernel)
-    held = max(taps if taps <= _MOST_UNROLLED_TAPS else 0, 2 * extent, 2 * stride)
-    held *= 2 if reduction.kind == "max" and stride == 1 else 1  # with a tap for each
-    stack = stack_height(target, source.shape[1], held) if is_narrow else 1
-
-    # The run is the shortest that holds whole vectors of every tensor. Vectors shrink until it fits in registers.
-    widest = 1 if across_channels or stack > 1 or target.is_interpreter else 16 // source.dtype.itemsize
-    while True:
-        widths = {name: min(run_width(spec), widest) for name, spec in specs.items()}
-        span = math.lcm(*(width * (stride if name in outputs else 1) for name, width in widths.items()))
-        if span <= _LONGEST_RUN:
-            break
-        widest //= 2
-    if not target.is_interpreter and (across_channels or (stack > 1 and stride == 1)):
-        span = 2 * span if forward or span <= 2 else span
-    rows: Ints = window.kernel[:-1]
-    if forward:
-        run, first, stop = span // stride, -before, span - stride + extent - before
-    else:
-        run, first, stop = span, ceil_div(before - extent + 1, stride), (span - 1 + before) // stride + 1
-        rows = tuple(ceil_div(k, s) if d == 1 else k for k, s, d in zip(rows, *window[1:3], strict=False))
-
-    padded = math.prod(
-        n + e + s + _LONGEST_RUN for n, e, s in zip(source.shape[2:], window.extent, window.stride, strict=True)
-    )
-    grid, arguments = tiling(target, across_channels, run, widths, padded, stack, **tensors)
-    arguments |= reduction.arguments() | {name.upper(): constants(value) for name, value in window._asdict().items()}
-    arguments |= {
-        "input_sizes": encode_sizes(source.shape[2:]),
-        "output_sizes": encode_sizes(pooled.shape[2:]),
-        "ROWS": constants(rows or (1,)),
-        "ROW_COUNT": math.prod(rows),
-        "UNROLL": math.prod(rows) if math.prod(rows) * window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1,
-        "RUN": run,
-        "FIRST": first,
-        "STOP": stop,
-    }
-    if stack > 1 and held > 32:
-        arguments |= register_limit(target, 255)
-    if forward:
-        arguments["NEUTRAL"] = reduction.neutral(source.dtype)
-    form = "channels" if across_channels else "runs" if max(widths.values()) > 1 else "elements"
-    form += ", stacked" * (stack > 1)
-    kinds = " ".join(str(spec.dtype) for spec in specs.values() if not spec.dtype.is_floating_point)
-    moved = sum(spec.bytes for spec in specs.values())
-    flops = pooled.numel * taps
-    return Plan(kernel, grid, arguments, moved, flops, variant=f"{reduction.variant} {form} {kinds}")
-
-
-def forward_plan(target: Target, reduction: Reduction, window: Window, y: Spec, x: Spec, argmax: Spec | None) -> Plan:
-    return _plan(pool_kernel, target, reduction, window, {"x": x}, {"y": y, "argmax": argmax})
-
-
-def backward_plan(
-    target: Target, reduction: Reduction, window: Window, dx: Spec, grad: Spec, saved: Spec | None, x: Spec | None
-) -> Plan:
-    return _plan(pool_backward_kernel, target, reduction, window, {"dx": dx, "x": x}, {"grad": grad, "saved": saved})
+        slices = _share_out(held, zeros, gathered, window, (LEAD + 1) * STEP, KIND == "max" and DEPTH > 1)
+        held = slices[STEP:]
+        if step >= 0:
+            for offset in tl.static_range(STEP):
+                done = slice * STEP + offset - window.before[0]
+                within, totals = is_inside(done, sizes[0]), slices[offset]
+                outer = (tl.where(within, done, 0),) + position[1:LAST]
+                if x is not None:
+                    line = line_of(x, x_layout, plane, outer, mask & within, sizes[LAST])
+                    values, totals = load_run(line, origin, 0, 0, run.LENGTH, x_layout.WIDTH), ()
+                    for element in tl.static_range(run.LENGTH):
+                        total = slices[offset][element]
+                        totals += (times_term_derivative(total, values[element], number, KIND, POWER),)
+                line = line_of(dx, dx_layout, plane, outer, mask & within, sizes[LAST])
+                store_run(line, origin, totals, dx_layout.WIDTH)
