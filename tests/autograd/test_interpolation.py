@@ -77,6 +77,14 @@ def test_a_large_ratio_goes_back_one_axis_at_a_time(mode, sizes):
     assert [launch.name for launch in launches].count("interpolate_backward_kernel") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "channels_last"), [((1, 7, 5, 9), False), ((7, 5, 5, 9), True)])
+def test_a_stack_may_overhang_the_planes(shape, channels_last):
+    x = randn(*shape, dtype=torch.float64, channels_last=channels_last)
+    launches = check(*both(scale_factor=3, mode="bilinear"), x)
+    assert [launch._plan.arguments["STACK"] for launch in launches] == [8, 8]
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_four_axes(mode):
     def oracle(x):

@@ -35,11 +35,12 @@ from tritonops.kernels.common.indexing import (
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, runs_along_rows, store_tile
 from tritonops.kernels.common.views import broadcast, moved, permuted, tile_reach, with_axis, without_axis
 from tritonops.kernels.gemm.repack import memory_tile
-from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
+from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, register_limit, scratch, spec_of
 
 # Beyond this many terms for each input, backward takes one axis at a time. The terms are a serial loop.
 _MOST_TERMS = 64
 _PER_THREAD = 8  # elements of a tile
+_SHARED = 3  # a position's coordinates and weights cost as many instructions as so many elements
 _LONGEST_STRIP = 16
 _LEAST_PROGRAMS = 8  # for each multiprocessor; strips are shorter where there would be fewer
 
@@ -108,20 +109,27 @@ def _own_tile(
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tile, and where its strip begins and ends. A row is (image, plane, position...).
+    """This program's tile, to read and to write, and where its strip begins and ends.
 
-    The rows repeat the same positions in STACK planes. A thread gets one of each, so they share their coordinates.
+    A row is (image, plane, position...). The rows repeat the same positions in STACK planes. A thread gets one of each,
+    so they share their coordinates. Planes beyond the end read the last one, so that they share their mask too.
     """
     POSITIONS: tl.constexpr = BLOCK_M // STACK
-    rows, length, size = decode_sizes(counts[0], INDEX)
+    rows, length, size, planes = decode_sizes(counts[0], INDEX)
     strip, row_tile, column_tile = unravel(tl.program_id(0), counts[1])
     channel = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     within, begin = tl.arange(0, BLOCK_M), strip.to(INDEX) * length
     row = row_tile.to(INDEX) * POSITIONS + within % POSITIONS
     place = unravel(row, row_sizes)
-    place = (place[0], place[1] * STACK + within // POSITIONS) + place[2:]
+    plane = place[1] * STACK + within // POSITIONS
+    place = (place[0], tl.minimum(plane, planes - 1)) + place[2:]
     at = TileIndex(place, row < rows, (channel,), channel < CHANNELS)
-    return at, begin, tl.minimum(begin + length, size)
+    return (
+        at,
+        TileIndex(place, at.row_mask & (plane < planes), at.columns, at.column_mask),
+        begin,
+        tl.minimum(begin + length, size),
+    )
 
 
 @triton.jit
@@ -165,7 +173,7 @@ def interpolate_kernel(
     """One tile in each of a strip of the result's slices. Linear modes blend two inputs along each RESIZED axis."""
     BLENDS: tl.constexpr = RESIZED[0] and (MODE == "linear" or MODE == "linear-corners")
     sizes = decode_sizes(read_sizes, INDEX)
-    at, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
+    at, written, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
     corners = ()
     for corner in tl.static_range(len(CORNERS)):
         read, weight = at.rows[:2], tl.full((BLOCK_M,), 1, tl.float32)
@@ -196,7 +204,7 @@ def interpolate_kernel(
         total = below * (1 - share) + above * share if BLENDS else below
         if residual is not None:
             total += widen(load_tile(_slice(residual, layouts[2], index, INDEX), layouts[2].tile, at, INDEX))
-        store_tile(_slice(y, layouts[0], index, INDEX), layouts[0].tile, total, at, INDEX)
+        store_tile(_slice(y, layouts[0], index, INDEX), layouts[0].tile, total, written, INDEX)
 
 
 @triton.jit
@@ -221,8 +229,9 @@ def _add_readers(
             position, share = first + offset, weight
             if RESIZED[AXIS] and (MODE == "linear" or MODE == "linear-corners"):
                 share *= 1 - tl.abs(tl.minimum(_coordinate(position, step, MODE) - rounded - remainder, to_the_last))
-            inner = TileIndex(read.rows + (position,), read.row_mask & (position < end), read.columns, read.column_mask)
-            total = _add_readers(total, dy, layout, inner, share, readers, RESIZED, MODE, INDEX)
+            inner = TileIndex(read.rows + (first,), read.row_mask & (position < end), read.columns, read.column_mask)
+            shifted = dy + offset * decode_strides(layout.strides, INDEX)[AXIS + 1]  # the tile's offsets then stay
+            total = _add_readers(total, shifted, layout, inner, share, readers, RESIZED, MODE, INDEX)
     return total
 
 
@@ -248,7 +257,7 @@ def interpolate_backward_kernel(
     IS_LINEAR: tl.constexpr = MODE == "linear" or MODE == "linear-corners"
     BLENDS: tl.constexpr = RESIZED[0] and IS_LINEAR
     results, slices = decode_sizes(read_sizes, INDEX), decode_sizes(counts[0], INDEX)[2]
-    at, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
+    at, written, begin, end = _own_tile(row_sizes, counts, STACK, CHANNELS, BLOCK_M, BLOCK_N, INDEX)
     readers = ()
     for axis in tl.static_range(1, len(RESIZED)):
         own, size = at.rows[axis + 1], size_of(row_sizes[axis]).to(INDEX)
@@ -278,7 +287,7 @@ def interpolate_backward_kernel(
         if BLENDS and index == slices - 1:  # the last slice is its own neighbour
             total += passed_on
         if index >= begin:
-            store_tile(_slice(dx, layouts[0], index, INDEX), layouts[0].tile, total, at, INDEX)
+            store_tile(_slice(dx, layouts[0], index, INDEX), layouts[0].tile, total, written, INDEX)
 
 
 def _step(size: int, results: int, scale: float, mode: str) -> float:
@@ -289,9 +298,10 @@ def _step(size: int, results: int, scale: float, mode: str) -> float:
 
 
 def _arranged(tensors: list[Spec], scales: tuple[float, ...]) -> tuple[list[Spec], tuple[float, ...]]:
-    """Each as (slice, image, plane, position..., channel), and the scales. Channels-first, the channels are the planes.
+    """Each as (slice, image, plane, position..., channel), and the scales.
 
-    Slices lie along the first spatial axis, unless they would then be too narrow to fill sectors.
+    Channels-first, the channels are the planes, and else the images are. Slices lie along the first spatial axis,
+    unless they would then be too narrow to fill sectors.
     """
     written, read = tensors[:2]
     axes = [axis for axis in range(2, len(read.shape)) if max(written.shape[axis], read.shape[axis]) > 1] or [2]
@@ -301,9 +311,9 @@ def _arranged(tensors: list[Spec], scales: tuple[float, ...]) -> tuple[list[Spec
     if len(axes) == 1 or (planar and math.prod(shape[2:]) * written.dtype.itemsize < 32):
         specs, scales = [with_axis(spec, 1, 1) for spec in specs], (0.0, *scales)
     if planar and all(spec.strides[0] == spec.shape[-1] * spec.strides[-1] for spec in specs):
-        planes = written.shape[0] * written.shape[1]  # of all images, so that an odd number of channels stacks too
+        planes = written.shape[0] * written.shape[1]  # of all images, so that few channels fill a stack too
         specs = [spec._replace(shape=(1, *spec.shape[1:-1], planes)) for spec in specs]
-    specs = [with_axis(moved(spec, -1, 1), len(spec.shape), 1) if planar else with_axis(spec, 1, 1) for spec in specs]
+    specs = [with_axis(moved(spec, -1, 1), len(spec.shape), 1) if planar else with_axis(spec, 0, 1) for spec in specs]
     return [moved(spec, 2, 0) for spec in specs], scales
 
 
@@ -322,15 +332,19 @@ def _plan(target: Target, tensors: tuple[Spec, ...], scales: tuple[float, ...], 
     slices, *shape, channels = specs[0].shape
     transposes = any(runs_along_rows(spec.strides, 1 + len(shape)) for spec in specs)
     rows, columns = memory_tile(target, math.prod(shape), channels, transposes, 128 * _PER_THREAD)
-    tiles = ceil_div(math.prod(shape), rows), ceil_div(channels, columns)
-    stack = math.gcd(shape[1], _PER_THREAD, rows)
-    shape[1] //= stack
-    strip = min(ceil_div(slices * math.prod(tiles), _LEAST_PROGRAMS * target.multiprocessors), _LONGEST_STRIP)
+    planes, most = shape[1], min(_PER_THREAD // math.gcd(channels, 16 // specs[0].dtype.itemsize), rows)
+    stack = min((1 << power for power in range(most.bit_length())), key=lambda n: ceil_div(planes, n) * (n + _SHARED))
+    shape[1] = ceil_div(planes, stack)
+    tiles = ceil_div(math.prod(shape), rows // stack), ceil_div(channels, columns)
+    # Few such programs fit at once, so their strips may be longer. Each reads one slice more than it writes.
+    is_crowded = backward and stack > 1 and len(sizes) > 2
+    programs = _LEAST_PROGRAMS * target.multiprocessors // (2 if is_crowded else 1)
+    strip = min(ceil_div(slices * math.prod(tiles), programs), _LONGEST_STRIP)
     resized = tuple(size != count for size, count in zip(sizes, results, strict=True))
     arguments = {
         "layouts": tuple(map(_sliced, specs)),
         "row_sizes": encode_divisors(shape[1:]),
-        "counts": (encode_sizes((math.prod(shape), strip, slices)), encode_divisors(tiles)),
+        "counts": (encode_sizes((math.prod(shape), strip, slices, planes)), encode_divisors(tiles)),
         "read_sizes": encode_sizes(read),
         "steps": tuple(_encode_float(_step(*axis, mode)) for axis in zip(sizes, results, scales, strict=True)),
         "RESIZED": resized,
@@ -346,6 +360,8 @@ def _plan(target: Target, tensors: tuple[Spec, ...], scales: tuple[float, ...], 
     else:
         sides = [(0, 1) if mode.startswith("linear") and is_resized else (0,) for is_resized in resized[1:]]
         arguments["CORNERS"] = tuple(itertools.product(*sides))
+    if backward and stack > 1:
+        arguments |= register_limit(target, 255)
     kernel = interpolate_backward_kernel if backward else interpolate_kernel
     grid = (ceil_div(slices, strip) * math.prod(tiles),)
     variant = f"{mode}, {len(sizes)}-D" + ", residual" * len(residual)
