@@ -39,6 +39,13 @@ def test_layer_norm_over_the_channels_of_a_channels_first_tensor():
     _check_equivalent("layer_norm", randn(2, 24, 5, 4).permute(0, 2, 3, 1), [24])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [77, 325])
+def test_layer_norm_gives_a_line_of_odd_length_to_one_warp(width):
+    forward, *_ = _check_equivalent("layer_norm", 100 + randn(7, width, dtype=torch.float64), [width])
+    assert forward._plan.arguments["num_warps"] == 1
+
+
 def test_layer_norm_with_a_transposed_weight():
     _check_equivalent("layer_norm", randn(3, 4, 6), [4, 6], randn(6, 4).T, randn(6).expand(4, 6))
 

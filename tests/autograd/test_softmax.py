@@ -25,6 +25,13 @@ def test_any_axis_and_length(name, shape, dim, launches):
 
 
 @BOTH
+@pytest.mark.slow
+def test_a_thread_takes_a_whole_line_of_few_classes_in_channels_last(name):
+    forward, _ = _check(name, 3 * randn(2, 11, 5, 7, channels_last=True), 1)
+    assert forward._plan.arguments["PIECES"] == 11
+
+
+@BOTH
 def test_one_program_makes_both_passes_over_a_long_line(name):
     assert len(_check(name, randn(2, 140_000), 1, target=None)) == (2 if DEVICE == "cpu" else 4)
     launches = _check(name, randn(1030, 2, dtype=torch.float16), 0)

@@ -71,6 +71,14 @@ class NormTile:
         return 8 if self.rows * self.columns <= TILE else 16
 
 
+class WarpTile(NormTile):
+    """A tile for one warp, whose sums take a few shuffles and no shared memory."""
+
+    @property
+    def warps(self) -> int:
+        return 1
+
+
 class EncodedSide(NamedTuple):
     """A `Side` as a kernel takes it. It has `vectors` × WIDTH entries."""
 
@@ -89,6 +97,7 @@ class Strides(NamedTuple):
 class MatrixLayout(NamedTuple):
     rows: Strides
     columns: Strides
+    FLAT: Any  # memory runs along the columns, but the compiler cannot see that
 
 
 class Block(NamedTuple):
@@ -133,6 +142,12 @@ class MatrixView:
         return self.rows.count * self.columns.count
 
     @property
+    def has_narrow_rows(self) -> bool:
+        """Whether the rows are one contiguous axis that allows no vectors wider than pairs."""
+        is_narrow = all(self._width(name, self.rows) <= 2 for name in self.specs)
+        return self.along_rows and is_narrow and len(self.rows.sizes) == 1
+
+    @property
     def variant(self) -> str:
         """Which tensors are present, and whether an index needs dividing."""
         return "+".join(self.specs) + " unravelled" * (len(self.rows.sizes) + len(self.columns.sizes) > 2)
@@ -166,13 +181,11 @@ class MatrixView:
         return NormTile(height, width) if height * width <= most * self.tile_elements // TILE else None
 
     def short_rows_tile(self, target: Target, most: int) -> NormTile | None:
-        """A low tile, for columns of at most `most` rows that are contiguous but allow no vectors.
+        """A low tile, for columns of at most `most` rows that are narrow.
 
         In a tile of their full height each element would have a thread of its own, and a sum would be all shuffles.
         """
-        is_narrow = all(self._width(name, self.rows) == 1 for name in self.specs)
-        suits = self.along_rows and is_narrow and len(self.rows.sizes) == 1
-        if target.is_interpreter or not suits or not 4 < self.rows.count <= most:
+        if target.is_interpreter or not self.has_narrow_rows or not 4 < self.rows.count <= most:
             return None
         height = next((height for height, rows in ((2, 8), (8, 32), (16, 128)) if self.rows.count <= rows), 32)
         return NormTile(height, self.tile_elements // (2 if self.along_columns else 4) // height)
@@ -214,7 +227,9 @@ class MatrixView:
     def _encode_layout(self, name: str) -> tuple[Any, ...]:
         sides = [(side.strides[name], self._width(name, side)) for side in (self.rows, self.columns)]
         multiple = max(width for _, width in sides)
-        return MatrixLayout(*(Strides(encode_strides(steps, multiple), tl.constexpr(width)) for steps, width in sides))
+        rows, columns = (Strides(encode_strides(steps, multiple), tl.constexpr(width)) for steps, width in sides)
+        is_flat = self.columns.is_contiguous_in(name) and len(self.columns.sizes) > 1 and multiple == 1
+        return MatrixLayout(rows, columns, tl.constexpr(is_flat))
 
 
 @triton.jit
@@ -253,9 +268,16 @@ def tile_pointers(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: B
 
 
 @triton.jit
-def load_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
-    """The tile where two results of `block_of` cross, in float32 or wider, and zero outside the tensor."""
-    return widen(tl.load(tile_pointers(tensor, layout, row, column), tile_mask(row, column), 0))
+def _laid_out(tile: tl.tensor, layout: MatrixLayout) -> tl.tensor:
+    """Where Triton 3.6 sees no contiguous axis it lays threads along the first. Flattened, they go along the last."""
+    return tl.ravel(tile) if layout.FLAT and tile.shape[0] > 1 else tile
+
+
+@triton.jit
+def load_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, OTHER: tl.constexpr = 0) -> tl.tensor:
+    """The tile where two results of `block_of` cross, in float32 or wider, and OTHER outside the tensor."""
+    pointers, mask = tile_pointers(tensor, layout, row, column), tile_mask(row, column)
+    return widen(tl.load(_laid_out(pointers, layout), _laid_out(mask, layout), OTHER)).reshape(mask.shape)
 
 
 @triton.jit
@@ -272,4 +294,6 @@ def load_columns(tensor: tl.tensor, layout: MatrixLayout, column: Block) -> tl.t
 
 @triton.jit
 def store_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, values: tl.tensor) -> None:
-    tl.store(tile_pointers(tensor, layout, row, column), values, tile_mask(row, column))
+    pointers, mask = tile_pointers(tensor, layout, row, column), tile_mask(row, column)
+    values = tl.broadcast_to(values, mask.shape)
+    tl.store(_laid_out(pointers, layout), _laid_out(values, layout), _laid_out(mask, layout))

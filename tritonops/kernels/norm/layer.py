@@ -17,6 +17,7 @@ from tritonops.kernels.common.matrix_view import (
     TILE,
     Block,
     MatrixView,
+    WarpTile,
     block_of,
     broadcast_spec,
     length,
@@ -26,7 +27,6 @@ from tritonops.kernels.common.matrix_view import (
     store_tile,
 )
 from tritonops.kernels.common.partial_sums import partial_sums_plan, store_sums
-from tritonops.kernels.common.welford import tile_welford
 from tritonops.kernels.norm.statistics import column_statistics, statistics_plan
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
@@ -76,8 +76,10 @@ def layer_norm_kernel(
     column = block_of(columns, tl.program_id(0) // tiles, BLOCK_COLUMNS, INDEX)
     values = load_tile(x, x_layout, row, column)
     if RESIDENT:
-        count, mean, m2 = tile_welford(values, row.mask)
-        var = m2 / tl.maximum(count, 1)
+        count = tl.maximum(length(rows, INDEX), 1).to(values.dtype)
+        mean = tl.sum(values, 0) / count
+        distance = tl.where(row.mask[:, None], values - mean[None, :], 0)
+        var = tl.sum(distance * distance, 0) / count
         store_sums(stats, (), (mean, var), column.ids, column.mask, width)
     else:
         mean, var = _load_pair(stats, column, width)
@@ -179,6 +181,13 @@ def _forward_plans(
     vectors = {"weight": broadcast_spec(weight, x.shape), "bias": broadcast_spec(bias, x.shape)}
     view = MatrixView(_row_axes(x, axes), y=y, x=x, **vectors)
     resident = view.resident_tile(target, 4 * TILE)
+    if (
+        resident
+        and view.has_narrow_rows
+        and 64 <= resident.rows <= 1024
+        and not (view.along_columns or target.is_interpreter)
+    ):
+        resident = WarpTile(resident.rows, max(512 // resident.rows, 1))  # or each line would spread over many warps
     tile = resident or view.streaming_tile(target)
     grid = (ceil_div(view.columns.count, tile.columns) * max(ceil_div(view.rows.count, tile.rows), 1),)
     arguments = view.arguments(tile) | {"RESIDENT": resident is not None}

@@ -20,23 +20,23 @@ from tritonops.kernels.common.matrix_view import (
     Block,
     MatrixView,
     NormTile,
+    WarpTile,
     block_of,
     length,
     load_tile,
     store_tile,
-    tile_mask,
-    tile_pointers,
 )
 from tritonops.runtime import Plan, Spec, Target, cached_plan, launch, scratch, spec_of
 
 _SHORT_LINE = 256
+_THREADS_LINE = 16  # one thread takes such a line whole, and L1 serves its neighbours' strided loads
 _LEAST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
 _LEAST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
 @triton.jit
 def _logits(x: tl.tensor, layout: tl.tuple, row: Block, column: Block) -> tl.tensor:
-    return widen(tl.load(tile_pointers(x, layout, row, column), tile_mask(row, column), float("-inf")))
+    return load_tile(x, layout, row, column, float("-inf"))
 
 
 @triton.jit
@@ -194,23 +194,22 @@ class _SoftmaxPlans(NamedTuple):
     parts: tuple[int, ...] | None
 
 
-class _WarpTile(NormTile):
-    """A tile for one warp, whose sums take a few shuffles and no shared memory."""
-
-    @property
-    def warps(self) -> int:
-        return 1
-
-
 def _piece(target: Target, view: MatrixView, backward: bool) -> NormTile | None:
     """A tile of which a few cover a short line, so that each thread holds several of its values and sums them alone."""
+    if (
+        view.along_rows
+        and view.rows.count <= _THREADS_LINE
+        and view.along_columns
+        and not (backward or target.is_interpreter)
+    ):
+        return NormTile(1, view.tile_elements // 8)
     if view.along_rows:
         return None if backward else view.short_rows_tile(target, _SHORT_LINE)
     if target.is_interpreter or view.rows.count > _SHORT_LINE:
         return None
     height = max(next_power_of_2(view.rows.count) // (4 if backward else 8), 1)
     if 1 < height <= 8:
-        return _WarpTile(height, view.tile_elements // 16 // height)
+        return WarpTile(height, view.tile_elements // 16 // height)
     return NormTile(height, view.tile_elements // 2 // height)
 
 
