@@ -106,7 +106,8 @@ def test_random_pools_in_strips(first, short_strips):
 _CORNERS = {
     "5×5": ("max_pool2d", (7, 10), (5, 1, 2)),
     "3×3 at stride 2": ("max_pool2d", (9, 7), (3, 2, 1)),
-    "dilated": ("max_pool2d", (8, 9), (3, 1, 1, (1, 2))),
+    "dilated": ("max_pool2d", (12, 9), (3, (2, 1), 1, 2)),
+    "5×3 at stride 2": ("max_pool2d", (13, 8), ((5, 3), 2, (2, 1))),
     "volume": ("max_pool3d", (4, 5, 6), (3, 1, 1)),
     "adaptive": ("adaptive_max_pool2d", (7, 10), ((5, 6),)),
 }

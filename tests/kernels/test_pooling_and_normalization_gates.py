@@ -32,9 +32,11 @@ OPS = {
     "frozen batch norm + add": lambda x: _batch_norm(x, training=False, residual=True),
     "max pool 3/2": lambda x: tritonops.max_pool(x, 3, 2, 1),
     "max pool 5/1": lambda x: tritonops.max_pool(x, 5, 1, 2),
+    "max pool 7/2": lambda x: tritonops.max_pool(x, 7, 2, 3),
     "max pool 2/2": lambda x: tritonops.max_pool(x, 2),
     "avg pool 2/2": lambda x: tritonops.avg_pool(x, 2),
     "avg pool 3/1": lambda x: tritonops.avg_pool(x, 3, 1, 1, count_include_pad=False),
+    "avg pool 5/1": lambda x: tritonops.avg_pool(x, 5, 1, 2),
     "lp pool 2/2": lambda x: tritonops.lp_pool(x, 2, 2),
     "global avg pool": tritonops.global_avg_pool,
     "global max pool": tritonops.global_max_pool,
@@ -104,6 +106,7 @@ def test_gates_on_an_h100(op, shape, channels_last):
     ("op", "shape", "channels_last", "most"),
     [
         ("avg pool 3/1", (40, 288, 35, 35), False, 70),
+        ("avg pool 5/1", (40, 192, 45, 51), False, 70),
         ("max pool 3/2", (24, 72, 109, 109), False, 60),
         ("softmax", (6, 19, 300, 412), True, 55),
         ("softmax", (6, 19, 301, 411), False, 55),
@@ -121,6 +124,11 @@ def test_a_wide_max_pool_takes_fewer_than_four_instructions_for_each_tap(channel
     x = _leaf((48, 320, 22, 26), channels_last)
     for launch in _launches("sm_90", "max pool 5/1", x):
         assert gates.no_spills(launch) and _instructions(launch) / x.numel() < 4 * 25
+
+
+def test_held_slices_do_not_abort_the_vectorizer():
+    launches = _launches("sm_90", "max pool 7/2", _leaf((40, 192, 45, 51)))
+    assert all(gates.builds(launch) and "walking" in launch._plan.variant for launch in launches)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])

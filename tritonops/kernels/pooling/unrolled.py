@@ -52,6 +52,21 @@ def _repeated(value: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _opaque(values: tl.tuple, LEVELS: tl.constexpr) -> tl.tuple:
+    """Pass nested tuples of 32-bit values through empty assembly, which costs nothing.
+
+    Triton 3.8's vectorizer can abort the process where it follows one held value into the next around a loop.
+    """
+    hidden = ()
+    for entry in tl.static_range(len(values)):
+        if LEVELS > 1:
+            hidden += (_opaque(values[entry], LEVELS - 1),)
+        else:
+            hidden += (tl.inline_asm_elementwise("", "=r,0", [values[entry]], values[entry].dtype, True, 1),)
+    return hidden
+
+
+@triton.jit
 def _starts(outputs: tl.tuple, window: Window) -> tl.tuple:
     starts = ()
     for axis in tl.static_range(len(outputs)):
@@ -176,13 +191,14 @@ def pool_kernel(
     BLOCK_LANES: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """One lane makes a run of outputs in each of a strip of slices. `held` has the input's latest slices, pooled.
+    """One lane makes a run of outputs in each of a strip of slices. `held` has the windows that are not done.
 
     Until the store, taps count from the strip's first slice.
     """
     LAST: tl.constexpr = len(input_sizes) - 1
     DEPTH: tl.constexpr = window.kernel[0]
     STEP: tl.constexpr = window.stride[0]
+    LEAD: tl.constexpr = (DEPTH - 1) // STEP  # the steps of a window before its last
     sizes, pooled = decode_sizes(input_sizes, INDEX), decode_sizes(output_sizes, INDEX)
     steps = decode_sizes(strip, tl.int32)[0] if DEPTH > 1 else 1
     plane, position, mask = locate(lanes, INDEX, BLOCK_LANES, BLOCK_CHANNELS)
@@ -190,10 +206,10 @@ def pool_kernel(
     corner = _starts((begin,) + position[1:LAST], window)
     nothing = term(tl.full(mask.shape, NEUTRAL, x.dtype.element_ty), number, KIND, POWER)
     empty = _repeated((nothing, tl.zeros(mask.shape, tl.int32)), run.LENGTH)
-    held = _repeated(empty, DEPTH - STEP)
+    held = _repeated(empty, LEAD)
 
-    for step in range(-((DEPTH - 1) // STEP), steps):
-        slices = held
+    for step in range(-LEAD, steps):
+        whole, opened = empty, empty  # all of this step's slices, and those of the window that begins in it
         for depth in tl.static_range(DEPTH - STEP, DEPTH):
             slice, rows = step * STEP + depth, empty
             for row in tl.range(run.ROW_COUNT, loop_unroll_factor=run.UNROLL):
@@ -206,12 +222,14 @@ def pool_kernel(
                 values = load_run(line, origin * window.stride[LAST], NEUTRAL, run.FIRST, run.STOP, x_layout.WIDTH)
                 latest = _pool_row(values, slice * run.ROW_COUNT + row, window, number, run.LENGTH, KIND, POWER)
                 rows = latest if run.ROW_COUNT == 1 else _merge(rows, latest, KIND)
-            slices += (rows,)
-        held = slices[STEP:]
+            whole = _merge(whole, rows, KIND) if depth > DEPTH - STEP else rows
+            opened = _merge(opened, rows, KIND) if depth > LEAD * STEP else rows
+        windows = ()
+        for earlier in tl.static_range(LEAD):
+            windows += (_merge(held[earlier], whole, KIND),)
+        windows += (opened,)
+        totals, held = windows[0], _opaque(windows[1:], 3)
         if step >= 0:
-            totals = slices[0]
-            for depth in tl.static_range(1, DEPTH):
-                totals = _merge(totals, slices[depth], KIND)
             outer, results, labels = (begin + step,) + position[1:LAST], (), ()
             for output in tl.static_range(run.LENGTH):
                 starts = _starts(outer + (origin + output,), window)
@@ -370,7 +388,7 @@ def pool_backward_kernel(
             gathered = sums
 
         slices = _share_out(held, zeros, gathered, window, (LEAD + 1) * STEP, KIND == "max" and DEPTH > 1)
-        held = slices[STEP:]
+        held = _opaque(slices[STEP:], 2)
         if step >= 0:
             for offset in tl.static_range(STEP):
                 done = slice * STEP + offset - window.before[0]

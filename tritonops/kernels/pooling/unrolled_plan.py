@@ -19,7 +19,7 @@ Tensors = dict[str, Spec | None]
 
 _LONGEST_RUN = 32  # input elements that a lane holds in registers
 _MOST_UNROLLED_TAPS = 27
-_MOST_HELD = 160  # registers of a thread that walks
+_MOST_HELD = 144  # registers of a thread that walks
 _SHORTEST_STRIP, _LONGEST_STRIP = 4, 32  # a shorter one saves too little to pay for its first, idle steps
 _LEAST_PROGRAMS = 4  # for each multiprocessor; strips are shorter where there would be fewer
 
@@ -61,13 +61,13 @@ def _plan(target: Target, reduction: Reduction, window: Window, inputs: Tensors,
 
     if walks:  # A wider window gets a longer run, and a thread as many channels as its registers then hold.
         least = (4 if extent > (5 if across_channels else 3) else 2) * (stride if forward else 1)
-        with_taps, words = reduction.kind == "max" and len(specs) > 2, max(source.dtype.itemsize // 4, 1)
-        held = _held(window, math.lcm(least, stride), forward, with_taps) * words
+        with_taps = reduction.kind == "max" and len(specs) > 2
+        held = _held(window, math.lcm(least, stride), forward, with_taps)
         per_thread = min(next_power_of_2(_MOST_HELD // (held if across_channels else 2 * held) + 1) // 2, 8) or 1
         stack = math.gcd(source.shape[1], per_thread) if is_narrow else 1
         span, widths = _span(stride, 1 if stack > 1 else min(widest, least * per_thread), specs, outputs)
         span = math.lcm(span, least)
-        if _held(window, span, forward, with_taps) * words > _MOST_HELD:
+        if _held(window, span, forward, with_taps) > _MOST_HELD:
             return without_walking()
         per_thread, is_crowded = per_thread if across_channels else stack, True
     else:
@@ -77,7 +77,7 @@ def _plan(target: Target, reduction: Reduction, window: Window, inputs: Tensors,
         span, widths = _span(stride, 1 if stack > 1 else widest, specs, outputs)
         if not target.is_interpreter and (across_channels or (stack > 1 and stride == 1)):
             span = 2 * span if forward or span <= 2 else span
-        per_thread, is_crowded = 0, stack > 1 and held > 18
+        per_thread, is_crowded = 0, stack > 1 and max(held, taps) > 18
 
     rows: Ints = (1, *window.kernel[1:-1])
     if forward:
@@ -119,20 +119,25 @@ def _plan(target: Target, reduction: Reduction, window: Window, inputs: Tensors,
     return Plan(kernel, grid, arguments, moved, pooled.numel * taps, variant=variant)
 
 
-def _may_walk(target: Target, window: Window) -> bool:
-    return len(window.kernel) > 1 and window.kernel[0] > 1 and not target.is_interpreter
+def _may_walk(target: Target, window: Window, dtype: torch.dtype) -> bool:
+    """What a lane holds passes through PTX in 32-bit registers."""
+    fits = target.backend == "cuda" and dtype.is_floating_point and dtype.itemsize <= 4
+    return fits and len(window.kernel) > 1 and window.kernel[0] > 1
 
 
 def forward_plan(target: Target, reduction: Reduction, window: Window, y: Spec, x: Spec, argmax: Spec | None) -> Plan:
     """It walks if each slice lies under two windows or more."""
-    walks = _may_walk(target, window) and window.dilation[0] == 1 and window.kernel[0] >= 2 * window.stride[0]
+    walks = _may_walk(target, window, x.dtype) and window.dilation[0] == 1 and window.kernel[0] >= 2 * window.stride[0]
     return _plan(target, reduction, window, {"x": x}, {"y": y, "argmax": argmax}, walks)
 
 
 def backward_plan(
     target: Target, reduction: Reduction, window: Window, dx: Spec, grad: Spec, saved: Spec | None, x: Spec | None
 ) -> Plan:
-    """It walks if windows overlap or have many axes. An argmax that is an index would take a division for each tap."""
-    walks = _may_walk(target, window) and (window.kernel[0] > window.stride[0] or len(window.kernel) > 2)
-    walks = walks and not (saved and saved.dtype == torch.int64)
+    """It walks if windows overlap or have many axes.
+
+    It does not where a dilation would leave held slices unchanged in a step, or where the argmax is an index.
+    """
+    walks = _may_walk(target, window, dx.dtype) and (window.kernel[0] > window.stride[0] or len(window.kernel) > 2)
+    walks = walks and window.stride[0] % window.dilation[0] == 0 and not (saved and saved.dtype == torch.int64)
     return _plan(target, reduction, window, {"dx": dx, "x": x}, {"grad": grad, "saved": saved}, walks)

@@ -360,7 +360,7 @@ def _plan(target: Target, tensors: tuple[Spec, ...], scales: tuple[float, ...], 
     else:
         sides = [(0, 1) if mode.startswith("linear") and is_resized else (0,) for is_resized in resized[1:]]
         arguments["CORNERS"] = tuple(itertools.product(*sides))
-    if backward and stack > 1:
+    if is_crowded or (backward and stack > 1 and specs[1].dtype.itemsize > 2):
         arguments |= register_limit(target, 255)
     kernel = interpolate_backward_kernel if backward else interpolate_kernel
     grid = (ceil_div(slices, strip) * math.prod(tiles),)
