@@ -42,6 +42,7 @@ class Setting(NamedTuple):
 
 
 HEADLINE = Setting()
+_PLAIN_MULTIPLY_ADDS = 132 * 128 * 1.755e9  # in a second, without tensor cores
 OTHER_SETTINGS = (
     *(Setting(target) for target in ("sm_80", "sm_86", "sm_100", "sm_120", "gfx942")),
     Setting(dtype=torch.float16),
@@ -107,7 +108,7 @@ def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdi
     verdicts["fills the chip"] = gates.fills_the_chip(main)
     if dense:
         verdicts["overlapped"] = gates.overlapped(main)
-    else:
+    elif row.flops / 2 / _PLAIN_MULTIPLY_ADDS < memory:
         verdicts["wide accesses"] = gates.wide_accesses(main)
     if min(channels) >= 128 and arithmetic > max(memory, gates.LARGE_SECONDS):
         verdicts["issue load"] = gates.issue_load(main)

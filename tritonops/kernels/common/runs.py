@@ -21,12 +21,12 @@ def _vector_at(position: int, first: int, stop: int, width: int) -> int:
 
 
 @triton.jit
-def _unstack(vector: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+def unstack(vector: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     if WIDTH == 1:
         values = (vector,)
     else:
         even, odd = tl.split(tl.reshape(vector, (vector.shape[0], WIDTH // 2, 2)))
-        evens, odds = _unstack(even, WIDTH // 2), _unstack(odd, WIDTH // 2)
+        evens, odds = unstack(even, WIDTH // 2), unstack(odd, WIDTH // 2)
         values = ()
         for pair in tl.static_range(WIDTH // 2):
             values += (evens[pair], odds[pair])
@@ -66,7 +66,7 @@ def load_run(
     for position in tl.static_range(FIRST, STOP):
         if _vector_at(position, FIRST, STOP, WIDTH) > 0:
             pointers, mask = _vector(line, origin + position, _vector_at(position, FIRST, STOP, WIDTH))
-            values += _unstack(load_or(pointers, mask, other), _vector_at(position, FIRST, STOP, WIDTH))
+            values += unstack(load_or(pointers, mask, other), _vector_at(position, FIRST, STOP, WIDTH))
     return values
 
 

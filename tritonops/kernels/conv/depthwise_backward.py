@@ -27,14 +27,16 @@ from tritonops.kernels.common.matrix_view import Block
 from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_tile, store_tile
 from tritonops.kernels.common.views import contiguous, moved, without_axis
 from tritonops.kernels.conv import SWITCHES, NormAct, Operands, problem_of
-from tritonops.kernels.conv.register_blocking import (
-    RegisterBlocking,
-    TapTable,
+from tritonops.kernels.conv.depthwise_blocks import (
+    add_products,
     block_pixel,
-    load_columns,
+    filled,
+    load_row,
+    load_taps,
     replaced,
     unpacked,
 )
+from tritonops.kernels.conv.register_blocking import Cut, RegisterBlocking, with_a_row, with_rows
 from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.launches import GemmPlan, MainLaunch, Repack, plan_gemm
 from tritonops.kernels.gemm.output import Epilogue, Extras, Output
@@ -65,17 +67,13 @@ def conv_depthwise_backward(
     tensors: tl.tuple,
     weight: tl.tensor,
     epilogue: Epilogue,
-    dy_layout: Layout,
+    source_extent: tl.tuple,
     z_layout: Layout,
     steps: tl.tuple,
     tiles: tl.tuple,
-    source_sizes: tl.tuple,
     result_sizes: tl.tuple,
     positions: tl.tuple,
-    offsets: tl.tuple,
-    walks: tl.tuple,
-    table: TapTable,
-    AXIS: tl.constexpr,
+    SOURCE: tl.constexpr,
     KERNEL: tl.constexpr,
     LINES: tl.constexpr,
     LINE_COUNT: tl.constexpr,
@@ -88,29 +86,28 @@ def conv_depthwise_backward(
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """BLOCK_N channels of a share of the runs: their g, and the share's parts of dw, of Σ g and of a norm's Σ g c.
+    """BLOCK_N channels of a share of the blocks: their g, and the share's parts of dw, of Σ g and of a norm's Σ g c.
 
     g is the gradient behind the activation, and lies as z does. Each thread keeps sums of its own through the loop.
     """
-    RESULTS: tl.constexpr = len(table.uses)
-    ALONG: tl.constexpr = len(table.uses[0])
+    COLUMNS: tl.constexpr = SOURCE.walks[-1]
+    RESULTS: tl.constexpr = COLUMNS.length
+    ALONG: tl.constexpr = COLUMNS.taps
     dy, z, g, sums, norm = tensors
     channel = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     exists = (channel < CHANNELS) | (CHANNELS % BLOCK_N == 0)
-    sizes, limits = decode_sizes(source_sizes, INDEX), decode_sizes(result_sizes, INDEX)
-    origin, zeros = decode_sizes(offsets, INDEX), zero_accumulator(BLOCK_M, BLOCK_N, z.dtype.element_ty)
+    limits, zeros = decode_sizes(result_sizes, INDEX), zero_accumulator(BLOCK_M, BLOCK_N, z.dtype.element_ty)
     column, parameters = Block(channel, exists, (channel,)), (tl.full((), SLOPE, zeros.dtype),)
     if EPS is not None:
         mean, var = load_stats(norm, steps, column, 1, zeros.dtype)
         gamma, shift, rstd = column_terms(norm, steps, column, var, tl.full((), EPS, zeros.dtype), None, False)
 
-    taps, sum_g, sum_gc = (zeros,) * (LINE_COUNT * ALONG), zeros, zeros
+    taps, sum_g, sum_gc = filled(zeros, LINE_COUNT, ALONG), zeros, zeros
     for tile in range(tl.program_id(1), decode_sizes(tiles, tl.int32)[0], tl.num_programs(1)):
         position = unravel(tl.cast(tile, INDEX) * BLOCK_M + tl.arange(0, BLOCK_M), positions)
-        mask = position[0] < limits[0]
         values, arguments, xs, dxs = (), (), (), (zeros,) * RESULTS
         for r in tl.static_range(RESULTS):
-            pixel, inside = block_pixel(position, r, limits, walks, AXIS)
+            pixel, inside = block_pixel(position, (0, r), limits, SOURCE)
             values += (load_tile(z, z_layout, TileIndex(pixel, inside, (channel,), exists), INDEX),)
             x = unpacked(values[r])
             if EPS is not None:
@@ -118,20 +115,13 @@ def conv_depthwise_backward(
             arguments += (x,)
             xs += (tl.where(inside[:, None], x if ACTIVATION is None else ACTIVATION.jit(x, parameters), 0),)
         for line in tl.static_range(LINE_COUNT):
-            tap = unravel_static(tl.full((), line, tl.int32), LINES)[1:]
-            columns = load_columns(
-                dy, dy_layout, position, mask, channel, exists, tap, sizes, origin, walks, table, AXIS, INDEX
-            )
-            for t in tl.static_range(ALONG):
-                factor = tl.load(weight + (line * ALONG + t) * CHANNELS + channel, exists, 0)
-                total = taps[line * ALONG + t]
-                for r in tl.static_range(RESULTS):
-                    if table.uses[r][t] >= 0:
-                        dxs = replaced(dxs, r, dxs[r] + columns[table.uses[r][t]] * factor[None, :])
-                        total += columns[table.uses[r][t]] * xs[r]
-                taps = replaced(taps, line * ALONG + t, total)
+            chunk = unravel_static(tl.full((), line, tl.int32), LINES)[1:]
+            grads = load_row(dy, source_extent, position, (channel, exists), chunk, SOURCE.walks[-2].offsets[0], SOURCE)
+            factors = load_taps(weight + line * ALONG * CHANNELS + channel, exists, ALONG, CHANNELS)
+            dxs = add_products(dxs, grads, factors, COLUMNS, False)
+            taps = replaced(taps, line, add_products(taps[line], grads, xs, COLUMNS, True))
         for r in tl.static_range(RESULTS):
-            pixel, inside = block_pixel(position, r, limits, walks, AXIS)
+            pixel, inside = block_pixel(position, (0, r), limits, SOURCE)
             grad, real = dxs[r], inside[:, None]
             if DERIVATIVE is not None:
                 grad = DERIVATIVE.jit(grad, arguments[r], parameters, real)[0]
@@ -148,7 +138,7 @@ def conv_depthwise_backward(
     for index in tl.static_range(LINE_COUNT * ALONG):
         one = tl.arange(0, 1)
         at = TileIndex(unravel_static(index + one, KERNEL)[1:], one == 0, (channel,), exists)
-        summed = tl.sum(taps[index], 0, keep_dims=True)
+        summed = tl.sum(taps[index // ALONG][index % ALONG], 0, keep_dims=True)
         apply_epilogue(summed, 0, at, dw, extras, (alpha, beta, slope), epilogue, INDEX)
 
 
@@ -162,28 +152,29 @@ def _plan(
     slope: float,
     is_activated: bool,
 ) -> GemmPlan | None:
-    conv, target = problem_of(arithmetic, specs[0], specs[1], specs[2], window), arithmetic.target
-    z, dy, weight, dw = (moved(spec, 1, -1) for spec in specs)
+    conv, target = with_rows(problem_of(arithmetic, specs[0], specs[1], specs[2], window)), arithmetic.target
+    z, dy, weight, dw = (with_a_row(moved(spec, 1, -1)) for spec in specs)
     is_wide = conv.groups * arithmetic.itemsize % 16 == 0 and z.strides[-1] == dy.strides[-1] == 1
     is_small = conv.channels == conv.filters == 1 and conv.taps <= _MOST_TAPS and max(conv.dilation) == 1
     if not (is_small and (is_wide or target.is_interpreter)):
         return None
-    # Without a stride a run reads more of dy, and leaves a thread registers for only four channels.
-    blocking = RegisterBlocking.of(conv, dy, True, (2,) if conv.stride[-1] > 1 or arithmetic.itemsize == 8 else (4,))
-    if blocking.channels_first or blocking.chunk != conv.kernel[-1]:
+    # Without a stride a block reads more of dy, and leaves a thread registers for only four channels.
+    length = 2 if conv.stride[-1] > 1 or arithmetic.itemsize == 8 else 4
+    blocking = RegisterBlocking.of(conv, dy, True)._replace(columns=Cut(length, conv.kernel[-1]))
+    if blocking.channels_first or length % conv.stride[-1] or conv.kernel[-1] == _MOST_TAPS:
         return None
-    (rows, columns), filters = blocking.tile(conv.groups), moved(without_axis(weight, -1), 0, -1)
-    rows = rows if target.is_interpreter else min(rows, 128 * 16 // blocking.length // columns)
+    blocking = blocking._replace(per_thread=min(blocking.per_thread, 16 // length))
+    (rows, columns, _), filters = blocking.tile(), moved(without_axis(weight, -1), 0, -1)
     packed = contiguous(filters.shape, accumulator_dtype(weight.dtype))
-    row_tiles, column_tiles = ceil_div(blocking.rows, rows), ceil_div(conv.groups, columns)
+    row_tiles, column_tiles = ceil_div(blocking.blocks, rows), ceil_div(conv.groups, columns)
     shares = 1 if target.is_interpreter else max(min(2 * target.multiprocessors // column_tiles, row_tiles), 1)
     function = activation and activation.function
 
     def plan_main(into: Output) -> MainLaunch:
         arguments = {
-            **{name: value for name, value in blocking.arguments().items() if name != "MULTIPLIER"},
+            **blocking.arguments(dy),
             "epilogue": into.epilogue(target, conv.rank),
-            "dy_layout": layout_of(dy, 1 + conv.rank),
+            "result_sizes": encode_sizes(z.shape[:-1]),
             "z_layout": layout_of(z, 1 + conv.rank),
             "steps": norm and encode_steps(norm[1]),
             "tiles": encode_sizes([row_tiles]),
@@ -197,7 +188,6 @@ def _plan(
             "BLOCK_M": rows,
             "BLOCK_N": columns,
             "INDEX": index_type(blocking.reach(z), blocking.reach(dy), into.reach),
-            "num_stages": 1,
             **register_limit(target, 255),
         }
         traffic = (
