@@ -139,7 +139,7 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
             scatter *= _phases_of_a_program(gemm)
             # Where the largest tile would need a split, the smaller one does as well, and that is a kernel less.
             may_split = tile.warps == 4 and tile.taps == 1 and not (halved and tile.area == 64 * 128)
-            found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=may_split))
+            found.append(GemmConfig(tile, count, steps, box, scatter=scatter, may_split=may_split, waits=tile.taps > 1))
             if _persistent_stages(gemm, tile, output) >= 3 and count > arithmetic.target.multiprocessors:
                 every_step, programs = _every_step(gemm, tile), arithmetic.target.multiprocessors
                 found.append(GemmConfig(tile, count, every_step, box, may_split=False, programs=programs))
