@@ -359,6 +359,23 @@ def _text_of_graph():
     return builder.finish([values]).text
 
 
+@pytest.mark.parametrize("width, length", [(9, 1), (1, 9)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, v: w.mv(v),
+        lambda w, v: w.sum(0).dot(v),
+        lambda w, v: torch.nn.functional.layer_norm(w, w.shape[1:], v),
+        lambda w, v: torch.nn.functional.layer_norm(w, w.shape[1:], None, v),
+    ],
+)
+def test_a_size_of_one_is_refused_where_pytorch_does_not_broadcast(function, width, length):
+    with pytest.raises(RuntimeError):
+        function(randn(4, width), randn(length))
+    with pytest.raises(RuntimeError, match="the last sizes must be equal"):
+        tritonops.fuse(function)(randn(4, width), randn(length))
+
+
 def test_an_expression_can_be_built_from_graph_nodes():
     text, x, y = _text_of_graph(), randn(3, 4).requires_grad_(), randn(4)
     with on_kernels(None):

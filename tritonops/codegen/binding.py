@@ -96,6 +96,10 @@ class Binding:
                     f"{node.op}: cannot reduce dims {dims} of the empty shape {self.shapes[node.args[0]]}"
                 )
             return tuple(None if dim in dims else axis for dim, axis in enumerate(first))
+        if node.op == "expand" and dims:
+            ours, theirs = (self.shapes[arg][-dims:] for arg in node.args)
+            if len(ours) != len(theirs) or not all(holds(a == b) for a, b in zip(ours, theirs, strict=True)):
+                raise ArgumentError(f"{self.expression.name}: the last sizes must be equal, got {ours} and {theirs}")
         return first if node.op == "credit" else self._broadcast(node)
 
     def _input_axes(self, node: Node) -> Axes:

@@ -215,8 +215,9 @@ class Builder:
     def count(self, like: Value, dims: Ints) -> Value:
         return self.add(Node("count", (like.index,), torch.int64, 0, dims), is_number=True)
 
-    def expand(self, value: Value, like: Value) -> Value:
-        return self.derive("expand", [value, like], value.dtype)
+    def expand(self, value: Value, like: Value, matched: int | None = None) -> Value:
+        """Broadcast `value` against `like`. Their last `matched` sizes must be equal."""
+        return self.derive("expand", [value, like], value.dtype, matched)
 
     def squeeze(self, value: Value, dims: Ints) -> Value:
         return self.add(Node("squeeze", (value.index,), value.dtype, value.ndim - len(dims), dims)) if dims else value

@@ -38,7 +38,8 @@ REDUCTIONS = ("sum", "amax", "amin", "argmax", "argmin", "m2")  # the dims, whic
 # They hold the values of args[0].
 ALIASES = ("squeeze", "unsqueeze", "permute", "expand", "credit", "straight_through", "kept")
 CONVERSIONS = ("convert", "cast")  # only `cast` rounds to a half type
-# constant: its value.  squeeze, unsqueeze, permute: the dims.  expand: none; broadcasts args[0] against args[1].
+# constant: its value.  squeeze, unsqueeze, permute: the dims.
+# expand: none, or how many of the last sizes must be equal; it broadcasts args[0] against args[1].
 # count: the dims whose sizes it multiplies.  index: the dims that it numbers, slowest first, or None for memory order.
 # credit: the dims; it is args[0], but its gradient goes to the element of args[1] that the indices args[2] name.
 # straight_through: none; it is args[0], but its gradient goes to args[1].

@@ -168,7 +168,7 @@ def _vector_product(op: str, rank: int, input: Value, vector: Value) -> Value:
     if (input.ndim, vector.ndim) != (rank, 1) or input.dtype != vector.dtype:
         given = " and ".join(f"{each.ndim} axes in {each.dtype}" for each in (input, vector))
         raise ArgumentError(f"{op}: the operands must have {rank} and 1 axes, and one dtype; got {given}")
-    return call("sum", input * vector, -1, dtype=input.dtype)
+    return call("sum", input * input.builder.expand(vector, input, matched=1), -1, dtype=input.dtype)
 
 
 FUNCTIONS["mv"] = lambda input, vec: _vector_product("mv", 2, input, vec)
@@ -185,8 +185,9 @@ def layer_norm(
     x = to(input, compute_dtype(input.dtype))
     centered = x - mean(x, dims, True)
     y = centered * (mean(centered * centered, dims, True) + eps).rsqrt()
-    y = y if weight is None else y * weight
-    return input.builder.convert(y if bias is None else y + bias, out_dtype or input.dtype)
+    y = y if weight is None else y * input.builder.expand(weight, y, matched=len(dims))
+    y = y if bias is None else y + input.builder.expand(bias, y, matched=len(dims))
+    return input.builder.convert(y, out_dtype or input.dtype)
 
 
 @_reduction
