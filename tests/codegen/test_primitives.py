@@ -183,14 +183,14 @@ def test_gradients_at_nan_at_infinity_and_outside_the_domain_are_pytorchs(name):
     torch.testing.assert_close(actual, with_gradients(AT_THE_EDGES[name]), equal_nan=True)
 
 
-AT_THE_EDGES = {name: (getattr(F, name), 1) for name in (*_ACTIVATIONS.split(), "hardsigmoid", "softshrink")}
-AT_THE_EDGES |= {"lerp": (torch.lerp, 3), "lerp by a number": (lambda a, b: a.lerp(b, 0.75), 2)}
+WITH_OPERAND_COUNTS = {name: (getattr(F, name), 1) for name in (*_ACTIVATIONS.split(), "hardsigmoid", "softshrink")}
+WITH_OPERAND_COUNTS |= {"lerp": (torch.lerp, 3), "lerp by a number": (lambda a, b: a.lerp(b, 0.75), 2)}
 
 
-@pytest.mark.parametrize("name", AT_THE_EDGES)
+@pytest.mark.parametrize("name", WITH_OPERAND_COUNTS)
 def test_values_and_gradients_at_nan_and_infinity(name):
     """The oracle takes one element at a time, since PyTorch's vector code on a CPU differs from that on a GPU."""
-    function, count = AT_THE_EDGES[name]
+    function, count = WITH_OPERAND_COUNTS[name]
     edges = torch.tensor([math.nan, math.inf, -math.inf, 0.25, 1, -3], dtype=torch.float64)
     points = torch.cartesian_prod(*[edges] * count).view(-1, count)
 

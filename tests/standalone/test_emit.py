@@ -54,7 +54,7 @@ def test_it_writes_each_kernel_and_the_launches(target, forms, tmp_path, capsys)
     assert launch["flops"] == 2 * 64 * 32 * 128
     source, assembly, binary = (folder / f"{launch['kernel']}.{suffix}" for suffix in ("py", *forms))
     functions = {getattr(node, "name", "") for node in ast.parse(source.read_text()).body}
-    assert {"matmul_kernel", "apply_epilogue"} < functions
+    assert {"matmul_kernel", "finish_tile"} < functions
     assert target in assembly.read_text() and binary.read_bytes().startswith(b"\x7fELF")
     assert (folder / "Makefile").exists() == (target == "sm_90") == ("no program" not in capsys.readouterr().out)
     assert not [path for path in folder.iterdir() if path.suffix != ".json" and b"../product" in path.read_bytes()]

@@ -18,7 +18,7 @@ from tritonops.autograd.blocks.plan import Tail
 from tritonops.autograd.blocks.pooled import max_pool_of_norm
 from tritonops.autograd.blocks.products import checked_call
 from tritonops.autograd.blocks.squeeze_excite import excite_map, squeeze_map
-from tritonops.autograd.blocks.stacked import stacked_blocks
+from tritonops.autograd.blocks.stacked import ChannelNorm, stacked_blocks
 from tritonops.autograd.convolution.ops import ConvolutionWgradAsOp, ConvolutionWgradOp
 from tritonops.autograd.convolution.upsampled import spread_filter
 from tritonops.geometry import Ints
@@ -122,6 +122,14 @@ def _stacked(x: Tensor, first: Tensor, shortcut: Tensor, second: Tensor, gamma: 
     layers = [part for weight, own, name in blocks for part in (ConvLayer(weight), own, None, name, 0.0)]
     with torch.no_grad():
         return stacked_blocks(x, *layers, shortcut_input=x, returns_hidden=True, always=True)
+
+
+def _narrow_mlp(x: Tensor, first: Tensor, second: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+    """Run ConvNeXt's layer norm and both layers of its MLP as one kernel."""
+    layers = ConvLayer(first), None, None, "gelu", 0.0, ConvLayer(second), None, None, None, 0.0
+    with torch.no_grad():
+        x = x.contiguous(memory_format=torch.channels_last)
+        return stacked_blocks(x, *layers, input_norm=ChannelNorm(gamma, beta, 1e-5), always=True)
 
 
 def _pooled_norm(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -263,6 +271,9 @@ EXAMPLES: dict[str, Example] = {
     ),
     "three 1×1 convolutions as one": Example(
         _stacked, [_IMAGE, *[Weight((96, 32, 1, 1))] * 2, Weight((32, 96, 1, 1)), (96,), (96,)], False
+    ),
+    "layer norm and MLP as one": Example(
+        _narrow_mlp, [_IMAGE, Weight((96, 32, 1, 1)), Weight((32, 96, 1, 1)), (32,), (32,)], False
     ),
     "max pool of a batch norm": Example(_pooled_norm, [_IMAGE, Weight(_UNITS["1×1"]), (32,), (32,)], is_smooth=False),
     "conv of a slice": Example(lambda x, weight: tritonops.conv(x[:, 16:], weight), [_IMAGE, Weight((64, 16, 3, 3))]),

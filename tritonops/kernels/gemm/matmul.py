@@ -108,7 +108,7 @@ def matmul_kernel(
                 pair = (filters, rows.T) if SWAP_AB else (rows, filters.T)
                 acc = tl.dot(*pair, acc, input_precision=PRECISION, out_dtype=acc.dtype)
             acc += tl.load(more.constant + column, column < n, 0).expand_dims(1 if SWAP_AB else 0)
-        places = ()
+        places: tl.tuple = ()
         for s in tl.static_range(SLICES):
             row = top + s * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES)
             places += (TileIndex(batch + (row,), row < m, (column,), column < n),)

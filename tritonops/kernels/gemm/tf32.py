@@ -35,7 +35,7 @@ def rounding_dot(
     left, right = round_to_tf32(left, ROUND[0]), round_to_tf32(right, ROUND[1])
     acc = tl.dot(left, right, acc, input_precision=PRECISION, out_dtype=acc.dtype)
     # A rounded left operand is in registers, and using the result makes Hopper wait before it overwrites them.
-    # On CUDA cores that keeps LLVM from regrouping the multiply-adds, which breaks up its loads from shared memory.
+    # On CUDA cores it keeps LLVM from regrouping the multiply-adds, which costs up to 100 registers on Triton 3.6.
     if ROUND[0] or (PIN and PRECISION == "ieee" and left.dtype == tl.float32):
         acc = tl.inline_asm_elementwise("", "=r,0", [acc], tl.float32, True, 1)
     return acc
