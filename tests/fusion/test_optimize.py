@@ -434,3 +434,17 @@ def test_frozen_weights_are_not_cast_again_in_a_stream_of_new_shapes():
         torch.testing.assert_close(y.float(), model(x), rtol=0, atol=0.02)
         casts.append([launch.name for launch in launches].count("cast_kernel"))
     assert casts[-4:] == [0, 0, 1, 0]
+
+
+@torch.no_grad()
+def test_freezing_never_writes_to_a_weight_that_needed_no_conversion():
+    model = nn.Sequential(conv(8), nn.Tanh()).to(DEVICE, torch.float64, memory_format=torch.channels_last).eval()
+    ours, first = tritonops.optimize(model, freeze=True, cuda_graphs=True), model[0].weight
+    values = first.clone()
+    for width in range(2, 10):
+        model[0].weight = nn.Parameter(-first) if width == 9 else first
+        x = torch.randn(2, 8, 2, width, dtype=torch.float64, device=DEVICE)
+        with on_kernels(None, sanitize=False) as launches:
+            y = ours(x)
+        torch.testing.assert_close(y, model(x))
+    assert launches and torch.equal(first, values)

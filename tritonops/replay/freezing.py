@@ -34,8 +34,9 @@ class Options:
 
 
 class Prepared:
-    def __init__(self, prepare: Program, options: Options) -> None:
-        self._prepare, self._options = prepare, options
+    def __init__(self, prepare: Program, options: Options, is_of_a_tape: bool = True) -> None:
+        """Only a tape's values may be renewed in place. Any others may be the weights themselves."""
+        self._prepare, self._options, self._is_of_a_tape = prepare, options, is_of_a_tape
         self._seen: Any = None
         self._memory: list[StorageWeakRef] = []  # while these live, no other tensor can have their addresses
         self._values: list[Tensor] = []
@@ -62,7 +63,7 @@ class Prepared:
             return self._values
 
     def _renew(self, weights: list[Tensor]) -> None:
-        kept = self._values if self._options.cuda_graphs else []  # A graph knows their addresses.
+        kept = self._values if self._options.cuda_graphs and self._is_of_a_tape else []  # A graph knows the addresses.
         self._values, self._seen = kept, None
         values = self._prepare([weight.detach() for weight in weights])
         self._values = kept or values
@@ -89,7 +90,7 @@ class Conversions:
     def of(self, place: int, convert: Callable[..., Tensor], weight: Tensor, form: tuple[Any, ...]) -> Tensor:
         key = place, convert, form, weight.shape, weight.stride(), weight.device, torch.is_inference_mode_enabled()
         if key not in self._kept:
-            self._kept[key] = Prepared(lambda given: [convert(*given, *form)], self._options)
+            self._kept[key] = Prepared(lambda given: [convert(*given, *form)], self._options, is_of_a_tape=False)
         return self._kept[key]([weight])[0]
 
 
