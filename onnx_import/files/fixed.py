@@ -12,7 +12,7 @@ from typing import Literal
 import onnx_ir as ir
 import torch
 
-from tritonops.onnx_import.files.roles import GEMMS, Role, Use, is_layer, product_before, uses
+from tritonops.onnx_import.files.roles import GEMMS, Role, Use, is_layer, uses
 
 # Words in the last part of a name. The first set overrules the others.
 _LEARNED = frozenset({
@@ -38,7 +38,8 @@ _FRONT_END = _LAYOUTS | _ARITHMETIC | {
     "ReduceSum", "ReduceSumSquare", "ReduceL2", "ReduceMean", "ReduceMin", "ReduceMax",
 }  # fmt: skip
 _DECODING = ("Sigmoid", "Exp", "Slice", "Split", "Gather")
-_MOST_VALUES, _LONGEST_PERIOD = 4096, 36  # to look at. Nine anchors at each place have 36 coordinates.
+_MOST_VALUES, _LONGEST_PERIOD = 2**18, 36  # to look at. Nine anchors at each place have 36 coordinates.
+_FEWEST_PIXELS = 4  # that the largest anchor or stride has
 
 # "raw" data has met no weight yet, and "decoded" data is a layer's result that is being taken apart.
 _Stage = Literal["raw", "decoded", "inner"]
@@ -83,12 +84,18 @@ def _is_mel(filters: torch.Tensor) -> bool:
 
 
 def _is_laid_out(tensor: torch.Tensor) -> bool:
-    """Whether the values are round numbers, or repeat at a short period as the coordinates of a grid do."""
+    """Whether the values are round numbers of pixels, or a table that repeats as the coordinates of a grid do.
+
+    A weight of few bits has round and equal values too. But it is small, and repeats no more often than by chance.
+    """
     values = tensor.flatten()[:_MOST_VALUES].double()
-    if not len(values) or tensor.min() == tensor.max():  # as a weight may start out
+    if not len(values) or values.min() == values.max():  # as a weight may start out
         return False
-    repeats = (((values[lag:] == values[:-lag]) & (values[lag:] != 0)).sum() for lag in range(1, _LONGEST_PERIOD + 1))
-    return not (32 * values).frac().any() or any(3 * count > len(values) for count in repeats)
+    if values.max() >= _FEWEST_PIXELS and not (32 * values).frac().any():
+        return True
+    chance = (values.unique(return_counts=True)[1] / len(values)).square().sum()
+    lags = range(1, min(_LONGEST_PERIOD, len(values) // 2) + 1) if tensor.squeeze().ndim > 1 else ()
+    return any((values[lag:] != values[:-lag]).double().mean() < 0.6 * (1 - chance) for lag in lags)
 
 
 def is_basis(name: str, values: Sequence[ir.Value], tensor: torch.Tensor) -> bool:
@@ -159,7 +166,8 @@ class Flow:
             return "statistic"
         if words & _OPERANDS or any(self._prepares_input(use, is_vector) for use in found):
             return "fixed"
-        is_decoding = all(self._decodes_output(use, tensor) for use in found)
+        is_quantized = any(use.at(("DequantizeLinear",), (0,)) for value in values for use in uses(value))
+        is_decoding = all(self._decodes_output(use, None if is_quantized else tensor) for use in found)
         return "fixed" if is_decoding and "scale" not in words else "weight"
 
     def _is_part_of_basis(self, use: Use, is_named_learned: bool) -> bool:
@@ -192,12 +200,15 @@ class Flow:
         is_mean = is_vector or use.at(("Sub",), (1,))
         return is_mean and self._meets(use, "raw") and use.node.outputs[0] in self.before_a_layer  # type: ignore[union-attr]
 
-    def _decodes_output(self, use: Use, tensor: torch.Tensor) -> bool:
+    def _decodes_output(self, use: Use, tensor: torch.Tensor | None) -> bool:
         """Whether it shifts or scales the last layer's result, as a detector's anchors do.
 
-        Unless that result has been taken apart, only its values tell it from a last gain or bias.
+        Unless that result has been taken apart, only its values tell it from a last gain, and quantized ones do not.
         """
         if use.node is None or use.node.graph is not self.graph or not self.before_a_layer.isdisjoint(use.node.outputs):
             return False
-        is_bias = tensor.squeeze().ndim < 2 and product_before(use) is not None
-        return self._meets(use, "decoded") or (self._meets(use, "inner") and not is_bias and _is_laid_out(tensor))
+        if tensor is not None and self._meets(use, "inner"):
+            is_bias = tensor.squeeze().ndim < 2 and use.at(("Add", "Sub"), (0, 1))
+            if not is_bias and _is_laid_out(tensor):
+                return True
+        return self._meets(use, "decoded")

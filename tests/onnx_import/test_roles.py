@@ -78,6 +78,33 @@ def test_means_anchors_and_statistics_are_told_by_their_place(nodes, expected):
     assert_same(run(module, X), run_onnxruntime(model, X))
 
 
+def coarse(values, step):
+    return np.float32(np.round(values / step) * step)
+
+
+GAIN, CELLS = floats(64, 1, 1), np.indices((32, 32), np.float32).reshape(2, -1)
+PRIORS = [np.stack([*(CELLS + 0.5) / 33, *np.full((2, 1024), size)], 1) for size in (0.1, 0.27, 0.4)]
+
+
+@pytest.mark.parametrize(
+    ("op", "values", "is_trained"),
+    [
+        pytest.param("Mul", coarse(1 + 0.003 * GAIN, 2**-7), True, id="a gain near 1 in bfloat16"),
+        pytest.param("Mul", coarse(1 + 0.3 * GAIN, 2**-4), True, id="a gain in fixed point"),
+        pytest.param("Mul", np.int8(16 + 40 * abs(GAIN).clip(0, 2)), True, id="a quantized gain"),
+        pytest.param("Add", np.float32([0] * 4 + [-4.6] * 60)[:, None, None], True, id="a bias of prior odds"),
+        pytest.param("Add", 0.37 * np.sign(floats(64, 4, 4)), True, id="a binary table"),
+        pytest.param("Add", np.float32(np.stack(PRIORS, 1).reshape(-1, 4)), False, id="prior boxes"),
+        pytest.param("Mul", np.float32(np.repeat([8, 16], [6400, 1600]))[:, None], False, id="strides"),
+    ],
+)
+def test_a_last_weight_of_few_bits_is_not_taken_for_anchors(op, values, is_trained):
+    read = "DequantizeLinear (p, step)" if values.dtype == np.int8 else "Identity (p)"
+    nodes = f"c = MatMul (x, w)  t = Tanh (c)  v = {read}  y = {op} (t, v)"
+    model = parse(f"(float[1, 2] x) => (float[] y) {{ {nodes} }}", w=floats(2, 1), p=values, step=np.float32(1 / 16))
+    assert ("p" in trained(load(model))) == is_trained
+
+
 @pytest.mark.parametrize(
     ("name", "is_trained"),
     [
