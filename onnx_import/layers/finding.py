@@ -173,6 +173,8 @@ def _reshaped(node: ir.Node, slot: int, weights: _Weights) -> tuple[_Source, lis
             return None
         steps.append(node := maker)
         slot = 0
+    if sum(step.op_type in ("Cast", "CastLike") for step in steps) > 1:  # a layer rounds only to its own type
+        return None
     sizes, is_expanded = weights.sizes(source), False
     for step in reversed(steps):
         if step.op_type == "Cast" and step.attributes.get_int("to") not in FLOATS:

@@ -557,6 +557,13 @@ def test_what_is_expanded_beyond_the_product_is_no_bias():
     assert load(parse(text, w=floats(3, 2), b=floats(2), to=ints(5, 2))).head.bias is None
 
 
+def test_a_bias_that_the_file_rounds_is_rounded():
+    nodes = "c = Conv (x, w)  h = Cast <to = 10> (b)  f = Cast <to = 1> (h)  y = Add (c, f)"
+    b, x = 1000 + floats(2, 1), np.zeros((1, 3, 1), np.float32)
+    module = load(parse(f"(float[1, 3, 1] x) => (float[1, 2, 1] y) {{ {nodes} }}", w=floats(2, 3, 1), b=b))
+    torch.testing.assert_close(module(tensor(x))[0], tensor(b).half().float())
+
+
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_what_was_stored_when_an_expanded_bias_was_no_part_of_its_layer_gives_the_same(is_replaced, monkeypatch):
     text = "(float[N, 4, 4] x) => (float[N, 4, 4] y) { [head] c = Conv (x, w)  e = Expand (b, to)  y = Add (c, e) }"
