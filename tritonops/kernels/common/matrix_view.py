@@ -263,21 +263,24 @@ def tile_mask(row: Block, column: Block) -> tl.tensor:
 
 
 @triton.jit
-def tile_pointers(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
-    return tensor + (_offsets(row, layout.rows)[:, None] + _offsets(column, layout.columns)[None, :])
+def tile_offsets(layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
+    return _offsets(row, layout.rows)[:, None] + _offsets(column, layout.columns)[None, :]
 
 
 @triton.jit
 def _laid_out(tile: tl.tensor, layout: MatrixLayout) -> tl.tensor:
-    """Where Triton 3.6 sees no contiguous axis it lays threads along the first. Flattened, they go along the last."""
+    """Where Triton 3.6 sees no contiguous axis it lays threads along the first. Flattened, they go along the last.
+
+    Pass offsets, since the AMD backend cannot reshape pointers.
+    """
     return tl.ravel(tile) if layout.FLAT and tile.shape[0] > 1 else tile
 
 
 @triton.jit
 def load_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, OTHER: tl.constexpr = 0) -> tl.tensor:
     """The tile where two results of `block_of` cross, in float32 or wider, and OTHER outside the tensor."""
-    pointers, mask = tile_pointers(tensor, layout, row, column), tile_mask(row, column)
-    return widen(tl.load(_laid_out(pointers, layout), _laid_out(mask, layout), OTHER)).reshape(mask.shape)
+    pointers, mask = tensor + _laid_out(tile_offsets(layout, row, column), layout), tile_mask(row, column)
+    return widen(tl.load(pointers, _laid_out(mask, layout), OTHER)).reshape(mask.shape)
 
 
 @triton.jit
@@ -294,6 +297,6 @@ def load_columns(tensor: tl.tensor, layout: MatrixLayout, column: Block) -> tl.t
 
 @triton.jit
 def store_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, values: tl.tensor) -> None:
-    pointers, mask = tile_pointers(tensor, layout, row, column), tile_mask(row, column)
+    pointers, mask = tensor + _laid_out(tile_offsets(layout, row, column), layout), tile_mask(row, column)
     values = tl.broadcast_to(values, mask.shape)
-    tl.store(_laid_out(pointers, layout), _laid_out(values, layout), _laid_out(mask, layout))
+    tl.store(pointers, _laid_out(values, layout), _laid_out(mask, layout))

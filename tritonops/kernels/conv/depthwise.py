@@ -114,6 +114,8 @@ def conv_depthwise(
         place = unravel_static(line, LINES)  # (which of a channel's filters, chunks of the axes but the last...)
         filters = channel * MULTIPLIER + place[0] if DGRAD and MULTIPLIER > 1 else channel
         read = (filters if DGRAD else channel // MULTIPLIER, channel_mask)
+        if BLOCK_N == 1:  # as a scalar, which compiles faster
+            filters = filters.item()
         weights = weight + filters + line % (LINE_COUNT * CHANNELS // FILTERS) * (ROWS.taps * WIDTH * FILTERS)
         for n in range(WIDTH // COLUMNS.taps):
             chunk, first = place[1:] + (n,), weights + n * (COLUMNS.taps * FILTERS)

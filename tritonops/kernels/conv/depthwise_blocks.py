@@ -129,10 +129,11 @@ def _load_columns(
     pitch = tl.full((), READING.pitch, start.dtype) if READING.pitch > 0 else strides[LAST + 1]
     offset += tl.maximum(start + anchor, 0) * pitch
     within = channels[0] * strides[LAST + 2] + tl.arange(0, WIDTH)
-    pointers = tensor + (offset[:, None] + within[None, :]) + ((column - anchor) * pitch)[:, None]
+    anchors, distances = offset[:, None] + within[None, :], ((column - anchor) * pitch)[:, None]
     inside = (mask[:, None] & channels[1][None, :]) & is_inside(start + column, sizes[LAST + 1])[:, None]
     if READING.is_scalar and WIDTH == 1:  # or Triton 3.6 may lay its threads down the tile
-        pointers, inside = pointers.reshape(pointers.numel), inside.reshape(inside.numel)
+        anchors, distances, inside = anchors.ravel(), distances.broadcast_to(anchors.shape).ravel(), inside.ravel()
+    pointers = tensor + anchors + distances
     tile = tl.zeros(pointers.shape, tensor.dtype.element_ty)
     if _always():
         tile = tl.load(pointers, inside, other=0)
@@ -181,8 +182,8 @@ def add_products(
 @triton.jit
 def load_taps(weights: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr, FILTERS: tl.constexpr) -> tl.tuple:
     """Load neighbouring taps of a row of the filter. `weights` points into (taps..., FILTERS)."""
-    if weights.numel == 1:  # as a scalar, which compiles faster
-        weights, mask = weights.item(), mask.item()
+    if len(weights.shape) == 0:
+        mask = mask.item()
     taps = ()
     for t in tl.static_range(TAPS):
         taps += (tl.load(weights + t * FILTERS, mask, other=0),)

@@ -100,6 +100,7 @@ def _plan(target: Target, reduction: Reduction, window: Window, inputs: Tensors,
 
     grid, arguments = tiled(ceil_div(steps, strip))
     count, is_turned = math.prod(rows), forward and across_channels and pooled.strides[1] > pooled.strides[-1]
+    is_turned &= target.backend == "cuda"  # the AMD backend cannot transpose pointers
     unroll = count if count * window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1
     arguments |= reduction.arguments() | {
         "input_sizes": encode_sizes(source.shape[2:]),

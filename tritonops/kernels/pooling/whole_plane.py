@@ -17,7 +17,7 @@ from tritonops.kernels.common.matrix_view import (
     load_tile,
     store_tile,
     tile_mask,
-    tile_pointers,
+    tile_offsets,
 )
 from tritonops.kernels.pooling.reductions import (
     Reduction,
@@ -81,7 +81,7 @@ def global_pool_kernel(
     for tile in range(tl.program_id(1), tl.cdiv(count, BLOCK_ROWS), tl.num_programs(1)):
         row = block_of(rows, tile, BLOCK_ROWS, INDEX)
         mask = tile_mask(row, column)
-        value = term(load_or(tile_pointers(x, x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
+        value = term(load_or(x + tile_offsets(x_layout, row, column), mask, NEUTRAL), number, KIND, POWER)
         if POWER is None:  # zero to a negative power is not zero
             value = tl.where(mask, value, 0)
         total, best_at = combine(total, best_at, value, row.ids[:, None], KIND, argmax is not None)
