@@ -116,6 +116,25 @@ def test_a_dgrad_that_makes_the_sums_of_a_norm_without_an_activation_does_not_sp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_an_activation_of_a_float32_result_takes_its_tile_in_halves(activation):
+    def convolve(x, weight, bias):
+        with torch.backends.cudnn.flags(allow_tf32=True):
+            return tritonops.conv(x.contiguous(memory_format=torch.channels_last), weight, bias, **options)
+
+    options = {"padding": 1, "activation": activation}
+    x, *weights = (randn(*shape).bfloat16().float() for shape in [(2, 64, 9, 14), (64, 64, 3, 3), (64,)])
+    with planned_as_large(lambda configs: next(each for each in configs if each.box)), on_kernels() as launches:
+        y = convolve(x, *weights)
+    expected = torch.conv2d(*(each.double() for each in (x, *weights)), padding=1)
+    assert_close(y, getattr(torch.nn.functional, activation)(expected))
+    assert launches[-1]._plan.arguments["SLICES"] == 2
+    with tritonops.dry_run("sm_90") as launches:
+        convolve(torch.empty(16, 64, 80, 80), *(each.cpu() for each in weights))
+    assert all(map(gates.no_spills, launches))
+
+
+@pytest.mark.slow
 def test_small_stems_and_float16_depthwise_use_no_more_stack_than_is_accepted():
     assert_passes(*load_rows("r3d_18.stem"), "fprop", HEADLINE._replace(target="sm_80"))
     assert_passes(Row("unseen", "", 32, 3, 32, (112, 112), (3, 3), (2, 2), (1, 1), (1, 1)), "fprop", HEADLINE)

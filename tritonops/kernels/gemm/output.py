@@ -166,6 +166,7 @@ class Output(NamedTuple):
     def slices(self, per_thread: int) -> int:
         """In how many parts to finish a tile of which each thread holds this many values, so that none spills."""
         is_crowded = self.dact_reads or len(self.tiles) + bool(self.image_stride) > 1
+        is_crowded = is_crowded or (self.y.dtype.itemsize > 2 and self.activation is not None)
         return 2 if is_crowded and per_thread > (32 if self.is_heavy else 64) else 1
 
     def broadcast(self) -> Output:
