@@ -59,9 +59,11 @@ def checked_stem(x: Tensor, layer: ConvLayer, channels_last: bool) -> ConvCall |
     call = checked("conv", None, x if x.dtype == dtype else torch.empty_like(x, dtype=dtype), layer, channels_last)
     window = call.geometry.window
     shapes = call.shape, call.weight.shape
-    shift, sizes, pitch = stem.layout(target, spec_of(call.input), *shapes, window.per_axis)
+    ends, shift, sizes, pitch = stem.layout(target, spec_of(call.input), *shapes, window.per_axis)
     if x.dtype == dtype and pitch == x.shape[1] and x.movedim(1, -1).is_contiguous():
         return call
+    if ends != x.shape[2:]:
+        x = x[(..., *map(slice, ends))]
     copy = _PaddedCopyOp(x.detach(), shift, sizes, pitch, dtype).run()
     window = window._replace(before=tuple(whole - made for whole, made in zip(window.before, shift, strict=True)))
     return call._replace(input=narrowed_from(copy, x.shape[1]), geometry=call.geometry._replace(window=window))

@@ -94,3 +94,22 @@ def test_a_large_stem_trains_on_the_copy_with_a_border(layer, sizes, copies, mon
     assert_close(y, expected)
     assert_close(model[0].weight.grad.bfloat16(), oracle[0].weight.grad)
     assert sum(launch.name == "border_kernel" for launch in launches) == copies or DEVICE == "cuda"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_pixels_that_no_window_reads_do_not_reach_a_large_stems_gradient(is_direct, monkeypatch):
+    monkeypatch.setattr(ConvProblem, "is_huge", True)
+    monkeypatch.setattr(Bordered, "pays", True)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.Tanh()).to(DEVICE)
+    oracle, x = copy.deepcopy(model).bfloat16().double(), randn(2, 3, 24, 28)
+    x[..., -1] = x[..., -1, :] = torch.nan
+    expected = oracle(x.bfloat16().double())
+    with planned_on_a_small_chip(3, lambda config: config.box), on_kernels() as launches:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = tritonops.conv(x, *model.parameters(), 2).tanh() if is_direct else tritonops.optimize(model)(x)
+        y.backward(grad := torch.randn_like(y))
+    expected.backward(grad.double())
+    assert {"border_kernel", "conv_wgrad_tma"} <= {launch.name for launch in launches} or DEVICE == "cuda"
+    assert model[0].weight.grad.isfinite().all()
+    assert_close(model[0].weight.grad.bfloat16(), oracle[0].weight.grad)

@@ -52,6 +52,12 @@ class ConvProblem(NamedTuple):
         return tuple((size - 1) * stride + (kernel - 1) * dilation + 1 for size, stride, kernel, dilation in axes)
 
     @property
+    def x_ends(self) -> Ints:
+        """The sizes of x without the last pixels, if no window reads them."""
+        axes = zip(self.x_sizes, self.x_sizes_read, self.before, strict=True)
+        return tuple(min(size, max(read - before, 1)) for size, read, before in axes)
+
+    @property
     def x_bytes(self) -> int:
         """Of the pixels that a tap reads: a stride may be longer than the filter."""
         read = (min(x, y * k) for x, y, k in zip(self.x_sizes, self.y_sizes, self.kernel, strict=True))

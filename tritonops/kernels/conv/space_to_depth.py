@@ -93,6 +93,7 @@ def _bordered_sizes(conv: ConvProblem) -> Ints:
 
 def _bordered(conv: ConvProblem, x: Spec, pitch: int) -> Repack:
     packed = contiguous((conv.batch, *_bordered_sizes(conv), pitch), conv.arithmetic.dtype)
+    x = x._replace(shape=(conv.batch, *conv.x_ends, x.shape[-1]))  # wgrad would spread a NaN from the unread pixels
     return Repack(plan_border(packed, x, conv.before, conv.arithmetic.rounds), packed.numel, packed.dtype)
 
 

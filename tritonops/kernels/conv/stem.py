@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tritonops.geometry import Ints
 from tritonops.kernels.common.views import contiguous, moved
 from tritonops.kernels.conv import SWITCHES, problem_of
@@ -12,15 +14,22 @@ from tritonops.kernels.gemm.tiling import Arithmetic
 from tritonops.runtime import Plan, Spec, Target, cached_plan
 
 
+class Layout(NamedTuple):
+    ends: Ints  # of the part of x that is copied
+    shift: Ints  # where that starts in the copy
+    sizes: Ints
+    pitch: int  # of the copy's pixels
+
+
 @cached_plan
-def layout(target: Target, x: Spec, y: Ints, weight: Ints, window: tuple[Ints, ...]) -> tuple[Ints, Ints, int]:
-    """Return where x starts in the copy, the copy's sizes, and the pitch of its pixels. y and `weight` are shapes."""
+def layout(target: Target, x: Spec, y: Ints, weight: Ints, window: tuple[Ints, ...]) -> Layout:
+    """Lay out the copy. y and `weight` are shapes."""
     arithmetic = Arithmetic.of(target, x.dtype, SWITCHES)
     conv = problem_of(arithmetic, x, contiguous(y, x.dtype), contiguous(weight, x.dtype), window)
     is_patchify = Patchify.of(conv) is not None
     if not is_patchify and (bordered := Bordered.of(conv)):
-        return conv.before, bordered.dense.x_sizes, conv.x_pixel
-    return (0,) * conv.rank, conv.x_sizes, conv.channels if is_patchify else conv.x_pixel
+        return Layout(conv.x_ends, conv.before, bordered.dense.x_sizes, conv.x_pixel)
+    return Layout(conv.x_sizes, (0,) * conv.rank, conv.x_sizes, conv.channels if is_patchify else conv.x_pixel)
 
 
 @cached_plan

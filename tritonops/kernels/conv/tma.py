@@ -87,8 +87,7 @@ def source_descriptors(gemm: ImplicitGemm, block: Ints) -> tuple[TmaDescriptor |
     conv, sizes, axes, channels = gemm.conv, gemm.source_sizes, gemm.axes, gemm.conv.groups * gemm.pitch
     batch_stride, *strides, _ = dense_strides((conv.batch, *sizes, gemm.pixel))
     if not gemm.dgrad:  # A box of wgrad that hangs over would multiply the unread pixels by zero, and one may be NaN.
-        ends = zip(sizes, conv.x_sizes_read, conv.before, axes, strict=True)
-        sizes = tuple(min(size, max(read - before, axis.jump)) for size, read, before, axis in ends)
+        sizes = tuple(min(size, max(end, axis.jump)) for size, end, axis in zip(sizes, conv.x_ends, axes, strict=True))
     descriptors = []
     for taps in itertools.product(*(range(axis.period) for axis in axes)):
         shape, steps, offset = [conv.batch], [batch_stride], 0
