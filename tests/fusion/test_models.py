@@ -83,3 +83,18 @@ def test_no_model_that_guided_the_pass_moves_more_bytes_than_torch_compile(step,
 def test_a_quickly_counted_model_moves_fewer_bytes_than_torch_compile(name, step):
     moved, launches = over_compile(name, step)
     assert moved < 1 and launches <= 1.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "step", "most"),
+    [
+        ("ResNet-50", "training", 0.58),
+        ("ResNet-50", "inference", 0.5),
+        ("EfficientNet-B0", "training", 0.5),
+        ("EfficientNet-B0", "inference", 0.5),
+        ("ConvNeXt-T", "inference", 0.5),
+    ],
+)
+def test_a_classic_network_moves_about_half_of_torch_compiles_bytes(name, step, most):
+    assert over_compile(name, step)[0] <= most
