@@ -69,7 +69,7 @@ def test_a_large_tf32_wgrad_transposes_dy_and_rounds_both_operands(layer):
         (Case(2, 1, 8, 20, (6, 6), (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), channels_last=False), 1),
         (Case(3, 2, 20, 18, (11, 12), (3, 2), (2, 1), ((1, 0),) * 2, (1, 2), channels_last=False), 2),
         (Case(2, 1, 3, 24, (37,), (5,), (1,), ((2, 2),), (1,), channels_last=False), 2),
-        (Case(2, 1, 76, 20, (3, 3, 5), (3, 3, 3), (1, 1, 1), ((1, 1),) * 3, (1, 1, 1)), 1),
+        (Case(2, 1, 88, 20, (3, 3, 5), (3, 3, 3), (1, 1, 1), ((1, 1),) * 3, (1, 1, 1)), 1),
     ],
     ids=["in place", "grouped, odd", "few channels", "a long filter, channels-last"],
 )
@@ -139,7 +139,7 @@ def test_without_tf32_three_quarters_of_the_loop_are_multiply_adds(kernel, which
 @pytest.mark.slow
 @pytest.mark.parametrize("which", PASSES)
 def test_without_tf32_a_layer_that_hangs_over_large_tiles_takes_those_of_one_warp(which):
-    launches = compile_pass(_row(64, 64, 3), which, Setting(dtype=torch.float32))
+    launches = compile_pass(_row(96, 96, 3), which, Setting(dtype=torch.float32))
     main = max(launches, key=lambda launch: launch.flops)
     assert main.kernel.metadata.num_warps == 1 and gates.little_waste(main)
     assert gates.no_spills(main) and gates.multiply_add_share(main).figure >= 0.7

@@ -195,6 +195,7 @@ def _chain(x: Tensor, scale: Tensor, y: Tensor) -> Tensor:
 
 _IMAGE, _ODD, _PLANES = (2, 32, 16, 16), (2, 5, 9, 11), (2, 8, 96, 96)
 _UNITS = {"3×3": (32, 32, 3, 3), "1×1": (32, 32, 1, 1), "depthwise": (32, 1, 3, 3)}
+_TALL = (1, 8, 4400, 16)  # long enough for a thread to walk down a strip of rows, and still fill a GPU
 _POOLS: dict[str, Callable[[Tensor], Any]] = {
     "max pool 3/2": lambda x: tritonops.max_pool(x, 3, 2, 1),
     "max pool with indices": lambda x: tritonops.max_pool(x, 2, return_indices=True),
@@ -233,6 +234,7 @@ EXAMPLES: dict[str, Example] = {
     "conv depthwise, stride 2": _conv((2, 32, 15, 15), (32, 1, 5, 5), padding=2, stride=2, groups=32),
     "conv depthwise 7×7": _conv((1, 32, 14, 14), (32, 1, 7, 7), padding=3, groups=32),
     "conv depthwise 1-D": _conv((2, 32, 60), (32, 1, 31), padding=15, groups=32),
+    "conv depthwise 3-D": _conv((1, 8, 6, 6, 8), (8, 1, 5, 5, 5), padding=2, groups=8),
     "conv depthwise 9×9": _conv((2, 2, 6, 32), (2, 1, 9, 9), padding=4, groups=2),
     **{
         f"conv, {mode} padding": _conv((1, 8, 7, 7), (8, 8, 3, 3), padding=1, padding_mode=mode)
@@ -299,6 +301,8 @@ EXAMPLES: dict[str, Example] = {
     **{f"{name}, {'×'.join(map(str, x))}": Example(pool, [x]) for name, pool in _POOLS.items() for x in (_IMAGE, _ODD)},
     "global avg pool of large planes": Example(tritonops.global_avg_pool, [(1, 2, 256, 256)]),
     "global max pool of large planes": Example(tritonops.global_max_pool, [(1, 2, 256, 256)]),
+    "avg pool of tall planes": Example(lambda x: tritonops.avg_pool(x, 3, 1, 1), [_TALL]),
+    "max pool of tall planes": Example(lambda x: tritonops.max_pool(x, 3, 1, 1), [_TALL]),
     "max pool for inference": Example(_POOLS["max pool 3/2"], [_IMAGE], backward=False),
     "max pool's second derivative": Example(_at_argmax, [_IMAGE, _IMAGE], backward=False),
     "adaptive avg pool of many planes": Example(_POOLS["adaptive avg pool"], [(2, 64, 9, 11)]),

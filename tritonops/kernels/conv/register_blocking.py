@@ -24,7 +24,7 @@ from tritonops.runtime import Spec
 _LANES = 128  # of a multiprocessor: the instructions of one thread that it issues in a cycle
 
 
-# These three are not named tuples, so that a `Reading` is one constexpr, which no launch looks into.
+# A `Reading` and its parts are not named tuples, so that it is one constexpr, which no launch looks into.
 @dataclasses.dataclass(frozen=True)
 class Load:
     """`count` vectors of `width` columns, `gap` apart. They are one op, since each adds much to the compile time."""
@@ -58,13 +58,18 @@ class Walk:
     products: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """How a block reads one tensor."""
+class Reading(str):
+    """How a block reads one tensor. It is its own description, since Triton's hooks write constants as JSON."""
 
     walks: tuple[Walk, ...]
     pitch: int  # the stride of a column if the compiler may know it, which makes offsets part of the loads; else 0
     is_scalar: bool  # whether a thread holds one channel
+
+    @classmethod
+    def of(cls, walks: tuple[Walk, ...], pitch: int, is_scalar: bool) -> Self:
+        reading = cls((walks, pitch, is_scalar))
+        reading.walks, reading.pitch, reading.is_scalar = walks, pitch, is_scalar
+        return reading
 
 
 class Cut(NamedTuple):
@@ -320,7 +325,8 @@ class RegisterBlocking(NamedTuple):
             for line, cut in zip(lines or self.lines, self.cuts, strict=True)
         )
         walks = *itertools.starmap(_walk, outer), _walk(line, cut, self.vector(spec), last_taps)
-        return Reading(walks, spec.strides[-2] if spec.strides[-2] in (1, spec.shape[-1]) else 0, self.per_thread == 1)
+        pitch = spec.strides[-2] if spec.strides[-2] in (1, spec.shape[-1]) else 0
+        return Reading.of(walks, pitch, self.per_thread == 1)
 
     def extent(self, spec: Spec) -> tuple[Any, ...]:
         """The encoded sizes and strides for a `Reading`. Triton gives a thread as much as it knows to be aligned."""
