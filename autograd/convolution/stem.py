@@ -63,7 +63,7 @@ def checked_stem(x: Tensor, layer: ConvLayer, channels_last: bool) -> ConvCall |
     if x.dtype == dtype and pitch == x.shape[1] and x.movedim(1, -1).is_contiguous():
         return call
     if ends != x.shape[2:]:
-        x = x[(..., *map(slice, ends))]
+        x = x[tuple(slice(end) for end in (*x.shape[:2], *ends))]
     copy = _PaddedCopyOp(x.detach(), shift, sizes, pitch, dtype).run()
     window = window._replace(before=tuple(whole - made for whole, made in zip(window.before, shift, strict=True)))
     return call._replace(input=narrowed_from(copy, x.shape[1]), geometry=call.geometry._replace(window=window))
