@@ -56,6 +56,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run_stages
 
 
+@pytest.mark.slow
 def test_a_crash_a_signal_or_a_hang_loses_one_stage_and_the_rest_are_named(run, tmp_path):
     stages = [stage("crash", "os._exit(3)"), stage("signal", "os.kill(os.getpid(), 9)"), stage("fine")]
     passed, output = run([*stages, stage("hang", "time.sleep(600)"), stage("late")], seconds=3)

@@ -43,6 +43,7 @@ def test_our_own_modules_are_fused_as_by_optimize(training):
     assert names(launches[0]) == names(launches[1])
 
 
+@pytest.mark.slow
 def test_our_own_modules_are_fused_with_symbolic_sizes():
     own = tritonops.nn
     layers = *own_modules()[:8], own.Conv2d(4, 4, 3, 2, "same_upper"), own.ReLU(), own.GroupNorm(2, 4), own.SiLU()

@@ -431,6 +431,7 @@ def test_threads_may_share_a_model():
     torch.testing.assert_close(results, [pair.oracle(x)] * 15)
 
 
+@pytest.mark.slow
 def test_two_first_calls_at_once_leave_the_users_dynamo_working():
     """In PyTorch 2.11 each sets a switch for the whole process, and the later one would restore the earlier's value."""
     (other, *models), x = [tritonops.optimize(prepared(conv())) for _ in range(3)], image()

@@ -52,6 +52,7 @@ def resnet50():
         return model, torch.empty(128, 3, 224, 224, dtype=torch.bfloat16, memory_format=torch.channels_last)
 
 
+@pytest.mark.slow
 def test_resnet50_takes_three_launches_for_each_pair_and_far_fewer_bytes_in_training(resnet50):
     model, x = resnet50
     report = tritonops.explain(model.train(), x)

@@ -159,6 +159,7 @@ def test_a_checkpoint_recomputes_with_its_first_graph_after_the_limit_is_crossed
     assert made.captured == 3 + 1  # the last call runs in Python, and its convolution is captured alone
 
 
+@pytest.mark.slow
 def test_replaced_layers_and_dropped_models_are_freed():
     model = prepared(Net(lambda m, x: m.conv(x).relu(), conv=conv()))
     ours, weights = tritonops.optimize(model), [weakref.ref(model.conv.weight)]

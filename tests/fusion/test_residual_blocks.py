@@ -90,6 +90,7 @@ def test_a_float32_mlp_keeps_the_precision_of_a_matmul(monkeypatch):
 
 
 @pytest.mark.parametrize("build", [downsampling, convnext])
+@pytest.mark.slow
 def test_second_derivatives(build):
     pair, x = Pair(build()), image(2, 8, 5, 5).requires_grad_()
 

@@ -104,6 +104,7 @@ def under_autocast(model, x, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_a_frozen_resnet_under_autocast(dtype):
     model, x = frozen_resnet(), image(4, 4, 12, 12).float()
     under_autocast(model, x, dtype)

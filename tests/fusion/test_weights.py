@@ -137,6 +137,7 @@ def test_input_shapes_share_what_is_prepared_and_any_optimizer_ends_it(kind):
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_frozen_resnet50_under_autocast_launches_little_more_than_its_layers():
     with torch.device("meta"):
         model, x = torchvision.models.resnet50().eval(), torch.empty(128, 3, 224, 224)

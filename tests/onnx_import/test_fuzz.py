@@ -62,6 +62,7 @@ def asks_for_gigabytes(path):
 
 
 @pytest.mark.parametrize("name", SEEDS)
+@pytest.mark.slow
 def test_mutations(name, tmp_path):
     (original, inputs), compared = SEEDS[name], 0
     for seed in range(300):

@@ -77,6 +77,7 @@ def load_under_caps():
     print(len(models), "as expected")
 
 
+@pytest.mark.slow
 def test_within_half_a_gigabyte_and_twenty_seconds():
     script = f"from {__name__} import load_under_caps; load_under_caps()"
     result = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True)

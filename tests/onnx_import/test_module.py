@@ -130,6 +130,7 @@ def test_a_copy_keeps_the_mode_and_stands_alone(duplicate):
     assert not torch.equal(twin.bn.running_mean, module.bn.running_mean)
 
 
+@pytest.mark.slow
 def test_unpickles_in_a_process_that_has_imported_nothing(tmp_path):
     (tmp_path / "module").write_bytes(pickle.dumps(load(small_network()).cpu()))
     script = "import pickle, sys, torch; print(pickle.load(open(sys.argv[1], 'rb'))(torch.ones(2, 3, 6, 6)).shape)"

@@ -341,6 +341,7 @@ def test_the_first_step_compiles_its_kernels_together(monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["paired", "its result is read"])
+@pytest.mark.slow
 def test_a_split_wgrads_reduction_joins_the_next_sum_of_parts_and_keeps_its_bits(way):
     def forward(model, x):
         weight = model.last.weight if way == "paired" else model.last.weight.sigmoid()
