@@ -274,9 +274,9 @@ def _dact_epilogue(
 
 
 @triton.jit
-def _flag_nan(flag: tl.tensor, sums: tl.tensor) -> None:
-    total = tl.sum(sums, 0)
-    tl.atomic_or(flag, 1, total != total, sem="relaxed")
+def _flag_nan(flag: tl.tensor, tile: tl.tensor) -> None:
+    total = tl.sum(tl.sum(tile, 1, keep_dims=True), 0)  # for sm_100, Triton 3.6 cannot reduce a dot to a scalar
+    tl.atomic_or(flag + tl.arange(0, 1), 1, total != total, sem="relaxed")
 
 
 @triton.jit
@@ -296,13 +296,13 @@ def finish_tile(
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
     if extras.nan_flag is not None and not epilogue.REDUCES:
-        _flag_nan(extras.nan_flag, tl.sum(widen(acc), 1))
+        _flag_nan(extras.nan_flag, widen(acc))
     if epilogue.DACT:
         sums = _dact_epilogue(acc, at, terms, y, extras, scalars[2], epilogue, INDEX)
     else:
         sums = _forward_epilogue(acc, at, terms, y, extras, scalars, epilogue, INDEX)
     if extras.nan_flag is not None and epilogue.REDUCES:  # these sums show a NaN at no further cost in registers
-        _flag_nan(extras.nan_flag, sums[0 if epilogue.DACT else 1])
+        _flag_nan(extras.nan_flag, sums[0 if epilogue.DACT else 1][None, :])
     return sums
 
 
