@@ -60,6 +60,11 @@ def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
     assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
 
 
+@pytest.mark.slow
+def test_the_sums_of_a_whole_depthwise_filter_do_not_spill_on_sm_120():
+    assert_passes(*load_rows("convnext_tiny.stages.0.blocks.0.conv_dw"), "wgrad", HEADLINE._replace(target="sm_120"))
+
+
 @pytest.mark.sampled(one_in=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))

@@ -264,7 +264,8 @@ class RegisterBlocking(NamedTuple):
         registers = (math.prod(sums) + live) * lanes * max(itemsize // 4, 1)
         most_loads = (32 if lanes * itemsize == 16 else 140) if self.is_tailored else 30
         is_long = products > (min(1600, 3200 // lanes) if self.is_tailored else 72) or loads > most_loads
-        if is_long or registers > (140 if is_wgrad else 128) or values * lanes * itemsize > 1024:
+        most_registers = 140 if is_wgrad and conv.arithmetic.target.capability < 100 else 128  # Blackwell would spill
+        if is_long or registers > most_registers or values * lanes * itemsize > 1024:
             return math.inf
 
         chunks = conv.taps / conv.kernel[-1] / rows.taps * (conv.filters if self.dgrad else 1)
