@@ -169,6 +169,13 @@ def copy(mode, stride=1, reads=1):
     return launches
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_120"])
+def test_the_main_loop_is_found_however_the_listing_is_annotated(target):
+    code = sass.instructions(matmul(target, SIZE=64).kernel)
+    loop = sass.main_loop(code)
+    assert len(loop) < len(code) and loop[-1].destination == loop[0].address
+
+
 def test_wide_accesses_fails_on_a_strided_copy():
     assert gates.wide_accesses(*copy(tritonops.dry_run("sm_90")))
     assert not gates.wide_accesses(*copy(tritonops.dry_run("sm_90"), stride=2))

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import triton
 
-_LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)\s*([^;]*);", re.MULTILINE)
+# For Blackwell, notes on scheduling may follow the operands, each after an & or a ?.
+_LINE = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)\s*([^;&?]*)[^;]*;", re.MULTILINE)
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 _PAIRS = ("CS2R", "DADD", "DMUL", "DFMA")  # these write two registers
 _WITHOUT_RESULT = ("BAR", "WARPSYNC", "NANOSLEEP")  # these read their first operand
