@@ -105,6 +105,13 @@ def test_the_sums_of_a_fused_step_are_made_again(norm):
         torch.testing.assert_close(actual.grad[4:-4].cpu().double(), wanted.grad[4:-4], rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("form", ["residual", "statistics"])
+def test_the_flag_compiles_where_the_accumulator_is_in_tensor_memory(form):
+    launches = compile_form(*load_rows("resnext50_32x4d.layer3"), form, "sm_100")
+    assert "conv_repair" in {launch.name for launch in launches} and all(map(gates.builds, launches))
+    assert any("tcgen05.ld" in launch.kernel.asm["ptx"] for launch in launches)
+
+
 @pytest.mark.sampled(one_in=4)
 @pytest.mark.slow
 @pytest.mark.parametrize(
