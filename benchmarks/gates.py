@@ -2,13 +2,15 @@
 
 python -m benchmarks.gates              the table, for sm_90 in bfloat16, channels-last
 python -m benchmarks.gates --full       also the other targets, dtypes and layout
-python -m benchmarks.gates --networks   instead, the kernels of the benchmark networks
+python -m benchmarks.gates --networks   instead, the kernels of the benchmark networks; --full adds the other targets
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import sys
@@ -41,6 +43,7 @@ class Setting(NamedTuple):
         return f"{self.target} {dtype} channels-{'last' if self.channels_last else 'first'}"
 
 
+Report = tuple[str, list[str]]  # a line of the table, and its faults
 HEADLINE = Setting()
 _PLAIN_MULTIPLY_ADDS = 132 * 128 * 1.755e9  # in a second, without tensor cores
 OTHER_SETTINGS = (
@@ -88,14 +91,17 @@ def hazard_verdicts(launches: list[Launch]) -> dict[str, Verdict]:
     return {name: max(map(gate, launches), key=lambda verdict: verdict.figure) for name, gate in checks.items()}
 
 
+def _general_verdicts(launches: list[Launch], target: str) -> dict[str, Verdict]:
+    """Apply the gates that hold for any shape."""
+    verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
+    if target in ("sm_90", "sm_80", "sm_120"):
+        verdicts["no spills"] = max(map(gates.no_spills, launches), key=lambda verdict: verdict.figure)
+    return verdicts | (hazard_verdicts(launches) if target == "sm_90" else {})
+
+
 def judge(row: Row, launches: list[Launch], setting: Setting) -> dict[str, Verdict]:
     """Apply the gates that suit this problem in this setting."""
-    main = max(launches, key=lambda launch: launch.flops)
-    verdicts = {"builds": min(map(gates.builds, launches), key=lambda verdict: (verdict.passed, -verdict.figure))}
-    if setting.target in ("sm_90", "sm_80", "sm_120"):
-        verdicts["no spills"] = max(map(gates.no_spills, launches), key=lambda verdict: verdict.figure)
-    if setting.target == "sm_90":
-        verdicts |= hazard_verdicts(launches)
+    main, verdicts = max(launches, key=lambda launch: launch.flops), _general_verdicts(launches, setting.target)
     if setting not in (HEADLINE, Setting("sm_80")):
         return verdicts
     dense = main._plan.issued_flops > 0
@@ -145,43 +151,48 @@ def _describe(row: Row, launches: list[Launch]) -> str:
     return f"{form} {tile}{split}: {sass.resources(main.kernel)['REG']}, {loop}, {passes:.1f}, {estimate:.0f} µs"
 
 
-def _report(settings: tuple[Setting, ...], row: Row) -> tuple[str, list[str]]:
-    cells, faults = [], []
-    for setting in settings:
-        for which in PASSES:
+@contextlib.contextmanager
+def _noting_errors(faults: list[str], subject: str) -> Iterator[None]:
+    """Count an error as a fault, so that a kernel that does not compile cannot end a long run."""
+    try:
+        yield
+    except Exception as error:
+        faults.append(f"{subject}: {error!r}")
+
+
+def _row_report(settings: list[Setting], row: Row) -> Report:
+    cells: list[str] = []
+    faults: list[str] = []
+    for setting, which in itertools.product(settings, PASSES):
+        with _noting_errors(faults, subject := f"{row.name} {which}, {setting}"):
             launches = compile_pass(row, which, setting)
-            found = unaccepted_failures(row, which, setting, launches)
-            faults += [f"{row.name} {which}, {setting}: {fault}" for fault in found]
+            faults += [f"{subject}: {fault}" for fault in unaccepted_failures(row, which, setting, launches)]
             if setting == HEADLINE:
                 cells.append(_describe(row, launches))
     floor = gates.floor_seconds(row.flops, row.bytes(HEADLINE.dtype))
     return f"| {row.name} | {floor * 1e6:.0f} | {' | '.join(cells)} |", faults
 
 
-def _reports(
-    report: Callable[[Any], tuple[str, list[str]]], subjects: list[Any], jobs: int
-) -> Iterator[tuple[str, list[str]]]:
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        yield from pool.imap(report, subjects)
-
-
-def _network_report(name: str) -> tuple[str, list[str]]:
-    """Apply the gates that hold for any shape to each kernel with a dot in a network's inference and training."""
+def _network_report(case: tuple[str, str]) -> Report:
+    """Judge each kernel with a dot in a network's inference and training, on one target."""
+    name, target = case
     build, shape, _ = NETWORKS[name]
     network = tritonops.optimize(build(False).to(HEADLINE.dtype))
     x = torch.empty(shape[0], *shape[2:], shape[1], dtype=HEADLINE.dtype).movedim(-1, 1)
-    with counted(HEADLINE.target), tritonops.record() as planned:
+    with counted(target), tritonops.record() as planned:
         with torch.no_grad():
             network.eval()(x)
         y = network.train()(x)
         y.backward(y.detach())
-    with_dots = {launch._plan: launch for launch in planned if launch._plan.issued_flops}.values()
-    launches = {each.kernel: each for each in (compiled(launch, TARGETS[HEADLINE.target]) for launch in with_dots)}
-    faults = []
-    for launch in launches.values():
-        verdicts = {"builds": gates.builds(launch), "no spills": gates.no_spills(launch), **hazard_verdicts([launch])}
-        faults += [f"{name}, {launch.name} {launch._plan.variant} on {launch.grid}: {f}" for f in failures(verdicts)]
-    return f"{name}: {len(launches)} kernels with a dot", faults
+    kernels: set[Any] = set()
+    faults: list[str] = []
+    for plan, listed in {launch._plan: launch for launch in planned if launch._plan.issued_flops}.items():
+        with _noting_errors(faults, subject := f"{name}, {target}, {listed.name} {plan.variant} on {listed.grid}"):
+            launch = compiled(listed, TARGETS[target])
+            if launch.kernel not in kernels:
+                kernels.add(launch.kernel)
+                faults += [f"{subject}: {fault}" for fault in failures(_general_verdicts([launch], target))]
+    return f"{name}, {target}: {len(kernels)} kernels with a dot", faults
 
 
 def main() -> int:
@@ -191,20 +202,26 @@ def main() -> int:
     parser.add_argument("--networks", action="store_true", help="the benchmark networks in place of shapes.csv")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    rows: list[Any] = [n for n in NETWORKS if options.match in n] if options.networks else load_rows(options.match)
+    settings = [HEADLINE, *OTHER_SETTINGS * options.full]
+    report: Callable[[Any], Report]
+    rows: list[Any]
+    if options.networks:
+        targets = dict.fromkeys(setting.target for setting in settings)
+        report, rows = _network_report, [(n, target) for target in targets for n in NETWORKS if options.match in n]
+    else:
+        report, rows = functools.partial(_row_report, settings), load_rows(options.match)
     if not rows:
         parser.error(f"no row matches {options.match!r}")
     print(f"Read from code compiled by Triton {triton.__version__} for {HEADLINE}. Nothing here is timed.\n")
     if not options.networks:
         print(f"| Row | Floor, µs | {' | '.join(PASSES)} |\n|---|---|---|---|---|")
-    settings, faults = (HEADLINE, *OTHER_SETTINGS) if options.full else (HEADLINE,), []
-    for line, found in _reports(
-        _network_report if options.networks else functools.partial(_report, settings), rows, options.jobs
-    ):
-        print(line, flush=True)
-        faults += found
-        for fault in found:
-            print(f"FAILED {fault}", file=sys.stderr, flush=True)
+    faults = []
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        for line, found in pool.imap(report, rows):
+            print(line, flush=True)
+            faults += found
+            for fault in found:
+                print(f"FAILED {fault}", file=sys.stderr, flush=True)
     print(f"\n{len(faults)} gates failed in {len(rows)} rows.")
     return bool(faults)
 
