@@ -165,3 +165,12 @@ def load_or(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor
     else:
         values = tl.load(pointers, mask, other)
     return values
+
+
+@triton.jit
+def along_last_axis(tile: tl.tensor, FLAT: tl.constexpr) -> tl.tensor:
+    """Where Triton 3.6 sees no contiguous axis it lays threads along the first. Flattened, they go along the last.
+
+    Pass offsets, since the AMD backend cannot reshape pointers.
+    """
+    return tl.ravel(tile) if FLAT and tile.shape[0] > 1 else tile

@@ -16,6 +16,7 @@ import triton.language as tl
 
 from tritonops.geometry import Ints, broadcast_strides, ceil_div, merge_axes, next_power_of_2
 from tritonops.kernels.common.indexing import (
+    along_last_axis,
     decode_strides,
     encode_divisors,
     encode_sizes,
@@ -268,19 +269,10 @@ def tile_offsets(layout: MatrixLayout, row: Block, column: Block) -> tl.tensor:
 
 
 @triton.jit
-def _laid_out(tile: tl.tensor, layout: MatrixLayout) -> tl.tensor:
-    """Where Triton 3.6 sees no contiguous axis it lays threads along the first. Flattened, they go along the last.
-
-    Pass offsets, since the AMD backend cannot reshape pointers.
-    """
-    return tl.ravel(tile) if layout.FLAT and tile.shape[0] > 1 else tile
-
-
-@triton.jit
 def load_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, OTHER: tl.constexpr = 0) -> tl.tensor:
     """The tile where two results of `block_of` cross, in float32 or wider, and OTHER outside the tensor."""
-    pointers, mask = tensor + _laid_out(tile_offsets(layout, row, column), layout), tile_mask(row, column)
-    return widen(tl.load(pointers, _laid_out(mask, layout), OTHER)).reshape(mask.shape)
+    pointers, mask = tensor + along_last_axis(tile_offsets(layout, row, column), layout.FLAT), tile_mask(row, column)
+    return widen(tl.load(pointers, along_last_axis(mask, layout.FLAT), OTHER)).reshape(mask.shape)
 
 
 @triton.jit
@@ -297,6 +289,6 @@ def load_columns(tensor: tl.tensor, layout: MatrixLayout, column: Block) -> tl.t
 
 @triton.jit
 def store_tile(tensor: tl.tensor, layout: MatrixLayout, row: Block, column: Block, values: tl.tensor) -> None:
-    pointers, mask = tensor + _laid_out(tile_offsets(layout, row, column), layout), tile_mask(row, column)
+    pointers, mask = tensor + along_last_axis(tile_offsets(layout, row, column), layout.FLAT), tile_mask(row, column)
     values = tl.broadcast_to(values, mask.shape)
-    tl.store(pointers, _laid_out(values, layout), _laid_out(mask, layout))
+    tl.store(pointers, along_last_axis(values, layout.FLAT), along_last_axis(mask, layout.FLAT))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.indexing import decode_sizes, decode_strides, encode_strides, offset_of
+from tritonops.kernels.common.indexing import along_last_axis, decode_sizes, decode_strides, encode_strides, offset_of
 from tritonops.runtime import Spec
 
 
@@ -73,7 +73,8 @@ def _offsets_and_mask(layout: Layout, at: TileIndex, INDEX: tl.constexpr) -> tl.
 @triton.jit
 def load_tile(tensor: tl.tensor, layout: Layout, at: TileIndex, INDEX: tl.constexpr) -> tl.tensor:
     offsets, mask = _offsets_and_mask(layout, at, INDEX)
-    values = tl.load(tensor + offsets, mask, other=0)
+    FLAT: tl.constexpr = layout.RUN == 1
+    values = tl.load(tensor + along_last_axis(offsets, FLAT), along_last_axis(mask, FLAT), other=0).reshape(mask.shape)
     return values if layout.RUN == 0 else values.T
 
 
@@ -103,7 +104,9 @@ def load_in_strips(tensor: tl.tensor, layout: Layout, at: TileIndex, INDEX: tl.c
 def store_tile(tensor: tl.tensor, layout: Layout, values: tl.tensor, at: TileIndex, INDEX: tl.constexpr) -> None:
     offsets, mask = _offsets_and_mask(layout, at, INDEX)
     values = values.to(tensor.dtype.element_ty)
-    tl.store(tensor + offsets, values if layout.RUN == 0 else values.T, mask)
+    values = tl.broadcast_to(values if layout.RUN == 0 else values.T, mask.shape)
+    FLAT: tl.constexpr = layout.RUN == 1
+    tl.store(tensor + along_last_axis(offsets, FLAT), along_last_axis(values, FLAT), along_last_axis(mask, FLAT))
 
 
 @triton.jit
@@ -119,4 +122,4 @@ def load_shifted(
     shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
     mask = row_mask[:, None] & (shifted >= 0) & (shifted < width)
     offsets = offset_of(rows, strides)[:, None] + tl.maximum(shifted, 0) * strides[len(rows)]
-    return tl.load(tensor + offsets, mask, other=0)
+    return tl.load(tensor + along_last_axis(offsets, True), along_last_axis(mask, True), other=0).reshape(mask.shape)
