@@ -117,7 +117,7 @@ def conv_implicit_gemm_pointers(
             present = in_run[:, None] & (major < WEIGHT_SHAPE[0]) & (minor < WEIGHT_SHAPE[2])
             filters = tl.load(weight + (offsets + minor), present, other=0)
 
-            acc = rounding_dot(pixels, filters, acc, ROUND, PRECISION, epilogue.HAS_PTX and VECTOR >= 4)
+            acc = rounding_dot(pixels, filters, acc, ROUND, PRECISION, epilogue.HAS_PTX and VECTOR > 1)
             counters = advance(counters, limits)
 
     tile = tl.program_id(0) // (PROGRAMS[RANK] * PROGRAMS[RANK + 1])

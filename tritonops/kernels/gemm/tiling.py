@@ -138,8 +138,7 @@ class GemmConfig(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""
-        is_tall = arithmetic.on_cuda_cores and self.tile.n < 128 and self.tile.warps == 8
-        may_spill = self.box is None and (self.tile.warps == 4 or is_tall)
+        may_spill = self.box is None and self.tile.warps == 4
         return {
             **(register_limit(arithmetic.target, 255) if may_spill else {}),
             "BLOCK_M": self.tile.m,
