@@ -60,6 +60,21 @@ def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
     assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
 
 
+def test_threads_lie_along_memory_in_odd_planes():
+    """An access has the pixels as its last axis. Left alone, Triton 3.6 lays threads along the first."""
+    row = Row("unseen", "", 16, 40, 48, (37, 45), (3, 3), (1, 1), (1, 1), (1, 1))
+    for launch in compile_pass(row, "fprop", HEADLINE._replace(channels_last=False)):
+        ir = launch.kernel.asm["ttgir"]
+        down_the_tile = re.findall(r"(#\w+) = #ttg.blocked<.*order = \[0, 1\]", ir)
+        accesses = re.findall(r"tt\.(?:load|store) .*tensor<.*, (#\w+)>", ir)
+        assert accesses and not set(accesses) & set(down_the_tile), launch.name
+
+
+@pytest.mark.slow
+def test_a_float32_stem_on_tall_tiles_does_not_spill():
+    assert_passes(*load_rows("mlperf_unet3d.in"), "fprop", HEADLINE._replace(dtype=torch.float32))
+
+
 @pytest.mark.slow
 def test_the_sums_of_a_whole_depthwise_filter_do_not_spill_on_sm_120():
     assert_passes(*load_rows("convnext_tiny.stages.0.blocks.0.conv_dw"), "wgrad", HEADLINE._replace(target="sm_120"))
