@@ -12,9 +12,10 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -173,9 +174,8 @@ def _row_report(settings: list[Setting], row: Row) -> Report:
     return f"| {row.name} | {floor * 1e6:.0f} | {' | '.join(cells)} |", faults
 
 
-def _network_report(case: tuple[str, str]) -> Report:
+def _network_report(name: str, target: str) -> Report:
     """Judge each kernel with a dot in a network's inference and training, on one target."""
-    name, target = case
     build, shape, _ = NETWORKS[name]
     network = tritonops.optimize(build(False).to(HEADLINE.dtype))
     x = torch.empty(shape[0], *shape[2:], shape[1], dtype=HEADLINE.dtype).movedim(-1, 1)
@@ -203,13 +203,12 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     settings = [HEADLINE, *OTHER_SETTINGS * options.full]
-    report: Callable[[Any], Report]
-    rows: list[Any]
     if options.networks:
         targets = dict.fromkeys(setting.target for setting in settings)
-        report, rows = _network_report, [(n, target) for target in targets for n in NETWORKS if options.match in n]
+        names = [name for name in NETWORKS if options.match in name]
+        rows = [functools.partial(_network_report, name, target) for target in targets for name in names]
     else:
-        report, rows = functools.partial(_row_report, settings), load_rows(options.match)
+        rows = [functools.partial(_row_report, settings, row) for row in load_rows(options.match)]
     if not rows:
         parser.error(f"no row matches {options.match!r}")
     print(f"Read from code compiled by Triton {triton.__version__} for {HEADLINE}. Nothing here is timed.\n")
@@ -217,7 +216,7 @@ def main() -> int:
         print(f"| Row | Floor, µs | {' | '.join(PASSES)} |\n|---|---|---|---|---|")
     faults = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for line, found in pool.imap(report, rows):
+        for line, found in pool.imap(operator.call, rows):
             print(line, flush=True)
             faults += found
             for fault in found:

@@ -12,6 +12,7 @@ def empty(*shape):
 
 
 FLATTENING = {
+    "convolution of odd planes": lambda: tritonops.conv(empty(2, 24, 9, 11), empty(40, 24, 3, 3), padding=1),
     "channels-first depthwise": lambda: tritonops.conv(empty(2, 5, 9, 11), empty(5, 1, 3, 3), padding=1, groups=5),
     "depthwise of odd channels": lambda: tritonops.conv(empty(2, 9, 5).mT, empty(5, 1, 3), groups=5),
     "softmax across odd planes": lambda: tritonops.softmax(empty(3, 21, 5, 7), 1),
