@@ -63,9 +63,15 @@ ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     # ptxas spills to fit in one more program: the first on Triton 3.8, the second on 3.6.
     ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
     ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): [8],
+    # The same on Triton 3.8, outside the loop.
+    ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32), "no spills"): [8],
+    ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32, tf32=True), "no spills"): [8],
+    # On Triton 3.8 the spills are under 1% of the instructions, and a block that does not spill runs 5% more.
+    ("convnext_tiny.stages.0.blocks.0.conv_dw", "fprop", Setting(dtype=torch.float16), "no spills"): [56],
+    ("convnext_tiny.stages.0.blocks.0.conv_dw", "dgrad", Setting(dtype=torch.float16), "no spills"): [48],
     # With 3 channels, each 8 bytes have an address and a mask of their own. The second is on Triton 3.8.
     ("r3d_18.stem.0", "fprop", Setting("sm_120"), "no spills"): [8],
-    ("r3d_18.stem.0", "wgrad", Setting("sm_120"), "no spills"): [80],
+    ("r3d_18.stem.0", "wgrad", Setting("sm_120"), "no spills"): [64],
     # By the model this loop waits for L2, and the plan that passes moves over twice the bytes.
     ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [189 / 512, 196 / 512],
 }
