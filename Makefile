@@ -53,7 +53,7 @@ docs: $(READY)
 
 gates: $(READY)
 	$(BIN)/python -m benchmarks.gates --full
-	$(BIN)/python -m benchmarks.gates --networks
+	$(BIN)/python -m benchmarks.gates --networks --full
 
 # These two install nothing, so that they run offline with the machine's own Python. They write to $OUT, or results/.
 GPU_OPTIONS = $(STAGES) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(REHEARSE),--rehearse)

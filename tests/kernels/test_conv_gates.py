@@ -55,9 +55,18 @@ def test_an_unsplit_wgrad_into_a_channels_first_weight_does_not_spill():
     assert_passes(row, "wgrad", HEADLINE._replace(channels_last=False))
 
 
-@pytest.mark.slow
-def test_a_wide_layer_on_pointers_does_not_spill_channels_first():
-    assert_passes(*load_rows("vit_b_16"), "fprop", HEADLINE._replace(channels_last=False))
+@pytest.mark.parametrize(
+    ("name", "which", "change"),
+    [
+        ("resnet50.layer2.0.downsample", "dgrad", {"channels_last": False}),  # a loop of scalar stores
+        ("replknet31b.stage1", "fprop", {}),  # a shifted repack, and a transposing reduction
+        pytest.param("vit_b_16", "fprop", {"channels_last": False}, marks=pytest.mark.slow),
+        pytest.param("mlperf_unet3d.in", "fprop", {"dtype": torch.float32}, marks=pytest.mark.slow),
+        pytest.param("convnext_tiny.stages.0.blocks.0.conv_dw", "wgrad", {"target": "sm_120"}, marks=pytest.mark.slow),
+    ],
+)
+def test_kernels_that_are_short_of_registers_do_not_spill(name, which, change):
+    assert_passes(*load_rows(name), which, HEADLINE._replace(**change))
 
 
 def test_threads_lie_along_memory_in_odd_planes():
@@ -68,16 +77,6 @@ def test_threads_lie_along_memory_in_odd_planes():
         down_the_tile = re.findall(r"(#\w+) = #ttg.blocked<.*order = \[0, 1\]", ir)
         accesses = re.findall(r"tt\.(?:load|store) .*tensor<.*, (#\w+)>", ir)
         assert accesses and not set(accesses) & set(down_the_tile), launch.name
-
-
-@pytest.mark.slow
-def test_a_float32_stem_on_tall_tiles_does_not_spill():
-    assert_passes(*load_rows("mlperf_unet3d.in"), "fprop", HEADLINE._replace(dtype=torch.float32))
-
-
-@pytest.mark.slow
-def test_the_sums_of_a_whole_depthwise_filter_do_not_spill_on_sm_120():
-    assert_passes(*load_rows("convnext_tiny.stages.0.blocks.0.conv_dw"), "wgrad", HEADLINE._replace(target="sm_120"))
 
 
 @pytest.mark.sampled(one_in=2)

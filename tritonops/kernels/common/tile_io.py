@@ -122,4 +122,4 @@ def load_shifted(
     shifted = (offset_of(rows, steps) + steps[len(rows)])[:, None] + column[None, :]
     mask = row_mask[:, None] & (shifted >= 0) & (shifted < width)
     offsets = offset_of(rows, strides)[:, None] + tl.maximum(shifted, 0) * strides[len(rows)]
-    return tl.load(tensor + along_last_axis(offsets, True), along_last_axis(mask, True), other=0).reshape(mask.shape)
+    return tl.load(tensor + offsets, mask, other=0)

@@ -114,11 +114,12 @@ def configs(gemm: ImplicitGemm, output: Output) -> list[GemmConfig]:
     shapes += [(64, 256, 4)] * (gemm.out_channels > 64 and 0 < gemm.out_channels % 128 <= 64)
     halved = gemm.out_channels > 64 and _half_tiles_fill_a_wave(output.y.numel, arithmetic.target.multiprocessors)
     shapes += [(64, 128, 4)] * halved
-    # A norm's sums over pixels that lie side by side would spill from the larger tiles too.
-    if output.is_heavy or (output.pixels > 1 and output.has_dact and output.reduces and output.norm):
+    channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
+    # The larger tiles would spill from a norm's sums over pixels that lie side by side, or a loop of scalar stores.
+    sums_pixels = output.pixels > 1 and output.has_dact and output.reduces and output.norm
+    if output.is_heavy or sums_pixels or (channels_first and _phases_of_a_program(gemm) > 1):
         shapes = [(64, 128, 4) if gemm.out_channels <= 64 else (128, 128, 8)]
     sizes, phases = (conv.batch, *gemm.positions), math.prod(gemm.phases) // _phases_of_a_program(gemm)
-    channels_first = runs_along_rows(output.y.strides, 1 + conv.rank)
     found = []
     tiles = [GemmTile(rows, columns, block_k, warps) for rows, columns, warps in shapes]
     tiles = tiling.fitting(arithmetic, tiles + _sharing_rows(gemm, tiles))
