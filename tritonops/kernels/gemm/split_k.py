@@ -23,7 +23,7 @@ from tritonops.kernels.common.tile_io import Layout, TileIndex, layout_of, load_
 from tritonops.kernels.gemm.epilogue import apply_epilogue
 from tritonops.kernels.gemm.output import Epilogue, Extras, Output
 from tritonops.kernels.gemm.repack import encode_widths, memory_tile
-from tritonops.runtime import Plan, Spec, Target, register_limit
+from tritonops.runtime import Plan, Spec, Target
 
 
 class Terms(NamedTuple):
@@ -122,7 +122,6 @@ def plan_split_k_reduction(target: Target, output: Output, summed: Terms) -> tup
         "INDEX": index_type(output.reach, partials.span + terms * partials.strides[0]),
         "first_program": encode_sizes([0]),
         "num_warps": 8,  # as the sum has that it may be paired with
-        **register_limit(target, 128),
         **dependent_launch(target),
     }
     row_tiles = ceil_div(row_count, rows)
