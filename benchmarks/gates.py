@@ -56,21 +56,23 @@ OTHER_SETTINGS = (
 )
 
 
-# Where the better kernel fails a gate: (row, pass, setting, gate) and its figures by Triton.
+# Where the better kernel fails a gate: (row, pass, setting, gate), or a network and its kernel, and the figures.
 ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     # The split that would fill the GPU adds a launch, and moves 3.4 times the least bytes.
     ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): [98 / 132],
-    # ptxas spills to fit in one more program: the first on Triton 3.8, the second on 3.6.
-    ("r3d_18.stem.0", "fprop", Setting("sm_80"), "no spills"): [8],
-    ("mlperf_unet3d.up", "dgrad", Setting("sm_80"), "no spills"): [8],
-    # The same on Triton 3.8, outside the loop.
+    # ptxas spills to fit in one more program: the first four on Triton 3.6, the others on 3.8.
+    ("replknet31b.stage1", "fprop", HEADLINE, "no spills"): [8],
+    ("replknet31b.stage1", "dgrad", HEADLINE, "no spills"): [8],
+    ("replknet31b.stage1", "fprop", Setting(dtype=torch.float16), "no spills"): [8],
+    ("replknet31b.stage1", "dgrad", Setting(dtype=torch.float16), "no spills"): [8],
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32), "no spills"): [8],
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32, tf32=True), "no spills"): [8],
     # On Triton 3.8 the spills are under 1% of the instructions, and a block that does not spill runs 5% more.
     ("convnext_tiny.stages.0.blocks.0.conv_dw", "fprop", Setting(dtype=torch.float16), "no spills"): [56],
     ("convnext_tiny.stages.0.blocks.0.conv_dw", "dgrad", Setting(dtype=torch.float16), "no spills"): [48],
-    # With 3 channels, each 8 bytes have an address and a mask of their own. The second is on Triton 3.8.
-    ("r3d_18.stem.0", "fprop", Setting("sm_120"), "no spills"): [8],
+    # A short reduction is unrolled whole, and its spills are under 1% of the instructions.
+    ("ConvNeXt-T", "conv_implicit_gemm_pointers", Setting("sm_80"), "no spills"): [16, 40],
+    # With 3 channels, each 8 bytes have an address and a mask of their own. It is on Triton 3.8.
     ("r3d_18.stem.0", "wgrad", Setting("sm_120"), "no spills"): [64],
     # By the model this loop waits for L2, and the plan that passes moves over twice the bytes.
     ("sd_vae.decoder.up_blocks.0.resnets.0.conv1", "wgrad", HEADLINE, "issue load"): [189 / 512, 196 / 512],
@@ -136,9 +138,12 @@ def failures(verdicts: dict[str, Verdict]) -> list[str]:
     return [f"{gate}: {verdict}" for gate, verdict in verdicts.items() if not verdict]
 
 
+def _unaccepted(verdicts: dict[str, Verdict], name: str, part: str, setting: Setting) -> list[str]:
+    return failures({g: v for g, v in verdicts.items() if v.figure not in ACCEPTED.get((name, part, setting, g), ())})
+
+
 def unaccepted_failures(row: Row, which: str, setting: Setting, launches: list[Launch]) -> list[str]:
-    verdicts = judge(row, launches, setting).items()
-    return failures({g: v for g, v in verdicts if v.figure not in ACCEPTED.get((row.name, which, setting, g), ())})
+    return _unaccepted(judge(row, launches, setting), row.name, which, setting)
 
 
 def _describe(row: Row, launches: list[Launch]) -> str:
@@ -197,7 +202,8 @@ def _network_report(name: str, target: str) -> Report:
             launch = compiled(listed, TARGETS[target])
             if launch.kernel not in kernels:
                 kernels.add(launch.kernel)
-                faults += [f"{subject}: {fault}" for fault in failures(_general_verdicts([launch], target))]
+                found = _unaccepted(_general_verdicts([launch], target), name, launch.name, Setting(target))
+                faults += [f"{subject}: {fault}" for fault in found]
     return f"{name}, {target}: {len(kernels)} kernels with a dot", faults
 
 

@@ -128,7 +128,9 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
 
     wide = _loads_wide(a) and _loads_wide(b)
     lean = wide and _loads_wide(output.y) and not output.has_dact
-    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, output.most_per_thread, lean)
+    # By pointers, such an epilogue has its addresses to hold too. After so few steps, a smaller tile loses nothing.
+    most = 32 if output.is_tight and k <= 128 else output.most_per_thread
+    tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, most, lean)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
         tiles = [GemmTile(32, 32, 8)]
     elif not (arithmetic.on_cuda_cores or wide):
@@ -141,11 +143,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.warps == 4]
         elif output.norm:  # with its factors, the tallest tile spills on Triton 3.6
             tiles = [tile for tile in tiles if tile.m <= 128]
-        activation = output.activation
-        is_tight = not activation or (output.norm and activation.function.name != "relu")
-        if output.is_heavy or (output.dact_reads and output.reduces and is_tight):
-            # With no activation, nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
-            # Beside a norm's terms, any derivative longer than ReLU's takes the last registers.
+        if output.is_heavy or output.is_tight:
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
     box, matrices = () if tma else None, math.prod(batch)
     more = n if output.more_k else 0

@@ -159,6 +159,16 @@ class Output(NamedTuple):
         return bool(is_training and self.activation and self.activation.function.is_heavy)
 
     @property
+    def is_tight(self) -> bool:
+        """Whether a dact's sums leave a matmul short of registers.
+
+        With no activation, nothing ties the sums to the layout of the loads, and Triton holds the tile in both.
+        Beside a norm's terms, any derivative longer than ReLU's takes the last registers.
+        """
+        is_long = not self.activation or (self.norm and self.activation.function.name != "relu")
+        return bool(self.dact_reads and self.reduces and is_long)
+
+    @property
     def most_per_thread(self) -> int:
         """How many values a thread may hold in a kernel that finishes its tile whole."""
         return 32 if self.is_heavy and self.has_dact else 128
