@@ -220,3 +220,8 @@ def test_forty_sizes_of_one_layer_compile_at_most_sixteen_kernels(layer, batches
             row = Row("", "", rng.randint(1, batches), c_in, c_out, size, *window)
             compile_pass(row, "fprop", HEADLINE._replace(channels_last=channels_last))
     assert 1 <= len(keys) <= 16
+
+
+def test_a_long_derivative_after_a_short_reduction_does_not_spill_without_tma():
+    row = Row("unseen", "", 64, 120, 40, (28, 28), (1, 1), (1, 1), (0, 0), (1, 1))
+    assert all(map(gates.no_spills, compile_form(row, "dact", "sm_80", activation="hardswish")))
