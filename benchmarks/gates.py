@@ -60,11 +60,13 @@ OTHER_SETTINGS = (
 ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     # The split that would fill the GPU adds a launch, and moves 3.4 times the least bytes.
     ("deepbench.vgg28", "dgrad", HEADLINE, "fills the chip"): [98 / 132],
-    # ptxas spills to fit in one more program: the first four on Triton 3.6, the others on 3.8.
-    ("replknet31b.stage1", "fprop", HEADLINE, "no spills"): [8],
-    ("replknet31b.stage1", "dgrad", HEADLINE, "no spills"): [8],
-    ("replknet31b.stage1", "fprop", Setting(dtype=torch.float16), "no spills"): [8],
-    ("replknet31b.stage1", "dgrad", Setting(dtype=torch.float16), "no spills"): [8],
+    # ptxas spills to fit in one more program: a split-K reduction on Triton 3.6, and a depthwise dgrad on 3.8.
+    **{
+        (name, which, setting, "no spills"): [8]
+        for name in ("replknet31b.stage1", "replknet31b.stage3")
+        for which in ("fprop", "dgrad")
+        for setting in (HEADLINE, Setting(dtype=torch.float16))
+    },
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32), "no spills"): [8],
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32, tf32=True), "no spills"): [8],
     # On Triton 3.8 the spills are under 1% of the instructions, and a block that does not spill runs 5% more.
