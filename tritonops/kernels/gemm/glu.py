@@ -110,7 +110,7 @@ def plan_glu(
         return None
     by_tma = arithmetic.tma and min(x.numel, weight.numel) >= _LEAST_DESCRIBED and max(m, 2 * n, k) < 2**31
     block_k, y = tiling.block_k_for(arithmetic, k), contiguous((m, n), x.dtype)
-    shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8)] if by_tma and target.capability in (90, 100) else _SMALL_TILES
+    shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8)] if by_tma and arithmetic.reads_shared_memory else _SMALL_TILES
     tiles = tiling.fitting(arithmetic, [GemmTile(rows, columns, block_k, warps, 2) for rows, columns, warps in shapes])
     configs = [
         GemmConfig(t, ceil_div(m, t.m) * ceil_div(n, t.n), ceil_div(k, t.k), () if by_tma else None, may_split=False)

@@ -145,6 +145,8 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
             tiles = [tile for tile in tiles if tile.m <= 128]
         if output.is_heavy or output.is_tight:
             tiles = [tile for tile in tiles if tile.per_thread <= 64]
+        elif not (arithmetic.reads_shared_memory or output.only_stores):
+            tiles = [tile._replace(warps=8) if tile.per_thread > 64 else tile for tile in tiles]
     box, matrices = () if tma else None, math.prod(batch)
     more = n if output.more_k else 0
     configs = [

@@ -55,6 +55,11 @@ class Arithmetic(NamedTuple):
         """Whether an NVIDIA GPU multiplies in full float32. Triton does not swizzle the operands of such a dot."""
         return self.target.backend == "cuda" and self.dtype is torch.float32 and self.precision == "ieee"
 
+    @property
+    def reads_shared_memory(self) -> bool:
+        """Whether the tensor cores take their operands from there. On other chips they need registers too."""
+        return self.target.capability in (90, 100)
+
     def needs_k_outer(self, multiply_adds: int) -> bool:
         """Whether a right operand that runs along K is worth a transposing repack.
 
@@ -138,7 +143,7 @@ class GemmConfig(NamedTuple):
 
     def arguments(self, arithmetic: Arithmetic, stages: int | None = None) -> dict[str, Any]:
         """The launch arguments that every GEMM's kernel takes."""
-        may_spill = self.box is None and self.tile.warps == 4
+        may_spill = self.tile.warps == 4 and not (self.box is not None and arithmetic.reads_shared_memory)
         return {
             **(register_limit(arithmetic.target, 255) if may_spill else {}),
             "BLOCK_M": self.tile.m,
@@ -173,7 +178,7 @@ def occupancy(arithmetic: Arithmetic, config: GemmConfig) -> tuple[int, int]:
         buffers, stages = 2, 3
     elif target.backend != "cuda" or not arithmetic.on_tensor_cores:
         buffers = stages = 2
-    elif target.capability not in (90, 100) and config.box is None:
+    elif not arithmetic.reads_shared_memory and config.box is None:
         stages = max(buffers, 3)  # these tensor cores read registers, which hold one of the stages
     return stages, max(min(room // buffers, wanted), 1)
 
@@ -230,8 +235,7 @@ def pointer_tiles(
     tiles = [GemmTile(64, 64, block_k), GemmTile(128, 64, block_k)]
     if columns > 64:
         tiles.append(GemmTile(128, 128, block_k, 8))
-        # Otherwise the operands may take registers too, and this tile spills.
-        if arithmetic.target.capability in (90, 100) and arithmetic.itemsize == 2 and not roomy:
+        if arithmetic.reads_shared_memory and arithmetic.itemsize == 2 and not roomy:  # elsewhere it spills
             tiles.append(GemmTile(128, 256, block_k, 8))
     tiles = [tile if tile.per_thread <= most else tile._replace(warps=8) for tile in tiles]
     return fitting(arithmetic, [tile for tile in tiles if tile.per_thread <= most])
