@@ -159,6 +159,13 @@ def preactivation(
 
 
 @triton.jit
+def _flag_nan(extras: Extras, tile: tl.tensor) -> None:
+    if extras.nan_flag is not None:
+        total = tl.sum(tl.sum(tile, 1, keep_dims=True), 0)  # for sm_100, Triton 3.6 cannot reduce a dot to a scalar
+        tl.atomic_or(extras.nan_flag + tl.arange(0, 1), 1, total != total, sem="relaxed")
+
+
+@triton.jit
 def _forward_epilogue(
     z: tl.tensor,
     at: TileIndex,
@@ -175,6 +182,8 @@ def _forward_epilogue(
         z = widen(z)  # a slice comes rounded
         z *= alpha.to(z.dtype)
     z = preactivation(z, at, terms, extras, beta, epilogue, INDEX)
+    if not epilogue.REDUCES:  # before the residual is added, Triton would hold the tile in two layouts
+        _flag_nan(extras, z)
     # Both are rounded before either is stored, which halves the registers that wait.
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
     if extras.preactivation is not None:
@@ -222,6 +231,8 @@ def _dact_epilogue(
     WIDE: tl.constexpr = terms.mean.dtype
     dact, exists = extras.dact, at.row_mask[:, None]
     parameters = _parameters(at, terms, extras, slope, epilogue, INDEX)
+    if not epilogue.REDUCES:
+        _flag_nan(extras, widen(grad))
     grad = grad.to(STORED)
     if extras.residual is not None:
         grad += _load(extras.residual, epilogue.residual, at, epilogue, INDEX)
@@ -274,12 +285,6 @@ def _dact_epilogue(
 
 
 @triton.jit
-def _flag_nan(flag: tl.tensor, tile: tl.tensor) -> None:
-    total = tl.sum(tl.sum(tile, 1, keep_dims=True), 0)  # for sm_100, Triton 3.6 cannot reduce a dot to a scalar
-    tl.atomic_or(flag + tl.arange(0, 1), 1, total != total, sem="relaxed")
-
-
-@triton.jit
 def finish_tile(
     acc: tl.tensor,
     at: TileIndex,
@@ -295,14 +300,12 @@ def finish_tile(
     Axis 1 of every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
-    if extras.nan_flag is not None and not epilogue.REDUCES:
-        _flag_nan(extras.nan_flag, widen(acc))
     if epilogue.DACT:
         sums = _dact_epilogue(acc, at, terms, y, extras, scalars[2], epilogue, INDEX)
     else:
         sums = _forward_epilogue(acc, at, terms, y, extras, scalars, epilogue, INDEX)
-    if extras.nan_flag is not None and epilogue.REDUCES:  # these sums show a NaN at no further cost in registers
-        _flag_nan(extras.nan_flag, sums[0 if epilogue.DACT else 1][None, :])
+    if epilogue.REDUCES:  # these sums show a NaN at no further cost in registers
+        _flag_nan(extras, sums[0 if epilogue.DACT else 1][None, :])
     return sums
 
 
