@@ -182,7 +182,7 @@ def _forward_epilogue(
         z = widen(z)  # a slice comes rounded
         z *= alpha.to(z.dtype)
     z = preactivation(z, at, terms, extras, beta, epilogue, INDEX)
-    if not epilogue.REDUCES:  # before the residual is added, Triton would hold the tile in two layouts
+    if extras.residual is not None and not epilogue.REDUCES:  # any earlier, Triton holds the tile in two layouts
         _flag_nan(extras, z)
     # Both are rounded before either is stored, which halves the registers that wait.
     STORED: tl.constexpr = y[0].dtype if epilogue.BY_TMA else y.dtype.element_ty
@@ -231,8 +231,6 @@ def _dact_epilogue(
     WIDE: tl.constexpr = terms.mean.dtype
     dact, exists = extras.dact, at.row_mask[:, None]
     parameters = _parameters(at, terms, extras, slope, epilogue, INDEX)
-    if not epilogue.REDUCES:
-        _flag_nan(extras, widen(grad))
     grad = grad.to(STORED)
     if extras.residual is not None:
         grad += _load(extras.residual, epilogue.residual, at, epilogue, INDEX)
@@ -300,6 +298,8 @@ def finish_tile(
     Axis 1 of every GEMM's grid is the split-K index, which `at.rows` leaves out.
     """
     at = TileIndex((tl.program_id(1),) + at.rows, at.row_mask, at.columns, at.column_mask)
+    if (epilogue.DACT or extras.residual is None) and not epilogue.REDUCES:
+        _flag_nan(extras, widen(acc))
     if epilogue.DACT:
         sums = _dact_epilogue(acc, at, terms, y, extras, scalars[2], epilogue, INDEX)
     else:
