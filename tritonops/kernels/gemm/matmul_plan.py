@@ -128,7 +128,7 @@ def plan_merged(arithmetic: Arithmetic, problem: MatmulProblem, is_wgrad: bool =
 
     wide = _loads_wide(a) and _loads_wide(b)
     lean = wide and _loads_wide(output.y) and not output.has_dact
-    # By pointers, such an epilogue has its addresses to hold too. After so few steps, a smaller tile loses nothing.
+    # By pointers, such an epilogue has its addresses to hold too. After so few steps, a smaller tile costs little.
     most = 32 if output.is_tight and k <= 128 else output.most_per_thread
     tiles = tiling.pointer_tiles(arithmetic, m, n, k, not output.only_stores, most, lean)
     if not arithmetic.dtype.is_floating_point and not target.is_interpreter:
