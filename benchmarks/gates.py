@@ -69,7 +69,7 @@ ACCEPTED: dict[tuple[str, str, Setting, str], list[float]] = {
     },
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32), "no spills"): [8],
     ("mvit_v2_s.blocks.0.attn.pool_q.pool", "dgrad", Setting(dtype=torch.float32, tf32=True), "no spills"): [8],
-    # On Triton 3.8 the spills are under 1% of the instructions, and a block that does not spill runs 5% more.
+    # On Triton 3.8 the spills are under 1% of the instructions, and a block that does not spill has 5% more of them.
     ("convnext_tiny.stages.0.blocks.0.conv_dw", "fprop", Setting(dtype=torch.float16), "no spills"): [56],
     ("convnext_tiny.stages.0.blocks.0.conv_dw", "dgrad", Setting(dtype=torch.float16), "no spills"): [48],
     # A short reduction is unrolled whole, and its spills are under 1% of the instructions.
@@ -187,7 +187,7 @@ def _row_report(settings: list[Setting], row: Row) -> Report:
     return f"| {row.name} | {floor * 1e6:.0f} | {' | '.join(cells)} |", faults
 
 
-def _network_report(name: str, target: str) -> Report:
+def network_report(name: str, target: str) -> Report:
     """Judge each kernel with a dot in a network's inference and training, on one target."""
     build, shape, _ = NETWORKS[name]
     network = tritonops.optimize(build(False).to(HEADLINE.dtype))
@@ -220,7 +220,7 @@ def main() -> int:
     if options.networks:
         targets = dict.fromkeys(setting.target for setting in settings)
         names = [name for name in NETWORKS if options.match in name]
-        rows = [functools.partial(_network_report, name, target) for target in targets for name in names]
+        rows = [functools.partial(network_report, name, target) for target in targets for name in names]
     else:
         rows = [functools.partial(_row_report, settings, row) for row in load_rows(options.match)]
     if not rows:

@@ -11,7 +11,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import tritonops
-from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, judge, unaccepted_failures
+from benchmarks.gates import HEADLINE, OTHER_SETTINGS, compile_pass, judge, network_report, unaccepted_failures
 from benchmarks.shapes import PASSES, Row, load_rows
 from tests.harness import assert_close, on_kernels, randn
 from tests.kernels.conv_cases import planned_as_large
@@ -59,7 +59,8 @@ def test_an_unsplit_wgrad_into_a_channels_first_weight_does_not_spill():
     ("name", "which", "change"),
     [
         ("resnet50.layer2.0.downsample", "dgrad", {"channels_last": False}),  # a loop of scalar stores
-        ("replknet31b.stage1", "fprop", {}),  # a shifted repack, and a transposing reduction
+        ("resnext50_32x4d.layer1", "fprop", {"dtype": torch.float32}),  # a shifted repack
+        pytest.param("replknet31b.stage1", "fprop", {}, marks=pytest.mark.slow),  # no more than is accepted
         pytest.param("vit_b_16", "fprop", {"channels_last": False}, marks=pytest.mark.slow),
         pytest.param("mlperf_unet3d.in", "fprop", {"dtype": torch.float32}, marks=pytest.mark.slow),
         pytest.param("convnext_tiny.stages.0.blocks.0.conv_dw", "wgrad", {"target": "sm_120"}, marks=pytest.mark.slow),
@@ -225,3 +226,9 @@ def test_forty_sizes_of_one_layer_compile_at_most_sixteen_kernels(layer, batches
 def test_a_long_derivative_after_a_short_reduction_does_not_spill_without_tma():
     row = Row("unseen", "", 64, 120, 40, (28, 28), (1, 1), (1, 1), (0, 0), (1, 1))
     assert all(map(gates.no_spills, compile_form(row, "dact", "sm_80", activation="hardswish")))
+
+
+@pytest.mark.slow
+def test_the_fused_matmuls_of_a_network_leave_registers_for_their_operands_on_sm_120():
+    line, faults = network_report("ResNet-50", "sm_120")
+    assert not faults and ": 0 kernels" not in line
